@@ -1,0 +1,54 @@
+"""Flags made from the declarations of settings."""
+
+import argparse
+import json
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from jax_engine.core.config import VLLM_SETTINGS, EngineConfig, Settings
+
+
+def add_flag(group: Any, name: str, kind: Any, **options: Any) -> None:
+    """A flag that is left out sets nothing, so the default stays where it is declared."""
+    parsing = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+    group.add_argument(f"--{name.replace('_', '-')}", **{"default": argparse.SUPPRESS, **parsing, **options})
+
+
+def add_settings(parser: argparse.ArgumentParser, settings: type[Settings], title: str) -> None:
+    group = parser.add_argument_group(title)
+    for declared in fields(settings):
+        help, kind = declared.metadata["help"], declared.metadata["kind"]
+        if declared.name == "model":
+            parser.add_argument("model", help=help)
+        else:
+            add_flag(
+                group, declared.name, kind, help=help + ("" if declared.default is None else f" [{declared.default}]")
+            )
+
+
+def _json_or_text(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def add_engine_settings(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, EngineConfig, "engine")
+    for name, harmless in VLLM_SETTINGS.items():
+        is_switch = any(value is False for value in harmless)
+        add_flag(parser, name, bool if is_switch else _json_or_text, help=argparse.SUPPRESS)
+
+
+def given(arguments: argparse.Namespace, declaration: Any) -> dict[str, Any]:
+    """The flags that were passed, of those named like this dataclass's fields."""
+    return {field.name: getattr(arguments, field.name) for field in fields(declaration) if field.name in arguments}
+
+
+def engine_config(arguments: argparse.Namespace, **defaults: Any) -> EngineConfig:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax-engine")
+    defaults["compilation_cache_dir"] = os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache
+    others = {name: getattr(arguments, name) for name in VLLM_SETTINGS if name in arguments}
+    return EngineConfig.from_settings(defaults | others | given(arguments, EngineConfig))

@@ -1,0 +1,1 @@
+"""The host half: requests, pages and scheduling. Nothing here imports JAX."""

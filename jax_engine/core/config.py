@@ -1,0 +1,173 @@
+"""The engine's settings. Each is declared once; the Python argument, the flag and its help all come from here."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jax_engine.core import checks
+
+_MOST = 2**31 - 1
+
+
+def setting(default: Any, help: str, kind: type, check: Callable[[str, Any], Any] | None = None) -> Any:
+    """`kind` parses the flag. `check` returns the value to keep, and is skipped for a None that is the default."""
+    return field(default=default, metadata={"help": help, "kind": kind, "check": check or _CHECKS[kind]})
+
+
+def between(lowest: int, highest: int) -> Callable[[str, Any], int]:
+    return partial(checks.integer, lowest=lowest, highest=highest)
+
+
+def one_of(*choices: str, **aliases: str) -> Callable[[str, Any], str]:
+    def check(name: str, value: Any) -> str:
+        if not isinstance(value, str) or aliases.get(value, value) not in choices:
+            raise ValueError(f"{name} {checks.shown(value)} is not supported; use one of: {', '.join(choices)}")
+        return aliases.get(value, value)
+
+    return check
+
+
+def _path_or_name(name: str, value: Any) -> str:
+    return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
+
+
+def _page_size(name: str, value: Any) -> int:
+    if checks.integer(name, value, 16, 1024) % 16:
+        raise ValueError(f"{name} must be a multiple of 16, not {value}")
+    return int(value)
+
+
+_CHECKS: dict[type, Callable[[str, Any], Any]] = {int: between(1, _MOST), bool: checks.flag, str: _path_or_name}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A frozen dataclass of `setting` fields, checked as it is made."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value = getattr(self, declared.name)
+            if value is not None or declared.default is not None:
+                object.__setattr__(self, declared.name, declared.metadata["check"](declared.name, value))
+
+
+@dataclass(frozen=True)
+class EngineConfig(Settings):
+    model: str = setting("", "a model's name on the Hugging Face Hub, or its folder", str)
+    tokenizer: str | None = setting(None, "a name or folder to take the tokenizer from, if not the model's", str)
+    revision: str | None = setting(None, "the model's branch, tag or commit on the Hub", str)
+    dtype: str = setting(
+        "auto",
+        "bfloat16 or float32, for the weights and the KV pool; auto is float32 only for a float32 checkpoint",
+        str,
+        one_of("auto", "bfloat16", "float32", float="float32"),
+    )
+    load_format: str = setting(
+        "auto", "auto or safetensors; dummy gives random weights", str, one_of("auto", "safetensors", "dummy")
+    )
+    generation_config: str = setting(
+        "auto", "auto takes sampling defaults from generation_config.json; vllm does not", str, one_of("auto", "vllm")
+    )
+    max_model_len: int | None = setting(
+        None,
+        "the most tokens in a prompt and its answer; unset, the model's limit or what fits",
+        int,
+        between(2, _MOST),
+    )
+    max_num_seqs: int = setting(128, "the most sequences that run at once", int, between(1, 2**14))
+    max_num_batched_tokens: int | None = setting(
+        None, "the most tokens in one step; unset, 512 on a CPU and 4096 elsewhere", int, between(1, 2**17)
+    )
+    block_size: int = setting(16, "the tokens in a page of the KV pool, a multiple of 16", int, _page_size)
+    kv_cache_tokens: int | None = setting(
+        None, "the size of the KV pool; unset on a CPU, an eighth of the memory, up to 4 GiB", int
+    )
+    gpu_memory_utilization: float = setting(
+        0.9,
+        "the share of JAX's accelerator memory that the engine fills when kv_cache_tokens is unset",
+        float,
+        partial(checks.number, lowest=0, highest=1, above=True),
+    )
+    enable_prefix_caching: bool = setting(True, "reuse the pages of a prompt's beginning", bool)
+    max_logprobs: int = setting(20, "the most alternatives that a request may ask logprobs for", int, between(0, 2**16))
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        "raw_logprobs are the model's; processed_logprobs are those that a token was drawn from",
+        str,
+        one_of("raw_logprobs", "processed_logprobs"),
+    )
+    seed: int | None = setting(
+        None, "makes requests that have no seed repeatable", int, between(checks.INT64_MIN, checks.INT64_MAX)
+    )
+    tensor_parallel_size: int = setting(1, "the devices that each layer is divided over", int)
+    kernel_backend: str = setting("auto", "cpu (native kernels), xla or auto", str, one_of("auto", "cpu", "xla"))
+    compilation_cache_dir: str | None = setting(None, "where JAX keeps compiled steps, for the whole process", str)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "EngineConfig":
+        """Takes vLLM's other settings too, where they change nothing."""
+        ours = [declared.name for declared in fields(cls)]
+        for name, value in settings.items():
+            if name in ours:
+                continue
+            if name not in VLLM_SETTINGS:
+                close = difflib.get_close_matches(name, ours, n=1)
+                raise ValueError(f"the setting {name} is not supported" + (f"; is it {close[0]}?" if close else ""))
+            harmless = VLLM_SETTINGS[name]
+            if harmless is not ANY and value is not None and value not in harmless:
+                raise ValueError(f"{name}={checks.shown(value)} is not supported")
+        return cls(**{name: value for name, value in settings.items() if name in ours})
+
+
+ANY: tuple[object, ...] = (True, False, ...)
+
+# vLLM's settings that we do not have, each with the values besides None that cannot change an answer.
+VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
+    "async_scheduling": ANY,
+    "disable_custom_all_reduce": ANY,
+    "disable_log_stats": ANY,
+    "enable_chunked_prefill": ANY,
+    "enforce_eager": ANY,
+    "trust_remote_code": ANY,  # No code from a model's folder is ever run.
+    "use_tqdm_on_load": ANY,
+    "enable_expert_parallel": (False,),
+    "enable_lora": (False,),
+    "enable_sleep_mode": (False,),
+    "skip_tokenizer_init": (False,),
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "swap_space": (0,),
+    "distributed_executor_backend": ("mp", "uni"),
+    "kv_cache_dtype": ("auto",),
+    "runner": ("auto", "generate"),
+    "scheduling_policy": ("fcfs", "priority"),
+    "tokenizer_mode": ("auto",),
+    "hf_overrides": ({},),
+    "quantization": (),
+    "speculative_config": (),
+    "tokenizer_revision": (),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """The bounds that are fixed at start-up, which requests, the scheduler and the runner all keep to."""
+
+    vocab_size: int
+    token_bits: np.ndarray  # The ids that have a token. A model's embedding may be padded with others.
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_logprobs: int
+    block_size: int
+    pages: int  # They are numbered from 1. Page 0 is the null page, which padding points at.
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.max_model_len // self.block_size)

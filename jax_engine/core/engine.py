@@ -1,0 +1,116 @@
+"""The thread that owns the loop. Other threads reach it by a queue, and hear back through their sink."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from queue import SimpleQueue
+
+from jax_engine.core.loop import Loop
+from jax_engine.core.request import Request
+from jax_engine.core.updates import FinishReason, Update
+
+logger = logging.getLogger(__name__)
+
+# Called on the engine's thread with one step's updates, so it must be quick.
+Sink = Callable[[list[Update]], None]
+
+
+class EngineStoppedError(RuntimeError):
+    """The engine was closed, or a step raised and took the KV pool with it."""
+
+
+class Engine:
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.failure: BaseException | None = None
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._sinks: dict[int, Sink] = {}
+        self._ids = itertools.count()
+        self._gate = threading.RLock()  # Nothing is submitted after the gate has shut.
+        self._open = True
+        self._thread = threading.Thread(target=self._work, name="jax-engine", daemon=True)
+        self._thread.start()
+
+    def check_running(self) -> None:
+        if not self._open:
+            reason = f"failed: {self.failure!r}" if self.failure else "is closed"
+            raise EngineStoppedError(f"the engine {reason}") from self.failure
+
+    def new_ids(self, count: int) -> list[int]:
+        """Issued before submission, so that a caller who is interrupted at any point knows what to abort."""
+        with self._gate:
+            return list(itertools.islice(self._ids, count))
+
+    def submit(self, ids: Sequence[int], requests: Sequence[Request], sink: Sink) -> None:
+        def add() -> None:
+            for id, request in zip(ids, requests, strict=True):
+                self._sinks[id] = sink
+                self.loop.add(id, request)
+
+        with self._gate:
+            self.check_running()
+            self._inbox.put(add)
+
+    def abort(self, ids: Iterable[int]) -> None:
+        listed = list(ids)
+        self._inbox.put(lambda: self._end(listed, "abort"))
+
+    def flush_cache(self, tenant: str) -> None:
+        """Takes effect before any request that is submitted later."""
+        self._inbox.put(lambda: self.loop.scheduler.pool.flush(tenant))
+
+    def close(self) -> None:
+        """Aborts the live requests, and waits for the step in progress."""
+        self._shut()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _shut(self) -> None:
+        with self._gate:
+            self._open = False
+            self._inbox.put(None)
+
+    def _work(self) -> None:
+        try:
+            while self._obey(wait=not self.loop.jobs):
+                if self.loop.jobs:
+                    self.loop.step()
+                    self._deliver()
+        except BaseException as error:
+            logger.exception("The engine has stopped")
+            self.failure = error
+            self._shut()
+            while self._obey(wait=True):
+                continue
+            self._end(list(self.loop.jobs), "error", f"the engine failed: {error!r}")
+        self._end(list(self.loop.jobs), "abort")
+        self._deliver()
+
+    def _obey(self, wait: bool) -> bool:
+        """Carries out the commands that have arrived. Returns False on reaching the last."""
+        for _ in range(max(self._inbox.qsize(), wait)):
+            command = self._inbox.get()
+            if command is None:
+                return False
+            command()
+        self._deliver()
+        return True
+
+    def _end(self, ids: Iterable[int], reason: FinishReason, message: str | None = None) -> None:
+        for id in ids:
+            self.loop.end(id, reason, message)
+
+    def _deliver(self) -> None:
+        while updates := self.loop.take_updates():
+            batches: dict[Sink, list[Update]] = {}
+            for update in updates:
+                batches.setdefault(self._sinks[update.request_id], []).append(update)
+            for id in {update.request_id for update in updates if update.request_id not in self.loop.jobs}:
+                del self._sinks[id]
+            for sink, batch in batches.items():
+                try:
+                    sink(batch)
+                except Exception:
+                    logger.exception("A caller could not take its output, so its requests are aborted")
+                    self._end([update.request_id for update in batch], "abort")

@@ -1,0 +1,50 @@
+"""Finds a full page by the tokens that lead up to it, and by who may see them."""
+
+import hashlib
+from typing import NamedTuple
+
+
+def _digest(**fields: bytes) -> bytes:
+    """Each field is tagged and counted, so that no two sets of fields have the same bytes."""
+    return hashlib.sha256(
+        b"".join(b"%s:%d:%s" % (tag.encode(), len(value), value) for tag, value in fields.items())
+    ).digest()
+
+
+def root_key(tenant: str, salt: str | None) -> bytes:
+    return _digest(tenant=tenant.encode(errors="surrogatepass"), salt=(salt or "").encode(errors="surrogatepass"))
+
+
+def page_key(parent: bytes, tokens: bytes) -> bytes:
+    return _digest(parent=parent, tokens=tokens)
+
+
+class _Entry(NamedTuple):
+    key: bytes
+    tokens: bytes
+    tenant: str
+
+
+class PrefixCache:
+    def __init__(self) -> None:
+        self._pages: dict[bytes, int] = {}
+        self._entries: dict[int, _Entry] = {}
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._entries
+
+    def find(self, key: bytes, tokens: bytes) -> int | None:
+        page = self._pages.get(key)
+        return page if page is not None and self._entries[page].tokens == tokens else None
+
+    def publish(self, page: int, key: bytes, tokens: bytes, tenant: str) -> None:
+        """If another page has the same contents already, that one stays."""
+        if key not in self._pages and page not in self._entries:
+            self._pages[key] = page
+            self._entries[page] = _Entry(key, tokens, tenant)
+
+    def forget(self, page: int) -> None:
+        del self._pages[self._entries.pop(page).key]
+
+    def pages_of(self, tenant: str) -> list[int]:
+        return [page for page, entry in self._entries.items() if entry.tenant == tenant]

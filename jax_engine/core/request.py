@@ -1,0 +1,85 @@
+"""The one door. Every entry point builds its requests here, and the engine accepts nothing else."""
+
+import secrets
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from jax_engine.core import checks
+from jax_engine.core.config import Limits
+from jax_engine.core.prefix_cache import root_key
+from jax_engine.core.sampling import Sampling, SamplingParams, check_sampling
+
+MAX_SALT_LENGTH = 1024
+
+# Who shares cached pages: a tenant's requests with the same salt or none, only those with a salt, or nobody.
+CacheScope = Literal["key", "salt", "off"]
+
+
+class Detokenizer(Protocol):
+    """One sequence's text, a token at a time."""
+
+    def push(self, token: int, may_stop: bool) -> tuple[str, str | None]:
+        """Returns the text that is now safe to send, and the stop string that ended it, if one did."""
+
+    def flush(self) -> str:
+        """Returns whatever was held back."""
+
+
+DetokenizerFactory = Callable[[tuple[int, ...], Sampling], Detokenizer]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    priority: int  # Within a tenant, the lowest runs first.
+    tenant: str
+    cache_root: bytes | None  # The key that its pages' keys descend from. With None it leaves the cache alone.
+    detokenizer: DetokenizerFactory | None
+
+
+@dataclass(frozen=True)
+class Door:
+    limits: Limits
+    eos_token_ids: frozenset[int]
+    cache_scope: CacheScope
+    detokenizer: DetokenizerFactory
+
+    def request(
+        self,
+        prompt: object,
+        params: SamplingParams,
+        *,
+        spare_seed: int,
+        priority: object = 0,
+        cache_salt: object = None,
+        tenant: str = "",
+        prompt_field: str = "prompt_token_ids",
+    ) -> Request:
+        """Raises a ValueError that names the field. A request that is returned can finish, even alone in the pool."""
+        length = self.limits.max_model_len
+        if isinstance(prompt, Sized) and len(prompt) >= length:
+            raise ValueError(
+                f"This model's maximum context length is {length} tokens, "
+                f"which leaves no room for an answer after the {len(prompt)} in {prompt_field}"
+            )
+        tokens = checks.token_ids(prompt_field, prompt, self.limits.vocab_size, length)
+        if not tokens:
+            raise ValueError(f"{prompt_field} is empty; a prompt needs at least one token")
+        sampling = check_sampling(params, self.limits, length - len(tokens), self.eos_token_ids, spare_seed)
+        salt = None if cache_salt is None else checks.text("cache_salt", cache_salt, MAX_SALT_LENGTH)
+        return Request(
+            prompt=tokens,
+            sampling=sampling,
+            priority=checks.integer("priority", priority, checks.INT64_MIN, checks.INT64_MAX),
+            tenant=tenant,
+            cache_root=self._cache_root(tenant, salt, sampling.n),
+            detokenizer=self.detokenizer if sampling.detokenize else None,
+        )
+
+    def _cache_root(self, tenant: str, salt: str | None, choices: int) -> bytes | None:
+        if self.cache_scope == "key" or (self.cache_scope == "salt" and salt):
+            return root_key(tenant, salt)
+        # Choices share their prompt through the cache. Under a root that nobody else has, they share it with no one.
+        return secrets.token_bytes(32) if choices > 1 else None

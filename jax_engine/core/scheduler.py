@@ -1,0 +1,106 @@
+"""Decides which sequences hold pages and which tokens each step computes.
+
+There are no phases. A sequence has known tokens and computed tokens, and each step spends its budget closing that gap.
+Chunked prefill, decode, cache hits and resuming after preemption are all this one rule.
+"""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from operator import attrgetter
+
+from jax_engine.core.config import Limits
+from jax_engine.core.pages import PagePool
+from jax_engine.core.planning import Chunk, next_chunk
+from jax_engine.core.sequence import Sequence
+
+_order = attrgetter("order")
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.pool = PagePool(limits.pages)
+        self.running: dict[Sequence, None] = {}  # in order of admission, so decoding comes before the newest prefill
+        self.waiting: dict[str, list[Sequence]] = {}  # by tenant, sorted; no list is empty
+        self.preemptions = 0
+        self._limits = limits
+        self._page_size = limits.block_size
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting.setdefault(sequence.tenant, []), sequence, key=_order)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Takes out a running or waiting sequence, and gives back its pages."""
+        if sequence in self.running:
+            del self.running[sequence]
+            self.pool.release(sequence.pages)
+            del sequence.pages[:]
+            return
+        queue = self.waiting[sequence.tenant]
+        del queue[bisect_left(queue, sequence.order, key=_order)]
+        if not queue:
+            del self.waiting[sequence.tenant]
+
+    def schedule(self) -> list[Chunk]:
+        for sequence in list(self.running):
+            self._grow(sequence)
+        budget = self._limits.max_num_batched_tokens
+        chunks, running = [], iter(list(self.running))
+        while budget > 0 and (chosen := next(running, None) or self._admit()):
+            chunks.append(next_chunk(chosen, budget))
+            budget -= len(chunks[-1].positions)
+        return chunks
+
+    def mark_computed(self, sequence: Sequence, count: int) -> None:
+        """Call it only once the step's flags show that these tokens are sound, since it publishes their pages."""
+        sequence.computed = count
+        while sequence.job.request.cache_root and sequence.published < count // self._page_size:
+            key, tokens = sequence.page_identity(sequence.published, self._page_size)
+            self.pool.cache.publish(sequence.pages[sequence.published], key, tokens, sequence.tenant)
+            sequence.published += 1
+
+    def _grow(self, sequence: Sequence) -> None:
+        while sequence in self.running and len(sequence.pages) * self._page_size < len(sequence.tokens):
+            if self.pool.available:
+                sequence.pages.append(self.pool.take())
+            else:
+                self._preempt()
+
+    def _preempt(self) -> None:
+        held: Counter[str] = Counter()
+        for sequence in self.running:
+            held[sequence.tenant] += len(sequence.pages)
+        ((tenant, _),) = held.most_common(1)
+        victim = max((sequence for sequence in self.running if sequence.tenant == tenant), key=_order)
+        self.remove(victim)
+        self.add(victim)
+        self.preemptions += 1
+
+    def _admit(self) -> Sequence | None:
+        """Starts the first waiting sequence of the tenant that runs the fewest, if all its known tokens fit."""
+        if not self.waiting or len(self.running) == self._limits.max_num_seqs:
+            return None
+        load = Counter(sequence.tenant for sequence in self.running) if len(self.waiting) > 1 else Counter()
+        sequence = min((queue[0] for queue in self.waiting.values()), key=lambda s: (load[s.tenant], s.job.id))
+        cached = self._cached_pages(sequence)
+        fresh = -(-len(sequence.tokens) // self._page_size) - len(cached)
+        # A page to spare for each running sequence keeps a newcomer from being preempted at once.
+        if fresh + self.pool.count_idle(cached) + len(self.running) > self.pool.available:
+            return None
+        self.remove(sequence)
+        self.running[sequence] = None
+        self.pool.share(cached)
+        sequence.pages.extend(cached + [self.pool.take() for _ in range(fresh)])
+        sequence.published = len(cached)
+        sequence.computed = len(cached) * self._page_size
+        if sequence.job.cached_tokens is None:
+            sequence.job.cached_tokens = sequence.computed
+        return sequence
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        pages: list[int] = []
+        while sequence.job.request.cache_root and len(pages) < sequence.first_needing_logits // self._page_size:
+            page = self.pool.cache.find(*sequence.page_identity(len(pages), self._page_size))
+            if page is None:
+                break
+            pages.append(page)
+        return pages

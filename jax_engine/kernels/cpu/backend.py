@@ -1,0 +1,123 @@
+"""The native CPU back end's side of each call. native/ffi.cpp is the other side."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jax_engine.kernels.cpu import panels
+from jax_engine.kernels.cpu.library import supported_instruction_sets
+from jax_engine.kernels.cpu.panels import BLOCK
+from jax_engine.kernels.interface import (
+    Activation,
+    Backend,
+    Batch,
+    LogitEdits,
+    Matrices,
+    Packed,
+    Samples,
+    SamplingOptions,
+)
+
+_MAX_HEAD_SIZE = 512  # kMaxHeadSize in native/attention.h
+_ABSENT = np.zeros(0, np.float32)
+
+
+def _like(array: Array | np.ndarray) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend):
+    instruction_set: str
+    threads: int
+
+    name = "cpu"
+    padding_is_free = True
+
+    @classmethod
+    def from_environment(cls) -> "CpuBackend":
+        """The fastest instruction set and every core that the process may use, unless a variable says otherwise."""
+        supported = supported_instruction_sets()
+        instruction_set = os.environ.get("JAX_ENGINE_CPU_ISA") or supported[-1]
+        if instruction_set not in supported:
+            raise ValueError(f"JAX_ENGINE_CPU_ISA is {instruction_set!r}, but this processor runs {supported}")
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        threads = os.environ.get("JAX_ENGINE_CPU_THREADS") or str(min(cores or 1, 256))
+        if not threads.isdecimal() or not 1 <= int(threads) <= 256:
+            raise ValueError(f"JAX_ENGINE_CPU_THREADS must be an integer from 1 to 256, not {threads!r}")
+        return cls(instruction_set, int(threads))
+
+    def describe(self) -> str:
+        return f"cpu ({self.instruction_set}, {self.threads} threads)"
+
+    def _kernel(
+        self, name: str, results: Sequence[jax.ShapeDtypeStruct], aliases: dict[int, int] | None = None
+    ) -> Callable[..., Sequence[Array]]:
+        call = jax.ffi.ffi_call(f"jax_engine_{name}", results, input_output_aliases=aliases)
+        return partial(call, instruction_set=self.instruction_set, threads=np.int32(self.threads))
+
+    def pack(self, matrices: Matrices) -> Packed:
+        return panels.pack(matrices)
+
+    def unpack(self, packed: Packed) -> Matrices:
+        return panels.unpack(packed)
+
+    def embed(self, tokens: Array, table: Packed) -> Array:
+        return panels.rows(tokens, table)
+
+    def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
+        fusion = packed.fusion
+        widths = packed.outputs[:1] if fusion.gated else packed.outputs
+        kernel = self._kernel("linear", [jax.ShapeDtypeStruct((len(inputs), width), jnp.float32) for width in widths])
+        bias = _ABSENT if packed.bias is None else packed.bias
+        activation = np.int32(get_args(Activation).index(fusion.activation))
+        return tuple(kernel(live, inputs, packed.values, bias, activation=activation, gated=fusion.gated))
+
+    def norm(
+        self, inputs: Array, update: Array | None, weight: Array, epsilon: float, live: Array
+    ) -> tuple[Array, Array]:
+        addend = _ABSENT if update is None else update
+        kernel = self._kernel("norm", [_like(inputs), _like(addend)])
+        normed, total = kernel(live, inputs, addend, weight, epsilon=np.float32(epsilon))
+        return normed, inputs if update is None else total
+
+    def pool_shape(
+        self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
+    ) -> jax.ShapeDtypeStruct:
+        if head_size > _MAX_HEAD_SIZE:
+            raise ValueError(f"the CPU kernels take head_dim up to {_MAX_HEAD_SIZE}; use kernel_backend='xla'")
+        words, stored = (BLOCK // 2, jnp.uint32) if dtype == jnp.bfloat16 else (BLOCK, jnp.float32)
+        return jax.ShapeDtypeStruct(
+            (pages, kv_heads, page_size // BLOCK, 2, -(-head_size // BLOCK), words, BLOCK), stored
+        )
+
+    def attend(
+        self, queries: Array, keys: Array, values: Array, rotation: Array, pool: Array, batch: Batch, scale: float
+    ) -> tuple[Array, Array]:
+        kernel = self._kernel("attend", [_like(queries), _like(pool)], aliases={0: 1})
+        outputs, pool = kernel(pool, queries, keys, values, rotation, *batch, scale=np.float32(scale))
+        return outputs, pool
+
+    def sample(
+        self,
+        logits: Array,
+        options: SamplingOptions,
+        edits: LogitEdits,
+        live: Array,
+        top_count: int,
+        processed_logprobs: bool,
+    ) -> Samples:
+        rows = len(logits)
+        results = [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.bool, jnp.float32, jnp.int32)]
+        results += [jax.ShapeDtypeStruct((rows, top_count), dtype) for dtype in (jnp.int32, jnp.float32)]
+        structs = jnp.stack([lax.bitcast_convert_type(field, jnp.int32) for field in options], axis=1)
+        kernel = self._kernel("sample", results)
+        return Samples(*kernel(live, logits, structs, *edits, processed_logprobs=processed_logprobs))

@@ -1,0 +1,94 @@
+// What each kernel takes, as plain pointers and sizes. ffi.cpp fills these in; kernels.cpp acts on them.
+#pragma once
+
+#include <cstdint>
+
+namespace engine {
+
+// Weights and the KV pool are stored in square blocks of this side. See tile.h.
+constexpr int kBlock = 16;
+// A panel is two blocks side by side, over the whole depth of a matrix.
+constexpr int kPanel = 2 * kBlock;
+constexpr int kMaxOutputs = 3;
+
+enum class Precision { kFloat32, kBfloat16 };
+enum class Activation : int32_t { kNone, kSilu };
+
+struct LinearCall {
+  const float* inputs;  // [rows, depth]
+  int64_t rows, depth;
+  Precision precision;
+  const void* panels;
+  int64_t panel_count;
+  const float* bias;  // [panel_count, kPanel], or null
+  Activation activation;
+  bool gated;  // A panel's first block is the gate of its second, so it yields kBlock columns.
+  struct Output {
+    float* data;  // [rows, width]
+    int64_t width;
+  } outputs[kMaxOutputs];
+};
+
+struct NormCall {
+  const float* inputs;  // [rows, width]
+  const float* update;  // added to the inputs first, or null
+  const float* weight;
+  int64_t rows, width;
+  float epsilon;
+  float* normed;
+  float* updated;  // inputs + update; null with it
+};
+
+struct AttentionCall {
+  const float* queries;   // [tokens, heads, head_size]
+  const float* keys;      // [tokens, kv_heads, head_size]
+  const float* values;    // [tokens, kv_heads, head_size]
+  const float* rotation;  // [tokens, 2, head_size / 2]: cosines, then sines
+  const int32_t* positions;
+  const int32_t* starts;      // [sequences + 1]: where each sequence's tokens begin
+  const int32_t* page_table;  // [sequences, table_width]
+  int64_t sequences, table_width, heads, kv_heads, head_size;
+  Precision precision;
+  void* pool;  // [pages, kv_heads, strips_per_page, 2, head blocks, block]
+  int64_t strips_per_page;
+  float scale;
+  float* outputs;  // [tokens, heads, head_size]
+};
+
+// The fields of SamplingOptions in kernels/interface.py, in its order.
+struct SamplingOptions {
+  float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+  int32_t top_k;
+  uint32_t seed_low, seed_high, choice;
+  int32_t prompt_length, bias_count, wants_logprobs, position, history_length, is_given, given_token;
+};
+
+struct SampleCall {
+  const float* logits;  // [rows, vocabulary]
+  const SamplingOptions* options;
+  const uint32_t* allowed;  // [rows, ceil(vocabulary / 32)]
+  const int32_t* history;   // [rows, history_width]
+  const int32_t* bias_ids;  // [rows, bias_width]
+  const float* bias_values;
+  int64_t rows, vocabulary, history_width, bias_width, top_count;
+  bool processed_logprobs;
+  int32_t* tokens;
+  bool* valid;
+  float* logprobs;
+  int32_t* ranks;
+  int32_t* top_ids;  // [rows, top_count]
+  float* top_logprobs;
+};
+
+// One instruction set's build of the kernels. Each takes the most threads that it may use.
+struct Kernels {
+  void (*linear)(const LinearCall&, int threads);
+  void (*norm)(const NormCall&, int threads);
+  void (*attend)(const AttentionCall&, int threads);
+  void (*sample)(const SampleCall&, int threads);
+  double (*multiply_add)(Precision, int64_t rounds);  // Does nothing else, and returns the operation count.
+};
+
+extern const Kernels portable, avx2, avx512, avx512_bf16;
+
+}  // namespace engine

@@ -1,0 +1,140 @@
+// What the library exports: the XLA handlers, and the instruction sets that this processor can run.
+// Only this file includes XLA's headers, which compile slowly.
+#include <string_view>
+
+#include "calls.h"
+#include "xla/ffi/api/ffi.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace engine {
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+using ffi::AnyBuffer;
+using ffi::Result;
+
+const Kernels* find_kernels(std::string_view name) {
+#ifdef __x86_64__
+  static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  static const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  static const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+  if (name == "avx512_bf16" && has_bf16) return &avx512_bf16;
+  if (name == "avx512" && has_avx512) return &avx512;
+  if (name == "avx2" && has_avx2) return &avx2;
+#endif
+  return name == "portable" ? &portable : nullptr;
+}
+
+template <class Call>
+ffi::Error run(void (*Kernels::*kernel)(const Call&, int), const Call& call, std::string_view set, int32_t threads) {
+  const Kernels* kernels = find_kernels(set);
+  if (!kernels) return ffi::Error::InvalidArgument("this processor lacks the instruction set " + std::string(set));
+  (kernels->*kernel)(call, threads);
+  return ffi::Error::Success();
+}
+
+// bfloat16 travels as pairs in uint32, which XLA moves without converting.
+Precision precision_of(const AnyBuffer& stored) {
+  return stored.element_type() == ffi::F32 ? Precision::kFloat32 : Precision::kBfloat16;
+}
+
+// An operand that a call does without has no elements.
+float* optional(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
+
+ffi::Error linear(std::string_view set, int32_t threads, Ints live, Floats inputs, AnyBuffer panels, Floats bias,
+                  int32_t activation, bool gated, ffi::RemainingRets outputs) {
+  LinearCall call{};
+  call.inputs = inputs.typed_data(), call.rows = *live.typed_data(), call.depth = inputs.dimensions()[1];
+  call.precision = precision_of(panels), call.panels = panels.untyped_data(), call.panel_count = panels.dimensions()[0];
+  call.bias = optional(bias), call.activation = Activation(activation), call.gated = gated;
+  if (outputs.size() > kMaxOutputs) return ffi::Error::InvalidArgument("too many matrices in one linear call");
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    Result<Floats> output = *outputs.get<Floats>(i);
+    call.outputs[i] = {output->typed_data(), output->dimensions()[1]};
+  }
+  return run(&Kernels::linear, call, set, threads);
+}
+
+ffi::Error norm(std::string_view set, int32_t threads, Ints live, Floats inputs, Floats update, Floats weight,
+                float epsilon, Result<Floats> normed, Result<Floats> updated) {
+  NormCall call{};
+  call.inputs = inputs.typed_data(), call.update = optional(update), call.weight = weight.typed_data();
+  call.rows = *live.typed_data(), call.width = weight.element_count(), call.epsilon = epsilon;
+  call.normed = normed->typed_data(), call.updated = optional(*updated);
+  return run(&Kernels::norm, call, set, threads);
+}
+
+ffi::Error attend(std::string_view set, int32_t threads, AnyBuffer, Floats queries, Floats keys, Floats values,
+                  Floats rotation, Ints positions, Ints starts, Ints page_table, float scale, Result<Floats> outputs,
+                  Result<AnyBuffer> pool) {
+  AttentionCall call{};
+  call.queries = queries.typed_data(), call.keys = keys.typed_data(), call.values = values.typed_data();
+  call.rotation = rotation.typed_data(), call.positions = positions.typed_data(), call.starts = starts.typed_data();
+  call.page_table = page_table.typed_data();
+  call.sequences = page_table.dimensions()[0], call.table_width = page_table.dimensions()[1];
+  call.heads = queries.dimensions()[1], call.kv_heads = keys.dimensions()[1], call.head_size = keys.dimensions()[2];
+  call.precision = precision_of(*pool), call.pool = pool->untyped_data(), call.strips_per_page = pool->dimensions()[2];
+  call.scale = scale, call.outputs = outputs->typed_data();
+  return run(&Kernels::attend, call, set, threads);
+}
+
+ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logits, Ints options,
+                  ffi::Buffer<ffi::U32> allowed, Ints history, Ints bias_ids, Floats bias_values,
+                  bool processed_logprobs, Result<Ints> tokens, Result<ffi::Buffer<ffi::PRED>> valid,
+                  Result<Floats> logprobs, Result<Ints> ranks, Result<Ints> top_ids, Result<Floats> top_logprobs) {
+  SampleCall call{};
+  call.logits = logits.typed_data(), call.rows = *live.typed_data(), call.vocabulary = logits.dimensions()[1];
+  call.options = reinterpret_cast<const SamplingOptions*>(options.typed_data()), call.allowed = allowed.typed_data();
+  call.history = history.typed_data(), call.history_width = history.dimensions()[1];
+  call.bias_ids = bias_ids.typed_data(), call.bias_values = bias_values.typed_data();
+  call.bias_width = bias_ids.dimensions()[1], call.top_count = top_ids->dimensions()[1];
+  call.processed_logprobs = processed_logprobs, call.tokens = tokens->typed_data(), call.valid = valid->typed_data();
+  call.logprobs = logprobs->typed_data(), call.ranks = ranks->typed_data();
+  call.top_ids = top_ids->typed_data(), call.top_logprobs = top_logprobs->typed_data();
+  // Tokens may be fed back on the device, so even a padding row holds a real one.
+  std::fill_n(call.tokens, tokens->element_count(), 0);
+  return run(&Kernels::sample, call, set, threads);
+}
+
+auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set").Attr<int32_t>("threads"); }
+
+}  // namespace
+
+EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<AnyBuffer>().Arg<Floats>()
+      .Attr<int32_t>("activation").Attr<bool>("gated").RemainingRets().To(linear).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_norm(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+      .Attr<float>("epsilon").Ret<Floats>().Ret<Floats>().To(norm).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+      .Arg<Ints>().Arg<Ints>().Arg<Ints>().Attr<float>("scale").Ret<Floats>().Ret<AnyBuffer>().To(attend).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_sample(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()
+      .Arg<Ints>().Arg<Ints>().Arg<Floats>().Attr<bool>("processed_logprobs")
+      .Ret<Ints>().Ret<ffi::Buffer<ffi::PRED>>().Ret<Floats>().Ret<Ints>().Ret<Ints>().Ret<Floats>().To(sample).release();
+  return handler->Call(frame);
+}
+
+EXPORT bool jax_engine_supports(const char* set) { return find_kernels(set) != nullptr; }
+
+EXPORT double jax_engine_multiply_add(const char* set, bool bfloat16, int64_t rounds) {
+  return find_kernels(set)->multiply_add(bfloat16 ? Precision::kBfloat16 : Precision::kFloat32, rounds);
+}
+
+EXPORT const char* jax_engine_source_hash() { return SOURCE_HASH; }
+
+}  // namespace engine

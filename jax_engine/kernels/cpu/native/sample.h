@@ -1,0 +1,201 @@
+// The sampler. kernels/xla/sample.py states the same steps in JAX, and kernels/noise.py the same noise.
+#pragma once
+
+#include "calls.h"
+#include "vectors.h"
+
+namespace engine {
+namespace {
+
+template <class T>
+ALWAYS_INLINE T mix_bits(T h) {
+  h = (h ^ (h >> 16)) * 0x85ebca6bu;
+  h = (h ^ (h >> 13)) * 0xc2b2ae35u;
+  return h ^ (h >> 16);
+}
+
+uint32_t noise_key(const SamplingOptions& options, uint32_t key) {
+  const uint32_t fields[] = {options.seed_low, options.seed_high, options.choice, uint32_t(options.position)};
+  for (uint32_t field : fields) key = mix_bits(key + field);
+  return key;
+}
+
+// The noise spans less than this, so a token so far below the best cannot win.
+constexpr float kNoiseRange = 19.5f;
+
+class RowSampler {
+  static constexpr int kStride = 4 * kLanes;
+
+ public:
+  RowSampler(const SampleCall& call, int64_t row)
+      : call_(call), options_(call.options[row]), row_(row), size_(call.vocabulary), padded_(round_up(size_, kStride)),
+        raw_(call.logits + row * size_), logits_(scratch<float>(Scratch::kTask, 2 * padded_)),
+        spare_(logits_ + padded_) {}
+
+  void run() {
+    bool valid = copy_allowed();
+    int32_t token = options_.given_token;
+    if (valid && !options_.is_given) {
+      add_bias();
+      penalise();
+      const float best = peak(logits_);
+      valid = best > -kInfinity && best < kInfinity;
+      if (valid) token = options_.temperature == 0 ? first_equal(best) : draw(best);
+    }
+    call_.tokens[row_] = token;
+    call_.valid[row_] = valid;
+    if (valid && options_.wants_logprobs) report(call_.processed_logprobs && !options_.is_given ? logits_ : raw_, token);
+  }
+
+ private:
+  Floats read(const float* logits, int64_t at) const { return load_first(logits + at, size_ - at, -kInfinity); }
+
+  // Returns whether the model's logits are all finite.
+  bool copy_allowed() {
+    const uint32_t* allowed = call_.allowed + row_ * ceil_divide(size_, 32);
+    const Words lane_bits = (Words{} + 1) << Words(lane_numbers());
+    Ints broken{};
+    int64_t at = 0;
+    for (; at < size_; at += kLanes) {
+      const Floats logit = load_first(raw_ + at, size_ - at);
+      broken |= logit - logit != 0;
+      store(logits_ + at, (lane_bits & (allowed[at / 32] >> at % 32)) != 0 ? logit : splat(-kInfinity));
+    }
+    for (at = size_; at < padded_; ++at) logits_[at] = -kInfinity;
+    return !any(broken);
+  }
+
+  void add_bias() {
+    for (int64_t i = row_ * call_.bias_width, end = i + options_.bias_count; i < end; ++i)
+      logits_[call_.bias_ids[i]] += call_.bias_values[i];
+  }
+
+  void penalise() {
+    const int32_t* history = call_.history + row_ * call_.history_width;
+    const int32_t length = options_.history_length;
+    float* counts = spare_;
+    for (int32_t i = 0; i < length; ++i) counts[history[i]] = 0;
+    for (int32_t i = options_.prompt_length; i < length; ++i) counts[history[i]] += 1;
+    for (int32_t i = 0; i < length; ++i) {
+      float &count = counts[history[i]], &logit = logits_[history[i]];
+      if (count < 0) continue;  // An earlier occurrence has dealt with it.
+      logit = logit > 0 ? logit / options_.repetition_penalty : logit * options_.repetition_penalty;
+      if (count > 0) logit = logit - options_.frequency_penalty * count - options_.presence_penalty;
+      count = -1;
+    }
+  }
+
+  float peak(const float* logits) const {
+    Floats peaks = splat(-kInfinity);
+    for (int64_t at = 0; at < size_; at += kLanes) peaks = maximum(peaks, read(logits, at));
+    return max_lane(peaks);
+  }
+
+  int32_t first_equal(float value) const {
+    int64_t at = 0;
+    while (!any(load(logits_ + at) == value)) at += kLanes;
+    while (logits_[at] != value) ++at;
+    return at;
+  }
+
+  template <class Weight>
+  float weight_from(float floor, Weight weight) const {
+    Floats sums[kStride / kLanes] = {};
+    for (int64_t first = 0; first < padded_; first += kStride) {
+      UNROLLED for (int v = 0; v < kStride / kLanes; ++v) {
+        const int64_t at = first + v * kLanes;
+        sums[v] += load(logits_ + at) >= floor ? weight(at) : Floats{};
+      }
+    }
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  // The highest floor, no lower than `lowest`, whose tokens weigh `target`. The logits are at most zero, so this
+  // bisects on the bits of their magnitude, which needs no sort.
+  template <class Weight>
+  float raise_floor(float lowest, float target, Weight weight) const {
+    uint32_t low = 0, high = load<uint32_t>(&lowest) & 0x7fffffff;
+    while (low < high) {
+      const uint32_t middle = (low + high) / 2;
+      if (weight_from(-load<float>(&middle), weight) >= target) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    return -load<float>(&high);
+  }
+
+  float filter_floor() {
+    float floor = options_.min_p > 0 ? __builtin_logf(options_.min_p) : -kInfinity;
+    if (options_.top_k > 0) floor = raise_floor(floor, options_.top_k, [](int64_t) { return splat(1); });
+    if (options_.top_p < 1) {
+      for (int64_t at = 0; at < padded_; at += kLanes) store(spare_ + at, exp(load(logits_ + at)));
+      const auto probability = [&](int64_t at) { return load(spare_ + at); };
+      floor = raise_floor(floor, options_.top_p * weight_from(floor, probability), probability);
+    }
+    return floor;
+  }
+
+  int32_t draw(float best) {
+    for (int64_t at = 0; at < padded_; at += kLanes)
+      store(logits_ + at, (load(logits_ + at) - best) / options_.temperature);
+    const float floor = filter_floor();
+    const uint32_t first_key = noise_key(options_, 0x9e3779b9), second_key = noise_key(options_, 0x7f4a7c15);
+    Floats scores = splat(-kInfinity);
+    Ints winners{};
+    for (int64_t at = 0; at < padded_; at += kLanes) {
+      const Floats logit = load(logits_ + at) >= floor ? load(logits_ + at) : splat(-kInfinity);
+      store(logits_ + at, logit);
+      if (!any(logit > -kNoiseRange)) continue;
+      const Ints ids = lane_numbers() + int32_t(at);
+      const Words hash = mix_bits(mix_bits(Words(ids) + first_key) ^ second_key);
+      const Floats score = logit - log(-log((to_floats(Ints(hash >> 9)) + 0.5f) * 0x1p-23f));
+      winners = score > scores ? ids : winners;
+      scores = maximum(score, scores);
+    }
+    const float top = max_lane(scores);
+    int32_t token = size_ - 1;
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (scores[lane] == top) token = smaller(token, winners[lane]);
+    return token;
+  }
+
+  void report(const float* logits, int32_t token) const {
+    const float best = peak(logits), chosen = logits[token];
+    const int64_t count = call_.top_count;
+    int32_t* ids = call_.top_ids + row_ * count;
+    float* top = call_.top_logprobs + row_ * count;
+    for (int64_t i = 0; i < count; ++i) ids[i] = 0, top[i] = -kInfinity;
+    Floats totals{}, ahead{};
+    for (int64_t at = 0; at < size_; at += kLanes) {
+      const Floats logit = read(logits, at);
+      totals += exp(logit - best);
+      ahead += (lane_numbers() + int32_t(at) < token ? logit >= chosen : logit > chosen) ? splat(1) : Floats{};
+      if (count == 0 || !any(logit > top[count - 1])) continue;
+      for (int64_t id = at; id < smaller(at + kLanes, size_); ++id) {
+        if (!(logits[id] > top[count - 1])) continue;
+        int64_t place = count - 1;
+        for (; place > 0 && logits[id] > top[place - 1]; --place) ids[place] = ids[place - 1], top[place] = top[place - 1];
+        ids[place] = id, top[place] = logits[id];
+      }
+    }
+    const float log_total = __builtin_logf(sum_lanes(totals));
+    for (int64_t i = 0; i < count; ++i) top[i] = top[i] - best - log_total;
+    call_.logprobs[row_] = chosen - best - log_total;
+    call_.ranks[row_] = 1 + sum_lanes(ahead);
+  }
+
+  const SampleCall& call_;
+  const SamplingOptions options_;
+  const int64_t row_, size_, padded_;
+  const float* const raw_;
+  float *const logits_, *const spare_;
+};
+
+void sample(const SampleCall& call, int threads) {
+  parallel_for(threads, call.rows, [&](int64_t row) { RowSampler(call, row).run(); });
+}
+
+}  // namespace
+}  // namespace engine

@@ -1,0 +1,168 @@
+// The thin vector layer: the compiler's own vector types, at the width of the instruction set being built.
+#pragma once
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include <cstdint>
+#include <cstring>
+
+#include "threads.h"
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+// The kernels have internal linkage and use no library templates, so the linker cannot hand one instruction set's
+// code to another's build.
+namespace engine {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = __builtin_inff();
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_divide(a, b) * b; }
+
+template <class T>
+T* scratch(Scratch which, int64_t count) {
+  return static_cast<T*>(scratch_bytes(which, count * sizeof(T)));
+}
+
+template <class T = Floats>
+ALWAYS_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+ALWAYS_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }
+
+// Reads at most `count` floats, which may be none, and fills the other lanes.
+ALWAYS_INLINE Floats load_first(const float* from, int64_t count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? from[lane] : fill;
+  return load(lanes);
+}
+
+ALWAYS_INLINE void store_first(float* to, int64_t count, Floats value) {
+  if (count >= kLanes) return store(to, value);
+  if (count > 0) std::memcpy(to, &value, count * sizeof(float));
+}
+
+ALWAYS_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+ALWAYS_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// a * b + c. The build turns contraction off, so this is the only place where the two are fused.
+ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+ALWAYS_INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// Combines the lanes in one fixed order: the vector's quarters, then the four lanes that are left.
+template <class Combine>
+ALWAYS_INLINE float reduce(Floats x, Combine combine) {
+  using Four = float __attribute__((vector_size(16)));
+  Four four = load<Four>(&x);
+  UNROLLED for (int at = 16; at < 4 * kLanes; at += 16) {
+    four = combine(four, load<Four>(reinterpret_cast<const char*>(&x) + at));
+  }
+  return combine(combine(four[0], four[1]), combine(four[2], four[3]));
+}
+
+ALWAYS_INLINE float sum_lanes(Floats x) {
+  return reduce(x, [](auto a, auto b) { return a + b; });
+}
+
+ALWAYS_INLINE float max_lane(Floats x) {
+  return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// To nearest, ties to even. A NaN stays one.
+ALWAYS_INLINE Halves to_bfloat16(Floats x) {
+#ifdef __AVX512BF16__
+  return Halves(_mm512_cvtneps_pbh(x));
+#else
+  const Words bits = Words(x), rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Halves);
+#endif
+}
+
+// Within 2 ulp. Exactly 0 below -87 and exactly 1 at 0; it saturates above 88, and a NaN stays one.
+ALWAYS_INLINE Floats exp(Floats x) {
+  constexpr float kRounder = 0x1.8p23f, kLog2High = 0.693359375f, kLog2Low = -2.12194440e-4f;
+  x = x > 88 ? splat(88) : x;
+  const Floats shifted = fma(x, splat(1.44269504f), splat(kRounder)), power = shifted - kRounder;
+  const Floats rest = fma(power, splat(-kLog2Low), fma(power, splat(-kLog2High), x));
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  Floats series = splat(1.f / 5040);
+  UNROLLED for (float term : kTaylor) series = fma(series, rest, splat(term));
+  return x < -87 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}
+
+// For positive, normal x. Its relative error stays small near 1, which the sampler's noise relies on.
+ALWAYS_INLINE Floats log(Floats x) {
+  constexpr int32_t kRootHalf = 0x3f3504f3;
+  const Ints power = (Ints(x) - kRootHalf) >> 23;
+  const Floats mantissa = Floats(Words(x) - (Words(power) << 23));
+  const Floats ratio = (mantissa - 1) / (mantissa + 1), square = ratio * ratio;
+  constexpr float kAtanh[] = {2.f / 7, 2.f / 5, 2.f / 3, 2};
+  Floats series = splat(2.f / 9);
+  UNROLLED for (float term : kAtanh) series = fma(series, square, splat(term));
+  return fma(to_floats(power), splat(0.693147181f), series * ratio);
+}
+
+// Asks for the lines to be brought into the second-level cache. The address need not be valid.
+ALWAYS_INLINE void prefetch(uintptr_t address, int64_t lines) {
+  for (int64_t line = 0; line < lines; ++line)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine), 0, 2);
+}
+
+}  // namespace
+}  // namespace engine

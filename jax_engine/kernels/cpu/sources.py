@@ -1,0 +1,23 @@
+"""What the native library is built from. setup.py reads this file too, so it imports nothing of ours."""
+
+import hashlib
+from pathlib import Path
+
+FOLDER = Path(__file__).parent / "native"
+
+_AVX2 = ["-mavx2", "-mfma"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+# Compiler flags by name, from the slowest to the fastest. All but the first are x86-64's.
+INSTRUCTION_SETS: dict[str, list[str]] = {
+    "portable": [],
+    "avx2": _AVX2,
+    "avx512": _AVX512,
+    "avx512_bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"],
+}
+
+
+def source_hash() -> str:
+    """Built into the library, so that an editable install notices when it is out of date."""
+    files = sorted([*FOLDER.glob("*.h"), *FOLDER.glob("*.cpp")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,11 @@
+"""JAX clamps, wraps or drops a bad index in silence, so every index derived on the device passes through here."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Int
+
+
+def checked_index(index: Int[Array, "*shape"], size: int) -> tuple[Int[Array, "*shape"], Bool[Array, "*shape"]]:
+    """An index that is safe to use on an axis of this size, and whether it is the one that was asked for."""
+    valid = (index >= 0) & (index < size)
+    return jnp.where(valid, index, 0), valid

@@ -1,0 +1,163 @@
+"""One signature for each operation. A back end is one folder that implements `Backend`.
+
+Activations pass between operations in float32. Rows at or after `live` are padding: an operation may skip them and
+leave anything in their place.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float, Int, UInt32
+
+Activation = Literal["none", "silu"]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What follows a group of matrices. If gated, the group is (gate, up) and gives activation(gate) * up."""
+
+    activation: Activation = "none"
+    gated: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Matrices:
+    """The canonical form of matrices that read the same input. There is one bias for each, or none at all."""
+
+    weights: tuple[Float[Array, "outputs inputs"], ...]
+    biases: tuple[Float[Array, " outputs"], ...]
+    fusion: Fusion = field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """`Matrices` as one back end keeps them. Only that back end knows the arrays' layout."""
+
+    values: Array
+    bias: Array | None
+    inputs: int = field(metadata={"static": True})
+    outputs: tuple[int, ...] = field(metadata={"static": True})
+    fusion: Fusion = field(metadata={"static": True})
+
+
+class Batch(NamedTuple):
+    """A flat run of tokens, cut into sequences whose positions are consecutive. Padding sequences are empty."""
+
+    positions: Int[Array, " tokens"]
+    starts: Int[Array, " sequences+1"]
+    page_table: Int[Array, "sequences pages"]
+
+
+class SamplingOptions(NamedTuple):
+    """Each row's options. `position` is that of the token to choose; a given token is scored instead of chosen."""
+
+    temperature: Float[Array, " rows"]
+    top_p: Float[Array, " rows"]
+    min_p: Float[Array, " rows"]
+    repetition_penalty: Float[Array, " rows"]
+    presence_penalty: Float[Array, " rows"]
+    frequency_penalty: Float[Array, " rows"]
+    top_k: Int[Array, " rows"]
+    seed_low: UInt32[Array, " rows"]
+    seed_high: UInt32[Array, " rows"]
+    choice: UInt32[Array, " rows"]
+    prompt_length: Int[Array, " rows"]
+    bias_count: Int[Array, " rows"]
+    wants_logprobs: Int[Array, " rows"]
+    position: Int[Array, " rows"]
+    history_length: Int[Array, " rows"]
+    is_given: Int[Array, " rows"]
+    given_token: Int[Array, " rows"]
+
+
+class LogitEdits(NamedTuple):
+    """What changes a row's logits. Token t is allowed if bit t % 32 of word t // 32 is set."""
+
+    allowed: UInt32[Array, "rows words"]
+    history: Int[Array, "rows length"]
+    bias_ids: Int[Array, "rows biases"]
+    bias_values: Float[Array, "rows biases"]
+
+
+class Samples(NamedTuple):
+    """`tokens` is always in range. The fields after `valid` mean something only in a valid row that wants them."""
+
+    tokens: Int[Array, " rows"]
+    valid: Bool[Array, " rows"]
+    logprobs: Float[Array, " rows"]
+    ranks: Int[Array, " rows"]
+    top_ids: Int[Array, "rows top"]
+    top_logprobs: Float[Array, "rows top"]
+
+
+class Backend(ABC):
+    """Kernels see one device's share of each array. They report through flags and never raise."""
+
+    name: str
+    padding_is_free: bool
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Words for the start-up log."""
+
+    @abstractmethod
+    def pack(self, matrices: Matrices) -> Packed: ...
+
+    @abstractmethod
+    def unpack(self, packed: Packed) -> Matrices: ...
+
+    @abstractmethod
+    def embed(self, tokens: Int[Array, " tokens"], table: Packed) -> Float[Array, "tokens inputs"]:
+        """Rows of a single packed matrix, so that a tied embedding is stored once."""
+
+    @abstractmethod
+    def linear(
+        self, inputs: Float[Array, "rows inputs"], packed: Packed, live: Int[Array, ""]
+    ) -> tuple[Float[Array, "rows _"], ...]: ...
+
+    @abstractmethod
+    def norm(
+        self,
+        inputs: Float[Array, "rows width"],
+        update: Float[Array, "rows width"] | None,
+        weight: Float[Array, " width"],
+        epsilon: float,
+        live: Int[Array, ""],
+    ) -> tuple[Float[Array, "rows width"], Float[Array, "rows width"]]:
+        """The RMS norm of inputs + update, and that sum."""
+
+    @abstractmethod
+    def pool_shape(
+        self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
+    ) -> jax.ShapeDtypeStruct:
+        """One layer's state: the page is its first axis and the KV head its second. It may start as any bits."""
+
+    @abstractmethod
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads head_size"],
+        keys: Float[Array, "tokens kv_heads head_size"],
+        values: Float[Array, "tokens kv_heads head_size"],
+        rotation: Float[Array, "tokens 2 half"],
+        pool: Array,
+        batch: Batch,
+        scale: float,
+    ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
+        """Applies RoPE, writes the keys and values to their pages, and attends causally. Also returns the pool."""
+
+    @abstractmethod
+    def sample(
+        self,
+        logits: Float[Array, "rows vocabulary"],
+        options: SamplingOptions,
+        edits: LogitEdits,
+        live: Int[Array, ""],
+        top_count: int,
+        processed_logprobs: bool,
+    ) -> Samples: ...

@@ -1,0 +1,32 @@
+"""The sampler's randomness: a pure function of (seed, choice, position, token id), the same in every back end."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, UInt32
+
+from jax_engine.kernels.interface import SamplingOptions
+
+
+def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """MurmurHash3's finaliser, a bijection in which each input bit flips half of the output bits."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def _key(options: SamplingOptions, start: int) -> UInt32[Array, "rows 1"]:
+    key = jnp.uint32(start)
+    for part in (options.seed_low, options.seed_high, options.choice, options.position):
+        key = _mix(key + part.astype(jnp.uint32))
+    return key[:, None]
+
+
+def noise_bits(options: SamplingOptions, vocabulary: int) -> UInt32[Array, "rows vocabulary"]:
+    ids = jnp.arange(vocabulary, dtype=jnp.uint32)
+    return _mix(_mix(ids + _key(options, 0x9E3779B9)) ^ _key(options, 0x7F4A7C15))
+
+
+def gumbel(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
+    # With more than 23 bits the uniform could round to 1, and infinite noise would lift a masked token.
+    uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+    return -jnp.log(-jnp.log(uniform))

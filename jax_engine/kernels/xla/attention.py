@@ -1,0 +1,87 @@
+"""Paged attention as loops with dynamic bounds, so that its cost follows the live tokens and pages.
+
+The pool is [pages, kv_heads, 2, page_size, head_size]. It holds bfloat16 as uint16, because XLA on a CPU copies a whole
+bfloat16 array to scatter into it.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jax_engine.kernels.indices import checked_index
+from jax_engine.kernels.interface import Batch
+from jax_engine.kernels.xla.layers import contract
+
+_TILE_TOKENS = 16
+_SPAN_TOKENS = 128
+_NULL_PAGE = 0
+
+Softmax = tuple[Array, Array, Array]  # the peak score, the total weight and the weighted sum so far
+
+
+def _value_dtype(pool: Array) -> jnp.dtype:
+    return jnp.dtype(jnp.bfloat16 if pool.dtype == jnp.uint16 else jnp.float32)
+
+
+def write(
+    keys: Float[Array, "tokens kv_heads head_size"],
+    values: Float[Array, "tokens kv_heads head_size"],
+    pool: Array,
+    batch: Batch,
+) -> Array:
+    page_size = pool.shape[3]
+    owner = jnp.searchsorted(batch.starts[1:], jnp.arange(len(keys)), side="right", method="compare_all")
+    sequence, live = checked_index(owner, len(batch.page_table))
+    page = jnp.where(live, batch.page_table[sequence, batch.positions // page_size], _NULL_PAGE)
+    entries = jnp.stack([keys, values], axis=2).astype(_value_dtype(pool))
+    return pool.at[page, :, :, batch.positions % page_size].set(lax.bitcast_convert_type(entries, pool.dtype))
+
+
+def _attend_tile(
+    queries: Float[Array, "tile kv_heads group head_size"],
+    positions: Int[Array, " tile"],
+    pages: Int[Array, " pages"],
+    pool: Array,
+) -> Float[Array, "tile kv_heads group head_size"]:
+    page_size = pool.shape[3]
+    span_pages = max(1, _SPAN_TOKENS // page_size)
+    span = span_pages * page_size
+    last = positions.max()
+
+    def add_span(index: Array, so_far: Softmax) -> Softmax:
+        peak, total, mixed = so_far
+        entry, _ = checked_index(index * span_pages + jnp.arange(span_pages), len(pages))  # Past `last` if invalid.
+        stored = jnp.einsum("phkod->khpod", pool[pages[entry]]).reshape(2, pool.shape[1], span, -1)
+        columns = index * span + jnp.arange(span)
+        keys, values = lax.bitcast_convert_type(jnp.where(columns[:, None] <= last, stored, 0), _value_dtype(pool))
+        visible = (columns <= positions[:, None])[:, None, None]
+        scores = jnp.where(visible, contract("thgd,hcd->thgc", queries, keys), -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        fade, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+        total = total * fade + weights.sum(-1, keepdims=True)
+        return new_peak, total, mixed * fade + contract("thgc,hcd->thgd", weights, values)
+
+    zeros = jnp.zeros_like(queries[..., :1])
+    _, total, mixed = lax.fori_loop(0, last // span + 1, add_span, (zeros - jnp.inf, zeros, jnp.zeros_like(queries)))
+    return mixed / total
+
+
+def attend(
+    queries: Float[Array, "tokens heads head_size"], pool: Array, batch: Batch
+) -> Float[Array, "tokens heads head_size"]:
+    """The queries are already rotated and scaled, and the pool already holds their keys."""
+    tokens, _, head_size = queries.shape
+    grouped = queries.reshape(tokens, pool.shape[1], -1, head_size)
+    tile = min(_TILE_TOKENS, tokens)
+
+    def next_tile(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, outputs = state
+        sequence = jnp.argmax(batch.starts[1:] > first)
+        end = jnp.minimum(first + tile, batch.starts[1:][sequence])
+        # A short tile repeats its last token, whose result is then written more than once.
+        rows, _ = checked_index(jnp.minimum(first + jnp.arange(tile), end - 1), tokens)
+        attended = _attend_tile(grouped[rows], batch.positions[rows], batch.page_table[sequence], pool)
+        return end, outputs.at[rows].set(attended)
+
+    start = (jnp.int32(0), jnp.zeros_like(grouped))
+    return lax.while_loop(lambda state: state[0] < batch.starts[-1], next_tile, start)[1].reshape(queries.shape)

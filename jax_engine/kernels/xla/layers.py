@@ -1,0 +1,46 @@
+"""The row-wise operations. They are differentiable, so the dense model uses them too."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jax_engine.kernels.interface import Activation, Fusion
+
+_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {"none": lambda x: x, "silu": jax.nn.silu}
+
+
+def contract(subscripts: str, left: Array, right: Array) -> Array:
+    """A product in the right operand's type, summed in float32. Accelerators would round float32 operands by default."""
+    precision = "highest" if right.dtype == jnp.float32 else "default"
+    return jnp.einsum(
+        subscripts, left.astype(right.dtype), right, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def fuse(products: Sequence[Array], fusion: Fusion) -> tuple[Array, ...]:
+    activate = _ACTIVATIONS[fusion.activation]
+    if fusion.gated:
+        gate, up = products
+        return (activate(gate) * up,)
+    return tuple(map(activate, products))
+
+
+def rms_norm(
+    inputs: Float[Array, "*rows width"],
+    update: Float[Array, "*rows width"] | None,
+    weight: Float[Array, " width"],
+    epsilon: float,
+) -> tuple[Float[Array, "*rows width"], Float[Array, "*rows width"]]:
+    total = inputs if update is None else inputs + update
+    return total * jax.lax.rsqrt(jnp.mean(total * total, -1, keepdims=True) + epsilon) * weight, total
+
+
+def rotate(
+    heads: Float[Array, "*batch tokens heads head_size"], rotation: Float[Array, "tokens 2 half"]
+) -> Float[Array, "*batch tokens heads head_size"]:
+    cosine, sine = rotation[:, None, 0], rotation[:, None, 1]
+    low, high = jnp.split(heads, 2, axis=-1)
+    return jnp.concatenate([low * cosine - high * sine, high * cosine + low * sine], axis=-1)

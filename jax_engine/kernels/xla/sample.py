@@ -1,0 +1,96 @@
+"""The sampler: mask, bias, penalties, temperature, min-p, top-k, top-p, then an argmax over noisy logits."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jax_engine.kernels.interface import LogitEdits, Samples, SamplingOptions
+from jax_engine.kernels.noise import gumbel, noise_bits
+
+Logits = Float[Array, "rows vocabulary"]
+
+
+def _scatter_sum(ids: Int[Array, "rows width"], values: Array, keep: Bool[Array, "rows width"], like: Logits) -> Logits:
+    return jnp.zeros_like(like).at[jnp.arange(len(like))[:, None], ids].add(jnp.where(keep, values, 0))
+
+
+def _penalise(logits: Logits, options: SamplingOptions, history: Int[Array, "rows length"]) -> Logits:
+    places = jnp.arange(history.shape[1])
+    known = places < options.history_length[:, None]
+    seen = _scatter_sum(history, jnp.ones(()), known, logits) > 0
+    counts = _scatter_sum(history, jnp.ones(()), known & (places >= options.prompt_length[:, None]), logits)
+    repetition = options.repetition_penalty[:, None]
+    logits = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits - options.frequency_penalty[:, None] * counts - options.presence_penalty[:, None] * (counts > 0)
+
+
+def _edit(logits: Logits, options: SamplingOptions, edits: LogitEdits) -> Logits:
+    bits = (edits.allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    logits = jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
+    biased = jnp.arange(edits.bias_ids.shape[1]) < options.bias_count[:, None]
+    logits += _scatter_sum(edits.bias_ids, edits.bias_values, biased, logits)
+    return lax.cond(options.history_length.any(), lambda: _penalise(logits, options, edits.history), lambda: logits)
+
+
+def _keep_heaviest(
+    logits: Logits, weights: Array, target: Float[Array, " rows"], wanted: Bool[Array, " rows"]
+) -> Logits:
+    """Keeps the best tokens that together weigh `target`, ties included.
+
+    The logits are at most zero, so this bisects on the bits of their magnitude, which needs no sort.
+    """
+
+    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        floor = -lax.bitcast_convert_type(middle, jnp.float32)
+        enough = jnp.where(logits >= floor[:, None], weights, 0).sum(-1) >= target
+        return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(enough, middle, high)
+
+    infinity = lax.bitcast_convert_type(jnp.full(len(logits), jnp.inf), jnp.int32)
+    _, high = lax.fori_loop(0, jnp.where(wanted.any(), 31, 0), halve, (jnp.zeros_like(infinity), infinity))
+    floor = jnp.where(wanted, -lax.bitcast_convert_type(high, jnp.float32), -jnp.inf)
+    return jnp.where(logits >= floor[:, None], logits, -jnp.inf)
+
+
+def _draw(logits: Logits, options: SamplingOptions) -> tuple[Int[Array, " rows"], Logits]:
+    greedy = options.temperature[:, None] == 0
+    scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(greedy, 1, options.temperature[:, None])
+    scaled = jnp.where(scaled >= jnp.log(options.min_p)[:, None], scaled, -jnp.inf)
+    scaled = _keep_heaviest(scaled, jnp.ones(()), options.top_k.astype(jnp.float32), options.top_k > 0)
+    weights = jnp.exp(scaled)
+    scaled = _keep_heaviest(scaled, weights, options.top_p * weights.sum(-1), options.top_p < 1)
+    scores = jnp.where(greedy, logits, scaled + gumbel(noise_bits(options, logits.shape[1])))
+    return scores.argmax(-1), jnp.where(greedy, logits, scaled)
+
+
+def _report(logits: Logits, tokens: Int[Array, " rows"], top_count: int) -> tuple[Array, Array, Array, Array]:
+    logprobs = jax.nn.log_softmax(logits)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
+    ahead = jnp.where(jnp.arange(logits.shape[1]) < tokens[:, None], logits >= chosen, logits > chosen)
+    top_ids = lax.top_k(logits, top_count)[1]
+    own = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0]
+    return own, 1 + ahead.sum(-1, dtype=jnp.int32), top_ids, jnp.take_along_axis(logprobs, top_ids, axis=1)
+
+
+def sample(
+    raw: Logits, options: SamplingOptions, edits: LogitEdits, top_count: int, processed_logprobs: bool
+) -> Samples:
+    given = options.is_given > 0
+    edited = _edit(raw, options, edits)
+    valid = jnp.isfinite(raw).all(-1) & (given | jnp.isfinite(edited.max(-1)))
+    # The conditions only skip work that no row needs. Each row's result is the same on either branch.
+    tokens, processed = lax.cond(
+        options.temperature.any(), lambda: _draw(edited, options), lambda: (edited.argmax(-1), edited)
+    )
+    tokens = jnp.where(given, options.given_token, tokens)
+    reported = jnp.where(given[:, None], raw, processed) if processed_logprobs else raw
+
+    def report() -> tuple[Array, Array, Array, Array]:
+        return _report(reported, tokens, top_count)
+
+    def skip() -> tuple[Array, Array, Array, Array]:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(report))
+
+    return Samples(tokens, valid, *lax.cond(options.wants_logprobs.any(), report, skip))

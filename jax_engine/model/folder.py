@@ -1,0 +1,82 @@
+"""Finds a model's files, in a local folder or on the Hugging Face Hub."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, snapshot_download
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    _INDEX,
+]
+
+
+def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+    except errors.GatedRepoError as error:
+        raise ValueError(f"{name!r} is gated: accept its terms on the Hub, then run `hf auth login`") from error
+    except errors.RevisionNotFoundError as error:
+        raise ValueError(f"{name!r} has no revision {revision!r} on the Hugging Face Hub") from error
+    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+        raise ValueError(
+            f"{name!r} is neither a folder nor a model that you can see on the Hugging Face Hub"
+        ) from error
+    except (OSError, errors.HTTPError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{name!r} is not a folder, and the Hugging Face Hub did not supply it: {reason}") from error
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """Opening one fetches only the small files, so an unsupported model is refused before its weights download."""
+
+    path: Path
+    hub_name: str | None = None
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> "ModelFolder":
+        path = Path(name).expanduser()
+        if path.is_file():
+            raise ValueError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
+        return cls(path) if path.is_dir() else cls(_download(name, revision, _SMALL_FILES), name)
+
+    def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
+        file = self.path / name
+        if not file.exists():
+            if required:
+                raise ValueError(f"{self.hub_name or self.path} has no {name}")
+            return {}
+        try:
+            content = json.loads(file.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{file} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ValueError(f"{file} must hold a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        names = [_SINGLE_FILE]
+        if (self.path / _INDEX).exists():
+            shards = self.read_json(_INDEX).get("weight_map")
+            if not isinstance(shards, dict) or not all(
+                isinstance(n, str) and Path(n).name == n for n in shards.values()
+            ):
+                raise ValueError(f"weight_map in {self.path / _INDEX} must name files in that folder")
+            names = sorted(set(shards.values()))
+        if self.hub_name and not all((self.path / name).exists() for name in names):
+            _download(self.hub_name, self.path.name, names)  # A snapshot's folder is named for its commit.
+        for name in names:
+            if not (self.path / name).is_file():
+                raise ValueError(f"{self.hub_name or self.path} has no {name}; only safetensors weights can be loaded")
+        return [self.path / name for name in names]

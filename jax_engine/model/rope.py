@@ -1,0 +1,103 @@
+"""Rotary position embeddings: from either spelling in config.json to a table of cosines and sines."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from jax_engine.model.fields import Fields
+
+Frequencies = Float[np.ndarray, " half"]
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+
+    def table(self, length: int) -> Float[np.ndarray, "length 2 half"]:
+        """Made once on the host, so that a position's values cannot depend on the batch that it is in."""
+        # The angles are rounded to float32, as they were in training.
+        angles = np.outer(np.arange(length, dtype=np.float32), np.array(self.frequencies, np.float32))
+        return np.stack([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.gain)
+
+
+def _default(frequencies: Frequencies, fields: Fields) -> Rope:
+    return Rope(tuple(frequencies))
+
+
+def _linear(frequencies: Frequencies, fields: Fields) -> Rope:
+    return Rope(tuple(frequencies / fields.number("factor")))
+
+
+def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> tuple[float, ...]:
+    """Keeps a share of each frequency as it is, and slows the rest by the factor."""
+    kept = np.clip(kept, 0, 1)
+    return tuple(frequencies * (kept + (1 - kept) / factor))
+
+
+def _llama3(frequencies: Frequencies, fields: Fields) -> Rope:
+    turns = fields.size(_ORIGINAL_LENGTH) * frequencies / math.tau
+    low, high = fields.number("low_freq_factor"), fields.number("high_freq_factor")
+    return Rope(_blend(frequencies, fields.number("factor"), (turns - low) / max(high - low, 1e-9)))
+
+
+def _yarn(frequencies: Frequencies, fields: Fields) -> Rope:
+    length, half = fields.size(_ORIGINAL_LENGTH), len(frequencies)
+    factor = fields.number("factor", fields.size("max_position_embeddings") / length)
+
+    def index_that_turns(times: float) -> float:
+        return half * math.log(length / (times * math.tau)) / math.log(fields.number("rope_theta"))
+
+    def gain_for(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    fast, slow = index_that_turns(fields.number("beta_fast", 32)), index_that_turns(fields.number("beta_slow", 1))
+    if fields.flag("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * half - 1)
+    kept = 1 - (np.arange(half) - fast) / (slow - fast or 1e-3)
+    gain = gain_for(1)
+    if fields.values.get("mscale") and fields.values.get("mscale_all_dim"):
+        gain = gain_for(fields.number("mscale")) / gain_for(fields.number("mscale_all_dim"))
+    return Rope(_blend(frequencies, factor, kept), fields.number("attention_factor", gain))
+
+
+# Each type, with the keys that it may have. Types that depend on the length so far would break the prefix cache.
+_TYPES: dict[str, tuple[Callable[[Frequencies, Fields], Rope], set[str]]] = {
+    "default": (_default, set()),
+    "linear": (_linear, {"factor"}),
+    "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
+    "yarn": (
+        _yarn,
+        {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
+    ),
+}
+_SHARED_KEYS = {"rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL_LENGTH}
+
+
+def _merge_spellings(config: Fields) -> dict[str, object]:
+    """transformers 4 wrote rope_theta beside rope_scaling, and transformers 5 writes all of it in rope_parameters."""
+    sources = [{key: config.values.get(key) for key in _SHARED_KEYS}]
+    for key in ("rope_scaling", "rope_parameters"):
+        sources.append(dict(Fields(config.values.get(key) or {}, f"{key} in {config.place}").values))
+    merged: dict[str, object] = {}
+    for source in sources:
+        for spelling, value in source.items():
+            key = "rope_type" if spelling == "type" else spelling
+            if value is not None and merged.setdefault(key, value) != value:
+                raise ValueError(f"{config.place} gives {key} as both {merged[key]!r} and {value!r}")
+    return merged
+
+
+def read_rope(config: Fields, head_size: int, max_length: int) -> Rope:
+    defaults = {"rope_theta": 10_000, "max_position_embeddings": max_length, _ORIGINAL_LENGTH: max_length}
+    fields = Fields(defaults | _merge_spellings(config), f"the RoPE settings of {config.place}")
+    scale, own_keys = fields.choice("rope_type", _TYPES, "default")
+    fields.require(partial_rotary_factor=1)
+    if unknown := fields.values.keys() - own_keys - _SHARED_KEYS - {"rope_type"}:
+        raise ValueError(f"{', '.join(sorted(unknown))} in {fields.place} is not supported")
+    return scale(fields.number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size), fields)

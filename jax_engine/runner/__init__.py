@@ -1,0 +1,1 @@
+"""The device half: it turns a step plan into a step result."""

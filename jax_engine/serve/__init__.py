@@ -1,0 +1,1 @@
+"""The server: one asynchronous service, and the transports that translate for it."""

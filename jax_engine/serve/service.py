@@ -1,0 +1,144 @@
+"""The engine for asynchronous callers. Everything here runs on the event loop, except `prepare`."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from jax_engine.core import checks
+from jax_engine.core.engine import EngineStoppedError
+from jax_engine.core.request import Request
+from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.updates import Update, join_by_choice
+from jax_engine.instance import Instance
+
+MAX_UNREAD_TOKENS = 16384  # for each request
+
+
+class UnavailableError(Exception):
+    """The server is starting, stopping or broken."""
+
+
+class SlowReaderError(Exception):
+    """The caller left too much output unread, so its request was aborted."""
+
+
+class RequestFailedError(Exception):
+    """The request ended with an error of its own."""
+
+
+@dataclass
+class _Mailbox:
+    unread: list[Update] = field(default_factory=list)
+    filled: asyncio.Event = field(default_factory=asyncio.Event)
+    overflowed: bool = False
+
+
+@dataclass(eq=False)
+class _Call:
+    """A call that Abort can reach, from before its request has an id."""
+
+    id: int | None = None
+    aborted: bool = False
+
+
+class Service:
+    def __init__(self) -> None:
+        self.state = "starting"
+        self.broken = asyncio.Event()
+        self._instance: Instance | None = None
+        self._loop = asyncio.get_running_loop()
+        self._mailboxes: dict[int, _Mailbox] = {}
+        self._calls: dict[str, set[_Call]] = {}
+
+    def start(self, instance: Instance) -> None:
+        self._instance, self.state = instance, "ready"
+
+    @property
+    def instance(self) -> Instance:
+        if self._instance is None:
+            raise UnavailableError(f"the server is {self.state}")
+        return self._instance
+
+    def prepare(self, prompt: str | Sequence[int], params: SamplingParams, keep_last: int | None) -> Request:
+        """Tokenises and checks. It may be slow, so it runs on a thread of its own."""
+        instance = self.instance
+        tokens = instance.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        if keep_last is not None:
+            longest = instance.limits.max_model_len - 1
+            count = longest if keep_last == -1 else checks.integer("truncate_prompt_tokens", keep_last, 1, longest + 1)
+            tokens = tokens[-count:]
+        name = "text" if isinstance(prompt, str) else "input_ids"
+        return instance.door.request(tokens, params, spare_seed=next(instance.spare_seeds()), prompt_field=name)
+
+    async def generate(
+        self, label: str, prompt: str | Sequence[int], params: SamplingParams, keep_last: int | None = None
+    ) -> AsyncGenerator[tuple[Request, Update], None]:
+        """Yields what is new in each choice. Closing the generator aborts the request."""
+        if self.state != "ready":
+            raise UnavailableError(f"the server is {self.state}")
+        engine, call, mailbox = self.instance.engine, _Call(), _Mailbox()
+        self._calls.setdefault(label, set()).add(call)
+        (id,) = engine.new_ids(1)
+        try:
+            request = await asyncio.to_thread(self.prepare, prompt, params, keep_last)
+            self._mailboxes[id], call.id = mailbox, id
+            engine.submit([id], [request], self._post)
+            if call.aborted:
+                engine.abort([id])
+            open_choices = request.sampling.n
+            while open_choices:
+                for update in await self._read(mailbox):
+                    open_choices -= update.finish_reason is not None
+                    yield request, update
+        except EngineStoppedError as error:
+            raise UnavailableError(str(error)) from error
+        finally:
+            if self._mailboxes.pop(id, None):
+                engine.abort([id])
+            self._calls[label].remove(call)
+            if not self._calls[label]:
+                del self._calls[label]
+
+    def abort(self, labels: Iterable[str]) -> None:
+        for call in [call for label in set(labels) for call in self._calls.get(label, ())]:
+            call.aborted = True
+            if call.id is not None:
+                self.instance.engine.abort([call.id])
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new requests, lets the others run for this long, and aborts those that are left."""
+        if self.state != "broken":
+            self.state = "stopping"
+        deadline = self._loop.time() + seconds
+        while self._calls and self._loop.time() < deadline:
+            await asyncio.sleep(0.05)
+        self.abort(list(self._calls))
+
+    async def _read(self, mailbox: _Mailbox) -> list[Update]:
+        await mailbox.filled.wait()
+        mailbox.filled.clear()
+        if mailbox.overflowed:
+            raise SlowReaderError(f"the stream was aborted with more than {MAX_UNREAD_TOKENS} tokens unread")
+        updates, mailbox.unread = join_by_choice(mailbox.unread), []
+        for update in updates:
+            if update.finish_reason == "error":
+                self.instance.engine.check_running()
+                raise RequestFailedError(update.stop_reason)
+        return updates
+
+    def _post(self, updates: list[Update]) -> None:
+        """The engine's sink. All requests share it, so a step wakes the event loop once."""
+        self._loop.call_soon_threadsafe(self._sort, updates)
+
+    def _sort(self, updates: list[Update]) -> None:
+        if self.instance.engine.failure:
+            self.state = "broken"
+            self.broken.set()
+        for update in updates:
+            if mailbox := self._mailboxes.get(update.request_id):
+                mailbox.unread.append(update)
+                mailbox.filled.set()
+                if len(mailbox.unread) > MAX_UNREAD_TOKENS:
+                    mailbox.overflowed, mailbox.unread = True, []
+                    del self._mailboxes[update.request_id]
+                    self.instance.engine.abort([update.request_id])

@@ -1,0 +1,93 @@
+"""Renders a conversation with a model's Jinja template, in a sandbox. Messages are data to it, never template code."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jax_engine.core.checks import shown
+
+Message = Mapping[str, Any]
+
+
+class _GenerationTag(Extension):
+    """Templates mark the assistant's text with {% generation %} for training. Here the tag does nothing."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what the models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    return environment.from_string(source)
+
+
+def _text_of(part: object, place: str) -> str:
+    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        raise ValueError(f"{place}.content may hold only text parts, not {shown(part)}")
+    return part["text"]
+
+
+def _checked(message: object, place: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"{place} must be a dict with a role and content, not {shown(message)}")
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "\n".join(_text_of(part, place) for part in content)
+    elif content is None and message.get("tool_calls"):
+        content = ""
+    elif not isinstance(content, str):
+        raise ValueError(f"{place}.content must be a string or a list of text parts, not {shown(content)}")
+    return {**message, "content": content}
+
+
+def render(
+    source: str,
+    messages: Sequence[Message],
+    variables: Mapping[str, Any],
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+) -> str:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError(f"messages must be a list of one or more messages, not {shown(messages)}")
+    if add_generation_prompt and continue_final_message:
+        raise ValueError("continue_final_message needs add_generation_prompt=False")
+    conversation = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    # The mark shows where the final message ends. Its trailing space shows whether the template trims messages.
+    mark = secrets.token_hex(16)
+    if continue_final_message:
+        conversation[-1]["content"] += mark + " "
+    try:
+        text = _compile(source).render(variables, messages=conversation, add_generation_prompt=add_generation_prompt)
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise ValueError(f"the chat template refused these messages: {error}") from error
+    if not continue_final_message:
+        return text
+    before, found, after = text.rpartition(mark)
+    if not found:
+        raise ValueError("continue_final_message is set, but the chat template leaves out the final message")
+    return before if after.startswith(" ") else before.rstrip()

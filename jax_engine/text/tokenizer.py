@@ -1,0 +1,86 @@
+"""A model's tokenizer, with the part of transformers' interface that vLLM's callers use."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jax_engine.core import checks
+from jax_engine.text.chat_template import Message, render
+
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+
+
+def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    if (file := folder / "chat_template.jinja").exists():
+        return {"default": file.read_text(encoding="utf-8-sig")}
+    stored = settings.get("chat_template") or []
+    if isinstance(stored, str):
+        return {"default": stored}
+    try:
+        return {entry["name"]: entry["template"] for entry in stored}
+    except (TypeError, KeyError) as error:
+        raise ValueError(f"chat_template in {folder / 'tokenizer_config.json'} is malformed") from error
+
+
+class Tokenizer:
+    def __init__(self, name: str, folder: Path, settings: Mapping[str, Any]) -> None:
+        """`settings` is what tokenizer_config.json holds."""
+        file = folder / "tokenizer.json"
+        if not file.exists():
+            raise ValueError(f"{name} has no tokenizer.json; set `tokenizer` to a model or folder that has one")
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # The library raises no narrower type.
+            raise ValueError(f"{file} is not a valid tokenizer: {error}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._templates = _templates(folder, settings)
+        stored = {key: settings.get(key) for key in _SPECIAL_TOKENS}
+        spelt = {key: token.get("content") if isinstance(token, dict) else token for key, token in stored.items()}
+        self._special = {key: token for key, token in spelt.items() if isinstance(token, str)}
+        ids = {key: self._backend.token_to_id(token) for key, token in self._special.items()}
+        self.name_or_path = name
+        self.chat_template = self._templates.get("default")
+        self.bos_token_id: int | None = ids.get("bos_token")
+        self.eos_token_id: int | None = ids.get("eos_token")
+        self.pad_token_id: int | None = ids.get("pad_token")
+
+    def get_vocab(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            # Unlike `encode`, the batch call lets other threads run.
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        except TypeError as error:
+            raise ValueError(f"text must be a string of valid Unicode, not {checks.shown(text)}") from error
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
+        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **variables: Any,
+    ) -> Any:
+        """The conversation's token ids, or its text if `tokenize` is false. Other keywords go to the template."""
+        source = chat_template or (tools and self._templates.get("tool_use")) or self.chat_template
+        if not source:
+            raise ValueError(f"{self.name_or_path} has no chat template; pass chat_template, or use a plain prompt")
+        if "{" not in source:
+            raise ValueError(f"chat_template must be the text of a Jinja template, not {checks.shown(source)}")
+        if tools and "tools" not in source:
+            raise ValueError("tools were given, but the chat template has no place for them")
+        known = {"documents": None, **self._special, "tools": tools, **variables}
+        text = render(source, conversation, known, add_generation_prompt, continue_final_message)
+        # The template writes its own special tokens, so adding them again would double the BOS.
+        return self.encode(text, add_special_tokens=False) if tokenize else text

@@ -1,0 +1,53 @@
+"""Builds the native CPU kernels. Everything else is in pyproject.toml."""
+
+import importlib.util
+import os
+import platform
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = runpy.run_path("jax_engine/kernels/cpu/sources.py")
+FOLDER = "jax_engine/kernels/cpu/native"
+# Contraction would let the compiler choose where to round, and choose differently for tiles of different heights.
+FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+
+
+class BuildKernels(build_ext):
+    """Compiles kernels.cpp once for each instruction set, into a plain shared library that ctypes loads."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, extension: Extension) -> None:
+        jaxlib = importlib.util.find_spec("jaxlib")
+        assert jaxlib and jaxlib.origin, "jaxlib is a build requirement"
+        headers = ["-isystem", str(Path(jaxlib.origin).parent / "include")]
+        units = [("ffi", "ffi.cpp", [*headers, f'-DSOURCE_HASH="{SOURCES["source_hash"]()}"'])]
+        units += [("threads", "threads.cpp", [])]
+        units += [
+            (name, "kernels.cpp", [*flags, f"-DINSTRUCTION_SET={name}"])
+            for name, flags in SOURCES["INSTRUCTION_SETS"].items()
+            if not flags or platform.machine() == "x86_64"
+        ]
+
+        def compile_unit(unit: tuple[str, str, list[str]]) -> str:
+            name, source, flags = unit
+            folder = os.path.join(self.build_temp, name)
+            return self.compiler.compile([f"{FOLDER}/{source}"], folder, extra_postargs=FLAGS + flags)[0]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_unit, units))
+        target = self.get_ext_fullpath(extension.name)
+        self.compiler.link_shared_object(objects, target, extra_postargs=["-pthread"], target_lang="c++")
+
+
+setup(
+    # Without a compiler the install still succeeds, and the engine warns that it runs on XLA.
+    ext_modules=[Extension("jax_engine.kernels.cpu.libkernels", [f"{FOLDER}/ffi.cpp"], optional=True)],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}, "build_ext": {"force": True}},
+)
