@@ -62,7 +62,7 @@ class _Collector:
 
 
 class LLM:
-    """A model, ready to generate. `settings` are listed by `jax-engine serve --help`; it is safe to share between threads."""
+    """A model, ready to generate from any number of threads. `jax-engine generate --help` lists the settings."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._live: Instance | None = Instance(EngineConfig.from_settings({"model": model, **settings}))

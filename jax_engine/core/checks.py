@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -23,12 +24,12 @@ def integer(name: str, value: object, lowest: int, highest: int) -> int:
     return int(value)
 
 
-def number(name: str, value: object, lowest: float, highest: float, above: bool = False) -> float:
+def number(name: str, value: Any, lowest: float, highest: float, above: bool = False) -> float:
     """`above` leaves out the lowest value itself."""
     # Written so that NaN, which fails every comparison, is refused.
-    if isinstance(value, Real) and not isinstance(value, bool) and value <= highest:
-        if not (value <= lowest if above else value < lowest):
-            return float(value)
+    real = isinstance(value, Real) and not isinstance(value, bool)
+    if real and (lowest < value if above else lowest <= value) and value <= highest:
+        return float(value)
     start = f"above {lowest:g} and at most" if above else f"from {lowest:g} to"
     raise ValueError(f"{name} must be a number {start} {highest:g}, not {shown(value)}")
 

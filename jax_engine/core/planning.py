@@ -39,7 +39,8 @@ def _sampling_row(sequence: Sequence) -> tuple[float, ...]:
 
 
 def _logit_rows(chunks: list[Chunk], starts: list[int]) -> LogitRows:
-    tokens, options, slots = [], [], []
+    tokens: list[int] = []
+    options, slots = [], []
     allowed, histories, bias_ids, bias_values = {}, {}, {}, {}
     for index, (sequence, positions, logit_positions) in enumerate(chunks):
         sampling = sequence.sampling

@@ -48,7 +48,7 @@ class Sequence:
 
     @property
     def first_needing_logits(self) -> int:
-        """From this position on, every token's logits are wanted. So the prefix cache can serve only those before it."""
+        """Every logit from this position on is wanted, so the prefix cache can serve only the tokens before it."""
         scored = len(self.job.prompt_scores)
         if self.sampling.prompt_logprobs is not None and scored < self.prompt_length - 1:
             return scored

@@ -136,7 +136,11 @@ class Backend(ABC):
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        """One layer's state: the page is its first axis and the KV head its second. It may start as any bits."""
+        """One layer's state: the page is its first axis and the KV head its second."""
+
+    def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
+        """It may hold any bits, since attention never uses a slot that it has not written."""
+        return jax.lax.empty(shape.shape, shape.dtype)
 
     @abstractmethod
     def attend(

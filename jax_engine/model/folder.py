@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, snapshot_download
+from tqdm.auto import tqdm
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -21,9 +22,15 @@ _SMALL_FILES = [
 ]
 
 
-def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*arguments, **options)
+
+
+def _download(name: str, revision: str | None, files: Sequence[str], bar: Any = None) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files), tqdm_class=bar))
     except errors.GatedRepoError as error:
         raise ValueError(f"{name!r} is gated: accept its terms on the Hub, then run `hf auth login`") from error
     except errors.RevisionNotFoundError as error:
@@ -32,7 +39,7 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
         raise ValueError(
             f"{name!r} is neither a folder nor a model that you can see on the Hugging Face Hub"
         ) from error
-    except (OSError, errors.HTTPError) as error:
+    except Exception as error:  # The network errors are those of whichever HTTP library the Hub client uses.
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"{name!r} is not a folder, and the Hugging Face Hub did not supply it: {reason}") from error
 
@@ -49,7 +56,7 @@ class ModelFolder:
         path = Path(name).expanduser()
         if path.is_file():
             raise ValueError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
-        return cls(path) if path.is_dir() else cls(_download(name, revision, _SMALL_FILES), name)
+        return cls(path) if path.is_dir() else cls(_download(name, revision, _SMALL_FILES, _NoBar), name)
 
     def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
         file = self.path / name

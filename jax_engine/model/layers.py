@@ -1,7 +1,7 @@
 """The modules that hold weights. A new one holds only their shapes, until a checkpoint fills it."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax_engine.kernels.interface import Fusion, Matrices
 Split = Literal["outputs", "inputs", "vocabulary"]
 
 
-def _unfilled(shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> nnx.List[nnx.Param[jax.Array]]:
+def _unfilled(shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> nnx.List[nnx.Param[Any]]:
     return nnx.List([nnx.Param(jax.ShapeDtypeStruct(shape, dtype)) for shape in shapes])
 
 

@@ -36,7 +36,10 @@ def load(model: Decoder, checkpoint: Checkpoint, place: Callable[[Linear | Norm]
     checkpoint.check(shapes, copies={head: embedding} if model.architecture.tied_head else {})
 
     placed = [None] * len(modules)
-    with tqdm(total=weight_bytes(model), desc="Loading weights", unit="B", unit_scale=True, leave=False) as progress:
+    bar = tqdm(
+        total=weight_bytes(model), desc="Loading weights", unit="B", unit_scale=True, leave=False, mininterval=0.5
+    )
+    with bar as progress:
         # The largest go first, while there is most room for the copies that placing them takes.
         for index in sorted(range(len(modules)), key=lambda index: -weight_bytes(modules[index][1])):
             keys, unfilled = modules[index]

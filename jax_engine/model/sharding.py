@@ -40,8 +40,8 @@ def make_mesh(architecture: Architecture, size: int) -> Mesh:
 
 
 def _specs(matrices: Matrices, split: Split) -> Matrices:
-    weight, bias = (P(None, AXIS), P()) if split == "inputs" else (P(AXIS), P(AXIS))
-    return Matrices((weight,) * len(matrices.weights), (bias,) * len(matrices.biases), matrices.fusion)
+    by_rank = {2: P(None, AXIS), 1: P()} if split == "inputs" else {2: P(AXIS), 1: P(AXIS)}
+    return jax.tree.map(lambda array: by_rank[array.ndim], matrices)
 
 
 def placer(backend: Backend, mesh: Mesh) -> Callable[[Linear | Norm], Any]:

@@ -48,8 +48,8 @@ class Runner:
         self._unembedding = model.unembedding
         self._rotations = upload(model.architecture.rope.table(limits.max_model_len))
         self._carry = upload(np.zeros(limits.max_num_seqs + 1, np.int32))
-        # Left unwritten, so that the system need not back a page until a request uses it.
-        allocate = jax.jit(lambda: jax.lax.empty(pool.shape, pool.dtype), out_shardings=NamedSharding(mesh, _POOL_SPEC))
+        share = jax.ShapeDtypeStruct(NamedSharding(mesh, _POOL_SPEC).shard_shape(pool.shape), pool.dtype)
+        allocate = jax.jit(self._on_each_device(lambda: backend.new_pool(share), (), _POOL_SPEC))
         self.pools = [allocate() for _ in model.layers]
 
     def warm_up(self) -> None:
@@ -97,6 +97,9 @@ class Runner:
         self, function: Callable[..., Any], arguments: Any, in_specs: Any, out_specs: Any
     ) -> jax.stages.Compiled:
         """The third argument is donated: the pools for the forward, and the carry for the head."""
-        mapped = jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        mapped = self._on_each_device(function, in_specs, out_specs)
         shardings = jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), in_specs)
         return jax.jit(mapped, in_shardings=shardings, donate_argnums=2).lower(*arguments).compile()
+
+    def _on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

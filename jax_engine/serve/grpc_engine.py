@@ -34,8 +34,8 @@ def _refuse_unsupported(message: Message) -> None:
     for field, value in message.ListFields():
         if field.name in _REFUSED_FIELDS and value not in (0, b"", pb.KvTransferParams()):
             raise ValueError(f"{field.name} is not supported")
-    for unknown in UnknownFieldSet(message):
-        raise ValueError(f"field {unknown.field_number} of {message.DESCRIPTOR.name} is not supported")
+    if unknown := UnknownFieldSet(message):
+        raise ValueError(f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not supported")
 
 
 def _optional(message: Message, name: str, default: Any = None) -> Any:

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -48,6 +49,10 @@ def _in_background(load: Callable[[], Instance]) -> asyncio.Future[Instance]:
     return asyncio.wrap_future(loaded)
 
 
+async def _first_of(*futures: asyncio.Future[Any]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
 class Server:
     """It listens from the start, so that a taken port fails at once and probes can tell loading from dead."""
 
@@ -75,7 +80,7 @@ class Server:
         stopped = asyncio.create_task(self.stopping.wait())
         try:
             loading = _in_background(load)
-            await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
+            await _first_of(loading, stopped)
             if loading.done():
                 await self._serve(loading.result(), stopped)
         finally:
@@ -87,7 +92,7 @@ class Server:
         await self._report(_READY_NAMES, True)
         logger.info("Ready: gRPC on %s", self.address)
         broken = asyncio.create_task(self.service.broken.wait())
-        await asyncio.wait([broken, stopped], return_when=asyncio.FIRST_COMPLETED)
+        await _first_of(broken, stopped)
         await self._report(_READY_NAMES, False)
         await self._report(("liveness",), not broken.done())
         broken.cancel()

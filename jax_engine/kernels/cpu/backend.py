@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
@@ -32,6 +32,10 @@ _ABSENT = np.zeros(0, np.float32)
 
 def _like(array: Array | np.ndarray) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _allocate(shape: jax.ShapeDtypeStruct, contents: Array | np.ndarray) -> Array:
+    return jax.ffi.ffi_call("jax_engine_allocate", shape)(contents)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,8 @@ class CpuBackend(Backend):
         return partial(call, instruction_set=self.instruction_set, threads=np.int32(self.threads))
 
     def pack(self, matrices: Matrices) -> Packed:
-        return panels.pack(matrices)
+        packed = panels.pack(matrices)
+        return replace(packed, values=_allocate(_like(packed.values), packed.values))
 
     def unpack(self, packed: Packed) -> Matrices:
         return panels.unpack(packed)
@@ -98,6 +103,9 @@ class CpuBackend(Backend):
         return jax.ShapeDtypeStruct(
             (pages, kv_heads, page_size // BLOCK, 2, -(-head_size // BLOCK), words, BLOCK), stored
         )
+
+    def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
+        return _allocate(shape, _ABSENT)
 
     def attend(
         self, queries: Array, keys: Array, values: Array, rotation: Array, pool: Array, batch: Batch, scale: float

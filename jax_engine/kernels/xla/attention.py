@@ -53,7 +53,8 @@ def _attend_tile(
         entry, _ = checked_index(index * span_pages + jnp.arange(span_pages), len(pages))  # Past `last` if invalid.
         stored = jnp.einsum("phkod->khpod", pool[pages[entry]]).reshape(2, pool.shape[1], span, -1)
         columns = index * span + jnp.arange(span)
-        keys, values = lax.bitcast_convert_type(jnp.where(columns[:, None] <= last, stored, 0), _value_dtype(pool))
+        written = jnp.where(columns[:, None] <= last, stored, 0)
+        keys, values = lax.bitcast_convert_type(written, _value_dtype(pool)).astype(jnp.float32)
         visible = (columns <= positions[:, None])[:, None, None]
         scores = jnp.where(visible, contract("thgd,hcd->thgc", queries, keys), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))

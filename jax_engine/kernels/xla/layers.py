@@ -13,7 +13,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {"none": lambda x: x,
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
-    """A product in the right operand's type, summed in float32. Accelerators would round float32 operands by default."""
+    """A product in the right operand's type, summed in float32. By default, accelerators round float32 operands."""
     precision = "highest" if right.dtype == jnp.float32 else "default"
     return jnp.einsum(
         subscripts, left.astype(right.dtype), right, precision=precision, preferred_element_type=jnp.float32

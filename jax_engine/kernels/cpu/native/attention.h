@@ -23,7 +23,6 @@ template <class Format>
 class HeadAttention {
   using Input = typename Format::Input;
   using Stored = typename Format::Stored;
-  static constexpr int kBlockLines = kBlockArea * sizeof(Stored) / kCacheLine;
 
  public:
   HeadAttention(const AttentionCall& call, Run run, int64_t kv_head)
@@ -34,6 +33,8 @@ class HeadAttention {
     const int64_t position = call_.positions[run_.first];
     Stored* keys = strip(position / kBlock);
     Stored* values = keys + blocks_ * kBlockArea;
+    expect(call_.keys, call_.kv_heads, 1);
+    expect(call_.values, call_.kv_heads, 1);
     for (int token = 0; token < run_.count; ++token) {
       const int64_t offset = ((run_.first + token) * call_.kv_heads + kv_head_) * call_.head_size;
       const int slot = position % kBlock + token;
@@ -55,6 +56,8 @@ class HeadAttention {
 
   void attend() const {
     Work& work = *scratch<Work>(Scratch::kTask, 1);
+    expect(call_.queries, call_.heads, group_);
+    expect(call_.outputs, call_.heads, group_);
     mask_last_values(work);
     const int64_t rows = run_.count * group_, height = tile_height(rows);
     for (int64_t first = 0; first < rows; first += height) attend_tile(work, first, smaller(height, rows - first));
@@ -84,6 +87,14 @@ class HeadAttention {
     const int64_t page = call_.page_table[run_.sequence * call_.table_width + index / strips];
     const int64_t at = (page * call_.kv_heads + kv_head_) * strips + index % strips;
     return static_cast<Stored*>(call_.pool) + at * 2 * blocks_ * kBlockArea;
+  }
+
+  // Fetches this task's part of a [tokens, heads, head_size] array, whose stride the processor would not follow.
+  void expect(const float* array, int64_t heads, int64_t own_heads) const {
+    for (int64_t token = run_.first; token < run_.first + run_.count; ++token) {
+      const float* own = array + (token * heads + kv_head_ * own_heads) * call_.head_size;
+      for (int64_t at = 0; at < own_heads * call_.head_size; at += kCacheLine / sizeof(float)) prefetch(own + at);
+    }
   }
 
   void rotate(const float* from, int64_t token, float* to) const {
@@ -118,22 +129,24 @@ class HeadAttention {
     const int last_strip = last_position() / kBlock;
     for (int first = 0; first < strips * kBlock; first += 2 * kLanes) {
       const Stored* keys[2];
-      uintptr_t next_keys[2];
+      const Stored* next_keys[2];
       UNROLLED for (int v = 0; v < 2; ++v) {
         const int column = first + v * kLanes, index = smaller(first_strip + column / kBlock, last_strip);
         const Stored* own = strip(index);
         work.values[column / kBlock] = index == last_strip ? work.last_values : own + blocks_ * kBlockArea;
         keys[v] = own + column % kBlock * Format::kDepths;
-        next_keys[v] = reinterpret_cast<uintptr_t>(strip(smaller(index + 2, last_strip)));
+        next_keys[v] = strip(smaller(index + 2, last_strip));
       }
       Tile<Format, Rows, 2> tile;
       for (int64_t block = 0; block < blocks_; ++block) {
-        UNROLLED for (int v = 0; v < 2; ++v) {
-          if (!cold || (first + v * kLanes) % kBlock) continue;
-          prefetch(reinterpret_cast<uintptr_t>(keys[v] + (blocks_ + block) * kBlockArea), kBlockLines);
-          prefetch(next_keys[v] + block * kBlockLines * kCacheLine, kBlockLines);
-        }
-        tile.add(work.queries + block * kTileArea, [&](int v) { return keys[v] + block * kBlockArea; });
+        const auto columns = [&](int v) { return keys[v] + block * kBlockArea; };
+        tile.add(work.queries + block * kTileArea, columns, [&](int offset) {
+          if (!cold) return;
+          UNROLLED for (int v = 0; v < 2; v += kBlock / kLanes) {
+            prefetch(columns(v) + offset, blocks_ * kBlockArea * sizeof(Stored));
+            prefetch(next_keys[v] + block * kBlockArea + offset);
+          }
+        });
       }
       tile.write(work.scores[0] + first, kSpan);
     }
@@ -167,7 +180,7 @@ class HeadAttention {
       }
       Tile<Format, Rows, 2> tile;
       for (int index = 0; index < strips; ++index)
-        tile.add(work.weights + index * kTileArea, [&](int v) { return work.values[index] + offsets[v]; });
+        tile.add(work.weights + index * kTileArea, [&](int v) { return work.values[index] + offsets[v]; }, [](int) {});
       tile.write(work.part[0] + first, kPartWidth);
     }
   }

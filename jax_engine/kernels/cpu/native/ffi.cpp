@@ -1,5 +1,8 @@
 // What the library exports: the XLA handlers, and the instruction sets that this processor can run.
 // Only this file includes XLA's headers, which compile slowly.
+#include <sys/mman.h>
+
+#include <cstring>
 #include <string_view>
 
 #include "calls.h"
@@ -100,6 +103,17 @@ ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logit
   return run(&Kernels::sample, call, set, threads);
 }
 
+// A new array that begins with `contents`. The system backs the rest only when it is first written. Huge pages
+// spare a thread that streams through it most of its page walks.
+ffi::Error allocate(AnyBuffer contents, Result<AnyBuffer> array) {
+#ifdef MADV_HUGEPAGE
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array->untyped_data()), skipped = start % 4096;
+  madvise(reinterpret_cast<void*>(start - skipped), array->size_bytes() + skipped, MADV_HUGEPAGE);
+#endif
+  if (contents.size_bytes()) std::memcpy(array->untyped_data(), contents.untyped_data(), contents.size_bytes());
+  return ffi::Error::Success();
+}
+
 auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set").Attr<int32_t>("threads"); }
 
 }  // namespace
@@ -126,6 +140,11 @@ EXPORT XLA_FFI_Error* jax_engine_sample(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()
       .Arg<Ints>().Arg<Ints>().Arg<Floats>().Attr<bool>("processed_logprobs")
       .Ret<Ints>().Ret<ffi::Buffer<ffi::PRED>>().Ret<Floats>().Ret<Ints>().Ret<Ints>().Ret<Floats>().To(sample).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_allocate(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind().Arg<AnyBuffer>().Ret<AnyBuffer>().To(allocate).release();
   return handler->Call(frame);
 }
 

@@ -14,10 +14,10 @@ constexpr int64_t kPrefetchBytes = 4096;
 // Short tiles take a whole panel at once, or as much as fits, to have enough independent sums in flight.
 constexpr int vectors_for(int rows) { return smaller(rows * 4 <= kRegisters / 2 ? 4 : 2, kPanel / kLanes); }
 
-// The weights that will be needed next, requested a few lines at a time while the arithmetic runs.
+// The next panel. While several passes run over this one from the cache, they share the work of fetching it.
 struct Lookahead {
-  uintptr_t address;
-  int64_t lines_per_block;
+  const void* panel;
+  int64_t offset, bytes_per_step;
 };
 
 template <class Format, int Rows>
@@ -25,44 +25,70 @@ __attribute__((noinline)) void multiply_panel(const typename Format::Input* inpu
                                               const typename Format::Stored* panel, int64_t blocks,
                                               Lookahead& lookahead, float* sums) {
   constexpr int kVectors = vectors_for(Rows);
-  const int64_t lines = lookahead.lines_per_block;
-  uintptr_t ahead = lookahead.address;
+  Lookahead ahead = lookahead;
   for (int first = 0; first < kPanel; first += kVectors * kLanes) {
     Tile<Format, Rows, kVectors> tile;
     const auto* words = panel + first / kBlock * kBlockArea + first % kBlock * Format::kDepths;
-    for (int64_t block = 0; block < blocks; ++block, words += 2 * kBlockArea, ahead += lines * kCacheLine) {
-      prefetch(ahead, lines);
-      tile.add(inputs + block * kTileArea, [=](int v) {
+    for (int64_t block = 0; block < blocks; ++block, words += 2 * kBlockArea) {
+      const auto columns = [=](int v) {
         return words + v * kLanes / kBlock * kBlockArea + v * kLanes % kBlock * Format::kDepths;
+      };
+      tile.add(inputs + block * kTileArea, columns, [&](int offset) {
+        if (first == 0) {  // In address order, which memory serves faster than the order of use.
+          prefetch(words + 2 * offset, kPrefetchBytes);
+          prefetch(words + 2 * offset, kPrefetchBytes + kCacheLine);
+        }
+        if (ahead.bytes_per_step) prefetch<kSecondLevel>(ahead.panel, ahead.offset += ahead.bytes_per_step);
       });
     }
     tile.write(sums + first, kPanel);
   }
-  lookahead.address = ahead;
+  lookahead = ahead;
 }
 
 ALWAYS_INLINE Floats activate(Activation activation, Floats x) {
   return activation == Activation::kSilu ? x / (1 + exp(-x)) : x;
 }
 
-// Turns a tile's sums, [rows, kPanel], into columns of the output that the panel belongs to.
-void finish_tile(const LinearCall& call, int64_t panel, int64_t first_row, int64_t rows, const float* sums) {
-  const int columns = call.gated ? kBlock : kPanel;
-  const LinearCall::Output* output = call.outputs;
-  int64_t first = panel * columns;
-  for (; first >= output->width; ++output) first -= round_up(output->width, columns);
-  for (int64_t row = 0; row < rows; ++row) {
-    const auto biased = [&](int column) {
-      const Floats sum = load(sums + row * kPanel + column);
-      return call.bias ? sum + load(call.bias + panel * kPanel + column) : sum;
-    };
-    float* to = output->data + (first_row + row) * output->width + first;
-    for (int column = 0; column < columns; column += kLanes) {
-      const Floats value = activate(call.activation, biased(column));
-      store_first(to + column, output->width - first - column, call.gated ? value * biased(kBlock + column) : value);
+// The columns of an output that one panel yields.
+class Destination {
+ public:
+  Destination(const LinearCall& call, int64_t panel)
+      : call_(call), bias_(call.bias ? call.bias + panel * kPanel : nullptr), columns_(call.gated ? kBlock : kPanel) {
+    const LinearCall::Output* output = call.outputs;
+    int64_t first = panel * columns_;
+    for (; first >= output->width; ++output) first -= round_up(output->width, columns_);
+    data_ = output->data + first, stride_ = output->width, room_ = output->width - first;
+  }
+
+  // Rows lie far apart, so each would otherwise be a cache miss at the end of the tile.
+  void expect(int64_t first_row, int64_t rows) const {
+    for (int64_t row = first_row; row < first_row + rows; ++row)
+      for (int column = 0; column < columns_; column += kBlock) prefetch(data_ + row * stride_ + column);
+  }
+
+  // The sums are [rows, kPanel].
+  void write(int64_t first_row, int64_t rows, const float* sums) const {
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto biased = [&](int column) {
+        const Floats sum = load(sums + row * kPanel + column);
+        return bias_ ? sum + load(bias_ + column) : sum;
+      };
+      for (int column = 0; column < columns_; column += kLanes) {
+        const Floats value = activate(call_.activation, biased(column));
+        store_first(data_ + (first_row + row) * stride_ + column, room_ - column,
+                    call_.gated ? value * biased(kBlock + column) : value);
+      }
     }
   }
-}
+
+ private:
+  const LinearCall& call_;
+  const float* const bias_;
+  const int columns_;
+  float* data_;
+  int64_t stride_, room_;
+};
 
 template <class Format>
 void linear(const LinearCall& call, int threads) {
@@ -87,17 +113,16 @@ void linear(const LinearCall& call, int threads) {
     const int64_t band = task / call.panel_count, panel = task % call.panel_count;
     const int64_t first = tiles * band / bands, end = tiles * (band + 1) / bands;
     const Stored* weights = static_cast<const Stored*>(call.panels) + panel * panel_size;
-    // One pass over a panel reads just ahead of itself. Several passes share the fetching of the next panel.
     const int64_t passes = (end - first) * kPanel / (vectors_for(height) * kLanes);
-    const int64_t distance = passes == 1 ? kPrefetchBytes : panel_size * sizeof(Stored);
-    Lookahead lookahead{reinterpret_cast<uintptr_t>(weights) + distance,
-                        ceil_divide(2 * kBlockArea * sizeof(Stored) / kCacheLine, passes)};
+    Lookahead lookahead{weights + panel_size, 0, passes > 1 ? ceil_divide(2 * kCacheLine, passes) : 0};
+    const Destination destination(call, panel);
     for (int64_t tile = first; tile < end; ++tile) {
+      destination.expect(tile * height, rows_in(tile));
       alignas(kCacheLine) float sums[kTileRows * kPanel];
       with_rows(rows_in(tile), [&](auto rows) {
         multiply_panel<Format, rows.value>(inputs + tile * tile_size, weights, blocks, lookahead, sums);
       });
-      finish_tile(call, panel, tile * height, rows_in(tile), sums);
+      destination.write(tile * height, rows_in(tile), sums);
     }
   });
 }

@@ -25,7 +25,7 @@ struct Float32 {
   static constexpr int kDepths = 1, kParts = 1;
   static ALWAYS_INLINE Floats operand(const Stored* words, int) { return load(words); }
   static ALWAYS_INLINE Floats multiply_add(const Input* input, Floats operand, Floats sum) {
-    return fma(splat(*input), operand, sum);
+    return accumulate(sum, splat(*input), operand);
   }
 };
 
@@ -44,7 +44,7 @@ struct Bfloat16 : Float32 {
   using Stored = uint16_t;
   static constexpr int kDepths = 2, kParts = 2;
   static ALWAYS_INLINE Floats operand(const Stored* words, int part) {
-    asm("" : "+r"(words) : "i"(0), "X"(part));  // Load again for each part: there is no register to keep it in.
+    asm volatile("" : "+r"(words));  // Load again for each part: there is no register to keep it in.
     return Floats(part == 0 ? load<Words>(words) << 16 : load<Words>(words) & 0xffff0000);
   }
 };
@@ -77,17 +77,20 @@ struct Tile {
     }
   }
 
-  // Adds one block of depths. columns(v) points at the first word of vector v.
-  template <class Columns>
-  ALWAYS_INLINE void add(const typename Format::Input* inputs, Columns columns) {
+  // Adds one block of depths. columns(v) points at the first word of vector v. `fetch` is called for each row of
+  // words with its offset, so that prefetches are spread between the multiplications: a burst would stall them.
+  template <class Columns, class Fetch>
+  ALWAYS_INLINE void add(const typename Format::Input* inputs, Columns columns, Fetch fetch) {
 #pragma GCC unroll 2
     for (int depth = 0; depth < kBlock; depth += Format::kDepths) {
+      fetch(depth * kBlock);
       UNROLLED for (int part = 0; part < Format::kParts; ++part) {
         Floats operands[Vectors];
         UNROLLED for (int v = 0; v < Vectors; ++v) operands[v] = Format::operand(columns(v) + depth * kBlock, part);
         UNROLLED for (int row = 0; row < Rows; ++row) {
           UNROLLED for (int v = 0; v < Vectors; ++v) {
             sums[row][v] = Format::multiply_add(inputs + row * kBlock + depth + part, operands[v], sums[row][v]);
+            pin(sums[row][v]);
           }
         }
       }
@@ -127,11 +130,7 @@ double multiply_add_alone(int64_t rounds) {
 #pragma GCC unroll 24
     for (Floats& sum : sums) {
       sum = Format::multiply_add(input, operand, sum);
-#ifdef __x86_64__
-      asm volatile("" : "+v"(sum));
-#else
-      asm volatile("" : "+w"(sum));
-#endif
+      pin(sum);
     }
   }
   return 2.0 * rounds * 2 * kTileRows * kLanes * Format::kDepths / Format::kParts;

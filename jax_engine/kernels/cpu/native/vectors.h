@@ -93,6 +93,25 @@ ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Keeps a value in a register at this point. Left alone, the compiler reorders a tile's sums until they spill.
+ALWAYS_INLINE void pin(Floats& x) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+w"(x));
+#endif
+}
+
+// sum + a * b. Spelt out where registers are few, because the compiler's choice of form costs a move each time.
+ALWAYS_INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
 ALWAYS_INLINE bool any(Ints mask) {
@@ -158,10 +177,13 @@ ALWAYS_INLINE Floats log(Floats x) {
   return fma(to_floats(power), splat(0.693147181f), series * ratio);
 }
 
-// Asks for the lines to be brought into the second-level cache. The address need not be valid.
-ALWAYS_INLINE void prefetch(uintptr_t address, int64_t lines) {
-  for (int64_t line = 0; line < lines; ++line)
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine), 0, 2);
+enum Cache { kFirstLevel = 3, kSecondLevel = 2 };
+
+// Asks for the line that lies this many bytes after `base`. The address need not be valid.
+template <Cache Level = kFirstLevel>
+ALWAYS_INLINE void prefetch(const void* base, int64_t bytes = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, Level);
+  asm volatile("");  // GCC deletes calls to a function whose only effect is a prefetch.
 }
 
 }  // namespace

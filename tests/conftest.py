@@ -1,0 +1,24 @@
+import os
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+import pytest
+from hypothesis import settings
+
+from jax_engine import LLM
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(tiny_folder):
+    """On the native kernels, which every test run requires."""
+    with LLM(tiny_folder, kernel_backend="cpu", max_model_len=512, max_num_seqs=16) as llm:
+        yield llm
