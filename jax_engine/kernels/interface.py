@@ -29,8 +29,8 @@ class Fusion:
 class Matrices:
     """The canonical form of matrices that read the same input. There is one bias for each, or none at all."""
 
-    weights: tuple[Float[Array, "outputs inputs"], ...]
-    biases: tuple[Float[Array, " outputs"], ...]
+    weights: tuple[Float[Array, "_outputs inputs"], ...]
+    biases: tuple[Float[Array, " _outputs"], ...]
     fusion: Fusion = field(metadata={"static": True})
 
 

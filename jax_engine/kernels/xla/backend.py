@@ -1,5 +1,6 @@
 """The XLA back end."""
 
+from dataclasses import dataclass
 from itertools import accumulate
 
 import jax
@@ -17,6 +18,7 @@ def _split(joined: Array, packed: Packed, axis: int) -> tuple[Array, ...]:
     return tuple(jnp.split(joined, list(accumulate(packed.outputs[:-1])), axis))
 
 
+@dataclass(frozen=True)
 class XlaBackend(Backend):
     name = "xla"
     padding_is_free = False

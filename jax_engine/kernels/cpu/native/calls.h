@@ -86,7 +86,6 @@ struct Kernels {
   void (*norm)(const NormCall&, int threads);
   void (*attend)(const AttentionCall&, int threads);
   void (*sample)(const SampleCall&, int threads);
-  double (*multiply_add)(Precision, int64_t rounds);  // Does nothing else, and returns the operation count.
 };
 
 extern const Kernels portable, avx2, avx512, avx512_bf16;

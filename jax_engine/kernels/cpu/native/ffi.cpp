@@ -150,10 +150,6 @@ EXPORT XLA_FFI_Error* jax_engine_allocate(XLA_FFI_CallFrame* frame) {
 
 EXPORT bool jax_engine_supports(const char* set) { return find_kernels(set) != nullptr; }
 
-EXPORT double jax_engine_multiply_add(const char* set, bool bfloat16, int64_t rounds) {
-  return find_kernels(set)->multiply_add(bfloat16 ? Precision::kBfloat16 : Precision::kFloat32, rounds);
-}
-
 EXPORT const char* jax_engine_source_hash() { return SOURCE_HASH; }
 
 }  // namespace engine

@@ -23,9 +23,6 @@ const Kernels INSTRUCTION_SET = {
       with_format(call.precision, [&](auto format) { attend<decltype(format)>(call, threads); });
     },
     sample,
-    [](Precision precision, int64_t rounds) {
-      return with_format(precision, [&](auto format) { return multiply_add_alone<decltype(format)>(rounds); });
-    },
 };
 
 }  // namespace engine

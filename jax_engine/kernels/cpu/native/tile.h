@@ -121,20 +121,5 @@ ALWAYS_INLINE void with_rows(int rows, Body body) {
 // The height that cuts `rows` into the fewest and most even tiles.
 constexpr int64_t tile_height(int64_t rows) { return ceil_divide(rows, ceil_divide(rows, kTileRows)); }
 
-// The multiplication alone, on data that stays in the first-level cache: the ceiling that benchmarks compare with.
-template <class Format>
-double multiply_add_alone(int64_t rounds) {
-  Floats sums[2 * kTileRows] = {}, operand{};
-  const typename Format::Input input[2] = {};
-  for (int64_t round = 0; round < rounds; ++round) {
-#pragma GCC unroll 24
-    for (Floats& sum : sums) {
-      sum = Format::multiply_add(input, operand, sum);
-      pin(sum);
-    }
-  }
-  return 2.0 * rounds * 2 * kTileRows * kLanes * Format::kDepths / Format::kParts;
-}
-
 }  // namespace
 }  // namespace engine

@@ -1,0 +1,36 @@
+// What one thread can do at best, with the kernels' own instructions. ceilings.py builds it and runs it on every core.
+#include "tile.h"
+
+namespace engine {
+namespace {
+
+template <class Format>
+double multiply_add(int64_t rounds) {
+  Floats sums[2 * kTileRows] = {}, operand{};
+  const typename Format::Input input[2] = {};
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 24
+    for (Floats& sum : sums) {
+      sum = Format::multiply_add(input, operand, sum);
+      pin(sum);
+    }
+  }
+  return 2.0 * rounds * 2 * kTileRows * kLanes * Format::kDepths / Format::kParts;
+}
+
+}  // namespace
+
+// Each returns how much it did: operations, or bytes.
+extern "C" double multiply_float32(int64_t rounds) { return multiply_add<Float32>(rounds); }
+extern "C" double multiply_bfloat16(int64_t rounds) { return multiply_add<Bfloat16>(rounds); }
+
+extern "C" double read_memory(const char* data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) {
+    prefetch(data + at, 4096);
+    Floats line = load(data + at);
+    pin(line);
+  }
+  return bytes;
+}
+
+}  // namespace engine

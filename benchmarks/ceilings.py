@@ -1,0 +1,40 @@
+"""This machine's ceilings: how fast all of its cores can read memory, and multiply and add. Needs a C++ compiler."""
+
+import ctypes
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from jax_engine.kernels.cpu.backend import CpuBackend
+from jax_engine.kernels.cpu.sources import FOLDER, INSTRUCTION_SETS
+
+
+class Ceilings:
+    def __init__(self, backend: CpuBackend) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_suffix(".cpp"), f"{folder}/ceilings.so"
+            flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-I{FOLDER}", *INSTRUCTION_SETS[backend.instruction_set]]
+            subprocess.run(["c++", *flags, source, "-o", library], check=True)
+            self._library = ctypes.CDLL(library)
+        self._threads = backend.threads
+        self._pool = ThreadPoolExecutor(backend.threads)
+        self._memory = np.ones((backend.threads, 2**30 // backend.threads), np.uint8)
+
+    def _rate(self, name: str, arguments: Callable[[int], tuple[object, ...]]) -> float:
+        function = self._library[name]
+        function.restype = ctypes.c_double
+        start = time.perf_counter()
+        done = sum(self._pool.map(lambda thread: function(*arguments(thread)), range(self._threads)))
+        return done / (time.perf_counter() - start)
+
+    def bytes_per_second(self) -> float:
+        share = ctypes.c_int64(self._memory.shape[1])
+        return self._rate("read_memory", lambda thread: (ctypes.c_void_p(self._memory[thread].ctypes.data), share))
+
+    def operations_per_second(self, arithmetic: str) -> float:
+        return self._rate(f"multiply_{arithmetic}", lambda _: (ctypes.c_int64(4_000_000),))

@@ -1,0 +1,80 @@
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from jax_engine.kernels.interface import Fusion, Matrices
+
+GATED = Fusion("silu", gated=True)
+
+
+def make(depth, widths, dtype, bias=False, fusion=None):
+    random = np.random.default_rng(depth)
+    weights = tuple(jnp.asarray((random.normal(size=(width, depth)) / depth**0.5).astype(dtype)) for width in widths)
+    biases = tuple(jnp.asarray(random.normal(size=width).astype(dtype)) for width in widths if bias)
+    return Matrices(weights, biases, fusion or Fusion())
+
+
+def inputs(rows, depth):
+    """Values that bfloat16 holds exactly, so that every back end multiplies the same numbers."""
+    return np.random.default_rng(rows).normal(size=(rows, depth)).astype(jnp.bfloat16).astype(np.float32)
+
+
+def multiply(backend, matrices):
+    packed, linear = jax.jit(backend.pack)(matrices), jax.jit(backend.linear)
+    return lambda x, live: [np.asarray(part)[:live] for part in linear(x, packed, np.int32(live))]
+
+
+@pytest.mark.parametrize(
+    ("depth", "widths", "bias", "fusion"),
+    [(1, [1], False, None), (75, [33, 64, 7], True, None), (2600, [41, 41], True, GATED)],
+)
+def test_products_match_float64(backend, dtype, depth, widths, bias, fusion):
+    matrices, x = make(depth, widths, dtype, bias, fusion), inputs(130, depth)
+    expected = [x @ np.asarray(weight, np.float64).T for weight in matrices.weights]
+    if bias:
+        expected = [part + np.asarray(b, np.float64) for part, b in zip(expected, matrices.biases, strict=True)]
+    if fusion:
+        expected = [expected[0] * expit(expected[0]) * expected[1]]
+    run = multiply(backend, matrices)
+    for live in (0, 1, 5, 13, 130):
+        padded = np.where(np.arange(130)[:, None] < live, x, np.nan).astype(np.float32)
+        for got, want in zip(run(padded, live), expected, strict=True):
+            np.testing.assert_allclose(got, want[:live], atol=3e-5, rtol=1e-5)
+
+
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(native, dtype):
+    matrices, x = make(200, [3000], dtype), np.random.default_rng(0).normal(size=(64, 200)).astype("f")
+    x[0] *= 1e-39  # A thread that kept denormals would differ from one that flushes them.
+    alone = multiply(replace(native, threads=1), matrices)
+    expected = np.concatenate([alone(np.roll(x, -row, 0), 1)[0] for row in range(64)])
+    for threads in (1, 2, 7):
+        run = multiply(replace(native, threads=threads), matrices)
+        for live in (*range(1, 15), 31, 64):
+            assert run(x, live)[0].tobytes() == expected[:live].tobytes()
+
+
+@pytest.mark.parametrize(("widths", "fusion"), [([33, 64, 7], None), ([41, 41], GATED)])
+def test_unpacking_gives_back_the_canonical_matrices(layout, dtype, widths, fusion):
+    matrices = make(75, widths, dtype, True, fusion)
+    back = jax.jit(lambda m: layout.unpack(layout.pack(m)))(matrices)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back, matrices)
+
+
+def test_embedding_reads_rows_of_the_packed_head(layout, dtype):
+    matrices, ids = make(75, [70], dtype), np.array([69, 0, 15, 16, 31, 32, 48], np.int32)
+    rows = jax.jit(lambda m, ids: layout.embed(ids, layout.pack(m)))(matrices, ids)
+    np.testing.assert_array_equal(rows, np.asarray(matrices.weights[0], np.float32)[ids])
+
+
+@pytest.mark.parametrize(("width", "updated"), [(3, True), (72, False), (1000, True)])
+def test_norm_matches_float64(backend, width, updated):
+    x, update, weight = inputs(40, width), inputs(41, width)[:40] if updated else None, inputs(1, width)[0]
+    normed, total = jax.jit(lambda *arrays: backend.norm(*arrays, 0.01, np.int32(37)))(x, update, weight)
+    expected = x.astype(np.float64) + (update if updated else 0)
+    np.testing.assert_allclose(total[:37], expected[:37], atol=1e-6)
+    expected *= weight / np.sqrt(np.mean(expected**2, -1, keepdims=True) + 0.01)
+    np.testing.assert_allclose(normed[:37], expected[:37], atol=1e-5)

@@ -1,0 +1,75 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_engine import LLM, SamplingParams
+from jax_engine.model.architecture import read_architecture
+from jax_engine.model.checkpoint import SafetensorsCheckpoint
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.loading import load
+from tests.answers import prompt_logprobs
+from tests.oracle import cases
+
+
+def dense_model(folder, name):
+    checkpoint = SafetensorsCheckpoint([cases.write_tiny(folder, name) / "model.safetensors"])
+    return load(Decoder(read_architecture(cases.TINY[name]), jnp.float32), checkpoint, jax.device_put)
+
+
+@pytest.mark.parametrize("name", cases.TINY)
+def test_both_spellings_of_a_config_describe_one_architecture(name):
+    assert read_architecture(cases.golden(name)["saved_config"]) == read_architecture(cases.TINY[name])
+
+
+@pytest.mark.parametrize("name", cases.TINY)
+def test_the_dense_model_gives_transformers_logits(tmp_path, name):
+    logits = jax.jit(lambda model, tokens: model(tokens))(dense_model(tmp_path, name), np.array([cases.TOKENS] * 2))
+    np.testing.assert_allclose(np.asarray(logits)[1, :, : cases.KEPT_LOGITS], cases.golden(name)["logits"], atol=3e-4)
+
+
+def test_the_dense_models_gradient_matches_a_finite_difference(tmp_path):
+    model = dense_model(tmp_path, "llama_tied_with_biases")
+    loss = jax.jit(lambda model: jax.nn.log_softmax(model(np.array(cases.TOKENS)))[:, 7].mean())
+    gradient = jax.device_get(jax.grad(loss)(model))
+    higher, lower = (loss(jax.tree.map(lambda w, g, s=step: w + s * g, model, gradient)) for step in (1e-4, -1e-4))
+    assert (higher - lower) / 2e-4 == pytest.approx(sum((g**2).sum() for g in jax.tree.leaves(gradient)), rel=0.02)
+
+
+@pytest.mark.parametrize("name", cases.TINY)
+def test_the_engine_gives_transformers_logprobs(tmp_path, name):
+    folder = cases.write_tiny(tmp_path, name, cases.golden(name)["saved_config"])
+    with LLM(folder, dtype="float32", kernel_backend="cpu", max_num_batched_tokens=21) as llm:
+        np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), cases.golden(name)["logprobs"], atol=3e-4)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize(("devices", "dtype", "tolerance"), [(2, "float32", 3e-4), (1, "bfloat16", 0.1)])
+def test_each_back_end_and_mesh_gives_transformers_logprobs(tmp_path, backend, devices, dtype, tolerance):
+    name = "llama_tied_with_biases"
+    with LLM(
+        cases.write_tiny(tmp_path, name), dtype=dtype, kernel_backend=backend, tensor_parallel_size=devices
+    ) as llm:
+        np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), cases.golden(name)["logprobs"], atol=tolerance)
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", cases.REAL)
+def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
+    answers, params = cases.golden(name)["answers"], SamplingParams(temperature=0, max_tokens=cases.NEW_TOKENS)
+    with LLM(name, dtype="float32", kernel_backend="cpu", max_model_len=1024) as llm:
+        results = llm.chat([[{"role": "user", "content": text}] for text in cases.PROMPTS], params, use_tqdm=False)
+    for result, expected in zip(results, answers, strict=True):
+        assert result.prompt_token_ids == expected["prompt"]
+        assert (result.outputs[0].token_ids, result.outputs[0].text) == (expected["tokens"], expected["text"])
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", cases.REAL)
+def test_bfloat16_logprobs_of_a_real_model_stay_near_float32(name):
+    answers = cases.golden(name)["answers"]
+    with LLM(name, dtype="bfloat16", kernel_backend="cpu", max_model_len=1024) as llm:
+        scored = [prompt_logprobs(llm, a["prompt"] + a["tokens"])[-len(a["tokens"]) :] - a["logprobs"] for a in answers]
+    error = np.abs(np.concatenate(scored)).mean()
+    print(f"{name}: mean logprob error {error:.4f}")
+    assert error <= 0.02

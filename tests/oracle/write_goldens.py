@@ -1,0 +1,75 @@
+"""Writes the golden files with transformers in float32: `python -m tests.oracle.write_goldens [CASE ...]`.
+
+It needs the `oracle` extra. The tests do not.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tests import tiny
+from tests.oracle import cases
+
+
+def rounded(tensor):
+    return tensor.double().round(decimals=5).tolist()
+
+
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+
+
+def tiny_golden(config, folder):
+    (folder / "config.json").write_text(json.dumps(config))
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    saved = json.loads((folder / "config.json").read_text())
+    shapes = {name: tuple(tensor.shape) for name, tensor in load_file(folder / "model.safetensors").items()}
+    tiny.write_model(folder, config, {name: tiny.random_tensor(name, shape) for name, shape in shapes.items()})
+    tokens = torch.tensor(cases.TOKENS)
+    logits = load(folder)(tokens[None]).logits[0]
+    return {
+        "saved_config": saved,
+        "shapes": shapes,
+        "logits": rounded(logits[:, : cases.KEPT_LOGITS]),
+        "logprobs": rounded(logits.log_softmax(-1)[:-1].gather(1, tokens[1:, None])[:, 0]),
+    }
+
+
+def real_golden(name):
+    model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
+    answers = []
+    for text in cases.PROMPTS:
+        if tokenizer.chat_template:
+            messages = [{"role": "user", "content": text}]
+            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        prompt = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        result = model.generate(**prompt, max_new_tokens=cases.NEW_TOKENS, **options)
+        tokens = result.sequences[0, prompt.input_ids.shape[1] :]
+        answers.append(
+            {
+                "prompt": prompt.input_ids[0].tolist(),
+                "tokens": tokens.tolist(),
+                "text": tokenizer.decode(tokens, skip_special_tokens=True),
+                "logprobs": rounded(torch.cat(result.logits).log_softmax(-1).max(-1).values),
+            }
+        )
+    return {"answers": answers}
+
+
+@torch.no_grad()
+def main(names):
+    cases.FOLDER.mkdir(exist_ok=True)
+    for name in names or [*cases.TINY, *cases.REAL]:
+        with tempfile.TemporaryDirectory() as folder:
+            golden = tiny_golden(cases.TINY[name], Path(folder)) if name in cases.TINY else real_golden(name)
+        cases.golden_file(name).write_text(json.dumps(golden, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,117 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from jax_engine import LLM, SamplingParams
+from jax_engine.core.plan import ROW, LogitRows, StepPlan
+from jax_engine.runner.buckets import Buckets
+from tests import tiny
+from tests.answers import all_pages_are_back, answer, complete
+
+GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
+
+
+def greedy_plan(ids, start, **changes):
+    options = np.zeros(1, ROW)
+    options["top_p"] = options["repetition_penalty"] = 1
+    count = len(ids)
+    lists = {"tokens": ids, "positions": range(start, start + count), "carry_slots": [0] * count}
+    lists |= {"starts": [0, count], "pages": [1], "page_counts": [1]} | changes
+    rows = LogitRows(np.array([count - 1]), options, np.array([3]))
+    return StepPlan(**{name: np.array(values, np.int32) for name, values in lists.items()}, rows=rows)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_folder):
+    """These tests run plans beside the idle engine, which is safe only while nothing is cached."""
+    with LLM(tiny_folder, enable_prefix_caching=False, kv_cache_tokens=64, max_num_seqs=4) as llm:
+        yield llm
+
+
+def test_a_step_can_take_its_token_from_the_device(llm):
+    runner = llm._instance.runner
+    tokens = [runner.run(greedy_plan([7, 8, 9], 0)).tokens[0]]
+    tokens += [runner.run(greedy_plan([0], position, carry_slots=[3])).tokens[0] for position in range(3, 10)]
+    assert tokens == complete(llm, [[7, 8, 9]], GREEDY)[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("field", "index"),
+    [("tokens", tiny.VOCAB), ("tokens", -1), ("pages", 5), ("pages", 0), ("positions", 16), ("carry_slots", 5)],
+)
+def test_an_index_out_of_range_never_reaches_the_device(llm, field, index):
+    with pytest.raises(IndexError):
+        llm._instance.runner.run(greedy_plan([1], 0, **{field: [index]}))
+
+
+@pytest.mark.parametrize("edit", ["histories", "bias_ids"])
+def test_an_edit_out_of_range_never_reaches_the_device(llm, edit):
+    plan = greedy_plan([1], 0)
+    with pytest.raises(IndexError):
+        llm._instance.runner.run(replace(plan, rows=replace(plan.rows, **{edit: {0: np.array([tiny.VOCAB])}})))
+
+
+def test_ids_without_a_token_are_never_sampled(tiny_llm):
+    params = SamplingParams(temperature=2, max_tokens=400, ignore_eos=True, seed=0, logit_bias={tiny.VOCAB - 1: 100})
+    assert max(complete(tiny_llm, [[1]], params)[0].outputs[0].token_ids) in range(250, tiny.TOKENS)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_a_nan_fails_its_own_request_and_its_pages_poison_no_other(tmp_path, backend):
+    tensors = tiny.llama_tensors()
+    tensors["model.embed_tokens.weight"][13] = np.nan
+    healthy, prefix = [1, 2, 3], list(range(20, 36))
+    with LLM(tiny.write_model(tmp_path, tensors=tensors), kernel_backend=backend, max_num_batched_tokens=8) as llm:
+        params = replace(GREEDY, allowed_token_ids=range(20, 250))
+        expected = [answer(result) for result in complete(llm, [healthy], params)]
+        beside, failed = complete(llm, [healthy, [*prefix[:15], 13, *prefix]], params)
+        assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
+        assert [answer(beside)] * 4 == expected * 4 == list(map(answer, complete(llm, [healthy] * 4, params)))
+        assert complete(llm, [[*prefix[:15], 13, 1]], params)[0].num_cached_tokens == 0
+        assert all_pages_are_back(llm)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_no_step_copies_or_gathers_the_pool(tiny_folder, backend, devices):
+    with LLM(tiny_folder, kernel_backend=backend, kv_cache_tokens=2**17, tensor_parallel_size=devices) as llm:
+        runner = llm._instance.runner
+        before = runner.pools[0]
+        complete(llm, [[1, 2, 3]], GREEDY)
+        share = runner.pools[0].nbytes // devices
+        assert before.is_deleted()
+        assert all(step.memory_analysis().temp_size_in_bytes < share / 4 for step in runner.executables.values())
+        assert "all-gather" not in runner.executables["forward", runner.buckets.sizes[0]].as_text()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_nothing_compiles_after_warming_up(tiny_folder, backend):
+    compilations = []
+
+    def count(event, *_, **__):
+        compilations.extend([event] * ("compile" in event))
+
+    with LLM(tiny_folder, kernel_backend=backend, max_num_batched_tokens=64, logprobs_mode="processed_logprobs") as llm:
+        jax.monitoring.register_event_duration_secs_listener(count)
+        try:
+            llm._instance.runner.warm_up()
+            assert compilations
+            compilations.clear()
+            options = [{}, {"n": 40}, {"prompt_logprobs": 20}, {"logit_bias": {1: 1}}, {"min_tokens": 2}]
+            options += [{"top_p": 0.5, "top_k": 2, "logprobs": 5}, {"repetition_penalty": 2}]
+            for length, each in zip((1, 9, 130, 17, 33, 64, 2), options, strict=True):
+                complete(llm, [[1] * length], SamplingParams(max_tokens=3, **each))
+        finally:
+            jax.monitoring.unregister_event_duration_listener(count)
+    assert compilations == []
+
+
+@pytest.mark.parametrize("padding_is_free", [False, True])
+@pytest.mark.parametrize(("budget", "tile"), [(1, 32), (7, 32), (33, 32), (512, 32), (1000, 32), (8192, 128)])
+def test_few_executables_cover_every_step(budget, tile, padding_is_free):
+    buckets = Buckets.up_to(budget, padding_is_free, tile)
+    assert len(buckets.sizes) + len({buckets.tile(size) for size in buckets.sizes}) <= 16
+    assert all(size % buckets.tile(size) == 0 for size in buckets.sizes)
+    assert all(buckets.holding(tokens) >= tokens for tokens in range(1, budget + 1))
