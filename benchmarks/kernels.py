@@ -131,7 +131,8 @@ def main() -> None:
             seconds = time.perf_counter() - start
             runs.append((seconds, read, multiply, max(work.bytes / read, work.operations / multiply) / seconds))
         seconds, read, multiply, share = map(statistics.median, zip(*runs, strict=True))
-        rates = f"{work.bytes / seconds / 1e9:7.1f}{read / 1e9:5.0f}{work.operations / seconds / 1e9:8.0f}{multiply / 1e9:6.0f}"
+        rates = f"{work.bytes / seconds / 1e9:7.1f}{read / 1e9:5.0f}"
+        rates += f"{work.operations / seconds / 1e9:8.0f}{multiply / 1e9:6.0f}"
         print(f"{work.name:30}{seconds * 1e3:8.2f}{rates}{share:7.0%}", flush=True)
 
 
