@@ -1,0 +1,60 @@
+"""GPTQ, as AutoGPTQ and GPTQModel write it. Codes are packed along the inputs, and zero points along the outputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from jax_engine.kernels.quantized import Quantized
+from jax_engine.model.fields import Fields
+from jax_engine.model.schemes.canonical import Grid, canonical, unpack
+from jax_engine.model.schemes.settings import Rules, read_bits, read_dynamic, read_group, read_layout, refuse
+from jax_engine.model.tensors import Tensors
+
+# Version 1 stores each zero point less one. GPTQModel subtracts from the whole word, so a zero point of 0 borrows from
+# its neighbour, and only adding to the whole word gives both back.
+ONE_IN_EACH_CODE = {4: np.uint32(0x11111111), 8: np.uint32(0x01010101)}
+
+
+@dataclass(frozen=True)
+class Layout:
+    grid: Grid
+    act_order: bool
+    version_1: bool
+
+
+@dataclass(frozen=True)
+class Gptq:
+    layouts: Rules[Layout]
+    name = "gptq"
+
+    def holds(self, tensors: Tensors, module: str) -> bool:
+        return f"{module}.qweight" in tensors
+
+    def claim(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], Quantized]:
+        layout = self.layouts.find(module)
+        grid, groups = layout.grid, layout.grid.groups(inputs)
+        codes = tensors.claim(f"{module}.qweight", (grid.words(inputs), outputs), ["I32"])
+        zeros = tensors.claim(f"{module}.qzeros", (groups, grid.words(outputs)), ["I32"])
+        scales = tensors.claim(f"{module}.scales", (groups, outputs))
+        indexed = f"{module}.g_idx" in tensors or (layout.act_order and groups > 1)
+        input_groups = tensors.claim(f"{module}.g_idx", (inputs,), ["I32", "I64"]) if indexed else lambda: None
+
+        def read() -> Quantized:
+            words = zeros().view(np.uint32) + (ONE_IN_EACH_CODE[grid.bits] if layout.version_1 else 0)
+            points = unpack(words, grid.bits)[:, :outputs]
+            return canonical(module, grid, inputs, codes().T, scales().T, points.T, input_groups())
+
+        return read
+
+
+def read_gptq(fields: Fields) -> Gptq:
+    return Gptq(read_dynamic(fields, _read_layout))
+
+
+def _read_layout(fields: Fields) -> Layout:
+    version = read_layout(fields, ("checkpoint_format", "format"), ("gptq", "gptq_v2"))
+    refuse(fields, "is_marlin_format", "rotation", "activation", "adapter")
+    fields.require(method="gptq", pack_dtype="int32")
+    grid = Grid(read_bits(fields, "bits"), read_group(fields), fields.flag("sym", False))
+    return Layout(grid, fields.flag("desc_act", False), version_1=version == "gptq")
