@@ -20,7 +20,7 @@ from ceilings import Ceilings
 
 from jax_engine.core.plan import ROW
 from jax_engine.kernels.cpu.backend import CpuBackend
-from jax_engine.kernels.interface import Batch, Fusion, LogitEdits, Matrices, SamplingOptions
+from jax_engine.kernels.interface import Batch, Fusion, LogitEdits, Matrices, Normalization, SamplingOptions
 
 LAYERS, WIDTH, MLP_WIDTH, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY, PAGE = 32, 960, 2560, 15, 5, 64, 49152, 16
 random = np.random.default_rng(0)
@@ -69,7 +69,7 @@ def attention(backend: CpuBackend, dtype: str, sequences: int, new: int, length:
 
     def layers(pools: list, x: jax.Array) -> tuple[list, jax.Array]:
         for layer in range(LAYERS):
-            x, pools[layer] = backend.attend(x, keys, keys, rotation, pools[layer], batch, 0.125)
+            x, pools[layer] = backend.attend(x, keys, keys, rotation, pools[layer], batch, 0.125, length)
         return pools, x
 
     step = jax.jit(layers, donate_argnums=0)
@@ -86,7 +86,7 @@ def norm(backend: CpuBackend, rows: int) -> Work:
     @jax.jit
     def run(x: jax.Array, update: jax.Array, weight: jax.Array) -> jax.Array:
         for _ in range(2 * LAYERS):
-            update, x = backend.norm(x, update, weight, 1e-5, jnp.int32(rows))
+            update, x = backend.norm(x, update, weight, None, Normalization(1e-5), jnp.int32(rows))
         return update
 
     arrays = normal(rows, WIDTH), normal(rows, WIDTH), normal(WIDTH)

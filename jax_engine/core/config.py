@@ -67,6 +67,12 @@ class EngineConfig(Settings):
         str,
         one_of("auto", "bfloat16", "float32", float="float32"),
     )
+    quantization: str | None = setting(
+        None,
+        "int8 or int4 quantises the weights as they load; a quantised checkpoint is recognised without it",
+        str,
+        one_of("int8", "int4", "gptq", "awq", "compressed-tensors", gptq_marlin="gptq", awq_marlin="awq"),
+    )
     load_format: str = setting(
         "auto", "auto or safetensors; dummy gives random weights", str, one_of("auto", "safetensors", "dummy")
     )
@@ -149,7 +155,6 @@ VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
     "scheduling_policy": ("fcfs", "priority"),
     "tokenizer_mode": ("auto",),
     "hf_overrides": ({},),
-    "quantization": (),
     "speculative_config": (),
     "tokenizer_revision": (),
 }

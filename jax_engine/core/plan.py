@@ -1,6 +1,6 @@
 """What passes between the scheduler and the runner: plain arrays, with no padding."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +55,13 @@ class StepPlan:
     def empty(cls) -> "StepPlan":
         rows = LogitRows(_none(), np.zeros(0, ROW), _none())
         return cls(_none(), _none(), _none(), np.zeros(1, np.int32), _none(), _none(), rows)
+
+    @classmethod
+    def scoring(cls, tokens: Sequence[int], start: int, page_size: int) -> "StepPlan":
+        """One sequence on the pool's first pages, with a logit row for every token and nothing to sample."""
+        indices, pages = np.arange(len(tokens)), np.arange(-(-(start + len(tokens)) // page_size)) + 1
+        rows = LogitRows(indices, np.zeros(0, ROW), _none())
+        return cls(np.array(tokens), start + indices, 0 * indices, np.array([0, len(tokens)]), pages, pages[-1:], rows)
 
 
 @dataclass(frozen=True)

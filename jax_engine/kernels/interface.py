@@ -13,7 +13,9 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int, UInt32
 
-Activation = Literal["none", "silu"]
+from jax_engine.kernels.quantized import Quantized
+
+Activation = Literal["none", "silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,25 @@ class Fusion:
     gated: bool = False
 
 
+@dataclass(frozen=True)
+class Normalization:
+    """An RMS norm, or a layer norm if centred, of inputs + update_scale * update, times weight + weight_offset."""
+
+    epsilon: float
+    centred: bool = False
+    weight_offset: float = 0
+    update_scale: float = 1
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Matrices:
-    """The canonical form of matrices that read the same input. There is one bias for each, or none at all."""
+    """The canonical form of matrices that read the same input. There is one bias for each, or none at all.
 
-    weights: tuple[Float[Array, "_outputs inputs"], ...]
+    Matrices that are packed together have one type, or one form of quantisation and one order.
+    """
+
+    weights: tuple[Float[Array, "_outputs inputs"] | Quantized, ...]
     biases: tuple[Float[Array, " _outputs"], ...]
     fusion: Fusion = field(metadata={"static": True})
 
@@ -37,13 +52,20 @@ class Matrices:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed:
-    """`Matrices` as one back end keeps them. Only that back end knows the arrays' layout."""
+    """`Matrices` as one back end keeps them. Only that back end knows the arrays' layout. Experts add a first axis."""
 
-    values: Array
+    weights: Array | Quantized
     bias: Array | None
     inputs: int = field(metadata={"static": True})
     outputs: tuple[int, ...] = field(metadata={"static": True})
     fusion: Fusion = field(metadata={"static": True})
+
+
+class Dispatch(NamedTuple):
+    """Rows sorted by expert: the first counts[0] of `rows` are expert 0's, and so on. The rest have no expert."""
+
+    rows: Int[Array, " rows"]
+    counts: Int[Array, " experts"]
 
 
 class Batch(NamedTuple):
@@ -122,15 +144,22 @@ class Backend(ABC):
     ) -> tuple[Float[Array, "rows _"], ...]: ...
 
     @abstractmethod
+    def grouped_linear(
+        self, inputs: Float[Array, "sources inputs"], experts: Packed, dispatch: Dispatch
+    ) -> Float[Array, "rows outputs"]:
+        """Each row by its own expert. The rows are a multiple of the sources, and consecutive ones share a source."""
+
+    @abstractmethod
     def norm(
         self,
-        inputs: Float[Array, "rows width"],
-        update: Float[Array, "rows width"] | None,
+        inputs: Float[Array, "rows *heads width"],
+        update: Float[Array, "rows *heads width"] | None,
         weight: Float[Array, " width"],
-        epsilon: float,
+        bias: Float[Array, " width"] | None,
+        kind: Normalization,
         live: Int[Array, ""],
-    ) -> tuple[Float[Array, "rows width"], Float[Array, "rows width"]]:
-        """The RMS norm of inputs + update, and that sum."""
+    ) -> tuple[Float[Array, "rows *heads width"], Float[Array, "rows *heads width"]]:
+        """The norm of the updated inputs, and the updated inputs."""
 
     @abstractmethod
     def pool_shape(
@@ -152,8 +181,9 @@ class Backend(ABC):
         pool: Array,
         batch: Batch,
         scale: float,
+        window: int,
     ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
-        """Applies RoPE, writes the keys and values to their pages, and attends causally. Also returns the pool."""
+        """Applies RoPE, writes the keys and values, and attends to the last `window` positions. Also gives the pool."""
 
     @abstractmethod
     def sample(

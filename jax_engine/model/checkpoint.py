@@ -1,73 +1,115 @@
-"""Where weights come from: safetensors files, or a random generator."""
+"""Finds each module's weights among a checkpoint's tensors: plain or quantised, joined or apart, stacked or not."""
 
 import zlib
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+from jax_engine.kernels.quantized import along_outputs
+from jax_engine.model.forms import Weight, stack
+from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.names import Names
+from jax_engine.model.schemes.choose import Scheme
+from jax_engine.model.tensors import FLOATS, Tensors
 
-
-class Checkpoint(Protocol):
-    def check(self, shapes: dict[str, tuple[int, ...]], copies: dict[str, str]) -> None:
-        """Refuses unless it holds exactly these tensors. It may also hold each copy, if that equals its original."""
-
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray: ...
-
-
-def _some(names: set[str]) -> str:
-    first = sorted(names)[:3]
-    return ", ".join(map(repr, first)) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+Shape = tuple[int, ...]
+Convert = Callable[[np.ndarray], Weight]  # casts or quantises a stored array
+Reader = Callable[[Convert], list[Weight]]
 
 
-class SafetensorsCheckpoint:
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._holders: dict[str, Any] = {}
-        for file in files:
-            try:
-                # Pages of a mapped file would count as a second copy of the weights.
-                opened = safe_open(file, "numpy", backend="pread")
-            except SafetensorError as error:
-                raise ValueError(f"{file} is damaged or incomplete: {error}") from error
-            for name in opened.keys():  # noqa: SIM118 (it is no mapping)
-                if self._holders.setdefault(name, opened) is not opened:
-                    raise ValueError(f"the tensor {name!r} is in {file.name} and in another shard")
-
-    def check(self, shapes: dict[str, tuple[int, ...]], copies: dict[str, str]) -> None:
-        # Older checkpoints saved RoPE's frequencies, which config.json determines.
-        stored = {name for name in self._holders if not name.endswith(".rotary_emb.inv_freq")}
-        if missing := shapes.keys() - stored:
-            raise ValueError(f"the checkpoint lacks {_some(missing)}, which config.json calls for")
-        if unused := stored - shapes.keys() - copies.keys():
-            raise ValueError(f"the checkpoint holds {_some(unused)}, which config.json has no place for")
-        for name, shape in shapes.items():
-            header = self._holders[name].get_slice(name)
-            if tuple(header.get_shape()) != shape:
-                raise ValueError(
-                    f"the tensor {name!r} has shape {tuple(header.get_shape())}, but config.json gives {shape}"
-                )
-            if header.get_dtype() not in _FLOAT_TYPES:
-                raise ValueError(f"the tensor {name!r} is {header.get_dtype()}; these can be loaded: {_FLOAT_TYPES}")
-        for copy in copies.keys() & stored:
-            original, shape = copies[copy], shapes[copies[copy]]
-            if not np.array_equal(self.read(copy, shape), self.read(original, shape)):
-                raise ValueError(f"{copy!r} differs from {original!r}, but config.json sets tie_word_embeddings")
-
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        return self._holders[name].get_tensor(name)
-
-
-class RandomCheckpoint:
+class RandomTensors(Tensors):
     """For `load_format="dummy"`. A tensor's values follow from its name, and keep activations near unit size."""
 
-    def check(self, shapes: dict[str, tuple[int, ...]], copies: dict[str, str]) -> None:
-        """It has every tensor."""
+    def __init__(self) -> None:
+        super().__init__([])
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        values = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32)
-        values -= 0.5
-        values *= (12 / shape[-1]) ** 0.5
-        return values + 1 if len(shape) == 1 and name.endswith(".weight") else values
+    def claim(self, name: str, shape: Shape, types: Sequence[str] = FLOATS) -> Callable[[], np.ndarray]:
+        def read() -> np.ndarray:
+            values = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32)
+            values -= 0.5
+            values *= (12 / shape[-1]) ** 0.5
+            return values + 1 if len(shape) == 1 and name.endswith(".weight") else values
+
+        return read
+
+
+class Checkpoint:
+    def __init__(self, tensors: Tensors, names: Names, scheme: Scheme | None = None) -> None:
+        self._tensors = tensors
+        self._names = names
+        self._scheme = scheme
+
+    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
+        """Checks that the module's tensors are there, and returns readers of its weights and of its biases."""
+        names = self._spelling(path)
+        transposed = self._names.transposed and path not in self._names.outer
+        weights, biases = ([parameter.shape for parameter in each] for each in (module.weights, module.biases))
+        return (
+            self._claim_all(names, weights, partial(self._claim_weight, transposed=transposed)),
+            self._claim_all(names, biases, lambda name, shape: self._tensors.claim(f"{name}.bias", shape)),
+        )
+
+    def finish(self, tied_head: bool) -> None:
+        """Refuses a checkpoint with a tensor that no module claimed. It may hold a copy of a tied head."""
+        head, embedding = (f"{self._spelling(path)[0]}.weight" for path in ("head", "embedding"))
+        if tied_head and head in self._tensors:
+            shape = self._tensors.shape(embedding)
+            if not np.array_equal(self._tensors.claim(head, shape)(), self._tensors.claim(embedding, shape)()):
+                raise ValueError(f"{head!r} differs from {embedding!r}, but config.json sets tie_word_embeddings")
+        if unused := sorted(name for name in self._tensors.unclaimed if not name.endswith(self._names.ignored)):
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+            raise ValueError(
+                f"the checkpoint holds {', '.join(map(repr, unused[:3]))}{more}, which config.json has no place for"
+            )
+
+    def _is_quantized(self, name: str) -> bool:
+        return self._scheme is not None and self._scheme.holds(self._tensors, name)
+
+    def _spelling(self, path: str) -> list[str]:
+        spellings = self._names.spellings(path)
+        for names in spellings:
+            first = names[0].format(expert=0)
+            if first in self._tensors or f"{first}.weight" in self._tensors or self._is_quantized(first):
+                return names
+        return spellings[0]
+
+    def _claim_weight(self, name: str, shape: Shape, transposed: bool) -> Callable[[], Weight]:
+        if self._scheme and len(shape) == 2 and self._is_quantized(name):
+            return self._scheme.claim(self._tensors, name, *shape)
+        stored = name if name in self._tensors else f"{name}.weight"  # Stacked experts may have no suffix.
+        read = self._tensors.claim(stored, shape[::-1] if transposed else shape)
+        return (lambda: read().T) if transposed else read
+
+    def _claim_all(
+        self, names: list[str], shapes: list[Shape], claim: Callable[[str, Shape], Callable[[], Weight]]
+    ) -> Reader:
+        if not shapes:
+            return lambda _: []
+        if "{expert}" in names[0]:
+            inner = [shape[1:] for shape in shapes]
+            each = [self._claim_all([n.format(expert=e) for n in names], inner, claim) for e in range(shapes[0][0])]
+            return lambda convert: [
+                stack(part, names[0]) for part in zip(*(read(convert) for read in each), strict=True)
+            ]
+
+        def converted(read: Callable[[], Weight], convert: Convert) -> Weight:
+            stored = read()
+            return convert(stored) if isinstance(stored, np.ndarray) else stored
+
+        if len(names) == len(shapes):
+            reads = [claim(name, shape) for name, shape in zip(names, shapes, strict=True)]
+            return lambda convert: [converted(read, convert) for read in reads]
+        axis = int(len(shapes[0]) == 3)  # that of the outputs
+        ends = list(accumulate((shape[axis] for shape in shapes), initial=0))
+        joined = claim(names[0], (*shapes[0][:axis], ends[-1], *shapes[0][axis + 1 :]))
+
+        def split(convert: Convert) -> list[Weight]:
+            whole = converted(joined, convert)
+            return [
+                along_outputs(itemgetter((slice(None),) * axis + (slice(*span),)), whole) for span in pairwise(ends)
+            ]
+
+        return split

@@ -1,61 +1,107 @@
 """The one decoder that every family runs on."""
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jax_engine.kernels.interface import Fusion
-from jax_engine.model.architecture import Architecture
+from jax_engine.model.architecture import Architecture, Experts, LayerKind
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.operations import DenseOperations, Hidden, Operations
+from jax_engine.model.routing import route
+
+
+def _normed(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
+    return hidden if norm is None else ops.norm(hidden, None, norm)[0]
+
+
+class Attention(nnx.Module):
+    def __init__(self, spec: Architecture, dtype: DTypeLike) -> None:
+        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        self.head_size = spec.head_size
+        self.query_key_value = Linear(spec.width, [queries, keys, keys], "outputs", dtype, spec.qkv_bias)
+        self.query_norm = Norm(spec.head_size, spec.norm) if spec.qk_norm else None
+        self.key_norm = Norm(spec.head_size, spec.norm) if spec.qk_norm else None
+        self.output = Linear(queries, [spec.width], "inputs", dtype, spec.output_bias)
+
+    def __call__(self, inputs: Hidden, layer: int, ops: Operations) -> Hidden:
+        tokens = inputs.shape[:-1]
+        projected = ops.linear(inputs, self.query_key_value)
+        queries, keys, values = (part.reshape(*tokens, -1, self.head_size) for part in projected)
+        attended = ops.attend(_normed(queries, self.query_norm, ops), _normed(keys, self.key_norm, ops), values, layer)
+        return ops.linear(attended.reshape(*tokens, -1), self.output)[0]
+
+
+class Mlp(nnx.Module):
+    def __init__(self, spec: Architecture, width: int, dtype: DTypeLike, experts: int = 0) -> None:
+        widths = [width, width] if spec.mlp_fusion.gated else [width]
+        self.up = Linear(spec.width, widths, "outputs", dtype, spec.mlp_bias, spec.mlp_fusion, experts)
+        self.down = Linear(width, [spec.width], "inputs", dtype, spec.mlp_bias, None, experts)
+
+    def __call__(self, inputs: Hidden, ops: Operations) -> Hidden:
+        return ops.linear(ops.linear(inputs, self.up)[0], self.down)[0]
+
+
+class Mixture(nnx.Module):
+    def __init__(self, spec: Architecture, kind: Experts, dtype: DTypeLike) -> None:
+        self.kind = kind
+        self.router = Linear(spec.width, [kind.count], "none", dtype)
+        self.experts = Mlp(spec, kind.width, dtype, kind.count)
+        self.shared = Mlp(spec, kind.shared_width, dtype) if kind.shared_width else None
+        self.shared_gate = Linear(spec.width, [1], "none", dtype) if kind.shared_width else None
+
+    def __call__(self, inputs: Hidden, ops: Operations) -> Hidden:
+        choices, weights = route(ops.linear(inputs, self.router)[0], self.kind)
+        routed = ops.experts(inputs, choices, weights, self.experts.up, self.experts.down)
+        if self.shared is None:
+            return routed
+        return routed + jax.nn.sigmoid(ops.linear(inputs, self.shared_gate)[0]) * self.shared(inputs, ops)
 
 
 class Layer(nnx.Module):
-    def __init__(self, spec: Architecture, dtype: DTypeLike) -> None:
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        gating = Fusion(spec.activation, gated=True)
-        self.head_size = spec.head_size
-        self.attention_norm = Norm(spec.width, spec.norm_epsilon)
-        self.query_key_value = Linear(spec.width, [queries, keys, keys], "outputs", dtype, spec.attention_bias)
-        self.attention_output = Linear(queries, [spec.width], "inputs", dtype, spec.attention_bias)
-        self.mlp_norm = Norm(spec.width, spec.norm_epsilon)
-        self.gate_up = Linear(spec.width, [spec.mlp_width] * 2, "outputs", dtype, spec.mlp_bias, gating)
-        self.down = Linear(spec.mlp_width, [spec.width], "inputs", dtype, spec.mlp_bias)
+    def __init__(self, spec: Architecture, kind: LayerKind, dtype: DTypeLike) -> None:
+        self.attention_norm = Norm(spec.width, spec.norm)
+        self.attention = Attention(spec, dtype)
+        self.attention_output_norm = Norm(spec.width, spec.norm) if spec.output_norms else None
+        self.mlp_norm = Norm(spec.width, spec.norm)
+        self.mlp = Mixture(spec, kind.experts, dtype) if kind.experts else Mlp(spec, spec.mlp_width, dtype)
+        self.mlp_output_norm = Norm(spec.width, spec.norm) if spec.output_norms else None
 
     def __call__(self, hidden: Hidden, update: Hidden | None, index: int, ops: Operations) -> tuple[Hidden, Hidden]:
         """The residual stream is hidden + update. The next norm does that addition, which saves a pass."""
-        tokens = hidden.shape[:-1]
         normed, hidden = ops.norm(hidden, update, self.attention_norm)
-        projected = ops.linear(normed, self.query_key_value)
-        queries, keys, values = (part.reshape(*tokens, -1, self.head_size) for part in projected)
-        attended = ops.attend(queries, keys, values, index)
-        (update,) = ops.linear(attended.reshape(*tokens, -1), self.attention_output)
+        update = _normed(self.attention(normed, index, ops), self.attention_output_norm, ops)
         normed, hidden = ops.norm(hidden, update, self.mlp_norm)
-        (inner,) = ops.linear(normed, self.gate_up)
-        (update,) = ops.linear(inner, self.down)
-        return hidden, update
+        return hidden, _normed(self.mlp(normed, ops), self.mlp_output_norm, ops)
 
 
 class Decoder(nnx.Module):
     def __init__(self, spec: Architecture, dtype: DTypeLike) -> None:
         self.architecture = spec
         self.embedding = Linear(spec.width, [spec.vocabulary], "vocabulary", dtype)
-        self.layers = nnx.List([Layer(spec, dtype) for _ in range(spec.layers)])
-        self.final_norm = Norm(spec.width, spec.norm_epsilon)
+        self.position_embedding = (
+            Linear(spec.width, [spec.max_length], "none", dtype) if spec.learned_positions else None
+        )
+        self.layers = nnx.List([Layer(spec, kind, dtype) for kind in spec.layers])
+        self.final_norm = Norm(spec.width, spec.norm)
         self.head = None if spec.tied_head else Linear(spec.width, [spec.vocabulary], "vocabulary", dtype)
 
     @property
     def unembedding(self) -> Linear:
         return self.embedding if self.head is None else self.head
 
-    def hidden_states(self, tokens: Int[Array, "*tokens"], ops: Operations) -> Hidden:
-        hidden, update = ops.embed(tokens, self.embedding), None
+    def hidden_states(self, tokens: Int[Array, "*tokens"], positions: Int[Array, "*tokens"], ops: Operations) -> Hidden:
+        """What the unembedding turns into logits."""
+        hidden, update = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale, None
+        if self.position_embedding is not None:
+            hidden += ops.embed(positions, self.position_embedding)
         for index, layer in enumerate(self.layers):
             hidden, update = layer(hidden, update, index, ops)
-        return ops.norm(hidden, update, self.final_norm)[0]
+        return ops.norm(hidden, update, self.final_norm)[0] * self.architecture.logit_scale
 
     def __call__(self, tokens: Int[Array, "*batch length"]) -> Float[Array, "*batch length vocabulary"]:
         """The logits at every position, with no cache."""
         ops = DenseOperations(self.architecture)
-        return ops.linear(self.hidden_states(tokens, ops), self.unembedding)[0]
+        return ops.linear(self.hidden_states(tokens, jnp.arange(tokens.shape[-1]), ops), self.unembedding)[0]

@@ -20,9 +20,12 @@ class Fields:
             raise ValueError(f"{self.place} has no {key}")
         return default if value is None else value
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def changed(self, **values: object) -> "Fields":
+        return Fields({**self.values, **values}, self.place)
+
+    def size(self, key: str, default: int | None = None, lowest: int = 1) -> int:
         value = self._get(key, default)
-        if type(value) is not int or not 0 < value < 2**31:
+        if type(value) is not int or not lowest <= value < 2**31:
             raise ValueError(f"{key} in {self.place} must be a positive integer, not {value!r}")
         return value
 

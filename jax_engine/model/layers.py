@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_engine.kernels.interface import Fusion, Matrices
+from jax_engine.kernels.interface import Fusion, Matrices, Normalization
 
 # The axis of a matrix that tensor parallelism divides. Dividing the inputs leaves each device with a partial sum.
-Split = Literal["outputs", "inputs", "vocabulary"]
+# Matrices that are not divided are small and sensitive, such as a router, so they are not quantised either.
+Split = Literal["outputs", "inputs", "vocabulary", "none"]
 
 
 def _unfilled(shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> nnx.List[nnx.Param[Any]]:
@@ -19,7 +20,10 @@ def _unfilled(shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> nnx.List[n
 
 
 class Linear(nnx.Module):
-    """Matrices that read the same input. They stay separate here, and a back end may join them as it packs."""
+    """Matrices that read the same input. They stay separate here, and a back end may join them as it packs.
+
+    With `experts`, each has a first axis of that size. A filled one is an array or a `Quantized`.
+    """
 
     def __init__(
         self,
@@ -29,11 +33,14 @@ class Linear(nnx.Module):
         dtype: DTypeLike,
         bias: bool = False,
         fusion: Fusion | None = None,
+        experts: int = 0,
     ) -> None:
-        self.weights = _unfilled([(width, inputs) for width in outputs], dtype)
-        self.biases = _unfilled([(width,) for width in outputs if bias], dtype)
+        stack = (experts,) if experts else ()
+        self.weights = _unfilled([(*stack, width, inputs) for width in outputs], dtype)
+        self.biases = _unfilled([(*stack, width) for width in outputs if bias], jnp.float32)
         self.split = split
         self.fusion = fusion or Fusion()
+        self.experts = experts
 
     def matrices(self) -> Matrices:
         weights, biases = (tuple(param.get_value() for param in params) for params in (self.weights, self.biases))
@@ -41,11 +48,10 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, kind: Normalization) -> None:
         self.weights = _unfilled([(width,)], jnp.float32)
-        self.biases = _unfilled([], jnp.float32)
-        self.epsilon = epsilon
+        self.biases = _unfilled([(width,)] * kind.centred, jnp.float32)
+        self.kind = kind
 
-    @property
-    def weight(self) -> jax.Array:
-        return self.weights[0].get_value()
+    def operands(self) -> tuple[jax.Array, jax.Array | None, Normalization]:
+        return self.weights[0].get_value(), self.biases[0].get_value() if self.biases else None, self.kind

@@ -10,25 +10,40 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from jax_engine.kernels.xla.layers import contract, fuse, rms_norm, rotate
+from jax_engine.kernels.interface import Matrices
+from jax_engine.kernels.quantized import values_of
+from jax_engine.kernels.xla.layers import contract, fuse, normalize, rotate
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.layers import Linear, Norm
 
 Hidden = Float[Array, "*tokens width"]
 Heads = Float[Array, "*tokens heads head_size"]
+Choices = Int[Array, "*tokens top"]
 
 
 class Operations(Protocol):
-    """`module` is a `Linear`, in whichever form these operations keep it."""
+    """A `module`, `up` or `down` is a `Linear`, in whichever form these operations keep it."""
 
-    def embed(self, tokens: Int[Array, "*tokens"], module: Any) -> Hidden: ...
+    def embed(self, ids: Int[Array, "*tokens"], module: Any) -> Hidden: ...
 
     def linear(self, inputs: Hidden, module: Any) -> tuple[Hidden, ...]: ...
+
+    def experts(
+        self, inputs: Hidden, choices: Choices, weights: Float[Array, "*tokens top"], up: Any, down: Any
+    ) -> Hidden:
+        """The weighted sum of each token's chosen experts."""
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         """The norm of hidden + update, and that sum."""
 
     def attend(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads: ...
+
+
+def _multiply(inputs: Hidden, matrices: Matrices) -> tuple[Hidden, ...]:
+    products = [contract("...i,oi->...o", inputs, values_of(weight)) for weight in matrices.weights]
+    if matrices.biases:
+        products = [product + bias for product, bias in zip(products, matrices.biases, strict=True)]
+    return fuse(products, matrices.fusion)
 
 
 class DenseOperations:
@@ -37,24 +52,34 @@ class DenseOperations:
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
 
-    def embed(self, tokens: Int[Array, "*tokens"], module: Linear) -> Hidden:
-        table = jnp.asarray(module.matrices().weights[0])
-        return table.at[tokens].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+    def embed(self, ids: Int[Array, "*tokens"], module: Linear) -> Hidden:
+        table = jnp.asarray(values_of(module.matrices().weights[0]))
+        return table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
 
     def linear(self, inputs: Hidden, module: Linear) -> tuple[Hidden, ...]:
-        matrices = module.matrices()
-        products = [contract("...i,oi->...o", inputs, weight) for weight in matrices.weights]
-        if matrices.biases:
-            products = [product + bias for product, bias in zip(products, matrices.biases, strict=True)]
-        return fuse(products, matrices.fusion)
+        return _multiply(inputs, module.matrices())
+
+    def experts(
+        self, inputs: Hidden, choices: Choices, weights: Float[Array, "*tokens top"], up: Linear, down: Linear
+    ) -> Hidden:
+        """Every expert runs on every token, which needs no dispatch."""
+
+        def add_expert(total: Hidden, expert: tuple[Array, Matrices, Matrices]) -> tuple[Hidden, None]:
+            index, first, second = expert
+            share = jnp.where(choices == index, weights, 0).sum(-1, keepdims=True)
+            return total + share * _multiply(_multiply(inputs, first)[0], second)[0], None
+
+        each = (jnp.arange(up.experts), up.matrices(), down.matrices())
+        return jax.lax.scan(add_expert, jnp.zeros_like(inputs), each)[0]
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
-        return rms_norm(hidden, update, module.weight, module.epsilon)
+        return normalize(hidden, update, *module.operands())
 
     def attend(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
-        length, kv_heads, head_size = keys.shape[-3:]
-        rotation = jnp.asarray(self.architecture.rope.table(length))
+        spec, (length, kv_heads, head_size) = self.architecture, keys.shape[-3:]
+        rotation = jnp.asarray(spec.layers[layer].rope.table(length))
         grouped = rotate(queries, rotation).reshape(*keys.shape[:-2], kv_heads, -1, head_size)
         scores = contract("...thgd,...chd->...hgtc", grouped, rotate(keys, rotation))
-        weights = jax.nn.softmax(scores * self.architecture.attention_scale, where=jnp.tri(length, dtype=bool))
+        visible = jnp.tri(length, dtype=bool) & ~jnp.tri(length, k=-spec.window(layer), dtype=bool)
+        weights = jax.nn.softmax(scores * spec.attention_scale, where=visible)
         return contract("...hgtc,...chd->...thgd", weights, values).reshape(queries.shape)

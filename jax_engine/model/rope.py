@@ -94,7 +94,11 @@ def _merge_spellings(config: Fields) -> dict[str, object]:
 
 
 def read_rope(config: Fields, head_size: int, max_length: int) -> Rope:
-    defaults = {"rope_theta": 10_000, "max_position_embeddings": max_length, _ORIGINAL_LENGTH: max_length}
+    defaults = {
+        "rope_theta": config.number("default_theta", 10_000),
+        "max_position_embeddings": max_length,
+        _ORIGINAL_LENGTH: max_length,
+    }
     fields = Fields(defaults | _merge_spellings(config), f"the RoPE settings of {config.place}")
     scale, own_keys = fields.choice("rope_type", _TYPES, "default")
     fields.require(partial_rotary_factor=1)

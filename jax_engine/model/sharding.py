@@ -11,8 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_engine.kernels.interface import Backend, Matrices, Packed
+from jax_engine.kernels.interface import Backend, Fusion, Matrices, Packed
+from jax_engine.kernels.quantized import Quantized, along_outputs
 from jax_engine.model.architecture import Architecture
+from jax_engine.model.forms import packable_together
 from jax_engine.model.layers import Linear, Norm, Split
 
 AXIS = "tensor"
@@ -21,14 +23,21 @@ AXIS = "tensor"
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PlacedLinear:
-    """A `Linear` on the devices. Their packed arrays lie end to end along the first axis."""
+    """A `Linear` on the devices. Their packed arrays lie end to end along the first axis.
 
-    packed: Packed
+    It has one pack with the fusion inside, unless its matrices are quantised differently and each needs its own.
+    """
+
+    packs: tuple[Packed, ...]
+    fusion: Fusion = field(metadata={"static": True})
     split: Split = field(metadata={"static": True})
+    experts: int = field(metadata={"static": True})
 
 
 def make_mesh(architecture: Architecture, size: int) -> Mesh:
-    divided = (architecture.kv_heads, architecture.mlp_width)
+    divided = {architecture.kv_heads}
+    for layer in architecture.layers:
+        divided |= {layer.experts.width, layer.experts.shared_width} if layer.experts else {architecture.mlp_width}
     possible = [count for count in range(1, architecture.kv_heads + 1) if not any(n % count for n in divided)]
     if size not in possible:
         raise ValueError(
@@ -39,31 +48,61 @@ def make_mesh(architecture: Architecture, size: int) -> Mesh:
     return Mesh(np.array(jax.devices()[:size]), (AXIS,))
 
 
-def _specs(matrices: Matrices, split: Split) -> Matrices:
-    by_rank = {2: P(None, AXIS), 1: P()} if split == "inputs" else {2: P(AXIS), 1: P(AXIS)}
-    return jax.tree.map(lambda array: by_rank[array.ndim], matrices)
+def _specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
+    axes = {"inputs": (None, AXIS), "none": ()}.get(split, (AXIS,))
+    matrix, bias = (P(*(None,) * stacked, *each) for each in (axes, axes[:1]))
+    whole = jax.tree.map(lambda _: P(), matrices)
+    weights = tuple(along_outputs(lambda _: matrix, weight) for weight in whole.weights)
+    return replace(whole, weights=weights, biases=(bias,) * len(whole.biases))
+
+
+def _share_of_inputs(weight: Any, devices: int) -> Any:
+    """A quantised matrix as a device sees it once its inputs are divided. The cuts must fall between groups."""
+    if not isinstance(weight, Quantized) or devices == 1:
+        return weight
+    if weight.order is not None or weight.inputs % (devices * weight.group):
+        raise ValueError(
+            f"tensor_parallel_size {devices} cannot divide a quantised matrix of {weight.inputs} inputs "
+            f"in {'reordered ' * (weight.order is not None)}groups of {weight.group}"
+        )
+    return replace(weight, inputs=weight.inputs // devices)
+
+
+def _packable(matrices: Matrices) -> list[Matrices]:
+    weights: Any = matrices.weights
+    if (together := packable_together(weights)) is not None:
+        weights = tuple(together)
+        return [replace(matrices, weights=weights)]
+    return [Matrices((weight,), matrices.biases[at : at + 1], Fusion()) for at, weight in enumerate(weights)]
 
 
 def placer(backend: Backend, mesh: Mesh) -> Callable[[Linear | Norm], Any]:
     """A function that moves one module from the host to the devices."""
 
     @cache
-    def packer(specs: Matrices, split: Split) -> Callable[[Matrices], Packed]:
+    def packer(specs: Matrices, split: Split, stacked: bool) -> Callable[[Matrices], Packed]:
         def pack_share(share: Matrices) -> Packed:
             if split == "inputs":  # The devices' results are summed, so only the first adds the bias.
                 share = replace(share, biases=tuple(jnp.where(jax.lax.axis_index(AXIS), 0, b) for b in share.biases))
-            return backend.pack(share)
+            return (jax.vmap(backend.pack) if stacked else backend.pack)(share)
 
         return jax.jit(jax.shard_map(pack_share, mesh=mesh, in_specs=(specs,), out_specs=P(AXIS), check_vma=False))
+
+    def pack(matrices: Matrices, module: Linear) -> Packed:
+        weights = matrices.weights
+        if module.split == "vocabulary" and (missing := -weights[0].shape[0] % mesh.size):
+            weights = (along_outputs(lambda table: np.pad(table, [(0, missing), (0, 0)]), weights[0]),)
+        if module.split == "inputs":
+            weights = tuple(_share_of_inputs(weight, mesh.size) for weight in weights)
+        matrices = replace(matrices, weights=weights)
+        specs = _specs(matrices, module.split, module.experts > 0)
+        shares = jax.device_put(matrices, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+        return packer(specs, module.split, module.experts > 0)(shares)
 
     def place(module: Linear | Norm) -> Any:
         if isinstance(module, Norm):
             return jax.device_put(module, NamedSharding(mesh, P()))
-        matrices = module.matrices()
-        if module.split == "vocabulary" and (missing := -len(matrices.weights[0]) % mesh.size):
-            matrices = jax.tree.map(lambda table: np.pad(table, [(0, missing), (0, 0)]), matrices)
-        specs = _specs(matrices, module.split)
-        shares = jax.device_put(matrices, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-        return PlacedLinear(packer(specs, module.split)(shares), module.split)
+        packs = tuple(pack(matrices, module) for matrices in _packable(module.matrices()))
+        return PlacedLinear(packs, module.fusion, module.split, module.experts)
 
     return place

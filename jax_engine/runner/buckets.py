@@ -10,9 +10,8 @@ class Buckets:
     largest_tile: int  # the most rows that the head takes at once
 
     @classmethod
-    def up_to(cls, tokens: int, padding_is_free: bool, largest_tile: int) -> "Buckets":
-        """Sizes double where padding is paid for. Elsewhere few are enough, and each one saved is a compilation."""
-        size, growth = (largest_tile, 16) if padding_is_free else (8, 2)
+    def up_to(cls, tokens: int, size: int, growth: int, largest_tile: int) -> "Buckets":
+        """From `size`, by factors of `growth`. Those and the tile are powers of two."""
         sizes = []
         while size < tokens:
             sizes.append(size)

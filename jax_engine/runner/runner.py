@@ -1,6 +1,6 @@
 """Holds the weights and the KV pool on the devices, compiles the step for each bucket, and runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,9 @@ class Runner:
         self.backend = backend
         self.architecture = model.architecture
         tile = 32 if mesh.devices.flat[0].platform == "cpu" else 128
-        self.buckets = Buckets.up_to(limits.max_num_batched_tokens, backend.padding_is_free, tile)
+        # Where the kernels skip padding, only a mixture's routing and combining pay for it.
+        steps = (8, 2) if not backend.padding_is_free else (2, 4) if self.architecture.has_experts else (tile, 16)
+        self.buckets = Buckets.up_to(limits.max_num_batched_tokens, *steps, tile)
         self.executables: dict[tuple[str, int], jax.stages.Compiled] = {}
         self._mesh = mesh
         self._top_count = min(limits.max_logprobs, limits.vocab_size)
@@ -46,7 +48,10 @@ class Runner:
         # Walking a tree of modules on every step would cost more than a small model's arithmetic.
         self.weights, self._structure = jax.tree.flatten(model)
         self._unembedding = model.unembedding
-        self._rotations = upload(model.architecture.rope.table(limits.max_model_len))
+        unembed = partial(step.unembed, backend=backend, vocabulary=self.architecture.vocabulary)
+        self._unembed = jax.jit(self._on_each_device(unembed, (P(AXIS), P(), P()), P()))
+        self._page_size = limits.block_size
+        self._rope_tables = [upload(rope.table(limits.max_model_len)) for rope in model.architecture.ropes]
         self._carry = upload(np.zeros(limits.max_num_seqs + 1, np.int32))
         share = jax.ShapeDtypeStruct(NamedSharding(mesh, _POOL_SPEC).shard_shape(pool.shape), pool.dtype)
         allocate = jax.jit(self._on_each_device(lambda: backend.new_pool(share), (), _POOL_SPEC))
@@ -65,8 +70,23 @@ class Runner:
         fields = [np.concatenate([np.asarray(part) for part in parts])[:rows] for parts in zip(*samples, strict=True)]
         return StepResult(np.asarray(finite)[: len(plan.tokens)], *fields)
 
+    def logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        """The logits after each token, a tile at a time. It overwrites the first pages, so no engine may be running."""
+        for start in range(0, len(tokens), self.buckets.sizes[-1]):
+            chunk = tokens[start : start + self.buckets.sizes[-1]]
+            tiles, _ = self._forward(StepPlan.scoring(chunk, start, self._page_size), self.buckets.holding(len(chunk)))
+            for first, hidden in zip(range(0, len(chunk), len(tiles[0])), tiles, strict=False):
+                live = min(len(hidden), len(chunk) - first)
+                yield np.asarray(self._unembed(self._unembedding, hidden, np.int32(live)))[:live]
+
     def _forward(self, plan: StepPlan, bucket: int) -> tuple[list[jax.Array], jax.Array]:
-        arguments = (self.weights, self._rotations, self.pools, self._carry, self._padder.forward_inputs(plan, bucket))
+        arguments = (
+            self.weights,
+            self._rope_tables,
+            self.pools,
+            self._carry,
+            self._padder.forward_inputs(plan, bucket),
+        )
         if ("forward", bucket) not in self.executables:
 
             def forward(weights: list[jax.Array], *others: Any) -> Any:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax_engine.core.config import EngineConfig, Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.kernels.choose import choose_backend
-from jax_engine.model.architecture import read_architecture
-from jax_engine.model.checkpoint import RandomCheckpoint, SafetensorsCheckpoint
 from jax_engine.model.decoder import Decoder
+from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import load, weight_bytes
 from jax_engine.model.sharding import make_mesh, placer
+from jax_engine.model.source import open_weights
 from jax_engine.runner.memory import size_pool
 from jax_engine.runner.runner import Runner
 
@@ -47,7 +47,8 @@ def start_runner(
             pages, architecture.kv_heads, config.block_size, architecture.head_size, jnp.dtype(dtype)
         )
 
-    page_bytes, model_bytes = weight_bytes(pool_of(1)) * architecture.layers, weight_bytes(unfilled)
+    source = open_weights(folder, unfilled, config.quantization, config.load_format == "dummy")
+    page_bytes, model_bytes = weight_bytes(pool_of(1)) * len(architecture.layers), source.expected_bytes
     pages, length = size_pool(
         config, architecture.max_length, page_bytes // mesh.size, model_bytes // mesh.size, device
     )
@@ -61,17 +62,24 @@ def start_runner(
         block_size=config.block_size,
         pages=pages,
     )
-    checkpoint = RandomCheckpoint() if config.load_format == "dummy" else SafetensorsCheckpoint(folder.weight_files())
-    model = load(unfilled, checkpoint, placer(backend, mesh))
+    model = load(unfilled, source.checkpoint, placer(backend, mesh), source.bits)
     runner = Runner(model, pool_of(pages + 1), backend, mesh, limits, config.logprobs_mode == "processed_logprobs")
     logger.info(
         "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",
-        *(config.model, dtype, model_bytes / 1e9, pages * config.block_size, pages * page_bytes / 1e9, length),
+        *(
+            config.model,
+            source.quantization or dtype,
+            weight_bytes(model) / 1e9,
+            pages * config.block_size,
+            pages * page_bytes / 1e9,
+            length,
+        ),
         backend.describe(),
     )
     decided = replace(
         config,
         dtype=dtype,
+        quantization=source.quantization,
         kernel_backend=backend.name,
         max_model_len=length,
         max_num_batched_tokens=limits.max_num_batched_tokens,

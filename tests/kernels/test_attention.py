@@ -14,7 +14,8 @@ BUCKET, SCALE = 128, 0.3
 class Case:
     """Sequences with random queries, keys and values, on shuffled pages of a pool that starts full of NaN."""
 
-    def __init__(self, lengths, heads, kv_heads, head_size, page_size):
+    def __init__(self, lengths, heads, kv_heads, head_size, page_size, window=9999):
+        self.window = window
         random = np.random.default_rng(sum(lengths))
         self.lengths, self.shape = lengths, (kv_heads, page_size, head_size)
         self.data = [
@@ -33,14 +34,15 @@ class Case:
         queries, keys, values = self.data[sequence]
         keys, values = (np.repeat(x, queries.shape[1] // x.shape[1], 1) for x in (rotate(keys), values))
         scores = np.einsum("thd,chd->htc", rotate(queries), keys) * SCALE
-        return np.einsum("htc,chd->thd", softmax(np.where(np.tri(len(keys)), scores, -np.inf), -1), values)
+        visible = np.tri(len(keys)) - np.tri(len(keys), k=-self.window)
+        return np.einsum("htc,chd->thd", softmax(np.where(visible, scores, -np.inf), -1), values)
 
     def run(self, backend, dtype, chunk):
         """Each step takes up to `chunk()` more tokens of each sequence. Returns each sequence's outputs."""
         shape = backend.pool_shape(self.table.size + 1, *self.shape, dtype)
         pool = np.empty(shape.shape, shape.dtype)
         pool.view(np.uint8)[:] = 255
-        attend = jax.jit(lambda *arrays: backend.attend(*arrays, SCALE))
+        attend = jax.jit(lambda *arrays: backend.attend(*arrays, SCALE, self.window))
         outputs = [[] for _ in self.lengths]
         while any(len(done) < length for done, length in zip(outputs, self.lengths, strict=True)):
             spans = [
@@ -67,15 +69,16 @@ def random_chunks(seed):
     return lambda: int(random.choice([1, 1, 2, 7, 16, 33, 40]))
 
 
-@pytest.mark.parametrize("shape", [(6, 2, 20, 16), (2, 2, 64, 48), (14, 1, 2, 32)])
+@pytest.mark.parametrize("shape", [(6, 2, 20, 16), (2, 2, 64, 48, 21), (14, 1, 2, 32, 1)])
 def test_chunks_over_stale_pages_match_dense_attention(backend, dtype, shape):
     case = Case([290, 1, 37], *shape)
     for sequence, got in enumerate(case.run(backend, dtype, random_chunks(0))):
         np.testing.assert_allclose(got, case.expected(sequence), atol=2e-5 if dtype == jnp.float32 else 0.05)
 
 
-def test_a_token_has_the_same_bits_in_any_chunk_and_on_any_threads(native, dtype):
-    case = Case([530, 70], 6, 2, 40, 16)
+@pytest.mark.parametrize("window", [9999, 250])
+def test_a_token_has_the_same_bits_in_any_chunk_and_on_any_threads(native, dtype, window):
+    case = Case([530, 70], 6, 2, 40, 16, window)
     expected = case.run(replace(native, threads=1), dtype, lambda: 1)
     for threads in (2, 5):
         got = case.run(replace(native, threads=threads), dtype, random_chunks(threads))

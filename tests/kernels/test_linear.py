@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jax_engine.kernels.interface import Fusion, Matrices
+from jax_engine.kernels.interface import Fusion, Matrices, Normalization
 
 GATED = Fusion("silu", gated=True)
 
@@ -14,7 +14,7 @@ GATED = Fusion("silu", gated=True)
 def make(depth, widths, dtype, bias=False, fusion=None):
     random = np.random.default_rng(depth)
     weights = tuple(jnp.asarray((random.normal(size=(width, depth)) / depth**0.5).astype(dtype)) for width in widths)
-    biases = tuple(jnp.asarray(random.normal(size=width).astype(dtype)) for width in widths if bias)
+    biases = tuple(jnp.asarray(random.normal(size=width).astype("f")) for width in widths if bias)
     return Matrices(weights, biases, fusion or Fusion())
 
 
@@ -70,11 +70,27 @@ def test_embedding_reads_rows_of_the_packed_head(layout, dtype):
     np.testing.assert_array_equal(rows, np.asarray(matrices.weights[0], np.float32)[ids])
 
 
-@pytest.mark.parametrize(("width", "updated"), [(3, True), (72, False), (1000, True)])
-def test_norm_matches_float64(backend, width, updated):
-    x, update, weight = inputs(40, width), inputs(41, width)[:40] if updated else None, inputs(1, width)[0]
-    normed, total = jax.jit(lambda *arrays: backend.norm(*arrays, 0.01, np.int32(37)))(x, update, weight)
-    expected = x.astype(np.float64) + (update if updated else 0)
+def test_gelu_matches_its_tanh_form(backend):
+    x = inputs(9, 40) * 4
+    (got,) = multiply(backend, Matrices((jnp.eye(40),), (), Fusion("gelu_tanh")))(x, 9)
+    np.testing.assert_allclose(got, x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "updated", "kind"),
+    [
+        ((40, 3), True, Normalization(0.01, update_scale=0.3)),
+        ((40, 3, 20), False, Normalization(0.01, weight_offset=1)),
+        ((40, 1001), True, Normalization(0.01, centred=True)),
+    ],
+)
+def test_norm_matches_float64(backend, shape, updated, kind):
+    x, update = np.random.default_rng(0).normal(1, 1, (2, *shape)).astype("f")
+    weight, bias = inputs(2, shape[-1])
+    norm = jax.jit(lambda *arrays: backend.norm(*arrays, kind, jnp.int32(37)))
+    normed, total = jax.device_get(norm(x, update if updated else None, weight, bias if kind.centred else None))
+    expected = x.astype(np.float64) + updated * kind.update_scale * update
     np.testing.assert_allclose(total[:37], expected[:37], atol=1e-6)
-    expected *= weight / np.sqrt(np.mean(expected**2, -1, keepdims=True) + 0.01)
-    np.testing.assert_allclose(normed[:37], expected[:37], atol=1e-5)
+    expected -= kind.centred * expected.mean(-1, keepdims=True)
+    expected *= (weight + kind.weight_offset) / np.sqrt(np.mean(expected**2, -1, keepdims=True) + 0.01)
+    np.testing.assert_allclose(normed[:37], expected[:37] + kind.centred * bias, atol=1e-5)

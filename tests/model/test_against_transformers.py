@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.model.architecture import read_architecture
-from jax_engine.model.checkpoint import SafetensorsCheckpoint
 from jax_engine.model.decoder import Decoder
+from jax_engine.model.families import read_architecture
+from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import load
+from jax_engine.model.source import open_weights
 from tests.answers import prompt_logprobs
 from tests.oracle import cases
 
 
 def dense_model(folder, name):
-    checkpoint = SafetensorsCheckpoint([cases.write_tiny(folder, name) / "model.safetensors"])
-    return load(Decoder(read_architecture(cases.TINY[name]), jnp.float32), checkpoint, jax.device_put)
+    model = Decoder(read_architecture(cases.TINY[name]), jnp.float32)
+    source = open_weights(ModelFolder(cases.write_tiny(folder, name)), model, quantization=None, dummy=False)
+    return load(model, source.checkpoint, jax.device_put)
 
 
 @pytest.mark.parametrize("name", cases.TINY)
@@ -43,10 +45,19 @@ def test_the_engine_gives_transformers_logprobs(tmp_path, name):
         np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), cases.golden(name)["logprobs"], atol=3e-4)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
-@pytest.mark.parametrize(("devices", "dtype", "tolerance"), [(2, "float32", 3e-4), (1, "bfloat16", 0.1)])
-def test_each_back_end_and_mesh_gives_transformers_logprobs(tmp_path, backend, devices, dtype, tolerance):
-    name = "llama_tied_with_biases"
+@pytest.mark.parametrize(
+    ("name", "backend", "devices", "dtype", "tolerance"),
+    [
+        ("llama_tied_with_biases", "cpu", 2, "float32", 3e-4),
+        ("llama_tied_with_biases", "xla", 2, "float32", 3e-4),
+        ("llama_tied_with_biases", "cpu", 1, "bfloat16", 0.1),
+        ("gpt2", "cpu", 2, "float32", 3e-4),
+        ("qwen2_moe", "cpu", 2, "float32", 3e-4),
+        ("qwen3_moe", "xla", 2, "float32", 3e-4),
+        ("gemma3_text", "xla", 1, "bfloat16", 0.1),
+    ],
+)
+def test_each_back_end_and_mesh_gives_transformers_logprobs(tmp_path, name, backend, devices, dtype, tolerance):
     with LLM(
         cases.write_tiny(tmp_path, name), dtype=dtype, kernel_backend=backend, tensor_parallel_size=devices
     ) as llm:
@@ -58,7 +69,11 @@ def test_each_back_end_and_mesh_gives_transformers_logprobs(tmp_path, backend, d
 def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
     answers, params = cases.golden(name)["answers"], SamplingParams(temperature=0, max_tokens=cases.NEW_TOKENS)
     with LLM(name, dtype="float32", kernel_backend="cpu", max_model_len=1024) as llm:
-        results = llm.chat([[{"role": "user", "content": text}] for text in cases.PROMPTS], params, use_tqdm=False)
+        if llm.get_tokenizer().chat_template:
+            chats = [[{"role": "user", "content": text}] for text in cases.PROMPTS]
+            results = llm.chat(chats, params, chat_template_kwargs={"strftime_now": lambda _: cases.TODAY})
+        else:
+            results = llm.generate(cases.PROMPTS, params)
     for result, expected in zip(results, answers, strict=True):
         assert result.prompt_token_ids == expected["prompt"]
         assert (result.outputs[0].token_ids, result.outputs[0].text) == (expected["tokens"], expected["text"])

@@ -14,6 +14,19 @@ def llama_with_rope(theta=10000.0, **scaling):
     return tiny.LLAMA | {"rope_theta": theta, "rope_scaling": scaling}
 
 
+def family(name, class_name, **settings):
+    """It leaves out the keys whose defaults differ between families, so that those are tested too."""
+    common = {key: value for key, value in tiny.LLAMA.items() if key not in ("rms_norm_eps", "rope_theta")}
+    return common | {"model_type": name, "architectures": [class_name], "pad_token_id": 0} | settings
+
+
+WINDOW = {"sliding_window": 19}  # well short of TOKENS
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+GRANITE |= {"head_dim": 12}
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 38}
+GPT2 = {"model_type": "gpt2", "vocab_size": tiny.VOCAB, "n_embd": 72, "n_head": 6, "n_layer": 2, "n_positions": 128}
+
 # Configs as transformers 4 spelt them. A golden file adds the spelling that transformers 5 saves.
 TINY = {
     "llama": tiny.LLAMA,
@@ -38,9 +51,46 @@ TINY = {
         mscale_all_dim=0.5,
         truncate=False,
     ),
+    "mistral": family("mistral", "MistralForCausalLM", **WINDOW),
+    "qwen2": family("qwen2", "Qwen2ForCausalLM", **QWEN_WINDOW, rope_theta=1e6),
+    "qwen2_without_its_window": family("qwen2", "Qwen2ForCausalLM", **WINDOW, max_window_layers=0),
+    "qwen3": family("qwen3", "Qwen3ForCausalLM", **QWEN_WINDOW, rope_theta=1e6),
+    "gemma3_text": family(
+        "gemma3_text",
+        "Gemma3ForCausalLM",
+        **WINDOW,
+        sliding_window_pattern=2,
+        query_pre_attn_scalar=30,
+        rope_local_base_freq=500.0,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+        tie_word_embeddings=True,
+    ),
+    "phi3": family("phi3", "Phi3ForCausalLM", **WINDOW),
+    "granite": family("granite", "GraniteForCausalLM", **GRANITE, attention_bias=True),
+    "gpt2": GPT2 | {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS},
+    "granitemoe": family("granitemoe", "GraniteMoeForCausalLM", **GRANITE, num_local_experts=5, num_experts_per_tok=2),
+    "mixtral": family("mixtral", "MixtralForCausalLM", **WINDOW, num_local_experts=4, num_experts_per_tok=2),
+    "qwen2_moe": family(
+        "qwen2_moe",
+        "Qwen2MoeForCausalLM",
+        **QWEN_WINDOW,
+        **QWEN_EXPERTS,
+        shared_expert_intermediate_size=50,
+        decoder_sparse_step=2,
+    ),
+    "qwen3_moe": family(
+        "qwen3_moe", "Qwen3MoeForCausalLM", **QWEN_WINDOW, **QWEN_EXPERTS, norm_topk_prob=True, mlp_only_layers=[1]
+    ),
+    "qwen3_moe_stacked": family("qwen3_moe", "Qwen3MoeForCausalLM", **QWEN_EXPERTS),
 }
 
-REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+REAL = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "openai-community/gpt2",
+]
+TODAY = "March 1, 2025"  # for templates that would tell the model the date
 PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that tests whether a number is prime.",

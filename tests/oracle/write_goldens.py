@@ -21,12 +21,15 @@ def rounded(tensor):
 
 
 def load(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **eager)
 
 
-def tiny_golden(config, folder):
+def tiny_golden(case, folder):
+    config = cases.TINY[case]
     (folder / "config.json").write_text(json.dumps(config))
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    model.save_pretrained(folder, save_original_format=not case.endswith("_stacked"))
     saved = json.loads((folder / "config.json").read_text())
     shapes = {name: tuple(tensor.shape) for name, tensor in load_file(folder / "model.safetensors").items()}
     tiny.write_model(folder, config, {name: tiny.random_tensor(name, shape) for name, shape in shapes.items()})
@@ -46,7 +49,8 @@ def real_golden(name):
     for text in cases.PROMPTS:
         if tokenizer.chat_template:
             messages = [{"role": "user", "content": text}]
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            options = {"add_generation_prompt": True, "tokenize": False, "strftime_now": lambda _: cases.TODAY}
+            text = tokenizer.apply_chat_template(messages, **options)
         prompt = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")
         options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
         result = model.generate(**prompt, max_new_tokens=cases.NEW_TOKENS, **options)
@@ -67,7 +71,7 @@ def main(names):
     cases.FOLDER.mkdir(exist_ok=True)
     for name in names or [*cases.TINY, *cases.REAL]:
         with tempfile.TemporaryDirectory() as folder:
-            golden = tiny_golden(cases.TINY[name], Path(folder)) if name in cases.TINY else real_golden(name)
+            golden = tiny_golden(name, Path(folder)) if name in cases.TINY else real_golden(name)
         cases.golden_file(name).write_text(json.dumps(golden, separators=(",", ":")) + "\n")
 
 

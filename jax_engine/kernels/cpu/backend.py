@@ -19,12 +19,15 @@ from jax_engine.kernels.interface import (
     Activation,
     Backend,
     Batch,
+    Dispatch,
     LogitEdits,
     Matrices,
+    Normalization,
     Packed,
     Samples,
     SamplingOptions,
 )
+from jax_engine.kernels.quantized import Quantized
 
 _MAX_HEAD_SIZE = 512  # kMaxHeadSize in native/attention.h
 _ABSENT = np.zeros(0, np.float32)
@@ -34,8 +37,12 @@ def _like(array: Array | np.ndarray) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
+def _operands(*arrays: Array | None) -> list[Array | np.ndarray]:
+    return [_ABSENT if array is None else array for array in arrays]
+
+
 def _allocate(shape: jax.ShapeDtypeStruct, contents: Array | np.ndarray) -> Array:
-    return jax.ffi.ffi_call("jax_engine_allocate", shape)(contents)
+    return jax.ffi.ffi_call("jax_engine_allocate", shape, vmap_method="expand_dims")(contents)
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,7 @@ class CpuBackend(Backend):
 
     def pack(self, matrices: Matrices) -> Packed:
         packed = panels.pack(matrices)
-        return replace(packed, values=_allocate(_like(packed.values), packed.values))
+        return replace(packed, weights=jax.tree.map(lambda array: _allocate(_like(array), array), packed.weights))
 
     def unpack(self, packed: Packed) -> Matrices:
         return panels.unpack(packed)
@@ -79,19 +86,44 @@ class CpuBackend(Backend):
         return panels.rows(tokens, table)
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
-        fusion = packed.fusion
+        return tuple(self._multiply(inputs, packed, len(inputs), None, live))
+
+    def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
+        (outputs,) = self._multiply(inputs, experts, len(dispatch.rows), dispatch.rows, dispatch.counts)
+        return outputs
+
+    def _multiply(
+        self, inputs: Array, packed: Packed, rows: int, order: Array | None, counts: Array
+    ) -> Sequence[Array]:
+        fusion, weights = packed.fusion, packed.weights
         widths = packed.outputs[:1] if fusion.gated else packed.outputs
-        kernel = self._kernel("linear", [jax.ShapeDtypeStruct((len(inputs), width), jnp.float32) for width in widths])
-        bias = _ABSENT if packed.bias is None else packed.bias
-        activation = np.int32(get_args(Activation).index(fusion.activation))
-        return tuple(kernel(live, inputs, packed.values, bias, activation=activation, gated=fusion.gated))
+        kernel = self._kernel("linear", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
+        if isinstance(weights, Quantized):
+            arrays, bits, group = (
+                [weights.codes, weights.scales, weights.zeros, weights.order],
+                weights.bits,
+                weights.group,
+            )
+        else:
+            arrays, bits, group = [weights, None, None, None], 32 if weights.dtype == jnp.float32 else 16, 0
+        return kernel(
+            *_operands(counts, order, inputs, *arrays, packed.bias),
+            bits=np.int32(bits),
+            group=np.int32(group),
+            activation=np.int32(get_args(Activation).index(fusion.activation)),
+            gated=fusion.gated,
+        )
 
     def norm(
-        self, inputs: Array, update: Array | None, weight: Array, epsilon: float, live: Array
+        self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array
     ) -> tuple[Array, Array]:
-        addend = _ABSENT if update is None else update
-        kernel = self._kernel("norm", [_like(inputs), _like(addend)])
-        normed, total = kernel(live, inputs, addend, weight, epsilon=np.float32(epsilon))
+        normed, total = self._kernel("norm", [_like(array) for array in _operands(inputs, update)])(
+            *_operands(live, inputs, update, weight, bias),
+            epsilon=np.float32(kind.epsilon),
+            update_scale=np.float32(kind.update_scale),
+            weight_offset=np.float32(kind.weight_offset),
+            centred=kind.centred,
+        )
         return normed, inputs if update is None else total
 
     def pool_shape(
@@ -108,10 +140,20 @@ class CpuBackend(Backend):
         return _allocate(shape, _ABSENT)
 
     def attend(
-        self, queries: Array, keys: Array, values: Array, rotation: Array, pool: Array, batch: Batch, scale: float
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        rotation: Array,
+        pool: Array,
+        batch: Batch,
+        scale: float,
+        window: int,
     ) -> tuple[Array, Array]:
         kernel = self._kernel("attend", [_like(queries), _like(pool)], aliases={0: 1})
-        outputs, pool = kernel(pool, queries, keys, values, rotation, *batch, scale=np.float32(scale))
+        outputs, pool = kernel(
+            pool, queries, keys, values, rotation, *batch, scale=np.float32(scale), window=np.int32(window)
+        )
         return outputs, pool
 
     def sample(

@@ -1,17 +1,22 @@
 """The layout of weights that native/linear.h reads: [panels, depth blocks, 2, words, BLOCK].
 
-A word is one float32, or the bfloat16 values of two neighbouring depths in a uint32. Each matrix is padded to whole
-panels, except that a gated pair shares its panels: the gate on the left and the matrix that it gates on the right.
+A word is 32 bits of neighbouring depths: one float32, two bfloat16, four 8-bit codes or eight 4-bit ones. A block is
+BLOCK depths of floats, or GROUP_MULTIPLE of codes. Scales and zeros are [panels, groups, 2, BLOCK]. Each matrix is
+padded to whole panels, except that a gated pair shares its panels: the gate on the left and what it gates on the right.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.interface import Matrices, Packed
+from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs, values_of
 
 BLOCK = 16
 PANEL = 2 * BLOCK
@@ -29,40 +34,58 @@ def _join(parts: Sequence[Array], gated: bool) -> Array:
     return jnp.concatenate([_pad(part, 0, PANEL).reshape(-1, 2, BLOCK, *rest) for part in parts])
 
 
-def _part(joined: Array, packed: Packed) -> tuple[Array, ...]:
+def _part(joined: Array, packed: Packed, index: int) -> Array:
     if packed.fusion.gated:
-        parts = [joined[:, 0], joined[:, 1]]
+        part = joined[:, index]
     else:
-        parts = jnp.split(joined, list(accumulate(-(-width // PANEL) for width in packed.outputs[:-1])))
-    return tuple(part.reshape(-1, *joined.shape[3:])[:width] for part, width in zip(parts, packed.outputs, strict=True))
+        part = jnp.split(joined, list(accumulate(-(-width // PANEL) for width in packed.outputs[:-1])))[index]
+    return part.reshape(-1, *joined.shape[3:])[: packed.outputs[index]]
 
 
-def _to_words(weight: Array) -> Array:
-    blocks = _pad(weight, 1, BLOCK).reshape(len(weight), -1, BLOCK)
-    if weight.dtype == jnp.float32:
+def _as_words(array: Array, block: int) -> Array:
+    """To [outputs, blocks, words]. XLA moves integers as they are, where it would convert bfloat16."""
+    blocks = _pad(array, 1, block).reshape(len(array), -1, block)
+    if array.dtype == jnp.float32:
         return blocks
-    return lax.bitcast_convert_type(blocks.reshape(*blocks.shape[:2], -1, 2), jnp.uint32)
+    return lax.bitcast_convert_type(blocks.reshape(*blocks.shape[:2], -1, 4 // array.dtype.itemsize), jnp.uint32)
 
 
-def _from_words(words: Array, depth: int) -> Array:
-    values = words if words.dtype == jnp.float32 else lax.bitcast_convert_type(words, jnp.bfloat16)
-    return values.reshape(len(words), -1)[:, :depth]
+def _recast(array: Array, old: Any, new: Any) -> Array:
+    return lax.bitcast_convert_type(array, new) if array.dtype == old else array
+
+
+def _to_words(weight: Array | Quantized) -> Array | Quantized:
+    if not isinstance(weight, Quantized):
+        return _as_words(weight, BLOCK)
+    codes = _as_words(weight.codes, GROUP_MULTIPLE * weight.bits // 8)
+    return replace(weight, codes=codes, scales=_recast(weight.scales, jnp.bfloat16, jnp.uint16))
+
+
+def _from_words(packed: Packed, select: Callable[[Array], Array]) -> Array | Quantized:
+    """The canonical form of the outputs that `select` takes from each packed array."""
+    words = along_outputs(select, packed.weights)
+    if not isinstance(words, Quantized):
+        return _recast(words, jnp.uint32, jnp.bfloat16).reshape(len(words), -1)[:, : packed.inputs]
+    codes = lax.bitcast_convert_type(words.codes, jnp.uint8).reshape(len(words.codes), -1)
+    return replace(words, codes=codes, scales=_recast(words.scales, jnp.uint16, jnp.bfloat16))
 
 
 def pack(matrices: Matrices) -> Packed:
     weights, gated = matrices.weights, matrices.fusion.gated
-    values = jnp.einsum("phcbw->pbhwc", _join([_to_words(weight) for weight in weights], gated))
-    bias = _join(matrices.biases, gated).astype(jnp.float32) if matrices.biases else None
-    return Packed(values, bias, weights[0].shape[1], tuple(map(len, weights)), matrices.fusion)
+    panels = along_outputs(lambda *parts: jnp.einsum("phcb...->pbh...c", _join(parts, gated)), *map(_to_words, weights))
+    bias = _join(matrices.biases, gated) if matrices.biases else None
+    return Packed(panels, bias, weights[0].shape[1], tuple(weight.shape[0] for weight in weights), matrices.fusion)
 
 
 def unpack(packed: Packed) -> Matrices:
-    parts = _part(jnp.einsum("pbhwc->phcbw", packed.values), packed)
-    weights = tuple(_from_words(words, packed.inputs) for words in parts)
-    biases = () if packed.bias is None else _part(packed.bias.astype(weights[0].dtype), packed)
-    return Matrices(weights, biases, packed.fusion)
+    def part(index: int, array: Array) -> Array:
+        return _part(jnp.einsum("pbh...c->phcb...", array), packed, index)
+
+    indices = range(len(packed.outputs))
+    biases = () if packed.bias is None else tuple(_part(packed.bias, packed, index) for index in indices)
+    return Matrices(tuple(_from_words(packed, partial(part, index)) for index in indices), biases, packed.fusion)
 
 
 def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inputs"]:
-    words = packed.values[ids // PANEL, :, ids // BLOCK % 2, :, ids % BLOCK]
-    return _from_words(words, packed.inputs).astype(jnp.float32)
+    chosen = _from_words(packed, lambda array: array[ids // PANEL, :, ids // BLOCK % 2, ..., ids % BLOCK])
+    return values_of(chosen).astype(jnp.float32)

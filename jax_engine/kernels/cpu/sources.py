@@ -13,7 +13,8 @@ INSTRUCTION_SETS: dict[str, list[str]] = {
     "portable": [],
     "avx2": _AVX2,
     "avx512": _AVX512,
-    "avx512_bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"],
+    "avx512_vnni": [*_AVX512, "-mavx512vnni"],
+    "avx512_bf16": [*_AVX512, "-mavx512vnni", "-mavx512bf16"],
 }
 
 

@@ -15,6 +15,7 @@ from jax_engine.kernels.xla.layers import contract
 _TILE_TOKENS = 16
 _SPAN_TOKENS = 128
 _NULL_PAGE = 0
+_LOWEST = -1e38  # The peak of no scores. It is finite, so a span that a row cannot see changes nothing.
 
 Softmax = tuple[Array, Array, Array]  # the peak score, the total weight and the weighted sum so far
 
@@ -42,6 +43,7 @@ def _attend_tile(
     positions: Int[Array, " tile"],
     pages: Int[Array, " pages"],
     pool: Array,
+    window: int,
 ) -> Float[Array, "tile kv_heads group head_size"]:
     page_size = pool.shape[3]
     span_pages = max(1, _SPAN_TOKENS // page_size)
@@ -55,7 +57,8 @@ def _attend_tile(
         columns = index * span + jnp.arange(span)
         written = jnp.where(columns[:, None] <= last, stored, 0)
         keys, values = lax.bitcast_convert_type(written, _value_dtype(pool)).astype(jnp.float32)
-        visible = (columns <= positions[:, None])[:, None, None]
+        distance = positions[:, None] - columns
+        visible = ((distance >= 0) & (distance < window))[:, None, None]
         scores = jnp.where(visible, contract("thgd,hcd->thgc", queries, keys), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         fade, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
@@ -63,12 +66,14 @@ def _attend_tile(
         return new_peak, total, mixed * fade + contract("thgc,hcd->thgd", weights, values)
 
     zeros = jnp.zeros_like(queries[..., :1])
-    _, total, mixed = lax.fori_loop(0, last // span + 1, add_span, (zeros - jnp.inf, zeros, jnp.zeros_like(queries)))
+    first = jnp.maximum(positions.min() - window + 1, 0)
+    nothing = (zeros + _LOWEST, zeros, jnp.zeros_like(queries))
+    _, total, mixed = lax.fori_loop(first // span, last // span + 1, add_span, nothing)
     return mixed / total
 
 
 def attend(
-    queries: Float[Array, "tokens heads head_size"], pool: Array, batch: Batch
+    queries: Float[Array, "tokens heads head_size"], pool: Array, batch: Batch, window: int
 ) -> Float[Array, "tokens heads head_size"]:
     """The queries are already rotated and scaled, and the pool already holds their keys."""
     tokens, _, head_size = queries.shape
@@ -81,7 +86,7 @@ def attend(
         end = jnp.minimum(first + tile, batch.starts[1:][sequence])
         # A short tile repeats its last token, whose result is then written more than once.
         rows, _ = checked_index(jnp.minimum(first + jnp.arange(tile), end - 1), tokens)
-        attended = _attend_tile(grouped[rows], batch.positions[rows], batch.page_table[sequence], pool)
+        attended = _attend_tile(grouped[rows], batch.positions[rows], batch.page_table[sequence], pool, window)
         return end, outputs.at[rows].set(attended)
 
     start = (jnp.int32(0), jnp.zeros_like(grouped))

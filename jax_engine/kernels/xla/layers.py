@@ -7,9 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jax_engine.kernels.interface import Activation, Fusion
+from jax_engine.kernels.interface import Activation, Fusion, Normalization
 
-_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {"none": lambda x: x, "silu": jax.nn.silu}
+_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "none": lambda x: x,
+    "silu": jax.nn.silu,
+    "gelu_tanh": jax.nn.gelu,
+}
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
@@ -28,14 +32,17 @@ def fuse(products: Sequence[Array], fusion: Fusion) -> tuple[Array, ...]:
     return tuple(map(activate, products))
 
 
-def rms_norm(
+def normalize(
     inputs: Float[Array, "*rows width"],
     update: Float[Array, "*rows width"] | None,
     weight: Float[Array, " width"],
-    epsilon: float,
+    bias: Float[Array, " width"] | None,
+    kind: Normalization,
 ) -> tuple[Float[Array, "*rows width"], Float[Array, "*rows width"]]:
-    total = inputs if update is None else inputs + update
-    return total * jax.lax.rsqrt(jnp.mean(total * total, -1, keepdims=True) + epsilon) * weight, total
+    total = inputs if update is None else inputs + update * kind.update_scale
+    spread = total - total.mean(-1, keepdims=True) if kind.centred else total
+    unit = spread * jax.lax.rsqrt(jnp.mean(spread * spread, -1, keepdims=True) + kind.epsilon)
+    return unit * (weight + kind.weight_offset) + (0 if bias is None else bias), total
 
 
 def rotate(

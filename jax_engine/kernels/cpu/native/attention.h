@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kSpanStrips = 16, kSpan = kSpanStrips * kBlock;
 constexpr int kMaxHeadSize = 512;
+constexpr float kLowest = -1e38f;  // The peak of no scores. It is finite, so merging such a span changes nothing.
 
 // Consecutive tokens of one sequence that lie in one strip.
 struct Run {
@@ -59,8 +60,8 @@ class HeadAttention {
     expect(call_.queries, call_.heads, group_);
     expect(call_.outputs, call_.heads, group_);
     mask_last_values(work);
-    const int64_t rows = run_.count * group_, height = tile_height(rows);
-    for (int64_t first = 0; first < rows; first += height) attend_tile(work, first, smaller(height, rows - first));
+    const int64_t rows = run_.count * group_;
+    share_evenly(rows, ceil_divide(rows, kTileRows), [&](int64_t first, int count) { attend_tile(work, first, count); });
   }
 
  private:
@@ -152,12 +153,13 @@ class HeadAttention {
     }
   }
 
-  // Turns a row's first `visible` scores into weights, and the rest into zeros.
-  Softmax weigh(Work& work, int row, int columns, int visible) const {
+  // Turns the scores that a row sees, up to column `own`, into weights, and the rest into zeros.
+  Softmax weigh(Work& work, int row, int columns, int32_t own) const {
     float* scores = work.scores[row];
-    Floats peaks = splat(-kInfinity), totals{};
+    Floats peaks = splat(kLowest), totals{};
     for (int at = 0; at < columns; at += kLanes) {
-      const Floats score = lane_numbers() + at < visible ? load(scores + at) * call_.scale : splat(-kInfinity);
+      const Words distance = Words(own - at - lane_numbers());  // A later column's wraps round, out of any window.
+      const Floats score = distance < uint32_t(call_.window) ? load(scores + at) * call_.scale : splat(-kInfinity);
       store(scores + at, score);
       peaks = maximum(peaks, score);
     }
@@ -201,19 +203,19 @@ class HeadAttention {
       const int64_t token = run_.first + (first_row + row) / group_;
       offsets[row] = (token * call_.heads + kv_head_ * group_ + (first_row + row) % group_) * call_.head_size;
       positions[row] = call_.positions[token];
-      softmax[row] = {-kInfinity, 0};
+      softmax[row] = {kLowest, 0};
       float rotated[kMaxHeadSize];
       rotate(call_.queries + offsets[row], token, rotated);
       set_input_row(work.queries, row, rotated, call_.head_size, padded_);
       std::memset(work.sum[row], 0, padded_ * sizeof(float));
     }
-    // All rows lie in one strip, so each sees at least one position of every span.
-    for (int first = 0, end = last_position() / kBlock + 1; first < end; first += kSpanStrips) {
-      const int strips = smaller(kSpanStrips, end - first);
+    const int end = last_position() / kBlock + 1;
+    for (int first = larger(0, positions[0] - call_.window + 1) / kBlock, strips; first < end; first += strips) {
+      strips = smaller(kSpanStrips - first % kSpanStrips, end - first);
       with_rows(rows, [&](auto height) { score<height.value>(work, first, strips, first_row == 0); });
       Softmax spans[kTileRows];
       for (int row = 0; row < rows; ++row)
-        spans[row] = weigh(work, row, strips * kBlock, positions[row] + 1 - first * kBlock);
+        spans[row] = weigh(work, row, strips * kBlock, positions[row] - first * kBlock);
       with_rows(rows, [&](auto height) { mix<height.value>(work, strips); });
       for (int row = 0; row < rows; ++row) softmax[row] = merge(work, row, softmax[row], spans[row]);
     }
@@ -230,7 +232,7 @@ class HeadAttention {
 
 template <class Format>
 void attend(const AttentionCall& call, int threads) {
-  Run* runs = scratch<Run>(Scratch::kCall, call.starts[call.sequences]);
+  Run* runs = scratch<Run>(Scratch::kTiles, call.starts[call.sequences]);
   int64_t count = 0;
   for (int32_t sequence = 0; sequence < call.sequences; ++sequence) {
     for (int32_t token = call.starts[sequence], end = call.starts[sequence + 1]; token < end;) {

@@ -11,16 +11,22 @@ constexpr int kBlock = 16;
 constexpr int kPanel = 2 * kBlock;
 constexpr int kMaxOutputs = 3;
 
-enum class Precision { kFloat32, kBfloat16 };
-enum class Activation : int32_t { kNone, kSilu };
+enum class Activation : int32_t { kNone, kSilu, kGelu };
 
 struct LinearCall {
-  const float* inputs;  // [rows, depth]
-  int64_t rows, depth;
-  Precision precision;
-  const void* panels;
-  int64_t panel_count;
-  const float* bias;  // [panel_count, kPanel], or null
+  const float* inputs;  // [rows / repeats, depth]
+  int64_t depth, repeats;
+  const int32_t* counts;       // [experts]: how many rows each has
+  const int32_t* assignments;  // The rows, sorted by expert; or null if they are in that order already.
+  int64_t experts, panels, blocks;
+  int bits;               // of a weight: 32 and 16 are floats, 8 and 4 are codes
+  const void* values;     // [experts, panels, blocks, 2, words, kBlock]
+  const void* scales;     // for codes: [experts, panels, groups, kPanel]
+  bool wide_scales;       // float32, not bfloat16
+  const uint8_t* zeros;   // shaped like the scales, or null if each is the middle code
+  const int32_t* order;   // [experts, columns]: the input that each depth multiplies, or null
+  int64_t group;          // the depths under one scale
+  const float* bias;      // [experts, panels, kPanel], or null
   Activation activation;
   bool gated;  // A panel's first block is the gate of its second, so it yields kBlock columns.
   struct Output {
@@ -31,10 +37,12 @@ struct LinearCall {
 
 struct NormCall {
   const float* inputs;  // [rows, width]
-  const float* update;  // added to the inputs first, or null
+  const float* update;  // scaled and added to the inputs first, or null
   const float* weight;
+  const float* bias;  // or null
   int64_t rows, width;
-  float epsilon;
+  float epsilon, update_scale, weight_offset;
+  bool centred;
   float* normed;
   float* updated;  // inputs + update; null with it
 };
@@ -48,7 +56,8 @@ struct AttentionCall {
   const int32_t* starts;      // [sequences + 1]: where each sequence's tokens begin
   const int32_t* page_table;  // [sequences, table_width]
   int64_t sequences, table_width, heads, kv_heads, head_size;
-  Precision precision;
+  int32_t window;  // A token sees this many positions, its own included.
+  bool bfloat16;
   void* pool;  // [pages, kv_heads, strips_per_page, 2, head blocks, block]
   int64_t strips_per_page;
   float scale;
@@ -88,6 +97,6 @@ struct Kernels {
   void (*sample)(const SampleCall&, int threads);
 };
 
-extern const Kernels portable, avx2, avx512, avx512_bf16;
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
 
 }  // namespace engine

@@ -24,8 +24,10 @@ const Kernels* find_kernels(std::string_view name) {
   static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   static const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  static const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+  static const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  static const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
   if (name == "avx512_bf16" && has_bf16) return &avx512_bf16;
+  if (name == "avx512_vnni" && has_vnni) return &avx512_vnni;
   if (name == "avx512" && has_avx512) return &avx512;
   if (name == "avx2" && has_avx2) return &avx2;
 #endif
@@ -40,20 +42,25 @@ ffi::Error run(void (*Kernels::*kernel)(const Call&, int), const Call& call, std
   return ffi::Error::Success();
 }
 
-// bfloat16 travels as pairs in uint32, which XLA moves without converting.
-Precision precision_of(const AnyBuffer& stored) {
-  return stored.element_type() == ffi::F32 ? Precision::kFloat32 : Precision::kBfloat16;
+// An operand that a call does without has no elements.
+template <class T, class Buffer>
+T* optional(const Buffer& buffer) {
+  return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
 }
 
-// An operand that a call does without has no elements.
-float* optional(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
-
-ffi::Error linear(std::string_view set, int32_t threads, Ints live, Floats inputs, AnyBuffer panels, Floats bias,
-                  int32_t activation, bool gated, ffi::RemainingRets outputs) {
+ffi::Error linear(std::string_view set, int32_t threads, Ints counts, AnyBuffer assignments, Floats inputs,
+                  AnyBuffer values, AnyBuffer scales, AnyBuffer zeros, AnyBuffer order, Floats bias, int32_t bits,
+                  int32_t group, int32_t activation, bool gated, ffi::RemainingRets outputs) {
   LinearCall call{};
-  call.inputs = inputs.typed_data(), call.rows = *live.typed_data(), call.depth = inputs.dimensions()[1];
-  call.precision = precision_of(panels), call.panels = panels.untyped_data(), call.panel_count = panels.dimensions()[0];
-  call.bias = optional(bias), call.activation = Activation(activation), call.gated = gated;
+  const auto shape = values.dimensions().last(5);
+  call.inputs = inputs.typed_data(), call.depth = inputs.dimensions()[1];
+  call.counts = counts.typed_data(), call.assignments = optional<int32_t>(assignments);
+  call.repeats = call.assignments ? assignments.element_count() / inputs.dimensions()[0] : 1;
+  call.experts = counts.element_count(), call.panels = shape[0], call.blocks = shape[1];
+  call.bits = bits, call.values = values.untyped_data(), call.group = group;
+  call.scales = optional<void>(scales), call.wide_scales = scales.element_type() == ffi::F32;
+  call.zeros = optional<uint8_t>(zeros), call.order = optional<int32_t>(order);
+  call.bias = optional<float>(bias), call.activation = Activation(activation), call.gated = gated;
   if (outputs.size() > kMaxOutputs) return ffi::Error::InvalidArgument("too many matrices in one linear call");
   for (size_t i = 0; i < outputs.size(); ++i) {
     Result<Floats> output = *outputs.get<Floats>(i);
@@ -63,25 +70,29 @@ ffi::Error linear(std::string_view set, int32_t threads, Ints live, Floats input
 }
 
 ffi::Error norm(std::string_view set, int32_t threads, Ints live, Floats inputs, Floats update, Floats weight,
-                float epsilon, Result<Floats> normed, Result<Floats> updated) {
+                Floats bias, float epsilon, float update_scale, float weight_offset, bool centred,
+                Result<Floats> normed, Result<Floats> updated) {
   NormCall call{};
-  call.inputs = inputs.typed_data(), call.update = optional(update), call.weight = weight.typed_data();
-  call.rows = *live.typed_data(), call.width = weight.element_count(), call.epsilon = epsilon;
-  call.normed = normed->typed_data(), call.updated = optional(*updated);
+  call.inputs = inputs.typed_data(), call.update = optional<float>(update);
+  call.weight = weight.typed_data(), call.bias = optional<float>(bias), call.width = weight.element_count();
+  call.rows = *live.typed_data() * (inputs.element_count() / inputs.dimensions()[0] / call.width);
+  call.epsilon = epsilon, call.update_scale = update_scale, call.weight_offset = weight_offset, call.centred = centred;
+  call.normed = normed->typed_data(), call.updated = optional<float>(*updated);
   return run(&Kernels::norm, call, set, threads);
 }
 
 ffi::Error attend(std::string_view set, int32_t threads, AnyBuffer, Floats queries, Floats keys, Floats values,
-                  Floats rotation, Ints positions, Ints starts, Ints page_table, float scale, Result<Floats> outputs,
-                  Result<AnyBuffer> pool) {
+                  Floats rotation, Ints positions, Ints starts, Ints page_table, float scale, int32_t window,
+                  Result<Floats> outputs, Result<AnyBuffer> pool) {
   AttentionCall call{};
   call.queries = queries.typed_data(), call.keys = keys.typed_data(), call.values = values.typed_data();
   call.rotation = rotation.typed_data(), call.positions = positions.typed_data(), call.starts = starts.typed_data();
   call.page_table = page_table.typed_data();
   call.sequences = page_table.dimensions()[0], call.table_width = page_table.dimensions()[1];
   call.heads = queries.dimensions()[1], call.kv_heads = keys.dimensions()[1], call.head_size = keys.dimensions()[2];
-  call.precision = precision_of(*pool), call.pool = pool->untyped_data(), call.strips_per_page = pool->dimensions()[2];
-  call.scale = scale, call.outputs = outputs->typed_data();
+  call.bfloat16 = pool->element_type() != ffi::F32, call.pool = pool->untyped_data();
+  call.strips_per_page = pool->dimensions()[2];
+  call.scale = scale, call.window = window, call.outputs = outputs->typed_data();
   return run(&Kernels::attend, call, set, threads);
 }
 
@@ -119,20 +130,23 @@ auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set").
 }  // namespace
 
 EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<AnyBuffer>().Arg<Floats>()
+  static auto* handler = bind().Arg<Ints>().Arg<AnyBuffer>().Arg<Floats>().Arg<AnyBuffer>().Arg<AnyBuffer>()
+      .Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<Floats>().Attr<int32_t>("bits").Attr<int32_t>("group")
       .Attr<int32_t>("activation").Attr<bool>("gated").RemainingRets().To(linear).release();
   return handler->Call(frame);
 }
 
 EXPORT XLA_FFI_Error* jax_engine_norm(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-      .Attr<float>("epsilon").Ret<Floats>().Ret<Floats>().To(norm).release();
+  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+      .Attr<float>("epsilon").Attr<float>("update_scale").Attr<float>("weight_offset").Attr<bool>("centred")
+      .Ret<Floats>().Ret<Floats>().To(norm).release();
   return handler->Call(frame);
 }
 
 EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-      .Arg<Ints>().Arg<Ints>().Arg<Ints>().Attr<float>("scale").Ret<Floats>().Ret<AnyBuffer>().To(attend).release();
+      .Arg<Ints>().Arg<Ints>().Arg<Ints>().Attr<float>("scale").Attr<int32_t>("window")
+      .Ret<Floats>().Ret<AnyBuffer>().To(attend).release();
   return handler->Call(frame);
 }
 

@@ -7,22 +7,18 @@
 namespace engine {
 namespace {
 
-template <class Body>
-auto with_format(Precision precision, Body body) {
-  return precision == Precision::kBfloat16 ? body(Bfloat16()) : body(Float32());
+void any_linear(const LinearCall& call, int threads) {
+  if (call.bits == 32) return linear<FloatProduct<Float32>>(call, threads);
+  if (call.bits == 16) return linear<FloatProduct<Bfloat16>>(call, threads);
+  return call.bits == 8 ? linear<IntegerProduct<8>>(call, threads) : linear<IntegerProduct<4>>(call, threads);
+}
+
+void any_attend(const AttentionCall& call, int threads) {
+  return call.bfloat16 ? attend<Bfloat16>(call, threads) : attend<Float32>(call, threads);
 }
 
 }  // namespace
 
-const Kernels INSTRUCTION_SET = {
-    [](const LinearCall& call, int threads) {
-      with_format(call.precision, [&](auto format) { linear<decltype(format)>(call, threads); });
-    },
-    norm,
-    [](const AttentionCall& call, int threads) {
-      with_format(call.precision, [&](auto format) { attend<decltype(format)>(call, threads); });
-    },
-    sample,
-};
+const Kernels INSTRUCTION_SET = {any_linear, norm, any_attend, sample};
 
 }  // namespace engine

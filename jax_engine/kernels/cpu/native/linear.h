@@ -1,60 +1,43 @@
 // inputs × weights, with the bias, activation and gate applied to each tile as it is finished.
 //
-// The weights are [panels, depth blocks, 2, block], so a thread reads one forward stream.
+// The rows are cut into tiles that fit the registers, and the tiles into bands that fit the second-level cache. A task
+// is one band times one panel, so a thread reads the weights as one forward stream. A dense layer is a single expert.
 #pragma once
 
-#include "tile.h"
+#include "float_product.h"
+#include "integer_product.h"
 
 namespace engine {
 namespace {
 
-constexpr int64_t kBandBytes = 256 << 10;  // The inputs of a band of tiles stay in the second-level cache.
-constexpr int64_t kPrefetchBytes = 4096;
-
-// Short tiles take a whole panel at once, or as much as fits, to have enough independent sums in flight.
-constexpr int vectors_for(int rows) { return smaller(rows * 4 <= kRegisters / 2 ? 4 : 2, kPanel / kLanes); }
-
-// The next panel. While several passes run over this one from the cache, they share the work of fetching it.
-struct Lookahead {
-  const void* panel;
-  int64_t offset, bytes_per_step;
-};
-
-template <class Format, int Rows>
-__attribute__((noinline)) void multiply_panel(const typename Format::Input* inputs,
-                                              const typename Format::Stored* panel, int64_t blocks,
-                                              Lookahead& lookahead, float* sums) {
-  constexpr int kVectors = vectors_for(Rows);
-  Lookahead ahead = lookahead;
-  for (int first = 0; first < kPanel; first += kVectors * kLanes) {
-    Tile<Format, Rows, kVectors> tile;
-    const auto* words = panel + first / kBlock * kBlockArea + first % kBlock * Format::kDepths;
-    for (int64_t block = 0; block < blocks; ++block, words += 2 * kBlockArea) {
-      const auto columns = [=](int v) {
-        return words + v * kLanes / kBlock * kBlockArea + v * kLanes % kBlock * Format::kDepths;
-      };
-      tile.add(inputs + block * kTileArea, columns, [&](int offset) {
-        if (first == 0) {  // In address order, which memory serves faster than the order of use.
-          prefetch(words + 2 * offset, kPrefetchBytes);
-          prefetch(words + 2 * offset, kPrefetchBytes + kCacheLine);
-        }
-        if (ahead.bytes_per_step) prefetch<kSecondLevel>(ahead.panel, ahead.offset += ahead.bytes_per_step);
-      });
-    }
-    tile.write(sums + first, kPanel);
-  }
-  lookahead = ahead;
-}
+constexpr int64_t kBandBytes = 256 << 10;
 
 ALWAYS_INLINE Floats activate(Activation activation, Floats x) {
-  return activation == Activation::kSilu ? x / (1 + exp(-x)) : x;
+  if (activation == Activation::kNone) return x;
+  // GELU's tanh form is x times a sigmoid too.
+  const Floats slope = activation == Activation::kSilu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  return x / (1 + exp(-slope));
+}
+
+// Rows of one expert, counted in the order that `assignments` sorts them into.
+struct RowTile {
+  int32_t expert, first, rows;
+};
+
+struct Band {
+  int32_t first, end;
+};
+
+ALWAYS_INLINE int64_t output_row(const LinearCall& call, int64_t sorted) {
+  return call.assignments ? call.assignments[sorted] : sorted;
 }
 
 // The columns of an output that one panel yields.
 class Destination {
  public:
-  Destination(const LinearCall& call, int64_t panel)
-      : call_(call), bias_(call.bias ? call.bias + panel * kPanel : nullptr), columns_(call.gated ? kBlock : kPanel) {
+  Destination(const LinearCall& call, int64_t expert, int64_t panel)
+      : call_(call), bias_(call.bias ? call.bias + (expert * call.panels + panel) * kPanel : nullptr),
+        columns_(call.gated ? kBlock : kPanel) {
     const LinearCall::Output* output = call.outputs;
     int64_t first = panel * columns_;
     for (; first >= output->width; ++output) first -= round_up(output->width, columns_);
@@ -62,27 +45,29 @@ class Destination {
   }
 
   // Rows lie far apart, so each would otherwise be a cache miss at the end of the tile.
-  void expect(int64_t first_row, int64_t rows) const {
-    for (int64_t row = first_row; row < first_row + rows; ++row)
-      for (int column = 0; column < columns_; column += kBlock) prefetch(data_ + row * stride_ + column);
+  void expect(RowTile tile) const {
+    for (int row = 0; row < tile.rows; ++row)
+      for (int column = 0; column < columns_; column += kBlock) prefetch(row_of(tile, row), column * sizeof(float));
   }
 
   // The sums are [rows, kPanel].
-  void write(int64_t first_row, int64_t rows, const float* sums) const {
-    for (int64_t row = 0; row < rows; ++row) {
+  void write(RowTile tile, const float* sums) const {
+    for (int row = 0; row < tile.rows; ++row) {
       const auto biased = [&](int column) {
         const Floats sum = load(sums + row * kPanel + column);
         return bias_ ? sum + load(bias_ + column) : sum;
       };
-      for (int column = 0; column < columns_; column += kLanes) {
+      float* to = row_of(tile, row);
+      for (int column = 0; column < columns_ && column < room_; column += kLanes) {
         const Floats value = activate(call_.activation, biased(column));
-        store_first(data_ + (first_row + row) * stride_ + column, room_ - column,
-                    call_.gated ? value * biased(kBlock + column) : value);
+        store_first(to + column, room_ - column, call_.gated ? value * biased(kBlock + column) : value);
       }
     }
   }
 
  private:
+  float* row_of(RowTile tile, int row) const { return data_ + output_row(call_, tile.first + row) * stride_; }
+
   const LinearCall& call_;
   const float* const bias_;
   const int columns_;
@@ -90,39 +75,48 @@ class Destination {
   int64_t stride_, room_;
 };
 
-template <class Format>
+template <class Product>
 void linear(const LinearCall& call, int threads) {
-  using Input = typename Format::Input;
-  using Stored = typename Format::Stored;
-  if (call.rows == 0) return;
-  const int64_t blocks = ceil_divide(call.depth, kBlock), tile_size = blocks * kTileArea;
-  const int64_t height = tile_height(call.rows), tiles = ceil_divide(call.rows, height);
-  const auto rows_in = [&](int64_t tile) { return smaller(height, call.rows - tile * height); };
+  using InputBlock = typename Product::InputBlock;
+  const Product product(call);
+  int64_t tile_count = 0, band_count = 0;
+  for (int64_t expert = 0; expert < call.experts; ++expert) tile_count += ceil_divide(call.counts[expert], Product::kRows);
+  RowTile* tiles = scratch<RowTile>(Scratch::kTiles, tile_count);
+  Band* bands = scratch<Band>(Scratch::kBands, tile_count);
+  const int64_t tiles_per_band = larger(4, kBandBytes / (call.blocks * sizeof(InputBlock)));
+  for (int32_t expert = 0, tile = 0, row = 0; expert < call.experts; row += call.counts[expert++]) {
+    const int64_t own_tiles = ceil_divide(call.counts[expert], Product::kRows);
+    share_evenly(own_tiles, ceil_divide(own_tiles, tiles_per_band),
+                 [&](int32_t first, int32_t count) { bands[band_count++] = {tile + first, tile + first + count}; });
+    share_evenly(call.counts[expert], own_tiles,
+                 [&](int32_t first, int32_t count) { tiles[tile++] = {expert, row + first, count}; });
+  }
 
-  Input* inputs = scratch<Input>(Scratch::kCall, tiles * tile_size);
-  parallel_for(threads, tiles, [&](int64_t tile) {
-    for (int64_t row = 0; row < rows_in(tile); ++row) {
-      const float* from = call.inputs + (tile * height + row) * call.depth;
-      set_input_row(inputs + tile * tile_size, row, from, call.depth, blocks * kBlock);
+  InputBlock* inputs = scratch<InputBlock>(Scratch::kInputs, tile_count * call.blocks);
+  parallel_for(threads, tile_count, [&](int64_t index) {
+    const RowTile tile = tiles[index];
+    for (int row = 0; row < tile.rows; ++row) {
+      const float* from = call.inputs + output_row(call, tile.first + row) / call.repeats * call.depth;
+      product.set_row(inputs + index * call.blocks, row, from, tile.expert);
     }
   });
 
-  const int64_t bands = ceil_divide(tiles, larger(4, kBandBytes / (tile_size * sizeof(Input))));
-  const int64_t panel_size = blocks * 2 * kBlockArea;
-  parallel_for(threads, bands * call.panel_count, [&](int64_t task) {
-    const int64_t band = task / call.panel_count, panel = task % call.panel_count;
-    const int64_t first = tiles * band / bands, end = tiles * (band + 1) / bands;
-    const Stored* weights = static_cast<const Stored*>(call.panels) + panel * panel_size;
-    const int64_t passes = (end - first) * kPanel / (vectors_for(height) * kLanes);
-    Lookahead lookahead{weights + panel_size, 0, passes > 1 ? ceil_divide(2 * kCacheLine, passes) : 0};
-    const Destination destination(call, panel);
-    for (int64_t tile = first; tile < end; ++tile) {
-      destination.expect(tile * height, rows_in(tile));
-      alignas(kCacheLine) float sums[kTileRows * kPanel];
-      with_rows(rows_in(tile), [&](auto rows) {
-        multiply_panel<Format, rows.value>(inputs + tile * tile_size, weights, blocks, lookahead, sums);
+  const auto panel_of = [&](int64_t task) { return tiles[bands[task / call.panels].first].expert * call.panels + task % call.panels; };
+  const int64_t tasks = band_count * call.panels;
+  parallel_for(threads, tasks, [&](int64_t task) {
+    const Band band = bands[task / call.panels];
+    const int64_t passes = (band.end - band.first) * kPanel / (vectors_for(tiles[band.first].rows) * kLanes);
+    const char* next = static_cast<const char*>(call.values) + panel_of(smaller(task + 1, tasks - 1)) * product.panel_bytes();
+    Lookahead lookahead{next, passes > 1 ? ceil_divide(2 * kCacheLine, passes) : 0};
+    const Destination destination(call, tiles[band.first].expert, task % call.panels);
+    const int64_t panel = panel_of(task);
+    for (int64_t index = band.first; index < band.end; ++index) {
+      alignas(kCacheLine) float sums[Product::kRows * kPanel];
+      destination.expect(tiles[index]);
+      with_rows<Product::kRows>(tiles[index].rows, [&](auto rows) {
+        product.template multiply<rows.value>(inputs + index * call.blocks, panel, lookahead, sums);
       });
-      destination.write(tile * height, rows_in(tile), sums);
+      destination.write(tiles[index], sums);
     }
   });
 }

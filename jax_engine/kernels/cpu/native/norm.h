@@ -1,4 +1,4 @@
-// The residual addition and the RMS norm after it.
+// The residual addition and the RMS norm or layer norm after it.
 #pragma once
 
 #include "calls.h"
@@ -9,23 +9,24 @@ namespace {
 
 void norm_row(const NormCall& call, int64_t row) {
   const int64_t width = call.width, offset = row * width;
+  const auto read = [=](const float* from, int64_t at, float fill = 0) { return load_first(from + at, width - at, fill); };
   const float* x = call.inputs + offset;
   if (call.update) {
-    for (int64_t at = 0; at < width; at += kLanes) {
-      const Floats sum = load_first(x + at, width - at) + load_first(call.update + offset + at, width - at);
-      store_first(call.updated + offset + at, width - at, sum);
-    }
+    for (int64_t at = 0; at < width; at += kLanes)
+      store_first(call.updated + offset + at, width - at, fma(read(call.update + offset, at), splat(call.update_scale), read(x, at)));
     x = call.updated + offset;
   }
-  Floats squares{};
+  Floats sums{}, squares{};
+  for (int64_t at = 0; call.centred && at < width; at += kLanes) sums += read(x, at);
+  const float mean = sum_lanes(sums) / width;
   for (int64_t at = 0; at < width; at += kLanes) {
-    const Floats value = load_first(x + at, width - at);
+    const Floats value = read(x, at, mean) - mean;
     squares = fma(value, value, squares);
   }
   const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + call.epsilon);
   for (int64_t at = 0; at < width; at += kLanes) {
-    const Floats value = load_first(x + at, width - at) * scale * load_first(call.weight + at, width - at);
-    store_first(call.normed + offset + at, width - at, value);
+    const Floats value = (read(x, at) - mean) * scale * (read(call.weight, at) + call.weight_offset);
+    store_first(call.normed + offset + at, width - at, call.bias ? value + read(call.bias, at) : value);
   }
 }
 

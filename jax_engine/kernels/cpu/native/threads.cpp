@@ -145,7 +145,7 @@ void* scratch_bytes(Scratch which, size_t bytes) {
   struct alignas(64) Line {
     char bytes[64];
   };
-  thread_local std::vector<Line> buffers[2];
+  thread_local std::vector<Line> buffers[static_cast<int>(Scratch::kTask) + 1];
   std::vector<Line>& buffer = buffers[static_cast<int>(which)];
   const size_t lines = bytes / sizeof(Line) + 1;
   if (buffer.size() < lines) buffer = std::vector<Line>(lines);

@@ -17,8 +17,8 @@ void parallel_for(int threads, int64_t count, const Body& body) {
   run_tasks(threads, count, [](const void* context, int64_t i) { (*static_cast<const Body*>(context))(i); }, &body);
 }
 
-// A thread has one buffer for what it prepares for all tasks of a call, and one for the task that it is running.
-enum class Scratch { kCall, kTask };
+// A thread's buffers: three for what it prepares for all tasks of a call, and one for the task that it is running.
+enum class Scratch { kTiles, kBands, kInputs, kTask };
 
 // This thread's buffer, aligned to a cache line. Asking for it again may move it.
 void* scratch_bytes(Scratch which, size_t bytes);

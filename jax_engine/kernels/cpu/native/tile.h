@@ -44,8 +44,8 @@ struct Bfloat16 : Float32 {
   using Stored = uint16_t;
   static constexpr int kDepths = 2, kParts = 2;
   static ALWAYS_INLINE Floats operand(const Stored* words, int part) {
-    asm volatile("" : "+r"(words));  // Load again for each part: there is no register to keep it in.
-    return Floats(part == 0 ? load<Words>(words) << 16 : load<Words>(words) & 0xffff0000);
+    const Words pairs = load<Words>(afresh(words));
+    return Floats(part == 0 ? pairs << 16 : pairs & 0xffff0000);
   }
 };
 #endif
@@ -117,9 +117,6 @@ ALWAYS_INLINE void with_rows(int rows, Body body) {
   }
   body(Constant<Most>());
 }
-
-// The height that cuts `rows` into the fewest and most even tiles.
-constexpr int64_t tile_height(int64_t rows) { return ceil_divide(rows, ceil_divide(rows, kTileRows)); }
 
 }  // namespace
 }  // namespace engine

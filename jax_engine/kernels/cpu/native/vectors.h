@@ -35,11 +35,18 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_divide(a, b) * b; }
+
+// Cuts `total` into `parts` that differ by at most one, and calls body(first, count) for each.
+template <class Body>
+ALWAYS_INLINE void share_evenly(int64_t total, int64_t parts, Body body) {
+  for (int64_t first = 0, count; parts > 0; first += count, --parts) body(first, count = ceil_divide(total - first, parts));
+}
 
 template <class T>
 T* scratch(Scratch which, int64_t count) {
@@ -94,12 +101,20 @@ ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
 }
 
 // Keeps a value in a register at this point. Left alone, the compiler reorders a tile's sums until they spill.
-ALWAYS_INLINE void pin(Floats& x) {
+template <class Vector>
+ALWAYS_INLINE void pin(Vector& x) {
 #ifdef __x86_64__
   asm volatile("" : "+v"(x));
 #else
   asm volatile("" : "+w"(x));
 #endif
+}
+
+// The same address, read again. Otherwise the compiler keeps what it loaded, in a register that a sum needs.
+template <class T>
+ALWAYS_INLINE const T* afresh(const T* address) {
+  asm volatile("" : "+r"(address));
+  return address;
 }
 
 // sum + a * b. Spelt out where registers are few, because the compiler's choice of form costs a move each time.
@@ -112,7 +127,10 @@ ALWAYS_INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
 #endif
 }
 
-ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+template <class Vector>
+ALWAYS_INLINE Vector maximum(Vector a, Vector b) {
+  return a > b ? a : b;
+}
 
 ALWAYS_INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)
@@ -125,9 +143,9 @@ ALWAYS_INLINE bool any(Ints mask) {
 }
 
 // Combines the lanes in one fixed order: the vector's quarters, then the four lanes that are left.
-template <class Combine>
-ALWAYS_INLINE float reduce(Floats x, Combine combine) {
-  using Four = float __attribute__((vector_size(16)));
+template <class Lane, class Vector, class Combine>
+ALWAYS_INLINE Lane reduce(Vector x, Combine combine) {
+  typedef Lane Four __attribute__((vector_size(16)));
   Four four = load<Four>(&x);
   UNROLLED for (int at = 16; at < 4 * kLanes; at += 16) {
     four = combine(four, load<Four>(reinterpret_cast<const char*>(&x) + at));
@@ -136,11 +154,51 @@ ALWAYS_INLINE float reduce(Floats x, Combine combine) {
 }
 
 ALWAYS_INLINE float sum_lanes(Floats x) {
-  return reduce(x, [](auto a, auto b) { return a + b; });
+  return reduce<float>(x, [](auto a, auto b) { return a + b; });
 }
 
-ALWAYS_INLINE float max_lane(Floats x) {
-  return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
+template <class Vector>
+ALWAYS_INLINE auto max_lane(Vector x) {
+  return reduce<decltype(+x[0])>(x, [](auto a, auto b) { return maximum(a, b); });
+}
+
+// Conversions of width. GCC builds its own out of many shuffles where one instruction would do.
+ALWAYS_INLINE Floats widen_bfloat16(const void* from) {
+#if defined(__AVX512F__)
+  return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
+#elif defined(__AVX2__)
+  return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
+#else
+  return Floats(__builtin_convertvector(load<Halves>(from), Words) << 16);
+#endif
+}
+
+ALWAYS_INLINE Ints widen_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+}
+
+ALWAYS_INLINE Bytes low_bytes(Words x) {
+#if defined(__AVX512F__)
+  return Bytes(_mm512_cvtepi32_epi8(__m512i(x)));
+#elif defined(__AVX2__)
+  const Words gathered = Words(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400)));
+  return Bytes(gathered[0] | uint64_t(gathered[4]) << 32);
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
+
+// Reorders each half of 16 bytes.
+ALWAYS_INLINE void evens_before_odds(int8_t* bytes) {
+  using Sixteen = int8_t __attribute__((vector_size(16)));
+  const Sixteen x = load<Sixteen>(bytes);
+  store(bytes, Sixteen{x[0], x[2], x[4], x[6], x[1], x[3], x[5], x[7], x[8], x[10], x[12], x[14], x[9], x[11], x[13], x[15]});
 }
 
 // To nearest, ties to even. A NaN stays one.

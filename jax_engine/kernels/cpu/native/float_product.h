@@ -1,0 +1,55 @@
+// A tile of inputs times a panel of float32 or bfloat16 weights, which is [depth blocks, 2, block].
+#pragma once
+
+#include "panel.h"
+#include "tile.h"
+
+namespace engine {
+namespace {
+
+template <class Format>
+class FloatProduct {
+  using Stored = typename Format::Stored;
+
+ public:
+  static constexpr int kRows = kTileRows;
+  struct InputBlock {
+    typename Format::Input values[kTileArea];
+  };
+
+  explicit FloatProduct(const LinearCall& call) : call_(call) {}
+
+  int64_t panel_bytes() const { return call_.blocks * 2 * kBlockArea * sizeof(Stored); }
+
+  void set_row(InputBlock* tile, int row, const float* from, int64_t) const {
+    set_input_row(reinterpret_cast<typename Format::Input*>(tile), row, from, call_.depth, call_.blocks * kBlock);
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void multiply(const InputBlock* inputs, int64_t panel, Lookahead& lookahead,
+                                          float* sums) const {
+    constexpr int kVectors = vectors_for(Rows);
+    const int64_t blocks = call_.blocks;
+    Lookahead ahead = lookahead;
+    for (int first = 0; first < kPanel; first += kVectors * kLanes) {
+      Tile<Format, Rows, kVectors> tile;
+      const Stored* words = static_cast<const Stored*>(call_.values) + panel * blocks * 2 * kBlockArea;
+      words += offset_of(first);
+      for (int64_t block = 0; block < blocks; ++block, words += 2 * kBlockArea) {
+        tile.add(
+            inputs[block].values, [=](int v) { return words + offset_of(v * kLanes); },
+            [&](int offset) { ahead.fetch(words + 2 * offset, first == 0); });
+      }
+      tile.write(sums + first, kPanel);
+    }
+    lookahead = ahead;
+  }
+
+ private:
+  static constexpr int offset_of(int column) { return column / kBlock * kBlockArea + column % kBlock * Format::kDepths; }
+
+  const LinearCall& call_;
+};
+
+}  // namespace
+}  // namespace engine

@@ -1,0 +1,182 @@
+// A tile of inputs times a panel of 4-bit or 8-bit codes, which is [runs, 2, words, kBlock] in 32-bit words.
+//
+// A run is kRun depths. Each row's inputs are rounded to 8 bits under one scale a run, and a run's products are summed
+// exactly, in integers. The runs are then added in order, so a row's result does not depend on its neighbours.
+#pragma once
+
+#include "panel.h"
+
+namespace engine {
+namespace {
+
+constexpr int kRun = 32;
+
+// Each lane sums the products of four unsigned bytes with four signed ones.
+#ifdef __AVX512VNNI__
+constexpr bool kMultipliesWholeBytes = true;
+using Dots = Ints;
+ALWAYS_INLINE Dots add_dots(Dots sum, Words codes, Ints inputs) {
+  return Dots(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
+}
+ALWAYS_INLINE Dots start_dots(int32_t offset) { return Dots{} + offset; }
+ALWAYS_INLINE Ints finish_dots(Dots sum, int32_t) { return sum; }
+#else
+// Without VNNI the sums are 16 bits wide. Those of a run of 4-bit codes just fit, so a byte is taken as two halves.
+constexpr bool kMultipliesWholeBytes = false;
+using Dots = int16_t __attribute__((vector_size(4 * kLanes)));
+ALWAYS_INLINE Dots add_dots(Dots sum, Words codes, Ints inputs) {
+#if defined(__AVX512F__)
+  return sum + Dots(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
+#elif defined(__AVX2__)
+  return sum + Dots(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
+#else
+  return sum + (Dots(codes) & 0xff) * (Dots(Words(inputs) << 8) >> 8) + (Dots(codes) >> 8) * (Dots(inputs) >> 8);
+#endif
+}
+ALWAYS_INLINE Dots start_dots(int32_t) { return Dots{}; }
+ALWAYS_INLINE Ints finish_dots(Dots sum, int32_t offset) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))) + offset;
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))) + offset;
+#else
+  return (Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16) + offset;
+#endif
+}
+#endif
+
+template <int Bits>
+class IntegerProduct {
+  static constexpr int kWords = kRun * Bits / 32, kHalfBytes = kWords * kBlock * 4;
+  static constexpr int kPlanes = Bits == 8 && !kMultipliesWholeBytes ? 2 : 1;  // the low halves, then the high ones
+  static constexpr int kMiddle = 1 << (Bits - 1), kTopWeight = kPlanes == 2 ? 16 : 1;
+
+ public:
+  static constexpr int kRows = kRegisters == 32 ? 12 : 4;
+  struct InputBlock {
+    int8_t codes[kRows][kRun];
+    float scales[kRows];
+    int32_t offsets[kRows];  // What the top plane's sum gains by taking kMiddle as zero.
+  };
+
+  explicit IntegerProduct(const LinearCall& call)
+      : call_(call), runs_per_group_(call.group / kRun), groups_(ceil_divide(call.blocks, runs_per_group_)) {}
+
+  int64_t panel_bytes() const { return call_.blocks * 2 * kHalfBytes; }
+
+  void set_row(InputBlock* tile, int row, const float* from, int64_t expert) const {
+    for (int64_t run = 0; run < call_.blocks; ++run) {
+      if (call_.order) {
+        float gathered[kRun];
+        for (int i = 0; i < kRun; ++i) gathered[i] = from[call_.order[(expert * call_.blocks + run) * kRun + i]];
+        round_run(tile[run], row, gathered, kRun);
+      } else {
+        round_run(tile[run], row, from + run * kRun, call_.depth - run * kRun);
+      }
+    }
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void multiply(const InputBlock* inputs, int64_t panel, Lookahead& lookahead,
+                                          float* __restrict sums) const {
+    constexpr int kVectors = vectors_for(Rows);
+    const int64_t runs = call_.blocks;
+    Lookahead ahead = lookahead;
+    std::memset(sums, 0, Rows * kPanel * sizeof(float));
+    for (int first = 0; first < kPanel; first += kVectors * kLanes) {
+      const char* words = static_cast<const char*>(call_.values) + panel * panel_bytes() + offset_of(first);
+      int64_t group = panel * groups_ * kPanel + first, runs_left = runs_per_group_;
+      for (int64_t run = 0; run < runs; ++run, words += 2 * kHalfBytes) {
+        UNROLLED for (int plane = 0; plane < kPlanes; ++plane) {
+          Dots dots[Rows][kVectors];
+          sum_run(dots, inputs[run], words, plane, [&](int word) { ahead.fetch(words + word * 2 * kCacheLine, first == 0); });
+          add_run(dots, inputs[run], group, plane, sums + first);
+        }
+        if (--runs_left == 0) group += kPanel, runs_left = runs_per_group_;
+      }
+    }
+    lookahead = ahead;
+  }
+
+ private:
+  static constexpr int offset_of(int column) { return column / kBlock * kHalfBytes + column % kBlock * 4; }
+
+  static ALWAYS_INLINE void round_run(InputBlock& block, int row, const float* from, int64_t count) {
+    constexpr float kRounder = 0x1.8p23f;
+    Floats values[kRun / kLanes], total{};
+    Ints peaks{};  // Compared as integers, a NaN is the largest, so it reaches the scale and then the result.
+    UNROLLED for (int v = 0; v < kRun / kLanes; ++v) {
+      values[v] = load_first(from + v * kLanes, count - v * kLanes);
+      peaks = maximum(peaks, Ints(values[v]) & 0x7fffffff);
+    }
+    const int32_t bits = max_lane(peaks);
+    const float peak = load<float>(&bits), stretch = peak > 1e-30f ? 127 / peak : 0;
+    UNROLLED for (int v = 0; v < kRun / kLanes; ++v) {
+      const Floats shifted = fma(values[v], splat(stretch), splat(kRounder));
+      store(block.codes[row] + v * kLanes, low_bytes(Words(shifted)));
+      total += shifted - kRounder;
+    }
+    if (Bits == 4) {  // A word's low halves are its even depths, and its high halves the odd ones.
+      UNROLLED for (int at = 0; at < kRun; at += 16) evens_before_odds(block.codes[row] + at);
+    }
+    block.scales[row] = peak / 127;
+    block.offsets[row] = peak < kInfinity ? -kMiddle / kTopWeight * int32_t(sum_lanes(total)) : 0;
+  }
+
+  template <int Rows, int Vectors, class Fetch>
+  static ALWAYS_INLINE void sum_run(Dots (&dots)[Rows][Vectors], const InputBlock& block, const char* words, int plane,
+                                    Fetch fetch) {
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      UNROLLED for (int v = 0; v < Vectors; ++v) dots[row][v] = start_dots(block.offsets[row]);
+    }
+    UNROLLED for (int step = 0; step < kRun / 4; ++step) {
+      const int word = Bits == 4 ? step / 2 : step, half = Bits == 4 ? step % 2 : plane;
+      if (half == 0) fetch(word);
+      Words codes[Vectors];
+      UNROLLED for (int v = 0; v < Vectors; ++v) {
+        codes[v] = load<Words>(afresh(words) + offset_of(v * kLanes) + word * kCacheLine);
+        if (Bits == 4 || kPlanes == 2) codes[v] = codes[v] >> (4 * half) & 0x0f0f0f0f;
+      }
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        const Ints four = Ints{} + load<int32_t>(afresh(&block)->codes[row] + 4 * step);
+        UNROLLED for (int v = 0; v < Vectors; ++v) pin(dots[row][v] = add_dots(dots[row][v], codes[v], four));
+      }
+    }
+  }
+
+  // `group` is the index of the first column's scale.
+  template <int Rows, int Vectors>
+  ALWAYS_INLINE void add_run(Dots (&dots)[Rows][Vectors], const InputBlock& block, int64_t group, int plane,
+                             float* __restrict sums) const {
+    const bool top = plane == kPlanes - 1;
+    Floats scales[Vectors];
+    const char* stored = static_cast<const char*>(call_.scales) + group * (call_.wide_scales ? 4 : 2);
+    prefetch(stored, 8 * kCacheLine);
+    UNROLLED for (int v = 0; v < Vectors; ++v) {
+      scales[v] = call_.wide_scales ? load(stored + 4 * v * kLanes) : widen_bfloat16(stored + 2 * v * kLanes);
+      if (top && kTopWeight > 1) scales[v] *= kTopWeight;
+    }
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      UNROLLED for (int v = 0; v < Vectors; ++v) {
+        float* sum = sums + row * kPanel + v * kLanes;
+        const Floats exact = to_floats(finish_dots(dots[row][v], top ? block.offsets[row] : 0));
+        store(sum, fma(exact, scales[v] * block.scales[row], load(sum)));
+      }
+    }
+    if (!top || !call_.zeros) return;
+    prefetch(call_.zeros + group, 8 * kCacheLine);
+    UNROLLED for (int v = 0; v < Vectors; ++v) {
+      const Floats excess = to_floats(widen_bytes(call_.zeros + group + v * kLanes) - kMiddle) / kMiddle * scales[v];
+      for (int row = 0; row < Rows; ++row) {
+        float* sum = sums + row * kPanel + v * kLanes;
+        store(sum, fma(excess, splat(block.offsets[row] * block.scales[row]), load(sum)));
+      }
+    }
+  }
+
+  const LinearCall& call_;
+  const int64_t runs_per_group_, groups_;
+};
+
+}  // namespace
+}  // namespace engine

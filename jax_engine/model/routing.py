@@ -1,0 +1,37 @@
+"""Which experts a token takes, and how their outputs add up.
+
+Sums are spelt out as additions, because the order of XLA's own reductions changes with the number of rows.
+"""
+
+from functools import reduce
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jax_engine.model.architecture import Experts
+
+
+def _total(terms: Float[Array, "*tokens count"]) -> Float[Array, "*tokens 1"]:
+    while terms.shape[-1] > 1:
+        low, high = jnp.split(jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, terms.shape[-1] % 2)]), 2, axis=-1)
+        terms = low + high
+    return terms
+
+
+def route(
+    logits: Float[Array, "*tokens experts"], experts: Experts
+) -> tuple[Int[Array, "*tokens top"], Float[Array, "*tokens top"]]:
+    """Each token's experts and their softmax weights, which are NaN if any of its logits is not finite."""
+    best, choices = lax.top_k(logits, experts.per_token)
+    weights = jnp.exp(best - best[..., :1])
+    total = _total(weights if experts.renormalized else jnp.exp(logits - best[..., :1]))
+    return choices, jnp.where(jnp.isfinite(logits).all(-1, keepdims=True), weights / total, jnp.nan)
+
+
+def combine(
+    outputs: Float[Array, "tokens top width"], weights: Float[Array, "tokens top"], served: Bool[Array, "tokens top"]
+) -> Float[Array, "tokens width"]:
+    """A token with a choice that was not served becomes NaN, which the step flags. No other token reads its row."""
+    flagged = jnp.where(served, weights, jnp.nan)
+    return reduce(jnp.add, (outputs[:, choice] * flagged[:, choice, None] for choice in range(weights.shape[1])))

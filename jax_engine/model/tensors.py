@@ -1,0 +1,47 @@
+"""A checkpoint's tensors. Each is claimed by name, shape and type before any is read, and none may be left over."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax.numpy  # noqa: F401 (it teaches NumPy the bfloat16 that safetensors asks for)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+class Tensors:
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._holders: dict[str, Any] = {}
+        for file in files:
+            try:
+                # Pages of a mapped file would count as a second copy of the weights.
+                opened = safe_open(file, "numpy", backend="pread")
+            except SafetensorError as error:
+                raise ValueError(f"{file} is damaged or incomplete: {error}") from error
+            for name in opened.keys():  # noqa: SIM118 (it is no mapping)
+                if self._holders.setdefault(name, opened) is not opened:
+                    raise ValueError(f"the tensor {name!r} is in {file.name} and in another shard")
+        self.unclaimed = set(self._holders)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._holders
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._header(name).get_shape())
+
+    def claim(self, name: str, shape: tuple[int, ...], types: Sequence[str] = FLOATS) -> Callable[[], np.ndarray]:
+        """Checks the tensor's header, and returns a function that reads it. `types` are safetensors' names."""
+        if self.shape(name) != shape:
+            raise ValueError(f"the tensor {name!r} has shape {self.shape(name)}, but config.json gives {shape}")
+        if (stored := self._header(name).get_dtype()) not in types:
+            raise ValueError(f"the tensor {name!r} is {stored}; it must be one of {', '.join(types)}")
+        self.unclaimed.discard(name)
+        return partial(self._holders[name].get_tensor, name)
+
+    def _header(self, name: str) -> Any:
+        if name not in self._holders:
+            raise ValueError(f"the checkpoint lacks {name!r}, which config.json calls for")
+        return self._holders[name].get_slice(name)
