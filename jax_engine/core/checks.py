@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,10 +27,11 @@ def integer(name: str, value: object, lowest: int, highest: int) -> int:
 
 def number(name: str, value: Any, lowest: float, highest: float, above: bool = False) -> float:
     """`above` leaves out the lowest value itself."""
-    # Written so that NaN, which fails every comparison, is refused.
-    real = isinstance(value, Real) and not isinstance(value, bool)
-    if real and (lowest < value if above else lowest <= value) and value <= highest:
-        return float(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            real = float(value)  # NumPy would round the bounds to the value's own type, which may make them infinite.
+            if (lowest < real if above else lowest <= real) and real <= highest:  # NaN fails every comparison.
+                return real
     start = f"above {lowest:g} and at most" if above else f"from {lowest:g} to"
     raise ValueError(f"{name} must be a number {start} {highest:g}, not {shown(value)}")
 
@@ -46,8 +48,13 @@ def text(name: str, value: object, longest: int) -> str:
     return value
 
 
+def plain(value: object) -> object:
+    """Any library's array as Python values."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def items(name: str, value: object, most: int) -> list[object]:
-    listed = value.tolist() if isinstance(value, np.ndarray) else value
+    listed = plain(value)
     if not isinstance(listed, Collection) or isinstance(listed, str | bytes | Mapping):
         raise ValueError(f"{name} must be a list, not {shown(value)}")
     if len(listed) > most:

@@ -110,7 +110,7 @@ class EngineConfig(Settings):
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "EngineConfig":
-        """Takes vLLM's other settings too, where they change nothing."""
+        """Takes vLLM's other settings too, where they change nothing. As in vLLM, None leaves a setting unset."""
         ours = [declared.name for declared in fields(cls)]
         for name, value in settings.items():
             if name in ours:
@@ -121,7 +121,7 @@ class EngineConfig(Settings):
             harmless = VLLM_SETTINGS[name]
             if harmless is not ANY and value is not None and value not in harmless:
                 raise ValueError(f"{name}={checks.shown(value)} is not supported")
-        return cls(**{name: value for name, value in settings.items() if name in ours})
+        return cls(**{name: value for name, value in settings.items() if name in ours and value is not None})
 
 
 ANY: tuple[object, ...] = (True, False, ...)
@@ -142,7 +142,7 @@ VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
-    "swap_space": (0,),
+    "swap_space": (0, 4),  # 4 is vLLM's default, which its callers pass on.
     "distributed_executor_backend": ("mp", "uni"),
     "kv_cache_dtype": ("auto",),
     "runner": ("auto", "generate"),

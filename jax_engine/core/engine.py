@@ -43,8 +43,10 @@ class Engine:
             return list(itertools.islice(self._ids, count))
 
     def submit(self, ids: Sequence[int], requests: Sequence[Request], sink: Sink) -> None:
+        pairs = list(zip(ids, requests, strict=True))
+
         def add() -> None:
-            for id, request in zip(ids, requests, strict=True):
+            for id, request in pairs:
                 self._sinks[id] = sink
                 self.loop.add(id, request)
 
@@ -54,11 +56,11 @@ class Engine:
 
     def abort(self, ids: Iterable[int]) -> None:
         listed = list(ids)
-        self._inbox.put(lambda: self._end(listed, "abort"))
+        self._send(lambda: self._end(listed, "abort"))
 
     def flush_cache(self, tenant: str) -> None:
         """Takes effect before any request that is submitted later."""
-        self._inbox.put(lambda: self.loop.scheduler.pool.flush(tenant))
+        self._send(lambda: self.loop.scheduler.pool.flush(tenant))
 
     def close(self) -> None:
         """Aborts the live requests, and waits for the step in progress."""
@@ -66,10 +68,15 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _send(self, command: Callable[[], None] | None) -> None:
+        with self._gate:
+            if self._open:
+                self._inbox.put(command)
+
     def _shut(self) -> None:
         with self._gate:
+            self._send(None)
             self._open = False
-            self._inbox.put(None)
 
     def _work(self) -> None:
         try:

@@ -58,7 +58,7 @@ class Door:
         prompt_field: str = "prompt_token_ids",
     ) -> Request:
         """Raises a ValueError that names the field. A request that is returned can finish, even alone in the pool."""
-        length = self.limits.max_model_len
+        prompt, length = checks.plain(prompt), self.limits.max_model_len
         if isinstance(prompt, Sized) and len(prompt) >= length:
             raise ValueError(
                 f"This model's maximum context length is {length} tokens, "

@@ -131,7 +131,7 @@ def check_sampling(
     min_p = checks.number("min_p", params.min_p, 0, 1)
     repetition = checks.number("repetition_penalty", params.repetition_penalty, 0, sys.float_info.max, above=True)
     seed = _optional("seed", params.seed, checks.INT64_MIN, checks.INT64_MAX)
-    max_tokens = min(_optional("max_tokens", params.max_tokens, 1, checks.INT64_MAX) or room, room)
+    max_tokens = _optional("max_tokens", params.max_tokens, 1, checks.INT64_MAX) or checks.INT64_MAX
     min_tokens = checks.integer("min_tokens (at most max_tokens)", params.min_tokens, 0, max_tokens)
     bias_ids, bias_values = _biases(params.logit_bias, limits.vocab_size)
     given_stops = () if params.stop_token_ids is None else params.stop_token_ids
@@ -148,7 +148,7 @@ def check_sampling(
         frequency_penalty=checks.number("frequency_penalty", params.frequency_penalty, -2, 2),
         repetition_penalty=min(max(repetition, 1 / _STRONGEST_REPETITION_PENALTY), _STRONGEST_REPETITION_PENALTY),
         seed=spare_seed if seed is None or seed == -1 else seed,
-        max_tokens=max_tokens,
+        max_tokens=min(max_tokens, room),
         min_tokens=min_tokens,
         logprobs=_optional("logprobs", params.logprobs, 0, limits.max_logprobs),
         prompt_logprobs=_optional("prompt_logprobs", params.prompt_logprobs, 0, limits.max_logprobs),

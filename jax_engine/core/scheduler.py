@@ -66,10 +66,10 @@ class Scheduler:
                 self._preempt()
 
     def _preempt(self) -> None:
-        held: Counter[str] = Counter()
+        held: dict[str, set[int]] = {}  # A page that several sequences share counts once.
         for sequence in self.running:
-            held[sequence.tenant] += len(sequence.pages)
-        ((tenant, _),) = held.most_common(1)
+            held.setdefault(sequence.tenant, set()).update(sequence.pages)
+        tenant = max(held, key=lambda tenant: len(held[tenant]))
         victim = max((sequence for sequence in self.running if sequence.tenant == tenant), key=_order)
         self.remove(victim)
         self.add(victim)

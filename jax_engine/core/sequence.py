@@ -35,7 +35,9 @@ class Sequence:
         self.tenant = request.tenant
         self.order = (request.priority, job.id, choice)
         self.prompt_length = len(request.prompt)
-        self.tokens = array("i", request.prompt)
+        self.tokens: array[int] = (
+            job.sequences[0].tokens[: self.prompt_length] if choice else array("i", request.prompt)
+        )
         self.computed = 0  # tokens whose keys and values are in the pool
         self.pages = array("i")
         self.published = 0  # pages that have been offered to the prefix cache

@@ -1,0 +1,217 @@
+"""A runner with no JAX, an oracle for it, and a rig that drives the real loop on the two.
+
+The runner's pool holds one token in each slot. A next token is a hash of everything read back through the plan's page
+table and of the row's options and edits, so a wrong page, position or option changes the answer. The oracle computes
+the same hash from the caller's own prompt and parameters, with no pages and no plan.
+"""
+
+import zlib
+from collections import defaultdict
+from itertools import count
+
+import numpy as np
+
+from jax_engine.core.config import Limits
+from jax_engine.core.loop import Loop
+from jax_engine.core.plan import StepResult, pack_bits
+from jax_engine.core.request import Door
+from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.updates import join_by_choice
+
+VOCAB, EOS, PAGE, TOP = 40, 39, 4, 3
+POISON = -1
+OPTIONS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+def digest(*values):
+    return zlib.crc32(repr(values).encode())
+
+
+def logprob(context, token):
+    return -(digest(context, token) % 1024) / 64
+
+
+def pick(context, options, seed, choice, allowed, penalised, biases):
+    return allowed[
+        digest(context, [float(np.float32(x)) for x in options], seed, choice, penalised, biases) % len(allowed)
+    ]
+
+
+class FakeRunner:
+    def __init__(self, limits):
+        self.limits = limits
+        self.pool = np.full((limits.pages + 1, PAGE), POISON)
+        self.plans = []
+        self.spoil = None  # ("finite" or "valid", which of the next step's tokens or rows)
+        self.spoiled = None  # the context that it struck
+
+    def __call__(self, plan):
+        assert 0 < len(plan.tokens) <= self.limits.max_num_batched_tokens
+        assert len(plan.page_counts) <= self.limits.max_num_seqs
+        assert plan.pages.min() >= 1 and plan.positions.max() < self.limits.max_model_len
+        self.plans.append(plan)
+        tables = np.split(plan.pages, np.cumsum(plan.page_counts)[:-1])
+        tables = [tables[owner] for owner in np.repeat(np.arange(len(tables)), np.diff(plan.starts))]
+        slots = [(table[at // PAGE], at % PAGE) for table, at in zip(tables, plan.positions, strict=True)]
+        assert len(set(slots)) == len(slots), "two tokens of one step share a slot"
+        for slot, token in zip(slots, plan.tokens, strict=True):
+            self.pool[slot] = token
+
+        def context(index):
+            return self.pool[tables[index]].ravel()[: plan.positions[index] + 1].tolist()
+
+        finite, valid = np.ones(len(plan.tokens), bool), np.ones(len(plan.rows.tokens), bool)
+        (flag, which), self.spoil, self.spoiled = self.spoil or (None, 0), None, None
+        if flag == "finite":
+            self.spoiled = context(which % len(finite))
+            finite[which % len(finite)] = False
+            self.pool[slots[which % len(finite)]] = POISON
+        elif flag == "valid" and len(valid):
+            self.spoiled = context(plan.rows.tokens[which % len(valid)])
+            valid[which % len(valid)] = False
+        contexts = [context(index) for index in plan.rows.tokens]
+        tokens = [self._token(plan.rows, row, seen) for row, seen in enumerate(contexts)]
+        wanted = plan.rows.options["wants_logprobs"]
+        logprobs = np.array([logprob(*pair) for pair in zip(contexts, tokens, strict=True)]) * wanted
+        top_ids = np.tile(np.arange(TOP), (len(tokens), 1))
+        top = np.array([[logprob(seen, id) for id in range(TOP)] for seen in contexts])
+        return StepResult(finite, np.array(tokens), valid, logprobs, np.ones(len(tokens), int), top_ids, top)
+
+    def _token(self, rows, row, context):
+        given = rows.options[row]
+        assert given["position"] == len(context)
+        if given["is_given"]:
+            return int(given["given_token"])
+        bits = rows.allowed.get(row, self.limits.token_bits)
+        allowed = [id for id in range(VOCAB) if bits[id // 32] >> id % 32 & 1]
+        length, biases = given["history_length"], given["bias_count"]
+        penalised = (rows.histories[row][:length].tolist(), int(given["prompt_length"])) if length else None
+        biased = {int(rows.bias_ids[row][at]): float(rows.bias_values[row][at]) for at in range(biases)}
+        seed = int(given["seed_high"]) << 32 | int(given["seed_low"])
+        return pick(context, [given[name] for name in OPTIONS], seed, int(given["choice"]), allowed, penalised, biased)
+
+
+def solo(prompt, params, choice, max_model_len):
+    """The tokens of one choice, and its finish reason."""
+    enders = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else [EOS])}
+    options = [getattr(params, name) for name in OPTIONS]
+    biases = {id: float(value) for id, value in (params.logit_bias or {}).items()}
+    answer = []
+    while len(answer) != params.max_tokens and len(prompt) + len(answer) < max_model_len:
+        context = [*prompt, *answer]
+        banned = enders if len(answer) < params.min_tokens else set()
+        allowed = sorted(set(params.allowed_token_ids or range(VOCAB)) - banned)
+        penalised = (context, len(prompt)) if options[-3:] != [1, 0, 0] else None
+        answer.append(pick(context, options, (params.seed or 0) % 2**64, choice, allowed, penalised, biases))
+        if answer[-1] in enders:
+            return answer, "stop"
+    return answer, "length"
+
+
+def scores_of(tokens, first, alternatives):
+    return [
+        (
+            tokens[at],
+            logprob(tokens[:at], tokens[at]),
+            1,
+            tuple((id, logprob(tokens[:at], id)) for id in range(alternatives)),
+        )
+        for at in range(first, len(tokens))
+    ]
+
+
+class NumberDetokenizer:
+    def __init__(self, prompt, sampling):
+        pass
+
+    def push(self, token, may_stop):
+        return f"{token} ", None
+
+    def flush(self):
+        return ""
+
+
+def numbers(start, length):
+    """A prompt that shares no page with one from another start."""
+    return [(start + 3 * at) % EOS for at in range(length)]
+
+
+class Rig:
+    def __init__(self, pages=32, seqs=8, budget=64, length=None, scope="key", detokenizer=NumberDetokenizer):
+        bits = pack_bits(range(VOCAB), VOCAB)
+        self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages)
+        self.door = Door(self.limits, frozenset([EOS]), scope, detokenizer)
+        self.runner = FakeRunner(self.limits)
+        self.loop = Loop(self.limits, self.runner)
+        self.scheduler = self.loop.scheduler
+        self.asked = {}
+        self.updates = defaultdict(list)
+        self.ended = []  # (request, choice), in order
+        self._ids = count()
+
+    def request(self, prompt, tenant="", cache_salt=None, priority=0, **options):
+        params = SamplingParams(**{"ignore_eos": True, "max_tokens": 6, **options})
+        request = self.door.request(
+            prompt, params, spare_seed=0, tenant=tenant, cache_salt=cache_salt, priority=priority
+        )
+        return request, params
+
+    def add(self, prompt, **options):
+        request, params = self.request(prompt, **options)
+        id = next(self._ids)
+        self.asked[id] = list(prompt), params
+        self.loop.add(id, request)
+        self._collect()
+        return id
+
+    def abort(self, id):
+        self.loop.end(id, "abort")
+        self._collect()
+
+    def step(self, times=1):
+        for _ in range(times):
+            self.loop.step()
+            self._collect()
+
+    def _collect(self):
+        for update in self.loop.take_updates():
+            key = update.request_id, update.choice
+            assert key not in self.ended, "an update came after the final one"
+            self.updates[update.request_id].append(update)
+            if update.finish_reason:
+                self.ended.append(key)
+
+    def answers(self, id):
+        return join_by_choice(self.updates[id])
+
+    def reasons(self, id):
+        return [answer.finish_reason for answer in self.answers(id)]
+
+    def cached(self, prompt, **options):
+        """Serves a request, and returns how many of its tokens came from the cache."""
+        id = self.add(prompt, **options)
+        self.finish(cut_short=set(self.asked) - {id})
+        return self.answers(id)[0].cached_tokens
+
+    @property
+    def computed(self):
+        return sum(len(plan.tokens) for plan in self.runner.plans)
+
+    def finish(self, cut_short=()):
+        """Runs to the end. Every answer must be its solo answer, or a beginning of it, and every page must be back."""
+        for _ in range(2000):
+            if self.loop.jobs:
+                self.step()
+        assert not self.loop.jobs and not self.scheduler.running and not self.scheduler.waiting
+        assert self.scheduler.pool.available == self.limits.pages
+        for id, (prompt, params) in self.asked.items():
+            assert sorted(choice for ended, choice in self.ended if ended == id) == list(range(params.n))
+            for answer in self.answers(id):
+                tokens, reason = solo(prompt, params, answer.choice, self.limits.max_model_len)
+                if id in cut_short and answer.finish_reason in ("abort", "error"):
+                    tokens, reason = tokens[: len(answer.token_ids)], answer.finish_reason
+                assert (answer.token_ids, answer.finish_reason) == (tokens, reason)
+                if params.logprobs is not None:
+                    assert answer.scores == scores_of(prompt + tokens, len(prompt), params.logprobs)
+                if params.prompt_logprobs is not None and tokens:
+                    assert answer.prompt_scores == scores_of(prompt, 1, params.prompt_logprobs)

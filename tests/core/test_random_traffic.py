@@ -1,0 +1,119 @@
+"""The real loop and scheduler under random arrivals, aborts, faults and pool pressure."""
+
+from collections import Counter
+from random import Random
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from tests.core.fake import EOS, Rig, numbers
+
+REACHED = Counter()
+STATES = ["preempted", "decoding", "prefilling", "waiting"]
+
+OPTIONS = {
+    "n": [2, 3],
+    "priority": [-1, 1],
+    "ignore_eos": [False],
+    "min_tokens": [3],
+    "stop_token_ids": [[7]],
+    "allowed_token_ids": [[1, 2], [5, 7, 33, EOS]],
+    "logit_bias": [{3: 1.5}, {4: -2, 35: 9}],
+    "logprobs": [0, 2],
+    "prompt_logprobs": [0, 2],
+    "temperature": [0.5],
+    "top_k": [5],
+    "top_p": [0.9],
+    "min_p": [0.1],
+    "repetition_penalty": [1.25],
+    "presence_penalty": [0.75],
+    "frequency_penalty": [-0.25],
+}
+# Hypothesis favours small, alike values, which seldom fill the pool. So it draws a seed, and the seed draws the load.
+SEEDS = st.integers(0, 2**32).map(Random)
+
+
+def state(rig, sequence):
+    if sequence in rig.scheduler.running:
+        return "decoding" if sequence.generated else "prefilling"
+    return "preempted" if sequence.generated else "waiting"
+
+
+class Traffic(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(random=SEEDS)
+    def start(self, random):
+        pages, seqs, budget = map(random.choice, ([7, 8, 12], [1, 3, 6, 6], [1, 3, 7, 32]))
+        self.rig = Rig(pages, seqs, budget, length=28, scope=random.choice(["key", "key", "salt", "off"]))
+        self.owners, self.cut_short = {}, set()
+        for _ in range(3):
+            self.arrive(random)
+
+    @rule(random=SEEDS)
+    def arrive(self, random):
+        prompt = numbers(random.randrange(2), random.choice([1, 4, 8, 13, 17]))
+        prompt += random.choices([0, 1], k=random.randrange(4))
+        tenant, salt = random.choice([("a", None), ("b", None), ("a", "salt")])
+        options = {name: random.choice(values) for name, values in OPTIONS.items() if random.random() < 0.25}
+        options |= {"max_tokens": random.choice([3, 12, 20, None]), "seed": random.randrange(-(2**63), 2**63)}
+        self.owners[self.rig.add(prompt, tenant=tenant, cache_salt=salt, **options)] = tenant, salt
+        self.run(random.randrange(4))
+
+    @rule(steps=st.integers(1, 12))
+    def run(self, steps):
+        for _ in range(steps):
+            if self.rig.loop.jobs:
+                self.rig.step()
+
+    @rule(wanted=st.sampled_from(STATES))
+    def abort(self, wanted):
+        """Waits a few steps for a sequence to be in the wanted state."""
+        for _ in range(30 if wanted == "preempted" else 3):
+            for id, job in self.rig.loop.jobs.items():
+                if any(state(self.rig, sequence) == wanted for sequence in job.sequences.values()):
+                    REACHED[wanted] += 1
+                    self.cut_short.add(id)
+                    self.rig.abort(id)
+                    self.rig.abort(id)
+                    return
+            self.run(1)
+
+    @rule(flag=st.sampled_from(["finite", "valid"]), which=st.integers(0, 31))
+    def spoil_a_step(self, flag, which):
+        rig, live = self.rig, list(self.rig.loop.jobs)
+        if not live:
+            return
+        rig.runner.spoil = flag, which
+        rig.step()
+        failed = [id for id in live if "error" in rig.reasons(id)]
+        assert len(failed) == (rig.runner.spoiled is not None)
+        for id in failed:
+            prompt = rig.asked[id][0]
+            assert prompt[: len(rig.runner.spoiled)] == rig.runner.spoiled[: len(prompt)]
+            REACHED[flag] += 1
+        self.cut_short.update(failed)
+
+    @rule(tenant=st.sampled_from("ab"))
+    def flush(self, tenant):
+        self.rig.scheduler.pool.flush(tenant)
+
+    @invariant()
+    def each_page_is_available_or_held_by_one_owner(self):
+        holders = {}
+        for sequence in self.rig.scheduler.running:
+            for page in sequence.pages:
+                assert holders.setdefault(page, self.owners[sequence.job.id]) == self.owners[sequence.job.id]
+        assert len(holders) + self.rig.scheduler.pool.available == self.rig.limits.pages
+
+    def teardown(self):
+        if self.rig:
+            self.rig.finish(self.cut_short)
+            REACHED["preemption"] += self.rig.scheduler.preemptions
+            REACHED["cache hit"] += sum(self.rig.answers(id)[0].cached_tokens > 0 for id in self.owners)
+
+
+def test_each_choice_ends_once_with_its_solo_answer_and_every_page_comes_back():
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=150, stateful_step_count=20))
+    assert all(REACHED[event] for event in ["preemption", "cache hit", "finite", "valid", *STATES]), REACHED

@@ -1,0 +1,113 @@
+"""Who runs when, and who gives way. `Rig.finish` compares every answer with its solo run and counts the pages."""
+
+import pytest
+
+from tests.core.fake import PAGE, Rig, numbers
+
+
+def waiting(rig):
+    return [sequence.job.id for queue in rig.scheduler.waiting.values() for sequence in queue]
+
+
+def test_a_long_prompt_is_chunked_without_stalling_a_decode():
+    rig = Rig(budget=8)
+    decoding = rig.add([1], max_tokens=20)
+    rig.step()
+    rig.add(numbers(0, 30))
+    rig.step(4)
+    assert [len(plan.tokens) for plan in rig.runner.plans] == [1, 8, 8, 8, 8]
+    assert len(rig.answers(decoding)[0].token_ids) == 5
+    assert [len(plan.rows.tokens) for plan in rig.runner.plans] == [1] * 5
+    rig.finish()
+
+
+def test_priority_then_arrival_orders_one_tenants_requests():
+    rig = Rig(seqs=1)
+    ids = [rig.add([1], priority=priority) for priority in (5, 0, -3, 0)]
+    rig.finish()
+    assert [id for id, _ in rig.ended] == [ids[2], ids[1], ids[3], ids[0]]
+
+
+def test_priority_does_not_jump_another_tenants_request():
+    rig = Rig(seqs=1)
+    first, pushy = rig.add([1], tenant="a", priority=9), rig.add([2], tenant="b", priority=-9)
+    rig.finish()
+    assert rig.ended == [(first, 0), (pushy, 0)]
+
+
+def test_a_flood_from_one_tenant_leaves_a_place_for_another():
+    rig = Rig(seqs=2)
+    flood = [rig.add([1], tenant="a") for _ in range(5)]
+    other = rig.add([2], tenant="b")
+    rig.step()
+    assert set(rig.updates) == {flood[0], other}
+    rig.finish()
+
+
+def step_until_preemption(rig):
+    rig.step()
+    while not rig.scheduler.preemptions:
+        rig.step()
+
+
+def test_preemption_takes_the_least_urgent_request_of_the_tenant_that_holds_most():
+    rig = Rig(pages=14)
+    least_urgent = rig.add(numbers(0, 13), tenant="big", priority=1, max_tokens=20)
+    rig.add(numbers(1, 13), tenant="big", max_tokens=20)
+    rig.add([2], tenant="small", priority=9, max_tokens=20)
+    step_until_preemption(rig)
+    assert waiting(rig) == [least_urgent]
+    rig.finish()
+
+
+def test_a_shared_page_counts_once_towards_what_a_tenant_holds():
+    rig = Rig(pages=34, budget=128)
+    rig.add(numbers(0, 33), tenant="sharing", n=4, max_tokens=20)
+    alone = rig.add(numbers(1, 70), tenant="alone", max_tokens=20)
+    step_until_preemption(rig)
+    assert waiting(rig) == [alone]
+    rig.finish()
+
+
+@pytest.mark.parametrize("scope", ["key", "off"])
+def test_seeds_penalties_masks_and_scores_survive_preemption(scope):
+    rig = Rig(pages=10, budget=5, scope=scope)
+    for seed in range(3):
+        options = {"presence_penalty": 1, "min_tokens": 25, "stop_token_ids": [3], "logprobs": 1, "prompt_logprobs": 1}
+        rig.add(numbers(seed, 3), seed=seed, max_tokens=30, **options)
+    rig.finish()
+    assert rig.scheduler.preemptions >= 2
+
+
+def test_a_prompt_preempted_while_it_is_being_scored_has_each_score_once():
+    rig = Rig(pages=10, budget=2, scope="off")
+    rig.add([1], max_tokens=30)
+    scored = rig.add(numbers(0, 30), prompt_logprobs=2)
+    step_until_preemption(rig)
+    assert waiting(rig) == [scored] and rig.loop.jobs[scored].prompt_scores and not rig.updates[scored]
+    rig.finish()
+
+
+@pytest.mark.parametrize("scope", ["key", "salt", "off"])
+def test_choices_share_one_prefill(scope):
+    rig = Rig(scope=scope)
+    id = rig.add(numbers(0, 10 * PAGE + 1), n=4, max_tokens=3)
+    rig.finish()
+    assert rig.computed == 10 * PAGE + 4 * 3
+    assert len({tuple(answer.token_ids) for answer in rig.answers(id)}) == 4
+
+
+def test_the_longest_requests_finish_in_a_pool_that_holds_just_one():
+    rig = Rig(pages=5)
+    longest, growing = rig.add(numbers(0, 19), max_tokens=None), rig.add([1], n=3, max_tokens=10**9)
+    rig.finish()
+    assert [len(answer.token_ids) for id in (longest, growing) for answer in rig.answers(id)] == [1, 19, 19, 19]
+
+
+def test_a_request_inherits_nothing_from_the_one_whose_place_it_takes():
+    rig = Rig(seqs=2)
+    rig.add([1], allowed_token_ids=[2, 3], logit_bias={2: 5}, repetition_penalty=2, max_tokens=2)
+    rig.add([1], allowed_token_ids=[4, 5], max_tokens=12)
+    plain = rig.add([1], max_tokens=8)
+    rig.finish()
+    assert set(rig.answers(plain)[0].token_ids) - {2, 3, 4, 5}
