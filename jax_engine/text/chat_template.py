@@ -12,7 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from jax_engine.core.checks import shown
+from jax_engine.core.checks import INT64_MAX, items, shown
 
 Message = Mapping[str, Any]
 
@@ -52,6 +52,17 @@ def _text_of(part: object, place: str) -> str:
     return part["text"]
 
 
+def _tool_call(call: object, place: str) -> object:
+    """OpenAI's clients send a call's arguments as JSON text, and templates expect the object."""
+    match call:
+        case {"function": {"arguments": str(arguments), **function}, **rest}:
+            try:
+                return {**rest, "function": {**function, "arguments": json.loads(arguments or "{}")}}
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"the arguments in {place}.tool_calls are not valid JSON: {error}") from error
+    return call
+
+
 def _checked(message: object, place: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"{place} must be a dict with a role and content, not {shown(message)}")
@@ -62,7 +73,10 @@ def _checked(message: object, place: str) -> dict[str, Any]:
         content = ""
     elif not isinstance(content, str):
         raise ValueError(f"{place}.content must be a string or a list of text parts, not {shown(content)}")
-    return {**message, "content": content}
+    checked = {**message, "content": content}
+    if calls := message.get("tool_calls"):
+        checked["tool_calls"] = [_tool_call(call, place) for call in items(f"{place}.tool_calls", calls, INT64_MAX)]
+    return checked
 
 
 def render(

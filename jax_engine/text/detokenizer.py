@@ -1,58 +1,28 @@
 """Turns one sequence's tokens into text as they come, at a cost a token that does not grow with the text."""
 
+import codecs
 from bisect import bisect_left
+from functools import partial
 
 from jax_engine.core.sampling import Sampling
 from jax_engine.text.tokenizer import Tokenizer
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4  # A token's text depends on its neighbours, and a character has at most four bytes.
-
 
 class _TokenDecoder:
-    """Decodes a short window of tokens, and gives the part of its text that the newest one added."""
+    """Decodes the answer's bytes as UTF-8. They never join a character that the prompt left unfinished."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: tuple[int, ...], skip_special_tokens: bool) -> None:
-        self._tokenizer = tokenizer
-        self._skip = skip_special_tokens
-        self._pending: list[int] = []
-        self._context: list[int] = []
-        self._known = ""
-        # The context must be whole characters, or the answer's first bytes could join the prompt's last.
-        for start in range(-1, -_CONTEXT_TOKENS - 1, -1):
-            if self._set_context(list(prompt[start:])):
-                break
-
-    def _set_context(self, tokens: list[int]) -> bool:
-        text = self._tokenizer.decode(tokens, self._skip)
-        whole = bool(text) and not text.endswith(_UNFINISHED)
-        if whole:
-            self._context, self._known = tokens, text
-        return whole
-
-    def _added_by(self, tokens: list[int]) -> str:
-        text = self._tokenizer.decode(self._context + tokens, self._skip)
-        # Byte fallback turns a whole run of bytes into replacement characters if any of them is invalid.
-        return text[len(self._known) :] if text.startswith(self._known) else self._tokenizer.decode(tokens, self._skip)
+        self._bytes = partial(tokenizer.token_bytes, skip_special_tokens=skip_special_tokens)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._opened = any(map(self._bytes, reversed(prompt)))
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
-        text = self._added_by(self._pending)
-        if not text.endswith(_UNFINISHED):
-            self._set_context(self._pending)
-            self._pending = []
-            return text
-        # Only the last character can still be completed. Give out what lies before a clean cut in a long run.
-        for cut in range(len(self._pending) - _CONTEXT_TOKENS, 0, -1)[:_CONTEXT_TOKENS]:
-            settled, rest = self._added_by(self._pending[:cut]), self._pending[cut:]
-            if settled + self._tokenizer.decode(rest, self._skip) == text:
-                self._context, self._known, self._pending = [], "", rest
-                return settled
-        return ""
+        added = self._bytes(token, opens_text=not self._opened)
+        self._opened = self._opened or bool(self._bytes(token))
+        return self._utf8.decode(added)
 
     def flush(self) -> str:
-        text, self._pending = self._added_by(self._pending), []
-        return text
+        return self._utf8.decode(b"", final=True)
 
 
 class StreamDetokenizer:

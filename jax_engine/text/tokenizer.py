@@ -1,5 +1,6 @@
 """A model's tokenizer, with the part of transformers' interface that vLLM's callers use."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,20 @@ from jax_engine.core import checks
 from jax_engine.text.chat_template import Message, render
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 0x100)
+}
+
+
+def _spelt_bytes(spelling: str) -> bytes | None:
+    """The bytes of a token that holds part of a character, which the library will only give as text."""
+    if match := re.fullmatch("<0x([0-9A-Fa-f]{2})>", spelling):
+        return bytes.fromhex(match[1])
+    return bytes(_BYTE_OF[letter] for letter in spelling) if set(spelling) <= _BYTE_OF.keys() else None
 
 
 def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -41,6 +56,8 @@ class Tokenizer:
         spelt = {key: token.get("content") if isinstance(token, dict) else token for key, token in stored.items()}
         self._special = {key: token for key, token in spelt.items() if isinstance(token, str)}
         ids = {key: self._backend.token_to_id(token) for key, token in self._special.items()}
+        self._anchor = self.encode("a", add_special_tokens=False)  # stands for whatever text a token follows
+        self._bytes: dict[tuple[int, bool, bool], bytes] = {}
         self.name_or_path = name
         self.chat_template = self._templates.get("default")
         self.bos_token_id: int | None = ids.get("bos_token")
@@ -51,15 +68,32 @@ class Tokenizer:
         return self._backend.get_vocab()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            # Unlike `encode`, the batch call lets other threads run.
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        except TypeError as error:
-            raise ValueError(f"text must be a string of valid Unicode, not {checks.shown(text)}") from error
+        if not isinstance(text, str) or _SURROGATE.search(text):
+            raise ValueError(f"text must be a string of valid Unicode, not {checks.shown(text)}")
+        # Unlike `encode`, the batch call lets other threads run.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
+        given = checks.plain(token_ids)
+        listed = list(given) if isinstance(given, Iterable) else [given]
+        ids = checks.token_ids("token_ids", listed, 2**32, checks.INT64_MAX)
         return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token: int, skip_special_tokens: bool, opens_text: bool = False) -> bytes:
+        """What a token adds to a text's UTF-8. SentencePiece drops the space of the token that opens the text."""
+        key = (token, skip_special_tokens, opens_text)
+        if key not in self._bytes:
+            before = [] if opens_text else self._anchor
+            known = self.decode(before, skip_special_tokens)
+            text = self.decode([*before, token], skip_special_tokens).removeprefix(known)
+            spelt = (
+                _spelt_bytes(self._backend.id_to_token(token) or "") if "\N{REPLACEMENT CHARACTER}" in text else None
+            )
+            self._bytes[key] = spelt or text.encode()
+        return self._bytes[key]
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token, skip_special_tokens=False).decode(errors="replace")
 
     def apply_chat_template(
         self,
@@ -76,7 +110,7 @@ class Tokenizer:
         source = chat_template or (tools and self._templates.get("tool_use")) or self.chat_template
         if not source:
             raise ValueError(f"{self.name_or_path} has no chat template; pass chat_template, or use a plain prompt")
-        if "{" not in source:
+        if not isinstance(source, str) or "{" not in source:
             raise ValueError(f"chat_template must be the text of a Jinja template, not {checks.shown(source)}")
         if tools and "tools" not in source:
             raise ValueError("tools were given, but the chat template has no place for them")

@@ -1,0 +1,50 @@
+"""Small tokenizers of the two families, each with a table of the bytes that its tokens stand for."""
+
+from typing import NamedTuple
+
+from tokenizers import Tokenizer as Library
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from jax_engine.text.tokenizer import Tokenizer
+
+SPECIALS = ["<s>", "</s>"]
+WORDS = ["ab", " a", " ab", "b ", "  ", "ba", "é", " €", "\N{REPLACEMENT CHARACTER}"]
+
+
+class Family(NamedTuple):
+    library: Library
+    pieces: list[bytes]  # by id; ids 0 to 255 are the single bytes, and the last two are SPECIALS
+    drops_first_space: bool
+
+    def load(self, folder, **settings):
+        self.library.save(str(folder / "tokenizer.json"))
+        return Tokenizer("small", folder, {"bos_token": "<s>", "eos_token": {"content": "</s>"}, **settings})
+
+
+def _family(library, pieces, drops_first_space):
+    library.add_special_tokens(SPECIALS)
+    library.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", len(pieces))])
+    return Family(library, pieces + [special.encode() for special in SPECIALS], drops_first_space)
+
+
+def byte_level():
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    letters = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    straddling = [b"a\xe2", b"\x82\xac", b"\xacb", b"\xac\xf0\x9f"]
+    pieces = [bytes([byte]) for byte in range(256)] + [word.encode() for word in WORDS] + straddling
+    library = Library(models.BPE({"".join(letters[byte] for byte in piece): id for id, piece in enumerate(pieces)}, []))
+    library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    library.decoder = decoders.ByteLevel()
+    return _family(library, pieces, False)
+
+
+def sentencepiece():
+    words = [*WORDS, " ", "a", "b"]
+    spellings = [f"<0x{byte:02X}>" for byte in range(256)] + [word.replace(" ", "▁") for word in words]
+    library = Library(models.BPE({spelling: id for id, spelling in enumerate(spellings)}, [], byte_fallback=True))
+    library.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    library.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    return _family(library, [bytes([byte]) for byte in range(256)] + [word.encode() for word in words], True)
