@@ -42,7 +42,9 @@ class Instance:
         folder = ModelFolder.open(config.model, config.revision)
         described = {"config.json": folder.read_json("config.json")}
         described["generation_config.json"] = generation = folder.read_json("generation_config.json", required=False)
-        text_folder = ModelFolder.open(config.tokenizer) if config.tokenizer else folder
+        text_folder = (
+            ModelFolder.open(config.tokenizer) if config.tokenizer and config.tokenizer != config.model else folder
+        )
         text_settings = text_folder.read_json("special_tokens_map.json", required=False)
         text_settings |= text_folder.read_json("tokenizer_config.json", required=False)
         self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path, text_settings)
@@ -61,7 +63,12 @@ class Instance:
         self._calls = itertools.count()
         if warm_up:
             self.runner.warm_up()
-        self.engine = Engine(Loop(self.limits, self.runner.run))
+        self.engine = Engine(Loop(self.limits, lambda plan: self.runner.run(plan)))
+
+    def close(self) -> None:
+        """Frees the runner's memory even if this instance is still held, as by a notebook's last traceback."""
+        self.engine.close()
+        vars(self).pop("runner", None)
 
     def spare_seeds(self) -> Iterator[int]:
         """Seeds for one call's prompts: random, or a function of (the engine's seed, the call, the prompt's index)."""

@@ -5,7 +5,6 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from queue import SimpleQueue
 from typing import Any, NotRequired, Self, TypedDict
 
@@ -67,7 +66,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._live: Instance | None = Instance(EngineConfig.from_settings({"model": model, **settings}))
         self.config = self._live.config
-        self._stop = weakref.finalize(self, self._live.engine.close)
+        self._stop = weakref.finalize(self, self._live.close)
 
     def __repr__(self) -> str:
         return f"LLM({self.config.model!r}, dtype={self.config.dtype!r}, max_model_len={self.config.max_model_len})"
@@ -103,6 +102,8 @@ class LLM:
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
+        if chat_template_kwargs is not None and not isinstance(chat_template_kwargs, Mapping):
+            raise ValueError(f"chat_template_kwargs must be a dict, not {checks.shown(chat_template_kwargs)}")
         tokenizer = self.get_tokenizer()
         options: dict[str, Any] = {
             "tools": tools,
@@ -149,10 +150,11 @@ class LLM:
             raise ValueError(f"a prompt is a string or a dict with prompt_token_ids, not {checks.shown(prompt)}")
         if unknown := [key for key in fields if key not in ("prompt", "prompt_token_ids", "cache_salt")]:
             raise ValueError(f"{checks.shown(unknown[0])} in a prompt is not supported")
-        text = fields.get("prompt")
+        text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if text is not None and not isinstance(text, str):
             raise ValueError(f"prompt must be a string, not {checks.shown(text)}")
-        ids = fields.get("prompt_token_ids")
+        if text is None and ids is None:
+            raise ValueError("prompt and prompt_token_ids cannot both be None")
         return text, self.get_tokenizer().encode(text or "") if ids is None else ids, fields.get("cache_salt")
 
     def _complete(
@@ -184,17 +186,17 @@ class LLM:
 
         ids = instance.engine.new_ids(count)
         collector = _Collector(dict(zip(ids, requests, strict=True)))
+        asked = dict(zip(ids, zip(requests, texts, strict=True), strict=True))
+        results = {}
         try:
             instance.engine.submit(ids, requests, collector)
             for _ in tqdm(ids, desc="Generating", unit="prompt", disable=not use_tqdm):
-                collector.ended.get()
+                id = collector.ended.get()
+                updates = collector.updates.pop(id)  # They take many times the memory of the result.
+                results[id] = request_output(*asked[id], updates, collector.metrics[id], instance.tokenizer.token_text)
         except BaseException:
             instance.engine.abort(ids)
             raise
         if instance.engine.failure:
             instance.engine.check_running()
-        decode = cache(instance.tokenizer.decode)
-        return [
-            request_output(request, text, collector.updates[id], collector.metrics[id], decode)
-            for id, request, text in zip(ids, requests, texts, strict=True)
-        ]
+        return [results[id] for id in ids]
