@@ -2,16 +2,31 @@
 
 import argparse
 import json
+import logging
 import random
-import statistics
 from dataclasses import asdict
+from itertools import product
+from statistics import median
+from typing import NamedTuple
 
 from jax_engine.cli.flags import add_engine_settings, engine_config
 from jax_engine.core import checks
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.llm import LLM
 
-_COLUMNS = ("batch", "input", "output", "prefill tokens/s", "decode tokens/s", "first token ms")
+logger = logging.getLogger(__name__)
+
+_HEADINGS = ("batch", "input", "output", "prefill tokens/s", "decode tokens/s", "first token ms")
+_LARGEST = {"batch_size": 2**14, "input_len": 2**24, "output_len": 2**24, "repeats": 2**24}
+
+
+class Row(NamedTuple):
+    batch_size: int
+    input_len: int
+    output_len: int
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float | None  # None if decoding took less time than the prefill varies by
+    first_token_ms: float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,42 +47,45 @@ def _run_once(llm: LLM, prompts: list[list[int]], tokens: int) -> tuple[float, f
         raise ValueError(failed[0].stop_reason)
     times = [result.metrics for result in results]
     start = min(each.arrival_time for each in times)
-    return max(each.finished_time for each in times) - start, statistics.median(
-        t.first_token_time for t in times
-    ) - start
+    return max(each.finished_time - start for each in times), median(each.first_token_time - start for each in times)
 
 
-def _measure(llm: LLM, batch: int, length: int, output: int, repeats: int) -> tuple[float, ...]:
+def measure(llm: LLM, generator: random.Random, batch: int, length: int, output: int, repeats: int) -> Row:
     """Decode time is what the further tokens add to a run that makes only the first."""
-    ids = sorted(llm.get_tokenizer().get_vocab().values())[:-256] or [0]
-    generator = random.Random(0)
+    ids = sorted(llm.get_tokenizer().get_vocab().values())
+    ids = ids[: len(ids) // 2]  # Added tokens come last, and the model may have no embedding for them.
 
-    def run(tokens: int) -> tuple[float, float]:
-        return _run_once(llm, [generator.choices(ids, k=length) for _ in range(batch)], tokens)
+    def medians(tokens: int) -> tuple[float, ...]:
+        batches = ([generator.choices(ids, k=length) for _ in range(batch)] for _ in range(1 + repeats))
+        _, *timed = (_run_once(llm, prompts, tokens) for prompts in batches)  # The first compiles what the others use.
+        return tuple(map(median, zip(*timed, strict=True)))
 
-    run(min(1 + output, 1 + batch))  # This one compiles the steps that the others use.
-    prefill, first_token = map(statistics.median, zip(*(run(1) for _ in range(repeats)), strict=True))
-    decode = statistics.median(run(1 + output)[0] for _ in range(repeats)) - prefill
-    return batch, length, output, batch * length / prefill, batch * output / decode, first_token * 1000
+    prefill, first_token = medians(1)
+    decode = medians(1 + output)[0] - prefill
+    decode_rate = batch * output / decode if decode > 0 else None
+    return Row(batch, length, output, batch * length / prefill, decode_rate, first_token * 1000)
+
+
+def _table_line(row: Row) -> str:
+    cells = ("-" if figure is None else f"{figure:.0f}" for figure in row)
+    return "  ".join(cell.rjust(len(heading)) for heading, cell in zip(_HEADINGS, cells, strict=True))
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for name in ("batch_size", "input_len", "output_len", "repeats"):
+    for name, largest in _LARGEST.items():
         value = getattr(arguments, name)
         for each in value if isinstance(value, list) else [value]:
-            checks.integer(f"--{name.replace('_', '-')}", each, 1, 2**24)
-    length = max(arguments.input_len) + arguments.output_len + 1
-    config = engine_config(
-        arguments, max_model_len=length, max_num_seqs=max(arguments.batch_size), enable_prefix_caching=False
-    )
+            checks.integer(f"--{name.replace('_', '-')}", each, 1, largest)
+    length, most = max(arguments.input_len) + arguments.output_len + 1, max(arguments.batch_size)
+    config = engine_config(arguments, max_model_len=length, max_num_seqs=most, enable_prefix_caching=False)
     if config.max_model_len and config.max_model_len < length:
         raise ValueError(f"this workload needs max_model_len {length}, not {config.max_model_len}")
+    generator = random.Random(0)
     with LLM(**asdict(config)) as llm:
+        if (llm.config.kv_cache_tokens or 0) < most * length:
+            logger.warning("The KV pool cannot hold %d requests of %d tokens, so some will wait.", most, length)
         if not arguments.json:
-            print(*_COLUMNS, sep="  ")
-        for input_length in arguments.input_len:
-            for batch in arguments.batch_size:
-                figures = _measure(llm, batch, input_length, arguments.output_len, arguments.repeats)
-                row = dict(zip(_COLUMNS, figures, strict=True))
-                cells = (f"{figure:{len(name)}.0f}" for name, figure in row.items())
-                print(json.dumps(row) if arguments.json else "  ".join(cells), flush=True)
+            print(*_HEADINGS, sep="  ", flush=True)
+        for input_length, batch in product(arguments.input_len, arguments.batch_size):
+            row = measure(llm, generator, batch, input_length, arguments.output_len, arguments.repeats)
+            print(json.dumps(row._asdict()) if arguments.json else _table_line(row), flush=True)

@@ -9,11 +9,14 @@ from typing import Any
 
 from jax_engine.core.config import VLLM_SETTINGS, EngineConfig, Settings
 
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"]}
+
 
 def add_flag(group: Any, name: str, kind: Any, **options: Any) -> None:
     """A flag that is left out sets nothing, so the default stays where it is declared."""
     parsing = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
-    group.add_argument(f"--{name.replace('_', '-')}", **{"default": argparse.SUPPRESS, **parsing, **options})
+    flags = [f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, [])]
+    group.add_argument(*flags, **{"default": argparse.SUPPRESS, **parsing, **options})
 
 
 def add_settings(parser: argparse.ArgumentParser, settings: type[Settings], title: str) -> None:

@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from contextlib import closing
+from itertools import chain
 from queue import SimpleQueue
 
 from jax_engine.cli.flags import add_engine_settings, add_flag, engine_config, given
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--system", help="a system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     sampling = parser.add_argument_group(
-        "sampling", "Where the model's generation_config.json gives none, in brackets."
+        "sampling", "A default in brackets applies unless the model's generation_config.json has one."
     )
     add_flag(sampling, "max_tokens", int, default=512, help="the longest answer [512]")
     add_flag(sampling, "temperature", float, help="0 is greedy [0]")
@@ -31,10 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(sampling, "stop", str, action="append", help="end the answer at this text; may be repeated")
 
 
-def _request(instance: Instance, arguments: argparse.Namespace) -> Request:
-    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
-    if not prompt:
-        raise ValueError("the prompt is empty")
+def _request(instance: Instance, prompt: str, arguments: argparse.Namespace) -> Request:
     if arguments.raw:
         tokens = instance.tokenizer.encode(prompt)
     elif not instance.tokenizer.chat_template:
@@ -54,8 +52,7 @@ def _stream(instance: Instance, request: Request) -> None:
     steps: SimpleQueue[list[Update]] = SimpleQueue()
     start, times = time.perf_counter(), []
     instance.engine.submit(instance.engine.new_ids(1), [request], steps.put)
-    while True:
-        (update,) = steps.get()
+    for update in chain.from_iterable(iter(steps.get, None)):
         times.append(time.perf_counter())
         print(update.text, end="\n" if update.finish_reason else "", flush=True)
         if update.finish_reason == "error":
@@ -71,6 +68,10 @@ def _stream(instance: Instance, request: Request) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    instance = Instance(engine_config(arguments, max_num_seqs=1), warm_up=True)
+    config = engine_config(arguments, max_num_seqs=1)
+    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    instance = Instance(config, warm_up=True)
     with closing(instance.engine):
-        _stream(instance, _request(instance, arguments))
+        _stream(instance, _request(instance, prompt, arguments))

@@ -1,15 +1,26 @@
 """The `jax-engine` command."""
 
 import argparse
+import difflib
+import io
 import os
+import re
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from jax_engine.cli import bench, generate, serve
 from jax_engine.core.engine import EngineStoppedError
 
 _COMMANDS = {"generate": generate, "serve": serve, "bench": bench}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """The usage runs to thirty lines, and would bury the message."""
+        self.exit(2, f"jax-engine: error: {' '.join(message.splitlines())}; see `{self.prog} --help`\n")
 
 
 def _with_dashes(words: Sequence[str]) -> list[str]:
@@ -22,28 +33,50 @@ def _with_dashes(words: Sequence[str]) -> list[str]:
     ] + list(words[end:])
 
 
+def _refuse(command: argparse.ArgumentParser, extras: Sequence[str]) -> NoReturn:
+    """Names an unknown flag but never its value, which may be a secret."""
+    flag = next((word.partition("=")[0] for word in extras if word.startswith("-")), None)
+    if flag is None:
+        command.error(f"{extras[0]!r} is one argument too many (text with spaces needs quotes)")
+    known = [name.lstrip("-") for name in re.findall(r"--[\w-]+", command.format_usage())]
+    close = difflib.get_close_matches(flag.lstrip("-"), known, n=1)
+    command.error(f"{flag} is not supported" + (f" (the nearest flag is --{close[0]})" if close else ""))
+
+
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="jax-engine", description="An LLM inference engine compiled by JAX.")
+    parser = _Parser(prog="jax-engine", description="An LLM inference engine compiled by JAX.")
     parser.add_argument("--version", action="version", version=version("jax-engine"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    return parser.parse_args(_with_dashes(words))
+    arguments, extras = parser.parse_known_args(_with_dashes(words))
+    if extras:
+        _refuse(commands.choices[arguments.command], extras)
+    return arguments
 
 
-def main() -> int:
-    arguments = parse(sys.argv[1:])
+def run(words: Sequence[str]) -> int:
+    """Returns the exit status."""
+    arguments = parse(words)
     try:
         arguments.run(arguments)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again on exit.
         return 141
     except (ValueError, OSError, EngineStoppedError) as error:
         print("jax-engine: error:", *str(error).splitlines(), file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
     return 0
+
+
+def main() -> int:
+    # A KeyboardInterrupt waits for a compilation to end, and is lost if it lands in JAX's garbage-collection hook.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write characters that the terminal's encoding lacks.
+    status = run(sys.argv[1:])
+    if status:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would retry a failed write on exit, and report it again.
+    return status

@@ -115,8 +115,8 @@ class EngineServicer(VllmEngineServicer):
     async def Generate(self, call: pb.GenerateRequest, context: Context) -> None:
         try:
             given = call.sampling_params
-            _refuse_unsupported(call)
-            _refuse_unsupported(given)
+            for message in (call, given, call.tokenized):
+                _refuse_unsupported(message)
             keep_last = _optional(given, "truncate_prompt_tokens")
             updates = self._service.generate(call.request_id, _prompt(call), _sampling_params(given), keep_last)
             so_far: dict[int, list[Update]] = {}

@@ -11,6 +11,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from jax_engine.core.config import EngineConfig
 from jax_engine.instance import Instance
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
@@ -32,6 +33,17 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
 ]
+
+
+def load_instance(engine: EngineConfig, config: ServerConfig) -> Instance:
+    """Loads the model and compiles every step, so that no request waits for a compilation."""
+    instance = Instance(engine, "salt" if config.prefix_cache_scope == "salt" else "key", warm_up=True)
+    if instance.door.cache_scope == "salt":
+        logger.info(
+            "Requests without a cache_salt share no cached prompts, since callers cannot be told apart. "
+            "If they may all see each other's, pass --prefix-cache-scope key."
+        )
+    return instance
 
 
 def _in_background(load: Callable[[], Instance]) -> asyncio.Future[Instance]:
@@ -66,11 +78,12 @@ class Server:
         vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(servicer, self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection([_ENGINE_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
-        host = f"[{config.host}]" if ":" in config.host else config.host
+        host = f"[{config.host.strip('[]')}]" if ":" in config.host else config.host
         try:
             self.address = f"{host}:{self._grpc.add_insecure_port(f'{host}:{config.grpc_port}')}"
         except RuntimeError as error:
-            raise OSError(f"cannot listen on {host}:{config.grpc_port}; is the port in use?") from error
+            reason = "the port is in use or reserved, or the host is not an address of this machine"
+            raise OSError(f"cannot listen on {host}:{config.grpc_port}: {reason}") from error
 
     async def run(self, load: Callable[[], Instance]) -> None:
         """Serves until `stopping` is set. Raises if the model cannot load or the engine dies."""
@@ -94,9 +107,11 @@ class Server:
         broken = asyncio.create_task(self.service.broken.wait())
         await _first_of(broken, stopped)
         await self._report(_READY_NAMES, False)
-        await self._report(("liveness",), not broken.done())
-        broken.cancel()
-        logger.info("Stopping: running requests have %g s to finish", self._config.shutdown_timeout)
+        if broken.done():
+            await self._report(("liveness",), False)
+        else:
+            broken.cancel()
+            logger.info("Stopping: running requests have %g s to finish", self._config.shutdown_timeout)
         await self.service.drain(self._config.shutdown_timeout)
         await asyncio.to_thread(instance.engine.close)
         if instance.engine.failure:

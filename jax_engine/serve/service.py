@@ -49,8 +49,10 @@ class Service:
         self._loop = asyncio.get_running_loop()
         self._mailboxes: dict[int, _Mailbox] = {}
         self._calls: dict[str, set[_Call]] = {}
+        self._longest_text = 0
 
     def start(self, instance: Instance) -> None:
+        self._longest_text = instance.limits.max_model_len * max(map(len, instance.tokenizer.get_vocab()))
         self._instance, self.state = instance, "ready"
 
     @property
@@ -62,13 +64,22 @@ class Service:
     def prepare(self, prompt: str | Sequence[int], params: SamplingParams, keep_last: int | None) -> Request:
         """Tokenises and checks. It may be slow, so it runs on a thread of its own."""
         instance = self.instance
-        tokens = instance.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        tokens = self._encode(prompt, keep_last is not None) if isinstance(prompt, str) else prompt
         if keep_last is not None:
             longest = instance.limits.max_model_len - 1
             count = longest if keep_last == -1 else checks.integer("truncate_prompt_tokens", keep_last, 1, longest + 1)
             tokens = tokens[-count:]
         name = "text" if isinstance(prompt, str) else "input_ids"
         return instance.door.request(tokens, params, spare_seed=next(instance.spare_seeds()), prompt_field=name)
+
+    def _encode(self, text: str, may_cut: bool) -> list[int]:
+        """Text that could not fit is never tokenised: a few megabytes of it would take seconds and gigabytes."""
+        if len(text) > self._longest_text and not may_cut:
+            raise ValueError(
+                f"This model's maximum context length is {self.instance.limits.max_model_len} tokens, "
+                f"which cannot hold the {len(text)} characters in text"
+            )
+        return self.instance.tokenizer.encode(text[-self._longest_text :])
 
     async def generate(
         self, label: str, prompt: str | Sequence[int], params: SamplingParams, keep_last: int | None = None
@@ -100,19 +111,23 @@ class Service:
                 del self._calls[label]
 
     def abort(self, labels: Iterable[str]) -> None:
-        for call in [call for label in set(labels) for call in self._calls.get(label, ())]:
-            call.aborted = True
-            if call.id is not None:
-                self.instance.engine.abort([call.id])
+        """An empty label names no call, or it would reach those of every caller who gave none."""
+        self._abort({label for label in labels if label and label in self._calls})
 
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, lets the others run for this long, and aborts those that are left."""
         if self.state != "broken":
             self.state = "stopping"
         deadline = self._loop.time() + seconds
-        while self._calls and self._loop.time() < deadline:
+        while self._calls and self.state != "broken" and self._loop.time() < deadline:
             await asyncio.sleep(0.05)
-        self.abort(list(self._calls))
+        self._abort(self._calls)
+
+    def _abort(self, labels: Iterable[str]) -> None:
+        for call in [call for label in labels for call in self._calls[label]]:
+            call.aborted = True
+            if call.id is not None:
+                self.instance.engine.abort([call.id])
 
     async def _read(self, mailbox: _Mailbox) -> list[Update]:
         await mailbox.filled.wait()
