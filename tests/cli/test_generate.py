@@ -1,0 +1,25 @@
+import io
+import re
+
+from jax_engine import SamplingParams
+
+SMALL = ("--max_num_batched_tokens", 32)
+
+
+def test_chat_answer_equals_the_python_apis_and_ends_with_its_speed(command, tiny_folder, tiny_llm, cache_home):
+    status, out, err = command("generate", tiny_folder, "Why?", "--system", "Be brief.", "--max-tokens", 20, *SMALL)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    (expected,) = tiny_llm.chat(messages, SamplingParams(temperature=0, max_tokens=20), use_tqdm=False)
+    assert (status, out) == (0, expected.outputs[0].text + "\n")
+    prompt, new = len(expected.prompt_token_ids), len(expected.outputs[0].token_ids)
+    assert re.search(rf"\[{prompt} prompt tokens in [\d.]+ s, {new} new tokens at [\d.]+ tokens/s.*\]\n$", err)
+    assert any((cache_home / "jax-engine").iterdir()), "compiled steps are kept"
+
+
+def test_raw_prompt_from_standard_input_is_sampled_as_asked(command, tiny_folder, tiny_llm, monkeypatch):
+    options = {"seed": 3, "top_k": 40, "repetition_penalty": 1.5, "stop": "e"}
+    monkeypatch.setattr("sys.stdin", io.StringIO("Once upon"))
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    status, out, _ = command("generate", tiny_folder, "-", "--raw", *flags, *SMALL)
+    (expected,) = tiny_llm.generate("Once upon", SamplingParams(max_tokens=512, **options), use_tqdm=False)
+    assert (status, out) == (0, expected.outputs[0].text + "\n")

@@ -1,0 +1,77 @@
+"""Each mistake is one line that names it."""
+
+import shutil
+
+import pytest
+
+from jax_engine.cli.flags import engine_config
+from jax_engine.cli.main import parse
+
+MISTAKES = [
+    ("", 2, "COMMAND"),
+    ("chat", 2, "'chat'"),
+    ("generate MODEL", 2, "prompt"),
+    ("generate MODEL why not", 2, "needs quotes"),
+    ("generate MODEL hi --max-tokens many", 2, "--max-tokens"),
+    ("generate MODEL hi --temprature 1", 2, "nearest flag is --temperature"),
+    ("generate MODEL hi --dtype half", 1, "bfloat16"),
+    ("generate MODEL hi --max_model_len 5000", 1, "max_model_len 5000"),
+    ("generate MODEL hi --max-num-batched-tokens 32 --temperature nan", 1, "temperature"),
+    ("generate MODEL hi --quantization awq", 1, "quantization"),
+    ("generate /no/such/folder hi", 1, "/no/such/folder"),
+    ("bench MODEL --batch-size 1 0", 1, "--batch-size"),
+    ("bench MODEL --batch-size 100000", 1, "--batch-size"),
+    ("bench MODEL --max-model-len 64", 1, "needs max_model_len 193"),
+    ("serve MODEL --port 8000", 2, "nearest flag is --grpc-port"),
+    ("serve MODEL --grpc-port 70000", 1, "grpc_port"),
+    ("serve MODEL --shutdown-timeout nan", 1, "shutdown_timeout"),
+    ("serve MODEL --prefix-cache-scope all", 1, "salt, key"),
+    ("serve MODEL --enable-lora", 1, "enable_lora"),
+]
+
+
+def error_line(result, status=1):
+    """The progress bar erases itself with carriage returns, so only what follows the last one is seen."""
+    (line,) = result[2].rpartition("\r")[2].splitlines()
+    assert result[:2] == (status, "")
+    assert line.startswith("jax-engine: error: ")
+    return line
+
+
+@pytest.mark.parametrize(("words", "status", "named"), MISTAKES)
+def test_wrong_argument_is_named(words, status, named, command, tiny_folder):
+    assert named in error_line(command(*(tiny_folder if word == "MODEL" else word for word in words.split())), status)
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:99])])
+def test_missing_or_damaged_file_is_named(file, harm, command, tiny_folder, tmp_path):
+    harm(shutil.copytree(tiny_folder, tmp_path / "model") / file)
+    assert file in error_line(command("generate", tmp_path / "model", "hi"))
+
+
+def test_empty_prompt_is_told_before_the_model_is_opened(command):
+    assert "the prompt is empty" in error_line(command("generate", "/no/such/folder", ""))
+
+
+@pytest.mark.parametrize("words", [["--api-key", "hunter2"], ["--api-key=hunter2"]])
+def test_unknown_flag_is_named_without_its_value(words, command, tiny_folder):
+    line = error_line(command("serve", tiny_folder, *words), 2)
+    assert "--api-key" in line
+    assert "hunter2" not in line
+
+
+def test_server_does_not_start_open_when_a_key_is_set(command, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
+    assert "VLLM_API_KEY" in error_line(command("serve", "/no/such/folder", "--grpc-port", 0))
+
+
+def test_vllms_spellings_and_harmless_flags_are_accepted():
+    words = "serve name --grpc --max_model_len=64 -tp 2 --no_enable_prefix_caching --enforce-eager --swap-space 0"
+    config = engine_config(parse(words.split()))
+    assert (config.max_model_len, config.tensor_parallel_size, config.enable_prefix_caching) == (64, 2, False)
+
+
+def test_underscores_in_text_are_kept():
+    arguments = parse(["generate", "--stop=--a_b", "--", "my_model", "--c_d"])
+    assert (arguments.stop, arguments.model, arguments.prompt) == (["--a_b"], "my_model", "--c_d")

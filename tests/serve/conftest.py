@@ -1,0 +1,65 @@
+import asyncio
+import threading
+
+import pytest
+
+from jax_engine.core.config import EngineConfig
+from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.server import load_instance
+from tests.serve.rig import Rig, served
+
+
+@pytest.fixture(scope="session")
+def server_loop():
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    yield loop
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture(scope="session")
+def load(tiny_folder):
+    def load():
+        sizes = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 64}
+        instance = load_instance(EngineConfig(tiny_folder, kernel_backend="cpu", **sizes), ServerConfig())
+        instance.engine.close()  # Each rig has its own.
+        return instance
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def loaded(load):
+    return load()
+
+
+@pytest.fixture
+def make_rig(server_loop, loaded):
+    rigs = []
+
+    def make(instance=loaded, **options):
+        rigs.append(Rig(server_loop, instance, **options))
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.close()
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig()
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def real_server(tiny_folder, cache):
+    with served(tiny_folder, cache, "--served-model-name", "tiny") as running:
+        yield running

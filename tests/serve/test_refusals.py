@@ -1,0 +1,125 @@
+"""A request can only fail itself."""
+
+import dataclasses
+from math import inf, nan
+
+import numpy as np
+import pytest
+from grpc import StatusCode
+
+from jax_engine.serve.generated import vllm_engine_pb2 as pb
+from jax_engine.serve.server import MAX_REQUEST_BYTES
+from tests.serve.rig import PATIENCE, PROMPT, answer, refusal, request, solo, wait_until
+from tests.tiny import VOCAB
+
+
+def changed(**fields):
+    message = request()
+    message.MergeFrom(pb.GenerateRequest(**fields))
+    return message
+
+
+def with_field_99(part):
+    message = request()
+    part(message).MergeFromString(b"\x98\x06\x01")
+    return message
+
+
+BAD_VALUES = {
+    "temperature": [nan, inf, -1, 2.5],
+    "top_p": [nan, -0.5, 1.5],
+    "min_p": [nan, -0.5, 1.5],
+    "presence_penalty": [nan, 3],
+    "frequency_penalty": [-inf, 3],
+    "repetition_penalty": [nan, inf, -1],
+    "max_tokens": [0],
+    "min_tokens": [13, 2**32 - 1],
+    "n": [1_000_000],
+    "logprobs": [1_000_000, -1],
+    "prompt_logprobs": [21, -1],
+    "logit_bias": [{VOCAB: 1}, {-1: 1}, {1: nan}, {1: 101}],
+    "stop": [[""], ["x" * 100_000], ["x"] * 1000],
+    "stop_token_ids": [[VOCAB], [2**32 - 1]],
+    "truncate_prompt_tokens": [0, -2, 513],
+}
+CONSTRAINTS = {"json_schema": "{}", "regex": "(", "grammar": "", "structural_tag": "x", "json_object": True}
+REFUSED = [
+    *((name, request(**{name: value})) for name, values in BAD_VALUES.items() for value in values),
+    ("stop_token_ids", request(stop_token_ids=[VOCAB], min_tokens=1)),
+    *(("input_ids", request(ids)) for ids in ([], [VOCAB], [2**32 - 1], [1] * 512)),
+    *(("text", request(text)) for text in ("", "x" * 512)),
+    ("input", pb.GenerateRequest()),
+    *((name, request(**{name: value})) for name, value in CONSTRAINTS.items()),
+    ("choice", request(choice={"choices": ["a"]})),
+    ("kv_transfer_params", changed(kv_transfer_params={"remote_port": 1})),
+    ("kv_transfer_params_json", changed(kv_transfer_params_json=f'{{"remote_port": {2**70}}}')),
+    ("data_parallel_rank", changed(data_parallel_rank=1)),
+    ("field 99 of GenerateRequest", with_field_99(lambda message: message)),
+    ("field 99 of SamplingParams", with_field_99(lambda message: message.sampling_params)),
+    ("field 99 of TokenizedInput", with_field_99(lambda message: message.tokenized)),
+]
+
+
+@pytest.mark.parametrize(("field", "bad"), REFUSED, ids=[field for field, _ in REFUSED])
+def test_bad_request_is_refused_by_name_beside_a_healthy_one(field, bad, rig, tiny_llm):
+    rig.hold_after(3)
+    healthy = rig.generate()
+    wait_until(lambda: rig.held)
+    refused = rig.stub.Generate(bad, timeout=PATIENCE)
+    wait_until(lambda: refused.done() or len(rig.server.service._mailboxes) > 1)
+    rig.release()
+    code, details = refusal(refused)
+    assert code == StatusCode.INVALID_ARGUMENT
+    assert field in details
+    assert answer(healthy) == solo(tiny_llm).outputs[0].token_ids
+    rig.wait_until_empty()
+
+
+def test_fields_that_leave_a_feature_off_are_accepted(rig, tiny_llm):
+    off = changed(data_parallel_rank=0, kv_transfer_params={}, mm_inputs=b"", sampling_params={"json_object": False})
+    assert answer(rig.stub.Generate(off, timeout=PATIENCE)) == solo(tiny_llm).outputs[0].token_ids
+
+
+def test_bytes_that_are_no_request_fail_only_their_call(rig, tiny_llm):
+    generate = rig.channel.unary_stream("/vllm.grpc.engine.VllmEngine/Generate")
+    assert "UTF-8" in refusal(generate(b"\x1a\x01\xff", timeout=PATIENCE))[1]
+    assert answer(rig.generate()) == solo(tiny_llm).outputs[0].token_ids
+
+
+def test_message_over_the_size_limit_is_refused(rig):
+    assert refusal(rig.generate("x" * MAX_REQUEST_BYTES))[0] == StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_text_that_cannot_fit_is_never_tokenised_whole(rig, tiny_llm, monkeypatch):
+    lengths, encode = [], rig.instance.tokenizer.encode
+    monkeypatch.setattr(rig.instance.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    text = "x" * 100_000 + "the end"
+    code, details = refusal(rig.generate(text))
+    assert code == StatusCode.INVALID_ARGUMENT
+    assert "maximum context length is 512" in details
+    assert answer(rig.generate(text, truncate_prompt_tokens=7)) == solo(tiny_llm, "the end").outputs[0].token_ids
+    assert max(lengths) <= 512 * len("<|user|>")
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(5, 5), (-1, 511)])
+def test_truncation_keeps_the_end_of_the_prompt(keep, kept, rig, tiny_llm):
+    prompt = PROMPT * 20
+    expected = solo(tiny_llm, prompt[-kept:]).outputs[0].token_ids
+    assert answer(rig.generate(prompt, truncate_prompt_tokens=keep)) == expected
+
+
+def test_request_that_fails_in_a_step_ends_alone(rig, tiny_llm):
+    def flag_position_100(plan, result):
+        return dataclasses.replace(result, finite=np.where(plan.positions == 100, False, result.finite))
+
+    rig.after_step = flag_position_100
+    rig.hold_after(1)
+    healthy, doomed = rig.generate(), rig.generate(PROMPT * 3)
+    rig.wait_for_calls(2)
+    rig.release()
+    code, details = refusal(doomed)
+    assert code == StatusCode.INTERNAL
+    assert "not finite" in details
+    assert answer(healthy) == solo(tiny_llm).outputs[0].token_ids
+    assert rig.health()[1]
+    rig.wait_until_empty()
