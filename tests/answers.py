@@ -1,8 +1,20 @@
-"""Ways to ask an `LLM` that several test files share."""
+"""Ways to ask a model that several test files share."""
 
+import jax
 import numpy as np
 
 from jax_engine import SamplingParams
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.families import read_architecture
+from jax_engine.model.folder import ModelFolder
+from jax_engine.model.loading import load
+from jax_engine.model.source import open_weights
+
+
+def dense_model(path):
+    folder = ModelFolder(path)
+    model = Decoder(read_architecture(folder.read_json("config.json")), np.float32)
+    return load(model, open_weights(folder, model, quantization=None, dummy=False).checkpoint, jax.device_put)
 
 
 def complete(llm, prompts, params):

@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
+import jax
 import pytest
 from hypothesis import settings
 
@@ -10,6 +11,13 @@ from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many tests start engines of one shape, and compiling is most of their time."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")

@@ -72,6 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    instance = Instance(config, warm_up=True)
-    with closing(instance.engine):
-        _stream(instance, _request(instance, prompt, arguments))
+    with closing(Instance(config)) as instance:
+        request = _request(instance, prompt, arguments)
+        # Compiling first keeps it out of the speeds. The steps are whole chunks, the rest of the prompt, and one token.
+        length, chunk = len(request.prompt), instance.limits.max_num_batched_tokens
+        instance.runner.warm_up([min(length, chunk), length % chunk, 1])
+        _stream(instance, request)

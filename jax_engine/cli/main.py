@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from jax_engine.cli import bench, generate, serve
+from jax_engine.cli import bench, generate, perplexity, serve
 from jax_engine.core.engine import EngineStoppedError
 
-_COMMANDS = {"generate": generate, "serve": serve, "bench": bench}
+_COMMANDS = {"generate": generate, "serve": serve, "bench": bench, "perplexity": perplexity}
 
 
 class _Parser(argparse.ArgumentParser):

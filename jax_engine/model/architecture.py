@@ -25,6 +25,7 @@ class LayerKind:
 @dataclass(frozen=True)
 class Architecture:
     family: str
+    class_name: str  # in transformers
     vocabulary: int
     width: int
     layers: tuple[LayerKind, ...]

@@ -59,11 +59,17 @@ class Checkpoint:
             shape = self._tensors.shape(embedding)
             if not np.array_equal(self._tensors.claim(head, shape)(), self._tensors.claim(embedding, shape)()):
                 raise ValueError(f"{head!r} differs from {embedding!r}, but config.json sets tie_word_embeddings")
-        if unused := sorted(name for name in self._tensors.unclaimed if not name.endswith(self._names.ignored)):
+        if unused := [name for name in sorted(self._tensors.unclaimed) if not self._is_harmless(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise ValueError(
                 f"the checkpoint holds {', '.join(map(repr, unused[:3]))}{more}, which config.json has no place for"
             )
+
+    def _is_harmless(self, name: str) -> bool:
+        if name.endswith(".bias") and self._is_quantized(name.removesuffix(".bias")):
+            # AutoGPTQ gave every quantised module a bias, of zeros where the model has none.
+            return not self._tensors.claim(name, self._tensors.shape(name))().any()
+        return name.endswith(self._names.ignored)
 
     def _is_quantized(self, name: str) -> bool:
         return self._scheme is not None and self._scheme.holds(self._tensors, name)

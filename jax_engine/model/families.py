@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax_engine.kernels.interface import Fusion, Normalization
-from jax_engine.model import names
 from jax_engine.model.architecture import Architecture, Experts, LayerKind
 from jax_engine.model.fields import Fields
+from jax_engine.model.names import GEMMA3, GPT2, LLAMA, PHI3, Names
 from jax_engine.model.rope import Rope, read_rope
 
 MAX_LAYERS = 4096
@@ -27,6 +27,7 @@ def _common(config: Fields) -> Architecture:
     max_length = config.size("max_position_embeddings", 2048)
     return Architecture(
         family=config.values["model_type"],
+        class_name=FAMILIES[config.values["model_type"]].class_name,
         vocabulary=config.size("vocab_size"),
         width=width,
         layers=(LayerKind(read_rope(config, head_size, max_length)),) * layers,
@@ -193,29 +194,29 @@ def _gpt2(config: Fields) -> Architecture:
 class Family:
     class_name: str
     describe: Callable[[Fields], Architecture]
-    names: names.Names = names.LLAMA
+    names: Names = LLAMA
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that are missing, as opposed to null
 
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
-_GEMMA3 = {"max_position_embeddings": 131072, "sliding_window": 4096, "default_theta": 1e6, "tie_word_embeddings": True}
-_GEMMA3 |= {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+_GEMMA = {"max_position_embeddings": 131072, "sliding_window": 4096, "default_theta": 1e6, "tie_word_embeddings": True}
+_GEMMA |= {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 
 FAMILIES = {
     "gemma3_text": Family(
         "Gemma3ForCausalLM",
         _gemma3,
-        names.GEMMA3,
-        _GEMMA3 | {"query_pre_attn_scalar": 256, "hidden_activation": "gelu_pytorch_tanh"},
+        GEMMA3,
+        _GEMMA | {"query_pre_attn_scalar": 256, "hidden_activation": "gelu_pytorch_tanh"},
     ),
-    "gpt2": Family("GPT2LMHeadModel", _gpt2, names.GPT2, {"tie_word_embeddings": True}),
+    "gpt2": Family("GPT2LMHeadModel", _gpt2, GPT2, {"tie_word_embeddings": True}),
     "granite": Family("GraniteForCausalLM", _granite),
     "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe),
     "llama": Family("LlamaForCausalLM", _llama),
     "mistral": Family("MistralForCausalLM", _mistral, defaults=_MISTRAL | {"sliding_window": 4096}),
     "mixtral": Family("MixtralForCausalLM", _mixtral, defaults=_MISTRAL | {"rms_norm_eps": 1e-5, "default_theta": 1e6}),
-    "phi3": Family("Phi3ForCausalLM", _phi3, names.PHI3, {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),
+    "phi3": Family("Phi3ForCausalLM", _phi3, PHI3, {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),
     "qwen2": Family("Qwen2ForCausalLM", _qwen2, defaults=_QWEN),
     "qwen2_moe": Family("Qwen2MoeForCausalLM", _qwen2_moe, defaults=_QWEN),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3, defaults=_QWEN | {"head_dim": 128}),

@@ -34,6 +34,7 @@ def _search(
     candidates = jax.lax.reduce_precision(-peak / _REACHES[bits][:, None].astype(np.float32), 8, 7)
     errors = sum(jnp.square(row - codes_of(row, candidates) * candidates) for row in rows)
     scales = jnp.take_along_axis(candidates, jnp.argmin(errors, axis=0)[None], axis=0)[0]
+    scales = jnp.where(jnp.isfinite(errors[0]), scales, jnp.nan)  # A broken weight must still fail the request.
     codes = (codes_of(groups.astype(jnp.float32), scales[:, None]) + middle).astype(jnp.uint8)
     return codes[:, 0::2] | codes[:, 1::2] << 4 if bits == 4 else codes, scales.astype(jnp.bfloat16)
 

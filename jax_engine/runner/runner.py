@@ -57,9 +57,9 @@ class Runner:
         allocate = jax.jit(self._on_each_device(lambda: backend.new_pool(share), (), _POOL_SPEC))
         self.pools = [allocate() for _ in model.layers]
 
-    def warm_up(self) -> None:
-        """Compiles and runs everything that `run` can call."""
-        for bucket in self.buckets.sizes:
+    def warm_up(self, step_sizes: Sequence[int] = ()) -> None:
+        """Compiles and runs what `run` calls for steps of these many tokens, or else everything that it can call."""
+        for bucket in sorted(set(map(self.buckets.holding, step_sizes or self.buckets.sizes))):
             tiles, _ = self._forward(StepPlan.empty(), bucket)
             jax.block_until_ready(self._head(StepPlan.empty(), 0, tiles[0]))
 
@@ -71,7 +71,7 @@ class Runner:
         return StepResult(np.asarray(finite)[: len(plan.tokens)], *fields)
 
     def logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
-        """The logits after each token, a tile at a time. It overwrites the first pages, so no engine may be running."""
+        """The logits after each token, a tile at a time. It overwrites the first pages, so it cannot share with requests."""
         for start in range(0, len(tokens), self.buckets.sizes[-1]):
             chunk = tokens[start : start + self.buckets.sizes[-1]]
             tiles, _ = self._forward(StepPlan.scoring(chunk, start, self._page_size), self.buckets.holding(len(chunk)))

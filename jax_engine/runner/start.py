@@ -1,6 +1,8 @@
 """From settings and a model's folder to a runner: the back end, the mesh, the pool's size, then the weights."""
 
 import logging
+import os
+import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -23,6 +25,12 @@ logger = logging.getLogger(__name__)
 
 
 def _use_compilation_cache(folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        logger.warning("Compiled steps will not be kept, since compilation_cache_dir cannot be written: %s", error)
+        return
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

@@ -1,22 +1,11 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
-from jax_engine.model.folder import ModelFolder
-from jax_engine.model.loading import load
-from jax_engine.model.source import open_weights
-from tests.answers import prompt_logprobs
+from tests.answers import dense_model, prompt_logprobs
 from tests.oracle import cases
-
-
-def dense_model(folder, name):
-    model = Decoder(read_architecture(cases.TINY[name]), jnp.float32)
-    source = open_weights(ModelFolder(cases.write_tiny(folder, name)), model, quantization=None, dummy=False)
-    return load(model, source.checkpoint, jax.device_put)
 
 
 @pytest.mark.parametrize("name", cases.TINY)
@@ -26,12 +15,14 @@ def test_both_spellings_of_a_config_describe_one_architecture(name):
 
 @pytest.mark.parametrize("name", cases.TINY)
 def test_the_dense_model_gives_transformers_logits(tmp_path, name):
-    logits = jax.jit(lambda model, tokens: model(tokens))(dense_model(tmp_path, name), np.array([cases.TOKENS] * 2))
+    logits = jax.jit(lambda model, tokens: model(tokens))(
+        dense_model(cases.write_tiny(tmp_path, name)), np.array([cases.TOKENS] * 2)
+    )
     np.testing.assert_allclose(np.asarray(logits)[1, :, : cases.KEPT_LOGITS], cases.golden(name)["logits"], atol=3e-4)
 
 
 def test_the_dense_models_gradient_matches_a_finite_difference(tmp_path):
-    model = dense_model(tmp_path, "llama_tied_with_biases")
+    model = dense_model(cases.write_tiny(tmp_path, "llama_tied_with_biases"))
     loss = jax.jit(lambda model: jax.nn.log_softmax(model(np.array(cases.TOKENS)))[:, 7].mean())
     gradient = jax.device_get(jax.grad(loss)(model))
     higher, lower = (loss(jax.tree.map(lambda w, g, s=step: w + s * g, model, gradient)) for step in (1e-4, -1e-4))
@@ -46,22 +37,19 @@ def test_the_engine_gives_transformers_logprobs(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "devices", "dtype", "tolerance"),
-    [
-        ("llama_tied_with_biases", "cpu", 2, "float32", 3e-4),
-        ("llama_tied_with_biases", "xla", 2, "float32", 3e-4),
-        ("llama_tied_with_biases", "cpu", 1, "bfloat16", 0.1),
-        ("gpt2", "cpu", 2, "float32", 3e-4),
-        ("qwen2_moe", "cpu", 2, "float32", 3e-4),
-        ("qwen3_moe", "xla", 2, "float32", 3e-4),
-        ("gemma3_text", "xla", 1, "bfloat16", 0.1),
-    ],
+    ("name", "backend"),
+    [("llama_tied_with_biases", "cpu"), ("gpt2", "cpu"), ("qwen2_moe", "cpu"), ("gpt2", "xla"), ("qwen3_moe", "xla")],
 )
-def test_each_back_end_and_mesh_gives_transformers_logprobs(tmp_path, name, backend, devices, dtype, tolerance):
-    with LLM(
-        cases.write_tiny(tmp_path, name), dtype=dtype, kernel_backend=backend, tensor_parallel_size=devices
-    ) as llm:
-        np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), cases.golden(name)["logprobs"], atol=tolerance)
+def test_two_devices_give_transformers_logprobs(tmp_path, name, backend):
+    with LLM(cases.write_tiny(tmp_path, name), dtype="float32", kernel_backend=backend, tensor_parallel_size=2) as llm:
+        np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), cases.golden(name)["logprobs"], atol=3e-4)
+
+
+@pytest.mark.parametrize(("name", "backend"), [("llama_tied_with_biases", "cpu"), ("gemma3_text", "xla")])
+def test_bfloat16_errs_no_more_than_transformers_own(tmp_path, name, backend):
+    with LLM(cases.write_tiny(tmp_path, name), dtype="bfloat16", kernel_backend=backend) as llm:
+        errors = np.abs(prompt_logprobs(llm, cases.TOKENS) - cases.golden(name)["logprobs"])
+    assert errors.mean() <= cases.golden(name)["bfloat16_error"]
 
 
 @pytest.mark.downloads
@@ -69,9 +57,8 @@ def test_each_back_end_and_mesh_gives_transformers_logprobs(tmp_path, name, back
 def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
     answers, params = cases.golden(name)["answers"], SamplingParams(temperature=0, max_tokens=cases.NEW_TOKENS)
     with LLM(name, dtype="float32", kernel_backend="cpu", max_model_len=1024) as llm:
-        if llm.get_tokenizer().chat_template:
-            chats = [[{"role": "user", "content": text}] for text in cases.PROMPTS]
-            results = llm.chat(chats, params, chat_template_kwargs={"strftime_now": lambda _: cases.TODAY})
+        if template := llm.get_tokenizer().chat_template:
+            results = llm.chat([cases.chat(text, template) for text in cases.PROMPTS], params)
         else:
             results = llm.generate(cases.PROMPTS, params)
     for result, expected in zip(results, answers, strict=True):

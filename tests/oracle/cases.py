@@ -90,7 +90,6 @@ REAL = [
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     "openai-community/gpt2",
 ]
-TODAY = "March 1, 2025"  # for templates that would tell the model the date
 PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that tests whether a number is prime.",
@@ -100,8 +99,14 @@ PROMPTS = [
 NEW_TOKENS = 48
 
 
+def chat(text, template):
+    """Some templates tell the model today's date, unless there is a system message."""
+    system = [{"role": "system", "content": "Be brief."}] if "strftime_now" in template else []
+    return [*system, {"role": "user", "content": text}]
+
+
 def golden_file(name):
-    return FOLDER / f"{name.rpartition('/')[2]}.json"
+    return FOLDER / f"{name.replace('/', '--')}.json"
 
 
 def golden(name):

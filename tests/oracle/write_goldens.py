@@ -20,9 +20,9 @@ def rounded(tensor):
     return tensor.double().round(decimals=5).tolist()
 
 
-def load(name):
+def load(name, dtype=torch.float32):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **eager)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **eager)
 
 
 def tiny_golden(case, folder):
@@ -34,12 +34,14 @@ def tiny_golden(case, folder):
     shapes = {name: tuple(tensor.shape) for name, tensor in load_file(folder / "model.safetensors").items()}
     tiny.write_model(folder, config, {name: tiny.random_tensor(name, shape) for name, shape in shapes.items()})
     tokens = torch.tensor(cases.TOKENS)
-    logits = load(folder)(tokens[None]).logits[0]
+    logits, coarse = (load(folder, dtype)(tokens[None]).logits[0].float() for dtype in (torch.float32, torch.bfloat16))
+    logprobs, coarse = (each.log_softmax(-1)[:-1].gather(1, tokens[1:, None])[:, 0] for each in (logits, coarse))
     return {
         "saved_config": saved,
         "shapes": shapes,
         "logits": rounded(logits[:, : cases.KEPT_LOGITS]),
-        "logprobs": rounded(logits.log_softmax(-1)[:-1].gather(1, tokens[1:, None])[:, 0]),
+        "logprobs": rounded(logprobs),
+        "bfloat16_error": rounded((coarse - logprobs).abs().mean()),
     }
 
 
@@ -48,9 +50,8 @@ def real_golden(name):
     answers = []
     for text in cases.PROMPTS:
         if tokenizer.chat_template:
-            messages = [{"role": "user", "content": text}]
-            options = {"add_generation_prompt": True, "tokenize": False, "strftime_now": lambda _: cases.TODAY}
-            text = tokenizer.apply_chat_template(messages, **options)
+            messages = cases.chat(text, tokenizer.chat_template)
+            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         prompt = tokenizer(text, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")
         options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
         result = model.generate(**prompt, max_new_tokens=cases.NEW_TOKENS, **options)

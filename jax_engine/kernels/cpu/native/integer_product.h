@@ -154,7 +154,7 @@ class IntegerProduct {
     prefetch(stored, 8 * kCacheLine);
     UNROLLED for (int v = 0; v < Vectors; ++v) {
       scales[v] = call_.wide_scales ? load(stored + 4 * v * kLanes) : widen_bfloat16(stored + 2 * v * kLanes);
-      if (top && kTopWeight > 1) scales[v] *= kTopWeight;
+      if (top && kTopWeight > 1) scales[v] *= float(kTopWeight);
     }
     UNROLLED for (int row = 0; row < Rows; ++row) {
       UNROLLED for (int v = 0; v < Vectors; ++v) {
@@ -166,7 +166,7 @@ class IntegerProduct {
     if (!top || !call_.zeros) return;
     prefetch(call_.zeros + group, 8 * kCacheLine);
     UNROLLED for (int v = 0; v < Vectors; ++v) {
-      const Floats excess = to_floats(widen_bytes(call_.zeros + group + v * kLanes) - kMiddle) / kMiddle * scales[v];
+      const Floats excess = to_floats(widen_bytes(call_.zeros + group + v * kLanes) - kMiddle) / float(kMiddle) * scales[v];
       for (int row = 0; row < Rows; ++row) {
         float* sum = sums + row * kPanel + v * kLanes;
         store(sum, fma(excess, splat(block.offsets[row] * block.scales[row]), load(sum)));

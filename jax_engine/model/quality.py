@@ -1,0 +1,46 @@
+"""How well a model predicts a text, and how far its predictions are from another model's."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+
+Logits = Float[np.ndarray, "positions vocabulary"]
+
+
+def _logprobs(logits: Logits) -> Logits:
+    if not np.isfinite(logits).all():
+        raise ValueError("the model computed a value that is not finite")
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+@dataclass
+class Quality:
+    """Sums over the positions seen so far."""
+
+    tokens: int = 0
+    loss: float = 0
+    original_loss: float = 0
+    divergence: float = 0
+    agreements: int = 0
+
+    def add(self, following: Int[np.ndarray, " positions"], logits: Logits, original: Logits | None = None) -> None:
+        """`following` holds the token that really came after each position."""
+        rows, logprobs = np.arange(len(following)), _logprobs(logits)
+        self.tokens += len(following)
+        self.loss -= float(logprobs[rows, following].sum())
+        if original is not None:
+            wanted = _logprobs(original)
+            self.original_loss -= float(wanted[rows, following].sum())
+            self.divergence += float((np.exp(wanted) * (wanted - logprobs)).sum())
+            self.agreements += int((wanted.argmax(-1) == logprobs.argmax(-1)).sum())
+
+    def figures(self, compared: bool) -> dict[str, float]:
+        figures = {"tokens": self.tokens, "perplexity": math.exp(self.loss / self.tokens)}
+        if compared:
+            figures["original_perplexity"] = math.exp(self.original_loss / self.tokens)
+            figures["kl_divergence"] = self.divergence / self.tokens
+            figures["top_token_agreement"] = self.agreements / self.tokens
+        return figures

@@ -1,0 +1,68 @@
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from jax_engine.kernels.quantized import Quantized
+from tests.kernels.matrices import GATED, exact_inputs, pack, quantized
+
+ORDER = np.random.default_rng(0).permutation(192).astype(np.int32)
+FORMS = {
+    "4 bits, a short last run": (75, {}),
+    "8 bits, a short last run": (75, {"bits": 8}),
+    "4 bits, zeros, a short last group": (160, {"group": 128, "zeros": True, "scales": np.float32}),
+    "8 bits, zeros, reordered": (192, {"bits": 8, "group": 64, "zeros": True, "order": ORDER}),
+}
+
+
+def multiplier(backend, packed):
+    linear = jax.jit(backend.linear)
+    return lambda x, live: np.concatenate([np.asarray(part)[:live] for part in linear(x, packed, np.int32(live))], 1)
+
+
+@pytest.mark.parametrize(("depth", "form"), FORMS.values(), ids=FORMS)
+def test_products_match_the_dequantised_matrix(backend, depth, form):
+    random = np.random.default_rng(depth)
+    weights, values = zip(*(quantized(random, (width, depth), **form) for width in (33, 64, 7)), strict=True)
+    x = exact_inputs(random, 70, depth, form.get("order"))
+    expected = x.astype(np.float64) @ np.concatenate([value() for value in values]).T
+    run = multiplier(backend, pack(backend, weights))
+    for live in (0, 1, 2, 3, 13, 70):
+        np.testing.assert_allclose(run(x, live), expected[:live], atol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_codes_and_inputs_do_not_overflow_a_sum(native, bits):
+    matrix = Quantized(np.full((32, 8 * bits), 255, np.uint8), np.ones((32, 2), "f"), None, None, bits, 32, 64)
+    got = multiplier(native, pack(native, [matrix]))(np.array([[127] * 64, [-127] * 64], "f"), 2)
+    np.testing.assert_array_equal(got, np.outer([127, -127], [64 * (2 ** (bits - 1) - 1)] * 32))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_rounded_inputs_stay_close_and_a_row_has_the_same_bits_in_any_batch(native, bits):
+    random = np.random.default_rng(bits)
+    (gate, gate_values), (up, up_values) = (quantized(random, (200, 330), bits, 64, zeros=bits == 4) for _ in "gu")
+    packed, x = pack(native, [gate, up], GATED), random.normal(size=(40, 330)).astype("f")
+    x[3], x[5, 40], x[6, 329], x[7] = 0, np.nan, np.inf, 1000 * x[7]
+    alone = multiplier(replace(native, threads=1), packed)
+    expected = np.concatenate([alone(np.roll(x, -row, 0), 1) for row in range(40)])
+    assert np.isfinite(expected).any(1).tolist() == [row not in (5, 6) for row in range(40)]
+    gates = x[8:] @ gate_values().T
+    exact = gates * expit(gates) * (x[8:] @ up_values().T)
+    assert np.linalg.norm(expected[8:] - exact) < 0.015 * np.linalg.norm(exact)
+    for threads in (2, 7):
+        run = multiplier(replace(native, threads=threads), packed)
+        for live in (*range(1, 15), 40):
+            np.testing.assert_array_equal(run(x, live), expected[:live])
+
+
+@pytest.mark.parametrize(("depth", "form"), FORMS.values(), ids=FORMS)
+def test_packed_codes_unpack_and_embed_exactly(layout, depth, form):
+    matrix, values = quantized(np.random.default_rng(0), (70, depth), **form)
+    packed, ids = pack(layout, [matrix]), np.array([69, 0, 15, 16, 31, 32, 48], np.int32)
+    back, rows = jax.jit(lambda packed: (layout.unpack(packed), layout.embed(jnp.asarray(ids), packed)))(packed)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back.weights, (matrix,))
+    np.testing.assert_array_equal(rows, values()[ids])

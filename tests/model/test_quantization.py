@@ -1,0 +1,133 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jax_engine import LLM
+from jax_engine.kernels.quantized import Quantized, column_values, dequantize
+from jax_engine.kernels.xla.layers import fuse
+from jax_engine.model import operations
+from jax_engine.model.quantize import quantize
+from tests import tiny
+from tests.answers import dense_model, prompt_logprobs
+from tests.oracle import cases
+
+WRITTEN = sorted(Path(cases.__file__).with_name("quantized").iterdir())
+
+
+def published(folder, name):
+    shutil.copytree(WRITTEN[0].with_name(name), folder, dirs_exist_ok=True)
+    tiny.write_tokenizer(folder)
+    return folder
+
+
+def scores(folder, **settings):
+    with LLM(folder, dtype="float32", max_num_batched_tokens=8, **settings) as llm:
+        return prompt_logprobs(llm, cases.TOKENS)
+
+
+def dense_scores(model):
+    logprobs = jax.jit(lambda model: jax.nn.log_softmax(model(np.array(cases.TOKENS))))(model)
+    return np.asarray(logprobs)[range(len(cases.TOKENS) - 1), cases.TOKENS[1:]]
+
+
+def multiply_rounded(inputs, matrices):
+    """The dense product, with its inputs rounded as the native kernels promise to: to 8 bits, 32 at a time."""
+    products = []
+    for weight in matrices.weights:
+        if isinstance(weight, Quantized):
+            padded = jnp.pad(inputs, [(0, 0), (0, weight.columns - weight.inputs)])
+            runs = (padded if weight.order is None else inputs[:, weight.order]).reshape(len(inputs), -1, 32)
+            step = jnp.abs(runs).max(-1, keepdims=True) / 127
+            products.append((jnp.round(runs / step) * step).reshape(len(inputs), -1) @ column_values(weight).T)
+        else:
+            products.append(inputs @ weight.T)
+    assert not matrices.biases
+    return fuse(products, matrices.fusion)
+
+
+@pytest.mark.parametrize("name", [folder.name for folder in WRITTEN])
+def test_a_checkpoint_from_its_real_writer_gives_the_writers_logprobs(tmp_path, monkeypatch, name):
+    expected = json.loads((published(tmp_path, name) / "golden.json").read_text())["logprobs"]
+    model = dense_model(tmp_path)
+    np.testing.assert_allclose(dense_scores(model), expected, atol=5e-3)
+    if "mixed" in name or "mixtral" in name:
+        np.testing.assert_allclose(scores(tmp_path, kernel_backend="xla"), expected, atol=5e-3)
+    monkeypatch.setattr(operations, "_multiply", multiply_rounded)
+    # An input on the edge between two codes may round either way, which shifts the tokens that follow a little.
+    errors = np.abs(scores(tmp_path, kernel_backend="cpu") - dense_scores(model))
+    assert np.median(errors) < 1e-3 and errors.max() < 0.05
+
+
+def changed(folder, changes):
+    file = published(folder, "gptq_4bit_asymmetric_qwen3_moe") / "model.safetensors"
+    tensors = load_file(file) | {f"model.layers.0.{name}": tensor for name, tensor in changes.items()}
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mlp.experts.3.up_proj.scales": None}, "lacks .*3.up_proj.scales"),
+        ({"mlp.experts.w13_packed": np.zeros(1)}, "holds .*w13_packed"),
+        ({"self_attn.o_proj.bias": np.ones(64)}, "holds .*o_proj.bias"),
+    ],
+)
+def test_a_quantised_checkpoint_is_read_as_strictly_as_any(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(changed(tmp_path, changes))
+
+
+def test_a_bias_of_zeros_on_a_quantised_module_changes_nothing(tmp_path):
+    with_bias = changed(tmp_path / "with", {"self_attn.o_proj.bias": np.zeros(64)})
+    np.testing.assert_array_equal(scores(with_bias), scores(changed(tmp_path / "without", {})))
+
+
+def test_a_quantization_that_contradicts_the_checkpoint_is_refused(tmp_path, tiny_folder):
+    with pytest.raises(ValueError, match=r"'int4', but .* already quantised with awq"):
+        LLM(published(tmp_path, "awq"), quantization="int4")
+    with pytest.raises(ValueError, match=r"'gptq', but .* no quantization_config"):
+        LLM(tiny_folder, quantization="gptq")
+    with pytest.raises(ValueError, match="tensor_parallel_size 2 cannot divide a quantised matrix"):
+        LLM(tiny_folder, quantization="int8", tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize(("bits", "gain"), [(4, 0.95), (8, 0.9)])
+def test_searched_scales_beat_plain_rounding(bits, gain):
+    weight = np.random.default_rng(0).standard_t(6, (300, 1000)).astype(jnp.bfloat16)  # 1000 is no multiple of 32.
+    weight[7] = 0
+    error = np.asarray(jax.jit(dequantize)(quantize(weight, bits))) - weight.astype("f")
+    groups, middle = np.pad(weight.astype("f"), [(0, 0), (0, 24)]).reshape(-1, 32), 2 ** (bits - 1)
+    groups = groups[groups.any(1)]
+    scales = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -middle
+    plain_error = np.clip(np.round(groups / scales), -middle, middle - 1) * scales - groups
+    assert not error[7].any()
+    assert (error**2).sum() < gain * (plain_error**2).sum()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_weight_that_is_not_finite_is_not_hidden_by_quantising(bad):
+    weight = np.ones((2, 32), np.float32)
+    weight[1, 5] = bad
+    assert np.isfinite(jax.jit(dequantize)(quantize(weight, 4))).all(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "qwen2_moe", "granitemoe"])
+def test_int8_on_load_stays_close_to_the_original(tmp_path, name):
+    errors = np.abs(scores(cases.write_tiny(tmp_path, name), quantization="int8") - cases.golden(name)["logprobs"])
+    assert 1e-3 < np.median(errors) < 0.05
+
+
+def test_int4_gives_one_result_on_both_back_ends_and_on_two_devices_and_stays_packed(tmp_path):
+    folder = tiny.write_model(tmp_path, tiny.LLAMA | {"hidden_size": 256, "head_dim": 32, "intermediate_size": 1024})
+    reference = scores(folder, quantization="int4", kernel_backend="xla")
+    with LLM(folder, dtype="float32", quantization="int4", tensor_parallel_size=2) as llm:
+        np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), reference, atol=0.15)
+        resident = sum(weight.nbytes for weight in llm._instance.runner.weights)
+    assert resident < (folder / "model.safetensors").stat().st_size * 5 / 32

@@ -1,0 +1,60 @@
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_engine import LLM, SamplingParams
+from jax_engine.model import decoder
+from jax_engine.model.routing import route
+from tests.answers import all_pages_are_back, answer, complete
+from tests.oracle import cases
+
+PARAMS = SamplingParams(seed=1, max_tokens=5, ignore_eos=True, logprobs=1, prompt_logprobs=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"), [("qwen2_moe", None), ("granitemoe", "int4"), ("gemma3_text", "int8")]
+)
+def test_every_bucket_gives_the_same_bits(tmp_path, name, quantization):
+    """Promise 1 for what runs in XLA between the kernels, and for windows and quantised weights."""
+    prompts = [np.random.default_rng(length).integers(0, 256, length).tolist() for length in (2, 7, 30, 100, 300)]
+    with LLM(cases.write_tiny(tmp_path, name), quantization=quantization, kernel_backend="cpu") as llm:
+        params = replace(PARAMS, max_tokens=40, prompt_logprobs=None)
+        alone = [complete(llm, [prompt], params)[0] for prompt in prompts]
+        llm.reset_prefix_cache()
+        assert list(map(answer, complete(llm, prompts, params))) == list(map(answer, alone))
+        # A token that was decoded alone has the same logprob when it is scored in the middle of a large step.
+        scored = complete(
+            llm, [prompt + r.outputs[0].token_ids for prompt, r in zip(prompts, alone, strict=True)], PARAMS
+        )
+    assert [result.prompt_logprobs[-40:] for result in scored] == [result.outputs[0].logprobs for result in alone]
+
+
+FAULTS = {
+    "an expert id equal to the expert count": lambda logits, kind, hit: (
+        jnp.where(hit, kind.count, route(logits, kind)[0]),
+        route(logits, kind)[1],
+    ),
+    "a stale, huge expert id": lambda logits, kind, hit: (
+        jnp.where(hit, 2**31 - 1, route(logits, kind)[0]),
+        route(logits, kind)[1],
+    ),
+    "NaN router logits": lambda logits, kind, hit: route(jnp.where(hit[:, :1], jnp.nan, logits), kind),
+}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_routing_fault_fails_only_its_request(tmp_path, monkeypatch, backend, fault):
+    def faulty(logits, kind):
+        """Strikes one choice of the step's sixth token, which only the second of two prompts reaches."""
+        hit = (jnp.arange(len(logits)) == 5)[:, None] & (jnp.arange(kind.per_token) == 0)
+        return FAULTS[fault](logits, kind, hit)
+
+    monkeypatch.setattr(decoder, "route", faulty)
+    with LLM(cases.write_tiny(tmp_path, "mixtral"), quantization="int4", kernel_backend=backend) as llm:
+        healthy, struck = complete(llm, [[1, 2, 3], [4, 5, 6, 7]], PARAMS)
+        assert (struck.outputs[0].finish_reason, healthy.outputs[0].finish_reason) == ("error", "length")
+        assert answer(healthy) == answer(complete(llm, [[1, 2, 3]], PARAMS)[0])
+        assert all_pages_are_back(llm)
