@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import jax
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Bool, Float, Int, UInt32
+from jaxtyping import Bool, Float, Int, UInt8, UInt32
 
 from jax_engine.kernels.quantized import Quantized
 
@@ -127,6 +127,19 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str:
         """Words for the start-up log."""
+
+    @abstractmethod
+    def quantize(
+        self,
+        weights: Float[Array, "rows columns"],
+        reaches: Float[Array, " 16"],
+        bits: int,
+    ) -> tuple[UInt8[Array, "rows bytes"], Float[Array, "rows groups"]]:
+        """Symmetric codes and scales, as in `Quantized`, for groups of GROUP_MULTIPLE.
+
+        Each reach is a code for the group's largest weight to land on. The one with the least squared error gives
+        the scale, which is rounded to bfloat16. It is NaN if a weight is not finite.
+        """
 
     @abstractmethod
     def pack(self, matrices: Matrices) -> Packed: ...

@@ -18,7 +18,7 @@ class Quantized:
     """Column j of the matrix is (code - zero) * scale, of group j // `group`, and it multiplies input `order[j]`.
 
     The columns are a multiple of GROUP_MULTIPLE, and so is `group`; the last group may be short. A column that is only
-    padding holds its group's zero, so it adds nothing. The arrays may be NumPy's or JAX's, and experts add a first axis.
+    padding holds its group's zero, so it adds nothing. The arrays are NumPy's or JAX's, and experts add a first axis.
     """
 
     codes: Any  # uint8 [outputs, columns * bits / 8]; of two 4-bit codes, the first is the low half

@@ -1,58 +1,58 @@
 """Quantises a matrix as it loads: symmetric codes, with a bfloat16 scale for every 32 weights, found by search."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, UInt8
 
+from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
+from jax_engine.model.layers import Linear, Norm
 
-_GROUP = GROUP_MULTIPLE
-_GROUPS_AT_ONCE = 2**13  # One shape for every matrix, small enough to stay in cache.
-# Where a group's largest weight may land, in codes. Plain rounding puts it on the last one.
-_REACHES = {4: np.linspace(6.8, 8.8, 11), 8: np.linspace(121, 128, 8)}
-
-
-@partial(jax.jit, static_argnames="bits")
-def _search(
-    groups: Float[Array, "groups size"], bits: int
-) -> tuple[UInt8[Array, "groups bytes"], Float[Array, " groups"]]:
-    middle = 2 ** (bits - 1)
-    # With the groups along the last axis, a sum over a group is a few whole-vector additions.
-    rows = list(jax.lax.optimization_barrier(groups.T.astype(jnp.float32)))
-    highest, lowest = (jnp.stack(rows).max(0), jnp.stack(rows).min(0))
-    peak = jnp.where(highest > -lowest, highest, lowest)
-
-    def codes_of(row: Array, scale: Array) -> Array:
-        return jnp.clip(jnp.round(row * jnp.where(scale == 0, 0, 1 / scale)), -middle, middle - 1)
-
-    # There is one more code below zero than above, so the scale's sign sends the largest weight that way.
-    candidates = jax.lax.reduce_precision(-peak / _REACHES[bits][:, None].astype(np.float32), 8, 7)
-    errors = sum(jnp.square(row - codes_of(row, candidates) * candidates) for row in rows)
-    scales = jnp.take_along_axis(candidates, jnp.argmin(errors, axis=0)[None], axis=0)[0]
-    scales = jnp.where(jnp.isfinite(errors[0]), scales, jnp.nan)  # A broken weight must still fail the request.
-    codes = (codes_of(groups.astype(jnp.float32), scales[:, None]) + middle).astype(jnp.uint8)
-    return codes[:, 0::2] | codes[:, 1::2] << 4 if bits == 4 else codes, scales.astype(jnp.bfloat16)
+_WEIGHTS_AT_ONCE = 2**20  # Few enough that their float32 copy is no burden.
+# The codes that a group's largest weight may land on. Plain rounding puts it on the last one, 8 or 128.
+_REACHES = {4: np.linspace(6.4, 9.4, 16, dtype=np.float32), 8: np.linspace(117, 128.25, 16, dtype=np.float32)}
 
 
-def quantize(weight: np.ndarray, bits: int) -> Quantized:
-    """`weight` is [..., outputs, inputs]. Inputs that do not fill the last group are padded with zeros."""
+@partial(jax.jit, static_argnames=("backend", "bits"))
+def _quantize_rows(rows: Array, order: Array | None, backend: Backend, bits: int) -> tuple[Array, Array]:
+    weights = rows.astype(jnp.float32)
+    weights = jnp.pad(weights if order is None else weights[:, order], [(0, 0), (0, -rows.shape[1] % GROUP_MULTIPLE)])
+    codes, scales = backend.quantize(weights, jnp.asarray(_REACHES[bits]), bits)
+    return codes, scales.astype(jnp.bfloat16)
+
+
+def quantize(weight: np.ndarray, bits: int, backend: Backend, order: np.ndarray | None = None) -> Quantized:
+    """`weight` is [..., outputs, inputs]. The groups are runs of inputs, taken in `order` if there is one."""
     *outer, inputs = weight.shape
-    if inputs % _GROUP:
-        weight = np.pad(weight, [(0, 0)] * len(outer) + [(0, -inputs % _GROUP)])
-    groups = weight.reshape(-1, _GROUP)
-    codes, scales = np.empty((len(groups), _GROUP * bits // 8), np.uint8), np.empty(len(groups), jnp.bfloat16)
+    rows, groups = weight.reshape(-1, inputs), -(-inputs // GROUP_MULTIPLE)
+    codes = np.empty((len(rows), groups * GROUP_MULTIPLE * bits // 8), np.uint8)
+    scales = np.empty((len(rows), groups), jnp.bfloat16)
+    height = min(len(rows), -(-_WEIGHTS_AT_ONCE // inputs))
+    for first in range(0, len(rows), height):
+        start = min(first, len(rows) - height)  # The last part overlaps the one before, so all have one shape.
+        part = slice(start, start + height)
+        codes[part], scales[part] = _quantize_rows(rows[part], order, backend, bits)
+    columns = None if order is None else np.pad(order, (0, -inputs % GROUP_MULTIPLE), mode="edge")
+    return Quantized(codes.reshape(*outer, -1), scales.reshape(*outer, -1), None, columns, bits, GROUP_MULTIPLE, inputs)
 
-    def fill(first: int) -> None:
-        part = slice(first, first + _GROUPS_AT_ONCE)
-        count = len(groups[part])
-        found = _search(np.pad(groups[part], [(0, _GROUPS_AT_ONCE - count), (0, 0)]), bits)
-        codes[part], scales[part] = (np.asarray(array)[:count] for array in found)
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(fill, range(0, len(groups), _GROUPS_AT_ONCE)))
-    return Quantized(codes.reshape(*outer, -1), scales.reshape(*outer, -1), None, None, bits, _GROUP, inputs)
+@dataclass(frozen=True)
+class Quantizer:
+    bits: int
+    backend: Backend
+
+    def converter(self, module: Linear, norm: Norm | None) -> Callable[[np.ndarray], Quantized]:
+        """`norm` is the one that makes the module's inputs."""
+        # Every logit, and every input of the first layer, would carry the full error of a 4-bit table.
+        bits = 8 if module.split == "vocabulary" else self.bits
+        # A norm's gains tell which inputs are large, with no calibration text. Grouping like with like lowers the error
+        # of 4-bit layers and of the head. It raises that of 8-bit layers, and an expert is too small to repay the gather.
+        order = None
+        if norm is not None and not module.experts and (bits == 4 or module.split == "vocabulary"):
+            order = np.argsort(np.abs(norm.operands()[0] + norm.kind.weight_offset), kind="stable").astype(np.int32)
+        return partial(quantize, bits=bits, backend=self.backend, order=order)

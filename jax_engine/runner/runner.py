@@ -71,7 +71,7 @@ class Runner:
         return StepResult(np.asarray(finite)[: len(plan.tokens)], *fields)
 
     def logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
-        """The logits after each token, a tile at a time. It overwrites the first pages, so it cannot share with requests."""
+        """The logits after each token, a tile at a time. It overwrites pages, so use it only with no requests."""
         for start in range(0, len(tokens), self.buckets.sizes[-1]):
             chunk = tokens[start : start + self.buckets.sizes[-1]]
             tiles, _ = self._forward(StepPlan.scoring(chunk, start, self._page_size), self.buckets.holding(len(chunk)))

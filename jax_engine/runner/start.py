@@ -16,6 +16,7 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import load, weight_bytes
+from jax_engine.model.quantize import Quantizer
 from jax_engine.model.sharding import make_mesh, placer
 from jax_engine.model.source import open_weights
 from jax_engine.runner.memory import size_pool
@@ -70,7 +71,9 @@ def start_runner(
         block_size=config.block_size,
         pages=pages,
     )
-    model = load(unfilled, source.checkpoint, placer(backend, mesh), source.bits)
+    model = load(
+        unfilled, source.checkpoint, placer(backend, mesh), Quantizer(source.bits, backend) if source.bits else None
+    )
     runner = Runner(model, pool_of(pages + 1), backend, mesh, limits, config.logprobs_mode == "processed_logprobs")
     logger.info(
         "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",

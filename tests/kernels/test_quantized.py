@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jax_engine.kernels.quantized import Quantized
+from jax_engine.kernels.quantized import Quantized, dequantize
+from jax_engine.model.quantize import quantize
 from tests.kernels.matrices import GATED, exact_inputs, pack, quantized
 
 ORDER = np.random.default_rng(0).permutation(192).astype(np.int32)
@@ -66,3 +67,25 @@ def test_packed_codes_unpack_and_embed_exactly(layout, depth, form):
     back, rows = jax.jit(lambda packed: (layout.unpack(packed), layout.embed(jnp.asarray(ids), packed)))(packed)
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back.weights, (matrix,))
     np.testing.assert_array_equal(rows, values()[ids])
+
+
+@pytest.mark.parametrize(("bits", "gain"), [(4, 0.92), (8, 0.85)])
+def test_searched_scales_beat_plain_rounding(backend, bits, gain):
+    weight = np.random.default_rng(0).standard_t(6, (1100, 1000)).astype(jnp.bfloat16)  # 1000 is no multiple of 32.
+    weight[7] = 0
+    error = np.asarray(jax.jit(dequantize)(quantize(weight, bits, backend))) - weight.astype("f")
+    groups, middle = np.pad(weight.astype("f"), [(0, 0), (0, 24)]).reshape(-1, 32), 2 ** (bits - 1)
+    groups = groups[groups.any(1)]
+    scales = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -middle
+    plain_error = np.clip(np.round(groups / scales), -middle, middle - 1) * scales - groups
+    assert not error[7].any()
+    assert (error**2).sum() < gain * (plain_error**2).sum()
+
+
+def test_quantising_in_another_order_keeps_each_weight_with_its_input_and_hides_no_broken_one(backend):
+    random = np.random.default_rng(0)
+    weight = random.normal(size=(5, 40)).astype("f")
+    weight[0, 5], weight[1, 39] = np.nan, np.inf
+    back = np.asarray(jax.jit(dequantize)(quantize(weight, 8, backend, random.permutation(40).astype(np.int32))))
+    assert not np.isfinite(back[:2]).all(1).any()
+    np.testing.assert_allclose(back[2:], weight[2:], atol=0.02)

@@ -9,10 +9,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jax_engine import LLM
-from jax_engine.kernels.quantized import Quantized, column_values, dequantize
+from jax_engine.kernels.quantized import Quantized, column_values
 from jax_engine.kernels.xla.layers import fuse
 from jax_engine.model import operations
-from jax_engine.model.quantize import quantize
 from tests import tiny
 from tests.answers import dense_model, prompt_logprobs
 from tests.oracle import cases
@@ -96,26 +95,6 @@ def test_a_quantization_that_contradicts_the_checkpoint_is_refused(tmp_path, tin
         LLM(tiny_folder, quantization="gptq")
     with pytest.raises(ValueError, match="tensor_parallel_size 2 cannot divide a quantised matrix"):
         LLM(tiny_folder, quantization="int8", tensor_parallel_size=2)
-
-
-@pytest.mark.parametrize(("bits", "gain"), [(4, 0.95), (8, 0.9)])
-def test_searched_scales_beat_plain_rounding(bits, gain):
-    weight = np.random.default_rng(0).standard_t(6, (300, 1000)).astype(jnp.bfloat16)  # 1000 is no multiple of 32.
-    weight[7] = 0
-    error = np.asarray(jax.jit(dequantize)(quantize(weight, bits))) - weight.astype("f")
-    groups, middle = np.pad(weight.astype("f"), [(0, 0), (0, 24)]).reshape(-1, 32), 2 ** (bits - 1)
-    groups = groups[groups.any(1)]
-    scales = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -middle
-    plain_error = np.clip(np.round(groups / scales), -middle, middle - 1) * scales - groups
-    assert not error[7].any()
-    assert (error**2).sum() < gain * (plain_error**2).sum()
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_weight_that_is_not_finite_is_not_hidden_by_quantising(bad):
-    weight = np.ones((2, 32), np.float32)
-    weight[1, 5] = bad
-    assert np.isfinite(jax.jit(dequantize)(quantize(weight, 4))).all(1).tolist() == [True, False]
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "qwen2_moe", "granitemoe"])

@@ -27,7 +27,7 @@ from jax_engine.kernels.interface import (
     Samples,
     SamplingOptions,
 )
-from jax_engine.kernels.quantized import Quantized
+from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 
 _MAX_HEAD_SIZE = 512  # kMaxHeadSize in native/attention.h
 _ABSENT = np.zeros(0, np.float32)
@@ -74,6 +74,13 @@ class CpuBackend(Backend):
     ) -> Callable[..., Sequence[Array]]:
         call = jax.ffi.ffi_call(f"jax_engine_{name}", results, input_output_aliases=aliases)
         return partial(call, instruction_set=self.instruction_set, threads=np.int32(self.threads))
+
+    def quantize(self, weights: Array, reaches: Array, bits: int) -> tuple[Array, Array]:
+        rows, columns = weights.shape
+        results = [jax.ShapeDtypeStruct((rows, columns * bits // 8), jnp.uint8)]
+        results += [jax.ShapeDtypeStruct((rows, columns // GROUP_MULTIPLE), jnp.float32)]
+        codes, scales = self._kernel("quantize", results)(weights, reaches, bits=np.int32(bits))
+        return codes, scales
 
     def pack(self, matrices: Matrices) -> Packed:
         packed = panels.pack(matrices)

@@ -20,6 +20,7 @@ from jax_engine.kernels.interface import (
 )
 from jax_engine.kernels.xla import attention, linear
 from jax_engine.kernels.xla.layers import normalize, rotate
+from jax_engine.kernels.xla.quantize import quantize
 from jax_engine.kernels.xla.sample import sample
 
 
@@ -30,6 +31,9 @@ class XlaBackend(Backend):
 
     def describe(self) -> str:
         return "xla"
+
+    def quantize(self, weights: Array, reaches: Array, bits: int) -> tuple[Array, Array]:
+        return quantize(weights, reaches, bits)
 
     def pack(self, matrices: Matrices) -> Packed:
         return linear.pack(matrices)

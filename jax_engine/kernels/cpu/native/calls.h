@@ -9,6 +9,8 @@ namespace engine {
 constexpr int kBlock = 16;
 // A panel is two blocks side by side, over the whole depth of a matrix.
 constexpr int kPanel = 2 * kBlock;
+// Quantised weights come in runs of this many depths, which share a scale.
+constexpr int kRun = 32;
 constexpr int kMaxOutputs = 3;
 
 enum class Activation : int32_t { kNone, kSilu, kGelu };
@@ -33,6 +35,17 @@ struct LinearCall {
     float* data;  // [rows, width]
     int64_t width;
   } outputs[kMaxOutputs];
+};
+
+constexpr int kCandidates = 16;
+
+struct QuantizeCall {
+  const float* weights;  // [rows, columns], where the columns are whole runs
+  const float* reaches;  // [kCandidates]
+  int64_t rows, columns;
+  int bits;
+  uint8_t* codes;  // [rows, columns * bits / 8]
+  float* scales;   // [rows, columns / kRun]
 };
 
 struct NormCall {
@@ -92,6 +105,7 @@ struct SampleCall {
 // One instruction set's build of the kernels. Each takes the most threads that it may use.
 struct Kernels {
   void (*linear)(const LinearCall&, int threads);
+  void (*quantize)(const QuantizeCall&, int threads);
   void (*norm)(const NormCall&, int threads);
   void (*attend)(const AttentionCall&, int threads);
   void (*sample)(const SampleCall&, int threads);

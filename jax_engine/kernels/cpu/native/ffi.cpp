@@ -69,6 +69,16 @@ ffi::Error linear(std::string_view set, int32_t threads, Ints counts, AnyBuffer 
   return run(&Kernels::linear, call, set, threads);
 }
 
+ffi::Error quantize(std::string_view set, int32_t threads, Floats weights, Floats reaches,
+                    int32_t bits, Result<ffi::Buffer<ffi::U8>> codes, Result<Floats> scales) {
+  if (reaches.element_count() != kCandidates) return ffi::Error::InvalidArgument("there must be 16 reaches");
+  QuantizeCall call{};
+  call.weights = weights.typed_data(), call.reaches = reaches.typed_data();
+  call.rows = weights.dimensions()[0], call.columns = weights.dimensions()[1], call.bits = bits;
+  call.codes = codes->typed_data(), call.scales = scales->typed_data();
+  return run(&Kernels::quantize, call, set, threads);
+}
+
 ffi::Error norm(std::string_view set, int32_t threads, Ints live, Floats inputs, Floats update, Floats weight,
                 Floats bias, float epsilon, float update_scale, float weight_offset, bool centred,
                 Result<Floats> normed, Result<Floats> updated) {
@@ -133,6 +143,12 @@ EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Ints>().Arg<AnyBuffer>().Arg<Floats>().Arg<AnyBuffer>().Arg<AnyBuffer>()
       .Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<Floats>().Attr<int32_t>("bits").Attr<int32_t>("group")
       .Attr<int32_t>("activation").Attr<bool>("gated").RemainingRets().To(linear).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_quantize(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Floats>().Arg<Floats>().Attr<int32_t>("bits")
+      .Ret<ffi::Buffer<ffi::U8>>().Ret<Floats>().To(quantize).release();
   return handler->Call(frame);
 }
 

@@ -9,8 +9,6 @@
 namespace engine {
 namespace {
 
-constexpr int kRun = 32;
-
 // Each lane sums the products of four unsigned bytes with four signed ones.
 #ifdef __AVX512VNNI__
 constexpr bool kMultipliesWholeBytes = true;

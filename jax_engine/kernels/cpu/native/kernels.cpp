@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
+#include "quantize.h"
 #include "sample.h"
 
 namespace engine {
@@ -19,6 +20,6 @@ void any_attend(const AttentionCall& call, int threads) {
 
 }  // namespace
 
-const Kernels INSTRUCTION_SET = {any_linear, norm, any_attend, sample};
+const Kernels INSTRUCTION_SET = {any_linear, quantize, norm, any_attend, sample};
 
 }  // namespace engine
