@@ -51,7 +51,7 @@ class Quantizer:
         # Every logit, and every input of the first layer, would carry the full error of a 4-bit table.
         bits = 8 if module.split == "vocabulary" else self.bits
         # A norm's gains tell which inputs are large, with no calibration text. Grouping like with like lowers the error
-        # of 4-bit layers and of the head. It raises that of 8-bit layers, and an expert is too small to repay the gather.
+        # of 4-bit layers and of the head. It raises that of 8-bit layers, and would slow an expert.
         order = None
         if norm is not None and not module.experts and (bits == 4 or module.split == "vocabulary"):
             order = np.argsort(np.abs(norm.operands()[0] + norm.kind.weight_offset), kind="stable").astype(np.int32)
