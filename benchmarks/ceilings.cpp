@@ -1,4 +1,5 @@
 // What one thread can do at best, with the kernels' own instructions. ceilings.py builds it and runs it on every core.
+#include "integer_product.h"
 #include "tile.h"
 
 namespace engine {
@@ -18,11 +19,27 @@ double multiply_add(int64_t rounds) {
   return 2.0 * rounds * 2 * kTileRows * kLanes * Format::kDepths / Format::kParts;
 }
 
+// Without VNNI this is the rate for 4-bit codes. 8-bit ones take two passes.
+double multiply_bytes(int64_t rounds) {
+  Dots sums[2 * kTileRows] = {};
+  Words codes{};
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 24
+    for (Dots& sum : sums) {
+      pin(codes);
+      pin(sum = add_dots(sum, codes, Ints(codes)));
+    }
+  }
+  return 2.0 * rounds * 2 * kTileRows * kLanes * 4;
+}
+
 }  // namespace
 
 // Each returns how much it did: operations, or bytes.
 extern "C" double multiply_float32(int64_t rounds) { return multiply_add<Float32>(rounds); }
 extern "C" double multiply_bfloat16(int64_t rounds) { return multiply_add<Bfloat16>(rounds); }
+extern "C" double multiply_int8(int64_t rounds) { return multiply_bytes(rounds); }
+extern "C" double multiply_int4(int64_t rounds) { return multiply_bytes(rounds); }
 
 extern "C" double read_memory(const char* data, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) {

@@ -1,6 +1,6 @@
 """Times each native kernel at SmolLM2-360M's shapes, and prints its share of this machine's ceiling.
 
-    python benchmarks/kernels.py [--dtype float32]
+    python benchmarks/kernels.py [--weights int4]
 
 The ceiling of a call is the longer of its bytes at the read rate and its operations at the multiply-add rate. Both
 rates are measured again beside each run, since a shared machine's change by the second. Each kernel runs over as many
@@ -21,8 +21,10 @@ from ceilings import Ceilings
 from jax_engine.core.plan import ROW
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.interface import Batch, Fusion, LogitEdits, Matrices, Normalization, SamplingOptions
+from jax_engine.model.quantize import quantize
 
 LAYERS, WIDTH, MLP_WIDTH, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY, PAGE = 32, 960, 2560, 15, 5, 64, 49152, 16
+BITS = {"int8": 8, "int4": 4}
 random = np.random.default_rng(0)
 
 
@@ -37,9 +39,10 @@ def normal(*shape: int) -> jax.Array:
     return jnp.asarray(random.standard_normal(shape, np.float32))
 
 
-def linears(backend: CpuBackend, dtype: str) -> Iterator[Work]:
+def linears(backend: CpuBackend, weights: str) -> Iterator[Work]:
     def matrices(inputs: int, outputs: int, count: int = 1) -> Matrices:
-        weight = (normal(outputs, inputs) * inputs**-0.5).astype(dtype)
+        values = np.asarray(normal(outputs, inputs)) * inputs**-0.5
+        weight = quantize(values, BITS[weights], backend) if weights in BITS else jnp.asarray(values, weights)
         return Matrices((weight,) * count, (), Fusion("silu", gated=True) if count == 2 else Fusion())
 
     pair, pack = (matrices(WIDTH, MLP_WIDTH, 2), matrices(MLP_WIDTH, WIDTH)), jax.jit(backend.pack)
@@ -103,10 +106,12 @@ def sampling(backend: CpuBackend, name: str, rows: int = 32, **fields: float) ->
     return Work(f"sample, {rows} {name}", lambda: run(logits, options, edits), logits.nbytes, 0)
 
 
-def all_work(backend: CpuBackend, dtype: str) -> Iterator[Work]:
-    yield from linears(backend, dtype)
+def all_work(backend: CpuBackend, weights: str) -> Iterator[Work]:
+    yield from linears(backend, weights)
+    if weights in BITS:
+        return  # The other kernels are the same as for floats.
     for shape in ((32, 1, 160), (1, 1, 4096), (4, 128, 128), (1, 512, 4096)):
-        yield attention(backend, dtype, *shape)
+        yield attention(backend, weights, *shape)
     yield norm(backend, 512)
     yield sampling(backend, "greedy")
     yield sampling(backend, "top-p, logprobs", temperature=0.7, top_p=0.9, wants_logprobs=1)
@@ -114,18 +119,18 @@ def all_work(backend: CpuBackend, dtype: str) -> Iterator[Work]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--weights", choices=["bfloat16", "float32", *BITS], default="bfloat16")
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
     backend = CpuBackend.from_environment()
     ceilings = Ceilings(backend)
-    print(f"{backend.describe()}, {arguments.dtype}")
+    print(f"{backend.describe()}, {arguments.weights}")
     print(f"{'':30}{'ms':>8}{'GB/s':>7}{'of':>5}{'GOP/s':>8}{'of':>6}{'share':>7}")
-    for work in all_work(backend, arguments.dtype):
+    for work in all_work(backend, arguments.weights):
         jax.block_until_ready(work.run())
         runs = []
         for _ in range(arguments.repeats):
-            read, multiply = ceilings.bytes_per_second(), ceilings.operations_per_second(arguments.dtype)
+            read, multiply = ceilings.bytes_per_second(), ceilings.operations_per_second(arguments.weights)
             start = time.perf_counter()
             jax.block_until_ready(work.run())
             seconds = time.perf_counter() - start

@@ -37,10 +37,11 @@ class RandomTensors(Tensors):
 
 
 class Checkpoint:
-    def __init__(self, tensors: Tensors, names: Names, scheme: Scheme | None = None) -> None:
+    def __init__(self, tensors: Tensors, names: Names, scheme: Scheme | None, tied_head: bool) -> None:
         self._tensors = tensors
         self._names = names
         self._scheme = scheme
+        self._tied_head = tied_head
 
     def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
         """Checks that the module's tensors are there, and returns readers of its weights and of its biases."""
@@ -52,10 +53,10 @@ class Checkpoint:
             self._claim_all(names, biases, lambda name, shape: self._tensors.claim(f"{name}.bias", shape)),
         )
 
-    def finish(self, tied_head: bool) -> None:
+    def finish(self) -> None:
         """Refuses a checkpoint with a tensor that no module claimed. It may hold a copy of a tied head."""
         head, embedding = (f"{self._spelling(path)[0]}.weight" for path in ("head", "embedding"))
-        if tied_head and head in self._tensors:
+        if self._tied_head and head in self._tensors.unclaimed:
             shape = self._tensors.shape(embedding)
             if not np.array_equal(self._tensors.claim(head, shape)(), self._tensors.claim(embedding, shape)()):
                 raise ValueError(f"{head!r} differs from {embedding!r}, but config.json sets tie_word_embeddings")
@@ -76,6 +77,8 @@ class Checkpoint:
 
     def _spelling(self, path: str) -> list[str]:
         spellings = self._names.spellings(path)
+        if self._tied_head and path == "embedding":  # A writer may keep the shared tensor under either name.
+            spellings += self._names.spellings("head")
         for names in spellings:
             first = names[0].format(expert=0)
             if first in self._tensors or f"{first}.weight" in self._tensors or self._is_quantized(first):

@@ -25,18 +25,19 @@ def _common(config: Fields) -> Architecture:
     if (layers := config.size("num_hidden_layers")) > MAX_LAYERS:
         raise ValueError(f"num_hidden_layers {layers} in config.json is above the limit of {MAX_LAYERS}")
     max_length = config.size("max_position_embeddings", 2048)
+    rope = read_rope(config, head_size, max_length)
     return Architecture(
         family=config.values["model_type"],
         class_name=FAMILIES[config.values["model_type"]].class_name,
         vocabulary=config.size("vocab_size"),
         width=width,
-        layers=(LayerKind(read_rope(config, head_size, max_length)),) * layers,
+        layers=(LayerKind(rope),) * layers,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         mlp_width=config.size("intermediate_size"),
         mlp_fusion=Fusion(config.choice("hidden_act", _ACTIVATIONS, "silu"), gated=True),
-        max_length=max_length,
+        max_length=max(max_length, rope.extended_length),
         norm=Normalization(config.number("rms_norm_eps", 1e-6)),
         attention_scale=head_size**-0.5,
         tied_head=config.flag("tie_word_embeddings", False),

@@ -1,6 +1,5 @@
 """Reads one object of a config.json, with errors that name the key."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,8 +30,8 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise ValueError(f"{key} in {self.place} must be a positive number, not {value!r}")
+        if type(value) not in (int, float) or not 1e-30 < value < 1e30:
+            raise ValueError(f"{key} in {self.place} must be a number from 1e-30 to 1e30, not {value!r}")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:

@@ -35,7 +35,7 @@ def load(
     found, structure = jax.tree.flatten_with_path(model, is_leaf=lambda node: isinstance(node, Linear | Norm))
     modules = {jax.tree_util.keystr(keys, simple=True, separator="."): module for keys, module in found}
     readers = {path: checkpoint.claim(path, module) for path, module in modules.items()}
-    checkpoint.finish(model.architecture.tied_head)
+    checkpoint.finish()
 
     def filled(path: str) -> Any:
         module, (weights, biases) = nnx.clone(modules[path]), readers[path]

@@ -38,9 +38,15 @@ class Quality:
             self.agreements += int((wanted.argmax(-1) == logprobs.argmax(-1)).sum())
 
     def figures(self, compared: bool) -> dict[str, float]:
-        figures = {"tokens": self.tokens, "perplexity": math.exp(self.loss / self.tokens)}
+        figures = {"tokens": self.tokens, "perplexity": self._perplexity(self.loss)}
         if compared:
-            figures["original_perplexity"] = math.exp(self.original_loss / self.tokens)
+            figures["original_perplexity"] = self._perplexity(self.original_loss)
             figures["kl_divergence"] = self.divergence / self.tokens
             figures["top_token_agreement"] = self.agreements / self.tokens
         return figures
+
+    def _perplexity(self, loss: float) -> float:
+        try:
+            return math.exp(loss / self.tokens)
+        except OverflowError:
+            raise ValueError(f"the mean loss is {loss / self.tokens:.0f} nats; the weights are damaged") from None

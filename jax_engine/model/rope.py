@@ -17,6 +17,7 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 class Rope:
     frequencies: tuple[float, ...]
     gain: float = 1.0
+    extended_length: int = 0  # YaRN is often switched on without raising max_position_embeddings.
 
     def table(self, length: int) -> Float[np.ndarray, "length 2 half"]:
         """Made once on the host, so that a position's values cannot depend on the batch that it is in."""
@@ -63,7 +64,9 @@ def _yarn(frequencies: Frequencies, fields: Fields) -> Rope:
     gain = gain_for(1)
     if fields.values.get("mscale") and fields.values.get("mscale_all_dim"):
         gain = gain_for(fields.number("mscale")) / gain_for(fields.number("mscale_all_dim"))
-    return Rope(_blend(frequencies, factor, kept), fields.number("attention_factor", gain))
+    return Rope(
+        _blend(frequencies, factor, kept), fields.number("attention_factor", gain), int(min(length * factor, 2**31 - 1))
+    )
 
 
 # Each type, with the keys that it may have. Types that depend on the length so far would break the prefix cache.
@@ -104,4 +107,6 @@ def read_rope(config: Fields, head_size: int, max_length: int) -> Rope:
     fields.require(partial_rotary_factor=1)
     if unknown := fields.values.keys() - own_keys - _SHARED_KEYS - {"rope_type"}:
         raise ValueError(f"{', '.join(sorted(unknown))} in {fields.place} is not supported")
+    if fields.number("rope_theta") <= 1:
+        raise ValueError(f"rope_theta in {config.place} must be above 1")
     return scale(fields.number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size), fields)

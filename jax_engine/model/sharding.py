@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_engine.kernels.interface import Backend, Fusion, Matrices, Packed
-from jax_engine.kernels.quantized import Quantized, along_outputs
+from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.forms import packable_together
 from jax_engine.model.layers import Linear, Norm, Split
@@ -60,6 +60,9 @@ def _share_of_inputs(weight: Any, devices: int) -> Any:
     """A quantised matrix as a device sees it once its inputs are divided. The cuts must fall between groups."""
     if not isinstance(weight, Quantized) or devices == 1:
         return weight
+    if weight.scales.shape[-1] == 1 and weight.inputs % (devices * GROUP_MULTIPLE) == 0:  # One scale a row.
+        scales, zeros = jax.tree.map(lambda array: np.repeat(array, devices, axis=-1), (weight.scales, weight.zeros))
+        weight = replace(weight, scales=scales, zeros=zeros, group=weight.inputs // devices)
     if weight.order is not None or weight.inputs % (devices * weight.group):
         raise ValueError(
             f"tensor_parallel_size {devices} cannot divide a quantised matrix of {weight.inputs} inputs "
@@ -88,21 +91,23 @@ def placer(backend: Backend, mesh: Mesh) -> Callable[[Linear | Norm], Any]:
 
         return jax.jit(jax.shard_map(pack_share, mesh=mesh, in_specs=(specs,), out_specs=P(AXIS), check_vma=False))
 
-    def pack(matrices: Matrices, module: Linear) -> Packed:
+    def upload(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
         weights = matrices.weights
-        if module.split == "vocabulary" and (missing := -weights[0].shape[0] % mesh.size):
+        if split == "vocabulary" and (missing := -weights[0].shape[0] % mesh.size):
             weights = (along_outputs(lambda table: np.pad(table, [(0, missing), (0, 0)]), weights[0]),)
-        if module.split == "inputs":
+        if split == "inputs":
             weights = tuple(_share_of_inputs(weight, mesh.size) for weight in weights)
         matrices = replace(matrices, weights=weights)
-        specs = _specs(matrices, module.split, module.experts > 0)
-        shares = jax.device_put(matrices, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-        return packer(specs, module.split, module.experts > 0)(shares)
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), _specs(matrices, split, stacked))
+        return jax.block_until_ready(jax.device_put(matrices, shardings))
 
     def place(module: Linear | Norm) -> Any:
         if isinstance(module, Norm):
             return jax.device_put(module, NamedSharding(mesh, P()))
-        packs = tuple(pack(matrices, module) for matrices in _packable(module.matrices()))
-        return PlacedLinear(packs, module.fusion, module.split, module.experts)
+        fusion, split, experts = module.fusion, module.split, module.experts
+        uploaded = [upload(matrices, split, experts > 0) for matrices in _packable(module.matrices())]
+        del module  # The host's copy can go before packing makes others.
+        packs = tuple(packer(_specs(each, split, experts > 0), split, experts > 0)(each) for each in uploaded)
+        return PlacedLinear(packs, fusion, split, experts)
 
     return place

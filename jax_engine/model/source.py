@@ -32,9 +32,8 @@ def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, 
     if scheme and dummy:
         raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
     files = [] if dummy else folder.weight_files()
-    checkpoint = Checkpoint(
-        RandomTensors() if dummy else Tensors(files), FAMILIES[model.architecture.family].names, scheme
-    )
+    spec, tensors = model.architecture, RandomTensors() if dummy else Tensors(files)
+    checkpoint = Checkpoint(tensors, FAMILIES[spec.family].names, scheme, spec.tied_head)
     if scheme:
         return Source(checkpoint, scheme.name, None, sum(file.stat().st_size for file in files))
     if quantization:

@@ -10,6 +10,7 @@ from jax_engine.core.config import EngineConfig
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
+_SHORTEST_DEFAULT = 1024  # tokens. A default pool any smaller would start an engine that is of no use.
 _STEP_RESERVE = 2 * _GIB  # Left free on an accelerator, for the step's own temporaries.
 
 
@@ -34,12 +35,16 @@ def size_pool(
     if config.kv_cache_tokens:
         pages = -(-config.kv_cache_tokens // page_size)
     else:
-        pages = max(min(default, needed * config.max_num_seqs), needed if config.max_model_len else 1)
+        pages = max(
+            min(default, needed * config.max_num_seqs),
+            -(-min(length, config.max_model_len or _SHORTEST_DEFAULT) // page_size),
+        )
     if pages > most:
         raise ValueError(
             f"{weight_bytes / _GIB:.2f} GiB of weights and a KV pool of {pages * page_size} tokens "
             f"({pages * page_bytes / _GIB:.2f} GiB) do not fit in the memory of {device}; "
-            "lower kv_cache_tokens or max_model_len, or choose a smaller model"
+            "lower kv_cache_tokens or max_model_len, set quantization, or choose a smaller model"
+            + ("" if device.platform == "cpu" else "; XLA_PYTHON_CLIENT_MEM_FRACTION gives JAX more of a GPU")
         )
     if pages >= needed:
         return pages, length

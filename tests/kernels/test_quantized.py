@@ -7,6 +7,7 @@ import pytest
 from scipy.special import expit
 
 from jax_engine.kernels.quantized import Quantized, dequantize
+from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.model.quantize import quantize
 from tests.kernels.matrices import GATED, exact_inputs, pack, quantized
 
@@ -89,3 +90,12 @@ def test_quantising_in_another_order_keeps_each_weight_with_its_input_and_hides_
     back = np.asarray(jax.jit(dequantize)(quantize(weight, 8, backend, random.permutation(40).astype(np.int32))))
     assert not np.isfinite(back[:2]).all(1).any()
     np.testing.assert_allclose(back[2:], weight[2:], atol=0.02)
+
+
+def test_xla_never_expands_a_whole_large_matrix():
+    backend, random = XlaBackend(), np.random.default_rng(0)
+    (matrix, values), x = quantized(random, (9001, 1024)), exact_inputs(random, 3, 1024)
+    arguments = x, pack(backend, [matrix]), np.int32(3)
+    compiled = jax.jit(backend.linear).lower(*arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < values().nbytes / 2
+    np.testing.assert_allclose(compiled(*arguments)[0], x @ values().T, atol=1e-4)

@@ -39,6 +39,14 @@ def test_a_redundant_copy_of_a_tied_head_and_saved_rope_frequencies_change_nothi
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(10, np.float32)
     np.testing.assert_array_equal(scores(tiny.write_model(tmp_path / "copy", TIED, tensors)), plain)
+    del tensors["model.embed_tokens.weight"]
+    np.testing.assert_array_equal(scores(tiny.write_model(tmp_path / "head only", TIED, tensors)), plain)
+
+
+def test_yarn_extends_the_context_past_max_position_embeddings(tmp_path):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    with LLM(tiny.write_model(tmp_path, tiny.LLAMA | {"rope_scaling": scaling})) as llm:
+        assert llm.config.max_model_len == 4096
 
 
 def test_dummy_weights_need_no_weight_file_and_are_the_same_each_time(tmp_path):
@@ -107,6 +115,8 @@ def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path):
         ({"num_key_value_heads": 4}, "num_key_value_heads 4"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"rms_norm_eps": 10**400}, "rms_norm_eps"),
+        ({"rope_theta": 1}, "rope_theta"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),

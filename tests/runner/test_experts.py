@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -58,3 +61,20 @@ def test_a_planted_routing_fault_fails_only_its_request(tmp_path, monkeypatch, b
         assert (struck.outputs[0].finish_reason, healthy.outputs[0].finish_reason) == ("error", "length")
         assert answer(healthy) == answer(complete(llm, [[1, 2, 3]], PARAMS)[0])
         assert all_pages_are_back(llm)
+
+
+SCORE = """
+import sys
+from jax_engine import LLM
+from tests.answers import prompt_logprobs
+from tests.oracle.cases import TOKENS
+for backend in ("cpu", "xla"):
+    print(*prompt_logprobs(LLM(sys.argv[1], dtype="float32", kernel_backend=backend, quantization="int8"), TOKENS))
+"""
+
+
+def test_a_program_that_turns_on_64_bit_types_gets_the_same_answers(tmp_path, pytestconfig):
+    command = [sys.executable, "-c", SCORE, cases.write_tiny(tmp_path, "granitemoe")]
+    output = subprocess.check_output(command, env=os.environ | {"JAX_ENABLE_X64": "1"}, cwd=pytestconfig.rootpath)
+    errors = np.abs(np.loadtxt(output.splitlines()) - cases.golden("granitemoe")["logprobs"])
+    assert (np.median(errors, axis=1) < 0.05).tolist() == [True, True]

@@ -30,15 +30,15 @@ from jax_engine.kernels.interface import (
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 
 _MAX_HEAD_SIZE = 512  # kMaxHeadSize in native/attention.h
-_ABSENT = np.zeros(0, np.float32)
 
 
 def _like(array: Array | np.ndarray) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def _operands(*arrays: Array | None) -> list[Array | np.ndarray]:
-    return [_ABSENT if array is None else array for array in arrays]
+def _optional(array: Array | None, dtype: DTypeLike = np.float32) -> Array | np.ndarray:
+    """An operand that a call does without has no elements."""
+    return np.zeros(0, dtype) if array is None else array
 
 
 def _allocate(shape: jax.ShapeDtypeStruct, contents: Array | np.ndarray) -> Array:
@@ -106,15 +106,14 @@ class CpuBackend(Backend):
         widths = packed.outputs[:1] if fusion.gated else packed.outputs
         kernel = self._kernel("linear", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
         if isinstance(weights, Quantized):
-            arrays, bits, group = (
-                [weights.codes, weights.scales, weights.zeros, weights.order],
-                weights.bits,
-                weights.group,
-            )
+            values, scales, zeros, columns = weights.codes, weights.scales, weights.zeros, weights.order
+            bits, group = weights.bits, weights.group
         else:
-            arrays, bits, group = [weights, None, None, None], 32 if weights.dtype == jnp.float32 else 16, 0
+            values, scales, zeros, columns = weights, None, None, None
+            bits, group = 32 if weights.dtype == jnp.float32 else 16, 0
         return kernel(
-            *_operands(counts, order, inputs, *arrays, packed.bias),
+            *(counts, _optional(order, np.int32), inputs, values),
+            *(_optional(scales), _optional(zeros, np.uint8), _optional(columns, np.int32), _optional(packed.bias)),
             bits=np.int32(bits),
             group=np.int32(group),
             activation=np.int32(get_args(Activation).index(fusion.activation)),
@@ -124,8 +123,8 @@ class CpuBackend(Backend):
     def norm(
         self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array
     ) -> tuple[Array, Array]:
-        normed, total = self._kernel("norm", [_like(array) for array in _operands(inputs, update)])(
-            *_operands(live, inputs, update, weight, bias),
+        normed, total = self._kernel("norm", [_like(inputs), _like(_optional(update))])(
+            *(live, inputs, _optional(update), weight, _optional(bias)),
             epsilon=np.float32(kind.epsilon),
             update_scale=np.float32(kind.update_scale),
             weight_offset=np.float32(kind.weight_offset),
@@ -144,7 +143,7 @@ class CpuBackend(Backend):
         )
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
-        return _allocate(shape, _ABSENT)
+        return _allocate(shape, _optional(None))
 
     def attend(
         self,

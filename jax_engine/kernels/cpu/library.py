@@ -21,7 +21,7 @@ def load_library() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(_PATH))
     except OSError as error:
-        raise LibraryError(f"{error}; install a C++17 compiler, then reinstall jax-engine with `pip -v`") from error
+        raise LibraryError(f"{error}; install GCC 10 or newer, then reinstall jax-engine with `pip -v`") from error
     library.jax_engine_source_hash.restype = ctypes.c_char_p
     if library.jax_engine_source_hash().decode() != source_hash():
         raise LibraryError(f"{_PATH} was built from other sources; reinstall jax-engine")

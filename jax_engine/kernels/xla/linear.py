@@ -1,5 +1,6 @@
 """Matrix products. The packed form is the canonical matrices end to end; quantised ones are expanded at each use."""
 
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any
@@ -16,6 +17,7 @@ from jax_engine.kernels.quantized import Quantized, along_outputs, column_values
 from jax_engine.kernels.xla.layers import contract, fuse
 
 _TILE_ROWS = 16
+_EXPANDED_AT_ONCE = 2**20  # weights. A whole head in float32 could be gigabytes.
 
 
 def _spans(packed: Packed) -> list[slice]:
@@ -46,12 +48,23 @@ def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inp
     return values_of(along_outputs(lambda array: _take(array, ids), packed.weights)).astype(jnp.float32)
 
 
+def _multiply_quantized(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows outputs"]:
+    padding = [(0, 0), (0, weights.columns - weights.inputs)]
+    columns = jnp.pad(inputs, padding) if weights.order is None else inputs[:, weights.order]
+
+    def one_output(output: Quantized) -> Float[Array, " rows"]:
+        return contract("ri,i->r", columns, column_values(jax.tree.map(lambda array: array[None], output))[0])
+
+    return lax.map(one_output, replace(weights, order=None), batch_size=-(-_EXPANDED_AT_ONCE // weights.columns)).T
+
+
 def multiply(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Array, ...]:
     weights = packed.weights
-    if isinstance(weights, Quantized) and weights.order is not None:
-        product = contract("ri,oi->ro", inputs[:, weights.order], column_values(weights))
-    else:
-        product = contract("ri,oi->ro", inputs, values_of(weights))
+    product = (
+        _multiply_quantized(inputs, weights)
+        if isinstance(weights, Quantized)
+        else contract("ri,oi->ro", inputs, weights)
+    )
     product += 0 if packed.bias is None else packed.bias
     return fuse([product[:, span] for span in _spans(packed)], packed.fusion)
 

@@ -50,7 +50,9 @@ class HeadAttention {
         UNROLLED for (int i = 0; i < kBlock; i += Format::kDepths) {
           store(keys + block * kBlockArea + index_in_block<Format>(i, slot), load<uint32_t>(key + i));
         }
-        UNROLLED for (int i = 0; i < kBlock; ++i) values[block * kBlockArea + index_in_block<Format>(slot, i)] = value[i];
+        UNROLLED for (int i = 0; i < kBlock; ++i) {
+          values[block * kBlockArea + index_in_block<Format>(slot, i)] = value[i];
+        }
       }
     }
   }
@@ -61,7 +63,7 @@ class HeadAttention {
     expect(call_.outputs, call_.heads, group_);
     mask_last_values(work);
     const int64_t rows = run_.count * group_;
-    share_evenly(rows, ceil_divide(rows, kTileRows), [&](int64_t first, int count) { attend_tile(work, first, count); });
+    share_evenly(rows, ceil_divide(rows, kTileRows), [&](int first, int count) { attend_tile(work, first, count); });
   }
 
  private:
@@ -220,8 +222,9 @@ class HeadAttention {
       for (int row = 0; row < rows; ++row) softmax[row] = merge(work, row, softmax[row], spans[row]);
     }
     for (int row = 0; row < rows; ++row) {
+      float* to = call_.outputs + offsets[row];
       for (int64_t at = 0; at < call_.head_size; at += kLanes)
-        store_first(call_.outputs + offsets[row] + at, call_.head_size - at, load(work.sum[row] + at) / softmax[row].total);
+        store_first(to + at, call_.head_size - at, load(work.sum[row] + at) / softmax[row].total);
     }
   }
 

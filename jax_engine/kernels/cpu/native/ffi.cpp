@@ -16,6 +16,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
+using Bytes = ffi::Buffer<ffi::U8>;
 using ffi::AnyBuffer;
 using ffi::Result;
 
@@ -48,8 +49,8 @@ T* optional(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
 }
 
-ffi::Error linear(std::string_view set, int32_t threads, Ints counts, AnyBuffer assignments, Floats inputs,
-                  AnyBuffer values, AnyBuffer scales, AnyBuffer zeros, AnyBuffer order, Floats bias, int32_t bits,
+ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assignments, Floats inputs,
+                  AnyBuffer values, AnyBuffer scales, Bytes zeros, Ints order, Floats bias, int32_t bits,
                   int32_t group, int32_t activation, bool gated, ffi::RemainingRets outputs) {
   LinearCall call{};
   const auto shape = values.dimensions().last(5);
@@ -70,7 +71,7 @@ ffi::Error linear(std::string_view set, int32_t threads, Ints counts, AnyBuffer 
 }
 
 ffi::Error quantize(std::string_view set, int32_t threads, Floats weights, Floats reaches,
-                    int32_t bits, Result<ffi::Buffer<ffi::U8>> codes, Result<Floats> scales) {
+                    int32_t bits, Result<Bytes> codes, Result<Floats> scales) {
   if (reaches.element_count() != kCandidates) return ffi::Error::InvalidArgument("there must be 16 reaches");
   QuantizeCall call{};
   call.weights = weights.typed_data(), call.reaches = reaches.typed_data();
@@ -140,15 +141,15 @@ auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set").
 }  // namespace
 
 EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<Ints>().Arg<AnyBuffer>().Arg<Floats>().Arg<AnyBuffer>().Arg<AnyBuffer>()
-      .Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<Floats>().Attr<int32_t>("bits").Attr<int32_t>("group")
+  static auto* handler = bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<AnyBuffer>().Arg<AnyBuffer>()
+      .Arg<Bytes>().Arg<Ints>().Arg<Floats>().Attr<int32_t>("bits").Attr<int32_t>("group")
       .Attr<int32_t>("activation").Attr<bool>("gated").RemainingRets().To(linear).release();
   return handler->Call(frame);
 }
 
 EXPORT XLA_FFI_Error* jax_engine_quantize(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Floats>().Arg<Floats>().Attr<int32_t>("bits")
-      .Ret<ffi::Buffer<ffi::U8>>().Ret<Floats>().To(quantize).release();
+      .Ret<Bytes>().Ret<Floats>().To(quantize).release();
   return handler->Call(frame);
 }
 
@@ -169,7 +170,8 @@ EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
 EXPORT XLA_FFI_Error* jax_engine_sample(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()
       .Arg<Ints>().Arg<Ints>().Arg<Floats>().Attr<bool>("processed_logprobs")
-      .Ret<Ints>().Ret<ffi::Buffer<ffi::PRED>>().Ret<Floats>().Ret<Ints>().Ret<Ints>().Ret<Floats>().To(sample).release();
+      .Ret<Ints>().Ret<ffi::Buffer<ffi::PRED>>().Ret<Floats>().Ret<Ints>().Ret<Ints>().Ret<Floats>()
+      .To(sample).release();
   return handler->Call(frame);
 }
 

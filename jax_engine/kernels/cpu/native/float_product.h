@@ -46,7 +46,9 @@ class FloatProduct {
   }
 
  private:
-  static constexpr int offset_of(int column) { return column / kBlock * kBlockArea + column % kBlock * Format::kDepths; }
+  static constexpr int offset_of(int column) {
+    return column / kBlock * kBlockArea + column % kBlock * Format::kDepths;
+  }
 
   const LinearCall& call_;
 };

@@ -87,7 +87,8 @@ class IntegerProduct {
       for (int64_t run = 0; run < runs; ++run, words += 2 * kHalfBytes) {
         UNROLLED for (int plane = 0; plane < kPlanes; ++plane) {
           Dots dots[Rows][kVectors];
-          sum_run(dots, inputs[run], words, plane, [&](int word) { ahead.fetch(words + word * 2 * kCacheLine, first == 0); });
+          sum_run(dots, inputs[run], words, plane,
+                  [&](int word) { ahead.fetch(words + word * 2 * kCacheLine, first == 0); });
           add_run(dots, inputs[run], group, plane, sums + first);
         }
         if (--runs_left == 0) group += kPanel, runs_left = runs_per_group_;
@@ -164,7 +165,8 @@ class IntegerProduct {
     if (!top || !call_.zeros) return;
     prefetch(call_.zeros + group, 8 * kCacheLine);
     UNROLLED for (int v = 0; v < Vectors; ++v) {
-      const Floats excess = to_floats(widen_bytes(call_.zeros + group + v * kLanes) - kMiddle) / float(kMiddle) * scales[v];
+      const Ints zeros = widen_bytes(call_.zeros + group + v * kLanes);
+      const Floats excess = to_floats(zeros - kMiddle) / float(kMiddle) * scales[v];
       for (int row = 0; row < Rows; ++row) {
         float* sum = sums + row * kPanel + v * kLanes;
         store(sum, fma(excess, splat(block.offsets[row] * block.scales[row]), load(sum)));

@@ -80,7 +80,8 @@ void linear(const LinearCall& call, int threads) {
   using InputBlock = typename Product::InputBlock;
   const Product product(call);
   int64_t tile_count = 0, band_count = 0;
-  for (int64_t expert = 0; expert < call.experts; ++expert) tile_count += ceil_divide(call.counts[expert], Product::kRows);
+  for (int64_t expert = 0; expert < call.experts; ++expert)
+    tile_count += ceil_divide(call.counts[expert], Product::kRows);
   RowTile* tiles = scratch<RowTile>(Scratch::kTiles, tile_count);
   Band* bands = scratch<Band>(Scratch::kBands, tile_count);
   const int64_t tiles_per_band = larger(4, kBandBytes / (call.blocks * sizeof(InputBlock)));
@@ -101,13 +102,16 @@ void linear(const LinearCall& call, int threads) {
     }
   });
 
-  const auto panel_of = [&](int64_t task) { return tiles[bands[task / call.panels].first].expert * call.panels + task % call.panels; };
+  const auto panel_of = [&](int64_t task) {
+    return tiles[bands[task / call.panels].first].expert * call.panels + task % call.panels;
+  };
   const int64_t tasks = band_count * call.panels;
   parallel_for(threads, tasks, [&](int64_t task) {
     const Band band = bands[task / call.panels];
     const int64_t passes = (band.end - band.first) * kPanel / (vectors_for(tiles[band.first].rows) * kLanes);
-    const char* next = static_cast<const char*>(call.values) + panel_of(smaller(task + 1, tasks - 1)) * product.panel_bytes();
-    Lookahead lookahead{next, passes > 1 ? ceil_divide(2 * kCacheLine, passes) : 0};
+    const int64_t next = panel_of(smaller(task + 1, tasks - 1)) * product.panel_bytes();
+    Lookahead lookahead{static_cast<const char*>(call.values) + next,
+                        passes > 1 ? ceil_divide(2 * kCacheLine, passes) : 0};
     const Destination destination(call, tiles[band.first].expert, task % call.panels);
     const int64_t panel = panel_of(task);
     for (int64_t index = band.first; index < band.end; ++index) {

@@ -9,11 +9,15 @@ namespace {
 
 void norm_row(const NormCall& call, int64_t row) {
   const int64_t width = call.width, offset = row * width;
-  const auto read = [=](const float* from, int64_t at, float fill = 0) { return load_first(from + at, width - at, fill); };
+  const auto read = [=](const float* from, int64_t at, float fill = 0) {
+    return load_first(from + at, width - at, fill);
+  };
   const float* x = call.inputs + offset;
   if (call.update) {
-    for (int64_t at = 0; at < width; at += kLanes)
-      store_first(call.updated + offset + at, width - at, fma(read(call.update + offset, at), splat(call.update_scale), read(x, at)));
+    for (int64_t at = 0; at < width; at += kLanes) {
+      const Floats sum = fma(read(call.update + offset, at), splat(call.update_scale), read(x, at));
+      store_first(call.updated + offset + at, width - at, sum);
+    }
     x = call.updated + offset;
   }
   Floats sums{}, squares{};

@@ -44,7 +44,8 @@ class RowSampler {
     }
     call_.tokens[row_] = token;
     call_.valid[row_] = valid;
-    if (valid && options_.wants_logprobs) report(call_.processed_logprobs && !options_.is_given ? logits_ : raw_, token);
+    if (valid && options_.wants_logprobs)
+      report(call_.processed_logprobs && !options_.is_given ? logits_ : raw_, token);
   }
 
  private:
@@ -176,7 +177,8 @@ class RowSampler {
       for (int64_t id = at; id < smaller(at + kLanes, size_); ++id) {
         if (!(logits[id] > top[count - 1])) continue;
         int64_t place = count - 1;
-        for (; place > 0 && logits[id] > top[place - 1]; --place) ids[place] = ids[place - 1], top[place] = top[place - 1];
+        for (; place > 0 && logits[id] > top[place - 1]; --place)
+          ids[place] = ids[place - 1], top[place] = top[place - 1];
         ids[place] = id, top[place] = logits[id];
       }
     }

@@ -45,7 +45,8 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_divide(a, b) * b;
 // Cuts `total` into `parts` that differ by at most one, and calls body(first, count) for each.
 template <class Body>
 ALWAYS_INLINE void share_evenly(int64_t total, int64_t parts, Body body) {
-  for (int64_t first = 0, count; parts > 0; first += count, --parts) body(first, count = ceil_divide(total - first, parts));
+  for (int64_t first = 0, count; parts > 0; first += count, --parts)
+    body(first, count = ceil_divide(total - first, parts));
 }
 
 template <class T>
@@ -198,7 +199,8 @@ ALWAYS_INLINE Bytes low_bytes(Words x) {
 ALWAYS_INLINE void evens_before_odds(int8_t* bytes) {
   using Sixteen = int8_t __attribute__((vector_size(16)));
   const Sixteen x = load<Sixteen>(bytes);
-  store(bytes, Sixteen{x[0], x[2], x[4], x[6], x[1], x[3], x[5], x[7], x[8], x[10], x[12], x[14], x[9], x[11], x[13], x[15]});
+  store(bytes, Sixteen{x[0], x[2], x[4], x[6], x[1], x[3], x[5], x[7],
+                       x[8], x[10], x[12], x[14], x[9], x[11], x[13], x[15]});
 }
 
 // To nearest, ties to even. A NaN stays one.
