@@ -27,6 +27,7 @@ LLAMA = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
     "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
 }
 
 TEMPLATE = (

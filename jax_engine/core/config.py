@@ -63,7 +63,7 @@ class EngineConfig(Settings):
     revision: str | None = setting(None, "the model's branch, tag or commit on the Hub", str)
     dtype: str = setting(
         "auto",
-        "bfloat16 or float32, for the weights and the KV pool; auto is float32 only for a float32 checkpoint",
+        "bfloat16 or float32, for the weights and the KV pool; auto is bfloat16 for a 16-bit checkpoint",
         str,
         one_of("auto", "bfloat16", "float32", float="float32"),
     )

@@ -27,7 +27,7 @@ def sort_by_expert(
     served = real & (jnp.arange(len(choices)) < live)[:, None]
     keys = jnp.where(served, choices, experts).ravel()  # Only ever compared. It sorts the others last.
     counts = (keys[:, None] == jnp.arange(experts)).sum(0, dtype=jnp.int32)
-    return Dispatch(jnp.argsort(keys).astype(jnp.int32), counts), served
+    return Dispatch(jnp.argsort(keys), counts), served
 
 
 def pad_to_tiles(dispatch: Dispatch, height: int) -> Tiles:

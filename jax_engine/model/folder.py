@@ -41,7 +41,10 @@ def _download(name: str, revision: str | None, files: Sequence[str], bar: Any = 
         ) from error
     except Exception as error:  # The network errors are those of whichever HTTP library the Hub client uses.
         reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{name!r} is not a folder, and the Hugging Face Hub did not supply it: {reason}") from error
+        advice = "check the spelling and the connection"
+        raise ValueError(
+            f"{name!r} is not a folder, and the Hugging Face Hub did not supply it; {advice} ({reason})"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class ModelFolder:
         path = Path(name).expanduser()
         if path.is_file():
             raise ValueError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
+        if name.startswith((".", "/", "~")) and not path.is_dir():
+            raise ValueError(f"the folder {name!r} does not exist")
         return cls(path) if path.is_dir() else cls(_download(name, revision, _SMALL_FILES, _NoBar), name)
 
     def read_json(self, name: str, required: bool = True) -> dict[str, Any]:

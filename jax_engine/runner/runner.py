@@ -119,7 +119,8 @@ class Runner:
         """The third argument is donated: the pools for the forward, and the carry for the head."""
         mapped = self._on_each_device(function, in_specs, out_specs)
         shardings = jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), in_specs)
-        return jax.jit(mapped, in_shardings=shardings, donate_argnums=2).lower(*arguments).compile()
+        with jax.enable_x64(False):  # The step is written for 32-bit defaults, whatever the program has chosen.
+            return jax.jit(mapped, in_shardings=shardings, donate_argnums=2).lower(*arguments).compile()
 
     def _on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

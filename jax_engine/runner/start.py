@@ -45,7 +45,7 @@ def start_runner(
     described = folder.read_json("config.json")
     architecture = read_architecture(described)
     stored_dtype = described.get("dtype") or described.get("torch_dtype")
-    dtype = config.dtype if config.dtype != "auto" else "float32" if stored_dtype == "float32" else "bfloat16"
+    dtype = config.dtype if config.dtype != "auto" else "float32" if stored_dtype in (None, "float32") else "bfloat16"
     unfilled = Decoder(architecture, jnp.dtype(dtype))
     mesh = make_mesh(architecture, config.tensor_parallel_size)
     device = mesh.devices.flat[0]

@@ -28,7 +28,7 @@ def config(**settings):
         ("logprobs_mode", "raw_logits"),
         ("enable_lora", True),
         ("kv_cache_dtype", "fp8"),
-        ("quantization", "awq"),
+        ("quantization", "bitsandbytes"),
         ("pipeline_parallel_size", 2),
         ("hf_overrides", {"rope_theta": 1}),
         ("limit_mm_per_prompt", {}),

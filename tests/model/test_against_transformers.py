@@ -68,9 +68,10 @@ def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
 
 @pytest.mark.downloads
 @pytest.mark.parametrize("name", cases.REAL)
-def test_bfloat16_logprobs_of_a_real_model_stay_near_float32(name):
+def test_logprobs_of_a_real_model_stay_near_float32_in_its_own_dtype(name):
     answers = cases.golden(name)["answers"]
-    with LLM(name, dtype="bfloat16", kernel_backend="cpu", max_model_len=1024) as llm:
+    with LLM(name, kernel_backend="cpu", max_model_len=1024) as llm:
+        assert llm.config.dtype == ("float32" if "gpt2" in name else "bfloat16")
         scored = [prompt_logprobs(llm, a["prompt"] + a["tokens"])[-len(a["tokens"]) :] - a["logprobs"] for a in answers]
     error = np.abs(np.concatenate(scored)).mean()
     print(f"{name}: mean logprob error {error:.4f}")
