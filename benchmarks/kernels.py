@@ -100,7 +100,8 @@ def sampling(backend: CpuBackend, name: str, rows: int = 32, **fields: float) ->
     values = {"top_p": 1, "repetition_penalty": 1} | fields
     options = SamplingOptions(*(jnp.full(rows, values.get(field, 0), ROW[field]) for field in ROW.names))
     nothing = jnp.zeros((rows, 1), jnp.int32)
-    edits = LogitEdits(~jnp.zeros((rows, VOCABULARY // 32), jnp.uint32), nothing, nothing, nothing.astype(jnp.float32))
+    everything = ~jnp.zeros((rows, VOCABULARY // 32), jnp.uint32)
+    edits = LogitEdits(everything, nothing, nothing.astype(jnp.float32), nothing, nothing)
     logits = normal(rows, VOCABULARY) * 3
     run = jax.jit(lambda *arrays: backend.sample(*arrays, jnp.int32(rows), 20, False))
     return Work(f"sample, {rows} {name}", lambda: run(logits, options, edits), logits.nbytes, 0)

@@ -99,12 +99,16 @@ class SamplingOptions(NamedTuple):
 
 
 class LogitEdits(NamedTuple):
-    """What changes a row's logits. Token t is allowed if bit t % 32 of word t // 32 is set."""
+    """What changes a row's logits. Token t is allowed if bit t % 32 of word t // 32 is set.
+
+    A row's tokens so far are the first `history_length` of history[history_pages[row]]. Later slots may hold any bits.
+    """
 
     allowed: UInt32[Array, "rows words"]
-    history: Int[Array, "rows length"]
     bias_ids: Int[Array, "rows biases"]
     bias_values: Float[Array, "rows biases"]
+    history: Int[Array, "pool_pages page_size"]
+    history_pages: Int[Array, "rows pages"]
 
 
 class Samples(NamedTuple):
@@ -178,7 +182,7 @@ class Backend(ABC):
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        """One layer's state: the page is its first axis and the KV head its second."""
+        """One layer's state on one device. The page is its first axis."""
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
         """It may hold any bits, since attention never uses a slot that it has not written."""

@@ -34,6 +34,10 @@ class PlacedLinear:
     experts: int = field(metadata={"static": True})
 
 
+def kv_heads_per_device(architecture: Architecture, size: int) -> int:
+    return architecture.kv_heads // size
+
+
 def make_mesh(architecture: Architecture, size: int) -> Mesh:
     divided = {architecture.kv_heads}
     for layer in architecture.layers:

@@ -70,11 +70,11 @@ class Padder:
                 array[row, : len(value)] = _in_range("edited ids", value, limits.vocab_size) if ids else value
             return array
 
-        blanks = (self._all_allowed, self._no_history, self._no_bias_ids, self._no_bias_values)
+        blanks = (self._all_allowed, self._no_bias_ids, self._no_bias_values, self._no_history, self._own_page)
         if tile not in self._no_edits:  # Uploaded once and never written, so a step with no edits pays for none.
             self._no_edits[tile] = self._upload(LogitEdits._make(blank(tile) for blank in blanks))
-        sources = (rows.allowed, rows.histories, rows.bias_ids, rows.bias_values)
-        edits = LogitEdits._make(map(filled, sources, blanks, self._no_edits[tile], (False, True, True, False)))
+        sources = (rows.allowed, rows.bias_ids, rows.bias_values, rows.histories, {})
+        edits = LogitEdits._make(map(filled, sources, blanks, self._no_edits[tile], (False, True, False, True, False)))
         slots = _in_range("carry slots", rows.carry_slots[first : first + tile], limits.max_num_seqs + 1)
         bits: Any = options.view(np.int32).reshape(tile, -1)
         count: Any = np.int32(len(live))
@@ -85,6 +85,9 @@ class Padder:
 
     def _no_history(self, tile: int) -> np.ndarray:
         return np.zeros((tile, self._limits.max_model_len), np.int32)
+
+    def _own_page(self, tile: int) -> np.ndarray:
+        return np.arange(tile, dtype=np.int32)[:, None]
 
     def _no_bias_ids(self, tile: int) -> np.ndarray:
         return np.zeros((tile, MAX_LOGIT_BIASES), np.int32)

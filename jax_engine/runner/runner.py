@@ -14,11 +14,11 @@ from jax_engine.core.plan import StepPlan, StepResult
 from jax_engine.kernels.interface import Backend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.sharding import AXIS
-from jax_engine.runner import step
+from jax_engine.runner import paged, step
 from jax_engine.runner.buckets import Buckets
 from jax_engine.runner.inputs import Padder
 
-_POOL_SPEC = P(None, AXIS)
+_POOL_SPEC = P(AXIS)  # The devices' pools lie end to end.
 
 
 class Runner:
@@ -48,13 +48,12 @@ class Runner:
         # Walking a tree of modules on every step would cost more than a small model's arithmetic.
         self.weights, self._structure = jax.tree.flatten(model)
         self._unembedding = model.unembedding
-        unembed = partial(step.unembed, backend=backend, vocabulary=self.architecture.vocabulary)
+        unembed = partial(paged.unembed, backend=backend, vocabulary=self.architecture.vocabulary)
         self._unembed = jax.jit(self._on_each_device(unembed, (P(AXIS), P(), P()), P()))
         self._page_size = limits.block_size
         self._rope_tables = [upload(rope.table(limits.max_model_len)) for rope in model.architecture.ropes]
         self._carry = upload(np.zeros(limits.max_num_seqs + 1, np.int32))
-        share = jax.ShapeDtypeStruct(NamedSharding(mesh, _POOL_SPEC).shard_shape(pool.shape), pool.dtype)
-        allocate = jax.jit(self._on_each_device(lambda: backend.new_pool(share), (), _POOL_SPEC))
+        allocate = jax.jit(self._on_each_device(lambda: backend.new_pool(pool), (), _POOL_SPEC))
         self.pools = [allocate() for _ in model.layers]
 
     def warm_up(self, step_sizes: Sequence[int] = ()) -> None:

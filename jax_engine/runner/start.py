@@ -17,7 +17,7 @@ from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import load, weight_bytes
 from jax_engine.model.quantize import Quantizer
-from jax_engine.model.sharding import make_mesh, placer
+from jax_engine.model.sharding import kv_heads_per_device, make_mesh, placer
 from jax_engine.model.source import open_weights
 from jax_engine.runner.memory import size_pool
 from jax_engine.runner.runner import Runner
@@ -53,14 +53,16 @@ def start_runner(
 
     def pool_of(pages: int) -> jax.ShapeDtypeStruct:
         return backend.pool_shape(
-            pages, architecture.kv_heads, config.block_size, architecture.head_size, jnp.dtype(dtype)
+            pages,
+            kv_heads_per_device(architecture, mesh.size),
+            config.block_size,
+            architecture.head_size,
+            jnp.dtype(dtype),
         )
 
     source = open_weights(folder, unfilled, config.quantization, config.load_format == "dummy")
     page_bytes, model_bytes = weight_bytes(pool_of(1)) * len(architecture.layers), source.expected_bytes
-    pages, length = size_pool(
-        config, architecture.max_length, page_bytes // mesh.size, model_bytes // mesh.size, device
-    )
+    pages, length = size_pool(config, architecture.max_length, page_bytes, model_bytes // mesh.size, device)
     limits = Limits(
         vocab_size=architecture.vocabulary,
         token_bits=pack_bits([id for id in token_ids if id < architecture.vocabulary], architecture.vocabulary),
@@ -82,7 +84,7 @@ def start_runner(
             source.quantization or dtype,
             weight_bytes(model) / 1e9,
             pages * config.block_size,
-            pages * page_bytes / 1e9,
+            pages * page_bytes * mesh.size / 1e9,
             length,
         ),
         backend.describe(),

@@ -1,7 +1,5 @@
 """The two compiled functions, as each device sees them: the forward, and the head with the sampler."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,17 +7,10 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jax_engine.core.plan import ROW
-from jax_engine.kernels.dispatch import sort_by_expert
-from jax_engine.kernels.indices import checked_index
-from jax_engine.kernels.interface import Backend, Batch, LogitEdits, Packed, Samples, SamplingOptions
-from jax_engine.kernels.xla.layers import fuse
-from jax_engine.model.architecture import Architecture
+from jax_engine.kernels.interface import Backend, Batch, LogitEdits, Samples, SamplingOptions
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.layers import Norm
-from jax_engine.model.operations import Choices, Heads, Hidden
-from jax_engine.model.rope import Rope
-from jax_engine.model.routing import combine
-from jax_engine.model.sharding import AXIS, PlacedLinear
+from jax_engine.model.sharding import PlacedLinear
+from jax_engine.runner.paged import PagedOperations, unembed
 
 
 class ForwardInputs(NamedTuple):
@@ -34,64 +25,6 @@ class HeadInputs(NamedTuple):
     carry_slots: Int[Array, " rows"]
     edits: LogitEdits
     live: Int[Array, ""]
-
-
-def _sum_over_devices(partial: Array) -> Array:
-    return lax.psum(partial, AXIS) if lax.axis_size(AXIS) > 1 else partial
-
-
-def _apply(module: PlacedLinear, kernel: Callable[[Packed], tuple[Array, ...]]) -> tuple[Array, ...]:
-    if len(module.packs) == 1:
-        return kernel(module.packs[0])
-    return fuse([kernel(packed)[0] for packed in module.packs], module.fusion)
-
-
-@dataclass
-class PagedOperations:
-    """The decoder's operations on one back end's kernels. It lives for one trace, and collects the written pools."""
-
-    backend: Backend
-    architecture: Architecture
-    batch: Batch
-    live: Int[Array, ""]
-    rotations: dict[Rope, Float[Array, "tokens 2 half"]]
-    pools: list[Array]
-
-    def embed(self, ids: Int[Array, " tokens"], module: PlacedLinear) -> Hidden:
-        (table,) = module.packs
-        if module.split == "none":
-            return self.backend.embed(ids, table)
-        (share,) = table.outputs
-        local, mine = checked_index(ids - lax.axis_index(AXIS) * share, share)
-        return _sum_over_devices(jnp.where(mine[:, None], self.backend.embed(local, table), 0))
-
-    def linear(self, inputs: Hidden, module: PlacedLinear) -> tuple[Hidden, ...]:
-        outputs = _apply(module, lambda packed: self.backend.linear(inputs, packed, self.live))
-        return tuple(map(_sum_over_devices, outputs)) if module.split == "inputs" else outputs
-
-    def experts(
-        self,
-        inputs: Hidden,
-        choices: Choices,
-        weights: Float[Array, "tokens top"],
-        up: PlacedLinear,
-        down: PlacedLinear,
-    ) -> Hidden:
-        dispatch, served = sort_by_expert(choices, up.experts, self.live)
-        (inner,) = _apply(up, lambda packed: (self.backend.grouped_linear(inputs, packed, dispatch),))
-        (outputs,) = _apply(down, lambda packed: (self.backend.grouped_linear(inner, packed, dispatch),))
-        return _sum_over_devices(combine(outputs.reshape(*choices.shape, -1), weights, served))
-
-    def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
-        return self.backend.norm(hidden, update, *module.operands(), self.live)
-
-    def attend(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
-        spec, pool = self.architecture, self.pools[layer]
-        rotation = self.rotations[spec.layers[layer].rope]
-        attended, self.pools[layer] = self.backend.attend(
-            queries, keys, values, rotation, pool, self.batch, spec.attention_scale, spec.window(layer)
-        )
-        return attended
 
 
 def forward(
@@ -111,13 +44,6 @@ def forward(
     ops = PagedOperations(backend, spec, batch, batch.starts[-1], rotations, list(pools))
     hidden = model.hidden_states(tokens, batch.positions, ops)
     return ops.pools, [hidden[rows] for rows in inputs.logit_tokens.reshape(-1, tile)], jnp.isfinite(hidden).all(-1)
-
-
-def unembed(
-    table: PlacedLinear, hidden: Float[Array, "tile width"], live: Int[Array, ""], *, backend: Backend, vocabulary: int
-) -> Float[Array, "tile vocabulary"]:
-    (logits,) = backend.linear(hidden, table.packs[0], live)
-    return lax.all_gather(logits, AXIS, axis=1, tiled=True)[:, :vocabulary] if lax.axis_size(AXIS) > 1 else logits
 
 
 def head(

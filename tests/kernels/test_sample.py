@@ -10,7 +10,7 @@ from jax_engine.core.plan import ROW, pack_bits
 from jax_engine.kernels.interface import LogitEdits, SamplingOptions
 from jax_engine.kernels.noise import gumbel, noise_bits
 
-TOP = 5
+TOP, PAGE = 5, 12
 PINNED = [0xE1011BB0, 0x69D32B86, 0x56827C52]  # A change would alter every seeded answer.
 
 
@@ -45,7 +45,10 @@ def sample(backend, logits, options, allowed=None, history=None, biases=None, pr
     rows, vocab = logits.shape
     masks = np.stack([pack_bits(ids, vocab) for ids in allowed or [range(vocab)]])
     masks, nothing = np.broadcast_to(masks, (rows, masks.shape[1])), np.zeros((rows, 1), np.int32)
-    edits = LogitEdits(masks, nothing if history is None else history, *(biases or (nothing, nothing.astype("f"))))
+    history = np.zeros((rows, PAGE), np.int32) if history is None else history
+    known = np.where(np.arange(history.shape[1]) < options["history_length"][:, None], history, np.int32(2**31 - 1))
+    pages = np.arange(known.size // PAGE, dtype=np.int32)[::-1].reshape(rows, -1)
+    edits = LogitEdits(masks, *(biases or (nothing, nothing.astype("f"))), known.reshape(-1, PAGE)[::-1], pages)
     fields = SamplingOptions(**{name: options[name].copy() for name in ROW.names})
     return jax.device_get(compiled(backend, processed)(logits.astype("f"), fields, edits, np.int32(rows)))
 

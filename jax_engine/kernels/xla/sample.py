@@ -15,9 +15,11 @@ def _scatter_sum(ids: Int[Array, "rows width"], values: Array, keep: Bool[Array,
     return jnp.zeros_like(like).at[jnp.arange(len(like))[:, None], ids].add(jnp.where(keep, values, 0))
 
 
-def _penalise(logits: Logits, options: SamplingOptions, history: Int[Array, "rows length"]) -> Logits:
+def _penalise(logits: Logits, options: SamplingOptions, edits: LogitEdits) -> Logits:
+    history = edits.history[edits.history_pages].reshape(len(logits), -1)
     places = jnp.arange(history.shape[1])
     known = places < options.history_length[:, None]
+    history = jnp.where(known, history, 0)
     seen = _scatter_sum(history, jnp.ones(()), known, logits) > 0
     counts = _scatter_sum(history, jnp.ones(()), known & (places >= options.prompt_length[:, None]), logits)
     repetition = options.repetition_penalty[:, None]
@@ -30,7 +32,7 @@ def _edit(logits: Logits, options: SamplingOptions, edits: LogitEdits) -> Logits
     logits = jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
     biased = jnp.arange(edits.bias_ids.shape[1]) < options.bias_count[:, None]
     logits += _scatter_sum(edits.bias_ids, edits.bias_values, biased, logits)
-    return lax.cond(options.history_length.any(), lambda: _penalise(logits, options, edits.history), lambda: logits)
+    return lax.cond(options.history_length.any(), lambda: _penalise(logits, options, edits), lambda: logits)
 
 
 def _keep_heaviest(

@@ -89,10 +89,11 @@ struct SampleCall {
   const float* logits;  // [rows, vocabulary]
   const SamplingOptions* options;
   const uint32_t* allowed;  // [rows, ceil(vocabulary / 32)]
-  const int32_t* history;   // [rows, history_width]
   const int32_t* bias_ids;  // [rows, bias_width]
   const float* bias_values;
-  int64_t rows, vocabulary, history_width, bias_width, top_count;
+  const int32_t* history;        // [pool pages, page_size]
+  const int32_t* history_pages;  // [rows, pages_per_row]
+  int64_t rows, vocabulary, page_size, pages_per_row, bias_width, top_count;
   bool processed_logprobs;
   int32_t* tokens;
   bool* valid;

@@ -108,13 +108,14 @@ ffi::Error attend(std::string_view set, int32_t threads, AnyBuffer, Floats queri
 }
 
 ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logits, Ints options,
-                  ffi::Buffer<ffi::U32> allowed, Ints history, Ints bias_ids, Floats bias_values,
+                  ffi::Buffer<ffi::U32> allowed, Ints bias_ids, Floats bias_values, Ints history, Ints history_pages,
                   bool processed_logprobs, Result<Ints> tokens, Result<ffi::Buffer<ffi::PRED>> valid,
                   Result<Floats> logprobs, Result<Ints> ranks, Result<Ints> top_ids, Result<Floats> top_logprobs) {
   SampleCall call{};
   call.logits = logits.typed_data(), call.rows = *live.typed_data(), call.vocabulary = logits.dimensions()[1];
   call.options = reinterpret_cast<const SamplingOptions*>(options.typed_data()), call.allowed = allowed.typed_data();
-  call.history = history.typed_data(), call.history_width = history.dimensions()[1];
+  call.history = history.typed_data(), call.page_size = history.dimensions()[1];
+  call.history_pages = history_pages.typed_data(), call.pages_per_row = history_pages.dimensions()[1];
   call.bias_ids = bias_ids.typed_data(), call.bias_values = bias_values.typed_data();
   call.bias_width = bias_ids.dimensions()[1], call.top_count = top_ids->dimensions()[1];
   call.processed_logprobs = processed_logprobs, call.tokens = tokens->typed_data(), call.valid = valid->typed_data();
@@ -169,7 +170,7 @@ EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
 
 EXPORT XLA_FFI_Error* jax_engine_sample(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()
-      .Arg<Ints>().Arg<Ints>().Arg<Floats>().Attr<bool>("processed_logprobs")
+      .Arg<Ints>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Attr<bool>("processed_logprobs")
       .Ret<Ints>().Ret<ffi::Buffer<ffi::PRED>>().Ret<Floats>().Ret<Ints>().Ret<Ints>().Ret<Floats>()
       .To(sample).release();
   return handler->Call(frame);

@@ -71,19 +71,27 @@ class RowSampler {
       logits_[call_.bias_ids[i]] += call_.bias_values[i];
   }
 
+  template <class Visit>
+  void each_known_token(Visit visit) const {
+    const int32_t* page = call_.history_pages + row_ * call_.pages_per_row;
+    for (int64_t first = 0; first < options_.history_length; first += call_.page_size) {
+      const int32_t* tokens = call_.history + *page++ * call_.page_size;
+      const int64_t count = smaller(call_.page_size, options_.history_length - first);
+      for (int64_t i = 0; i < count; ++i) visit(first + i, tokens[i]);
+    }
+  }
+
   void penalise() {
-    const int32_t* history = call_.history + row_ * call_.history_width;
-    const int32_t length = options_.history_length;
     float* counts = spare_;
-    for (int32_t i = 0; i < length; ++i) counts[history[i]] = 0;
-    for (int32_t i = options_.prompt_length; i < length; ++i) counts[history[i]] += 1;
-    for (int32_t i = 0; i < length; ++i) {
-      float &count = counts[history[i]], &logit = logits_[history[i]];
-      if (count < 0) continue;  // An earlier occurrence has dealt with it.
+    each_known_token([&](int64_t, int32_t token) { counts[token] = 0; });
+    each_known_token([&](int64_t position, int32_t token) { counts[token] += position >= options_.prompt_length; });
+    each_known_token([&](int64_t, int32_t token) {
+      float &count = counts[token], &logit = logits_[token];
+      if (count < 0) return;  // An earlier occurrence has dealt with it.
       logit = logit > 0 ? logit / options_.repetition_penalty : logit * options_.repetition_penalty;
       if (count > 0) logit = logit - options_.frequency_penalty * count - options_.presence_penalty;
       count = -1;
-    }
+    });
   }
 
   float peak(const float* logits) const {
