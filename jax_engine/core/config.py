@@ -111,6 +111,9 @@ class EngineConfig(Settings):
         None, "makes requests that have no seed repeatable", int, between(checks.INT64_MIN, checks.INT64_MAX)
     )
     tensor_parallel_size: int = setting(1, "the devices that each layer is divided over", int)
+    enable_expert_parallel: bool = setting(
+        False, "give each of those devices whole experts, rather than a part of every expert", bool
+    )
     kernel_backend: str = setting("auto", "cpu (native kernels), xla or auto", str, one_of("auto", "cpu", "xla"))
     compilation_cache_dir: str | None = setting(None, "where JAX keeps compiled steps, for the whole process", str)
 
@@ -141,7 +144,6 @@ VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
     "enforce_eager": ANY,
     "trust_remote_code": ANY,  # No code from a model's folder is ever run.
     "use_tqdm_on_load": ANY,
-    "enable_expert_parallel": (False,),
     "enable_lora": (False,),
     "enable_sleep_mode": (False,),
     "skip_tokenizer_init": (False,),

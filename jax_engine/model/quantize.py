@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
@@ -45,6 +46,7 @@ def quantize(weight: np.ndarray, bits: int, backend: Backend, order: np.ndarray 
 class Quantizer:
     bits: int
     backend: Backend
+    mesh: Mesh
 
     def converter(self, module: Linear, norm: Norm | None) -> Callable[[np.ndarray], Quantized]:
         """`norm` is the one that makes the module's inputs."""

@@ -16,8 +16,9 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import load, weight_bytes
+from jax_engine.model.placing import placer
 from jax_engine.model.quantize import Quantizer
-from jax_engine.model.sharding import kv_heads_per_device, make_mesh, placer
+from jax_engine.model.sharding import kv_heads_per_device, make_mesh
 from jax_engine.model.source import open_weights
 from jax_engine.runner.memory import size_pool
 from jax_engine.runner.runner import Runner
@@ -47,7 +48,7 @@ def start_runner(
     stored_dtype = described.get("dtype") or described.get("torch_dtype")
     dtype = config.dtype if config.dtype != "auto" else "float32" if stored_dtype in (None, "float32") else "bfloat16"
     unfilled = Decoder(architecture, jnp.dtype(dtype))
-    mesh = make_mesh(architecture, config.tensor_parallel_size)
+    mesh = make_mesh(architecture, config.tensor_parallel_size, config.enable_expert_parallel)
     device = mesh.devices.flat[0]
     backend = choose_backend(config.kernel_backend, device.platform)
 
@@ -73,9 +74,8 @@ def start_runner(
         block_size=config.block_size,
         pages=pages,
     )
-    model = load(
-        unfilled, source.checkpoint, placer(backend, mesh), Quantizer(source.bits, backend) if source.bits else None
-    )
+    quantizer = Quantizer(source.bits, backend, mesh) if source.bits else None
+    model = load(unfilled, source.checkpoint, placer(backend, mesh, config.enable_expert_parallel), quantizer)
     runner = Runner(model, pool_of(pages + 1), backend, mesh, limits, config.logprobs_mode == "processed_logprobs")
     logger.info(
         "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",

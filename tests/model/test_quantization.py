@@ -15,7 +15,8 @@ from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import fuse
 from jax_engine.model import operations
 from jax_engine.model.layers import Linear
-from jax_engine.model.sharding import AXIS, placer
+from jax_engine.model.placing import placer
+from jax_engine.model.sharding import AXIS
 from tests import tiny
 from tests.answers import dense_model, prompt_logprobs
 from tests.kernels.matrices import quantized
