@@ -1,0 +1,85 @@
+"""A range check on every access that an interpreted Pallas kernel makes to memory.
+
+The interpreter clamps or wraps a bad index, where a GPU would read or write another array's memory. It runs a kernel by
+replacing each access with that primitive's discharge rule. Importing this module wraps those rules for good, so no
+kernel and no cached trace can go around the check.
+"""
+
+from contextlib import contextmanager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax._src import source_info_util
+from jax._src.pallas import primitives as pallas
+from jax._src.pallas.triton import primitives as triton
+from jax._src.state import discharge
+from jax._src.state import primitives as state
+from jax._src.state.indexing import NDIndexer, Slice
+
+_faults = []
+
+
+@contextmanager
+def range_check():
+    """Raises IndexError at the end if a kernel went out of range. Read the kernels' results before then."""
+    _faults.clear()
+    yield
+    faults = sorted(set(_faults))
+    _faults.clear()
+    if faults:
+        raise IndexError("\n".join(faults))
+
+
+def _lanes(indexer):
+    """Each axis's indices, shaped to broadcast against the access's mask."""
+    slices = sum(isinstance(index, Slice) for index in indexer.indices)
+    for index in indexer.indices:
+        if isinstance(index, Slice):
+            slices -= 1
+            index = index.start + index.stride * jnp.arange(index.size)
+        yield jnp.reshape(index, jnp.shape(index) + (1,) * slices)
+
+
+def _check(indexer, mask):
+    caller = source_info_util.current().traceback
+    lanes = list(_lanes(indexer))
+
+    def strays(lanes, mask):
+        return [((index < 0) | (index >= size)) & mask for index, size in zip(lanes, indexer.shape, strict=True)]
+
+    def record(lanes, mask):
+        files = [frame for frame in caller.frames if "jax_engine" in frame.file_name] if caller else []
+        place = " < ".join(f"{frame.function_name}:{frame.line_num}" for frame in files[:3])
+        for axis, (index, stray) in enumerate(zip(lanes, strays(lanes, mask), strict=True)):
+            for value in np.unique(np.broadcast_to(index, stray.shape)[stray]):
+                _faults.append(f"index {value} on axis {axis} of {indexer.shape} in {place}")
+
+    def report():
+        jax.debug.callback(lambda *arrays: record(*jax.tree.map(np.asarray, arrays)), lanes, mask)
+
+    # Only a fault leaves the compiled code, which keeps the check cheap.
+    lax.cond(jnp.array([stray.any() for stray in strays(lanes, mask)]).any(), report, lambda: None)
+
+
+def _wrap(primitive, mask_place=None):
+    rule = discharge._discharge_rules[primitive]
+
+    def checked(*arguments, **parameters):
+        tree = parameters["tree" if mask_place is None else "args_tree"]
+        operands = tree.unflatten(arguments[len(arguments) - tree.num_leaves :])
+        views, mask = (operands, None) if mask_place is None else (operands[1], operands[mask_place])
+        for view in views:
+            if isinstance(view, NDIndexer) and view.indices:
+                _check(view, mask if view is views[-1] and mask is not None else True)
+        return rule(*arguments, **parameters)
+
+    discharge._discharge_rules[primitive] = checked
+
+
+for _primitive in (state.get_p, state.swap_p, state.addupdate_p):
+    _wrap(_primitive)
+_wrap(pallas.load_p, mask_place=2)
+_wrap(pallas.swap_p, mask_place=3)
+_wrap(triton.atomic_rmw_p, mask_place=3)
