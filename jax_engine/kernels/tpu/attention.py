@@ -1,0 +1,103 @@
+"""Paged attention through JAX's ragged kernel.
+
+The pool is [pages, page_size, 2 * kv_heads, head_size], with each head's key beside its value. The kernel takes only
+whole tiles of the last two axes, so they are padded with zeros. It selects away the slots past a sequence's end and
+stores only a sequence's own rows, so neither a stale page nor a neighbour can pass on a NaN.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from jax_engine.kernels.indices import checked_index
+from jax_engine.kernels.interface import Batch
+
+_LANES = 128
+_SUBLANES = 8
+_BLOCK_QUERIES = 32
+_BLOCK_KEYS = 256
+_TABLE_ENTRIES = 2**17  # The kernel keeps its page table in scalar memory, and this is half of that memory's 1 MiB.
+_NULL_PAGE = 0
+
+Pool = Float[Array, "pool_pages page_size padded_kv_heads_twice padded_head_size"]
+
+
+def pool_shape(pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    tile = min(1 << (kv_heads - 1).bit_length(), _SUBLANES)
+    shape = (pages, page_size, 2 * (kv_heads + -kv_heads % tile), head_size + -head_size % _LANES)
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _padded(heads: Float[Array, "tokens kv_heads group head_size"], pool: Pool) -> Float[Array, "tokens _ _"]:
+    tokens, kv_heads, _, head_size = heads.shape
+    padding = [(0, 0), (0, pool.shape[2] // 2 - kv_heads), (0, 0), (0, pool.shape[3] - head_size)]
+    return jnp.pad(heads.astype(pool.dtype), padding).reshape(tokens, -1, pool.shape[3])
+
+
+def write(
+    keys: Float[Array, "tokens kv_heads head_size"],
+    values: Float[Array, "tokens kv_heads head_size"],
+    pool: Pool,
+    batch: Batch,
+) -> Pool:
+    page_size = pool.shape[1]
+    owner = jnp.searchsorted(batch.starts[1:], jnp.arange(len(keys)), side="right", method="compare_all")
+    sequence, live = checked_index(owner, len(batch.page_table))
+    page = jnp.where(live, batch.page_table[sequence, batch.positions // page_size], _NULL_PAGE)
+    return pool.at[page, batch.positions % page_size].set(_padded(jnp.stack([keys, values], axis=2), pool))
+
+
+def _visible_pages(
+    batch: Batch, page_size: int, window: int
+) -> tuple[Int[Array, "sequences pages"], Int[Array, " sequences"]]:
+    """Each sequence's pages and length, less the pages behind the window, which the kernel would read and then mask."""
+    tokens, pages = len(batch.positions), batch.page_table.shape[1]
+    last, _ = checked_index(batch.starts[1:] - 1, tokens)
+    lengths = batch.positions[last] + 1
+    reach = (window + tokens) // page_size + 2
+    if reach >= pages:
+        return batch.page_table, lengths
+    behind = jnp.maximum(lengths - jnp.diff(batch.starts) - window + 1, 0) // page_size
+    entries, _ = checked_index(behind[:, None] + jnp.arange(reach), pages)  # Past the length if invalid.
+    return jnp.take_along_axis(batch.page_table, entries, axis=1), lengths - behind * page_size
+
+
+def attend(
+    queries: Float[Array, "tokens kv_heads group head_size"], pool: Pool, batch: Batch, scale: float, window: int
+) -> Float[Array, "tokens kv_heads group head_size"]:
+    """The queries are already rotated, and the pool already holds their keys.
+
+    One call of the kernel takes as many sequences as its page table has room for.
+    """
+    tokens, kv_heads, group, head_size = queries.shape
+    page_size, padded = pool.shape[1], _padded(queries, pool)
+    table, lengths = _visible_pages(batch, page_size, window)
+    sequences, pages = table.shape
+    at_once = min(sequences, max(1, _TABLE_ENTRIES // pages))
+
+    def add_sequences(call: Array, outputs: Array) -> Array:
+        bounds = jnp.minimum(call * at_once + jnp.arange(at_once + 1), sequences)
+        starts = batch.starts[bounds]
+        chosen, _ = checked_index(bounds[:-1], sequences)  # Empty if invalid.
+        attended = ragged_paged_attention(
+            jnp.roll(padded, -starts[0], axis=0),
+            pool,
+            lengths[chosen],
+            table[chosen],
+            starts - starts[0],
+            (starts[:-1] < starts[-1]).sum(keepdims=True),
+            sm_scale=scale,
+            sliding_window=window,
+            num_kv_pages_per_block=min(pages, max(1, _BLOCK_KEYS // page_size)),
+            num_queries_per_block=min(tokens, _BLOCK_QUERIES),
+        )
+        written = (jnp.arange(tokens) >= starts[0]) & (jnp.arange(tokens) < starts[-1])
+        return jnp.where(written[:, None, None], jnp.roll(attended, starts[0], axis=0), outputs)
+
+    # The kernel is never called with no sequence: it would start a copy that nothing waits for.
+    live = (batch.starts[:-1] < batch.starts[-1]).sum()
+    outputs = lax.fori_loop(0, -(-live // at_once), add_sequences, jnp.zeros_like(padded))
+    return outputs.reshape(tokens, -1, group, pool.shape[3])[:, :kv_heads, :, :head_size].astype(jnp.float32)
