@@ -1,0 +1,53 @@
+"""The trial of attention. Only a back end knows its pool's layout, so the context is written by earlier steps."""
+
+from functools import partial
+
+import jax
+import numpy as np
+
+from jax_engine.kernels.check.shapes import AttentionShape, Shapes
+from jax_engine.kernels.check.trial import SMALL_STEP, Trial, judge_matrix, large_step, unit_noise
+from jax_engine.kernels.interface import Backend, Batch
+
+_CONTEXT = 4500  # tokens. It passes several splits of a context, and the usual sliding windows.
+_MOST_CHUNKS = 8
+_SCORE_SPREAD = 2  # With flat scores, every query would get nearly the same answer.
+
+
+def _schedule(size: int) -> list[tuple[int, list[int]]]:
+    """Each step's size and its tokens for each of four sequences. The last is padding."""
+    chunk = size - 3
+    long_prompt = [(size, [chunk, 1, 1, 0])] * min(-(-_CONTEXT // chunk), _MOST_CHUNKS)
+    return [*long_prompt, (size, [1, chunk // 2, 2, 0]), (SMALL_STEP, [1, 1, 1, 0])]
+
+
+def attention_trial(shape: AttentionShape, shapes: Shapes) -> Trial:
+    random, head_size = np.random.default_rng(0), shape.head_size
+    schedule = _schedule(large_step(shapes.step_tokens, 2 * shape.heads * head_size))
+    page_counts = -(-np.sum([counts for _, counts in schedule], axis=0) // shapes.page_size)
+    owned = np.arange(page_counts.max()) < page_counts[:, None]
+    page_table = np.zeros(owned.shape, np.int32)
+    page_table[owned] = 1 + random.permutation(owned.sum())
+
+    steps, lengths = [], np.zeros(len(page_table), int)
+    for size, counts in schedule:
+        positions = np.concatenate([length + np.arange(count) for length, count in zip(lengths, counts, strict=True)])
+        lengths += counts
+        places = jax.tree.map(np.int32, (np.pad(positions, (0, size - len(positions))), np.cumsum([0, *counts])))
+        queries = unit_noise(random, size, shape.heads, head_size) * (_SCORE_SPREAD / shape.scale / head_size**0.5)
+        keys, values = unit_noise(random, 2, size, shape.kv_heads, head_size)
+        angles = 2 * unit_noise(random, size, head_size // 2)
+        rotation = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        steps.append(((queries, keys, values, rotation), Batch(*places, page_table)))  # type: ignore[call-arg]
+
+    def run(backend: Backend) -> np.ndarray:
+        attend = jax.jit(partial(backend.attend, scale=shape.scale, window=shape.window), donate_argnums=4)
+        pages = 1 + int(owned.sum())
+        pool_shape = backend.pool_shape(pages, shape.kv_heads, shapes.page_size, head_size, shapes.pool_dtype)
+        pool, outputs = jax.jit(partial(backend.new_pool, pool_shape))(), []
+        for inputs, batch in steps:
+            attended, pool = attend(*inputs, pool, batch)
+            outputs.append(np.asarray(attended)[: batch.starts[-1]].reshape(-1, shape.heads * head_size))
+        return np.vstack(outputs)
+
+    return Trial(str(shape), run, judge_matrix)

@@ -1,0 +1,48 @@
+"""Trials of the dense and grouped matrix products. Each step ends in one token of padding."""
+
+import jax
+import numpy as np
+
+from jax_engine.kernels.check.shapes import Shapes
+from jax_engine.kernels.check.trial import SMALL_STEP, Trial, judge_matrix, large_step, unit_noise
+from jax_engine.kernels.interface import Backend, Dispatch, Packed
+from jax_engine.kernels.quantized import Quantized
+
+
+def _case(packed: Packed) -> str:
+    form = f"int{packed.weights.bits}" if isinstance(packed.weights, Quantized) else packed.weights.dtype
+    return f"{form} weights of shape {packed.weights.shape}"
+
+
+def linear_trial(packed: Packed, shapes: Shapes) -> Trial:
+    random = np.random.default_rng(0)
+    sizes = sorted({SMALL_STEP, large_step(shapes.step_tokens, max(packed.inputs, sum(packed.outputs)))})
+    steps = [(unit_noise(random, size, packed.inputs), np.int32(size - 1)) for size in sizes]
+
+    def run(backend: Backend) -> np.ndarray:
+        linear = jax.jit(backend.linear)
+        return np.vstack([np.hstack(linear(inputs, packed, live))[:live] for inputs, live in steps])
+
+    return Trial(_case(packed), run, judge_matrix)
+
+
+def grouped_trial(experts: Packed, shapes: Shapes) -> Trial:
+    random, count, top = np.random.default_rng(0), experts.weights.shape[0], shapes.experts_per_token
+    sizes = sorted({SMALL_STEP, large_step(shapes.step_tokens, top * max(experts.inputs, sum(experts.outputs)))})
+
+    def step(size: int) -> tuple[np.ndarray, Dispatch]:
+        # The last experts are the most popular, so that some fill several tiles and some get few rows or none.
+        choices = np.argsort(-random.random((size - 1, count)) * np.linspace(0.7, 1, count))[:, :top].ravel()
+        rows = np.concatenate([np.argsort(choices, kind="stable"), len(choices) + np.arange(top)])
+        # A token's rows share its input on the way up, where the activation is, and have their own on the way down.
+        sources = len(rows) if experts.fusion.activation == "none" else size
+        dispatch = jax.tree.map(np.int32, (rows, np.bincount(choices, minlength=count)))
+        return unit_noise(random, sources, experts.inputs), Dispatch(*dispatch)
+
+    steps = [step(size) for size in sizes]
+
+    def run(backend: Backend) -> np.ndarray:
+        grouped = jax.jit(backend.grouped_linear)
+        return np.vstack([np.asarray(grouped(inputs, experts, dispatch))[:-top] for inputs, dispatch in steps])
+
+    return Trial(_case(experts), run, judge_matrix)

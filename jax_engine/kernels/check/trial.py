@@ -1,0 +1,49 @@
+"""A trial runs one operation on fixed inputs, and judges a back end's results by XLA's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_engine.kernels.interface import Backend
+
+SMALL_STEP = 8  # tokens. Kernels choose other tiles for a few decoding rows than for a prompt.
+_MOST_VALUES = 2**24  # in one input or output, which bounds the check's time and memory
+_TOLERANCE = 0.02  # Rounding both operands of a product to bfloat16 costs about 0.003.
+
+
+class Trial(NamedTuple):
+    """`judge` takes the back end's results and XLA's, and says what is wrong, if anything is."""
+
+    case: str
+    run: Callable[[Backend], Any]
+    judge: Callable[[Any, Any], str | None]
+
+
+def large_step(step_tokens: int, values_per_token: int) -> int:
+    fitting = 2 ** int(np.log2(_MOST_VALUES / values_per_token))
+    return max(SMALL_STEP, min(step_tokens, fitting))
+
+
+def unit_noise(random: np.random.Generator, *shape: int) -> np.ndarray:
+    """Mean 0 and variance 1. It is uniform because that is several times quicker to draw than normal."""
+    return (random.random(shape, np.float32) - 0.5) * 12**0.5
+
+
+def judge_matrix(got: np.ndarray, expected: np.ndarray) -> str | None:
+    """Bounds the error of each row and of each column, relative to its own length plus the mean length.
+
+    A bound on each value would either trip on a real model's few huge channels, or be blind to all the others.
+    """
+    if got.shape != expected.shape:
+        return f"its shape is {got.shape}, not {expected.shape}"
+    known = np.isfinite(expected)  # A weight that is not finite is no fault of a kernel's.
+    got, expected = np.where(known, got, 0), np.where(known, expected, 0)
+    if not np.isfinite(got).all():
+        return "it gives values that are not finite"
+    for line, axis in (("row", 1), ("column", 0)):
+        errors, lengths = np.linalg.norm(got - expected, axis=axis), np.linalg.norm(expected, axis=axis)
+        excess = errors - _TOLERANCE * (lengths + lengths.mean())
+        if excess[worst := excess.argmax()] > 0:
+            return f"{line} {worst} is {errors[worst]:.3g} away from XLA's, whose length is {lengths[worst]:.3g}"
+    return None

@@ -1,0 +1,58 @@
+"""Runs each of an accelerator's kernels at the model's shapes, and keeps only those that agree with XLA."""
+
+import logging
+from collections.abc import Iterable
+
+import jax
+
+from jax_engine.kernels.check.attention import attention_trial
+from jax_engine.kernels.check.fallback import Fallback
+from jax_engine.kernels.check.products import grouped_trial, linear_trial
+from jax_engine.kernels.check.sampling import sampling_trial
+from jax_engine.kernels.check.shapes import AttentionShape, Shapes
+from jax_engine.kernels.check.trial import Trial
+from jax_engine.kernels.interface import Backend
+from jax_engine.kernels.xla.backend import XlaBackend
+
+__all__ = ["AttentionShape", "Shapes", "checked"]
+
+logger = logging.getLogger(__name__)
+
+
+def _first_fault(backend: Backend, trials: Iterable[Trial]) -> str | None:
+    for case, run, judge in trials:
+        expected = run(XlaBackend())  # If this raises, there is nothing to fall back on.
+        try:
+            fault = judge(run(backend), expected)
+        except Exception as error:  # Tracing, lowering, the compiler and the driver each have their own types.
+            logger.debug("A kernel raised in the self-check", exc_info=True)
+            fault = f"{type(error).__name__}: {error}"
+        if fault:
+            return f"for {case}, {fault}"
+    return None
+
+
+def checked(backend: Backend, shapes: Shapes, device: jax.Device, strict: bool) -> Backend:
+    """The back end to use, from `pool_shape` on. A kernel that fails is an error if `strict`, and XLA's otherwise."""
+    if not isinstance(backend, XlaBackend):
+        return backend  # XLA cannot read its weights.
+    trials: dict[str, Iterable[Trial]] = {  # They are lazy, so that one trial's inputs are held at a time.
+        "linear": (linear_trial(packed, shapes) for packed in shapes.dense),
+        "grouped_linear": (grouped_trial(experts, shapes) for experts in shapes.experts),
+        "attend": (attention_trial(shape, shapes) for shape in shapes.attention),
+        "sample": map(sampling_trial, [shapes]),
+    }
+    failed = []
+    for operation, its_trials in trials.items():
+        if getattr(type(backend), operation) is getattr(XlaBackend, operation):
+            continue
+        with jax.default_device(device), jax.enable_x64(False):
+            fault = _first_fault(backend, its_trials)
+        if fault is None:
+            continue
+        failure = f"The {backend.name} kernel for {operation} failed its self-check on {device.device_kind}: {fault}"
+        if strict:
+            raise ValueError(f"{failure}\nWith kernel_backend='auto', XLA would run that operation instead.")
+        logger.warning("KERNEL FAILURE: XLA will run %s instead, which is much slower. %s", operation, failure)
+        failed.append(operation)
+    return Fallback(backend, tuple(failed)) if failed else backend
