@@ -1,0 +1,57 @@
+"""The TPU back end in Pallas's TPU interpreter, which fills unwritten memory with NaN and raises on a bad read."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from jax_engine.kernels.interface import Matrices
+from jax_engine.kernels.tpu import attention
+from jax_engine.kernels.tpu.backend import TpuBackend
+from tests.kernels.matrices import GATED, exact_inputs, pack, plain, quantized
+from tests.kernels.test_attention import Case
+from tests.kernels.test_grouped import ROUTINGS, check, grouped
+
+TPU = TpuBackend(interpret=True)
+
+
+def test_padded_heads_over_stale_pages_match_dense_attention_beside_a_nan():
+    case = Case([270, 1, 37], 6, 3, 20, 128)
+    for part in case.data[1]:
+        part[:] = np.nan
+    long, poisoned, short = case.run(TPU, jnp.bfloat16, lambda: 90)
+    assert np.isnan(poisoned).all()
+    np.testing.assert_allclose(long, case.expected(0), atol=0.05)
+    np.testing.assert_allclose(short, case.expected(2), atol=0.05)
+
+
+def test_a_window_over_a_page_table_too_large_for_one_call_matches_dense_attention(monkeypatch):
+    monkeypatch.setattr(attention, "_TABLE_ENTRIES", 8)
+    case = Case([3, 37, 330], 2, 1, 16, 64, window=21)
+    for sequence, got in enumerate(case.run(TPU, jnp.float32, lambda: 85)):
+        np.testing.assert_allclose(got, case.expected(sequence), atol=2e-5)
+
+
+@pytest.mark.parametrize("form", [None, {"zeros": True}], ids=["bfloat16", "int4"])
+def test_awkward_routings_match_the_dense_reference(form):
+    random, shape = np.random.default_rng(0), (8, 40, 96)
+    weight, values = plain(random, shape, jnp.bfloat16) if form is None else quantized(random, shape, **form)
+    packed = pack(TPU, [weight], stacked=True)
+    for choices in ROUTINGS.values():
+        if len(choices) == 2:
+            assert check(TPU, packed, values, 8, choices).sum() >= 5
+    assert not check(TPU, packed, values, 8, ROUTINGS["2 tokens at top 4"], live=0).any()
+
+
+def test_gated_experts_with_biases_over_partial_tiles_keep_a_nan_in_its_own_rows():
+    random, shape = np.random.default_rng(0), (3, 300, 1100)
+    (gate, _), (up, _) = plain(random, shape, np.float32), plain(random, shape, np.float32)
+    biases = random.normal(size=(2, *shape[:2])).astype("f")
+    packed = jax.jit(jax.vmap(TPU.pack))(Matrices((gate, up), tuple(biases), GATED))
+    x, choices = exact_inputs(random, 150, shape[2]), random.integers(0, 3, (150, 2), np.int32)
+    x[7] = x[100:] = np.nan
+    got, served = jax.device_get(grouped(TPU, 3)(x, packed, choices, np.int32(100)))
+    gates, ups = (np.einsum("ti,eoi->teo", x, w, optimize=True) + b for w, b in zip((gate, up), biases, strict=True))
+    expected = np.take_along_axis(gates * expit(gates) * ups, choices[..., None], axis=1)
+    np.testing.assert_allclose(got, np.where(served[..., None], expected, 0), atol=1e-4)
