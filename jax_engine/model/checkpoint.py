@@ -1,7 +1,6 @@
 """Finds each module's weights among a checkpoint's tensors: plain or quantised, joined or apart, stacked or not."""
 
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
 from operator import itemgetter
@@ -13,27 +12,11 @@ from jax_engine.model.forms import Weight, stack
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.names import Names
 from jax_engine.model.schemes.choose import Scheme
-from jax_engine.model.tensors import FLOATS, Tensors
+from jax_engine.model.tensors import Tensors
 
 Shape = tuple[int, ...]
 Convert = Callable[[np.ndarray], Weight]  # casts or quantises a stored array
 Reader = Callable[[Convert], list[Weight]]
-
-
-class RandomTensors(Tensors):
-    """For `load_format="dummy"`. A tensor's values follow from its name, and keep activations near unit size."""
-
-    def __init__(self) -> None:
-        super().__init__([])
-
-    def claim(self, name: str, shape: Shape, types: Sequence[str] = FLOATS) -> Callable[[], np.ndarray]:
-        def read() -> np.ndarray:
-            values = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32)
-            values -= 0.5
-            values *= (12 / shape[-1]) ** 0.5
-            return values + 1 if len(shape) == 1 and name.endswith(".weight") else values
-
-        return read
 
 
 class Checkpoint:

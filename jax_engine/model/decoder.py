@@ -21,7 +21,9 @@ class Attention(nnx.Module):
     def __init__(self, spec: Architecture, dtype: DTypeLike) -> None:
         queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         self.head_size = spec.head_size
-        self.query_key_value = Linear(spec.width, [queries, keys, keys], "outputs", dtype, spec.qkv_bias)
+        self.query_key_value = Linear(
+            spec.width, [queries, keys, keys], "outputs", dtype, spec.qkv_bias, head_size=spec.head_size
+        )
         self.query_norm = Norm(spec.head_size, spec.norm) if spec.qk_norm else None
         self.key_norm = Norm(spec.head_size, spec.norm) if spec.qk_norm else None
         self.output = Linear(queries, [spec.width], "inputs", dtype, spec.output_bias)

@@ -27,7 +27,7 @@ def alike(weights: Sequence[Weight]) -> list[Weight] | None:
     if any(matrix.zeros is not None for matrix in matrices):
         matrices = [_with_zeros(matrix) for matrix in matrices]
     if any(matrix.order is not None for matrix in matrices):
-        matrices = [_with_order(matrix) for matrix in matrices]
+        matrices = [with_order(matrix) for matrix in matrices]
     return list(matrices)
 
 
@@ -36,7 +36,7 @@ def _with_zeros(matrix: Quantized) -> Quantized:
     return matrix if matrix.zeros is not None else replace(matrix, zeros=middle)
 
 
-def _with_order(matrix: Quantized) -> Quantized:
+def with_order(matrix: Quantized) -> Quantized:
     plain = np.minimum(np.arange(matrix.columns, dtype=np.int32), matrix.inputs - 1)
     return matrix if matrix.order is not None else replace(matrix, order=np.tile(plain, (*matrix.shape[:-2], 1)))
 

@@ -12,7 +12,8 @@ from jax_engine.kernels.interface import Fusion, Matrices, Normalization
 
 # The axis of a matrix that tensor parallelism divides. Dividing the inputs leaves each device with a partial sum.
 # Matrices that are not divided are small and sensitive, such as a router, so they are not quantised either.
-Split = Literal["outputs", "inputs", "vocabulary", "none"]
+# Expert parallelism divides a stack by "experts" instead, which is decided as the stack is placed.
+Split = Literal["outputs", "inputs", "vocabulary", "experts", "none"]
 
 
 def _unfilled(shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> nnx.List[nnx.Param[Any]]:
@@ -23,6 +24,7 @@ class Linear(nnx.Module):
     """Matrices that read the same input. They stay separate here, and a back end may join them as it packs.
 
     With `experts`, each has a first axis of that size. A filled one is an array or a `Quantized`.
+    With `head_size`, the outputs are heads, which are never cut between devices.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Linear(nnx.Module):
         bias: bool = False,
         fusion: Fusion | None = None,
         experts: int = 0,
+        head_size: int = 0,
     ) -> None:
         stack = (experts,) if experts else ()
         self.weights = _unfilled([(*stack, width, inputs) for width in outputs], dtype)
@@ -41,6 +44,7 @@ class Linear(nnx.Module):
         self.split = split
         self.fusion = fusion or Fusion()
         self.experts = experts
+        self.head_size = head_size
 
     def matrices(self) -> Matrices:
         weights, biases = (tuple(param.get_value() for param in params) for params in (self.weights, self.biases))

@@ -1,7 +1,6 @@
 """Fills a decoder from a checkpoint, one module at a time, so that the weights are never in memory twice."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,41 +11,57 @@ from tqdm.auto import tqdm
 
 from jax_engine.model.checkpoint import Checkpoint, Convert
 from jax_engine.model.decoder import Decoder
+from jax_engine.model.dummy import DummyCheckpoint
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.model.quantize import Quantizer
+from jax_engine.model.quantize import Quantizer, recipe_for
 
 
 def weight_bytes(tree: object) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def _norm_before(path: str, tied_head: bool) -> str | None:
-    """The path of the norm whose output this module multiplies, if there is one."""
-    if path == ("embedding" if tied_head else "head"):
-        return "final_norm"
-    found = re.fullmatch(r"(layers\.\d+\.(attention|mlp))\..*(query_key_value|up)", path)
-    return found and f"{found[1]}_norm"
+def _is_module(node: object) -> bool:
+    return isinstance(node, Linear | Norm)
+
+
+def _spelt(keys: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator=".")
+
+
+def modules_of(model: Decoder) -> dict[str, Linear | Norm]:
+    """The modules that hold weights, by their paths."""
+    return {_spelt(keys): module for keys, module in jax.tree.leaves_with_path(model, is_leaf=_is_module)}
+
+
+def with_modules(model: Decoder, modules: Mapping[str, Any]) -> Decoder:
+    return jax.tree.map_with_path(lambda keys, _: modules[_spelt(keys)], model, is_leaf=_is_module)
+
+
+def holding(module: Linear | Norm, values: Sequence[Any]) -> Any:
+    """A copy of the module with these weights and then these biases."""
+    module = nnx.clone(module)
+    for parameter, value in zip([*module.weights, *module.biases], values, strict=True):
+        parameter.set_value(value)
+    return module
 
 
 def load(
-    model: Decoder, checkpoint: Checkpoint, place: Callable[[Linear | Norm], Any], quantizer: Quantizer | None = None
+    model: Decoder,
+    checkpoint: Checkpoint | DummyCheckpoint,
+    place: Callable[[Linear | Norm], Any],
+    quantizer: Quantizer | None = None,
 ) -> Decoder:
     """Returns the decoder with each module filled, quantised if there is a quantiser, and passed through `place`."""
-    found, structure = jax.tree.flatten_with_path(model, is_leaf=lambda node: isinstance(node, Linear | Norm))
-    modules = {jax.tree_util.keystr(keys, simple=True, separator="."): module for keys, module in found}
+    modules = modules_of(model)
     readers = {path: checkpoint.claim(path, module) for path, module in modules.items()}
     checkpoint.finish()
 
     def filled(path: str) -> Any:
-        module, (weights, biases) = nnx.clone(modules[path]), readers[path]
+        module, (weights, biases) = modules[path], readers[path]
         convert: Convert = partial(np.asarray, dtype=module.weights[0].dtype)
-        if quantizer and isinstance(module, Linear) and module.split != "none":
-            norm = _norm_before(path, model.architecture.tied_head)
-            convert = quantizer.converter(module, filled(norm) if norm else None)
-        values = weights(convert) + biases(partial(np.asarray, dtype=np.float32))
-        for parameter, value in zip([*module.weights, *module.biases], values, strict=True):
-            parameter.set_value(value)
-        return module
+        if quantizer and (recipe := recipe_for(path, module, quantizer.bits, model.architecture.tied_head)):
+            convert = quantizer.converter(recipe.bits, filled(recipe.norm) if recipe.norm else None)
+        return holding(module, weights(convert) + biases(partial(np.asarray, dtype=np.float32)))
 
     sizes, placed = {path: weight_bytes(module) for path, module in modules.items()}, {}
     with tqdm(
@@ -56,4 +71,4 @@ def load(
         for path in sorted(modules, key=lambda path: -sizes[path]):
             placed[path] = jax.block_until_ready(place(filled(path)))
             bar.update(sizes[path])
-    return jax.tree.unflatten(structure, [placed[path] for path in modules])
+    return with_modules(model, placed)

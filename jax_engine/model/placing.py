@@ -1,44 +1,41 @@
-"""Moves each module from the host to the devices, which pack their shares for their kernels."""
+"""Sends each device its share of a module straight from the host. The device then packs it for its kernels."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_engine.kernels.interface import Backend, Fusion, Matrices, Packed
-from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs
+from jax_engine.kernels.quantized import Quantized, along_outputs
+from jax_engine.model.decoder import Decoder
 from jax_engine.model.forms import packable_together
 from jax_engine.model.layers import Linear, Norm, Split
+from jax_engine.model.loading import holding, modules_of, with_modules
+from jax_engine.model.quantize import Recipe, blank, recipe_for
 from jax_engine.model.sharding import AXIS, PlacedLinear
+from jax_engine.model.shares import in_equal_shares
 
 
 def _specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
-    axes = {"inputs": (None, AXIS), "none": ()}.get(split, (AXIS,))
-    matrix, bias = (P(*(None,) * stacked, *each) for each in (axes, axes[:1]))
-    whole = jax.tree.map(lambda _: P(), matrices)
-    weights = tuple(along_outputs(lambda _: matrix, weight) for weight in whole.weights)
-    return replace(whole, weights=weights, biases=(bias,) * len(whole.biases))
+    def spec(*axes: str | None) -> P:
+        return P(AXIS) if split == "experts" else P(*(None,) * stacked, *axes)
 
+    outputs = AXIS if split in ("outputs", "vocabulary") else None
+    columns = AXIS if split == "inputs" else None
 
-def _share_of_inputs(weight: Any, devices: int) -> Any:
-    """A quantised matrix as a device sees it once its inputs are divided. The cuts must fall between groups."""
-    if not isinstance(weight, Quantized) or devices == 1:
-        return weight
-    if weight.scales.shape[-1] == 1 and weight.inputs % (devices * GROUP_MULTIPLE) == 0:  # One scale a row.
-        scales, zeros = jax.tree.map(lambda array: np.repeat(array, devices, axis=-1), (weight.scales, weight.zeros))
-        weight = replace(weight, scales=scales, zeros=zeros, group=weight.inputs // devices)
-    if weight.order is not None or weight.inputs % (devices * weight.group):
-        raise ValueError(
-            f"tensor_parallel_size {devices} cannot divide a quantised matrix of {weight.inputs} inputs "
-            f"in {'reordered ' * (weight.order is not None)}groups of {weight.group}"
-        )
-    return replace(weight, inputs=weight.inputs // devices)
+    def weight_specs(weight: Any) -> Any:
+        specs = along_outputs(lambda _: spec(outputs, columns), weight)
+        ordered = isinstance(weight, Quantized) and weight.order is not None
+        return replace(specs, order=spec(columns)) if ordered else specs
+
+    weights, biases = tuple(map(weight_specs, matrices.weights)), (spec(outputs),) * len(matrices.biases)
+    return replace(matrices, weights=weights, biases=biases)
 
 
 def _packable(matrices: Matrices) -> list[Matrices]:
@@ -61,23 +58,48 @@ def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Calla
 
         return jax.jit(jax.shard_map(pack_share, mesh=mesh, in_specs=(specs,), out_specs=P(AXIS), check_vma=False))
 
-    def upload(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
-        weights = matrices.weights
-        if split == "vocabulary" and (missing := -weights[0].shape[0] % mesh.size):
-            weights = (along_outputs(lambda table: np.pad(table, [(0, missing), (0, 0)]), weights[0]),)
-        if split == "inputs":
-            weights = tuple(_share_of_inputs(weight, mesh.size) for weight in weights)
-        matrices = replace(matrices, weights=weights)
+    def upload(matrices: Matrices, split: Split, stacked: bool, head_size: int) -> Matrices:
+        matrices = in_equal_shares(matrices, split, head_size, mesh.size)
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), _specs(matrices, split, stacked))
         return jax.block_until_ready(jax.device_put(matrices, shardings))
 
     def place(module: Linear | Norm) -> Any:
         if isinstance(module, Norm):
             return jax.device_put(module, NamedSharding(mesh, P()))
-        fusion, split, experts = module.fusion, module.split, module.experts
-        uploaded = [upload(matrices, split, experts > 0) for matrices in _packable(module.matrices())]
+        fusion, experts, stacked = module.fusion, module.experts, module.experts > 0
+        split: Split = "experts" if stacked and expert_parallel and mesh.size > 1 else module.split
+        uploaded = [upload(matrices, split, stacked, module.head_size) for matrices in _packable(module.matrices())]
         del module  # The host's copy can go before packing makes others.
-        packs = tuple(packer(_specs(each, split, experts > 0), split, experts > 0)(each) for each in uploaded)
+        packs = tuple(packer(_specs(each, split, stacked), split, stacked)(each) for each in uploaded)
         return PlacedLinear(packs, fusion, split, experts)
 
     return place
+
+
+def placed_shapes(
+    model: Decoder, backend: Backend, mesh: Mesh, bits: int | None = None, expert_parallel: bool = False
+) -> Decoder:
+    """What `load` would make of this unfilled decoder, with a sharded `ShapeDtypeStruct` for each array.
+
+    It traces the real placing, so it reads no weights and the mesh's devices need not exist.
+    """
+    place = placer(backend, mesh, expert_parallel)
+
+    def place_blank(module: Linear | Norm, recipe: Recipe | None) -> Any:
+        values = [parameter.get_value() for parameter in (*module.weights, *module.biases)]
+        if recipe:
+            values[: len(module.weights)] = [blank(weight.shape, recipe) for weight in module.weights]
+        return place(holding(module, values))
+
+    def shapes_of(path: str, module: Linear | Norm) -> Any:
+        recipe = recipe_for(path, module, bits, model.architecture.tied_head) if bits else None
+        shapes = jax.eval_shape(partial(place_blank, recipe=recipe), module)
+        sharding = NamedSharding(mesh, P() if isinstance(module, Norm) else P(AXIS))
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
+
+    return with_modules(model, {path: shapes_of(path, module) for path, module in modules_of(model).items()})
+
+
+def bytes_per_device(placed: object) -> int:
+    """Of a tree of sharded arrays, or of their shapes."""
+    return sum(prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(placed))

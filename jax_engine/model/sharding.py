@@ -1,4 +1,4 @@
-"""Tensor parallelism: how the weights are divided over the mesh, and then packed by each device for its kernels."""
+"""The mesh: which numbers of devices can divide a model, and what a divided module looks like."""
 
 from dataclasses import dataclass, field
 
@@ -24,22 +24,37 @@ class PlacedLinear:
     packs: tuple[Packed, ...]
     fusion: Fusion = field(metadata={"static": True})
     split: Split = field(metadata={"static": True})
-    experts: int = field(metadata={"static": True})
+    experts: int = field(metadata={"static": True})  # on all the devices together
 
 
 def kv_heads_per_device(architecture: Architecture, size: int) -> int:
-    return architecture.kv_heads // size
+    """With fewer KV heads than devices, neighbouring devices each keep a copy of the one that their queries read."""
+    return max(1, architecture.kv_heads // size)
+
+
+def possible_sizes(architecture: Architecture, expert_parallel: bool) -> list[int]:
+    """They follow from the architecture alone, since a quantised matrix can be divided wherever a plain one can."""
+    divided = {architecture.heads}
+    for layer in architecture.layers:
+        if layer.experts:
+            divided |= {layer.experts.count if expert_parallel else layer.experts.width, layer.experts.shared_width}
+        else:
+            divided.add(architecture.mlp_width)
+    return [
+        size
+        for size in range(1, architecture.heads + 1)
+        if not any(count % size for count in divided)
+        and (architecture.kv_heads % size == 0 or size % architecture.kv_heads == 0)
+    ]
 
 
 def make_mesh(architecture: Architecture, size: int, expert_parallel: bool = False) -> Mesh:
-    divided = {architecture.kv_heads}
-    for layer in architecture.layers:
-        divided |= {layer.experts.width, layer.experts.shared_width} if layer.experts else {architecture.mlp_width}
-    possible = [count for count in range(1, architecture.kv_heads + 1) if not any(n % count for n in divided)]
-    if size not in possible:
-        raise ValueError(
-            f"tensor_parallel_size {size} does not divide this model's heads and MLP; these do: {possible}"
-        )
+    if size not in (possible := possible_sizes(architecture, expert_parallel)):
+        mode = f" with enable_expert_parallel={expert_parallel}" if architecture.has_experts else ""
+        message = f"tensor_parallel_size {size} does not divide this model{mode}; these do: {possible}"
+        if size in possible_sizes(architecture, not expert_parallel):
+            message += f". So would {size} with enable_expert_parallel={not expert_parallel}"
+        raise ValueError(message)
     if size > jax.device_count():
         raise ValueError(f"tensor_parallel_size is {size}, but JAX sees {jax.device_count()} device(s)")
     return Mesh(np.array(jax.devices()[:size]), (AXIS,))

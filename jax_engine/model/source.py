@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import jax
 
-from jax_engine.model.checkpoint import Checkpoint, RandomTensors
+from jax_engine.model.checkpoint import Checkpoint
 from jax_engine.model.decoder import Decoder
+from jax_engine.model.dummy import DummyCheckpoint
 from jax_engine.model.families import FAMILIES
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import weight_bytes
@@ -17,7 +18,7 @@ _BITS = {"int8": 8, "int4": 4}
 
 @dataclass(frozen=True)
 class Source:
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | DummyCheckpoint
     quantization: str | None
     bits: int | None  # to quantise to while loading
     expected_bytes: int  # near enough to size the pool before anything is read
@@ -32,8 +33,8 @@ def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, 
     if scheme and dummy:
         raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
     files = [] if dummy else folder.weight_files()
-    spec, tensors = model.architecture, RandomTensors() if dummy else Tensors(files)
-    checkpoint = Checkpoint(tensors, FAMILIES[spec.family].names, scheme, spec.tied_head)
+    names, tied_head = FAMILIES[model.architecture.family].names, model.architecture.tied_head
+    checkpoint = DummyCheckpoint() if dummy else Checkpoint(Tensors(files), names, scheme, tied_head)
     if scheme:
         return Source(checkpoint, scheme.name, None, sum(file.stat().st_size for file in files))
     if quantization:

@@ -23,10 +23,14 @@ def _sum_over_devices(partial: Array) -> Array:
     return lax.psum(partial, AXIS) if lax.axis_size(AXIS) > 1 else partial
 
 
-def _apply(module: PlacedLinear, kernel: Callable[[Packed], tuple[Array, ...]]) -> tuple[Array, ...]:
+def _apply(
+    module: PlacedLinear, inputs: Hidden, kernel: Callable[[Hidden, Packed], tuple[Array, ...]]
+) -> tuple[Array, ...]:
+    if module.packs[0].inputs > inputs.shape[1]:  # This device's quantised columns multiply others' inputs too.
+        inputs = lax.all_gather(inputs, AXIS, axis=1, tiled=True)
     if len(module.packs) == 1:
-        return kernel(module.packs[0])
-    return fuse([kernel(packed)[0] for packed in module.packs], module.fusion)
+        return kernel(inputs, module.packs[0])
+    return fuse([kernel(inputs, packed)[0] for packed in module.packs], module.fusion)
 
 
 @dataclass
@@ -49,7 +53,7 @@ class PagedOperations:
         return _sum_over_devices(jnp.where(mine[:, None], self.backend.embed(local, table), 0))
 
     def linear(self, inputs: Hidden, module: PlacedLinear) -> tuple[Hidden, ...]:
-        outputs = _apply(module, lambda packed: self.backend.linear(inputs, packed, self.live))
+        outputs = _apply(module, inputs, lambda rows, packed: self.backend.linear(rows, packed, self.live))
         return tuple(map(_sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
     def experts(
@@ -60,10 +64,19 @@ class PagedOperations:
         up: PlacedLinear,
         down: PlacedLinear,
     ) -> Hidden:
-        dispatch, served = sort_by_expert(choices, up.experts, self.live)
-        (inner,) = _apply(up, lambda packed: (self.backend.grouped_linear(inputs, packed, dispatch),))
-        (outputs,) = _apply(down, lambda packed: (self.backend.grouped_linear(inner, packed, dispatch),))
-        return _sum_over_devices(combine(outputs.reshape(*choices.shape, -1), weights, served))
+        held = up.experts // lax.axis_size(AXIS) if up.split == "experts" else up.experts
+        local = choices - lax.axis_index(AXIS) * held if held < up.experts else choices
+        dispatch, served = sort_by_expert(local, held, self.live)
+
+        def by_expert(rows: Hidden, packed: Packed) -> tuple[Array]:
+            return (self.backend.grouped_linear(rows, packed, dispatch),)
+
+        (inner,) = _apply(up, inputs, by_expert)
+        outputs = _apply(down, inner, by_expert)[0].reshape(*choices.shape, -1)
+        if held < up.experts:  # Another device's expert adds nothing here. One that no device has stays unserved.
+            elsewhere = checked_index(choices, up.experts)[1] & ~checked_index(local, held)[1]
+            outputs, served = jnp.where(elsewhere[..., None], 0, outputs), served | elsewhere
+        return _sum_over_devices(combine(outputs, weights, served))
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         return self.backend.norm(hidden, update, *module.operands(), self.live)

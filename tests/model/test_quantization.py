@@ -6,20 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh
 from safetensors.numpy import load_file, save_file
 
 from jax_engine import LLM
-from jax_engine.kernels.quantized import Quantized, column_values, dequantize
-from jax_engine.kernels.xla.backend import XlaBackend
+from jax_engine.kernels.quantized import Quantized, column_values
 from jax_engine.kernels.xla.layers import fuse
 from jax_engine.model import operations
-from jax_engine.model.layers import Linear
-from jax_engine.model.placing import placer
-from jax_engine.model.sharding import AXIS
 from tests import tiny
 from tests.answers import dense_model, prompt_logprobs
-from tests.kernels.matrices import quantized
 from tests.oracle import cases
 
 WRITTEN = sorted(Path(cases.__file__).with_name("quantized").iterdir())
@@ -99,8 +93,6 @@ def test_a_quantization_that_contradicts_the_checkpoint_is_refused(tmp_path, tin
         LLM(published(tmp_path, "awq"), quantization="int4")
     with pytest.raises(ValueError, match=r"'gptq', but .* no quantization_config"):
         LLM(tiny_folder, quantization="gptq")
-    with pytest.raises(ValueError, match="tensor_parallel_size 2 cannot divide a quantised matrix"):
-        LLM(tiny_folder, quantization="int8", tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "qwen2_moe", "granitemoe"])
@@ -116,12 +108,3 @@ def test_int4_gives_one_result_on_both_back_ends_and_on_two_devices_and_stays_pa
         np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), reference, atol=0.15)
         resident = sum(weight.nbytes for weight in llm._instance.runner.weights)
     assert resident < (folder / "model.safetensors").stat().st_size * 5 / 32
-
-
-def test_a_scale_for_a_whole_row_is_shared_between_devices():
-    matrix, values = quantized(np.random.default_rng(0), (5, 128), bits=8, group=128, zeros=True)
-    module = Linear(128, [5], "inputs", jnp.float32)
-    module.weights[0].set_value(matrix)
-    (packed,) = placer(XlaBackend(), Mesh(np.array(jax.devices()[:2]), (AXIS,)))(module).packs
-    halves = np.split(np.asarray(jax.jit(dequantize)(packed.weights)), 2)
-    np.testing.assert_array_equal(np.concatenate(halves, axis=1), values())
