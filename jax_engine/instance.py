@@ -63,7 +63,9 @@ class Instance:
         self._calls = itertools.count()
         if warm_up:
             self.runner.warm_up()
-        self.engine = Engine(Loop(self.limits, lambda plan: self.runner.run(plan)))
+        self.engine = Engine(
+            Loop(self.limits, lambda plan: self.runner.launch(plan), bool(self.config.async_scheduling))
+        )
 
     def close(self) -> None:
         """Frees the runner's memory even if this instance is still held, as by a notebook's last traceback."""

@@ -36,14 +36,14 @@ def answers(results):
 def before_steps(monkeypatch, llm, action):
     """Calls `action` on the engine's thread before each step. Returns the list that the plans go into."""
     runner, plans = llm._instance.runner, []
-    run = runner.run
+    run = runner.launch
 
     def watched(plan):
         plans.append(plan)
         action(len(plans))
         return run(plan)
 
-    monkeypatch.setattr(runner, "run", watched)
+    monkeypatch.setattr(runner, "launch", watched)
     return plans
 
 
@@ -270,7 +270,7 @@ def test_closing_frees_the_pool_and_weights_even_while_a_traceback_is_kept(tiny_
     llm = LLM(tiny_folder, enable_prefix_caching=False, **SMALL)
     assert [llm.generate("x" * 40)[0].num_cached_tokens for _ in range(2)] == [0, 0]
     runner = llm._instance.runner
-    arrays = [weakref.ref(array) for array in runner.pools + runner.weights]
+    arrays = [weakref.ref(array) for array in runner.pools.layers + runner.weights]
     del runner
     with pytest.raises(ValueError) as kept:
         llm.generate("")

@@ -114,7 +114,12 @@ class EngineConfig(Settings):
     enable_expert_parallel: bool = setting(
         False, "give each of those devices whole experts, rather than a part of every expert", bool
     )
-    kernel_backend: str = setting("auto", "cpu (native kernels), xla or auto", str, one_of("auto", "cpu", "xla"))
+    async_scheduling: bool | None = setting(
+        None, "launch each step before the last is read; unset, on except on a CPU, whose cores the step needs", bool
+    )
+    kernel_backend: str = setting(
+        "auto", "cpu (native), gpu (Pallas), tpu, xla or auto", str, one_of("auto", "cpu", "gpu", "tpu", "xla")
+    )
     compilation_cache_dir: str | None = setting(None, "where JAX keeps compiled steps, for the whole process", str)
 
     @classmethod
@@ -137,7 +142,6 @@ ANY: tuple[object, ...] = (True, False, ...)
 
 # vLLM's settings that we do not have, each with the values besides None that cannot change an answer.
 VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
-    "async_scheduling": ANY,
     "disable_custom_all_reduce": ANY,
     "disable_log_stats": ANY,
     "enable_chunked_prefill": ANY,

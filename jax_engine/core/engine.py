@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 
@@ -80,8 +81,8 @@ class Engine:
 
     def _work(self) -> None:
         try:
-            while self._obey(wait=not self.loop.jobs):
-                if self.loop.jobs:
+            while self._obey(wait=not self.loop.has_work):
+                if self.loop.has_work:
                     self.loop.step()
                     self._deliver()
         except BaseException as error:
@@ -110,11 +111,12 @@ class Engine:
 
     def _deliver(self) -> None:
         while updates := self.loop.take_updates():
-            batches: dict[Sink, list[Update]] = {}
+            batches: dict[Sink, list[Update]] = defaultdict(list)
             for update in updates:
-                batches.setdefault(self._sinks[update.request_id], []).append(update)
-            for id in {update.request_id for update in updates if update.request_id not in self.loop.jobs}:
-                del self._sinks[id]
+                batches[self._sinks[update.request_id]].append(update)
+            for update in updates:
+                if update.finish_reason and update.request_id not in self.loop.jobs:
+                    self._sinks.pop(update.request_id, None)
             for sink, batch in batches.items():
                 try:
                     sink(batch)

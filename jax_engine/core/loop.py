@@ -2,18 +2,19 @@
 
 import logging
 import math
-from collections.abc import Callable
 from contextlib import suppress
 
 from jax_engine.core.config import Limits
-from jax_engine.core.plan import StepPlan, StepResult
-from jax_engine.core.planning import Chunk, make_plan
+from jax_engine.core.plan import Launch, Launched, StepResult
+from jax_engine.core.planning import Chunk, make_edits, make_plan
 from jax_engine.core.request import Request
 from jax_engine.core.scheduler import Scheduler
 from jax_engine.core.sequence import Job, Sequence
 from jax_engine.core.updates import FinishReason, Score, Update
 
 logger = logging.getLogger(__name__)
+
+_NOT_FINITE = "the model computed a value that is not finite"
 
 
 def _score(result: StepResult, row: int, count: int) -> Score:
@@ -23,11 +24,18 @@ def _score(result: StepResult, row: int, count: int) -> Score:
 
 
 class Loop:
-    def __init__(self, limits: Limits, run: Callable[[StepPlan], StepResult]) -> None:
+    def __init__(self, limits: Limits, launch: Launch, overlap: bool = False) -> None:
+        """With `overlap`, each step is launched before the one before it is read."""
         self.scheduler = Scheduler(limits)
         self.jobs: dict[int, Job] = {}
-        self._run = run
+        self._launch = launch
+        self._overlap = overlap
+        self._unread: tuple[list[Chunk], Launched] | None = None
         self._updates: list[Update] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.jobs or self._unread)
 
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
@@ -54,38 +62,57 @@ class Loop:
         self._updates += (job.end(choice, reason, message) for choice in range(job.begun, job.request.sampling.n))
 
     def step(self) -> None:
-        chunks = self.scheduler.schedule()
-        result = self._run(make_plan(chunks))
-        finite, valid = result.finite.tolist(), result.valid.tolist()
-        token = row = 0
-        for chunk in chunks:
-            job = chunk.sequence.job
-            next_token, next_row = token + len(chunk.positions), row + len(chunk.logit_positions)
-            try:
-                if job.id in self.jobs:  # Another of its choices may have failed in this step.
-                    if not all(finite[token:next_token]) or not all(valid[row:next_row]):
-                        raise FloatingPointError("the model computed a value that is not finite")
-                    self._commit(chunk, result, row)
-            except Exception as error:
-                self._fail(job, error)
-            token, row = next_token, next_row
+        # A sequence is never preempted with a step unread, so a result always belongs to the pages that it holds.
+        chunks = self.scheduler.schedule(may_preempt=self._unread is None)
+        launched = self._launch(make_plan(chunks)) if chunks else None
+        self._read()  # The device is busy with the forward, which needs no token from the host. The masks may.
+        if launched:
+            launched.sample(make_edits(chunks))
+            self._unread = chunks, launched
+            if not self._overlap:
+                self._read()
 
-    def _commit(self, chunk: Chunk, result: StepResult, first_row: int) -> None:
-        sequence, job, sampling = chunk.sequence, chunk.sequence.job, chunk.sequence.sampling
-        self.scheduler.mark_computed(sequence, chunk.positions.stop)
-        for row, position in enumerate(chunk.logit_positions, first_row):
-            if position + 1 < len(sequence.tokens):
+    def _read(self) -> None:
+        if self._unread is None:
+            return
+        (chunks, launched), self._unread = self._unread, None
+        result, running, row = launched.read(), self.scheduler.running, 0
+        tokens, valid = result.tokens.tolist(), result.valid.tolist()
+        for (sequence, _, position, end), finite in zip(chunks, result.finite.tolist(), strict=True):
+            rows = range(row, row := row + end - position)
+            if sequence in running:  # It may have ended since the step was launched.
+                try:
+                    if not finite:
+                        raise FloatingPointError(_NOT_FINITE)
+                    self._commit(sequence, position, rows, result, tokens, valid)
+                except Exception as error:
+                    self._fail(sequence.job, error)
+
+    def _commit(
+        self, sequence: Sequence, position: int, rows: range, result: StepResult, tokens: list[int], valid: list[bool]
+    ) -> None:
+        """`position` is that of the first row's input."""
+        job, sampling, final = sequence.job, sequence.sampling, None
+        for row in rows:
+            position += 1
+            if not valid[row]:
+                raise FloatingPointError(_NOT_FINITE)
+            if position < sequence.prompt_length:
                 job.prompt_scores.append(_score(result, row, sampling.prompt_logprobs or 0))
                 continue
-            self._begin(job, sampling.n)
+            if job.begun < sampling.n:
+                self._begin(job, sampling.n)
             score = None if sampling.logprobs is None else _score(result, row, sampling.logprobs)
-            update = sequence.append(int(result.tokens[row]), score)
+            update = sequence.append(tokens[row], score)
             if update.finish_reason:
-                self._exit(sequence, update)
-            else:
-                self._updates.append(update)
-        if not job.sequences:
-            del self.jobs[job.id]
+                final = update
+                break
+            self._updates.append(update)
+        self.scheduler.publish(sequence, position)
+        if final:
+            self._exit(sequence, final)
+            if not job.sequences:
+                del self.jobs[job.id]
 
     def _begin(self, job: Job, choices: int) -> None:
         while job.begun < choices:

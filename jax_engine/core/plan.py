@@ -1,7 +1,8 @@
 """What passes between the scheduler and the runner: plain arrays, with no padding."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -15,6 +16,8 @@ ROW = np.dtype(
     + [(name, np.int32) for name in ("prompt_length", "bias_count", "wants_logprobs")]
     + [(name, np.int32) for name in ("position", "history_length", "is_given", "given_token")]
 )
+PLAIN_ROW = np.zeros(1, ROW)  # greedy, with nothing changed
+PLAIN_ROW["top_p"] = PLAIN_ROW["repetition_penalty"] = 1
 
 
 def pack_bits(ids: Iterable[int], vocab_size: int) -> np.ndarray:
@@ -30,48 +33,69 @@ def _none() -> np.ndarray:
 
 @dataclass(frozen=True)
 class LogitRows:
-    """The positions that need logits. A sequence may have several. The mappings hold only the rows that have one."""
+    """The positions that need logits. A sequence may have several."""
 
     tokens: np.ndarray  # each row's index among the step's tokens
     options: np.ndarray  # of ROW
-    carry_slots: np.ndarray  # where each row's token stays on the device; slot 0 is never read
-    allowed: dict[int, np.ndarray] = field(default_factory=dict)
-    histories: dict[int, np.ndarray] = field(default_factory=dict)
-    bias_ids: dict[int, np.ndarray] = field(default_factory=dict)
-    bias_values: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class StepPlan:
+    """The token sampled after the last of sequence i stays on the device, in carry slot i + 1, for the next step."""
+
     tokens: np.ndarray
     positions: np.ndarray
-    carry_slots: np.ndarray  # Where above 0, the token is the one that the step before left in this slot.
     starts: np.ndarray  # where each sequence's tokens begin, and then their total
+    carry_slots: np.ndarray  # for each sequence; where above 0, its first token is the one in that slot
     pages: np.ndarray  # all the sequences' pages, end to end
     page_counts: np.ndarray
     rows: LogitRows
 
     @classmethod
     def empty(cls) -> "StepPlan":
-        rows = LogitRows(_none(), np.zeros(0, ROW), _none())
-        return cls(_none(), _none(), _none(), np.zeros(1, np.int32), _none(), _none(), rows)
+        rows = LogitRows(_none(), np.zeros(0, ROW))
+        return cls(_none(), _none(), np.zeros(1, np.int32), _none(), _none(), _none(), rows)
 
     @classmethod
     def scoring(cls, tokens: Sequence[int], start: int, page_size: int) -> "StepPlan":
-        """One sequence on the pool's first pages, with a logit row for every token and nothing to sample."""
+        """One sequence on the pool's first pages, with a logit row for every token."""
         indices, pages = np.arange(len(tokens)), np.arange(-(-(start + len(tokens)) // page_size)) + 1
-        rows = LogitRows(indices, np.zeros(0, ROW), _none())
-        return cls(np.array(tokens), start + indices, 0 * indices, np.array([0, len(tokens)]), pages, pages[-1:], rows)
+        rows = LogitRows(indices, PLAIN_ROW.repeat(len(tokens)))
+        starts = np.array([0, len(tokens)])
+        return cls(np.array(tokens), start + indices, starts, starts[:1], pages, pages[-1:], rows)
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The masks and biases of the logit rows that have one. They may depend on tokens read after the plan was made."""
+
+    allowed: dict[int, np.ndarray] = field(default_factory=dict)
+    bias_ids: dict[int, np.ndarray] = field(default_factory=dict)
+    bias_values: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """`finite` has an entry for each token of the step, and the others for each logit row."""
+    """`finite` has an entry for each sequence of the step, and the other arrays for each logit row."""
 
     finite: np.ndarray
-    tokens: np.ndarray = field(default_factory=_none)
-    valid: np.ndarray = field(default_factory=_none)
-    logprobs: np.ndarray = field(default_factory=_none)
-    ranks: np.ndarray = field(default_factory=_none)
-    top_ids: np.ndarray = field(default_factory=_none)
-    top_logprobs: np.ndarray = field(default_factory=_none)
+    tokens: np.ndarray
+    valid: np.ndarray
+    logprobs: np.ndarray
+    ranks: np.ndarray
+    top_ids: np.ndarray
+    top_logprobs: np.ndarray
+    seconds: float  # the device's time on this step, as the host saw it
+
+
+class Launched(Protocol):
+    """A step whose forward is on its way. It must be sampled before the next is launched."""
+
+    def sample(self, edits: Edits) -> None:
+        """Launches the head and the sampler."""
+
+    def read(self) -> StepResult:
+        """Waits for the result."""
+
+
+Launch = Callable[[StepPlan], Launched]

@@ -1,83 +1,76 @@
 """Writes a step's plan from the sequences in it. Nothing is kept from an earlier step, so nothing can be stale."""
 
 from array import array
-from typing import NamedTuple
 
 import numpy as np
 
-from jax_engine.core.plan import ROW, LogitRows, StepPlan
+from jax_engine.core.plan import PLAIN_ROW, ROW, Edits, LogitRows, StepPlan
 from jax_engine.core.sequence import Sequence
 
-
-class Chunk(NamedTuple):
-    """A sequence's part in a step: the positions that it computes, and those of them whose logits it needs."""
-
-    sequence: Sequence
-    positions: range
-    logit_positions: range
+# A sequence's part in a step: it computes the positions from the first number to the last, and needs logits from the
+# second. A named tuple would cost more to make than all the rest of scheduling.
+Chunk = tuple[Sequence, int, int, int]
 
 
-def next_chunk(sequence: Sequence, budget: int) -> Chunk:
-    start = sequence.computed
-    end = min(start + budget, len(sequence.tokens))
-    return Chunk(sequence, range(start, end), range(max(start, sequence.first_needing_logits), end))
+def _runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """These ranges, end to end."""
+    ends = lengths.cumsum()
+    return np.arange(ends[-1]) + (starts + lengths - ends).repeat(lengths)
 
 
-def _scoring_row(position: int, token: int) -> tuple[float, ...]:
-    return (0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, True, position, 0, True, token)
-
-
-def _sampling_row(sequence: Sequence) -> tuple[float, ...]:
-    sampling, length = sequence.sampling, len(sequence.tokens)
-    return (
-        *(sampling.temperature, sampling.top_p, sampling.min_p),
-        *(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
-        *(sampling.top_k, sampling.seed & 0xFFFFFFFF, sampling.seed >> 32 & 0xFFFFFFFF, sequence.choice),
-        *(sequence.prompt_length, len(sampling.bias_ids), sampling.logprobs is not None),
-        *(length, length if sampling.penalised else 0, False, 0),
-    )
-
-
-def _logit_rows(chunks: list[Chunk], starts: list[int]) -> LogitRows:
-    tokens: list[int] = []
-    options, slots = [], []
-    allowed, histories, bias_ids, bias_values = {}, {}, {}, {}
-    for index, (sequence, positions, logit_positions) in enumerate(chunks):
-        sampling = sequence.sampling
-        for position in logit_positions:
-            row = len(tokens)
-            tokens.append(starts[index] + position - positions.start)
-            if position + 1 < len(sequence.tokens):
-                options.append(_scoring_row(position + 1, sequence.tokens[position + 1]))
-                slots.append(0)
-                continue
-            options.append(_sampling_row(sequence))
-            slots.append(index + 1)
-            mask = sampling.allowed_early if sequence.generated < sampling.min_tokens else sampling.allowed
-            if mask is not None:
-                allowed[row] = mask
-            if sampling.penalised:
-                histories[row] = np.array(sequence.tokens, np.int32)
-            if len(sampling.bias_ids):
-                bias_ids[row], bias_values[row] = sampling.bias_ids, sampling.bias_values
-    arrays = np.array(tokens, np.int32), np.array(options, ROW), np.array(slots, np.int32)
-    return LogitRows(*arrays, allowed, histories, bias_ids, bias_values)
+def _options(sequences: tuple[Sequence, ...], counts: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For rows that give the tokens at `positions`. Those of a prompt are scored rather than chosen."""
+    fixed = np.frombuffer(b"".join([sequence.row for sequence in sequences]), f"V{ROW.itemsize}")
+    options = fixed.repeat(counts).view(ROW)
+    if (given := positions < options["prompt_length"]).any():
+        owners = np.arange(len(sequences)).repeat(counts)[given]
+        options[given] = PLAIN_ROW
+        options["is_given"][given] = options["wants_logprobs"][given] = True
+        options["given_token"][given] = [
+            sequences[i].tokens[at] for i, at in zip(owners, positions[given], strict=True)
+        ]
+    options["position"] = positions
+    options["history_length"] *= positions
+    return options
 
 
 def make_plan(chunks: list[Chunk]) -> StepPlan:
-    tokens, positions, pages = array("i"), array("i"), array("i")
-    starts = [0]
-    for sequence, computed, _ in chunks:
-        tokens += sequence.tokens[computed.start : computed.stop]
-        positions.extend(computed)
-        pages += sequence.pages
-        starts.append(len(tokens))
+    tokens, carry_slots = array("i"), array("i")
+    for slot, (sequence, start, _, end) in enumerate(chunks, 1):
+        if start < len(sequence.tokens):
+            tokens += sequence.tokens[start:end]
+            carry_slots.append(0)
+        else:
+            tokens.append(0)
+            carry_slots.append(sequence.carry_slot)
+        sequence.carry_slot = slot
+    sequences, *bounds = zip(*chunks, strict=True)
+    firsts, logit_firsts, ends = (np.frombuffer(array("i", column), np.int32) for column in bounds)
+    starts, row_counts = np.append(0, (ends - firsts).cumsum()), ends - logit_firsts
+    positions, rows = _runs(firsts, ends - firsts), _runs(starts[1:] - row_counts, row_counts)
+    pages = [sequence.pages for sequence in sequences]
     return StepPlan(
-        tokens=np.array(tokens, np.int32),
-        positions=np.array(positions, np.int32),
-        carry_slots=np.zeros(len(tokens), np.int32),
-        starts=np.array(starts, np.int32),
-        pages=np.array(pages, np.int32),
-        page_counts=np.array([len(chunk.sequence.pages) for chunk in chunks], np.int32),
-        rows=_logit_rows(chunks, starts),
+        tokens=np.frombuffer(tokens, np.int32),
+        positions=positions,
+        starts=starts,
+        carry_slots=np.frombuffer(carry_slots, np.int32),
+        pages=np.frombuffer(b"".join(pages), np.int32),
+        page_counts=np.fromiter(map(len, pages), np.int32),
+        rows=LogitRows(rows, _options(sequences, row_counts, positions[rows] + 1)),
     )
+
+
+def make_edits(chunks: list[Chunk]) -> Edits:
+    """Call it once every token that the rows follow is known."""
+    edits, next_row = Edits(), 0
+    for sequence, _, first, end in chunks:
+        next_row += end - first
+        if not sequence.is_edited:
+            continue
+        for position in range(max(first + 1, sequence.prompt_length), min(end, len(sequence.tokens)) + 1):
+            row = next_row - 1 - (end - position)
+            if (mask := sequence.allowed(position)) is not None:
+                edits.allowed[row] = mask
+            if len(sequence.sampling.bias_ids):
+                edits.bias_ids[row], edits.bias_values[row] = sequence.sampling.bias_ids, sequence.sampling.bias_values
+    return edits

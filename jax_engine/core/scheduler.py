@@ -6,11 +6,12 @@ Chunked prefill, decode, cache hits and resuming after preemption are all this o
 
 from bisect import bisect_left, insort
 from collections import Counter
+from itertools import chain
 from operator import attrgetter
 
 from jax_engine.core.config import Limits
 from jax_engine.core.pages import PagePool
-from jax_engine.core.planning import Chunk, next_chunk
+from jax_engine.core.planning import Chunk
 from jax_engine.core.sequence import Sequence
 
 _order = attrgetter("order")
@@ -40,30 +41,38 @@ class Scheduler:
         if not queue:
             del self.waiting[sequence.tenant]
 
-    def schedule(self) -> list[Chunk]:
-        for sequence in list(self.running):
-            self._grow(sequence)
-        budget = self._limits.max_num_batched_tokens
-        chunks, running = [], iter(list(self.running))
-        while budget > 0 and (chosen := next(running, None) or self._admit()):
-            chunks.append(next_chunk(chosen, budget))
-            budget -= len(chunks[-1].positions)
+    def schedule(self, may_preempt: bool) -> list[Chunk]:
+        """The next step, whose tokens count as computed from here on. It is empty if it may not preempt and must."""
+        size = self._page_size
+        for sequence in [each for each in self.running if len(each.pages) * size == each.computed < each.last_position]:
+            while not self.pool.available and sequence in self.running:
+                if not may_preempt:
+                    return []
+                self._preempt()
+            if sequence in self.running:
+                sequence.pages.append(self.pool.take())
+        budget, chunks = self._limits.max_num_batched_tokens, []
+        for sequence in chain(list(self.running), iter(self._admit, None)):
+            start = first_logit = sequence.computed
+            end = start + 1  # A decoding sequence's token may be known only to the device.
+            if end < len(sequence.tokens):
+                end = min(start + budget, len(sequence.tokens))
+                first_logit = min(max(start, sequence.first_needing_logits), end)
+            elif start == sequence.last_position:
+                continue
+            chunks.append((sequence, start, first_logit, end))
+            sequence.computed = end
+            budget -= end - start
+            if not budget:
+                break
         return chunks
 
-    def mark_computed(self, sequence: Sequence, count: int) -> None:
-        """Call it only once the step's flags show that these tokens are sound, since it publishes their pages."""
-        sequence.computed = count
-        while sequence.job.request.cache_root and sequence.published < count // self._page_size:
+    def publish(self, sequence: Sequence, count: int) -> None:
+        """Offers the cache the full pages among these tokens. Call it once the flags have shown that they are sound."""
+        while sequence.published < count // self._page_size and sequence.job.request.cache_root:
             key, tokens = sequence.page_identity(sequence.published, self._page_size)
             self.pool.cache.publish(sequence.pages[sequence.published], key, tokens, sequence.tenant)
             sequence.published += 1
-
-    def _grow(self, sequence: Sequence) -> None:
-        while sequence in self.running and len(sequence.pages) * self._page_size < len(sequence.tokens):
-            if self.pool.available:
-                sequence.pages.append(self.pool.take())
-            else:
-                self._preempt()
 
     def _preempt(self) -> None:
         held: dict[str, set[int]] = {}  # A page that several sequences share counts once.

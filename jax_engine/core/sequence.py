@@ -3,8 +3,12 @@
 from array import array
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from jax_engine.core.plan import ROW
 from jax_engine.core.prefix_cache import page_key
 from jax_engine.core.request import Request
+from jax_engine.core.sampling import Sampling
 from jax_engine.core.updates import FinishReason, Score, Update
 
 
@@ -26,6 +30,17 @@ class Job:
         )
 
 
+def _row(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
+    """The options that all of a sequence's rows share. The history's length is 1 if it is wanted."""
+    fields = (
+        *(sampling.temperature, sampling.top_p, sampling.min_p),
+        *(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
+        *(sampling.top_k, sampling.seed & 0xFFFFFFFF, sampling.seed >> 32 & 0xFFFFFFFF, choice),
+        *(prompt_length, len(sampling.bias_ids), sampling.logprobs is not None, 0, sampling.penalised, False, 0),
+    )
+    return np.array(fields, ROW).tobytes()
+
+
 class Sequence:
     def __init__(self, job: Job, choice: int) -> None:
         request, sampling = job.request, job.request.sampling
@@ -38,7 +53,11 @@ class Sequence:
         self.tokens: array[int] = (
             job.sequences[0].tokens[: self.prompt_length] if choice else array("i", request.prompt)
         )
-        self.computed = 0  # tokens whose keys and values are in the pool
+        self.last_position = self.prompt_length + sampling.max_tokens - 1  # Its token is never computed.
+        self.row = _row(sampling, choice, self.prompt_length)
+        self.is_edited = sampling.allowed_early is not None or len(sampling.bias_ids) > 0
+        self.computed = 0  # tokens whose keys and values are in the pool, or will be once the launched steps have run
+        self.carry_slot = 0  # where its last step leaves its next token on the device
         self.pages = array("i")
         self.published = 0  # pages that have been offered to the prefix cache
         self._keys = list(job.prompt_keys) if choice else job.prompt_keys
@@ -63,9 +82,14 @@ class Sequence:
             self._keys.append(page_key(self._keys[-1] if index else self.job.request.cache_root or b"", tokens))
         return self._keys[index], tokens
 
+    def allowed(self, position: int) -> np.ndarray | None:
+        """The tokens that may stand at this position, if not all may."""
+        sampling = self.sampling
+        return sampling.allowed_early if position - self.prompt_length < sampling.min_tokens else sampling.allowed
+
     def append(self, token: int, score: Score | None) -> Update:
         """Commits one token. The stream and the whole answer both come from here."""
-        sampling = self.sampling
+        sampling, job, position = self.sampling, self.job, len(self.tokens)
         self.tokens.append(token)
         reason: FinishReason | None = None
         stop_reason: int | str | None = None
@@ -75,25 +99,16 @@ class Sequence:
             reason, stop_reason = "stop", token
         text = ""
         if self._detokenizer and (reason is None or sampling.include_stop_str_in_output):
-            text, stop = self._detokenizer.push(token, self.generated > sampling.min_tokens)
+            text, stop = self._detokenizer.push(token, position - self.prompt_length >= sampling.min_tokens)
             if stop is not None:
                 reason, stop_reason = "stop", stop
-        if reason is None and self.generated == sampling.max_tokens:
+        if reason is None and position == self.last_position:
             reason = "length"
         if reason is not None:
             text += self.flush()
-        scores_prompt = self.generated == 1 and sampling.prompt_logprobs is not None
-        return Update(
-            request_id=self.job.id,
-            choice=self.choice,
-            cached_tokens=self.job.cached_tokens or 0,
-            token_ids=(token,),
-            text=text,
-            scores=(score,) if score else (),
-            prompt_scores=self.job.prompt_scores if scores_prompt else None,
-            finish_reason=reason,
-            stop_reason=stop_reason,
-        )
+        scores = (score,) if score else ()
+        scored = job.prompt_scores if position == self.prompt_length and sampling.prompt_logprobs is not None else None
+        return Update(job.id, self.choice, job.cached_tokens or 0, (token,), text, scores, scored, reason, stop_reason)
 
     def flush(self) -> str:
         return self._detokenizer.flush() if self._detokenizer else ""

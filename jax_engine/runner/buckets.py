@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
+from jax_engine.core.config import Limits
+
 
 @dataclass(frozen=True)
 class Buckets:
@@ -24,3 +26,11 @@ class Buckets:
     def tile(self, bucket: int) -> int:
         """The rows of one call to the head. It divides the bucket."""
         return min(bucket, self.largest_tile)
+
+
+def choose_buckets(limits: Limits, platform: str, padding_is_free: bool, has_experts: bool) -> Buckets:
+    # On an accelerator, one tile takes a row of every sequence, so a step has one download.
+    tile = 32 if platform == "cpu" else min(max(128, 1 << (limits.max_num_seqs - 1).bit_length()), 512)
+    # Where the kernels skip padding, only a mixture's routing and combining pay for it.
+    size, growth = (8, 2) if not padding_is_free else (2, 4) if has_experts else (tile, 16)
+    return Buckets.up_to(limits.max_num_batched_tokens, size, growth, tile)

@@ -3,15 +3,15 @@
 Every array is made afresh: dispatch is asynchronous, and the device may read the host's memory after the call returns.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jax_engine.core.config import Limits
-from jax_engine.core.plan import MAX_LOGIT_BIASES, ROW, StepPlan
-from jax_engine.kernels.interface import Batch, LogitEdits
-from jax_engine.runner.step import ForwardInputs, HeadInputs
+from jax_engine.core.plan import MAX_LOGIT_BIASES, PLAIN_ROW, ROW, Edits, StepPlan
+from jax_engine.runner.step import TileEdits
+from jax_engine.runner.transfer import split_upload, upload_size
 
 
 def _in_range(name: str, indices: np.ndarray, size: int, lowest: int = 0) -> np.ndarray:
@@ -20,77 +20,47 @@ def _in_range(name: str, indices: np.ndarray, size: int, lowest: int = 0) -> np.
     return indices
 
 
-def _padded(values: np.ndarray, size: int, fill: int = 0) -> Any:
-    padded = np.full(size, fill, np.int32)
-    padded[: len(values)] = values
-    return padded
+def padded_plan(plan: StepPlan, limits: Limits, bucket: int) -> np.ndarray:
+    """The step's upload. Padding is token 0 at position 0 of page 0, which is the null page."""
+    upload = np.zeros(upload_size(limits, bucket), np.int32)
+    inputs, count, counts = split_upload(upload, limits, bucket), len(plan.tokens), plan.page_counts
+    owners, lasts = np.arange(len(counts)).repeat(np.diff(plan.starts)), plan.starts[1:] - 1
+    inputs.tokens[:count] = _in_range("tokens", plan.tokens, limits.vocab_size)
+    inputs.positions[:count] = _in_range("positions", plan.positions, limits.max_model_len)
+    inputs.carry_slots[plan.starts[:-1]] = _in_range("carry slots", plan.carry_slots, limits.max_num_seqs + 1)
+    inputs.starts[: len(counts)], inputs.starts[len(counts) :] = plan.starts[:-1], count
+
+    _in_range("spare slots", counts * limits.block_size - 1 - plan.positions[lasts], 2**31)
+    used = np.arange(counts.max(initial=0), dtype=np.int32) < counts[:, None]
+    inputs.page_table[: len(used), : used.shape[1]][used] = _in_range("pages", plan.pages, limits.pages + 1, lowest=1)
+    inputs.pages[:count] = inputs.page_table[owners, plan.positions // limits.block_size]
+
+    tokens, options = _in_range("logit rows", plan.rows.tokens, count), plan.rows.options
+    _in_range("given tokens", options["given_token"], limits.vocab_size)
+    _in_range("tokens beyond the history", plan.positions[tokens] + 1 - options["history_length"], 2**31)
+    _in_range("bias counts", options["bias_count"], MAX_LOGIT_BIASES + 1)
+    inputs.logit_tokens[: len(tokens)] = tokens
+    live, owner = inputs.rows[: len(tokens)], owners[tokens]
+    live[:, 0], live[:, 1], live[:, 2] = True, owner, (owner + 1) * (tokens == lasts[owner])  # Slot 0 is never read.
+    live[:, 3:], inputs.rows[len(tokens) :, 3:] = options.view(np.int32).reshape(-1, len(ROW)), PLAIN_ROW.view(np.int32)
+    return upload
 
 
-class Padder:
-    def __init__(self, limits: Limits, upload: Callable[[Any], Any]) -> None:
-        self._limits = limits
-        self._upload = upload
-        self._no_edits: dict[int, LogitEdits] = {}
+def no_edits(limits: Limits, tile: int) -> TileEdits:
+    """Read-only arrays that take no memory."""
+    blanks = limits.token_bits, np.zeros(MAX_LOGIT_BIASES, np.int32), np.zeros(MAX_LOGIT_BIASES, np.float32)
+    return TileEdits._make(np.broadcast_to(blank, (tile, len(blank))) for blank in blanks)
 
-    def forward_inputs(self, plan: StepPlan, bucket: int) -> ForwardInputs:
-        limits, count, counts = self._limits, len(plan.tokens), plan.page_counts
-        sequences = min(bucket, limits.max_num_seqs)
-        _in_range("positions", plan.positions, limits.max_model_len)
-        _in_range("spare slots", counts * limits.block_size - 1 - plan.positions[plan.starts[1:] - 1], 2**31)
-        table: Any = np.zeros((sequences, limits.pages_per_sequence), np.int32)  # Page 0 is the null page.
-        used = np.arange(counts.max(initial=0)) < counts[:, None]
-        table[: len(used), : used.shape[1]][used] = _in_range("pages", plan.pages, limits.pages + 1, lowest=1)
-        return ForwardInputs(
-            tokens=_padded(_in_range("tokens", plan.tokens, limits.vocab_size), bucket),
-            carry_slots=_padded(_in_range("carry slots", plan.carry_slots, limits.max_num_seqs + 1), bucket),
-            logit_tokens=_padded(_in_range("logit rows", plan.rows.tokens, count), bucket),
-            batch=Batch(_padded(plan.positions, bucket), _padded(plan.starts, sequences + 1, fill=count), table),
-        )
 
-    def head_inputs(self, plan: StepPlan, first: int, tile: int) -> HeadInputs:
-        """For the tile of logit rows that begins at `first`."""
-        limits, rows = self._limits, plan.rows
-        live = rows.options[first : first + tile]
-        _in_range("given tokens", live["given_token"], limits.vocab_size)
-        _in_range("history lengths", live["history_length"], limits.max_model_len + 1)
-        _in_range("bias counts", live["bias_count"], MAX_LOGIT_BIASES + 1)
-        options = np.zeros(tile, ROW)
-        options["top_p"] = options["repetition_penalty"] = 1
-        options[: len(live)] = live
+def padded_edits(edits: Edits, limits: Limits, rows: range, unedited: TileEdits) -> TileEdits:
+    """For one tile. An array that no row changes is taken from `unedited`, which is on the device already."""
 
-        def filled(
-            values: Mapping[int, np.ndarray], blank: Callable[[int], np.ndarray], default: Any, ids: bool
-        ) -> Any:
-            present = [row for row in range(len(live)) if first + row in values]
-            if not present:
-                return default
-            array = blank(tile)
-            for row in present:
-                value = values[first + row]
-                array[row, : len(value)] = _in_range("edited ids", value, limits.vocab_size) if ids else value
-            return array
+    def filled(values: Mapping[int, np.ndarray], field: str) -> Any:
+        if values.keys().isdisjoint(rows):
+            return getattr(unedited, field)
+        array = np.array(getattr(no_edits(limits, len(rows)), field), order="C")
+        for row in values.keys() & rows:
+            array[row - rows.start, : len(values[row])] = values[row]
+        return _in_range("biased ids", array, limits.vocab_size) if field == "bias_ids" else array
 
-        blanks = (self._all_allowed, self._no_bias_ids, self._no_bias_values, self._no_history, self._own_page)
-        if tile not in self._no_edits:  # Uploaded once and never written, so a step with no edits pays for none.
-            self._no_edits[tile] = self._upload(LogitEdits._make(blank(tile) for blank in blanks))
-        sources = (rows.allowed, rows.bias_ids, rows.bias_values, rows.histories, {})
-        edits = LogitEdits._make(map(filled, sources, blanks, self._no_edits[tile], (False, True, False, True, False)))
-        slots = _in_range("carry slots", rows.carry_slots[first : first + tile], limits.max_num_seqs + 1)
-        bits: Any = options.view(np.int32).reshape(tile, -1)
-        count: Any = np.int32(len(live))
-        return HeadInputs(bits, _padded(slots, tile), edits, count)
-
-    def _all_allowed(self, tile: int) -> np.ndarray:
-        return np.tile(self._limits.token_bits, (tile, 1))
-
-    def _no_history(self, tile: int) -> np.ndarray:
-        return np.zeros((tile, self._limits.max_model_len), np.int32)
-
-    def _own_page(self, tile: int) -> np.ndarray:
-        return np.arange(tile, dtype=np.int32)[:, None]
-
-    def _no_bias_ids(self, tile: int) -> np.ndarray:
-        return np.zeros((tile, MAX_LOGIT_BIASES), np.int32)
-
-    def _no_bias_values(self, tile: int) -> np.ndarray:
-        return np.zeros((tile, MAX_LOGIT_BIASES), np.float32)
+    return TileEdits._make(filled(getattr(edits, field), field) for field in TileEdits._fields)

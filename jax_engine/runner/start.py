@@ -18,9 +18,10 @@ from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import load, weight_bytes
 from jax_engine.model.placing import placer
 from jax_engine.model.quantize import Quantizer
-from jax_engine.model.sharding import kv_heads_per_device, make_mesh
+from jax_engine.model.sharding import make_mesh
 from jax_engine.model.source import open_weights
-from jax_engine.runner.memory import size_pool
+from jax_engine.runner.memory import Memory, Needs, size_pool
+from jax_engine.runner.programs import Programs, pool_shapes
 from jax_engine.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -37,65 +38,88 @@ def _use_compilation_cache(folder: str) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+class _Model:
+    """A model on its way to the devices. Until `load`, nothing is read but headers."""
+
+    def __init__(self, config: EngineConfig, folder: ModelFolder) -> None:
+        described = folder.read_json("config.json")
+        self.config, self.architecture = config, read_architecture(described)
+        stored = described.get("dtype") or described.get("torch_dtype")
+        self.dtype = (
+            config.dtype if config.dtype != "auto" else "float32" if stored in (None, "float32") else "bfloat16"
+        )
+        self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
+        self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel)
+        self.platform = self.mesh.devices.flat[0].platform
+        self.backend = choose_backend(config.kernel_backend, self.platform)
+        self.source = open_weights(folder, self.decoder, config.quantization, config.load_format == "dummy")
+        self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
+
+    @property
+    def page_bytes(self) -> int:
+        shape = self.architecture, jnp.dtype(self.dtype), self.backend, self.mesh.size
+        return weight_bytes(pool_shapes(*shape, 1, self.config.block_size))
+
+    def load(self) -> None:
+        place = placer(self.backend, self.mesh, self.config.enable_expert_parallel)
+        quantizer = Quantizer(self.source.bits, self.backend, self.mesh) if self.source.bits else None
+        self.decoder = load(self.decoder, self.source.checkpoint, place, quantizer)
+        self.weight_bytes = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(self.decoder))
+
+    def programs(self, limits: Limits) -> Programs:
+        processed = self.config.logprobs_mode == "processed_logprobs"
+        return Programs(self.decoder, jnp.dtype(self.dtype), self.backend, self.mesh, limits, processed)
+
+
 def start_runner(
     config: EngineConfig, folder: ModelFolder, token_ids: Iterable[int]
 ) -> tuple[Runner, Limits, EngineConfig]:
     """`token_ids` are those that the tokenizer has. Also returns the config with every automatic setting decided."""
     if config.compilation_cache_dir:
         _use_compilation_cache(config.compilation_cache_dir)
-    described = folder.read_json("config.json")
-    architecture = read_architecture(described)
-    stored_dtype = described.get("dtype") or described.get("torch_dtype")
-    dtype = config.dtype if config.dtype != "auto" else "float32" if stored_dtype in (None, "float32") else "bfloat16"
-    unfilled = Decoder(architecture, jnp.dtype(dtype))
-    mesh = make_mesh(architecture, config.tensor_parallel_size, config.enable_expert_parallel)
-    device = mesh.devices.flat[0]
-    backend = choose_backend(config.kernel_backend, device.platform)
+    model = _Model(config, folder)
+    spec, on_cpu, memory = model.architecture, model.platform == "cpu", Memory.of(list(model.mesh.devices.flat))
+    token_bits = pack_bits([id for id in token_ids if id < spec.vocabulary], spec.vocabulary)
 
-    def pool_of(pages: int) -> jax.ShapeDtypeStruct:
-        return backend.pool_shape(
-            pages,
-            kv_heads_per_device(architecture, mesh.size),
-            config.block_size,
-            architecture.head_size,
-            jnp.dtype(dtype),
+    def fitting(step_bytes: int) -> Limits:
+        pages, length = size_pool(
+            config, spec.max_length, Needs(model.weight_bytes, model.page_bytes, step_bytes), memory
+        )
+        return Limits(
+            vocab_size=spec.vocabulary,
+            token_bits=token_bits,
+            max_model_len=length,
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=config.max_num_batched_tokens or (512 if on_cpu else 4096),
+            max_logprobs=config.max_logprobs,
+            block_size=config.block_size,
+            pages=pages,
         )
 
-    source = open_weights(folder, unfilled, config.quantization, config.load_format == "dummy")
-    page_bytes, model_bytes = weight_bytes(pool_of(1)) * len(architecture.layers), source.expected_bytes
-    pages, length = size_pool(config, architecture.max_length, page_bytes, model_bytes // mesh.size, device)
-    limits = Limits(
-        vocab_size=architecture.vocabulary,
-        token_bits=pack_bits([id for id in token_ids if id < architecture.vocabulary], architecture.vocabulary),
-        max_model_len=length,
-        max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=config.max_num_batched_tokens or (512 if device.platform == "cpu" else 4096),
-        max_logprobs=config.max_logprobs,
-        block_size=config.block_size,
-        pages=pages,
-    )
-    quantizer = Quantizer(source.bits, backend, mesh) if source.bits else None
-    model = load(unfilled, source.checkpoint, placer(backend, mesh, config.enable_expert_parallel), quantizer)
-    runner = Runner(model, pool_of(pages + 1), backend, mesh, limits, config.logprobs_mode == "processed_logprobs")
+    limits = fitting(step_bytes=0)  # What cannot fit is refused before any weight is read.
+    model.load()
+    if not on_cpu:
+        # The step's needs do not depend on the pool's size, and the compiler refuses a pool that leaves them no room.
+        limits = fitting(model.programs(replace(limits, pages=1)).step_bytes())
+    if limits.max_model_len < (config.max_model_len or spec.max_length):
+        logger.warning(
+            "max_model_len is %d, not the model's %d, to fit the KV pool; set it or kv_cache_tokens for more.",
+            *(limits.max_model_len, spec.max_length),
+        )
+    runner, pool_tokens = Runner(model.decoder, model.programs(limits)), limits.pages * config.block_size
     logger.info(
         "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",
-        *(
-            config.model,
-            source.quantization or dtype,
-            weight_bytes(model) / 1e9,
-            pages * config.block_size,
-            pages * page_bytes * mesh.size / 1e9,
-            length,
-        ),
-        backend.describe(),
+        *(config.model, model.source.quantization or model.dtype, weight_bytes(model.decoder) / 1e9),
+        *(pool_tokens, weight_bytes(runner.pools) / 1e9, limits.max_model_len, model.backend.describe()),
     )
     decided = replace(
         config,
-        dtype=dtype,
-        quantization=source.quantization,
-        kernel_backend=backend.name,
-        max_model_len=length,
+        dtype=model.dtype,
+        quantization=model.source.quantization,
+        kernel_backend=model.backend.name,
+        async_scheduling=not on_cpu if config.async_scheduling is None else config.async_scheduling,
+        max_model_len=limits.max_model_len,
         max_num_batched_tokens=limits.max_num_batched_tokens,
-        kv_cache_tokens=pages * config.block_size,
+        kv_cache_tokens=pool_tokens,
     )
     return runner, limits, decided

@@ -4,62 +4,82 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, UInt32
 
 from jax_engine.core.plan import ROW
-from jax_engine.kernels.interface import Backend, Batch, LogitEdits, Samples, SamplingOptions
+from jax_engine.kernels.interface import Backend, Batch, LogitEdits, SamplingOptions
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.sharding import PlacedLinear
 from jax_engine.runner.paged import PagedOperations, unembed
+from jax_engine.runner.transfer import Inputs, pack_result
 
 
-class ForwardInputs(NamedTuple):
-    tokens: Int[Array, " tokens"]
-    carry_slots: Int[Array, " tokens"]
-    logit_tokens: Int[Array, " tokens"]
-    batch: Batch
+class Pools(NamedTuple):
+    """What is kept for each page."""
+
+    layers: list[Array]
+    tokens: Int[Array, "pages page_size"]  # for the penalties
 
 
-class HeadInputs(NamedTuple):
-    options: Int[Array, "rows fields"]  # the bits of plan.ROW
-    carry_slots: Int[Array, " rows"]
-    edits: LogitEdits
-    live: Int[Array, ""]
+class Tile(NamedTuple):
+    hidden: Float[Array, "rows width"]
+    rows: Int[Array, "rows fields"]  # as in `Inputs`
+
+
+class Sequences(NamedTuple):
+    page_table: Int[Array, "sequences pages"]
+    finite: Int[Array, " sequences"]  # whether all its tokens' final hidden states are
+
+
+class TileEdits(NamedTuple):
+    allowed: UInt32[Array, "rows words"]
+    bias_ids: Int[Array, "rows biases"]
+    bias_values: Float[Array, "rows biases"]
 
 
 def forward(
     model: Decoder,
     rope_tables: list[Float[Array, "length 2 half"]],
-    pools: list[Array],
+    pools: Pools,
     carry: Int[Array, " slots"],
-    inputs: ForwardInputs,
+    inputs: Inputs,
     *,
     backend: Backend,
     tile: int,
-) -> tuple[list[Array], list[Float[Array, "tile width"]], Bool[Array, " tokens"]]:
-    """Returns the pools, the hidden states that need logits in tiles, and whether each token's state is finite."""
-    spec, batch = model.architecture, inputs.batch
+) -> tuple[Pools, list[Tile], Sequences]:
+    """Returns the pools, and what the head needs: the logit rows in tiles, and their sequences."""
+    spec, batch = model.architecture, Batch(inputs.positions, inputs.starts, inputs.page_table)
     tokens = jnp.where(inputs.carry_slots > 0, carry[inputs.carry_slots], inputs.tokens)
     rotations = {rope: table[batch.positions] for rope, table in zip(spec.ropes, rope_tables, strict=True)}
-    ops = PagedOperations(backend, spec, batch, batch.starts[-1], rotations, list(pools))
+    ops = PagedOperations(backend, spec, batch, batch.starts[-1], rotations, list(pools.layers))
     hidden = model.hidden_states(tokens, batch.positions, ops)
-    return ops.pools, [hidden[rows] for rows in inputs.logit_tokens.reshape(-1, tile)], jnp.isfinite(hidden).all(-1)
+    written = pools.tokens.at[inputs.pages, batch.positions % pools.tokens.shape[1]].set(tokens)
+    places = jnp.arange(len(tokens))
+    owned = (places >= batch.starts[:-1, None]) & (places < batch.starts[1:, None])
+    finite = (jnp.isfinite(hidden).all(-1) | ~owned).all(-1).astype(jnp.int32)
+    cuts = [slice(first, first + tile) for first in range(0, len(tokens), tile)]
+    tiles = [Tile(hidden[inputs.logit_tokens[cut]], inputs.rows[cut]) for cut in cuts]
+    return Pools(ops.pools, written), tiles, Sequences(batch.page_table, finite)
 
 
 def head(
     unembedding: PlacedLinear,
-    hidden: Float[Array, "tile width"],
+    history: Int[Array, "pages page_size"],
     carry: Int[Array, " slots"],
-    inputs: HeadInputs,
+    tile: Tile,
+    sequences: Sequences,
+    edits: TileEdits,
     *,
     backend: Backend,
     vocabulary: int,
     top_count: int,
     processed_logprobs: bool,
-) -> tuple[Samples, Int[Array, " slots"]]:
-    """Returns the samples, and the carry with each token in its slot for the next step to read."""
-    logits = unembed(unembedding, hidden, inputs.live, backend=backend, vocabulary=vocabulary)
-    columns = zip(ROW.names or (), inputs.options.T, strict=True)
-    options = SamplingOptions(**{name: lax.bitcast_convert_type(column, ROW[name]) for name, column in columns})
-    samples = backend.sample(logits, options, inputs.edits, inputs.live, top_count, processed_logprobs)
-    return samples, carry.at[inputs.carry_slots].set(samples.tokens)
+) -> tuple[Int[Array, " download"], Int[Array, " slots"]]:
+    """Returns the packed result, and the carry with each token in its slot for the next step to read."""
+    is_live, owners, slots, *fields = tile.rows.T
+    live, named = is_live.sum(), zip(ROW.names or (), fields, strict=True)
+    options = SamplingOptions(**{name: lax.bitcast_convert_type(field, ROW[name]) for name, field in named})
+    logits = unembed(unembedding, tile.hidden, live, backend=backend, vocabulary=vocabulary)
+    all_edits = LogitEdits(*edits, history, sequences.page_table[owners])
+    samples = backend.sample(logits, options, all_edits, live, top_count, processed_logprobs)
+    return pack_result(samples, sequences.finite), carry.at[slots].set(samples.tokens)

@@ -144,7 +144,7 @@ class EngineServicer(VllmEngineServicer):
             instance = self._service.instance
         except UnavailableError as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-        architecture, limits = instance.runner.architecture, instance.limits
+        architecture, limits = instance.runner.programs.architecture, instance.limits
         return pb.GetModelInfoResponse(
             model_path=instance.config.model,
             is_generation=True,

@@ -8,6 +8,7 @@ the same hash from the caller's own prompt and parameters, with no pages and no 
 import zlib
 from collections import defaultdict
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -41,7 +42,9 @@ class FakeRunner:
     def __init__(self, limits):
         self.limits = limits
         self.pool = np.full((limits.pages + 1, PAGE), POISON)
+        self.carry = {}
         self.plans = []
+        self.calls = []  # ("launch", "sample" or "read", the step's number)
         self.spoil = None  # ("finite" or "valid", which of the next step's tokens or rows)
         self.spoiled = None  # the context that it struck
 
@@ -49,44 +52,57 @@ class FakeRunner:
         assert 0 < len(plan.tokens) <= self.limits.max_num_batched_tokens
         assert len(plan.page_counts) <= self.limits.max_num_seqs
         assert plan.pages.min() >= 1 and plan.positions.max() < self.limits.max_model_len
+        number = len(self.plans)
+        assert not number or ("sample", number - 1) in self.calls[-2:]
         self.plans.append(plan)
+        self.calls.append(("launch", number))
+        owners = np.repeat(np.arange(len(plan.page_counts)), np.diff(plan.starts))
         tables = np.split(plan.pages, np.cumsum(plan.page_counts)[:-1])
-        tables = [tables[owner] for owner in np.repeat(np.arange(len(tables)), np.diff(plan.starts))]
-        slots = [(table[at // PAGE], at % PAGE) for table, at in zip(tables, plan.positions, strict=True)]
+        slots = [(tables[owner][at // PAGE], at % PAGE) for owner, at in zip(owners, plan.positions, strict=True)]
         assert len(set(slots)) == len(slots), "two tokens of one step share a slot"
-        for slot, token in zip(slots, plan.tokens, strict=True):
-            self.pool[slot] = token
+        carried = {start: self.carry[slot] for start, slot in zip(plan.starts, plan.carry_slots, strict=False) if slot}
+        for index, slot in enumerate(slots):
+            self.pool[slot] = carried.get(index, plan.tokens[index])
 
         def context(index):
-            return self.pool[tables[index]].ravel()[: plan.positions[index] + 1].tolist()
+            return self.pool[tables[owners[index]]].ravel()[: plan.positions[index] + 1].tolist()
 
-        finite, valid = np.ones(len(plan.tokens), bool), np.ones(len(plan.rows.tokens), bool)
+        finite, valid = np.ones(len(tables), bool), np.ones(len(plan.rows.tokens), bool)
         (flag, which), self.spoil, self.spoiled = self.spoil or (None, 0), None, None
         if flag == "finite":
-            self.spoiled = context(which % len(finite))
-            finite[which % len(finite)] = False
-            self.pool[slots[which % len(finite)]] = POISON
+            self.spoiled = context(which % len(slots))
+            finite[owners[which % len(slots)]] = False
+            self.pool[slots[which % len(slots)]] = POISON
         elif flag == "valid" and len(valid):
             self.spoiled = context(plan.rows.tokens[which % len(valid)])
             valid[which % len(valid)] = False
-        contexts = [context(index) for index in plan.rows.tokens]
-        tokens = [self._token(plan.rows, row, seen) for row, seen in enumerate(contexts)]
-        wanted = plan.rows.options["wants_logprobs"]
-        logprobs = np.array([logprob(*pair) for pair in zip(contexts, tokens, strict=True)]) * wanted
-        top_ids = np.tile(np.arange(TOP), (len(tokens), 1))
-        top = np.array([[logprob(seen, id) for id in range(TOP)] for seen in contexts])
-        return StepResult(finite, np.array(tokens), valid, logprobs, np.ones(len(tokens), int), top_ids, top)
+        contexts, tokens = [context(index) for index in plan.rows.tokens], []
 
-    def _token(self, rows, row, context):
-        given = rows.options[row]
+        def sample(edits):
+            self.calls.append(("sample", number))
+            tokens.extend(self._token(plan.rows.options[row], edits, row, seen) for row, seen in enumerate(contexts))
+            self.carry = {owners[index] + 1: token for index, token in zip(plan.rows.tokens, tokens, strict=True)}
+
+        def read():
+            self.calls.append(("read", number))
+            wanted = plan.rows.options["wants_logprobs"]
+            logprobs = np.array([logprob(*pair) for pair in zip(contexts, tokens, strict=True)]) * wanted
+            top_ids = np.tile(np.arange(TOP), (len(tokens), 1))
+            top = np.array([[logprob(seen, id) for id in range(TOP)] for seen in contexts])
+            return StepResult(finite, np.array(tokens), valid, logprobs, np.ones(len(tokens), int), top_ids, top, 1.0)
+
+        return SimpleNamespace(sample=sample, read=read)
+
+    def _token(self, given, edits, row, context):
         assert given["position"] == len(context)
         if given["is_given"]:
             return int(given["given_token"])
-        bits = rows.allowed.get(row, self.limits.token_bits)
+        bits = edits.allowed.get(row, self.limits.token_bits)
         allowed = [id for id in range(VOCAB) if bits[id // 32] >> id % 32 & 1]
-        length, biases = given["history_length"], given["bias_count"]
-        penalised = (rows.histories[row][:length].tolist(), int(given["prompt_length"])) if length else None
-        biased = {int(rows.bias_ids[row][at]): float(rows.bias_values[row][at]) for at in range(biases)}
+        length = given["history_length"]
+        penalised = (context[:length], int(given["prompt_length"])) if length else None
+        biases = edits.bias_ids.get(row, []), edits.bias_values.get(row, [])
+        biased = {int(id): float(value) for id, value in list(zip(*biases, strict=True))[: given["bias_count"]]}
         seed = int(given["seed_high"]) << 32 | int(given["seed_low"])
         return pick(context, [given[name] for name in OPTIONS], seed, int(given["choice"]), allowed, penalised, biased)
 
@@ -137,12 +153,12 @@ def numbers(start, length):
 
 
 class Rig:
-    def __init__(self, pages=32, seqs=8, budget=64, length=None, scope="key", detokenizer=NumberDetokenizer):
+    def __init__(self, pages=32, seqs=8, budget=64, length=None, scope="key", detokenizer=NumberDetokenizer, **options):
         bits = pack_bits(range(VOCAB), VOCAB)
         self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages)
         self.door = Door(self.limits, frozenset([EOS]), scope, detokenizer)
         self.runner = FakeRunner(self.limits)
-        self.loop = Loop(self.limits, self.runner)
+        self.loop = Loop(self.limits, self.runner, **options)
         self.scheduler = self.loop.scheduler
         self.asked = {}
         self.updates = defaultdict(list)
@@ -200,7 +216,7 @@ class Rig:
     def finish(self, cut_short=()):
         """Runs to the end. Every answer must be its solo answer, or a beginning of it, and every page must be back."""
         for _ in range(2000):
-            if self.loop.jobs:
+            if self.loop.has_work:
                 self.step()
         assert not self.loop.jobs and not self.scheduler.running and not self.scheduler.waiting
         assert self.scheduler.pool.available == self.limits.pages

@@ -46,7 +46,8 @@ class Traffic(RuleBasedStateMachine):
     @initialize(random=SEEDS)
     def start(self, random):
         pages, seqs, budget = map(random.choice, ([7, 8, 12], [1, 3, 6, 6], [1, 3, 7, 32]))
-        self.rig = Rig(pages, seqs, budget, length=28, scope=random.choice(["key", "key", "salt", "off"]))
+        scope, self.overlap = random.choice(["key", "key", "salt", "off"]), random.random() < 0.5
+        self.rig = Rig(pages, seqs, budget, length=28, scope=scope, overlap=self.overlap)
         self.owners, self.cut_short = {}, set()
         for _ in range(3):
             self.arrive(random)
@@ -64,7 +65,7 @@ class Traffic(RuleBasedStateMachine):
     @rule(steps=st.integers(1, 12))
     def run(self, steps):
         for _ in range(steps):
-            if self.rig.loop.jobs:
+            if self.rig.loop.has_work:
                 self.rig.step()
 
     @rule(wanted=st.sampled_from(STATES))
@@ -87,11 +88,13 @@ class Traffic(RuleBasedStateMachine):
             return
         rig.runner.spoil = flag, which
         rig.step()
+        spoiled, rig.runner.spoil = None if rig.runner.spoil else rig.runner.spoiled, None
+        self.run(self.overlap)
         failed = [id for id in live if "error" in rig.reasons(id)]
-        assert len(failed) == (rig.runner.spoiled is not None)
+        assert len(failed) == (spoiled is not None) or (self.overlap and not failed)  # It may have struck a spare step.
         for id in failed:
             prompt = rig.asked[id][0]
-            assert prompt[: len(rig.runner.spoiled)] == rig.runner.spoiled[: len(prompt)]
+            assert prompt[: len(spoiled)] == spoiled[: len(prompt)]
             REACHED[flag] += 1
         self.cut_short.update(failed)
 
@@ -111,9 +114,10 @@ class Traffic(RuleBasedStateMachine):
         if self.rig:
             self.rig.finish(self.cut_short)
             REACHED["preemption"] += self.rig.scheduler.preemptions
+            REACHED["carry"] += sum(plan.carry_slots.any() for plan in self.rig.runner.plans)
             REACHED["cache hit"] += sum(self.rig.answers(id)[0].cached_tokens > 0 for id in self.owners)
 
 
 def test_each_choice_ends_once_with_its_solo_answer_and_every_page_comes_back():
     run_state_machine_as_test(Traffic, settings=settings(max_examples=150, stateful_step_count=20))
-    assert all(REACHED[event] for event in ["preemption", "cache hit", "finite", "valid", *STATES]), REACHED
+    assert all(REACHED[event] for event in ["preemption", "carry", "cache hit", "finite", "valid", *STATES]), REACHED

@@ -46,9 +46,10 @@ def test_chunks_threads_and_page_size_change_no_bit(start, solo, monkeypatch):
         assert list(map(answer, complete(llm, PROMPTS, PARAMS))) == solo
 
 
-def test_preemption_changes_no_bit(start, solo, monkeypatch):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_preemption_and_overlapped_steps_change_no_bit(start, solo, monkeypatch, overlap):
     monkeypatch.setenv("JAX_ENGINE_CPU_THREADS", "1")
-    with start(kv_cache_tokens=352) as llm:
+    with start(kv_cache_tokens=352, async_scheduling=overlap) as llm:
         assert list(map(answer, complete(llm, PROMPTS, PARAMS))) == solo
         assert llm._instance.engine.loop.scheduler.preemptions > 0
         assert all_pages_are_back(llm)

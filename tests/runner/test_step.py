@@ -1,11 +1,12 @@
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.core.plan import ROW, LogitRows, StepPlan
+from jax_engine.core.plan import PLAIN_ROW, Edits, LogitRows, StepPlan
 from jax_engine.runner.buckets import Buckets
 from tests import tiny
 from tests.answers import all_pages_are_back, answer, complete
@@ -14,12 +15,10 @@ GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0
 
 
 def greedy_plan(ids, start, **changes):
-    options = np.zeros(1, ROW)
-    options["top_p"] = options["repetition_penalty"] = 1
     count = len(ids)
-    lists = {"tokens": ids, "positions": range(start, start + count), "carry_slots": [0] * count}
+    lists = {"tokens": ids, "positions": range(start, start + count), "carry_slots": [0]}
     lists |= {"starts": [0, count], "pages": [1], "page_counts": [1]} | changes
-    rows = LogitRows(np.array([count - 1]), options, np.array([3]))
+    rows = LogitRows(np.array([count - 1]), PLAIN_ROW.copy())
     return StepPlan(**{name: np.array(values, np.int32) for name, values in lists.items()}, rows=rows)
 
 
@@ -30,11 +29,21 @@ def llm(tiny_folder):
         yield llm
 
 
-def test_a_step_can_take_its_token_from_the_device(llm):
-    runner = llm._instance.runner
-    tokens = [runner.run(greedy_plan([7, 8, 9], 0)).tokens[0]]
-    tokens += [runner.run(greedy_plan([0], position, carry_slots=[3])).tokens[0] for position in range(3, 10)]
-    assert tokens == complete(llm, [[7, 8, 9]], GREEDY)[0].outputs[0].token_ids
+def test_steps_take_their_tokens_from_the_device_with_one_upload_and_one_download_each(llm, monkeypatch):
+    expected, runner = complete(llm, [[7, 8, 9]], GREEDY)[0].outputs[0].token_ids, llm._instance.runner
+    steps, uploads = [], []
+
+    def watched(executable, *arguments):
+        uploads.extend(leaf for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.Array))
+        return executable(*arguments)
+
+    executables = {key: partial(watched, executable) for key, executable in runner.programs.executables.items()}
+    monkeypatch.setattr(runner.programs, "executables", executables)
+    for plan in [greedy_plan([7, 8, 9], 0), *(greedy_plan([0], at, carry_slots=[1]) for at in range(3, 10))]:
+        steps.append(runner.launch(plan))
+        steps[-1].sample(Edits())
+    assert [step.read().tokens[0] for step in steps] == expected
+    assert len(uploads) == sum(len(step.downloads) for step in steps) == 8
 
 
 @pytest.mark.parametrize(
@@ -43,14 +52,20 @@ def test_a_step_can_take_its_token_from_the_device(llm):
 )
 def test_an_index_out_of_range_never_reaches_the_device(llm, field, index):
     with pytest.raises(IndexError):
-        llm._instance.runner.run(greedy_plan([1], 0, **{field: [index]}))
+        llm._instance.runner.launch(greedy_plan([1], 0, **{field: [index]}))
 
 
-@pytest.mark.parametrize("edit", ["histories", "bias_ids"])
-def test_an_edit_out_of_range_never_reaches_the_device(llm, edit):
+@pytest.mark.parametrize(("option", "index"), [("history_length", 2), ("given_token", tiny.VOCAB), ("bias_count", -1)])
+def test_an_option_out_of_range_never_reaches_the_device(llm, option, index):
     plan = greedy_plan([1], 0)
+    plan.rows.options[option] = index
     with pytest.raises(IndexError):
-        llm._instance.runner.run(replace(plan, rows=replace(plan.rows, **{edit: {0: np.array([tiny.VOCAB])}})))
+        llm._instance.runner.launch(plan)
+
+
+def test_a_biased_id_out_of_range_never_reaches_the_device(llm):
+    with pytest.raises(IndexError):
+        llm._instance.runner.launch(greedy_plan([1], 0)).sample(Edits(bias_ids={0: np.array([tiny.VOCAB])}))
 
 
 def test_ids_without_a_token_are_never_sampled(tiny_llm):
@@ -78,12 +93,14 @@ def test_a_nan_fails_its_own_request_and_its_pages_poison_no_other(tmp_path, bac
 def test_no_step_copies_or_gathers_the_pool(tiny_folder, backend, devices):
     with LLM(tiny_folder, kernel_backend=backend, kv_cache_tokens=2**17, tensor_parallel_size=devices) as llm:
         runner = llm._instance.runner
-        before = runner.pools[0]
+        before = runner.pools.layers[0]
         complete(llm, [[1, 2, 3]], GREEDY)
-        share = runner.pools[0].nbytes // devices
+        share = runner.pools.layers[0].nbytes // devices
         assert before.is_deleted()
-        assert all(step.memory_analysis().temp_size_in_bytes < share / 4 for step in runner.executables.values())
-        assert "all-gather" not in runner.executables["forward", runner.buckets.sizes[0]].as_text()
+        assert all(
+            step.memory_analysis().temp_size_in_bytes < share / 4 for step in runner.programs.executables.values()
+        )
+        assert "all-gather" not in runner.programs.forward(runner.programs.buckets.sizes[0]).as_text()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -115,7 +116,8 @@ class Rig(Client):
             time.sleep(0.002)
         self.held = False
         self.steps += 1
-        return self.after_step(plan, self.instance.runner.run(plan))
+        step = self.instance.runner.launch(plan)
+        return SimpleNamespace(sample=step.sample, read=lambda: self.after_step(plan, step.read()))
 
     def finish_loading(self):
         self.may_load.set()

@@ -3,7 +3,6 @@
 import dataclasses
 from math import inf, nan
 
-import numpy as np
 import pytest
 from grpc import StatusCode
 
@@ -109,10 +108,10 @@ def test_truncation_keeps_the_end_of_the_prompt(keep, kept, rig, tiny_llm):
 
 
 def test_request_that_fails_in_a_step_ends_alone(rig, tiny_llm):
-    def flag_position_100(plan, result):
-        return dataclasses.replace(result, finite=np.where(plan.positions == 100, False, result.finite))
+    def flag_from_position_100(plan, result):
+        return dataclasses.replace(result, finite=plan.positions[plan.starts[1:] - 1] < 100)
 
-    rig.after_step = flag_position_100
+    rig.after_step = flag_from_position_100
     rig.hold_after(1)
     healthy, doomed = rig.generate(), rig.generate(PROMPT * 3)
     rig.wait_for_calls(2)
