@@ -1,8 +1,14 @@
 """The GPU back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from jax import Array
+
+from jax_engine.kernels.gpu import attention, linear
+from jax_engine.kernels.gpu.write import write
+from jax_engine.kernels.interface import Batch, Dispatch, Packed
 from jax_engine.kernels.xla.backend import XlaBackend
+from jax_engine.kernels.xla.layers import rotate
 
 
 @dataclass(frozen=True)
@@ -12,6 +18,29 @@ class GpuBackend(XlaBackend):
     name = "gpu"
 
     interpret: bool = False
+    attention_tiles: attention.Tiles = field(default_factory=attention.Tiles)
+    linear_tiles: linear.Tiles = field(default_factory=linear.Tiles)
 
     def describe(self) -> str:
         return "gpu (Pallas, interpreted)" if self.interpret else "gpu (Pallas, Triton)"
+
+    def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
+        return linear.multiply(inputs, packed, live, self.linear_tiles, self.interpret)
+
+    def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
+        return linear.multiply_grouped(inputs, experts, dispatch, self.linear_tiles, self.interpret)
+
+    def attend(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        rotation: Array,
+        pool: Array,
+        batch: Batch,
+        scale: float,
+        window: int,
+    ) -> tuple[Array, Array]:
+        pool = write(rotate(keys, rotation), values, pool, batch, self.interpret)
+        queries = rotate(queries, rotation) * scale
+        return attention.attend(queries, pool, batch, window, self.attention_tiles, self.interpret), pool

@@ -36,14 +36,20 @@ def launch(
     )
 
 
+def _view(ref: Ref, index: Index) -> Ref:
+    """Triton broadcasts only between equal ranks."""
+    rank = max(map(jnp.ndim, index))
+    return ref.at[tuple(lax.broadcast_to_rank(axis, rank) if jnp.ndim(axis) else axis for axis in index)]
+
+
 def load(ref: Ref, index: Index, mask: Array | None = None, other: float = 0) -> Array:
     """Masked lanes touch no memory, and give `other`."""
-    return triton.load(ref.at[index], mask=mask, other=None if mask is None else jnp.asarray(other, ref.dtype))
+    return triton.load(_view(ref, index), mask=mask, other=None if mask is None else jnp.asarray(other, ref.dtype))
 
 
 def store(ref: Ref, index: Index, value: Array, mask: Array | None = None) -> None:
     """A masked lane must not share its address with a live one: the interpreter writes the old value back there."""
-    triton.store(ref.at[index], value, mask=mask)
+    triton.store(_view(ref, index), value, mask=mask)
 
 
 def dot(left: Float[Array, "rows depth"], right: Float[Array, "depth columns"]) -> Float[Array, "rows columns"]:

@@ -1,0 +1,54 @@
+"""Writes keys and values to their slots of the pool, in place."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float
+
+from jax_engine.kernels.gpu.launch import Ref, launch, load, padded, store
+from jax_engine.kernels.gpu.splits import owners
+from jax_engine.kernels.interface import Batch
+
+_HEADS = 4  # in one block
+
+
+def value_dtype(pool: Array | Ref) -> jnp.dtype:
+    """The pool holds bfloat16 as uint16."""
+    return jnp.dtype(jnp.bfloat16 if pool.dtype == jnp.uint16 else jnp.float32)
+
+
+def _write_token(live: Ref, pages: Ref, slots: Ref, entries: Ref, _: Ref, pool: Ref) -> None:
+    token = pl.program_id(0)
+    heads = pl.program_id(1) * _HEADS + jnp.arange(_HEADS)[:, None, None]
+    kv_heads, _, head_size = entries.shape[1:]
+
+    @pl.when(token < live[0])
+    def _() -> None:
+        kinds, lanes = jnp.arange(2)[:, None], jnp.arange(padded(head_size))
+        real = (heads < kv_heads) & (lanes < head_size)
+        entry = load(entries, (token, heads, kinds, lanes), real)
+        store(pool, (pages[token], heads, kinds, slots[token], lanes), entry, real)
+
+
+def write(
+    keys: Float[Array, "tokens kv_heads head_size"],
+    values: Float[Array, "tokens kv_heads head_size"],
+    pool: Array,
+    batch: Batch,
+    interpret: bool,
+) -> Array:
+    tokens, kv_heads, _ = keys.shape
+    columns, slots = jnp.divmod(batch.positions, pool.shape[3])
+    pages = batch.page_table[owners(batch)[0], columns]
+    entries = lax.bitcast_convert_type(jnp.stack([keys, values], axis=2).astype(value_dtype(pool)), pool.dtype)
+    return launch(
+        _write_token,
+        name="write_kv",
+        grid=(tokens, pl.cdiv(kv_heads, _HEADS)),
+        out_shape=jax.ShapeDtypeStruct(pool.shape, pool.dtype),
+        warps=4,
+        stages=1,
+        interpret=interpret,
+        aliases={4: 0},
+    )(batch.starts[-1:], pages, slots, entries, pool)
