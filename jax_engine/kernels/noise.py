@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, UInt32
+from jaxtyping import Float, Int, UInt32
 
 from jax_engine.kernels.interface import SamplingOptions
 
@@ -14,16 +14,25 @@ def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     return bits ^ (bits >> 16)
 
 
-def _key(options: SamplingOptions, start: int) -> UInt32[Array, "rows 1"]:
+def _key(options: SamplingOptions, start: int) -> UInt32[Array, " rows"]:
     key = jnp.uint32(start)
     for part in (options.seed_low, options.seed_high, options.choice, options.position):
         key = _mix(key + part.astype(jnp.uint32))
-    return key[:, None]
+    return key
+
+
+def row_keys(options: SamplingOptions) -> tuple[UInt32[Array, " rows"], UInt32[Array, " rows"]]:
+    return _key(options, 0x9E3779B9), _key(options, 0x7F4A7C15)
+
+
+def token_bits(
+    ids: Int[Array, "*#shape"], first_key: UInt32[Array, "*#shape"], second_key: UInt32[Array, "*#shape"]
+) -> UInt32[Array, "*shape"]:
+    return _mix(_mix(ids.astype(jnp.uint32) + first_key) ^ second_key)
 
 
 def noise_bits(options: SamplingOptions, vocabulary: int) -> UInt32[Array, "rows vocabulary"]:
-    ids = jnp.arange(vocabulary, dtype=jnp.uint32)
-    return _mix(_mix(ids + _key(options, 0x9E3779B9)) ^ _key(options, 0x7F4A7C15))
+    return token_bits(jnp.arange(vocabulary), *(key[:, None] for key in row_keys(options)))
 
 
 def gumbel(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
