@@ -76,6 +76,9 @@ def main() -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write characters that the terminal's encoding lacks.
+    # JAX keeps to three quarters of a GPU by default, to leave room for a program's other libraries. Ours has none.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     status = run(sys.argv[1:])
     if status:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would retry a failed write on exit, and report it again.

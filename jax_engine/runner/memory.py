@@ -62,7 +62,7 @@ def size_pool(config: EngineConfig, model_length: int, needs: Needs, memory: Mem
     length, page_size = config.max_model_len or model_length, config.block_size
     if length > model_length:
         raise ValueError(f"max_model_len {length} is more than the model's max_position_embeddings, {model_length}")
-    needed, spent = -(-length // page_size), memory.taken + needs.weights + needs.step
+    needed, spent = -(-length // page_size), memory.taken + needs.weights + needs.step + needs.page  # The null page.
     share = int(memory.total * config.gpu_memory_utilization) - spent
     default = (min(memory.total // 8, 4 * _GIB) if memory.kind == "cpu" else share) // needs.page
     if config.kv_cache_tokens:
@@ -72,7 +72,7 @@ def size_pool(config: EngineConfig, model_length: int, needs: Needs, memory: Mem
             min(default, needed * config.max_num_seqs) if memory.kind == "cpu" else default,
             -(-min(length, config.max_model_len or _SHORTEST_DEFAULT) // page_size),
         )
-    if spent + (pages + 1) * needs.page > memory.total:  # The one more is the null page.
+    if spent + pages * needs.page > memory.total:
         raise _too_large(config, memory, needs, pages)
     if pages >= needed:
         return pages, length

@@ -12,14 +12,16 @@ import jax.numpy as jnp
 from jax_engine.core.config import EngineConfig, Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.kernels.choose import choose_backend
+from jax_engine.kernels.self_check import checked
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import load, weight_bytes
-from jax_engine.model.placing import placer
+from jax_engine.model.placing import bytes_per_device, placer
 from jax_engine.model.quantize import Quantizer
 from jax_engine.model.sharding import make_mesh
 from jax_engine.model.source import open_weights
+from jax_engine.runner.kernel_shapes import kernel_shapes
 from jax_engine.runner.memory import Memory, Needs, size_pool
 from jax_engine.runner.programs import Programs, pool_shapes
 from jax_engine.runner.runner import Runner
@@ -50,10 +52,10 @@ class _Model:
         )
         self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel)
-        self.platform = self.mesh.devices.flat[0].platform
-        self.backend = choose_backend(config.kernel_backend, self.platform)
+        self.backend = choose_backend(config.kernel_backend, self.mesh.devices.flat[0].platform)
         self.source = open_weights(folder, self.decoder, config.quantization, config.load_format == "dummy")
         self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
+        self._processed = config.logprobs_mode == "processed_logprobs"
 
     @property
     def page_bytes(self) -> int:
@@ -64,11 +66,14 @@ class _Model:
         place = placer(self.backend, self.mesh, self.config.enable_expert_parallel)
         quantizer = Quantizer(self.source.bits, self.backend, self.mesh) if self.source.bits else None
         self.decoder = load(self.decoder, self.source.checkpoint, place, quantizer)
-        self.weight_bytes = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(self.decoder))
+        self.weight_bytes = bytes_per_device(self.decoder)
+
+    def check_kernels(self, limits: Limits) -> None:
+        shapes = kernel_shapes(self.decoder, jnp.dtype(self.dtype), self.mesh.size, limits, self._processed)
+        self.backend = checked(self.backend, shapes, self.mesh.devices.flat[0], self.config.kernel_backend != "auto")
 
     def programs(self, limits: Limits) -> Programs:
-        processed = self.config.logprobs_mode == "processed_logprobs"
-        return Programs(self.decoder, jnp.dtype(self.dtype), self.backend, self.mesh, limits, processed)
+        return Programs(self.decoder, jnp.dtype(self.dtype), self.backend, self.mesh, limits, self._processed)
 
 
 def start_runner(
@@ -78,7 +83,8 @@ def start_runner(
     if config.compilation_cache_dir:
         _use_compilation_cache(config.compilation_cache_dir)
     model = _Model(config, folder)
-    spec, on_cpu, memory = model.architecture, model.platform == "cpu", Memory.of(list(model.mesh.devices.flat))
+    spec, memory = model.architecture, Memory.of(list(model.mesh.devices.flat))
+    on_cpu = memory.kind == "cpu"
     token_bits = pack_bits([id for id in token_ids if id < spec.vocabulary], spec.vocabulary)
 
     def fitting(step_bytes: int) -> Limits:
@@ -99,6 +105,7 @@ def start_runner(
     limits = fitting(step_bytes=0)  # What cannot fit is refused before any weight is read.
     model.load()
     if not on_cpu:
+        model.check_kernels(limits)
         # The step's needs do not depend on the pool's size, and the compiler refuses a pool that leaves them no room.
         limits = fitting(model.programs(replace(limits, pages=1)).step_bytes())
     if limits.max_model_len < (config.max_model_len or spec.max_length):

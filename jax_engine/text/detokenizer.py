@@ -13,16 +13,22 @@ class _TokenDecoder:
 
     def __init__(self, tokenizer: Tokenizer, prompt: tuple[int, ...], skip_special_tokens: bool) -> None:
         self._bytes = partial(tokenizer.token_bytes, skip_special_tokens=skip_special_tokens)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._pieces = tokenizer.pieces[skip_special_tokens]
         self._opened = any(map(self._bytes, reversed(prompt)))
+        self._unfinished = b""
 
     def push(self, token: int) -> str:
-        added = self._bytes(token, opens_text=not self._opened)
-        self._opened = self._opened or bool(self._bytes(token))
-        return self._utf8.decode(added)
+        if self._opened:
+            added = self._pieces.get(token) or self._bytes(token)
+        else:
+            added, self._opened = self._bytes(token, opens_text=True), bool(self._bytes(token))
+        pending = self._unfinished + added
+        text, used = codecs.utf_8_decode(pending, "replace")
+        self._unfinished = pending[used:]
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        return self._unfinished.decode(errors="replace")
 
 
 class StreamDetokenizer:
@@ -36,13 +42,15 @@ class StreamDetokenizer:
         self._stopped = False
 
     def push(self, token: int, may_stop: bool) -> tuple[str, str | None]:
+        if not self._stops:
+            return self._decoder.push(token), None
         old, text = len(self._held), self._held + self._decoder.push(token)
         starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops if may_stop)
         if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
             end, start, stop = min(matches)  # the first to be complete, and of those the longest
             self._stopped = True
             return text[: end if self._include_stop else start], stop
-        cut = next((at for at in range(len(text) if self._stops else 0) if self._begins_a_stop(text[at:])), len(text))
+        cut = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
         self._held = text[cut:]
         return text[:cut], None
 

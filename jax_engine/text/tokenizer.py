@@ -57,7 +57,7 @@ class Tokenizer:
         self._special = {key: token for key, token in spelt.items() if isinstance(token, str)}
         ids = {key: self._backend.token_to_id(token) for key, token in self._special.items()}
         self._anchor = self.encode("a", add_special_tokens=False)  # stands for whatever text a token follows
-        self._bytes: dict[tuple[int, bool, bool], bytes] = {}
+        self.pieces: tuple[dict[int, bytes], ...] = ({}, {})  # `token_bytes` so far, by `skip_special_tokens`
         self.name_or_path = name
         self.chat_template = self._templates.get("default")
         self.bos_token_id: int | None = ids.get("bos_token")
@@ -81,16 +81,16 @@ class Tokenizer:
 
     def token_bytes(self, token: int, skip_special_tokens: bool, opens_text: bool = False) -> bytes:
         """What a token adds to a text's UTF-8. SentencePiece drops the space of the token that opens the text."""
-        key = (token, skip_special_tokens, opens_text)
-        if key not in self._bytes:
+        known = {} if opens_text else self.pieces[skip_special_tokens]
+        if token not in known:
             before = [] if opens_text else self._anchor
-            known = self.decode(before, skip_special_tokens)
-            text = self.decode([*before, token], skip_special_tokens).removeprefix(known)
+            opening = self.decode(before, skip_special_tokens)
+            text = self.decode([*before, token], skip_special_tokens).removeprefix(opening)
             spelt = (
                 _spelt_bytes(self._backend.id_to_token(token) or "") if "\N{REPLACEMENT CHARACTER}" in text else None
             )
-            self._bytes[key] = spelt or text.encode()
-        return self._bytes[key]
+            known[token] = spelt or text.encode()
+        return known[token]
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token, skip_special_tokens=False).decode(errors="replace")

@@ -50,7 +50,7 @@ def card(total, used):
 def test_a_gpus_pool_is_its_share_of_the_fullest_card_less_the_weights_and_the_step():
     memory, needs = Memory.of([card(80, 1), card(80, 10)]), Needs(weights=16 * GIB, page=GIB // 512, step=2 * GIB)
     pages, length = size_pool(EngineConfig("m", gpu_memory_utilization=0.5), 131072, needs, memory)
-    assert (pages, length) == ((40 - 10 - 16 - 2) * 512, 12 * 512 * 16)
+    assert (pages, length) == ((40 - 10 - 16 - 2) * 512 - 1, 12 * 512 * 16 - 16)
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_numbers_and_what_would_help():

@@ -1,0 +1,37 @@
+"""What the kernels of a placed model's first device will be called with, for the self-check."""
+
+from collections.abc import Iterable
+
+import jax
+from jax.typing import DTypeLike
+
+from jax_engine.core.config import Limits
+from jax_engine.kernels.interface import Packed
+from jax_engine.kernels.self_check import AttentionShape, Shapes
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.sharding import PlacedLinear, kv_heads_per_device
+
+
+def _distinct(modules: Iterable[PlacedLinear]) -> tuple[Packed, ...]:
+    packs = [packed for module in modules for packed in module.packs]
+    forms = {(jax.tree.structure(packed), *map(jax.typeof, jax.tree.leaves(packed))): packed for packed in packs}
+    return jax.tree.map(lambda array: array.addressable_data(0), tuple(forms.values()))
+
+
+def kernel_shapes(model: Decoder, dtype: DTypeLike, devices: int, limits: Limits, processed_logprobs: bool) -> Shapes:
+    spec, nodes = model.architecture, jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, PlacedLinear))
+    modules = [node for node in nodes if isinstance(node, PlacedLinear)]
+    heads = spec.heads // devices, kv_heads_per_device(spec, devices), spec.head_size
+    windows = sorted(set(map(spec.window, range(len(spec.layers)))))
+    return Shapes(
+        dense=_distinct(module for module in modules if not module.experts),
+        experts=_distinct(module for module in modules if module.experts),
+        experts_per_token=max(layer.experts.per_token if layer.experts else 0 for layer in spec.layers),
+        attention=tuple(AttentionShape(*heads, window, spec.attention_scale) for window in windows),
+        page_size=limits.block_size,
+        pool_dtype=dtype,
+        vocabulary=spec.vocabulary,
+        top_count=min(limits.max_logprobs, spec.vocabulary),
+        processed_logprobs=processed_logprobs,
+        step_tokens=limits.max_num_batched_tokens,
+    )
