@@ -8,10 +8,16 @@ from jax_engine.kernels.interface import Fusion, Matrices
 from jax_engine.kernels.quantized import Quantized
 
 GATED = Fusion("silu", gated=True)
+# Left to itself, XLA would drop a rounding to bfloat16 from an interpreted kernel that a GPU does make.
+EVERY_ROUNDING = {"xla_allow_excess_precision": False}
 
 
-def quantized(random, shape, bits=4, group=32, zeros=False, order=None, scales=jnp.bfloat16):
-    """Returns the matrix and a function from an expert's index (or ...) to its float32 values."""
+def quantized(random, shape, bits=4, group=32, zeros=False, order=None, scales=jnp.bfloat16, backend=None):
+    """Returns the matrix and a function from an expert's index (or ...) to its float32 values.
+
+    The values are those that `backend` multiplies. The GPU rounds each to bfloat16, and a 4-bit code's scale before it.
+    """
+    rounding = jnp.bfloat16 if backend and backend.name == "gpu" else "f"
     *outer, inputs = shape
     columns = -(-inputs // 32) * 32
     groups = (*outer, -(-columns // group))
@@ -25,7 +31,10 @@ def quantized(random, shape, bits=4, group=32, zeros=False, order=None, scales=j
             codes = np.stack([codes % 16, codes // 16], -1).reshape(len(codes), columns)
         owner = np.arange(columns) // group
         middle = zero[expert][:, owner] if zeros else 2 ** (bits - 1)
-        by_column = (codes.astype("f") - middle) * scale[expert].astype("f")[:, owner]
+        factor = scale[expert].astype(rounding if bits == 4 else "f").astype("f")
+        by_column = (
+            ((codes.astype("f") - middle) * factor[:, owner]).astype(rounding, copy=False).astype("f", copy=False)
+        )
         return by_column[:, :inputs] if order is None else by_column[:, np.argsort(order[expert])]
 
     return Quantized(stored, scale, zero, order, bits, group, inputs), values
@@ -45,7 +54,7 @@ def exact_inputs(random, rows, depth, order=None):
     return values if order is None else values[:, np.argsort(order)]
 
 
-def pack(backend, weights, fusion=None, stacked=False):
+def pack(backend, weights, fusion=None, stacked=False, biases=()):
     return jax.jit(jax.vmap(backend.pack) if stacked else backend.pack)(
-        Matrices(tuple(weights), (), fusion or Fusion())
+        Matrices(tuple(weights), tuple(biases), fusion or Fusion())
     )

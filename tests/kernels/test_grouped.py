@@ -5,14 +5,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from scipy.special import expit
 
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.cpu.library import supported_instruction_sets
 from jax_engine.kernels.dispatch import pad_to_tiles, sort_by_expert
+from jax_engine.kernels.gpu.linear import Tiles
 from jax_engine.kernels.xla.backend import XlaBackend
-from tests.kernels.matrices import exact_inputs, pack, plain, quantized
+from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, plain, quantized
 
 
 @cache
@@ -21,7 +23,7 @@ def grouped(backend, experts):
         dispatch, served = sort_by_expert(choices, experts, live)
         return backend.grouped_linear(x, packed, dispatch).reshape(*choices.shape, -1), served
 
-    return jax.jit(run)
+    return jax.jit(run, compiler_options=EVERY_ROUNDING)
 
 
 def check(backend, packed, values, experts, choices, live=None, tolerance=1e-4, x=None):
@@ -49,7 +51,7 @@ ROUTINGS = {
 @pytest.mark.parametrize("form", [{"zeros": True, "group": 64}, {"bits": 8}, None], ids=["int4", "int8", "bfloat16"])
 def test_awkward_routings_match_the_dense_reference(backend, form):
     random, shape = np.random.default_rng(0), (8, 40, 96)
-    weight, values = plain(random, shape, jnp.bfloat16) if form is None else quantized(random, shape, **form)
+    weight, values = quantized(random, shape, **form, backend=backend) if form else plain(random, shape, jnp.bfloat16)
     packed = pack(backend, [weight], stacked=True)
     for choices in ROUTINGS.values():
         assert check(backend, packed, values, 8, choices).sum() >= 5
@@ -58,9 +60,24 @@ def test_awkward_routings_match_the_dense_reference(backend, form):
 def test_each_expert_takes_its_inputs_in_its_own_order(backend):
     random = np.random.default_rng(0)
     order = np.array([random.permutation(64) for _ in range(8)], np.int32)
-    weight, values = quantized(random, (8, 40, 64), order=order)
+    weight, values = quantized(random, (8, 40, 64), order=order, backend=backend)
     x = random.choice([-1.0, 1.0], (2, 64)).astype("f")
     check(backend, pack(backend, [weight], stacked=True), values, 8, ROUTINGS["2 tokens at top 4"], x=x)
+
+
+def test_float32_experts_are_gated_with_their_own_biases_and_a_row_ignores_its_neighbours(gpu):
+    """The inputs and weights need all of float32's bits, so TF32 would fail."""
+    backend, random = replace(gpu, linear_tiles=Tiles(rows=16, outputs=32, depth=32)), np.random.default_rng(0)
+    (gate, _), (up, _) = (plain(random, (3, 21, 75), np.float32) for _ in "gu")
+    biases, x = random.normal(size=(2, 3, 21)).astype("f"), random.normal(size=(30, 75)).astype("f")
+    packed, choices = pack(backend, [gate, up], GATED, True, biases), random.integers(0, 3, (30, 2), np.int32)
+    gates, ups = np.einsum("ti,mtcoi->mtco", x, np.array([gate, up], np.float64)[:, choices]) + biases[:, choices]
+    together = np.asarray(grouped(backend, 3)(x, packed, choices, np.int32(30))[0])
+    np.testing.assert_allclose(together, gates * expit(gates) * ups, atol=2e-5)
+    for token in (0, 13, 29):
+        alone = np.arange(30)[:, None] == token
+        others = np.where(alone, x, np.nan), packed, np.where(alone, choices, 1), np.int32(token + 1)
+        assert np.asarray(grouped(backend, 3)(*others)[0])[token].tobytes() == together[token].tobytes()
 
 
 def test_60_experts_of_2816_by_2048_in_groups_of_128(layout):
@@ -81,20 +98,33 @@ def test_a_row_has_the_same_bits_whoever_shares_its_expert(native):
         assert np.asarray(alone)[0].tobytes() == together[token].tobytes()
 
 
-@settings(max_examples=25)
-@given(st.data(), st.integers(1, 9), st.integers(1, 70), st.integers(1, 140), st.integers(1, 40), st.integers(1, 4))
-def test_any_shape_matches_the_dense_reference(data, experts, outputs, inputs, tokens, top):
-    sets = supported_instruction_sets()
-    backend = data.draw(st.sampled_from([*(CpuBackend(name, 3) for name in sets), XlaBackend()]))
-    random = np.random.default_rng(data.draw(st.integers(0, 99)))
+SHAPES = st.tuples(st.integers(1, 9), st.integers(1, 70), st.integers(1, 140), st.integers(1, 40), st.integers(1, 4))
+
+
+def check_shape(backend, seed, experts, outputs, inputs, tokens, top):
+    random = np.random.default_rng(seed)
     form = {
         "bits": random.choice([4, 8]).item(),
-        "group": random.choice([32, 64, 128]).item(),
+        "group": random.choice([32, 64, 96, 128]).item(),
         "zeros": random.random() < 0.5,
     }
-    weight, values = quantized(random, (experts, outputs, inputs), **form)
+    weight, values = quantized(random, (experts, outputs, inputs), **form, backend=backend)
     choices = random.integers(-1, experts + 1, (tokens, top))
     check(backend, pack(backend, [weight], stacked=True), values, experts, choices, random.integers(tokens + 1))
+
+
+@settings(max_examples=25)
+@given(st.data(), st.integers(0, 99), SHAPES)
+def test_any_shape_matches_the_dense_reference(data, seed, shape):
+    sets = supported_instruction_sets()
+    check_shape(data.draw(st.sampled_from([*(CpuBackend(name, 3) for name in sets), XlaBackend()])), seed, *shape)
+
+
+# Each example compiles, so shrinking a failure would take minutes.
+@settings(max_examples=5, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.builds(Tiles, *[st.sampled_from([32, 64])] * 3, blocks=st.integers(1, 99)), st.integers(0, 99), SHAPES)
+def test_any_shape_in_any_tiles_matches_the_dense_reference(gpu, tiles, seed, shape):
+    check_shape(replace(gpu, linear_tiles=tiles), seed, *shape)
 
 
 @pytest.mark.parametrize(("tokens", "top", "experts"), [(2, 4, 60), (17, 1, 8), (129, 1, 8), (33, 3, 1)])
