@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from jax import Array
 
-from jax_engine.kernels.gpu import attention, linear
+from jax_engine.kernels.gpu import attention, linear, sample
 from jax_engine.kernels.gpu.write import write
-from jax_engine.kernels.interface import Batch, Dispatch, Packed
+from jax_engine.kernels.interface import Batch, Dispatch, LogitEdits, Packed, Samples, SamplingOptions
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import rotate
 
@@ -20,6 +20,7 @@ class GpuBackend(XlaBackend):
     interpret: bool = False
     attention_tiles: attention.Tiles = field(default_factory=attention.Tiles)
     linear_tiles: linear.Tiles = field(default_factory=linear.Tiles)
+    sample_tiles: sample.Tiles = field(default_factory=sample.Tiles)
 
     def describe(self) -> str:
         return "gpu (Pallas, interpreted)" if self.interpret else "gpu (Pallas, Triton)"
@@ -44,3 +45,15 @@ class GpuBackend(XlaBackend):
         pool = write(rotate(keys, rotation), values, pool, batch, self.interpret)
         queries = rotate(queries, rotation) * scale
         return attention.attend(queries, pool, batch, window, self.attention_tiles, self.interpret), pool
+
+    def sample(
+        self,
+        logits: Array,
+        options: SamplingOptions,
+        edits: LogitEdits,
+        live: Array,
+        top_count: int,
+        processed_logprobs: bool,
+    ) -> Samples:
+        tiles = self.sample_tiles
+        return sample.sample(logits, options, edits, live, top_count, processed_logprobs, tiles, self.interpret)
