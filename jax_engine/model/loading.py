@@ -24,7 +24,7 @@ def _is_module(node: object) -> bool:
     return isinstance(node, Linear | Norm)
 
 
-def _spelt(keys: jax.tree_util.KeyPath) -> str:
+def _spelt(keys: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator=".")
 
 

@@ -23,7 +23,7 @@ from jax_engine.model.shares import in_equal_shares
 
 
 def _specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
-    def spec(*axes: str | None) -> P:
+    def spec(*axes: str | None) -> Any:
         return P(AXIS) if split == "experts" else P(*(None,) * stacked, *axes)
 
     outputs = AXIS if split in ("outputs", "vocabulary") else None

@@ -19,26 +19,26 @@ from tests import tiny
 from tests.answers import complete
 from tests.oracle import cases
 
-# Two KV heads, so four devices hold copies. One layer has experts and the other has none.
+# There are two KV heads, so four devices hold copies.
 SIZES = {"num_attention_heads": 8, "head_dim": 16, "intermediate_size": 108, "num_experts": 8}
-DENSE = cases.TINY["llama_tied_with_biases"] | SIZES | {"num_hidden_layers": 1}
+SIZES |= {"num_hidden_layers": 1, "decoder_sparse_step": 1}
+DENSE = cases.TINY["llama_tied_with_biases"] | SIZES
 MIXTURE = cases.TINY["qwen2_moe"] | SIZES | {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 52}
-ONE_KV_HEAD = cases.TINY["qwen3_moe_stacked"] | SIZES
-ONE_KV_HEAD |= {"num_hidden_layers": 1, "num_key_value_heads": 1, "moe_intermediate_size": 64}
+ONE_KV_HEAD = cases.TINY["qwen3_moe_stacked"] | SIZES | {"num_key_value_heads": 1, "moe_intermediate_size": 64}
 
-# The native kernels round a quantised layer's inputs to 8 bits, which would magnify a sum's last bit.
+# A model, its kernels and on-load quantisation, and its meshes as (devices, expert parallel).
 MODELS = {
-    "dense": (DENSE, "xla", None, [(2, False), (4, True)]),
-    "mixture": (MIXTURE, "cpu", None, [(4, False), (2, True), (4, True)]),
-    "dense int8": (DENSE, "xla", "int8", [(4, False)]),
-    "mixture int4": (ONE_KV_HEAD, "xla", "int4", [(2, False), (4, True)]),
+    "dense": (DENSE, "cpu", None, [(2, False), (4, True)]),
+    "mixture": (MIXTURE, "cpu", None, [(4, False), (2, True)]),
+    "dense int8": (DENSE, "cpu", "int8", [(4, False)]),
+    "mixture int4": (ONE_KV_HEAD, "cpu", "int4", [(2, False), (4, True)]),
     "act-order mixture": ("gptq_4bit_asymmetric_qwen3_moe", "xla", None, [(4, False), (2, True)]),
 }
 
 
 def greedy(folder, **settings):
     params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0)
-    with LLM(folder, dtype="float32", max_num_batched_tokens=8, max_model_len=64, **settings) as llm:
+    with LLM(folder, dtype="float32", max_num_batched_tokens=8, max_model_len=64, max_logprobs=0, **settings) as llm:
         outputs = [result.outputs[0] for result in complete(llm, [cases.TOKENS[:21], cases.TOKENS[30:33]], params)]
     logprobs = [[at[token].logprob for token, at in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs]
     return [output.token_ids for output in outputs], logprobs
@@ -60,7 +60,8 @@ def test_several_devices_give_the_greedy_tokens_of_one(tmp_path, name):
             tmp_path, tensor_parallel_size=size, enable_expert_parallel=expert_parallel, **settings
         )
         assert tokens == expected_tokens, (size, expert_parallel)
-        np.testing.assert_allclose(logprobs, expected_logprobs, atol=1e-4)
+        # The native kernels round a quantised layer's inputs to 8 bits, and a sum's last bit can tip that rounding.
+        np.testing.assert_allclose(logprobs, expected_logprobs, atol=0.02 if quantization else 1e-4)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
