@@ -10,38 +10,44 @@ from jax_engine.kernels.gpu.sampler.rows import GREEDY, Rows, Splits, each_row
 from jax_engine.kernels.interface import LogitEdits, SamplingOptions
 
 WORD = 32
-_HISTORY_STEP, _BIAS_STEP = 64, 16
+_STEP = 32  # biases or tokens of history at once
 
 Table = Float[Array, "lines 32"]
 
 
 def _scatter_sum(ids: Int[Array, " step"], values: Float[Array, " step"], lines: Int[Array, " lines"]) -> Table:
-    """Adds values at their ids by a product of one-hot matrices, which needs no atomics and no array to clear."""
+    """Adds values at their ids by a product of one-hot matrices, which needs no atomics and no array to clear.
+
+    The values must be exact in bfloat16.
+    """
     in_line = (lines[:, None] == (ids >> 5)[None, :]).astype(jnp.float32)
     in_column = (ids & WORD - 1)[:, None] == jnp.arange(WORD)[None, :]
-    return dot(in_line, jnp.where(in_column, values[:, None], 0))
+    return dot(in_line, jnp.where(in_column, values[:, None], 0).astype(jnp.bfloat16))
 
 
 def _biases(edits: LogitEdits, row: Array, count: Array, lines: Int[Array, " lines"]) -> Table:
     def add(step: Array, sums: Table) -> Table:
-        places = step * _BIAS_STEP + jnp.arange(_BIAS_STEP)
+        places = step * _STEP + jnp.arange(_STEP)
         ids, values = (load(ref, (row, places), places < count) for ref in (edits.bias_ids, edits.bias_values))
-        return sums + _scatter_sum(ids, values, lines)
+        for _ in range(3):  # A float32 is the exact sum of three bfloat16s.
+            part = lax.bitcast_convert_type(lax.bitcast_convert_type(values, jnp.int32) & -(2**16), jnp.float32)
+            sums, values = sums + _scatter_sum(ids, part, lines), values - part
+        return sums
 
-    return lax.fori_loop(0, pl.cdiv(count, _BIAS_STEP), add, jnp.zeros((len(lines), WORD), jnp.float32))
+    return lax.fori_loop(0, pl.cdiv(count, _STEP), add, jnp.zeros((len(lines), WORD), jnp.float32))
 
 
 def _occurrences(edits: LogitEdits, row: Array, first: Array, end: Array, lines: Int[Array, " lines"]) -> Table:
     page_size = jnp.int32(edits.history.shape[1])
 
     def add(step: Array, counts: Table) -> Table:
-        places = first + step * _HISTORY_STEP + jnp.arange(_HISTORY_STEP)
+        places = first + step * _STEP + jnp.arange(_STEP)
         known = places < end
         pages = load(edits.history_pages, (row, lax.div(places, page_size)), known)
         ids = load(edits.history, (pages, lax.rem(places, page_size)), known)
-        return counts + _scatter_sum(ids, known.astype(jnp.float32).astype(jnp.bfloat16), lines)
+        return counts + _scatter_sum(ids, known.astype(jnp.float32), lines)
 
-    return lax.fori_loop(0, pl.cdiv(end - first, _HISTORY_STEP), add, jnp.zeros((len(lines), WORD), jnp.float32))
+    return lax.fori_loop(0, pl.cdiv(end - first, _STEP), add, jnp.zeros((len(lines), WORD), jnp.float32))
 
 
 def touched_splits(
