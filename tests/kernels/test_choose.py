@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from jax_engine.kernels.choose import choose_backend
@@ -36,3 +40,40 @@ def test_a_bad_variable_is_refused_by_name(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=name):
         choose_backend("auto", "cpu")
+
+
+def card(kind, capability, version="cuda 13000"):
+    client = SimpleNamespace(platform_version=version)
+    return SimpleNamespace(device_kind=kind, compute_capability=capability, client=client)
+
+
+@pytest.mark.parametrize(
+    ("platform", "device"), [("gpu", card("A100", "8.0")), ("gpu", card("B200", "10.0")), ("gpu", None), ("tpu", None)]
+)
+def test_an_accelerator_gets_its_own_kernels_unless_xla_is_named(platform, device):
+    chosen = [choose_backend(name, platform, device) for name in ("auto", platform, "xla")]
+    assert [backend.name for backend in chosen] == [platform, platform, "xla"]
+    assert not chosen[0].interpret
+
+
+@pytest.mark.parametrize(("name", "platform"), [("gpu", "cpu"), ("tpu", "gpu"), ("cpu", "tpu")])
+def test_a_named_back_end_is_refused_on_another_platform(name, platform):
+    with pytest.raises(ValueError, match=f"kernel_backend='{name}' cannot run on JAX's {platform} devices"):
+        choose_backend(name, platform)
+
+
+@pytest.mark.parametrize(
+    ("device", "cause"), [(card("T4", "7.5"), "T4 has 7.5"), (card("MI300X", "gfx942", "rocm 60400"), "ROCm")]
+)
+def test_an_unsupported_gpu_gets_xla_and_a_warning_or_else_an_error(device, cause, caplog):
+    assert choose_backend("auto", "gpu", device).name == "xla"
+    assert cause in caplog.text
+    with pytest.raises(ValueError, match=cause):
+        choose_backend("gpu", "gpu", device)
+
+
+def test_starting_on_a_cpu_does_not_import_pallas():
+    imports = "import sys, jax_engine.kernels.choose, jax_engine.kernels.self_check"
+    subprocess.run(
+        [sys.executable, "-c", f"{imports}; assert 'jax.experimental.pallas' not in sys.modules"], check=True
+    )

@@ -1,0 +1,124 @@
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_engine.kernels.check.trial import judge_matrix
+from jax_engine.kernels.interface import Fusion, Matrices
+from jax_engine.kernels.self_check import AttentionShape, Shapes, checked
+from jax_engine.kernels.xla.backend import XlaBackend
+
+OPERATIONS = ("linear", "grouped_linear", "attend", "sample")
+XLA = XlaBackend()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation():
+    """These tests compile many programs and run each once, on tiny arrays."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="module")
+def shapes():
+    weights = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32, 32)) / 6, jnp.bfloat16)
+    dense = XLA.pack(Matrices(tuple(weights), (), Fusion("silu", gated=True)))
+    experts = replace(dense, weights=jnp.stack([jnp.roll(dense.weights, shift, 0) for shift in range(4)]))
+    return Shapes((dense,), (experts,), 2, (AttentionShape(4, 2, 16, 20, 0.25),), 4, jnp.bfloat16, 600, 3, True, 8)
+
+
+def check(backend, shapes, strict=False):
+    return checked(backend, shapes, jax.devices()[0], strict)
+
+
+def planted(**operations):
+    """A back end with a pool shape of its own, if it attends, and XLA's code for what is not given."""
+    if "attend" in operations:
+        operations["pool_shape"] = lambda self, pages, *rest: XLA.pool_shape(pages + 1, *rest)
+    members = operations | {"name": "planted", "describe": lambda self: "planted"}
+    return dataclass(frozen=True)(type("Planted", (XlaBackend,), members))()
+
+
+def one_output_is_lost(self, inputs, packed, live):
+    return tuple(part.at[:, -1].set(0) for part in XLA.linear(inputs, packed, live))
+
+
+def the_last_expert_is_the_first(self, inputs, experts, dispatch):
+    return XLA.grouped_linear(
+        inputs, replace(experts, weights=experts.weights.at[-1].set(experts.weights[0])), dispatch
+    )
+
+
+def the_window_is_one_too_long(self, *arguments, scale, window):
+    return XLA.attend(*arguments, scale, window + 1)
+
+
+def min_p_is_ignored(self, logits, options, *arguments, **settings):
+    return XLA.sample(logits, options._replace(min_p=0 * options.min_p), *arguments, **settings)
+
+
+def with_nan(operation):
+    def spoil(array):
+        return array.at[0].set(jnp.nan) if array.dtype == jnp.float32 else array
+
+    def run(self, *arguments, **settings):
+        results = getattr(XLA, operation)(*arguments, **settings)
+        return (
+            results._replace(logprobs=results.logprobs * jnp.nan)
+            if operation == "sample"
+            else jax.tree.map(spoil, results)
+        )
+
+    return run
+
+
+def overflow(self, *arguments, **settings):
+    raise RuntimeError("out of shared memory")
+
+
+WRONG = (one_output_is_lost, the_last_expert_is_the_first, the_window_is_one_too_long, min_p_is_ignored)
+
+
+def test_the_gpu_kernels_pass(gpu, shapes):
+    assert check(gpu, shapes, strict=True) is gpu
+
+
+@pytest.mark.parametrize(
+    ("faults", "cause"),
+    [(WRONG, "XLA's, whose length"), ([*map(with_nan, OPERATIONS)], "not finite"), ([overflow] * 4, "shared memory")],
+    ids=["wrong", "nan", "raises"],
+)
+def test_each_faulty_kernel_is_replaced_with_a_warning(shapes, faults, cause, caplog):
+    backend = check(planted(**dict(zip(OPERATIONS, faults, strict=True))), shapes)
+    assert "planted, but xla for linear, grouped_linear, attend, sample," in backend.describe()
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert all(f"kernel for {name} failed" in warning for name, warning in zip(OPERATIONS, warnings, strict=True))
+    assert cause in warnings[0]
+    assert backend.pool_shape(5, 2, 4, 16, jnp.float32) == XLA.pool_shape(5, 2, 4, 16, jnp.float32)
+
+
+def test_only_the_faulty_kernel_is_replaced(shapes):
+    kernels = planted(linear=overflow, attend=lambda self, *arguments, **settings: XLA.attend(*arguments, **settings))
+    backend = check(kernels, shapes)
+    assert (backend.name, backend.describe()) == ("planted", "planted, but xla for linear, which failed the self-check")
+    assert backend.pool_shape(5, 2, 4, 16, jnp.float32).shape[0] == 6
+    arguments = jnp.ones((8, 32)), shapes.dense[0], jnp.int32(8)
+    np.testing.assert_array_equal(jax.jit(backend.linear)(*arguments), jax.jit(XLA.linear)(*arguments))
+
+
+def test_a_named_back_end_raises_with_the_operation_and_the_cause(shapes):
+    with pytest.raises(ValueError, match=r"grouped_linear failed .* bfloat16 weights .* out of shared memory"):
+        check(planted(grouped_linear=overflow), shapes, strict=True)
+
+
+def test_rounding_passes_and_a_lost_channel_fails_even_beside_huge_channels():
+    random = np.random.default_rng(0)
+    inputs, weights = random.normal(size=(64, 256)), random.normal(size=(256, 2048))
+    weights[:, :4] *= 1000
+    rounded = np.matmul(*(part.astype(jnp.bfloat16).astype(np.float32) for part in (inputs, weights)))
+    assert judge_matrix(rounded, inputs @ weights) is None
+    rounded[:, 77] = 0
+    assert judge_matrix(rounded, inputs @ weights).startswith("column 77")
