@@ -4,18 +4,26 @@ import hashlib
 import itertools
 import logging
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jax_engine.core import checks
-from jax_engine.core.config import EngineConfig
+from jax_engine.core.config import DRAFT_MODEL_KEYS, EngineConfig, SpeculativeConfig
 from jax_engine.core.engine import Engine
 from jax_engine.core.loop import Loop
+from jax_engine.core.pages import PagePool
 from jax_engine.core.request import CacheScope, Door
+from jax_engine.core.speculation.draft_model import ModelDrafter
+from jax_engine.core.speculation.drafter import Drafter
+from jax_engine.core.speculation.ngram import NgramDrafter
 from jax_engine.model.folder import ModelFolder
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jax_engine.runner.runner import Runner
 
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -36,6 +44,23 @@ def _eos_token_ids(described: Mapping[str, Any], file: str, vocab_size: int) -> 
     return checks.token_ids(f"eos_token_id of {file}", listed, vocab_size, vocab_size)
 
 
+def _draft_source(
+    config: EngineConfig, speculation: SpeculativeConfig, tokenizer: Tokenizer
+) -> tuple[EngineConfig, ModelFolder]:
+    """A draft model is small, so it runs whole on the first device."""
+    own = {name: getattr(speculation, name) for name in DRAFT_MODEL_KEYS}
+    draft = replace(config, **own, tensor_parallel_size=1, max_logprobs=0)
+    folder = ModelFolder.open(draft.model, draft.revision)
+    if (folder.path / "tokenizer.json").exists():
+        ours, theirs = tokenizer.get_vocab(), Tokenizer(draft.model, folder.path, {}).get_vocab()
+        if differing := sorted(ours.items() ^ theirs.items()):
+            raise ValueError(
+                f"the draft model {draft.model} has another tokenizer than {tokenizer.name_or_path}: "
+                f"they differ on {len(dict(differing))} tokens, such as {checks.shown(differing[0][0])}"
+            )
+    return draft, folder
+
+
 class Instance:
     def __init__(self, config: EngineConfig, cache_scope: CacheScope = "key", warm_up: bool = False) -> None:
         show_log()
@@ -50,9 +75,15 @@ class Instance:
         self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path, text_settings)
         self.tokenizer_path = text_folder.path
 
-        from jax_engine.runner.start import start_runner  # JAX takes a second to import; mistakes are told before.
+        speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
+        sources = [(config, folder)]
+        if speculation and speculation.model:
+            sources.append(_draft_source(config, speculation, self.tokenizer))
 
-        self.runner, self.limits, self.config = start_runner(config, folder, self.tokenizer.get_vocab().values())
+        from jax_engine.runner.start import start_runners  # JAX takes a second to import; mistakes are told before.
+
+        self.runners, self.config = start_runners(sources, self.tokenizer.get_vocab().values())
+        self.limits = self.runner.programs.limits
         vocab_size = self.limits.vocab_size
         eos = {id for file, values in described.items() for id in _eos_token_ids(values, file, vocab_size)}
         eos |= {id for id in [self.tokenizer.eos_token_id] if id is not None and id < vocab_size}
@@ -62,15 +93,29 @@ class Instance:
         self.sampling_defaults = {name: generation[name] for name in defaulted if generation.get(name) is not None}
         self._calls = itertools.count()
         if warm_up:
-            self.runner.warm_up()
-        self.engine = Engine(
-            Loop(self.limits, lambda plan: self.runner.launch(plan), bool(self.config.async_scheduling))
-        )
+            self.warm_up()
+        drafter = partial(self._drafter, speculation) if speculation else None
+        overlap = bool(self.config.async_scheduling)
+        self.engine = Engine(Loop(self.limits, lambda plan: self.runner.launch(plan), overlap, drafter))
+
+    @property
+    def runner(self) -> "Runner":
+        return self.runners[0]
+
+    def warm_up(self, step_sizes: Sequence[int] = ()) -> None:
+        for runner in self.runners:
+            runner.warm_up(step_sizes)
 
     def close(self) -> None:
-        """Frees the runner's memory even if this instance is still held, as by a notebook's last traceback."""
+        """Frees the runners' memory even if this instance is still held, as by a notebook's last traceback."""
         self.engine.close()
-        vars(self).pop("runner", None)
+        self.runners = []
+
+    def _drafter(self, speculation: SpeculativeConfig, pool: PagePool) -> Drafter:
+        longest = speculation.num_speculative_tokens
+        if speculation.method == "ngram":
+            return NgramDrafter(longest, speculation.ngram_sizes)
+        return ModelDrafter(longest, self.runners[1].programs.limits, lambda plan: self.runners[1].launch(plan), pool)
 
     def spare_seeds(self) -> Iterator[int]:
         """Seeds for one call's prompts: random, or a function of (the engine's seed, the call, the prompt's index)."""

@@ -1,7 +1,7 @@
 """The results of the Python API, under vLLM's names."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax_engine.core.request import Request
 from jax_engine.core.updates import Score, Update, join_by_choice
@@ -23,6 +23,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None  # stop, length, abort or error
     stop_reason: int | str | None  # the stop token id, the stop string, or an error's message
+    num_draft_tokens: int = field(default=0, compare=False)  # They depend on the load, which the answer does not.
+    num_accepted_tokens: int = field(default=0, compare=False)
 
 
 @dataclass
@@ -72,6 +74,8 @@ def request_output(
             logprobs=[logprobs(score) for score in choice.scores] if scored else None,
             finish_reason=choice.finish_reason,
             stop_reason=choice.stop_reason,
+            num_draft_tokens=choice.drafted,
+            num_accepted_tokens=choice.accepted,
         )
         for choice in choices
     ]

@@ -3,10 +3,13 @@ import os
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import settings
 
 from jax_engine import LLM
+from jax_engine.core.speculation.costs import StepCosts
+from jax_engine.core.speculation.draft_model import ModelDrafter
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,3 +33,13 @@ def tiny_llm(tiny_folder):
     """On the native kernels, which every test run requires."""
     with LLM(tiny_folder, kernel_backend="cpu", max_model_len=512, max_num_seqs=16) as llm:
         yield llm
+
+
+@pytest.fixture
+def eager_drafts(monkeypatch):
+    """Makes drafts seem free, so that whether an engine drafts does not depend on the clock."""
+    monkeypatch.setattr(StepCosts, "knows", lambda *_: True)
+    monkeypatch.setattr(StepCosts, "seconds", lambda _, tokens: np.ones(len(tokens)))
+    monkeypatch.setattr(
+        ModelDrafter, "_estimate_costs", lambda self: vars(self).update(_token_seconds=0, _round_seconds=0)
+    )

@@ -61,8 +61,10 @@ def _stream(instance: Instance, request: Request) -> None:
             break
     rate = f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
     cut = "; cut short by --max-tokens or the context" if update.finish_reason == "length" else ""
+    drafts = f"; {update.accepted} of {update.drafted} drafts accepted" if update.drafted else ""
     print(
-        f"[{len(request.prompt)} prompt tokens in {times[0] - start:.2f} s, {len(times)} new tokens{rate}{cut}]",
+        f"[{len(request.prompt)} prompt tokens in {times[0] - start:.2f} s, {len(times)} new tokens{rate}"
+        f"{drafts}{cut}]",
         file=sys.stderr,
     )
 
@@ -76,5 +78,5 @@ def run(arguments: argparse.Namespace) -> None:
         request = _request(instance, prompt, arguments)
         # Compiling first keeps it out of the speeds. The steps are whole chunks, the rest of the prompt, and one token.
         length, chunk = len(request.prompt), instance.limits.max_num_batched_tokens
-        instance.runner.warm_up([min(length, chunk), length % chunk, 1])
+        instance.warm_up([min(length, chunk), length % chunk, 1])
         _stream(instance, request)

@@ -1,9 +1,10 @@
 """The engine's settings. Each is declared once; the Python argument, the flag and its help all come from here."""
 
 import difflib
+import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,10 @@ import numpy as np
 from jax_engine.core import checks
 
 _MOST = 2**31 - 1
+DRAFT_MODEL_KEYS = ("model", "revision", "quantization", "max_model_len")
 
 
-def setting(default: Any, help: str, kind: type, check: Callable[[str, Any], Any] | None = None) -> Any:
+def setting(default: Any, help: str, kind: Callable[[str], Any], check: Callable[[str, Any], Any] | None = None) -> Any:
     """`kind` parses the flag. `check` returns the value to keep, and is skipped for a None that is the default."""
     return field(default=default, metadata={"help": help, "kind": kind, "check": check or _CHECKS[kind]})
 
@@ -42,7 +44,7 @@ def _page_size(name: str, value: Any) -> int:
     return int(value)
 
 
-_CHECKS: dict[type, Callable[[str, Any], Any]] = {int: between(1, _MOST), bool: checks.flag, str: _path_or_name}
+_CHECKS: dict[object, Callable[[str, Any], Any]] = {int: between(1, _MOST), bool: checks.flag, str: _path_or_name}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,48 @@ class Settings:
             value = getattr(self, declared.name)
             if value is not None or declared.default is not None:
                 object.__setattr__(self, declared.name, declared.metadata["check"](declared.name, value))
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig(Settings):
+    method: str = setting("ngram", "what drafts", str, one_of("ngram", "draft_model"))
+    num_speculative_tokens: int = setting(5, "the most drafts a step for one sequence", int, between(1, 32))
+    prompt_lookup_min: int | None = setting(None, "the shortest n-gram to match", int, between(1, 16))
+    prompt_lookup_max: int | None = setting(None, "the longest n-gram to match", int, between(1, 16))
+    model: str | None = setting(None, "the draft model's name or folder", str)
+    revision: str | None = setting(None, "its revision", str)
+    quantization: str | None = setting(None, "as the engine's", str)
+    max_model_len: int | None = setting(None, "no drafts are made beyond this length", int, between(2, _MOST))
+
+    @classmethod
+    def from_mapping(cls, given: object) -> "SpeculativeConfig":
+        if not isinstance(given, Mapping):
+            raise ValueError(f"speculative_config must be a dict, not {checks.shown(given)}")
+        values = {name: value for name, value in given.items() if value is not None}
+        if values.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
+            del values["model"]
+        method = values.setdefault("method", "draft_model" if "model" in values else "ngram")
+        own = ("prompt_lookup_min", "prompt_lookup_max") if method == "ngram" else DRAFT_MODEL_KEYS
+        try:
+            cls(method=method)
+            if unknown := [name for name in values if name not in ("method", "num_speculative_tokens", *own)]:
+                raise ValueError(f"{checks.shown(unknown[0])} is not supported with the method {method}")
+            config = cls(**values)
+            if method == "draft_model" and not config.model:
+                raise ValueError("the method draft_model needs a model")
+            if not config.ngram_sizes:
+                raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        except ValueError as error:
+            raise ValueError(f"speculative_config: {error}") from None
+        return config
+
+    def as_mapping(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @property
+    def ngram_sizes(self) -> range:
+        longest = self.prompt_lookup_max or max(4, self.prompt_lookup_min or 0)
+        return range(self.prompt_lookup_min or min(2, longest), longest + 1)
 
 
 @dataclass(frozen=True)
@@ -114,6 +158,12 @@ class EngineConfig(Settings):
     enable_expert_parallel: bool = setting(
         False, "give each of those devices whole experts, rather than a part of every expert", bool
     )
+    speculative_config: Mapping[str, Any] | None = setting(
+        None,
+        'a drafter, as JSON: {"method": "ngram"} or {"method": "draft_model", "model": NAME}',
+        json.loads,
+        lambda name, value: SpeculativeConfig.from_mapping(value).as_mapping(),
+    )
     async_scheduling: bool | None = setting(
         None, "launch each step before the last is read; unset, on except on a CPU, whose cores the step needs", bool
     )
@@ -161,7 +211,6 @@ VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
     "scheduling_policy": ("fcfs", "priority"),
     "tokenizer_mode": ("auto",),
     "hf_overrides": ({},),
-    "speculative_config": (),
     "tokenizer_revision": (),
 }
 

@@ -2,19 +2,31 @@
 
 import logging
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 from jax_engine.core.config import Limits
+from jax_engine.core.pages import PagePool
 from jax_engine.core.plan import Launch, Launched, StepResult
 from jax_engine.core.planning import Chunk, make_edits, make_plan
 from jax_engine.core.request import Request
 from jax_engine.core.scheduler import Scheduler
 from jax_engine.core.sequence import Job, Sequence
+from jax_engine.core.speculation.drafter import Drafter
+from jax_engine.core.speculation.speculator import Speculator
 from jax_engine.core.updates import FinishReason, Score, Update
 
 logger = logging.getLogger(__name__)
 
 _NOT_FINITE = "the model computed a value that is not finite"
+
+
+def _why_invalid(sequence: Sequence, position: int) -> Exception:
+    """A constraint that raised when the row's mask was made raises again here."""
+    mask = sequence.allowed(position) if position >= sequence.prompt_length else None
+    if mask is None or mask.any():
+        return FloatingPointError(_NOT_FINITE)
+    return ValueError("no token satisfies structured_outputs, bad_words, allowed_token_ids and min_tokens together")
 
 
 def _score(result: StepResult, row: int, count: int) -> Score:
@@ -24,13 +36,20 @@ def _score(result: StepResult, row: int, count: int) -> Score:
 
 
 class Loop:
-    def __init__(self, limits: Limits, launch: Launch, overlap: bool = False) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        launch: Launch,
+        overlap: bool = False,
+        drafter: Callable[[PagePool], Drafter] | None = None,
+    ) -> None:
         """With `overlap`, each step is launched before the one before it is read."""
         self.scheduler = Scheduler(limits)
+        self.speculator = Speculator(limits, self.scheduler, drafter(self.scheduler.pool) if drafter else None)
         self.jobs: dict[int, Job] = {}
         self._launch = launch
         self._overlap = overlap
-        self._unread: tuple[list[Chunk], Launched] | None = None
+        self._unread: tuple[list[Chunk], int, Launched] | None = None
         self._updates: list[Update] = []
 
     @property
@@ -62,31 +81,57 @@ class Loop:
         self._updates += (job.end(choice, reason, message) for choice in range(job.begun, job.request.sampling.n))
 
     def step(self) -> None:
+        if self._unread and self.speculator.would_draft():
+            self._read()
         # A sequence is never preempted with a step unread, so a result always belongs to the pages that it holds.
-        chunks = self.scheduler.schedule(may_preempt=self._unread is None)
-        launched = self._launch(make_plan(chunks)) if chunks else None
+        if not (chunks := self.scheduler.schedule(may_preempt=not self._unread)):
+            self._read()
+            return
+        with_drafts = None if self._unread else self.speculator.add_drafts(chunks)
+        chunks = with_drafts or chunks
+        plan = make_plan(chunks)
+        launched = self._launch(plan)
         self._read()  # The device is busy with the forward, which needs no token from the host. The masks may.
-        if launched:
-            launched.sample(make_edits(chunks))
-            self._unread = chunks, launched
-            if not self._overlap:
-                self._read()
+        launched.sample(make_edits(chunks))
+        self._unread = chunks, len(plan.tokens), launched
+        if with_drafts or not self._overlap:  # The next step's positions depend on how many drafts are accepted.
+            self._read()
 
     def _read(self) -> None:
         if self._unread is None:
             return
-        (chunks, launched), self._unread = self._unread, None
+        (chunks, size, launched), self._unread = self._unread, None
         result, running, row = launched.read(), self.scheduler.running, 0
+        self.speculator.costs.record(size, result.seconds)
         tokens, valid = result.tokens.tolist(), result.valid.tolist()
         for (sequence, _, position, end), finite in zip(chunks, result.finite.tolist(), strict=True):
             rows = range(row, row := row + end - position)
-            if sequence in running:  # It may have ended since the step was launched.
-                try:
-                    if not finite:
-                        raise FloatingPointError(_NOT_FINITE)
-                    self._commit(sequence, position, rows, result, tokens, valid)
-                except Exception as error:
-                    self._fail(sequence.job, error)
+            if sequence not in running:  # It has ended since the step was launched.
+                continue
+            try:
+                if sequence.drafts:
+                    rows = self._verify(sequence, rows, tokens, valid, finite)
+                elif not finite:
+                    raise FloatingPointError(_NOT_FINITE)
+                self._commit(sequence, position, rows, result, tokens, valid)
+            except Exception as error:
+                self._fail(sequence.job, error)
+
+    def _verify(self, sequence: Sequence, rows: range, tokens: list[int], valid: list[bool], finite: bool) -> range:
+        """Returns the rows to commit: the first, and each that follows drafts which the rows before it also chose."""
+        drafts, accepted = sequence.take_drafts(), 0
+        while (
+            finite and accepted < len(drafts) and valid[rows[accepted]] and tokens[rows[accepted]] == drafts[accepted]
+        ):
+            accepted += 1
+        self.speculator.observe(sequence, len(drafts), accepted)
+        sequence.drafted += len(drafts)
+        # A draft may be what was not finite, so then the step is repeated without any.
+        rows, sequence.may_draft = rows[: accepted + finite], sequence.may_draft and bool(finite)
+        sequence.computed = len(sequence.tokens) - 1 + len(rows)
+        sequence.draft_computed = min(sequence.draft_computed, sequence.computed)
+        sequence.accepted += accepted
+        return rows
 
     def _commit(
         self, sequence: Sequence, position: int, rows: range, result: StepResult, tokens: list[int], valid: list[bool]
@@ -96,7 +141,7 @@ class Loop:
         for row in rows:
             position += 1
             if not valid[row]:
-                raise FloatingPointError(_NOT_FINITE)
+                raise _why_invalid(sequence, position)
             if position < sequence.prompt_length:
                 job.prompt_scores.append(_score(result, row, sampling.prompt_logprobs or 0))
                 continue
@@ -105,6 +150,7 @@ class Loop:
             score = None if sampling.logprobs is None else _score(result, row, sampling.logprobs)
             update = sequence.append(tokens[row], score)
             if update.finish_reason:
+                sequence.accepted -= max(rows[-1] - row - 1, 0)  # Drafts after the end do not count.
                 final = update
                 break
             self._updates.append(update)
@@ -124,7 +170,7 @@ class Loop:
         """The one way out for a sequence: it frees the pages and sends the final update."""
         del sequence.job.sequences[sequence.choice]
         self.scheduler.remove(sequence)
-        self._updates.append(final)
+        self._updates.append(final._replace(drafted=sequence.drafted, accepted=sequence.accepted))
 
     def _fail(self, job: Job, error: Exception) -> None:
         logger.error("Request %d failed: %r", job.id, error)

@@ -9,6 +9,7 @@ from jax_engine.core.prefix_cache import PrefixCache
 class PagePool:
     def __init__(self, pages: int) -> None:
         self.cache = PrefixCache()
+        self.drafted = [False] * (pages + 1)  # whether a draft model has filled its own page of this id
         self._holders = [0] * (pages + 1)
         self._free = list(range(pages, 0, -1))  # A stack, so that a light load touches little memory.
         self._idle: OrderedDict[int, None] = OrderedDict()  # The least recently used is first.
@@ -26,7 +27,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             self.cache.forget(page)
-        self._holders[page] = 1
+        self._holders[page], self.drafted[page] = 1, False
         return page
 
     def share(self, pages: Sequence[int]) -> None:

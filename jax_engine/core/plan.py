@@ -61,13 +61,14 @@ class StepPlan:
         """One sequence on the pool's first pages, with a logit row for every token."""
         indices, pages = np.arange(len(tokens)), np.arange(-(-(start + len(tokens)) // page_size)) + 1
         rows = LogitRows(indices, PLAIN_ROW.repeat(len(tokens)))
+        rows.options["position"] = start + indices + 1
         starts = np.array([0, len(tokens)])
         return cls(np.array(tokens), start + indices, starts, starts[:1], pages, pages[-1:], rows)
 
 
 @dataclass(frozen=True)
 class Edits:
-    """The masks and biases of the logit rows that have one. They may depend on tokens read after the plan was made."""
+    """The masks and biases of the logit rows that have one. A mask that is short allows no later token."""
 
     allowed: dict[int, np.ndarray] = field(default_factory=dict)
     bias_ids: dict[int, np.ndarray] = field(default_factory=dict)

@@ -69,7 +69,11 @@ def make_edits(chunks: list[Chunk]) -> Edits:
             continue
         for position in range(max(first + 1, sequence.prompt_length), min(end, len(sequence.tokens)) + 1):
             row = next_row - 1 - (end - position)
-            if (mask := sequence.allowed(position)) is not None:
+            try:
+                mask = sequence.allowed(position)
+            except Exception:  # The row is then not valid, which fails its request unless it follows a bad draft.
+                mask = np.zeros(0, np.uint32)
+            if mask is not None:
                 edits.allowed[row] = mask
             if len(sequence.sampling.bias_ids):
                 edits.bias_ids[row], edits.bias_values[row] = sequence.sampling.bias_ids, sequence.sampling.bias_values

@@ -1,9 +1,12 @@
 """The one door. Every entry point builds its requests here, and the engine accepts nothing else."""
 
 import secrets
+from array import array
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Literal, Protocol
+
+import numpy as np
 
 from jax_engine.core import checks
 from jax_engine.core.config import Limits
@@ -29,6 +32,19 @@ class Detokenizer(Protocol):
 DetokenizerFactory = Callable[[tuple[int, ...], Sampling], Detokenizer]
 
 
+class Constraint(Protocol):
+    """One sequence's limit on its next token, such as a grammar. `tokens` are its prompt, answer and drafts."""
+
+    def allowed(self, tokens: "array[int]", position: int) -> np.ndarray:
+        """The packed set that may follow tokens[:position]; empty after a draft that it forbids. It may raise."""
+
+    def forced(self, tokens: "array[int]") -> list[int]:
+        """Tokens that must come next. It never raises."""
+
+    def rewind(self, length: int) -> None:
+        """The tokens from this position on were drafts, and may be replaced. It never raises."""
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     prompt: tuple[int, ...]
@@ -37,6 +53,7 @@ class Request:
     tenant: str
     cache_root: bytes | None  # The key that its pages' keys descend from. With None it leaves the cache alone.
     detokenizer: DetokenizerFactory | None
+    constraints: tuple[Callable[[], Constraint], ...] = ()  # Each makes one for a sequence, cheaply.
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,12 @@ class Scheduler:
                 break
         return chunks
 
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """Makes room for drafts, if that leaves a page for each running sequence. They never cause a preemption."""
+        while len(sequence.pages) * self._page_size < tokens and self.pool.available > len(self.running):
+            sequence.pages.append(self.pool.take())
+        return len(sequence.pages) * self._page_size >= tokens
+
     def publish(self, sequence: Sequence, count: int) -> None:
         """Offers the cache the full pages among these tokens. Call it once the flags have shown that they are sound."""
         while sequence.published < count // self._page_size and sequence.job.request.cache_root:
@@ -100,7 +106,7 @@ class Scheduler:
         self.pool.share(cached)
         sequence.pages.extend(cached + [self.pool.take() for _ in range(fresh)])
         sequence.published = len(cached)
-        sequence.computed = len(cached) * self._page_size
+        sequence.computed, sequence.draft_computed = len(cached) * self._page_size, 0
         if sequence.job.cached_tokens is None:
             sequence.job.cached_tokens = sequence.computed
         return sequence

@@ -55,9 +55,14 @@ class Sequence:
         )
         self.last_position = self.prompt_length + sampling.max_tokens - 1  # Its token is never computed.
         self.row = _row(sampling, choice, self.prompt_length)
-        self.is_edited = sampling.allowed_early is not None or len(sampling.bias_ids) > 0
+        self.constraints = [make() for make in request.constraints]
+        self.is_edited = bool(sampling.allowed_early is not None or len(sampling.bias_ids) or self.constraints)
         self.computed = 0  # tokens whose keys and values are in the pool, or will be once the launched steps have run
         self.carry_slot = 0  # where its last step leaves its next token on the device
+        self.drafts = 0  # of the last tokens. There are none between steps.
+        self.may_draft = True
+        self.draft_computed = 0  # as `computed`, in the draft model's pool
+        self.drafted = self.accepted = 0
         self.pages = array("i")
         self.published = 0  # pages that have been offered to the prefix cache
         self._keys = list(job.prompt_keys) if choice else job.prompt_keys
@@ -85,7 +90,23 @@ class Sequence:
     def allowed(self, position: int) -> np.ndarray | None:
         """The tokens that may stand at this position, if not all may."""
         sampling = self.sampling
-        return sampling.allowed_early if position - self.prompt_length < sampling.min_tokens else sampling.allowed
+        mask = sampling.allowed_early if position - self.prompt_length < sampling.min_tokens else sampling.allowed
+        for constraint in self.constraints:
+            own = constraint.allowed(self.tokens, position)
+            mask = own if mask is None else mask & own
+        return mask
+
+    def add_draft(self, token: int) -> None:
+        self.tokens.append(token)
+        self.drafts += 1
+
+    def take_drafts(self) -> "array[int]":
+        known = len(self.tokens) - self.drafts
+        drafts, self.drafts = self.tokens[known:], 0
+        del self.tokens[known:]
+        for constraint in self.constraints:
+            constraint.rewind(known)
+        return drafts
 
     def append(self, token: int, score: Score | None) -> Update:
         """Commits one token. The stream and the whole answer both come from here."""

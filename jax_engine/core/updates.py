@@ -27,6 +27,8 @@ class Update(NamedTuple):
     prompt_scores: Sequence[Score] | None = None  # From the prompt's second token on. It comes with the first token.
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop token, the stop string or the error's message
+    drafted: int = 0  # The last update has the choice's totals.
+    accepted: int = 0
 
 
 def join(updates: Sequence[Update]) -> Update:

@@ -60,7 +60,8 @@ def padded_edits(edits: Edits, limits: Limits, rows: range, unedited: TileEdits)
             return getattr(unedited, field)
         array = np.array(getattr(no_edits(limits, len(rows)), field), order="C")
         for row in values.keys() & rows:
-            array[row - rows.start, : len(values[row])] = values[row]
+            cells, count = array[row - rows.start], len(values[row])
+            cells[:count], cells[count:] = values[row], 0
         return _in_range("biased ids", array, limits.vocab_size) if field == "bias_ids" else array
 
     return TileEdits._make(filled(getattr(edits, field), field) for field in TileEdits._fields)

@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import jax
@@ -54,7 +54,7 @@ class _Model:
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel)
         self.backend = choose_backend(config.kernel_backend, self.mesh.devices.flat[0].platform)
         self.source = open_weights(folder, self.decoder, config.quantization, config.load_format == "dummy")
-        self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
+        self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device; an estimate until `load`
         self._processed = config.logprobs_mode == "processed_logprobs"
 
     @property
@@ -75,26 +75,12 @@ class _Model:
     def programs(self, limits: Limits) -> Programs:
         return Programs(self.decoder, jnp.dtype(self.dtype), self.backend, self.mesh, limits, self._processed)
 
-
-def start_runner(
-    config: EngineConfig, folder: ModelFolder, token_ids: Iterable[int]
-) -> tuple[Runner, Limits, EngineConfig]:
-    """`token_ids` are those that the tokenizer has. Also returns the config with every automatic setting decided."""
-    if config.compilation_cache_dir:
-        _use_compilation_cache(config.compilation_cache_dir)
-    model = _Model(config, folder)
-    spec, memory = model.architecture, Memory.of(list(model.mesh.devices.flat))
-    on_cpu = memory.kind == "cpu"
-    token_bits = pack_bits([id for id in token_ids if id < spec.vocabulary], spec.vocabulary)
-
-    def fitting(step_bytes: int) -> Limits:
-        pages, length = size_pool(
-            config, spec.max_length, Needs(model.weight_bytes, model.page_bytes, step_bytes), memory
-        )
+    def limits(self, token_ids: Collection[int], pages: int, length: int) -> Limits:
+        config, spec, on_cpu = self.config, self.architecture, self.mesh.devices.flat[0].platform == "cpu"
         return Limits(
             vocab_size=spec.vocabulary,
-            token_bits=token_bits,
-            max_model_len=length,
+            token_bits=pack_bits([id for id in token_ids if id < spec.vocabulary], spec.vocabulary),
+            max_model_len=min(length, spec.max_length, config.max_model_len or length),
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens or (512 if on_cpu else 4096),
             max_logprobs=config.max_logprobs,
@@ -102,31 +88,54 @@ def start_runner(
             pages=pages,
         )
 
-    limits = fitting(step_bytes=0)  # What cannot fit is refused before any weight is read.
-    model.load()
-    if not on_cpu:
-        model.check_kernels(limits)
-        # The step's needs do not depend on the pool's size, and the compiler refuses a pool that leaves them no room.
-        limits = fitting(model.programs(replace(limits, pages=1)).step_bytes())
-    if limits.max_model_len < (config.max_model_len or spec.max_length):
-        logger.warning(
-            "max_model_len is %d, not the model's %d, to fit the KV pool; set it or kv_cache_tokens for more.",
-            *(limits.max_model_len, spec.max_length),
+    def start(self, limits: Limits) -> Runner:
+        runner = Runner(self.decoder, self.programs(limits))
+        logger.info(
+            "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",
+            *(self.config.model, self.source.quantization or self.dtype, weight_bytes(self.decoder) / 1e9),
+            *(limits.pages * limits.block_size, weight_bytes(runner.pools) / 1e9, limits.max_model_len),
+            self.backend.describe(),
         )
-    runner, pool_tokens = Runner(model.decoder, model.programs(limits)), limits.pages * config.block_size
-    logger.info(
-        "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",
-        *(config.model, model.source.quantization or model.dtype, weight_bytes(model.decoder) / 1e9),
-        *(pool_tokens, weight_bytes(runner.pools) / 1e9, limits.max_model_len, model.backend.describe()),
-    )
-    decided = replace(
+        return runner
+
+
+def start_runners(
+    sources: Sequence[tuple[EngineConfig, ModelFolder]], token_ids: Iterable[int]
+) -> tuple[list[Runner], EngineConfig]:
+    """A runner for the model, then one for its draft model if it has one. Their pools have the same pages.
+
+    `token_ids` are those that the tokenizer has. Also returns the model's config with every automatic setting decided.
+    """
+    config = sources[0][0]
+    if config.compilation_cache_dir:
+        _use_compilation_cache(config.compilation_cache_dir)
+    models = [_Model(*source) for source in sources]
+    target, memory = models[0], Memory.of(list(models[0].mesh.devices.flat))
+    ids, longest = [id for id in token_ids if id < target.architecture.vocabulary], target.architecture.max_length
+
+    def fitting(step_bytes: int) -> tuple[int, int]:
+        weights, page = sum(model.weight_bytes for model in models), sum(model.page_bytes for model in models)
+        return size_pool(config, longest, Needs(weights, page, step_bytes), memory)
+
+    pages, length = fitting(step_bytes=0)  # What cannot fit is refused before any weight is read.
+    for model in models:
+        model.load()
+    if memory.kind != "cpu":
+        for model in models:
+            model.check_kernels(model.limits(ids, pages, length))
+        # The step's needs do not depend on the pool's size, and the compiler refuses a pool that leaves them no room.
+        pages, length = fitting(sum(model.programs(model.limits(ids, 1, length)).step_bytes() for model in models))
+    if length < (config.max_model_len or longest):
+        advice = "Set max_model_len or kv_cache_tokens for more."
+        logger.warning("max_model_len is %d, not the model's %d, to fit the KV pool. %s", length, longest, advice)
+    runners = [model.start(model.limits(ids, pages, length)) for model in models]
+    return runners, replace(
         config,
-        dtype=model.dtype,
-        quantization=model.source.quantization,
-        kernel_backend=model.backend.name,
-        async_scheduling=not on_cpu if config.async_scheduling is None else config.async_scheduling,
-        max_model_len=limits.max_model_len,
-        max_num_batched_tokens=limits.max_num_batched_tokens,
-        kv_cache_tokens=pool_tokens,
+        dtype=target.dtype,
+        quantization=target.source.quantization,
+        kernel_backend=target.backend.name,
+        async_scheduling=memory.kind != "cpu" if config.async_scheduling is None else config.async_scheduling,
+        max_model_len=length,
+        max_num_batched_tokens=runners[0].programs.limits.max_num_batched_tokens,
+        kv_cache_tokens=pages * config.block_size,
     )
-    return runner, limits, decided

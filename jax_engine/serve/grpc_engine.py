@@ -102,6 +102,7 @@ def _shared_fields(request: Request, update: Update) -> dict[str, Any]:
 
 def _complete(request: Request, whole: Update) -> pb.GenerateComplete:
     fields = _shared_fields(request, whole)
+    fields |= {"spec_draft_tokens": whole.drafted, "spec_accepted_tokens": whole.accepted}
     if whole.stop_reason is not None:
         fields["matched_stop_str" if isinstance(whole.stop_reason, str) else "matched_token_id"] = whole.stop_reason
     return pb.GenerateComplete(output_ids=whole.token_ids, finish_reason=whole.finish_reason, **fields)

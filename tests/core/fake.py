@@ -7,6 +7,8 @@ the same hash from the caller's own prompt and parameters, with no pages and no 
 
 import zlib
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -17,6 +19,8 @@ from jax_engine.core.loop import Loop
 from jax_engine.core.plan import StepResult, pack_bits
 from jax_engine.core.request import Door
 from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.speculation.draft_model import ModelDrafter
+from jax_engine.core.speculation.ngram import NgramDrafter
 from jax_engine.core.updates import join_by_choice
 
 VOCAB, EOS, PAGE, TOP = 40, 39, 4, 3
@@ -39,8 +43,8 @@ def pick(context, options, seed, choice, allowed, penalised, biases):
 
 
 class FakeRunner:
-    def __init__(self, limits):
-        self.limits = limits
+    def __init__(self, limits, seconds=lambda tokens: 1.0, errs=lambda context: False):
+        self.limits, self.seconds, self.errs = limits, seconds, errs
         self.pool = np.full((limits.pages + 1, PAGE), POISON)
         self.carry = {}
         self.plans = []
@@ -52,6 +56,7 @@ class FakeRunner:
         assert 0 < len(plan.tokens) <= self.limits.max_num_batched_tokens
         assert len(plan.page_counts) <= self.limits.max_num_seqs
         assert plan.pages.min() >= 1 and plan.positions.max() < self.limits.max_model_len
+        assert plan.page_counts.max() <= self.limits.pages_per_sequence
         number = len(self.plans)
         assert not number or ("sample", number - 1) in self.calls[-2:]
         self.plans.append(plan)
@@ -59,7 +64,7 @@ class FakeRunner:
         owners = np.repeat(np.arange(len(plan.page_counts)), np.diff(plan.starts))
         tables = np.split(plan.pages, np.cumsum(plan.page_counts)[:-1])
         slots = [(tables[owner][at // PAGE], at % PAGE) for owner, at in zip(owners, plan.positions, strict=True)]
-        assert len(set(slots)) == len(slots), "two tokens of one step share a slot"
+        assert len(set(slots)) == len(set(zip(slots, plan.tokens, strict=True))), "two tokens share a slot"
         carried = {start: self.carry[slot] for start, slot in zip(plan.starts, plan.carry_slots, strict=False) if slot}
         for index, slot in enumerate(slots):
             self.pool[slot] = carried.get(index, plan.tokens[index])
@@ -81,6 +86,7 @@ class FakeRunner:
         def sample(edits):
             self.calls.append(("sample", number))
             tokens.extend(self._token(plan.rows.options[row], edits, row, seen) for row, seen in enumerate(contexts))
+            valid[[row for row, mask in edits.allowed.items() if not mask.any()]] = False
             self.carry = {owners[index] + 1: token for index, token in zip(plan.rows.tokens, tokens, strict=True)}
 
         def read():
@@ -89,7 +95,8 @@ class FakeRunner:
             logprobs = np.array([logprob(*pair) for pair in zip(contexts, tokens, strict=True)]) * wanted
             top_ids = np.tile(np.arange(TOP), (len(tokens), 1))
             top = np.array([[logprob(seen, id) for id in range(TOP)] for seen in contexts])
-            return StepResult(finite, np.array(tokens), valid, logprobs, np.ones(len(tokens), int), top_ids, top, 1.0)
+            ranks, seconds = np.ones(len(tokens), int), self.seconds(len(plan.tokens))
+            return StepResult(finite, np.array(tokens), valid, logprobs, ranks, top_ids, top, seconds)
 
         return SimpleNamespace(sample=sample, read=read)
 
@@ -98,16 +105,38 @@ class FakeRunner:
         if given["is_given"]:
             return int(given["given_token"])
         bits = edits.allowed.get(row, self.limits.token_bits)
-        allowed = [id for id in range(VOCAB) if bits[id // 32] >> id % 32 & 1]
+        allowed = [id for id in range(min(VOCAB, 32 * len(bits))) if bits[id // 32] >> id % 32 & 1] or [0]
         length = given["history_length"]
         penalised = (context[:length], int(given["prompt_length"])) if length else None
         biases = edits.bias_ids.get(row, []), edits.bias_values.get(row, [])
         biased = {int(id): float(value) for id, value in list(zip(*biases, strict=True))[: given["bias_count"]]}
         seed = int(given["seed_high"]) << 32 | int(given["seed_low"])
+        seed += self.errs(context)
         return pick(context, [given[name] for name in OPTIONS], seed, int(given["choice"]), allowed, penalised, biased)
 
 
-def solo(prompt, params, choice, max_model_len):
+class Steps:
+    """A constraint with a state: positions that are not multiples of 4 are forced to one more than the token before."""
+
+    def __init__(self):
+        self.seen = []
+
+    @staticmethod
+    def after(context):
+        return [(context[-1] + 1) % EOS] if len(context) % 4 else range(VOCAB)
+
+    def allowed(self, tokens, position):
+        self.seen += tokens[len(self.seen) : position]
+        return pack_bits(self.after(self.seen[:position]), VOCAB)
+
+    def forced(self, tokens):
+        return [(tokens[-1] + 1 + ahead) % EOS for ahead in range(-len(tokens) % 4)]
+
+    def rewind(self, length):
+        del self.seen[length:]
+
+
+def solo(prompt, params, choice, max_model_len, constraint=None):
     """The tokens of one choice, and its finish reason."""
     enders = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else [EOS])}
     options = [getattr(params, name) for name in OPTIONS]
@@ -117,6 +146,7 @@ def solo(prompt, params, choice, max_model_len):
         context = [*prompt, *answer]
         banned = enders if len(answer) < params.min_tokens else set()
         allowed = sorted(set(params.allowed_token_ids or range(VOCAB)) - banned)
+        allowed = [id for id in allowed if not constraint or id in constraint.after(context)]
         penalised = (context, len(prompt)) if options[-3:] != [1, 0, 0] else None
         answer.append(pick(context, options, (params.seed or 0) % 2**64, choice, allowed, penalised, biases))
         if answer[-1] in enders:
@@ -158,12 +188,26 @@ class Rig:
         self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages)
         self.door = Door(self.limits, frozenset([EOS]), scope, detokenizer)
         self.runner = FakeRunner(self.limits)
-        self.loop = Loop(self.limits, self.runner, **options)
-        self.scheduler = self.loop.scheduler
-        self.asked = {}
+        self._options = options
+        self.drafting(None)
+        self.asked, self.constraints = {}, {}
         self.updates = defaultdict(list)
         self.ended = []  # (request, choice), in order
         self._ids = count()
+
+    def draft_model(self, longest=3, length=None, seconds=lambda tokens: 0.01, **options):
+        """Starts again with a draft model, which is right wherever `errs` does not say otherwise."""
+        limits = replace(self.limits, max_model_len=length or self.limits.max_model_len)
+        self.draft_runner = FakeRunner(limits, seconds, **options)
+        return self.drafting(partial(ModelDrafter, longest, limits, self.draft_runner))
+
+    def ngrams(self, longest=3):
+        return self.drafting(lambda _: NgramDrafter(longest, range(1, 4)))
+
+    def drafting(self, drafter):
+        self.loop = Loop(self.limits, self.runner, drafter=drafter, **self._options)
+        self.scheduler = self.loop.scheduler
+        return self
 
     def request(self, prompt, tenant="", cache_salt=None, priority=0, **options):
         params = SamplingParams(**{"ignore_eos": True, "max_tokens": 6, **options})
@@ -172,9 +216,11 @@ class Rig:
         )
         return request, params
 
-    def add(self, prompt, **options):
+    def add(self, prompt, constraint=None, **options):
         request, params = self.request(prompt, **options)
+        request = replace(request, constraints=(constraint,) if constraint else ())
         id = next(self._ids)
+        self.constraints[id] = constraint
         self.asked[id] = list(prompt), params
         self.loop.add(id, request)
         self._collect()
@@ -223,7 +269,7 @@ class Rig:
         for id, (prompt, params) in self.asked.items():
             assert sorted(choice for ended, choice in self.ended if ended == id) == list(range(params.n))
             for answer in self.answers(id):
-                tokens, reason = solo(prompt, params, answer.choice, self.limits.max_model_len)
+                tokens, reason = solo(prompt, params, answer.choice, self.limits.max_model_len, self.constraints[id])
                 if id in cut_short and answer.finish_reason in ("abort", "error"):
                     tokens, reason = tokens[: len(answer.token_ids)], answer.finish_reason
                 assert (answer.token_ids, answer.finish_reason) == (tokens, reason)

@@ -31,6 +31,10 @@ def config(**settings):
         ("quantization", "bitsandbytes"),
         ("pipeline_parallel_size", 2),
         ("hf_overrides", {"rope_theta": 1}),
+        *[("speculative_config", value) for value in ("ngram", {"method": "eagle"}, {"method": "draft_model"})],
+        *[("speculative_config", {key: 0}) for key in ("num_speculative_tokens", "prompt_lookup_max", "tree", 3)],
+        ("speculative_config", {"prompt_lookup_min": 3, "prompt_lookup_max": 2}),
+        ("speculative_config", {"method": "ngram", "quantization": "int8"}),
         ("limit_mm_per_prompt", {}),
     ],
 )

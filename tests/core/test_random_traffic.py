@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tests.core.fake import EOS, Rig, numbers
+from tests.core.fake import EOS, Rig, Steps, digest, numbers
 
 REACHED = Counter()
 STATES = ["preempted", "decoding", "prefilling", "waiting"]
@@ -48,6 +48,11 @@ class Traffic(RuleBasedStateMachine):
         pages, seqs, budget = map(random.choice, ([7, 8, 12], [1, 3, 6, 6], [1, 3, 7, 32]))
         scope, self.overlap = random.choice(["key", "key", "salt", "off"]), random.random() < 0.5
         self.rig = Rig(pages, seqs, budget, length=28, scope=scope, overlap=self.overlap)
+        self.drafter, longest = random.choice([None, None, "ngram", "model"]), random.choice([1, 3, 9])
+        if self.drafter == "ngram":
+            self.rig.ngrams(longest)
+        elif self.drafter == "model":
+            self.rig.draft_model(longest, random.choice([18, 28]), errs=lambda context: digest(context) % 4 == 0)
         self.owners, self.cut_short = {}, set()
         for _ in range(3):
             self.arrive(random)
@@ -59,6 +64,8 @@ class Traffic(RuleBasedStateMachine):
         tenant, salt = random.choice([("a", None), ("b", None), ("a", "salt")])
         options = {name: random.choice(values) for name, values in OPTIONS.items() if random.random() < 0.25}
         options |= {"max_tokens": random.choice([3, 12, 20, None]), "seed": random.randrange(-(2**63), 2**63)}
+        if random.random() < 0.2 and not options.keys() & {"allowed_token_ids", "min_tokens"}:
+            options["constraint"] = Steps
         self.owners[self.rig.add(prompt, tenant=tenant, cache_salt=salt, **options)] = tenant, salt
         self.run(random.randrange(4))
 
@@ -91,7 +98,8 @@ class Traffic(RuleBasedStateMachine):
         spoiled, rig.runner.spoil = None if rig.runner.spoil else rig.runner.spoiled, None
         self.run(self.overlap)
         failed = [id for id in live if "error" in rig.reasons(id)]
-        assert len(failed) == (spoiled is not None) or (self.overlap and not failed)  # It may have struck a spare step.
+        may_miss = self.overlap or self.drafter or any(rig.constraints.values())  # on a spare step or a draft
+        assert len(failed) == (spoiled is not None) or (may_miss and not failed)
         for id in failed:
             prompt = rig.asked[id][0]
             assert prompt[: len(spoiled)] == spoiled[: len(prompt)]
@@ -115,9 +123,13 @@ class Traffic(RuleBasedStateMachine):
             self.rig.finish(self.cut_short)
             REACHED["preemption"] += self.rig.scheduler.preemptions
             REACHED["carry"] += sum(plan.carry_slots.any() for plan in self.rig.runner.plans)
+            REACHED[self.drafter] += sum(answer.accepted for id in self.owners for answer in self.rig.answers(id))
             REACHED["cache hit"] += sum(self.rig.answers(id)[0].cached_tokens > 0 for id in self.owners)
 
 
 def test_each_choice_ends_once_with_its_solo_answer_and_every_page_comes_back():
-    run_state_machine_as_test(Traffic, settings=settings(max_examples=150, stateful_step_count=20))
-    assert all(REACHED[event] for event in ["preemption", "carry", "cache hit", "finite", "valid", *STATES]), REACHED
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=250, stateful_step_count=20))
+    assert all(
+        REACHED[event]
+        for event in [None, "ngram", "model", "preemption", "carry", "cache hit", "finite", "valid", *STATES]
+    ), REACHED

@@ -9,10 +9,7 @@ from tests.serve.rig import ROOT
 
 OURS = FileDescriptorProto.FromString(vllm_engine_pb2.DESCRIPTOR.serialized_pb)
 READ_AS_BYTES = {"mm_inputs", "media_refs", "extra_mm_inputs"}
-NEVER_SENT = {
-    *("kv_transfer_params", "kv_transfer_params_json"),
-    *("spec_accepted_tokens", "spec_draft_tokens", "media_identity"),
-}
+NEVER_SENT = {"kv_transfer_params", "kv_transfer_params_json", "media_identity"}
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,21 @@
+"""Drafts the tokens that a sequence's grammar leaves no choice about."""
+
+from jax_engine.core.sequence import Sequence
+from jax_engine.core.speculation.drafter import Offer
+
+_LONGEST = 16
+
+
+def _forced(sequence: Sequence) -> list[int]:
+    return max((constraint.forced(sequence.tokens) for constraint in sequence.constraints), key=len)[:_LONGEST]
+
+
+class ForcedDrafter:
+    def offer(self, sequence: Sequence) -> Offer | None:
+        length = len(_forced(sequence)) if sequence.constraints else 0
+        return Offer(length, chance=1, kind="forced") if length else None
+
+    def draft(self, lengths: dict[Sequence, int]) -> None:
+        for sequence, length in lengths.items():
+            for token in _forced(sequence)[:length]:
+                sequence.add_draft(token)
