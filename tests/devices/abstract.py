@@ -10,11 +10,14 @@ import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-# Unless it is told not to, libtpu asks a cloud metadata address which TPU it has.
-os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", TPU_LOG_DIR="disabled")
-os.environ.update(TF_CPP_MIN_LOG_LEVEL="0", TF_CPP_VMODULE="subprocess_compilation=3")  # logs what ptxas prints
-
+import jax
 from jax.experimental import topologies
+
+# The plugins read these when they are first used. By default, libtpu asks a cloud metadata address which TPU it has.
+os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_LOG_DIR="disabled")
+os.environ.update(TF_CPP_MIN_LOG_LEVEL="0", TF_CPP_VMODULE="subprocess_compilation=3")  # logs what ptxas prints
+os.environ["JAX_PLATFORMS"] = "cpu"
+jax.config.update("jax_platforms", "cpu")
 
 # XLA's own figures for each card. Only the newer CUDA plugins hold them, and in a form that the oldest cannot read.
 _ANY_GPU = """
