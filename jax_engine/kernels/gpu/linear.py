@@ -73,6 +73,7 @@ def _check_offsets(weights: Array | Quantized) -> None:
         )
 
 
+@partial(jax.jit, static_argnames=("count", "tiles", "interpret"))  # so that layers of one shape are traced once
 def _multiply_tiles(
     inputs: Float[Array, "sources columns"],
     weights: Float[Array, "experts outputs columns"] | Quantized,
