@@ -6,10 +6,10 @@ kernel and no cached trace can go around the check.
 """
 
 from contextlib import contextmanager
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax._src import source_info_util
 from jax._src.pallas import primitives as pallas
@@ -17,6 +17,11 @@ from jax._src.pallas.triton import primitives as triton
 from jax._src.state import discharge
 from jax._src.state import primitives as state
 from jax._src.state.indexing import NDIndexer, Slice
+
+# An interpreted kernel is a large program that hardly runs, so compiling it is nearly all of a test's time.
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 _faults = []
 
@@ -43,24 +48,16 @@ def _lanes(indexer):
 
 
 def _check(indexer, mask):
-    caller = source_info_util.current().traceback
-    lanes = list(_lanes(indexer))
+    place = source_info_util.summarize(source_info_util.current(), num_frames=2)
+    unsigned = [index.astype(jnp.uint32) for index in _lanes(indexer)]  # A negative index becomes a large one.
+    strays = [jnp.where(mask & (index >= size), index, 0) for index, size in zip(unsigned, indexer.shape, strict=True)]
+    worst = reduce(jnp.maximum, strays).max().astype(jnp.int32)
 
-    def strays(lanes, mask):
-        return [((index < 0) | (index >= size)) & mask for index, size in zip(lanes, indexer.shape, strict=True)]
-
-    def record(lanes, mask):
-        files = [frame for frame in caller.frames if "jax_engine" in frame.file_name] if caller else []
-        place = " < ".join(f"{frame.function_name}:{frame.line_num}" for frame in files[:3])
-        for axis, (index, stray) in enumerate(zip(lanes, strays(lanes, mask), strict=True)):
-            for value in np.unique(np.broadcast_to(index, stray.shape)[stray]):
-                _faults.append(f"index {value} on axis {axis} of {indexer.shape} in {place}")
-
-    def report():
-        jax.debug.callback(lambda *arrays: record(*jax.tree.map(np.asarray, arrays)), lanes, mask)
+    def record(index):
+        _faults.append(f"index {index} is outside an array of shape {indexer.shape}, at {place}")
 
     # Only a fault leaves the compiled code, which keeps the check cheap.
-    lax.cond(jnp.array([stray.any() for stray in strays(lanes, mask)]).any(), report, lambda: None)
+    lax.cond(worst != 0, lambda: jax.debug.callback(record, worst), lambda: None)
 
 
 def _wrap(primitive, mask_place=None):

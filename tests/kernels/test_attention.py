@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +7,17 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from jax_engine.kernels.gpu import attention
 from jax_engine.kernels.interface import Batch
+from tests.kernels.ranges import QUICK_TO_COMPILE
 
 BUCKET, SCALE = 128, 0.3
+
+
+@cache
+def compiled(backend, window):
+    options = QUICK_TO_COMPILE if getattr(backend, "interpret", False) else None
+    return jax.jit(lambda *arrays: backend.attend(*arrays, SCALE, window), compiler_options=options)
 
 
 class Case:
@@ -42,7 +51,7 @@ class Case:
         shape = backend.pool_shape(self.table.size + 1, *self.shape, dtype)
         pool = np.empty(shape.shape, shape.dtype)
         pool.view(np.uint8)[:] = 255
-        attend = jax.jit(lambda *arrays: backend.attend(*arrays, SCALE, self.window))
+        attend = compiled(backend, self.window)
         outputs = [[] for _ in self.lengths]
         while any(len(done) < length for done, length in zip(outputs, self.lengths, strict=True)):
             spans = [
@@ -92,3 +101,76 @@ def test_a_nan_shows_in_its_own_sequence_and_in_no_other(backend, part):
     poisoned, healthy = case.run(backend, jnp.bfloat16, lambda: 25)
     assert np.isnan(poisoned[20]).any()
     np.testing.assert_allclose(healthy, case.expected(1), atol=0.05)
+
+
+# A few hundred positions go round the splits several times, and each block takes many tasks.
+SMALL_TILES = attention.Tiles(keys=16, span=32, request_blocks=8, blocks=7)
+
+CHOICES = {
+    "group": [3, 4, 7, 17],
+    "kv_heads": [1, 2, 2, 5],
+    "head_size": [12, 80, 96, 256],
+    "page_size": [16, 32, 48, 80],
+    "window": [33, 150, 9999, 9999],
+    "dtype": ["float32", "float32", "float32", "bfloat16"],  # The tolerance of float32 shows one key too many.
+}
+
+
+@pytest.mark.parametrize("draw", range(4))
+def test_any_shape_matches_dense_attention_over_many_splits(gpu, draw):
+    """The draws use every choice once, in seeded combinations."""
+    random = np.random.default_rng(0)
+    group, kv_heads, *shape, dtype = (random.permutation(each)[draw].item() for each in CHOICES.values())
+    tiles = replace(SMALL_TILES, request_blocks=4 * kv_heads, tall_from=BUCKET)
+    case = Case([200 + 7 * draw, 1, 64], group * kv_heads, kv_heads, *shape)
+    for sequence, got in enumerate(
+        case.run(replace(gpu, attention_tiles=tiles), jnp.dtype(dtype), random_chunks(draw))
+    ):
+        np.testing.assert_allclose(got, case.expected(sequence), atol=0.05 if dtype == "bfloat16" else 2e-5)
+
+
+def test_a_token_has_the_same_bits_in_any_chunk_and_beside_any_neighbour(gpu):
+    backend, case = replace(gpu, attention_tiles=SMALL_TILES), Case([20, 200, 30], 6, 2, 40, 16, 150)
+    _, expected, _ = case.run(backend, jnp.bfloat16, lambda: 1)
+    for part in (*case.data[0], *case.data[2]):
+        part[:] = np.nan
+    _, got, _ = case.run(backend, jnp.bfloat16, random_chunks(1))
+    assert got.tobytes() == expected.tobytes()
+    np.testing.assert_allclose(got, case.expected(1), atol=0.05)
+
+
+def test_a_step_writes_only_its_slots_and_reads_only_the_pages_in_its_window(gpu):
+    """The shapes are those of the test above. Padding tokens have position 0, and dead pages are out of range."""
+    table, positions = np.full((3, 13), 2**20, np.int32), np.zeros(BUCKET, np.int32)
+    table[0, 2:12], positions[:2] = np.arange(1, 11), [181, 182]
+    heads = [np.ones((BUCKET, count, 40), "f") for count in (6, 2, 2)]
+    pool, rotation = np.zeros((40, 2, 2, 16, 40), np.uint16), np.zeros((BUCKET, 2, 20), "f")
+    attend = compiled(replace(gpu, attention_tiles=SMALL_TILES), 150)
+    attended, written = attend(*heads, rotation, pool, Batch(positions, np.int32([0, 2, 2, 2]), table))
+    pool[10, :, 1, 5:7] = np.array(1, jnp.bfloat16).view(np.uint16)
+    np.testing.assert_array_equal(written, pool)
+    np.testing.assert_allclose(attended[:2, 0, 0], [1 / 150, 2 / 150], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("tokens", "kv_heads"), [(8, 8), (128, 1), (4096, 8)])
+def test_the_gpu_is_filled_by_one_request_with_few_blocks_and_little_scratch(monkeypatch, tokens, kv_heads):
+    """At a max_model_len of 131072, with four query heads of size 128 to a KV head."""
+    launches = []
+
+    def record(kernel, *, grid, out_shape, **_):
+        def run(tasks, *_):
+            launches.append((grid, out_shape[0].sums, int(tasks.live[0])))
+            return out_shape
+
+        return run
+
+    monkeypatch.setattr(attention, "launch", record)
+    monkeypatch.setattr(attention, "merge", lambda *_: None)
+    monkeypatch.setattr(attention, "list_tasks", jax.jit(attention.list_tasks, static_argnums=(1, 2)))
+    batch = Batch(np.full(tokens, 70_000, np.int32), np.int32([0] + [1] * 8), np.ones((8, 8192), np.int32))
+    queries, pool = np.zeros((tokens, 4 * kv_heads, 128), "f"), np.zeros((2, kv_heads, 2, 16, 128), np.uint16)
+    attention.attend.__wrapped__(queries, pool, batch, 131072, attention.Tiles(), False)
+    ((grid, sums, tasks),) = launches
+    assert np.prod(grid) <= 1024
+    assert 4 * sums.size <= 64 * 2**20
+    assert tokens > 128 or min(tasks, grid[1]) * kv_heads >= 132

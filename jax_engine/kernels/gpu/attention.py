@@ -39,7 +39,7 @@ class Tiles:
     fully_split_tokens: int = 128
     blocks: int = 1024
     warps: int = 4
-    stages: int = 3
+    stages: int = 5  # Triton spends half of them on the page ids. Five keep two steps of keys and values in flight.
 
 
 def _splits(tiles: Tiles, tokens: int, kv_heads: int, positions: int, window: int) -> Splits:
@@ -113,7 +113,8 @@ def attend(
     tokens, heads, head_size = queries.shape
     _, kv_heads, _, page_size, _ = pool.shape
     group, shrink = heads // kv_heads, pl.cdiv(padded(head_size) * pool.dtype.itemsize, 256)
-    height = padded(max(group, (tiles.tall_rows if tokens >= tiles.tall_from else tiles.rows) // shrink))
+    tall = tokens >= tiles.tall_from and value_dtype(pool) == jnp.bfloat16  # Tall float32 products spill registers.
+    height = padded(max(group, (tiles.tall_rows if tall else tiles.rows) // shrink))
     splits = _splits(tiles, tokens, kv_heads, batch.page_table.shape[1] * page_size, window)
     tasks = list_tasks(batch, height // group, splits)
     statistic = jax.ShapeDtypeStruct((tokens, heads, splits.count), jnp.float32)

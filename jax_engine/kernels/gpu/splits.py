@@ -54,7 +54,7 @@ def owners(batch: Batch) -> tuple[Int[Array, " tokens"], Bool[Array, " tokens"]]
 
 
 def list_tasks(batch: Batch, tile_tokens: int, splits: Splits) -> Tasks:
-    """The tasks that have a key to see, with no gaps. Layers with one window compute the same list, so XLA shares it."""
+    """The tasks that have a key to see, with no gaps. XLA computes the list once for all layers with one window."""
     tokens = jnp.arange(len(batch.positions))
     sequences, live = owners(batch)
     leads = live & ((tokens - batch.starts[sequences]) % tile_tokens == 0)
