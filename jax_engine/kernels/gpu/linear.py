@@ -44,7 +44,7 @@ def _kernel(
     (_, count, output_count), lanes = sums.shape, jnp.arange(sources.shape[1])
 
     @pl.when(tile < routes.live[0])
-    def _() -> None:
+    def multiply_tile() -> None:
         expert, outputs = routes.experts[tile], run * width + jnp.arange(width)
         rows, valid, source = (load(each, (tile, lanes))[:, None] for each in (routes.rows, routes.valid, sources))
 
