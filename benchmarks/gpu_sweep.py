@@ -55,6 +55,7 @@ CHANGES: dict[str, list[dict[str, int]]] = {
     ],
 }
 _BEYOND_CACHE = 400e6  # bytes: three times the L2 cache of a B200
+_OPERATIONS_PER_BYTE = 300  # Above about this, arithmetic sets the time, and the cache matters little.
 _TOLERANCE = 0.02  # of the result's length. Rounding both operands of a product to bfloat16 costs about 0.003.
 
 
@@ -62,8 +63,9 @@ class Layers:
     """Copies of a case's arrays, so that each call reads from memory as it does in a step, and not from the cache."""
 
     def __init__(self, case: Case, most: int) -> None:
-        # A step's logits have just been written, so the sampler does find them in the cache.
-        self.case, self.count = case, min(most, math.ceil(_BEYOND_CACHE / case.bytes)) if case.operations else 1
+        work = max(case.bytes, case.operations / _OPERATIONS_PER_BYTE)
+        # The sampler, which has no products, does find its logits in the cache: a step has just written them.
+        self.case, self.count = case, min(most, math.ceil(_BEYOND_CACHE / work)) if case.operations else 1
         self.layers, self.states = jax.tree.map(jnp.copy, ([case.layer] * self.count, [case.state] * self.count))
         self.shapes = jax.eval_shape(lambda: (case.shared, self.layers, self.states))
 
