@@ -77,7 +77,7 @@ def _judge(vocabulary: int, got: Samples, expected: Samples) -> str | None:
         "tokens": got.tokens == expected.tokens,
         "logprobs": close(got.logprobs, expected.logprobs),
         "ranks": np.isclose(got.ranks, expected.ranks, rtol=0.01),
-        "top logprobs": close(got.top_logprobs, expected.top_logprobs).all(1),
+        "top logprobs": np.all(close(got.top_logprobs, expected.top_logprobs), axis=1),
         # Further down, logits are so close that rounding can reorder them.
         "top ids": ((got.top_ids == expected.top_ids) | np.isinf(expected.top_logprobs))[:, : _FAVOURITES // 2].all(1),
     }

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.launch import launch, padded
@@ -33,11 +32,12 @@ class Tiles:
     band_warps: int = 16
 
 
-def _floats(*shape: int, dtype: DTypeLike = jnp.float32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype)
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-_ints = partial(_floats, dtype=jnp.int32)
+def _ints(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
 def sample(
@@ -55,8 +55,8 @@ def sample(
     rows, each_split = describe_rows(options, live), (count, splits.count)
 
     def stage(name: str, kernel: Callable[..., None], *outputs: Any, **settings: Any) -> Callable[..., Any]:
-        settings = {"grid": (min(count, tiles.rows), splits.count), "warps": tiles.warps, "stages": 1} | settings
-        return launch(kernel, name=f"sample_{name}", out_shape=outputs, interpret=interpret, **settings)
+        usual: dict[str, Any] = {"grid": (min(count, tiles.rows), splits.count), "warps": tiles.warps, "stages": 1}
+        return launch(kernel, name=f"sample_{name}", out_shape=outputs, interpret=interpret, **usual | settings)
 
     touched = edit.touched_splits(splits, rows, options, edits)
     apply_edits = stage("edit", partial(edit.edit_kernel, splits), _floats(count, vocabulary))
@@ -75,13 +75,13 @@ def sample(
     find_band = stage("band", partial(draw.band_kernel, splits), winners, band, aliases={0: 0, 1: 1})
     winners, band = find_band(unfiltered, *scanned, histogram)
 
-    verdict = Verdict(_ints(count), _floats(count, dtype=bool), _floats(count), _floats(count))
+    verdict = Verdict(_ints(count), jax.ShapeDtypeStruct((count,), bool), _floats(count), _floats(count))
     decide = partial(verdict_kernel, splits, min(tiles.band_step, padded(vocabulary)), tiles.candidates)
     (verdict,) = stage("verdict", decide, verdict, grid=(count,), warps=tiles.band_warps)(rows, peaks, winners, band)
 
     top = max(top_count, 1)  # A kernel cannot take an empty array.
-    lists = *each_split, min(top, splits.size)
-    shares = report.Shares(*[_floats(*each_split)] * 3, _ints(*each_split), _floats(*lists), _ints(*lists))  # type: ignore[call-arg]
+    sums, lists = _floats(*each_split), (*each_split, min(top, splits.size))
+    shares = report.Shares(sums, sums, sums, _ints(*each_split), _floats(*lists), _ints(*lists))
     (shares,) = stage("share", partial(report.share_kernel, splits, processed_logprobs), shares)(rows, sources, verdict)
 
     merged = report.Report(_floats(count), _ints(count), _ints(count, top), _floats(count, top))

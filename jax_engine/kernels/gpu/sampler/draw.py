@@ -141,7 +141,7 @@ def band_kernel(
         sizes = _pick(counts, bottom) - _pick(counts, top)
 
         @pl.when(split == 0)
-        def _() -> None:
+        def describe_band() -> None:
             for ref, value in zip(band[2:], (sizes.sum(), upper, lower, target - _pick(weights, top)), strict=True):
                 store(ref, (row,), value)
 
@@ -151,7 +151,7 @@ def band_kernel(
         _store_winner(winners, row, split, scores, ids)
 
         @pl.when(_pick(sizes, split) > 0)
-        def _() -> None:
+        def copy_band() -> None:
             inside = (scaled < upper) & (scaled >= lower)
             slots = jnp.where(lanes < split, sizes, 0).sum() + jnp.cumsum(inside.astype(jnp.int32)) - 1
             slots = jnp.where(inside, slots, splits.vocabulary)
