@@ -113,7 +113,7 @@ def _pick(values: Array, lane: Int[Array, ""]) -> Array:
 
 def band_kernel(
     splits: Splits,
-    _: Winners,  # the memory of `winners`, which rows with no filters keep
+    unfiltered: Winners,  # the memory of `winners`, which rows with no filters keep
     rows: Rows,
     logits: Logits,
     peaks: Ref,
