@@ -123,6 +123,8 @@ def test_any_shape_matches_dense_attention_over_many_splits(gpu, draw):
     group, kv_heads, *shape, dtype = (random.permutation(each)[draw].item() for each in CHOICES.values())
     tiles = replace(SMALL_TILES, request_blocks=4 * kv_heads, tall_from=BUCKET)
     case = Case([200 + 7 * draw, 1, 64], group * kv_heads, kv_heads, *shape)
+    for queries, _, _ in case.data:
+        queries /= SCALE * queries.shape[-1] ** 0.5  # as a model scales them: rounding errors grow with the scores
     for sequence, got in enumerate(
         case.run(replace(gpu, attention_tiles=tiles), jnp.dtype(dtype), random_chunks(draw))
     ):

@@ -27,12 +27,13 @@ Softmax = tuple[Array, Array, Array]  # the peak score, the total weight and the
 
 @dataclass(frozen=True)
 class Tiles:
-    """All but `stages` are powers of two. Rows and keys are for heads of 256 bytes, and shrink for wider ones."""
+    """Rows, keys and the span are powers of two from 16. Rows and keys shrink for heads of more than 256 bytes."""
 
     rows: int = 16
-    tall_rows: int = 64
-    tall_from: int = 512  # A bucket of this many tokens is mostly prompts, and has tall tiles.
     keys: int = 64  # in one step of a task
+    tall_from: int = 512  # A bucket of this many tokens is mostly prompts, and has tall tiles.
+    tall_rows: int = 64
+    tall_keys: int = 32  # An upper limit. With more, some shapes spill registers on an A100.
     span: int = 256
     request_blocks: int = 256  # One long request spreads over more than half this many blocks.
     # A larger bucket has fewer splits in proportion. That bounds the partials, and its step is longer anyway.
@@ -115,11 +116,12 @@ def attend(
     group, shrink = heads // kv_heads, pl.cdiv(padded(head_size) * pool.dtype.itemsize, 256)
     tall = tokens >= tiles.tall_from and value_dtype(pool) == jnp.bfloat16  # Tall float32 products spill registers.
     height = padded(max(group, (tiles.tall_rows if tall else tiles.rows) // shrink))
+    keys = padded(min(tiles.keys // shrink, tiles.tall_keys if tall else tiles.keys, tiles.span))
     splits = _splits(tiles, tokens, kv_heads, batch.page_table.shape[1] * page_size, window)
     tasks = list_tasks(batch, height // group, splits)
     statistic = jax.ShapeDtypeStruct((tokens, heads, splits.count), jnp.float32)
     partials = launch(
-        partial(_attend_tasks, splits=splits, height=height, keys=padded(min(tiles.keys // shrink, tiles.span))),
+        partial(_attend_tasks, splits=splits, height=height, keys=keys),
         name="attend",
         grid=(kv_heads, min(len(tasks.tokens), pl.cdiv(tiles.blocks, kv_heads))),
         out_shape=[Partials(statistic, statistic, jax.ShapeDtypeStruct((*statistic.shape, head_size), jnp.float32))],
