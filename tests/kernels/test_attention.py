@@ -144,12 +144,13 @@ def test_a_token_has_the_same_bits_in_any_chunk_and_beside_any_neighbour(gpu):
 def test_a_step_writes_only_its_slots_and_reads_only_the_pages_in_its_window(gpu):
     """The shapes are those of the test above. Padding tokens have position 0, and dead pages are out of range."""
     table, positions = np.full((3, 13), 2**20, np.int32), np.zeros(BUCKET, np.int32)
-    table[0, 2:12], positions[:2] = np.arange(1, 11), [181, 182]
+    table[0, 2:12], positions[:2] = np.arange(1, 11), [182, 183]
     heads = [np.ones((BUCKET, count, 40), "f") for count in (6, 2, 2)]
     pool, rotation = np.zeros((40, 2, 2, 16, 40), np.uint16), np.zeros((BUCKET, 2, 20), "f")
+    pool[1, :, :, 0] = 0xFFFF  # NaN, just before the window
     attend = compiled(replace(gpu, attention_tiles=SMALL_TILES), 150)
     attended, written = attend(*heads, rotation, pool, Batch(positions, np.int32([0, 2, 2, 2]), table))
-    pool[10, :, 1, 5:7] = np.array(1, jnp.bfloat16).view(np.uint16)
+    pool[10, :, 1, 6:8] = np.array(1, jnp.bfloat16).view(np.uint16)
     np.testing.assert_array_equal(written, pool)
     np.testing.assert_allclose(attended[:2, 0, 0], [1 / 150, 2 / 150], rtol=1e-6)
 
@@ -162,7 +163,7 @@ def test_the_gpu_is_filled_by_one_request_with_few_blocks_and_little_scratch(mon
     def record(kernel, *, grid, out_shape, **_):
         def run(tasks, *_):
             launches.append((grid, out_shape[0].sums, int(tasks.live[0])))
-            return out_shape
+            return [None]
 
         return run
 

@@ -120,13 +120,14 @@ def attend(
     splits = _splits(tiles, tokens, kv_heads, batch.page_table.shape[1] * page_size, window)
     tasks = list_tasks(batch, height // group, splits)
     statistic = jax.ShapeDtypeStruct((tokens, heads, splits.count), jnp.float32)
-    partials = launch(
+    sums = jax.ShapeDtypeStruct((*statistic.shape, head_size), jnp.float32)
+    (partials,) = launch(
         partial(_attend_tasks, splits=splits, height=height, keys=keys),
         name="attend",
         grid=(kv_heads, min(len(tasks.tokens), pl.cdiv(tiles.blocks, kv_heads))),
-        out_shape=[Partials(statistic, statistic, jax.ShapeDtypeStruct((*statistic.shape, head_size), jnp.float32))],
+        out_shape=[Partials._make((statistic, statistic, sums))],
         warps=tiles.warps,
         stages=tiles.stages,
         interpret=interpret,
     )(tasks, batch.page_table, (queries * math.log2(math.e)).astype(value_dtype(pool)), pool)
-    return merge(*partials, batch, splits, interpret)
+    return merge(partials, batch, splits, interpret)

@@ -18,7 +18,7 @@ def value_dtype(pool: Array | Ref) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16 if pool.dtype == jnp.uint16 else jnp.float32)
 
 
-def _write_token(live: Ref, pages: Ref, slots: Ref, entries: Ref, _: Ref, pool: Ref) -> None:
+def _write_token(live: Ref, pages: Ref, slots: Ref, entries: Ref, _aliased: Ref, pool: Ref) -> None:
     token = pl.program_id(0)
     heads = pl.program_id(1) * _HEADS + jnp.arange(_HEADS)[:, None, None]
     kv_heads, _, head_size = entries.shape[1:]
