@@ -21,7 +21,7 @@ def value_dtype(pool: Array | Ref) -> jnp.dtype:
 def _write_token(live: Ref, pages: Ref, slots: Ref, entries: Ref, _aliased: Ref, pool: Ref) -> None:
     token = pl.program_id(0)
     heads = pl.program_id(1) * _HEADS + jnp.arange(_HEADS)[:, None, None]
-    kv_heads, _, head_size = entries.shape[1:]
+    kv_heads, head_size = entries.shape[1], entries.shape[3]
 
     @pl.when(token < live[0])
     def _() -> None:
