@@ -1,4 +1,4 @@
-"""The TPU back end in Pallas's TPU interpreter, which fills unwritten memory with NaN and raises on a bad read."""
+"""The TPU back end in Pallas's interpreters, which fill unwritten memory with NaN."""
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jax_engine.kernels.interface import Matrices
 from jax_engine.kernels.tpu import attention
 from jax_engine.kernels.tpu.backend import TpuBackend
-from tests.kernels.matrices import GATED, exact_inputs, pack, plain, quantized
+from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, plain, quantized
 from tests.kernels.test_attention import Case
 from tests.kernels.test_grouped import ROUTINGS, check, grouped
 
@@ -33,10 +32,18 @@ def test_a_window_over_a_page_table_too_large_for_one_call_matches_dense_attenti
         np.testing.assert_allclose(got, case.expected(sequence), atol=2e-5)
 
 
-@pytest.mark.parametrize("form", [None, {"zeros": True}], ids=["bfloat16", "int4"])
-def test_awkward_routings_match_the_dense_reference(form):
-    random, shape = np.random.default_rng(0), (8, 40, 96)
-    weight, values = plain(random, shape, jnp.bfloat16) if form is None else quantized(random, shape, **form)
+def test_heads_too_large_for_the_kernel_match_dense_attention():
+    case = Case([40, 3], 4, 2, 256, 16)
+    for sequence, got in enumerate(case.run(TPU, jnp.bfloat16, lambda: 25)):
+        np.testing.assert_allclose(got, case.expected(sequence), atol=0.05)
+
+
+def rounded(values):
+    return lambda expert=...: values(expert).astype(jnp.bfloat16).astype("f")
+
+
+def test_awkward_routings_match_the_dense_reference():
+    weight, values = plain(np.random.default_rng(0), (8, 40, 96), jnp.bfloat16)
     packed = pack(TPU, [weight], stacked=True)
     for choices in ROUTINGS.values():
         if len(choices) == 2:
@@ -44,11 +51,28 @@ def test_awkward_routings_match_the_dense_reference(form):
     assert not check(TPU, packed, values, 8, ROUTINGS["2 tokens at top 4"], live=0).any()
 
 
+@pytest.mark.parametrize(("tokens", "form"), [(2, {"zeros": True, "group": 64}), (70, {"bits": 8})])
+def test_quantised_experts_match_their_weights_rounded_to_bfloat16(tokens, form):
+    random = np.random.default_rng(0)
+    weight, values = quantized(random, (3, 40, 90), **form)
+    check(TPU, pack(TPU, [weight], stacked=True), rounded(values), 3, random.integers(-1, 4, (tokens, 4)))
+
+
+def test_a_quantised_table_in_its_own_order_embeds_and_multiplies():
+    random = np.random.default_rng(0)
+    order = random.permutation(64).astype(np.int32)
+    weight, values = quantized(random, (40, 64), order=order)
+    packed, x, ids = pack(TPU, [weight]), exact_inputs(random, 5, 64), np.array([39, 0, 7], np.int32)
+    (got,) = jax.jit(TPU.linear, compiler_options=EVERY_ROUNDING)(x, packed, 5)
+    np.testing.assert_allclose(got, x @ rounded(values)().T, atol=1e-4)
+    np.testing.assert_array_equal(jax.jit(TPU.embed)(ids, packed), values()[ids])
+
+
 def test_gated_experts_with_biases_over_partial_tiles_keep_a_nan_in_its_own_rows():
-    random, shape = np.random.default_rng(0), (3, 300, 1100)
+    random, shape = np.random.default_rng(0), (3, 300, 1152)
     (gate, _), (up, _) = plain(random, shape, np.float32), plain(random, shape, np.float32)
     biases = random.normal(size=(2, *shape[:2])).astype("f")
-    packed = jax.jit(jax.vmap(TPU.pack))(Matrices((gate, up), tuple(biases), GATED))
+    packed = pack(TPU, [gate, up], GATED, stacked=True, biases=biases)
     x, choices = exact_inputs(random, 150, shape[2]), random.integers(0, 3, (150, 2), np.int32)
     x[7] = x[100:] = np.nan
     got, served = jax.device_get(grouped(TPU, 3)(x, packed, choices, np.int32(100)))

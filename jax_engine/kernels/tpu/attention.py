@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Batch
 
-_LANES = 128
+HEAD_SIZE = 128  # Smaller heads are padded to this. With larger ones, the kernel's strided loads do not compile.
 _SUBLANES = 8
 _BLOCK_QUERIES = 32
 _BLOCK_KEYS = 256
@@ -25,29 +25,33 @@ _NULL_PAGE = 0
 Pool = Float[Array, "pool_pages page_size padded_kv_heads_twice padded_head_size"]
 
 
-def pool_shape(pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+def pool_shape(pages: int, kv_heads: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     tile = min(1 << (kv_heads - 1).bit_length(), _SUBLANES)
-    shape = (pages, page_size, 2 * (kv_heads + -kv_heads % tile), head_size + -head_size % _LANES)
-    return jax.ShapeDtypeStruct(shape, dtype)
+    return jax.ShapeDtypeStruct((pages, page_size, 2 * (kv_heads + -kv_heads % tile), HEAD_SIZE), dtype)
 
 
 def _padded(heads: Float[Array, "tokens kv_heads group head_size"], pool: Pool) -> Float[Array, "tokens _ _"]:
     tokens, kv_heads, _, head_size = heads.shape
-    padding = [(0, 0), (0, pool.shape[2] // 2 - kv_heads), (0, 0), (0, pool.shape[3] - head_size)]
-    return jnp.pad(heads.astype(pool.dtype), padding).reshape(tokens, -1, pool.shape[3])
+    padding = [(0, 0), (0, pool.shape[2] // 2 - kv_heads), (0, 0), (0, HEAD_SIZE - head_size)]
+    return jnp.pad(heads.astype(pool.dtype), padding).reshape(tokens, -1, HEAD_SIZE)
 
 
-def write(
-    keys: Float[Array, "tokens kv_heads head_size"],
-    values: Float[Array, "tokens kv_heads head_size"],
-    pool: Pool,
-    batch: Batch,
-) -> Pool:
-    page_size = pool.shape[1]
-    owner = jnp.searchsorted(batch.starts[1:], jnp.arange(len(keys)), side="right", method="compare_all")
+def _slots(batch: Batch, page_size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
+    owner = jnp.searchsorted(batch.starts[1:], jnp.arange(len(batch.positions)), side="right", method="compare_all")
     sequence, live = checked_index(owner, len(batch.page_table))
     page = jnp.where(live, batch.page_table[sequence, batch.positions // page_size], _NULL_PAGE)
-    return pool.at[page, batch.positions % page_size].set(_padded(jnp.stack([keys, values], axis=2), pool))
+    return page, batch.positions % page_size
+
+
+def write(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Pool, batch: Batch) -> Pool:
+    return pool.at[_slots(batch, pool.shape[1])].set(_padded(entries, pool))
+
+
+def write_in_xla_layout(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Array, batch: Batch) -> Array:
+    """It indexes every axis but the last. To scatter larger windows of one KV head, a TPU transposes the whole pool."""
+    page, place = (index[:, None, None] for index in _slots(batch, pool.shape[3]))
+    stored = entries.astype(jnp.bfloat16 if pool.dtype == jnp.uint16 else pool.dtype).view(pool.dtype)
+    return pool.at[page, jnp.arange(pool.shape[1])[:, None], jnp.arange(2), place].set(stored)
 
 
 def _visible_pages(
@@ -99,5 +103,6 @@ def attend(
 
     # The kernel is never called with no sequence: it would start a copy that nothing waits for.
     live = (batch.starts[:-1] < batch.starts[-1]).sum()
-    outputs = lax.fori_loop(0, -(-live // at_once), add_sequences, jnp.zeros_like(padded))
-    return outputs.reshape(tokens, -1, group, pool.shape[3])[:, :kv_heads, :, :head_size].astype(jnp.float32)
+    with jax.default_matmul_precision("highest" if pool.dtype == jnp.float32 else "default"):
+        outputs = lax.fori_loop(0, -(-live // at_once), add_sequences, jnp.zeros_like(padded))
+    return outputs.reshape(tokens, -1, group, HEAD_SIZE)[:, :kv_heads, :, :head_size].astype(jnp.float32)

@@ -1,6 +1,6 @@
 """The TPU back end."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import jax
@@ -9,16 +9,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_engine.kernels.interface import Batch, Dispatch, Packed
-from jax_engine.kernels.quantized import Quantized
-from jax_engine.kernels.tpu import attention, grouped
+from jax_engine.kernels.tpu import attention, linear
 from jax_engine.kernels.tpu.interpreters import plain_interpreter, simulated_tpu
+from jax_engine.kernels.xla import attention as xla_attention
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import rotate
-
-
-def _precision(dtype: DTypeLike) -> AbstractContextManager[None]:
-    """JAX's kernels take it from their context. By default, a TPU rounds float32 operands."""
-    return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
 
 
 @dataclass(frozen=True)
@@ -30,19 +25,27 @@ class TpuBackend(XlaBackend):
     name = "tpu"
 
     def describe(self) -> str:
-        kernels = "JAX's kernels for attention and unquantised experts, XLA for quantised experts and the rest"
-        return f"tpu ({'interpreted; ' if self.interpret else ''}{kernels})"
+        return (
+            f"tpu{' (interpreted)' if self.interpret else ''}: JAX's kernels for attention with heads of up to "
+            f"{attention.HEAD_SIZE} and for unquantised experts; XLA for larger heads, quantised experts and the rest"
+        )
+
+    def embed(self, tokens: Array, table: Packed) -> Array:
+        return linear.rows(tokens, table)
+
+    def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
+        return linear.multiply(inputs, packed)
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
-        if isinstance(experts.weights, Quantized):
-            return super().grouped_linear(inputs, experts, dispatch)
-        with _precision(experts.weights.dtype), simulated_tpu() if self.interpret else nullcontext():
-            return grouped.multiply_grouped(inputs, experts.weights, experts, dispatch)
+        with simulated_tpu() if self.interpret else nullcontext():
+            return linear.multiply_grouped(inputs, experts, dispatch)
 
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        return attention.pool_shape(pages, kv_heads, page_size, head_size, dtype)
+        if head_size > attention.HEAD_SIZE:
+            return super().pool_shape(pages, kv_heads, page_size, head_size, dtype)
+        return attention.pool_shape(pages, kv_heads, page_size, dtype)
 
     def attend(
         self,
@@ -55,7 +58,11 @@ class TpuBackend(XlaBackend):
         scale: float,
         window: int,
     ) -> tuple[Array, Array]:
-        pool = attention.write(rotate(keys, rotation), values, pool, batch)
-        by_kv_head = rotate(queries, rotation).reshape(*keys.shape[:2], -1, keys.shape[2])
-        with _precision(pool.dtype), plain_interpreter() if self.interpret else nullcontext():
+        queries, entries = rotate(queries, rotation), jnp.stack([rotate(keys, rotation), values], axis=2)
+        if queries.shape[2] > attention.HEAD_SIZE:
+            pool = attention.write_in_xla_layout(entries, pool, batch)
+            return xla_attention.attend(queries * scale, pool, batch, window), pool
+        pool = attention.write(entries, pool, batch)
+        by_kv_head = queries.reshape(*keys.shape[:2], -1, keys.shape[2])
+        with plain_interpreter() if self.interpret else nullcontext():
             return attention.attend(by_kv_head, pool, batch, scale, window).reshape(queries.shape), pool

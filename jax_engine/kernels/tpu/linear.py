@@ -1,0 +1,95 @@
+"""Matrix products on the XLA back end's packed weights: JAX's megablox kernel for plain experts, and XLA otherwise."""
+
+from itertools import accumulate
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas.ops.tpu.megablox import gmm
+from jaxtyping import Float, Int
+
+from jax_engine.kernels.dispatch import pad_to_tiles
+from jax_engine.kernels.indices import checked_index
+from jax_engine.kernels.interface import Dispatch, Packed
+from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs, values_of
+from jax_engine.kernels.xla.layers import contract, fuse
+
+_LANES = 128
+_FEW_ROWS = 16
+_TILE_ROWS = 128
+_TILE_INPUTS = 1024
+_TILE_OUTPUTS = 512
+
+
+def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inputs"]:
+    """The XLA back end reads the table as integers, for which a TPU would copy all of it."""
+    return values_of(along_outputs(lambda array: array[ids], packed.weights)).astype(jnp.float32)
+
+
+def _finish(product: Float[Array, "rows joined_outputs"], bias: Array | None, packed: Packed) -> tuple[Array, ...]:
+    product += 0 if bias is None else bias
+    return fuse(jnp.split(product, list(accumulate(packed.outputs[:-1])), axis=1), packed.fusion)
+
+
+def _quantized_product(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows outputs"]:
+    """The weights are rounded to bfloat16.
+
+    Each half of a byte has its own product, with every other input. XLA then expands the codes as it multiplies, where
+    interleaving them would make it store the whole matrix.
+    """
+    padding = [(0, 0), (0, weights.columns - weights.inputs)]
+    columns = jnp.pad(inputs, padding) if weights.order is None else inputs[:, weights.order]
+    outputs, runs = len(weights.codes), weights.columns // GROUP_MULTIPLE
+
+    def by_run(by_group: Array) -> Float[Array, "outputs runs 1"]:
+        return jnp.repeat(by_group.astype(jnp.float32), weights.group // GROUP_MULTIPLE, axis=1)[:, :runs, None]
+
+    zeros = 2 ** (weights.bits - 1) if weights.zeros is None else by_run(weights.zeros)
+    parts = (weights.codes & 15, weights.codes >> 4) if weights.bits == 4 else (weights.codes,)
+    total = jnp.zeros((len(inputs), outputs), jnp.float32)
+    for place, codes in enumerate(parts):
+        values = (codes.reshape(outputs, runs, -1).astype(jnp.float32) - zeros) * by_run(weights.scales)
+        own_columns = columns.reshape(len(inputs), -1, len(parts))[..., place]
+        total += contract("ri,oi->ro", own_columns, values.reshape(outputs, -1).astype(jnp.bfloat16))
+    return total
+
+
+def multiply(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Array, ...]:
+    if isinstance(packed.weights, Quantized):
+        return _finish(_quantized_product(inputs, packed.weights), packed.bias, packed)
+    return _finish(contract("ri,oi->ro", inputs, packed.weights), packed.bias, packed)
+
+
+def _tile_by_tile(
+    inputs: Float[Array, "sources inputs"], experts: Packed, dispatch: Dispatch
+) -> Float[Array, "rows outputs"]:
+    count = len(dispatch.rows)
+    tiles = pad_to_tiles(dispatch, _FEW_ROWS if count <= _FEW_ROWS * len(dispatch.counts) else _TILE_ROWS)
+
+    def add_tile(tile: Array, outputs: Array) -> Array:
+        sources, _ = checked_index(tiles.rows[tile] // (count // len(inputs)), len(inputs))
+        (product,) = multiply(inputs[sources], jax.tree.map(lambda array: array[tiles.experts[tile]], experts))
+        return outputs.at[tiles.rows[tile]].add(jnp.where(tiles.valid[tile, :, None], product, 0))
+
+    return lax.fori_loop(0, tiles.live, add_tile, jnp.zeros((count, experts.outputs[0]), jnp.float32))
+
+
+def multiply_grouped(
+    inputs: Float[Array, "sources inputs"], experts: Packed, dispatch: Dispatch
+) -> Float[Array, "rows outputs"]:
+    weights, count = experts.weights, len(dispatch.rows)
+    if isinstance(weights, Quantized):
+        return _tile_by_tile(inputs, experts, dispatch)
+    sources, _ = checked_index(dispatch.rows // (count // len(inputs)), len(inputs))
+    in_order = jnp.pad(inputs.astype(weights.dtype)[sources], [(0, -count % _TILE_ROWS), (0, 0)])
+    tiling = (_TILE_ROWS, min(_TILE_INPUTS, experts.inputs), min(_TILE_OUTPUTS, weights.shape[1]))
+    # XLA stores an array transposed if its last axis would not fill the lanes, and copies it to give any other order.
+    as_packed = experts.inputs % _LANES == 0
+    stored = weights if as_packed else weights.mT
+    with jax.default_matmul_precision("highest" if weights.dtype == jnp.float32 else "default"):
+        product = gmm(in_order, stored, dispatch.counts, jnp.float32, tiling, transpose_rhs=as_packed)[:count]
+    ends = jnp.cumsum(dispatch.counts)
+    owner, served = checked_index((ends <= jnp.arange(count)[:, None]).sum(1), len(ends))
+    (fused,) = _finish(product, None if experts.bias is None else experts.bias[owner], experts)
+    places = jnp.zeros_like(dispatch.rows).at[dispatch.rows].set(jnp.arange(count), unique_indices=True)
+    return jnp.where(served[:, None], fused, 0)[places]  # The kernel writes only the served rows.
