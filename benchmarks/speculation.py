@@ -12,11 +12,12 @@ from statistics import median
 from jax_engine import LLM, SamplingParams, StructuredOutputsParams
 
 PASSAGE = (
-    "The harbour town woke early on market days. Fishermen hauled their crates up the stone steps before sunrise, while "
-    "bakers propped open their doors to let the ovens cool. By seven the square was full of carts, and the clock on the "
-    "old customs house, which had been slow for as long as anyone could remember, was ignored by all. Anna sold honey "
-    "and candles from a stall beside the fountain. She knew most of her customers by name, and kept a small notebook of "
-    "what each of them owed. In winter, when the boats stayed in, she let the debts run until spring."
+    "The harbour town woke early on market days. Fishermen hauled their crates up the stone steps before sunrise, "
+    "while bakers propped open their doors to let the ovens cool. By seven the square was full of carts, and the "
+    "clock on the old customs house, which had been slow for as long as anyone could remember, was ignored by all. "
+    "Anna sold honey and candles from a stall beside the fountain. She knew most of her customers by name, and kept a"
+    " small notebook of what each of them owed. In winter, when the boats stayed in, she let the debts run until "
+    "spring."
 )
 QUOTES = [f"Repeat this text word for word.\n\n{PASSAGE}", f"Rewrite this text, changing Anna to Maria.\n\n{PASSAGE}"]
 TOPICS = ["the sky is blue", "bread rises", "the sea is salty", "leaves change colour", "ice floats", "cats purr"]

@@ -42,7 +42,10 @@ def padded_plan(plan: StepPlan, limits: Limits, bucket: int) -> np.ndarray:
     inputs.logit_tokens[: len(tokens)] = tokens
     live, owner = inputs.rows[: len(tokens)], owners[tokens]
     live[:, 0], live[:, 1], live[:, 2] = True, owner, (owner + 1) * (tokens == lasts[owner])  # Slot 0 is never read.
-    live[:, 3:], inputs.rows[len(tokens) :, 3:] = options.view(np.int32).reshape(-1, len(ROW)), PLAIN_ROW.view(np.int32)
+    live[:, 3:], inputs.rows[len(tokens) :, 3:] = (
+        options.view(np.int32).reshape(-1, ROW.itemsize // 4),
+        PLAIN_ROW.view(np.int32),
+    )
     return upload
 
 

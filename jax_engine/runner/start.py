@@ -17,7 +17,7 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import load, weight_bytes
-from jax_engine.model.placing import bytes_per_device, placer
+from jax_engine.model.placing import bytes_per_device, placed_shapes, placer
 from jax_engine.model.quantize import Quantizer
 from jax_engine.model.sharding import make_mesh
 from jax_engine.model.source import open_weights
@@ -52,9 +52,13 @@ class _Model:
         )
         self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel)
-        self.backend = choose_backend(config.kernel_backend, self.mesh.devices.flat[0].platform)
+        self.device = self.mesh.devices.flat[0]
+        self.backend = choose_backend(config.kernel_backend, self.device.platform, self.device)
         self.source = open_weights(folder, self.decoder, config.quantization, config.load_format == "dummy")
-        self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device; an estimate until `load`
+        self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
+        if self.device.platform != "cpu" and (self.source.bits or not self.source.quantization):
+            placing = self.backend, self.mesh, self.source.bits, config.enable_expert_parallel
+            self.weight_bytes = bytes_per_device(placed_shapes(self.decoder, *placing))  # exact, but slower to find
         self._processed = config.logprobs_mode == "processed_logprobs"
 
     @property
@@ -70,13 +74,13 @@ class _Model:
 
     def check_kernels(self, limits: Limits) -> None:
         shapes = kernel_shapes(self.decoder, jnp.dtype(self.dtype), self.mesh.size, limits, self._processed)
-        self.backend = checked(self.backend, shapes, self.mesh.devices.flat[0], self.config.kernel_backend != "auto")
+        self.backend = checked(self.backend, shapes, self.device, self.config.kernel_backend != "auto")
 
     def programs(self, limits: Limits) -> Programs:
         return Programs(self.decoder, jnp.dtype(self.dtype), self.backend, self.mesh, limits, self._processed)
 
     def limits(self, token_ids: Collection[int], pages: int, length: int) -> Limits:
-        config, spec, on_cpu = self.config, self.architecture, self.mesh.devices.flat[0].platform == "cpu"
+        config, spec, on_cpu = self.config, self.architecture, self.device.platform == "cpu"
         return Limits(
             vocab_size=spec.vocabulary,
             token_bits=pack_bits([id for id in token_ids if id < spec.vocabulary], spec.vocabulary),

@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
 
 def _shapes(limits: Limits, bucket: int) -> list[tuple[int, ...]]:
     sequences = min(bucket, limits.max_num_seqs)
-    return [*[(bucket,)] * 5, (bucket, 3 + len(ROW)), (sequences + 1,), (sequences, limits.pages_per_sequence)]
+    return [*[(bucket,)] * 5, (bucket, 3 + ROW.itemsize // 4), (sequences + 1,), (sequences, limits.pages_per_sequence)]
 
 
 def upload_size(limits: Limits, bucket: int) -> int:

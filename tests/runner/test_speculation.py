@@ -19,7 +19,7 @@ SETTINGS = {"kernel_backend": "cpu", "max_model_len": 352, "max_num_seqs": 16}
 
 
 def write_drafter(folder, vocabulary=tiny.VOCAB, **changes):
-    """The tiny model with another padding of its vocabulary, and then in 4 bits: so that it is often right, and often wrong."""
+    """The tiny model with another padding of its vocabulary, and in 4 bits: often right, and often wrong."""
     tensors = tiny.llama_tensors()
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         tensors[name] = np.resize(tensors[name], (vocabulary, tensors[name].shape[1]))
