@@ -15,10 +15,12 @@ from jax_engine.core.engine import Engine
 from jax_engine.core.loop import Loop
 from jax_engine.core.pages import PagePool
 from jax_engine.core.request import CacheScope, Door
+from jax_engine.core.sampling import Sampling
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.drafter import Drafter
 from jax_engine.core.speculation.ngram import NgramDrafter
 from jax_engine.model.folder import ModelFolder
+from jax_engine.text.constraints import TextCompiler
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
 
@@ -42,6 +44,11 @@ def _eos_token_ids(described: Mapping[str, Any], file: str, vocab_size: int) -> 
     ids = described.get("eos_token_id")
     listed = [] if ids is None else ids if isinstance(ids, list) else [ids]
     return checks.token_ids(f"eos_token_id of {file}", listed, vocab_size, vocab_size)
+
+
+def _detokenizer(tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling) -> StreamDetokenizer:
+    """After a prompt with no text, SentencePiece would drop an opening space that the grammar has counted."""
+    return StreamDetokenizer(tokenizer, tokenizer.anchor if sampling.is_structured else prompt, sampling)
 
 
 def _draft_source(
@@ -88,7 +95,8 @@ class Instance:
         eos = {id for file, values in described.items() for id in _eos_token_ids(values, file, vocab_size)}
         eos |= {id for id in [self.tokenizer.eos_token_id] if id is not None and id < vocab_size}
         scope = cache_scope if config.enable_prefix_caching else "off"
-        self.door = Door(self.limits, frozenset(eos), scope, partial(StreamDetokenizer, self.tokenizer))
+        compiler = TextCompiler(self.tokenizer, self.limits, frozenset(eos))
+        self.door = Door(self.limits, frozenset(eos), scope, partial(_detokenizer, self.tokenizer), compiler)
         defaulted = _DEFAULTED if config.generation_config == "auto" else ()
         self.sampling_defaults = {name: generation[name] for name in defaulted if generation.get(name) is not None}
         self._calls = itertools.count()

@@ -2,7 +2,7 @@
 
 import secrets
 from array import array
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Hashable, Sized
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -12,6 +12,7 @@ from jax_engine.core import checks
 from jax_engine.core.config import Limits
 from jax_engine.core.prefix_cache import root_key
 from jax_engine.core.sampling import Sampling, SamplingParams, check_sampling
+from jax_engine.core.structure import Structure, check_bad_words, check_structure
 
 MAX_SALT_LENGTH = 1024
 
@@ -45,6 +46,20 @@ class Constraint(Protocol):
         """The tokens from this position on were drafts, and may be replaced. It never raises."""
 
 
+ConstraintFactory = Callable[[], Constraint]
+
+
+class Compiler(Protocol):
+    """Turns text into constraints, or raises a ValueError. Only requests with one owner may share what it makes."""
+
+    def grammar(
+        self, structure: Structure, owner: Hashable, prompt_length: int, enders: frozenset[int]
+    ) -> ConstraintFactory:
+        """`enders` are allowed wherever the structure is complete."""
+
+    def bad_words(self, words: tuple[str, ...], owner: Hashable, prompt_length: int) -> ConstraintFactory: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     prompt: tuple[int, ...]
@@ -53,7 +68,7 @@ class Request:
     tenant: str
     cache_root: bytes | None  # The key that its pages' keys descend from. With None it leaves the cache alone.
     detokenizer: DetokenizerFactory | None
-    constraints: tuple[Callable[[], Constraint], ...] = ()  # Each makes one for a sequence, cheaply.
+    constraints: tuple[ConstraintFactory, ...] = ()  # Each makes one for a sequence, cheaply.
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,7 @@ class Door:
     eos_token_ids: frozenset[int]
     cache_scope: CacheScope
     detokenizer: DetokenizerFactory
+    compiler: Compiler | None = None
 
     def request(
         self,
@@ -93,7 +109,31 @@ class Door:
             tenant=tenant,
             cache_root=self._cache_root(tenant, salt, sampling.n),
             detokenizer=self.detokenizer if sampling.detokenize else None,
+            constraints=self._constraints(params, sampling, self._owner(tenant, salt), len(tokens)),
         )
+
+    def _constraints(
+        self, params: SamplingParams, sampling: Sampling, owner: Hashable, prompt_length: int
+    ) -> tuple[ConstraintFactory, ...]:
+        words = () if params.bad_words is None else check_bad_words(params.bad_words)
+        structure = check_structure(params.structured_outputs) if sampling.is_structured else None
+        enders = sampling.eos_token_ids | sampling.stop_token_ids
+        if not (words or structure):
+            return ()
+        if structure and params.ignore_eos:
+            raise ValueError(
+                "ignore_eos cannot be used with structured_outputs, since nothing may follow the structure"
+            )
+        if structure and not enders:
+            raise ValueError("structured_outputs needs stop_token_ids, since this model has no end-of-sequence token")
+        if self.compiler is None:
+            raise ValueError("structured_outputs and bad_words are not supported without a tokenizer")
+        bans = [self.compiler.bad_words(words, owner, prompt_length)] if words else []
+        return (*bans, self.compiler.grammar(structure, owner, prompt_length, enders)) if structure else tuple(bans)
+
+    def _owner(self, tenant: str, salt: str | None) -> Hashable:
+        """A grammar that is ready at once reveals an earlier request, just as a cached page does."""
+        return (tenant, salt or object()) if self.cache_scope == "salt" else tenant
 
     def _cache_root(self, tenant: str, salt: str | None, choices: int) -> bytes | None:
         if self.cache_scope == "key" or (self.cache_scope == "salt" and salt):

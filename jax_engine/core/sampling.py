@@ -9,6 +9,7 @@ import numpy as np
 from jax_engine.core import checks
 from jax_engine.core.config import Limits
 from jax_engine.core.plan import MAX_LOGIT_BIASES, pack_bits
+from jax_engine.core.structure import StructuredOutputsParams
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
@@ -38,6 +39,8 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     detokenize: bool = True
@@ -71,6 +74,7 @@ class Sampling:
     include_stop_str_in_output: bool
     detokenize: bool
     skip_special_tokens: bool
+    is_structured: bool
 
     @property
     def penalised(self) -> bool:
@@ -162,4 +166,5 @@ def check_sampling(
         detokenize=checks.flag("detokenize", params.detokenize),
         skip_special_tokens=checks.flag("skip_special_tokens", params.skip_special_tokens),
         stop=_stop_strings(params),
+        is_structured=params.structured_outputs is not None,
     )

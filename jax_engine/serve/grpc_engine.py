@@ -1,6 +1,7 @@
 """Translates the vllm.grpc.engine protocol to and from the service."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
@@ -11,6 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.structure import StructuredOutputsParams
 from jax_engine.core.updates import Score, Update, join
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from jax_engine.serve.generated.vllm_engine_pb2_grpc import VllmEngineServicer
@@ -26,7 +28,7 @@ _STATUSES: dict[type[Exception], grpc.StatusCode] = {
 }
 _REFUSED_FIELDS = {
     *("kv_transfer_params", "kv_transfer_params_json", "mm_inputs", "media_refs", "extra_mm_inputs"),
-    *("json_schema", "regex", "grammar", "structural_tag", "json_object", "choice", "data_parallel_rank"),
+    "data_parallel_rank",
 }
 
 
@@ -40,6 +42,14 @@ def _refuse_unsupported(message: Message) -> None:
 
 def _optional(message: Message, name: str, default: Any = None) -> Any:
     return getattr(message, name) if message.HasField(name) else default
+
+
+def _structured_outputs(given: pb.SamplingParams) -> StructuredOutputsParams | None:
+    kind = given.WhichOneof("constraint")
+    if kind is None or (kind == "json_object" and not given.json_object):
+        return None
+    value: Any = given.choice.choices if kind == "choice" else getattr(given, kind)
+    return StructuredOutputsParams(**{kind.removesuffix("_schema"): value})
 
 
 def _sampling_params(given: pb.SamplingParams) -> SamplingParams:
@@ -60,6 +70,7 @@ def _sampling_params(given: pb.SamplingParams) -> SamplingParams:
         logit_bias=given.logit_bias,
         stop=given.stop,
         stop_token_ids=given.stop_token_ids,
+        structured_outputs=_structured_outputs(given),
         ignore_eos=given.ignore_eos,
         include_stop_str_in_output=given.include_stop_str_in_output,
         detokenize=bool(given.stop),  # The protocol carries no text back.
@@ -131,7 +142,8 @@ class EngineServicer(VllmEngineServicer):
                         whole = join(so_far.pop(update.choice))
                         await context.write(pb.GenerateResponse(complete=_complete(request, whole)))
         except tuple(_STATUSES) as error:
-            await context.abort(next(code for kind, code in _STATUSES.items() if isinstance(error, kind)), str(error))
+            details = re.sub(r"^structured_outputs\.json\b", "json_schema", str(error))  # The protocol's name for it.
+            await context.abort(next(code for kind, code in _STATUSES.items() if isinstance(error, kind)), details)
 
     async def Abort(self, call: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         self._service.abort(call.request_ids)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from jax_engine.core import checks
@@ -12,6 +13,7 @@ from jax_engine.core.updates import Update, join_by_choice
 from jax_engine.instance import Instance
 
 MAX_UNREAD_TOKENS = 16384  # for each request
+GRAMMAR_THREADS = 4
 
 
 class UnavailableError(Exception):
@@ -50,6 +52,7 @@ class Service:
         self._mailboxes: dict[int, _Mailbox] = {}
         self._calls: dict[str, set[_Call]] = {}
         self._longest_text = 0
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "jax-engine-grammar")
 
     def start(self, instance: Instance) -> None:
         self._longest_text = instance.limits.max_model_len * max(map(len, instance.tokenizer.get_vocab()))
@@ -91,7 +94,9 @@ class Service:
         self._calls.setdefault(label, set()).add(call)
         (id,) = engine.new_ids(1)
         try:
-            request = await asyncio.to_thread(self.prepare, prompt, params, keep_last)
+            # A queue of slow grammars must not hold up the requests that have none.
+            threads = self._grammar_threads if params.structured_outputs else None
+            request = await self._loop.run_in_executor(threads, self.prepare, prompt, params, keep_last)
             self._mailboxes[id], call.id = mailbox, id
             engine.submit([id], [request], self._post)
             if call.aborted:

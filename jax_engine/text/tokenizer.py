@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class Tokenizer:
         spelt = {key: token.get("content") if isinstance(token, dict) else token for key, token in stored.items()}
         self._special = {key: token for key, token in spelt.items() if isinstance(token, str)}
         ids = {key: self._backend.token_to_id(token) for key, token in self._special.items()}
-        self._anchor = self.encode("a", add_special_tokens=False)  # stands for whatever text a token follows
+        self.anchor = tuple(self.encode("a", add_special_tokens=False))  # stands for whatever text a token follows
         self.pieces: tuple[dict[int, bytes], ...] = ({}, {})  # `token_bytes` so far, by `skip_special_tokens`
         self.name_or_path = name
         self.chat_template = self._templates.get("default")
@@ -83,14 +84,22 @@ class Tokenizer:
         """What a token adds to a text's UTF-8. SentencePiece drops the space of the token that opens the text."""
         known = {} if opens_text else self.pieces[skip_special_tokens]
         if token not in known:
-            before = [] if opens_text else self._anchor
+            before = () if opens_text else self.anchor
             opening = self.decode(before, skip_special_tokens)
-            text = self.decode([*before, token], skip_special_tokens).removeprefix(opening)
-            spelt = (
-                _spelt_bytes(self._backend.id_to_token(token) or "") if "\N{REPLACEMENT CHARACTER}" in text else None
-            )
-            known[token] = spelt or text.encode()
+            known[token] = self._bytes(token, self.decode([*before, token], skip_special_tokens).removeprefix(opening))
         return known[token]
+
+    def all_token_bytes(self, count: int) -> list[bytes]:
+        """`token_bytes` of the ids below `count`, special tokens included, and several times as fast."""
+        opening, decode = self.decode(self.anchor), partial(self._backend.decode, skip_special_tokens=False)
+        return [self._bytes(token, decode([*self.anchor, token]).removeprefix(opening)) for token in range(count)]
+
+    def special_token_ids(self) -> set[int]:
+        return {id for id, token in self._backend.get_added_tokens_decoder().items() if token.special}
+
+    def _bytes(self, token: int, text: str) -> bytes:
+        is_partial = "\N{REPLACEMENT CHARACTER}" in text
+        return (is_partial and _spelt_bytes(self._backend.id_to_token(token) or "")) or text.encode()
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token, skip_special_tokens=False).decode(errors="replace")

@@ -8,6 +8,7 @@ import pytest
 
 from jax_engine.core.plan import pack_bits
 from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.structure import StructuredOutputsParams
 from tests.core.fake import EOS, TOP, VOCAB, Rig, numbers, solo
 
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, np.float32("inf"), 10**400, "1", None, True, [1]]
@@ -29,6 +30,8 @@ BAD = {
     "stop": ["", [""], [1], 5, "x" * 2000, ["x"] * 300, b"x"],
     "stop_token_ids": [[VOCAB], [-1], 3, "3"],
     "allowed_token_ids": [[], [VOCAB], [-1], [1.0], range(10**12)],
+    "bad_words": ["word", [""], [1], ["x" * 200], ["x"] * 5000],
+    "structured_outputs": [{"regex": "a"}, StructuredOutputsParams(), StructuredOutputsParams(regex="a", json="{}")],
     "ignore_eos": [1, None],
     "include_stop_str_in_output": ["no"],
     "detokenize": [None],
@@ -73,6 +76,7 @@ def test_a_prompt_that_could_not_finish_alone_is_refused_in_words_that_litellm_k
     [
         ({"allowed_token_ids": [EOS, 1], "stop_token_ids": [1], "min_tokens": 1, "ignore_eos": False}, "min_tokens"),
         ({"stop": "x", "detokenize": False}, "detokenize"),
+        ({"structured_outputs": StructuredOutputsParams(regex="a"), "ignore_eos": True}, "ignore_eos"),
     ],
 )
 def test_options_that_contradict_each_other_are_refused(options, message):

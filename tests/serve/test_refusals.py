@@ -41,15 +41,21 @@ BAD_VALUES = {
     "stop_token_ids": [[VOCAB], [2**32 - 1]],
     "truncate_prompt_tokens": [0, -2, 513],
 }
-CONSTRAINTS = {"json_schema": "{}", "regex": "(", "grammar": "", "structural_tag": "x", "json_object": True}
+BAD_CONSTRAINTS = {
+    "json_schema": ["{", '{"type": "strng"}', '{"type": "integer", "minimum": 2, "maximum": 1}', "[" * 100_000],
+    "regex": ["(", "x" * 500_001],
+    "grammar": ["", 'start := "a"'],
+    "choice": [{}],
+    "structural_tag": ["x"],
+}
 REFUSED = [
     *((name, request(**{name: value})) for name, values in BAD_VALUES.items() for value in values),
     ("stop_token_ids", request(stop_token_ids=[VOCAB], min_tokens=1)),
     *(("input_ids", request(ids)) for ids in ([], [VOCAB], [2**32 - 1], [1] * 512)),
     *(("text", request(text)) for text in ("", "x" * 512)),
     ("input", pb.GenerateRequest()),
-    *((name, request(**{name: value})) for name, value in CONSTRAINTS.items()),
-    ("choice", request(choice={"choices": ["a"]})),
+    *((name, request(ignore_eos=False, **{name: bad})) for name, values in BAD_CONSTRAINTS.items() for bad in values),
+    ("ignore_eos", request(json_object=True)),
     ("kv_transfer_params", changed(kv_transfer_params={"remote_port": 1})),
     ("kv_transfer_params_json", changed(kv_transfer_params_json=f'{{"remote_port": {2**70}}}')),
     ("data_parallel_rank", changed(data_parallel_rank=1)),

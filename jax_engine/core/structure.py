@@ -1,0 +1,89 @@
+"""What an answer's text must be, and must not hold: the form that callers fill in, and the checked form."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax_engine.core import checks
+
+MAX_STRUCTURE_LENGTH = 500_000  # characters; a schema or a list of choices counts as its JSON
+MAX_STRUCTURE_CHOICES = 20_000
+MAX_WHITESPACE_PATTERN_LENGTH = 256
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 128
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+
+@dataclass(kw_only=True, slots=True)
+class StructuredOutputsParams:
+    """The form of the answer, with vLLM's names. Set exactly one of the first five.
+
+    JSON is laid out as `json.dumps` does it, on one line, unless one of the two whitespace options is set.
+    """
+
+    json: str | Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None  # a regex for what may stand between any two of JSON's tokens
+    disable_additional_properties: bool = False  # for objects that list properties and do not say
+    structural_tag: str | None = None  # refused
+
+
+class Structure(NamedTuple):
+    """Made only by `check_structure`, which bounds its size and leaves its text unread."""
+
+    kind: str
+    text: str
+    compact: bool
+    whitespace: str | None
+    closed: bool
+
+
+def _as_json(name: str, value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except RecursionError:
+        raise ValueError(f"{name} is nested too deeply") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} cannot be written as JSON: {error}") from None
+
+
+def _text(kind: str, value: object) -> str:
+    name = f"structured_outputs.{kind}"
+    if kind == "json_object":
+        checks.flag(name, value)
+        return '{"type": "object"}'
+    if kind == "json" and isinstance(value, Mapping):
+        value = _as_json(name, dict(value))
+    elif kind == "choice":
+        choices = checks.items(name, value, MAX_STRUCTURE_CHOICES)
+        if not choices or not all(isinstance(choice, str) for choice in choices):
+            raise ValueError(f"{name} must hold one or more strings, not {checks.shown(value)}")
+        value = _as_json(name, choices)
+    return checks.text(name, value, MAX_STRUCTURE_LENGTH)
+
+
+def check_structure(params: object) -> Structure:
+    if not isinstance(params, StructuredOutputsParams):
+        raise ValueError(f"structured_outputs must be a StructuredOutputsParams, not {checks.shown(params)}")
+    if params.structural_tag is not None:
+        raise ValueError("structured_outputs.structural_tag is not supported; a Lark grammar can say the same")
+    kinds = [kind for kind in _KINDS if (value := getattr(params, kind)) is not None and value is not False]
+    if len(kinds) != 1:
+        raise ValueError(f"structured_outputs must set exactly one of {', '.join(_KINDS)}, not {len(kinds)}")
+    compact = checks.flag("structured_outputs.disable_any_whitespace", params.disable_any_whitespace)
+    closed = checks.flag("structured_outputs.disable_additional_properties", params.disable_additional_properties)
+    if (whitespace := params.whitespace_pattern) is not None:
+        checks.text("structured_outputs.whitespace_pattern", whitespace, MAX_WHITESPACE_PATTERN_LENGTH)
+        if compact:
+            raise ValueError("structured_outputs cannot have both whitespace_pattern and disable_any_whitespace")
+    return Structure(kinds[0], _text(kinds[0], getattr(params, kinds[0])), compact, whitespace, closed)
+
+
+def check_bad_words(words: object) -> tuple[str, ...]:
+    listed = checks.items("bad_words", words, MAX_BAD_WORDS)
+    return tuple(checks.text("each item of bad_words", word, MAX_BAD_WORD_LENGTH) for word in listed)
