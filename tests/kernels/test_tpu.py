@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jax_engine.kernels.tpu import attention
+from jax_engine.kernels.tpu import attention, linear
 from jax_engine.kernels.tpu.backend import TpuBackend
 from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, plain, quantized
 from tests.kernels.test_attention import Case
@@ -58,10 +58,11 @@ def test_quantised_experts_match_their_weights_rounded_to_bfloat16(tokens, form)
     check(TPU, pack(TPU, [weight], stacked=True), rounded(values), 3, random.integers(-1, 4, (tokens, 4)))
 
 
-def test_a_quantised_table_in_its_own_order_embeds_and_multiplies():
+def test_a_quantised_table_in_its_own_order_embeds_and_multiplies_in_parts(monkeypatch):
+    monkeypatch.setattr(linear, "_EXPANDED_AT_ONCE", 1)
     random = np.random.default_rng(0)
     order = random.permutation(64).astype(np.int32)
-    weight, values = quantized(random, (40, 64), order=order)
+    weight, values = quantized(random, (140, 64), order=order)
     packed, x, ids = pack(TPU, [weight]), exact_inputs(random, 5, 64), np.array([39, 0, 7], np.int32)
     (got,) = jax.jit(TPU.linear, compiler_options=EVERY_ROUNDING)(x, packed, 5)
     np.testing.assert_allclose(got, x @ rounded(values)().T, atol=1e-4)

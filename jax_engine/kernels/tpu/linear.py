@@ -1,6 +1,7 @@
 """Matrix products on the XLA back end's packed weights: JAX's megablox kernel for plain experts, and XLA otherwise."""
 
 from itertools import accumulate
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_output
 from jax_engine.kernels.xla.layers import contract, fuse
 
 _LANES = 128
+_EXPANDED_AT_ONCE = 2**24  # weights. A whole head could be gigabytes.
 _FEW_ROWS = 16
 _TILE_ROWS = 128
 _TILE_INPUTS = 1024
@@ -32,11 +34,7 @@ def _finish(product: Float[Array, "rows joined_outputs"], bias: Array | None, pa
 
 
 def _quantized_product(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows outputs"]:
-    """The weights are rounded to bfloat16.
-
-    Each half of a byte has its own product, with every other input. XLA then expands the codes as it multiplies, where
-    interleaving them would make it store the whole matrix.
-    """
+    """The weights are rounded to bfloat16. Each half of a byte has its own product, so codes are never interleaved."""
     padding = [(0, 0), (0, weights.columns - weights.inputs)]
     columns = jnp.pad(inputs, padding) if weights.order is None else inputs[:, weights.order]
     outputs, runs = len(weights.codes), weights.columns // GROUP_MULTIPLE
@@ -55,9 +53,13 @@ def _quantized_product(inputs: Float[Array, "rows inputs"], weights: Quantized) 
 
 
 def multiply(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Array, ...]:
-    if isinstance(packed.weights, Quantized):
-        return _finish(_quantized_product(inputs, packed.weights), packed.bias, packed)
-    return _finish(contract("ri,oi->ro", inputs, packed.weights), packed.bias, packed)
+    weights = packed.weights
+    if not isinstance(weights, Quantized):
+        return _finish(contract("ri,oi->ro", inputs, weights), packed.bias, packed)
+    height = _LANES * max(1, _EXPANDED_AT_ONCE // (_LANES * weights.columns))
+    spans = [slice(first, first + height) for first in range(0, len(weights.codes), height)]
+    products = [_quantized_product(inputs, along_outputs(itemgetter(span), weights)) for span in spans]
+    return _finish(jnp.concatenate(products, axis=1), packed.bias, packed)
 
 
 def _tile_by_tile(
