@@ -1,0 +1,144 @@
+"""Compiles the engine's complete step for accelerators that this machine does not have, and inspects the result.
+
+`.ci/compile` runs these tests in environments that hold the compilers. A plain `pytest` does not collect this file.
+"""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass, field
+from math import prod
+
+import jax
+import pytest
+
+from jax_engine.model.placing import bytes_per_device
+from tests.devices import abstract
+from tests.devices.targets import LAYERS, LLAMA, QWEN, Target
+
+# A TPU's compiler takes longer for more rows, and a GPU's does not.
+DECODE, GPU_PREFILL, TPU_PREFILL = 16, 4096, 128
+# Spills depend on the card, the model and the bucket, so each such combination is here. The TPUs share them out.
+STEPS = [
+    *((Target(card, 1, LLAMA), tokens) for card in abstract.GPUS for tokens in (DECODE, GPU_PREFILL)),
+    *((Target(card, 1, QWEN, 4), DECODE) for card in abstract.GPUS),
+    *((Target(card, 1, QWEN, 4), GPU_PREFILL) for card in ("A100", "B200")),
+    (Target("H100", 4, LLAMA), DECODE),
+    (Target("H100", 4, QWEN, 4), GPU_PREFILL),
+    (Target("H100", 4, QWEN, 4, expert_parallel=True), DECODE),
+    (Target("v5e", 4, LLAMA), TPU_PREFILL),
+    (Target("v5e", 4, QWEN, 4), DECODE),
+    (Target("v6e", 4, LLAMA), DECODE),
+    (Target("v6e", 4, QWEN, 4, expert_parallel=True), TPU_PREFILL),
+    (Target("v6e", 4, QWEN), DECODE),  # Only unquantised experts take the megablox kernel.
+]
+
+_COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-[a-z]+)[-(]")
+_KERNEL_LAUNCHES = {"kCommandBuffer", "kCustomKernel", "kKernel", "kCopy", "kGemm", "kCublasLtMatmul"}
+_COLLECTIVE_LAUNCHES = {"kAllReduce", "kAllGather", "kAsyncStart", "kAsyncDone", "kPartitionId"}
+
+
+@dataclass(frozen=True)
+class Program:
+    text: str = field(repr=False)
+    memory: object
+    kernels: list[abstract.Kernel]
+    launches: list[str]  # on a GPU, the kind of each thing that the host starts; a CUDA graph is one kCommandBuffer
+
+    def collectives(self):
+        """The kind of each, and the elements of its largest array."""
+        for shapes, kind in _COLLECTIVE.findall(self.text):
+            yield kind, max(prod(map(int, re.findall(r"\d+", axes))) for axes in re.findall(r"\[([\d,]*)\]", shapes))
+
+
+@dataclass(frozen=True)
+class Step:
+    target: Target
+    tokens: int
+    model: object = field(repr=False)
+    head_rows: int
+    forward: Program
+    head: Program
+
+
+@pytest.fixture(scope="module")
+def dump(tmp_path_factory):
+    return tmp_path_factory.mktemp("dump")
+
+
+@pytest.fixture(
+    scope="module", params=STEPS, ids=lambda step: f"{step[0]}-{'decode' if step[1] == DECODE else 'prefill'}"
+)
+def step(request, dump):
+    target, tokens = request.param
+    if target.platform == "gpu":  # XLA reads this once, so one process serves one platform.
+        os.environ["XLA_FLAGS"] = f"--xla_dump_to={dump}"
+    model, programs = target.build()
+    bucket = programs.buckets.holding(tokens)
+
+    def inspect(compile):
+        shutil.rmtree(dump, ignore_errors=True)
+        with abstract.assembled_kernels() as kernels:
+            compiled = compile(bucket)
+        launches = "".join(file.read_text() for file in dump.glob("*thunk_sequence_after_thunk_passes.txt"))
+        return Program(
+            compiled.as_text(), compiled.memory_analysis(), kernels, re.findall(r"(?m)^\d+: (\w+)", launches)
+        )
+
+    return Step(target, bucket, model, programs.buckets.tile(bucket), inspect(programs.forward), inspect(programs.head))
+
+
+@pytest.fixture
+def gpu_step(step):
+    if step.target.platform != "gpu":
+        pytest.skip("only for a GPU")
+    return step
+
+
+def test_every_layer_writes_its_pool_in_place(step):
+    assert step.forward.memory.alias_size_in_bytes >= LAYERS * step.target.pool_bytes
+
+
+def test_all_temporaries_together_are_smaller_than_one_pool(step):
+    assert max(program.memory.temp_size_in_bytes for program in (step.forward, step.head)) < step.target.pool_bytes
+
+
+def test_decoding_copies_or_expands_no_large_weight(step):
+    if step.tokens != DECODE:
+        pytest.skip("a long step's own activations are larger")
+    largest = max(map(bytes_per_device, jax.tree.leaves(step.model.layers)))
+    assert step.forward.memory.temp_size_in_bytes < largest
+    spec = step.model.architecture
+    assert step.head.memory.temp_size_in_bytes < 2 * spec.vocabulary * spec.width / step.target.count  # in bfloat16
+
+
+def test_devices_exchange_only_hidden_states_and_logits(step):
+    spec, expected = step.model.architecture, step.target.count > 1
+    sums, gathers = list(step.forward.collectives()), list(step.head.collectives())
+    assert set(sums) == ({("all-reduce", step.tokens * spec.width)} if expected else set())
+    assert bool(gathers) == expected
+    assert all(size < 1.01 * step.head_rows * spec.vocabulary for _, size in gathers)  # The vocabulary is padded.
+
+
+def test_attention_is_a_pallas_kernel(step):
+    assert ("ragged_paged_attention" if step.target.platform == "tpu" else 'name = "attend"') in step.forward.text
+
+
+def test_our_gpu_kernels_spill_no_registers(gpu_step):
+    for program in (gpu_step.forward, gpu_step.head):
+        ours = set(re.findall(r'\bname = "(\w+)"', program.text))
+        kernels = [kernel for kernel in program.kernels if kernel.name.partition("__")[0] in ours]
+        assert ours and {kernel.name.partition("__")[0] for kernel in kernels} == ours
+        assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
+
+
+def test_a_gpu_runs_each_program_as_a_cuda_graph(gpu_step):
+    """By default, XLA ends a graph at each collective, and makes none of a run of only a few kernels."""
+    for program in (gpu_step.forward, gpu_step.head):
+        assert not re.search(r" (while|conditional|infeed|outfeed|send|recv)\(", program.text)
+        assert not re.search(r'custom_call_target="[^"]*callback', program.text)
+        if gpu_step.target.count == 1:
+            assert program.launches == ["kCommandBuffer"]
+        else:
+            assert "kCommandBuffer" in program.launches
+            assert set(program.launches) <= _KERNEL_LAUNCHES | _COLLECTIVE_LAUNCHES

@@ -1,0 +1,64 @@
+"""Real models, cut to a few layers, on abstract devices, and the programs that the engine would compile for them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jax_engine.core.config import Limits
+from jax_engine.core.plan import pack_bits
+from jax_engine.kernels.choose import choose_backend
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.families import read_architecture
+from jax_engine.model.placing import placed_shapes
+from jax_engine.model.sharding import AXIS
+from jax_engine.runner.programs import Programs, pool_shapes
+from tests.devices import abstract
+
+LAYERS, PAGE_SIZE = 2, 16
+LLAMA, QWEN = "Llama-3.1-8B", "Qwen3-30B-A3B"
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    count: int
+    model: str
+    bits: int | None = None
+    expert_parallel: bool = False
+
+    def __str__(self):
+        weights, split = f"int{self.bits}" if self.bits else "bf16", "-expert-parallel" if self.expert_parallel else ""
+        return f"{self.platform}-{self.device}x{self.count}-{self.model}-{weights}{split}"
+
+    @property
+    def platform(self):
+        return "gpu" if self.device in abstract.GPUS else "tpu"
+
+    @property
+    def pool_bytes(self):
+        """Of one layer on one device. Llama's on a B200 is too large for 32-bit offsets, as it is in use."""
+        return 2**30 * (5 if self.device == "B200" else 2 if self.platform == "gpu" else 1)
+
+    def build(self):
+        """The placed model's shapes, and its programs under the default settings."""
+        config = json.loads((Path(__file__).parent / "configs" / f"{self.model}.json").read_text())
+        spec, dtype = read_architecture(config | {"num_hidden_layers": LAYERS}), jnp.dtype(jnp.bfloat16)
+        backend = choose_backend(self.platform, self.platform)
+        mesh = Mesh(np.array(abstract.devices(self.device, self.count)), (AXIS,))
+        page = pool_shapes(spec, dtype, backend, self.count, 1, PAGE_SIZE).layers[0]
+        limits = Limits(
+            vocab_size=spec.vocabulary,
+            token_bits=pack_bits(range(spec.vocabulary), spec.vocabulary),
+            max_model_len=spec.max_length,
+            max_num_seqs=128,
+            max_num_batched_tokens=4096,
+            max_logprobs=20,
+            block_size=PAGE_SIZE,
+            pages=self.pool_bytes // (page.size * page.dtype.itemsize),
+        )
+        model = placed_shapes(Decoder(spec, dtype), backend, mesh, self.bits, self.expert_parallel)
+        return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False)
