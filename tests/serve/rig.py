@@ -87,11 +87,12 @@ class Client:
 class Rig(Client):
     """A server with an engine of its own, on a runner that is already compiled."""
 
-    def __init__(self, event_loop, loaded, load_at_once=True, **settings):
+    def __init__(self, event_loop, loaded, load_at_once=True, overlap=False, drafter=None, **settings):
         self.instance = copy.copy(loaded)
-        self.loop = Loop(loaded.limits, self._step)
+        self.loop = Loop(loaded.limits, self._step, overlap, drafter)
         self.instance.engine = Engine(self.loop)
         self.steps, self.allowed_steps, self.held = 0, float("inf"), False
+        self.after_launch = lambda step: step
         self.after_step = lambda plan, result: result
         self.may_load = threading.Event()
         self._event_loop = event_loop
@@ -116,7 +117,7 @@ class Rig(Client):
             time.sleep(0.002)
         self.held = False
         self.steps += 1
-        step = self.instance.runner.launch(plan)
+        step = self.after_launch(self.instance.runner.launch(plan))
         return SimpleNamespace(sample=step.sample, read=lambda: self.after_step(plan, step.read()))
 
     def finish_loading(self):
