@@ -130,8 +130,14 @@ ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logit
 // spare a thread that streams through it most of its page walks.
 ffi::Error allocate(AnyBuffer contents, Result<AnyBuffer> array) {
 #ifdef MADV_HUGEPAGE
-  const uintptr_t start = reinterpret_cast<uintptr_t>(array->untyped_data()), skipped = start % 4096;
-  madvise(reinterpret_cast<void*>(start - skipped), array->size_bytes() + skipped, MADV_HUGEPAGE);
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array->untyped_data());
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage, end = (start + array->size_bytes()) / kHugePage;
+  if (first < end) {
+    // The allocator may hand out memory that already has small pages, and those would stay.
+    for (int advice : {MADV_DONTNEED, MADV_HUGEPAGE})
+      madvise(reinterpret_cast<void*>(first * kHugePage), (end - first) * kHugePage, advice);
+  }
 #endif
   if (contents.size_bytes()) std::memcpy(array->untyped_data(), contents.untyped_data(), contents.size_bytes());
   return ffi::Error::Success();

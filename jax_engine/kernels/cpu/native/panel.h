@@ -17,7 +17,11 @@ struct Lookahead {
 
   // `reached` counts in address order, which memory serves faster than the order of use.
   ALWAYS_INLINE void fetch(const void* reached, bool first_columns) {
-    if (first_columns) {
+    if (first_columns && !bytes_per_step) {
+      // A single pass waits for memory, and the second level can have more lines on their way than the first.
+      prefetch<kSecondLevel>(reached, kPrefetchBytes);
+      prefetch<kSecondLevel>(reached, kPrefetchBytes + kCacheLine);
+    } else if (first_columns) {
       prefetch(reached, kPrefetchBytes);
       prefetch(reached, kPrefetchBytes + kCacheLine);
     }
