@@ -14,7 +14,8 @@ _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"]}
 
 def add_flag(group: Any, name: str, kind: Any, **options: Any) -> None:
     """A flag that is left out sets nothing, so the default stays where it is declared."""
-    parsing = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+    parsing: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+    parsing = {"nargs": "+", "action": "extend"} if kind is list else parsing
     flags = [f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, [])]
     group.add_argument(*flags, **{"default": argparse.SUPPRESS, **parsing, **options})
 

@@ -1,4 +1,4 @@
-"""Serve a model over gRPC."""
+"""Serve a model over HTTP and gRPC."""
 
 import argparse
 import asyncio
@@ -40,8 +40,7 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if os.environ.get("VLLM_API_KEY"):
-        raise ValueError("VLLM_API_KEY is set, but API keys are not supported; unset it to start an open server")
-    engine, config = engine_config(arguments), ServerConfig(**given(arguments, ServerConfig))
+    settings = {"api_key": os.environ.get("VLLM_API_KEY") or None} | given(arguments, ServerConfig)
+    engine, config = engine_config(arguments), ServerConfig(**settings)
     show_log()
     asyncio.run(_serve(engine, config))

@@ -125,6 +125,7 @@ class Loop:
         ):
             accepted += 1
         self.speculator.observe(sequence, len(drafts), accepted)
+        sequence.draft_steps += 1
         sequence.drafted += len(drafts)
         # A draft may be what was not finite, so then the step is repeated without any.
         rows, sequence.may_draft = rows[: accepted + finite], sequence.may_draft and bool(finite)
@@ -170,7 +171,8 @@ class Loop:
         """The one way out for a sequence: it frees the pages and sends the final update."""
         del sequence.job.sequences[sequence.choice]
         self.scheduler.remove(sequence)
-        self._updates.append(final._replace(drafted=sequence.drafted, accepted=sequence.accepted))
+        final = final._replace(draft_steps=sequence.draft_steps, drafted=sequence.drafted, accepted=sequence.accepted)
+        self._updates.append(final._replace(scheduled_at=sequence.job.scheduled_at))
 
     def _fail(self, job: Job, error: Exception) -> None:
         logger.error("Request %d failed: %r", job.id, error)

@@ -20,14 +20,13 @@ class Job:
     request: Request
     sequences: dict[int, "Sequence"] = field(default_factory=dict)  # by choice; those begun and not yet ended
     begun: int = 0  # Choices after the first begin once the prompt is computed, so that they can share its pages.
-    cached_tokens: int | None = None
+    cached_tokens: int = 0
+    scheduled_at: float | None = None
     prompt_scores: list[Score] = field(default_factory=list)
     prompt_keys: list[bytes] = field(default_factory=list)
 
     def end(self, choice: int, reason: FinishReason, stop_reason: str | None, text: str = "") -> Update:
-        return Update(
-            self.id, choice, self.cached_tokens or 0, text=text, finish_reason=reason, stop_reason=stop_reason
-        )
+        return Update(self.id, choice, self.cached_tokens, text=text, finish_reason=reason, stop_reason=stop_reason)
 
 
 def _row(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
@@ -62,7 +61,7 @@ class Sequence:
         self.drafts = 0  # of the last tokens. There are none between steps.
         self.may_draft = True
         self.draft_computed = 0  # as `computed`, in the draft model's pool
-        self.drafted = self.accepted = 0
+        self.draft_steps = self.drafted = self.accepted = 0
         self.pages = array("i")
         self.published = 0  # pages that have been offered to the prefix cache
         self._keys = list(job.prompt_keys) if choice else job.prompt_keys
@@ -129,7 +128,7 @@ class Sequence:
             text += self.flush()
         scores = (score,) if score else ()
         scored = job.prompt_scores if position == self.prompt_length and sampling.prompt_logprobs is not None else None
-        return Update(job.id, self.choice, job.cached_tokens or 0, (token,), text, scores, scored, reason, stop_reason)
+        return Update(job.id, self.choice, job.cached_tokens, (token,), text, scores, scored, reason, stop_reason)
 
     def flush(self) -> str:
         return self._detokenizer.flush() if self._detokenizer else ""

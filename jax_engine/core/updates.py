@@ -27,8 +27,10 @@ class Update(NamedTuple):
     prompt_scores: Sequence[Score] | None = None  # From the prompt's second token on. It comes with the first token.
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop token, the stop string or the error's message
-    drafted: int = 0  # The last update has the choice's totals.
+    draft_steps: int = 0  # The last update has the choice's totals.
+    drafted: int = 0
     accepted: int = 0
+    scheduled_at: float | None = None  # It also has when the request first ran, by time.monotonic.
 
 
 def join(updates: Sequence[Update]) -> Update:
@@ -42,8 +44,8 @@ def join(updates: Sequence[Update]) -> Update:
 
 
 def join_by_choice(updates: Iterable[Update]) -> list[Update]:
-    """One request's updates as one for each choice, in the order of the choices."""
-    choices: dict[int, list[Update]] = {}
+    """One update for each choice, in the order of the requests and their choices."""
+    choices: dict[tuple[int, int], list[Update]] = {}
     for update in updates:
-        choices.setdefault(update.choice, []).append(update)
+        choices.setdefault((update.request_id, update.choice), []).append(update)
     return [join(choices[choice]) for choice in sorted(choices)]

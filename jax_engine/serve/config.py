@@ -1,20 +1,71 @@
 """The server's settings, beside the engine's."""
 
+import json
+import os
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from jax_engine.core import checks
 from jax_engine.core.config import Settings, between, one_of, setting
+from jax_engine.text.calls import REASONING_PARSERS, TOOL_PARSERS
 
 
-@dataclass(frozen=True)
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    """It never shows a value, since these may be keys."""
+    texts = (value,) if isinstance(value, str) else tuple(value)
+    if not texts or not all(isinstance(text, str) and text.strip() == text != "" for text in texts):
+        raise ValueError(f"{name} must be strings that are not empty and have no spaces around them")
+    return texts
+
+
+def _keys(name: str, value: Any) -> tuple[str, ...]:
+    if not all(key.isascii() and key.isprintable() for key in _texts(name, value)):
+        raise ValueError(f"{name} must be printable ASCII, or no header could carry it")
+    return _texts(name, value)
+
+
+def _origins(name: str, value: Any) -> tuple[str, ...]:
+    """vLLM takes one JSON list."""
+    first, *_ = texts = _texts(name, value)
+    return _texts(name, json.loads(first)) if len(texts) == 1 and first.startswith("[") else texts
+
+
+def _file(name: str, value: Any) -> str:
+    if not os.path.isfile(value):
+        raise ValueError(f"{name} {checks.shown(value)} is not a file")
+    return os.fspath(value)
+
+
+_PORT = between(0, 65535)
+
+
+@dataclass(frozen=True, repr=False)
 class ServerConfig(Settings):
     host: str = setting("127.0.0.1", "the address to listen on", str)
-    grpc_port: int = setting(50051, "the gRPC port; 0 takes a free one", int, between(0, 65535))
-    served_model_name: str | None = setting(None, "the name that clients are told, if not the model's", str)
-    prefix_cache_scope: str = setting(
-        "salt",
-        "who shares cached prompts: salt, only requests with the same cache_salt; key, all callers",
+    port: int = setting(8000, "the HTTP port; 0 takes a free one", int, _PORT)
+    grpc_port: int = setting(50051, "the gRPC port; 0 takes a free one", int, _PORT)
+    metrics_port: int | None = setting(None, "a port that serves only /metrics, with no key", int, _PORT)
+    api_key: tuple[str, ...] | None = setting(None, "keys, each a tenant; unset, VLLM_API_KEY", list, _keys)
+    ssl_certfile: str | None = setting(None, "a PEM certificate chain, which turns on TLS", str, _file)
+    ssl_keyfile: str | None = setting(None, "its private key, if that is not in the same file", str, _file)
+    allowed_origins: tuple[str, ...] | None = setting(None, "origins that browsers may call from", list, _origins)
+    served_model_name: tuple[str, ...] | None = setting(
+        None, "the names to answer to, if not the model's", list, _texts
+    )
+    chat_template: str | None = setting(
+        None, "a Jinja template or its file, if not the model's", str, partial(checks.text, longest=2**20)
+    )
+    enable_auto_tool_choice: bool = setting(False, "accepted for vLLM's sake; automatic tool choice is always on", bool)
+    tool_call_parser: str | None = setting(
+        None, "the format of tool calls; unset, it is told from the chat template", str, one_of(*TOOL_PARSERS)
+    )
+    reasoning_parser: str | None = setting(None, "splits reasoning from the answer", str, one_of(*REASONING_PARSERS))
+    max_num_queued_reqs: int = setting(4096, "the most sequences running or waiting, before a 429", int)
+    prefix_cache_scope: str | None = setting(
+        None,
+        "who shares cached prompts: key, the callers of one key; salt, only those that also have the same cache_salt; "
+        "unset, key if there are keys",
         str,
         one_of("salt", "key"),
     )
@@ -24,3 +75,8 @@ class ServerConfig(Settings):
         float,
         partial(checks.number, lowest=0, highest=86400),
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile needs ssl_certfile")

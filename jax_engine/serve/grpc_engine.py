@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import aclosing
 from typing import Any
 
 import grpc
@@ -12,9 +11,11 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.updates import Score, Update, join
+from jax_engine.serve.asks import Ask
+from jax_engine.serve.errors import RequestFailedError, SlowReaderError, UnavailableError
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from jax_engine.serve.generated.vllm_engine_pb2_grpc import VllmEngineServicer
-from jax_engine.serve.service import RequestFailedError, Service, SlowReaderError, UnavailableError
+from jax_engine.serve.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -73,6 +74,18 @@ def _prompt(request: pb.GenerateRequest) -> str | Sequence[int]:
     return request.text if request.HasField("text") else request.tokenized.input_ids
 
 
+def _ask(call: pb.GenerateRequest) -> Ask:
+    given = call.sampling_params
+    for message in (call, given, call.tokenized):
+        _refuse_unsupported(message)
+    return Ask(
+        prompt=_prompt(call),
+        params=_sampling_params(given),
+        prompt_field="text" if call.HasField("text") else "input_ids",
+        truncate_prompt_tokens=_optional(given, "truncate_prompt_tokens"),
+    )
+
+
 def _top(scores: Sequence[Score]) -> list[pb.TopLogProbs]:
     return [pb.TopLogProbs(token_ids=[id for id, _ in s.top], values=[value for _, value in s.top]) for s in scores]
 
@@ -109,20 +122,15 @@ def _complete(request: Request, whole: Update) -> pb.GenerateComplete:
 
 
 class EngineServicer(VllmEngineServicer):
-    def __init__(self, service: Service, served_model_name: str) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._name = served_model_name
 
     async def Generate(self, call: pb.GenerateRequest, context: Context) -> None:
         try:
-            given = call.sampling_params
-            for message in (call, given, call.tokenized):
-                _refuse_unsupported(message)
-            keep_last = _optional(given, "truncate_prompt_tokens")
-            updates = self._service.generate(call.request_id, _prompt(call), _sampling_params(given), keep_last)
             so_far: dict[int, list[Update]] = {}
-            async with aclosing(updates):
-                async for request, update in updates:
+            async with self._service.call("", call.request_id, lambda: [_ask(call)]) as served:
+                (request,) = served.requests
+                async for _, update in served.updates():
                     so_far.setdefault(update.choice, []).append(update)
                     if call.stream and update.token_ids:
                         chunk = pb.GenerateStreamChunk(token_ids=update.token_ids, **_shared_fields(request, update))
@@ -134,7 +142,7 @@ class EngineServicer(VllmEngineServicer):
             await context.abort(next(code for kind, code in _STATUSES.items() if isinstance(error, kind)), str(error))
 
     async def Abort(self, call: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        self._service.abort(call.request_ids)
+        self._service.abort("", call.request_ids)
         return pb.AbortResponse()
 
     async def HealthCheck(self, call: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
@@ -151,7 +159,7 @@ class EngineServicer(VllmEngineServicer):
             is_generation=True,
             max_context_length=limits.max_model_len,
             vocab_size=limits.vocab_size,
-            served_model_name=self._name,
+            served_model_name=self._service.names[0],
             tokenizer_path=str(instance.tokenizer_path.resolve()),
             model_type=architecture.family,
             architectures=[architecture.class_name],

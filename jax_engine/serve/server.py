@@ -7,37 +7,25 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from prometheus_client import make_asgi_app
 
 from jax_engine.core.config import EngineConfig
 from jax_engine.instance import Instance
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
-from jax_engine.serve.grpc_engine import EngineServicer
+from jax_engine.serve.grpc.listener import GrpcListener
+from jax_engine.serve.http.app import make_app
+from jax_engine.serve.http.listener import HttpListener
 from jax_engine.serve.service import Service
 
 logger = logging.getLogger(__name__)
 
-MAX_REQUEST_BYTES = 32 * 2**20
-_ENGINE_SERVICE = vllm_engine_pb2.DESCRIPTOR.services_by_name["VllmEngine"].full_name
-_READY_NAMES = ("", _ENGINE_SERVICE, "readiness")
-_SECONDS_FOR_FINAL_MESSAGES = 5
-_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.max_send_message_length", -1),
-    ("grpc.so_reuseport", 0),  # A port that is taken is an error, not a silent split of the traffic.
-    # Without these, a client's keepalives during a long call earn a GOAWAY that fails all of its calls.
-    ("grpc.http2.max_ping_strikes", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-]
+_SECONDS_BETWEEN_LOGS = 10
 
 
 def load_instance(engine: EngineConfig, config: ServerConfig) -> Instance:
     """Loads the model and compiles every step, so that no request waits for a compilation."""
-    instance = Instance(engine, "salt" if config.prefix_cache_scope == "salt" else "key", warm_up=True)
+    by_key = config.prefix_cache_scope == "key" if config.prefix_cache_scope else bool(config.api_key)
+    instance = Instance(engine, "key" if by_key else "salt", warm_up=True)
     if instance.door.cache_scope == "salt":
         logger.info(
             "Requests without a cache_salt share no cached prompts, since callers cannot be told apart. "
@@ -68,28 +56,20 @@ async def _first_of(*futures: asyncio.Future[Any]) -> None:
 class Server:
     """It listens from the start, so that a taken port fails at once and probes can tell loading from dead."""
 
-    def __init__(self, config: ServerConfig, model_name: str) -> None:
-        self.service = Service()
+    def __init__(self, config: ServerConfig, model: str) -> None:
+        self.service = Service(config, model)
         self.stopping = asyncio.Event()
-        self._config = config
-        self._health = health.aio.HealthServicer()
-        self._grpc = grpc.aio.server(options=_OPTIONS)
-        servicer = EngineServicer(self.service, config.served_model_name or model_name)
-        vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(servicer, self._grpc)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        reflection.enable_server_reflection([_ENGINE_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
-        host = f"[{config.host.strip('[]')}]" if ":" in config.host else config.host
-        try:
-            self.address = f"{host}:{self._grpc.add_insecure_port(f'{host}:{config.grpc_port}')}"
-        except RuntimeError as error:
-            reason = "the port is in use or reserved, or the host is not an address of this machine"
-            raise OSError(f"cannot listen on {host}:{config.grpc_port}: {reason}") from error
+        self.http = HttpListener(make_app(self.service), config, config.port, secure=True)
+        self.grpc = GrpcListener(self.service)
+        self.metrics = None
+        if config.metrics_port is not None:
+            app = make_asgi_app(self.service.metrics.registry)
+            self.metrics = HttpListener(app, config, config.metrics_port, secure=False)
 
     async def run(self, load: Callable[[], Instance]) -> None:
         """Serves until `stopping` is set. Raises if the model cannot load or the engine dies."""
-        await self._report(("liveness",), True)
-        await self._report(_READY_NAMES, False)
-        await self._grpc.start()
+        listeners: list[GrpcListener | HttpListener] = [self.grpc, self.http, *([self.metrics] if self.metrics else [])]
+        await asyncio.gather(*(listener.start() for listener in listeners))
         stopped = asyncio.create_task(self.stopping.wait())
         try:
             loading = _in_background(load)
@@ -98,26 +78,37 @@ class Server:
                 await self._serve(loading.result(), stopped)
         finally:
             stopped.cancel()
-            await self._grpc.stop(_SECONDS_FOR_FINAL_MESSAGES)
+            await asyncio.gather(*(listener.stop() for listener in listeners))
 
     async def _serve(self, instance: Instance, stopped: asyncio.Task[bool]) -> None:
-        self.service.start(instance)
-        await self._report(_READY_NAMES, True)
-        logger.info("Ready: gRPC on %s", self.address)
-        broken = asyncio.create_task(self.service.broken.wait())
+        service, seconds = self.service, self.service.config.shutdown_timeout
+        service.start(instance)
+        await self.grpc.report()
+        metrics = f", metrics on {self.metrics.url}/metrics" if self.metrics else ""
+        logger.info("Ready: gRPC on %s and HTTP on %s%s", self.grpc.address, self.http.url, metrics)
+        broken, logging_load = asyncio.create_task(service.broken.wait()), asyncio.create_task(self._log_load())
         await _first_of(broken, stopped)
-        await self._report(_READY_NAMES, False)
-        if broken.done():
-            await self._report(("liveness",), False)
-        else:
-            broken.cancel()
-            logger.info("Stopping: running requests have %g s to finish", self._config.shutdown_timeout)
-        await self.service.drain(self._config.shutdown_timeout)
+        broken.cancel()
+        logging_load.cancel()
+        if service.state != "broken":
+            service.state = "stopping"
+            logger.info("Stopping: running requests have %g s to finish", seconds)
+        await self.grpc.report()
+        await service.drain(seconds)
         await asyncio.to_thread(instance.engine.close)
         if instance.engine.failure:
             instance.engine.check_running()
 
-    async def _report(self, names: tuple[str, ...], serving: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        for name in names:
-            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+    async def _log_load(self) -> None:
+        """An idle server logs nothing."""
+        metrics = self.service.metrics
+        while True:
+            prompt, generated = metrics.prompt_tokens, metrics.generated_tokens
+            await asyncio.sleep(_SECONDS_BETWEEN_LOGS)
+            counts, load = (metrics.prompt_tokens - prompt, metrics.generated_tokens - generated), metrics.load()
+            if any(counts) or load.running:
+                logger.info(
+                    "%.1f prompt and %.1f generated tokens/s; %d running, %d waiting; KV pool %.1f%% full",
+                    *(count / _SECONDS_BETWEEN_LOGS for count in counts),
+                    *(load.running, load.waiting, 100 * load.pool_use),
+                )

@@ -1,145 +1,136 @@
-"""The engine for asynchronous callers. Everything here runs on the event loop, except `prepare`."""
+"""The engine for asynchronous callers of many tenants. The transports only translate to and from it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
 
 from jax_engine.core import checks
 from jax_engine.core.engine import EngineStoppedError
-from jax_engine.core.request import Request
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.updates import Update, join_by_choice
+from jax_engine.core.updates import Update
 from jax_engine.instance import Instance
+from jax_engine.serve.asks import Ask, Preparer
+from jax_engine.serve.call import Call
+from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.errors import QueueFullError, UnavailableError, UnknownModelError
+from jax_engine.serve.keys import Keys
+from jax_engine.serve.metrics import Metrics
 
-MAX_UNREAD_TOKENS = 16384  # for each request
+T = TypeVar("T")
 
-
-class UnavailableError(Exception):
-    """The server is starting, stopping or broken."""
-
-
-class SlowReaderError(Exception):
-    """The caller left too much output unread, so its request was aborted."""
-
-
-class RequestFailedError(Exception):
-    """The request ended with an error of its own."""
-
-
-@dataclass
-class _Mailbox:
-    unread: list[Update] = field(default_factory=list)
-    filled: asyncio.Event = field(default_factory=asyncio.Event)
-    overflowed: bool = False
-
-
-@dataclass(eq=False)
-class _Call:
-    """A call that Abort can reach, from before its request has an id."""
-
-    id: int | None = None
-    aborted: bool = False
+_THREADS_A_TENANT = 4
 
 
 class Service:
-    def __init__(self) -> None:
+    """Everything here runs on the event loop, except what is passed to `off_loop`."""
+
+    def __init__(self, config: ServerConfig, model: str) -> None:
+        self.config = config
+        self.names = config.served_model_name or (model,)
+        self.keys = Keys(config.api_key or ())
+        self.metrics = Metrics(self.names[0])
         self.state = "starting"
         self.broken = asyncio.Event()
-        self._instance: Instance | None = None
+        self._loaded: tuple[Instance, Preparer] | None = None
         self._loop = asyncio.get_running_loop()
-        self._mailboxes: dict[int, _Mailbox] = {}
-        self._calls: dict[str, set[_Call]] = {}
-        self._longest_text = 0
+        self._calls: dict[tuple[str, str], set[Call]] = {}  # by tenant and label
+        self._receivers: dict[int, Call] = {}  # by the engine's id
+        self._queued: Counter[str] = Counter()  # each tenant's sequences, running or waiting
+        # Each tenant has its own, so that one's slow grammars or templates hold up no other.
+        self._threads: dict[str, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, _THREADS_A_TENANT))
 
     def start(self, instance: Instance) -> None:
-        self._longest_text = instance.limits.max_model_len * max(map(len, instance.tokenizer.get_vocab()))
-        self._instance, self.state = instance, "ready"
+        self._loaded, self.state = (instance, Preparer(instance)), "ready"
+        self.metrics.watch(instance)
 
     @property
     def instance(self) -> Instance:
-        if self._instance is None:
-            raise UnavailableError(f"the server is {self.state}")
-        return self._instance
+        return self._parts()[0]
 
-    def prepare(self, prompt: str | Sequence[int], params: SamplingParams, keep_last: int | None) -> Request:
-        """Tokenises and checks. It may be slow, so it runs on a thread of its own."""
-        instance = self.instance
-        tokens = self._encode(prompt, keep_last is not None) if isinstance(prompt, str) else prompt
-        if keep_last is not None:
-            longest = instance.limits.max_model_len - 1
-            count = longest if keep_last == -1 else checks.integer("truncate_prompt_tokens", keep_last, 1, longest + 1)
-            tokens = tokens[-count:]
-        name = "text" if isinstance(prompt, str) else "input_ids"
-        return instance.door.request(tokens, params, spare_seed=next(instance.spare_seeds()), prompt_field=name)
+    @property
+    def preparer(self) -> Preparer:
+        return self._parts()[1]
 
-    def _encode(self, text: str, may_cut: bool) -> list[int]:
-        """Text that could not fit is never tokenised: a few megabytes of it would take seconds and gigabytes."""
-        if len(text) > self._longest_text and not may_cut:
-            raise ValueError(
-                f"This model's maximum context length is {self.instance.limits.max_model_len} tokens, "
-                f"which cannot hold the {len(text)} characters in text"
-            )
-        return self.instance.tokenizer.encode(text[-self._longest_text :])
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise UnknownModelError(f"the model {checks.shown(name)} is not served here; use {self.names[0]!r}")
 
-    async def generate(
-        self, label: str, prompt: str | Sequence[int], params: SamplingParams, keep_last: int | None = None
-    ) -> AsyncGenerator[tuple[Request, Update], None]:
-        """Yields what is new in each choice. Closing the generator aborts the request."""
+    async def off_loop(self, tenant: str, work: Callable[[], T]) -> T:
+        """For work whose time grows with what a caller sent. It takes a place in the queue."""
+        self._check_room(tenant)
+        self._queued[tenant] += 1
+        try:
+            return await self._loop.run_in_executor(self._threads[tenant], work)
+        finally:
+            self._queued[tenant] -= 1
+
+    @asynccontextmanager
+    async def call(self, tenant: str, label: str, translate: Callable[[], Sequence[Ask]]) -> AsyncIterator[Call]:
+        """Runs `translate` off the event loop, and checks and submits all that it asks. Leaving aborts what is left."""
         if self.state != "ready":
             raise UnavailableError(f"the server is {self.state}")
-        engine, call, mailbox = self.instance.engine, _Call(), _Mailbox()
-        self._calls.setdefault(label, set()).add(call)
-        (id,) = engine.new_ids(1)
+        call, sequences = Call(self.instance.engine, tenant, label), 0
+        self._calls.setdefault((tenant, label), set()).add(call)
         try:
-            request = await asyncio.to_thread(self.prepare, prompt, params, keep_last)
-            self._mailboxes[id], call.id = mailbox, id
-            engine.submit([id], [request], self._post)
-            if call.aborted:
-                engine.abort([id])
-            open_choices = request.sampling.n
-            while open_choices:
-                for update in await self._read(mailbox):
-                    open_choices -= update.finish_reason is not None
-                    yield request, update
-        except EngineStoppedError as error:
-            raise UnavailableError(str(error)) from error
+            call.requests = await self.off_loop(tenant, lambda: self.preparer.requests(tenant, translate()))
+            self._check_room(tenant)  # Those that were prepared beside it may each have brought many sequences.
+            sequences = sum(request.sampling.n for request in call.requests)
+            self._queued[tenant] += sequences
+            self._submit(call)
+            yield call
         finally:
-            if self._mailboxes.pop(id, None):
-                engine.abort([id])
-            self._calls[label].remove(call)
-            if not self._calls[label]:
-                del self._calls[label]
+            call.abort()
+            self._queued[tenant] -= sequences
+            for id in call.ids:
+                self._receivers.pop(id, None)
+            self._calls[tenant, label].remove(call)
+            if not self._calls[tenant, label]:
+                del self._calls[tenant, label]
 
-    def abort(self, labels: Iterable[str]) -> None:
+    def abort(self, tenant: str, labels: Iterable[str]) -> None:
         """An empty label names no call, or it would reach those of every caller who gave none."""
-        self._abort({label for label in labels if label and label in self._calls})
+        for label in set(labels) - {""}:
+            for call in self._calls.get((tenant, label), ()):
+                call.abort()
+
+    def flush_cache(self, tenant: str) -> None:
+        self.instance.engine.flush_cache(tenant)
 
     async def drain(self, seconds: float) -> None:
-        """Refuses new requests, lets the others run for this long, and aborts those that are left."""
-        if self.state != "broken":
-            self.state = "stopping"
+        """Lets the calls run for this long, and aborts those that are left."""
         deadline = self._loop.time() + seconds
         while self._calls and self.state != "broken" and self._loop.time() < deadline:
             await asyncio.sleep(0.05)
-        self._abort(self._calls)
+        for calls in self._calls.values():
+            for call in calls:
+                call.abort()
 
-    def _abort(self, labels: Iterable[str]) -> None:
-        for call in [call for label in labels for call in self._calls[label]]:
-            call.aborted = True
-            if call.id is not None:
-                self.instance.engine.abort([call.id])
+    def _parts(self) -> tuple[Instance, Preparer]:
+        if self._loaded is None:
+            raise UnavailableError(f"the server is {self.state}")
+        return self._loaded
 
-    async def _read(self, mailbox: _Mailbox) -> list[Update]:
-        await mailbox.filled.wait()
-        mailbox.filled.clear()
-        if mailbox.overflowed:
-            raise SlowReaderError(f"the stream was aborted with more than {MAX_UNREAD_TOKENS} tokens unread")
-        updates, mailbox.unread = join_by_choice(mailbox.unread), []
-        for update in updates:
-            if update.finish_reason == "error":
-                self.instance.engine.check_running()
-                raise RequestFailedError(update.stop_reason)
-        return updates
+    def _check_room(self, tenant: str) -> None:
+        """One tenant may fill the queue, and each other can then still bring its even share."""
+        limit = self.config.max_num_queued_reqs
+        if self._queued.total() >= limit and self._queued[tenant] >= limit / max(len(self.keys.tenants), 1):
+            raise QueueFullError(f"the server has {limit} requests running or waiting; try again shortly")
+
+    def _submit(self, call: Call) -> None:
+        engine = self.instance.engine
+        call.ids = engine.new_ids(len(call.requests))
+        try:
+            engine.submit(call.ids, call.requests, self._post)
+        except EngineStoppedError as error:
+            raise UnavailableError(str(error)) from error
+        for id, request in zip(call.ids, call.requests, strict=True):
+            self._receivers[id] = call
+            self.metrics.arrived(id, request)
+        if call.aborted:
+            call.abort()
 
     def _post(self, updates: list[Update]) -> None:
         """The engine's sink. All requests share it, so a step wakes the event loop once."""
@@ -150,10 +141,6 @@ class Service:
             self.state = "broken"
             self.broken.set()
         for update in updates:
-            if mailbox := self._mailboxes.get(update.request_id):
-                mailbox.unread.append(update)
-                mailbox.filled.set()
-                if len(mailbox.unread) > MAX_UNREAD_TOKENS:
-                    mailbox.overflowed, mailbox.unread = True, []
-                    del self._mailboxes[update.request_id]
-                    self.instance.engine.abort([update.request_id])
+            if call := self._receivers.get(update.request_id):
+                call.receive(update)
+        self.metrics.updated(updates)

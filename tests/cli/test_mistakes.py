@@ -54,16 +54,17 @@ def test_empty_prompt_is_told_before_the_model_is_opened(command):
     assert "the prompt is empty" in error_line(command("generate", "/no/such/folder", ""))
 
 
-@pytest.mark.parametrize("words", [["--api-key", "hunter2"], ["--api-key=hunter2"]])
+@pytest.mark.parametrize("words", [["--hf-token", "hunter2"], ["--hf-token=hunter2"]])
 def test_unknown_flag_is_named_without_its_value(words, command, tiny_folder):
     line = error_line(command("serve", tiny_folder, *words), 2)
-    assert "--api-key" in line
+    assert "--hf-token" in line
     assert "hunter2" not in line
 
 
-def test_server_does_not_start_open_when_a_key_is_set(command, monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
-    assert "VLLM_API_KEY" in error_line(command("serve", "/no/such/folder", "--grpc-port", 0))
+def test_a_key_that_no_header_could_carry_is_refused_and_not_shown(command, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2 ")
+    line = error_line(command("serve", "/no/such/folder"))
+    assert "api_key" in line and "hunter2" not in line
 
 
 def test_vllms_spellings_and_harmless_flags_are_accepted():

@@ -111,3 +111,30 @@ def test_a_request_inherits_nothing_from_the_one_whose_place_it_takes():
     plain = rig.add([1], max_tokens=8)
     rig.finish()
     assert set(rig.answers(plain)[0].token_ids) - {2, 3, 4, 5}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    ("limits", "length"),
+    [({"seqs": 4, "pages": 99}, 2), ({"seqs": 99, "pages": 24}, 9), ({"pages": 99, "budget": 8}, 90)],
+    ids=["every seat", "every page", "every token of the budget"],
+)
+def test_a_flood_that_takes_everything_delays_another_tenants_first_token_by_a_few_steps(limits, length, overlap):
+    rig = Rig(**limits, overlap=overlap)
+    flood = [rig.add(numbers(seed, length), tenant="flood", priority=-9, max_tokens=40) for seed in range(500)]
+    rig.step(3)
+    other = rig.add(numbers(1, 8), tenant="other")
+    rig.step(2 + 2 * overlap)
+    assert rig.updates[other]
+    for id in flood[8:]:
+        rig.abort(id)
+    rig.finish(cut_short=flood[8:])
+
+
+def test_tenants_share_a_steps_budget_evenly_and_none_of_it_is_lost():
+    rig = Rig(pages=99, budget=21)
+    for tenant, length in {"a": 99, "b": 3, "c": 99}.items():
+        rig.add(numbers(0, length), tenant=tenant)
+    rig.step()
+    assert rig.runner.plans[0].starts.tolist() == [0, 3, 12, 21]
+    rig.finish()

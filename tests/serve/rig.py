@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -97,11 +98,12 @@ class Rig(Client):
         self._event_loop = event_loop
 
         async def make():
-            return Server(ServerConfig(grpc_port=0, **settings), "tiny")
+            return Server(ServerConfig(port=0, grpc_port=0, **settings), "tiny")
 
         self.server = asyncio.run_coroutine_threadsafe(make(), event_loop).result(PATIENCE)
         self.ended = asyncio.run_coroutine_threadsafe(self.server.run(self._load), event_loop)
-        super().__init__(self.server.address)
+        super().__init__(self.server.grpc.address)
+        self.url = self.server.http.url
         grpc.channel_ready_future(self.channel).result(PATIENCE)
         if load_at_once:
             self.finish_loading()
@@ -131,13 +133,14 @@ class Rig(Client):
 
     def wait_for_calls(self, count):
         """Until just this many calls are with the engine, or in its queue."""
-        wait_until(lambda: len(self.server.service._mailboxes) == count)
+        wait_until(lambda: len(self.server.service._receivers) == count)
         asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._event_loop).result(PATIENCE)
 
     def wait_until_empty(self):
         """Until no request is left anywhere, and every page is back."""
         service, pool = self.server.service, self.loop.scheduler.pool
-        wait_until(lambda: not (self.loop.jobs or service._calls or service._mailboxes))
+        wait_until(lambda: not (self.loop.jobs or service._calls or service._receivers or service._queued.total()))
+        wait_until(lambda: not service.metrics._timelines)
         wait_until(lambda: pool.available == self.instance.limits.pages)
 
     def stop(self):
@@ -161,6 +164,7 @@ def environment(cache):
 def served(folder, cache, *flags, prelude="pass"):
     """The real command on a free loopback port. Yields its process, a client and the path of its log."""
     command = [sys.executable, "-c", f"{prelude}\n{MAIN}", "serve", folder, "--host", "127.0.0.1", "--grpc-port", "0"]
+    command += ["--port", "0"]
     log = cache / f"serve-{time.monotonic_ns()}.log"
     with log.open("w") as file:
         sizes = ["--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "32"]
@@ -168,7 +172,9 @@ def served(folder, cache, *flags, prelude="pass"):
     try:
         wait_until(lambda: "Ready: gRPC on 127" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
-        client = Client(log.read_text().partition("Ready: gRPC on ")[2].split()[0])
+        address, url = re.search(r"Ready: gRPC on (\S+) and HTTP on ([^\s,]+)", log.read_text()).groups()
+        client = Client(address)
+        client.url = url
         with client.channel:
             yield process, client, log
     finally:

@@ -34,7 +34,7 @@ def test_drain_refuses_new_requests_and_finishes_running_ones(rig, tiny_llm):
     wait_until(lambda: rig.server.service.state == "stopping")
     assert rig.health() == ({"liveness"}, False, "stopping")
     late = rig.generate()
-    wait_until(lambda: late.done() or len(rig.server.service._mailboxes) > 1)
+    wait_until(lambda: late.done() or len(rig.server.service._receivers) > 1)
     rig.release()
     assert refusal(late) == (StatusCode.UNAVAILABLE, "the server is stopping")
     assert answer(running) == solo(tiny_llm).outputs[0].token_ids

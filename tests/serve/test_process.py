@@ -52,7 +52,7 @@ def test_step_that_raises_makes_the_process_exit_with_an_error(tiny_folder, cach
 
 def test_port_in_use_is_one_line(real_server, tiny_folder, cache):
     address = real_server[1].address
-    command = [sys.executable, "-c", MAIN, "serve", tiny_folder, "--grpc-port", address.split(":")[1]]
+    command = [sys.executable, "-c", MAIN, "serve", tiny_folder, "--port", "0", "--grpc-port", address.split(":")[1]]
     ended = subprocess.run(command, capture_output=True, text=True, env=environment(cache), cwd=ROOT, timeout=PATIENCE)
     (line,) = ended.stderr.splitlines()
     assert ended.returncode == 1

@@ -7,7 +7,7 @@ import pytest
 from grpc import StatusCode
 
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
-from jax_engine.serve.server import MAX_REQUEST_BYTES
+from jax_engine.serve.listening import MAX_REQUEST_BYTES
 from tests.serve.rig import PATIENCE, PROMPT, answer, refusal, request, solo, wait_until
 from tests.tiny import VOCAB
 
@@ -65,7 +65,7 @@ def test_bad_request_is_refused_by_name_beside_a_healthy_one(field, bad, rig, ti
     healthy = rig.generate()
     wait_until(lambda: rig.held)
     refused = rig.stub.Generate(bad, timeout=PATIENCE)
-    wait_until(lambda: refused.done() or len(rig.server.service._mailboxes) > 1)
+    wait_until(lambda: refused.done() or len(rig.server.service._receivers) > 1)
     rig.release()
     code, details = refusal(refused)
     assert code == StatusCode.INVALID_ARGUMENT

@@ -6,7 +6,7 @@ import jax
 import pytest
 from grpc import StatusCode
 
-from jax_engine.serve import service
+from jax_engine.serve import call
 from tests.serve.rig import PROMPT, Client, answer, completes, refusal, solo, wait_until
 
 LONG = {"max_tokens": 400}
@@ -119,7 +119,7 @@ def test_abort_reaches_neither_requests_without_an_id_nor_later_ones(rig, tiny_l
 
 
 def test_reader_that_stalls_loses_only_its_own_stream(rig, tiny_llm, monkeypatch):
-    monkeypatch.setattr(service, "MAX_UNREAD_TOKENS", 200)
+    monkeypatch.setattr(call, "MAX_UNREAD_TOKENS", 200)
     narrow = Client(rig.address, [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)])
     with narrow.channel:
         rig.hold_after(2)

@@ -1,0 +1,71 @@
+"""What a transport asks for, and its way through the door. All of it may be slow, so none runs on the event loop."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax_engine.core import checks
+from jax_engine.core.request import Request
+from jax_engine.core.sampling import SamplingParams
+from jax_engine.instance import Instance
+from jax_engine.serve.transfer import check_transfer
+
+MAX_SEQUENCES = 4096  # of one call: its prompts times their n
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask:
+    """Nothing in it has been checked."""
+
+    prompt: str | Sequence[int]
+    params: SamplingParams
+    prompt_field: str = "prompt"  # its name in the caller's protocol, for errors
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # keeps this many from the end; -1 keeps as many as fit
+    priority: int = 0
+    cache_salt: str | None = None
+    bypass_cache: bool = False
+    kv_transfer_params: object = None
+    ec_transfer_params: object = None
+
+
+class Preparer:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        self._longest_text = instance.limits.max_model_len * max(map(len, instance.tokenizer.get_vocab()))
+
+    def encode(self, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
+        """Text that could not fit is never tokenised: a few megabytes of it would take seconds and gigabytes."""
+        if len(text) > self._longest_text:
+            raise ValueError(
+                f"This model's maximum context length is {self._instance.limits.max_model_len} tokens, "
+                f"which cannot hold the {len(text)} characters in {field}"
+            )
+        return self._instance.tokenizer.encode(text, add_special_tokens)
+
+    def requests(self, tenant: str, asks: Sequence[Ask]) -> list[Request]:
+        requests, sequences = [], 0
+        for ask, seed in zip(asks, self._instance.spare_seeds(), strict=False):
+            requests.append(self._request(tenant, ask, seed))
+            if (sequences := sequences + requests[-1].sampling.n) > MAX_SEQUENCES:
+                raise ValueError(f"the items of {ask.prompt_field} times n may be at most {MAX_SEQUENCES}")
+        return requests
+
+    def _request(self, tenant: str, ask: Ask, seed: int) -> Request:
+        check_transfer("kv_transfer_params", ask.kv_transfer_params)
+        check_transfer("ec_transfer_params", ask.ec_transfer_params)
+        prompt, keep, length = ask.prompt, ask.truncate_prompt_tokens, self._instance.limits.max_model_len
+        if keep is not None:
+            keep = length - 1 if keep == -1 else checks.integer("truncate_prompt_tokens", keep, 1, length)
+        if isinstance(prompt, str):
+            text = prompt[-self._longest_text :] if keep else prompt
+            prompt = self.encode(text, ask.prompt_field, ask.add_special_tokens)
+        return self._instance.door.request(
+            prompt[-keep:] if keep else prompt,
+            ask.params,
+            spare_seed=seed,
+            priority=ask.priority,
+            cache_salt=secrets.token_hex(16) if ask.bypass_cache else ask.cache_salt,
+            tenant=tenant,
+            prompt_field=ask.prompt_field,
+        )

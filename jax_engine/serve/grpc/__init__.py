@@ -1,0 +1,1 @@
+"""The gRPC transport: the two protocols that vLLM's clients speak, on one port."""

@@ -1,0 +1,1 @@
+"""The HTTP transport: OpenAI's routes, and vLLM's others."""

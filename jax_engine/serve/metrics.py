@@ -1,0 +1,179 @@
+"""Prometheus metrics under vLLM's names, and the figures of the periodic log line."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from jax_engine.core.request import Request
+from jax_engine.core.updates import Update
+from jax_engine.instance import Instance
+
+# The bounds are vLLM's, since dashboards add up histograms from several servers.
+_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_FIRST = (
+    0.001,
+    0.005,
+    0.01,
+    0.02,
+    0.04,
+    0.06,
+    0.08,
+    0.1,
+    0.25,
+    0.5,
+    0.75,
+    1,
+    2.5,
+    5,
+    7.5,
+    10,
+    20,
+    40,
+    80,
+    160,
+    640,
+    2560,
+)
+_BETWEEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
+
+_COUNTERS = {
+    "prompt_tokens": "Tokens in prompts that have been computed",
+    "generation_tokens": "Tokens generated",
+    "num_preemptions": "Sequences that gave up their pages",
+    "prefix_cache_queries": "Prompt tokens looked for in the prefix cache",
+    "prefix_cache_hits": "Prompt tokens found there",
+    "spec_decode_num_drafts": "Steps in which a sequence had drafts",
+    "spec_decode_num_draft_tokens": "Tokens drafted",
+    "spec_decode_num_accepted_tokens": "Drafted tokens accepted",
+}
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("From arrival to a choice's first token", _FIRST),
+    "inter_token_latency_seconds": ("Between a choice's tokens", _BETWEEN),
+    "request_time_per_output_token_seconds": ("A choice's mean time between tokens", _BETWEEN),
+    "e2e_request_latency_seconds": ("From arrival to a choice's end", _REQUEST),
+    "request_queue_time_seconds": ("From arrival to the first step", _REQUEST),
+    "request_prefill_time_seconds": ("From the first step to the first token", _REQUEST),
+    "request_decode_time_seconds": ("From the first token to the last", _REQUEST),
+    "request_prompt_tokens": ("Tokens in a prompt", _TOKENS),
+    "request_generation_tokens": ("Tokens in an answer", _TOKENS),
+}
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    pool_use: float = 0  # the share of the pages that sequences hold
+
+
+@dataclass
+class _Choice:
+    first: float
+    last: float
+    tokens: int = 0
+
+
+@dataclass
+class _Timeline:
+    arrival: float
+    prompt_tokens: int
+    open_choices: int
+    choices: dict[int, _Choice] = field(default_factory=dict)
+
+
+class Metrics:
+    def __init__(self, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self.prompt_tokens = self.generated_tokens = 0
+        ProcessCollector(registry=self.registry)
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._instance: Instance | None = None
+        self._timelines: dict[int, _Timeline] = {}
+        self._preemptions = 0
+        self._counters = {name: self._new(Counter, name, help) for name, help in _COUNTERS.items()}
+        self._histograms = {
+            name: self._new(Histogram, name, help, buckets=bounds) for name, (help, bounds) in _HISTOGRAMS.items()
+        }
+        ended = Counter(
+            "vllm:request_success", "Ended choices", [*self._labels, "finished_reason"], registry=self.registry
+        )
+        reasons = ("stop", "length", "abort", "error")
+        self._ended = {reason: ended.labels(**self._labels, finished_reason=reason) for reason in reasons}
+        self._new(Gauge, "num_requests_running", "Sequences with pages").set_function(lambda: self.load().running)
+        self._new(Gauge, "num_requests_waiting", "Sequences without").set_function(lambda: self.load().waiting)
+        self._new(Gauge, "kv_cache_usage_perc", "The pool's use, 0 to 1").set_function(lambda: self.load().pool_use)
+
+    def watch(self, instance: Instance) -> None:
+        self._instance, limits = instance, instance.limits
+        labels = self._labels | {"block_size": str(limits.block_size), "num_gpu_blocks": str(limits.pages)}
+        Gauge("vllm:cache_config_info", "The pool's size", list(labels), registry=self.registry).labels(**labels).set(1)
+
+    def load(self) -> Load:
+        """Read while the engine's thread runs, so its figures may be of neighbouring steps."""
+        if self._instance is None:
+            return Load()
+        scheduler = self._instance.engine.loop.scheduler
+        waiting = sum(map(len, list(scheduler.waiting.values())))
+        return Load(len(scheduler.running), waiting, 1 - scheduler.pool.available / self._instance.limits.pages)
+
+    def arrived(self, id: int, request: Request) -> None:
+        self._timelines[id] = _Timeline(time.monotonic(), len(request.prompt), request.sampling.n)
+
+    def updated(self, updates: Sequence[Update]) -> None:
+        now, tokens, between = time.monotonic(), 0, self._histograms["inter_token_latency_seconds"]
+        for update in updates:
+            timeline = self._timelines[update.request_id]
+            if update.token_ids:
+                choice = timeline.choices.get(update.choice) or self._began(timeline, update, now)
+                if choice.last < now:  # Accepted drafts come together.
+                    between.observe(now - choice.last)
+                choice.last, choice.tokens, tokens = now, choice.tokens + 1, tokens + 1
+            if update.finish_reason:
+                self._ended[update.finish_reason].inc()
+                self._finished(timeline, update, now)
+        self.generated_tokens += tokens
+        self._counters["generation_tokens"].inc(tokens)
+        if self._instance and (more := self._instance.engine.loop.scheduler.preemptions - self._preemptions):
+            self._preemptions += more
+            self._counters["num_preemptions"].inc(more)
+
+    def _began(self, timeline: _Timeline, update: Update, now: float) -> _Choice:
+        if not timeline.choices:
+            self.prompt_tokens += timeline.prompt_tokens
+            self._count(prompt_tokens=timeline.prompt_tokens, prefix_cache_queries=timeline.prompt_tokens)
+            self._count(prefix_cache_hits=update.cached_tokens)
+        self._observe(time_to_first_token_seconds=now - timeline.arrival)
+        return timeline.choices.setdefault(update.choice, _Choice(now, now))
+
+    def _finished(self, timeline: _Timeline, update: Update, now: float) -> None:
+        timeline.open_choices -= 1
+        if not timeline.open_choices:
+            del self._timelines[update.request_id]
+        self._count(spec_decode_num_drafts=update.draft_steps, spec_decode_num_draft_tokens=update.drafted)
+        self._count(spec_decode_num_accepted_tokens=update.accepted)
+        if (choice := timeline.choices.get(update.choice)) is None or update.scheduled_at is None:
+            return
+        self._observe(
+            e2e_request_latency_seconds=now - timeline.arrival,
+            request_queue_time_seconds=max(update.scheduled_at - timeline.arrival, 0),
+            request_prefill_time_seconds=choice.first - update.scheduled_at,
+            request_decode_time_seconds=choice.last - choice.first,
+            request_prompt_tokens=timeline.prompt_tokens,
+            request_generation_tokens=choice.tokens,
+        )
+        if choice.tokens > 1:
+            self._observe(request_time_per_output_token_seconds=(choice.last - choice.first) / (choice.tokens - 1))
+
+    def _count(self, **amounts: int) -> None:
+        for name, amount in amounts.items():
+            self._counters[name].inc(amount)
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+    def _new(self, kind: Any, name: str, help: str, **options: Any) -> Any:
+        return kind(f"vllm:{name}", help, list(self._labels), registry=self.registry, **options).labels(**self._labels)
