@@ -91,7 +91,7 @@ def test_message_over_the_size_limit_is_refused(rig):
 
 def test_text_that_cannot_fit_is_never_tokenised_whole(rig, tiny_llm, monkeypatch):
     lengths, encode = [], rig.instance.tokenizer.encode
-    monkeypatch.setattr(rig.instance.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    monkeypatch.setattr(rig.instance.tokenizer, "encode", lambda text, _: lengths.append(len(text)) or encode(text))
     text = "x" * 100_000 + "the end"
     code, details = refusal(rig.generate(text))
     assert code == StatusCode.INVALID_ARGUMENT
