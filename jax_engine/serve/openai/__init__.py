@@ -1,0 +1,1 @@
+"""OpenAI's and vLLM's JSON, translated to and from the service. Nothing here needs a server."""

@@ -1,0 +1,92 @@
+"""One call of a route that generates: its body as asks, and its updates as a response or as chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from jax_engine.core.request import Request
+from jax_engine.core.updates import Update
+from jax_engine.serve.asks import Ask
+from jax_engine.serve.openai.bodies import CallFields, Json
+from jax_engine.serve.service import Service
+
+B = TypeVar("B", bound=CallFields)
+
+
+def usage(prompt: int, generated: int, cached: int) -> Json:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+class Translation(ABC, Generic[B]):
+    """Whoever runs one submits its `asks` and sets its `requests`. Then comes `response`, or else `chunks` for each
+    update and `last_chunks`. Only `chunks` runs for every token, so it builds plain dicts and nothing else.
+
+    A subclass gives `asks`, `choice` and `deltas`. Their `index` is that of the prompt.
+    """
+
+    body_type: ClassVar[type[CallFields]]
+    id_prefix: ClassVar[str]
+    response_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: B, service: Service) -> None:
+        service.check_model(body.model)
+        self.body, self.service = body, service
+        self.tokenizer, self.defaults = service.instance.tokenizer, service.instance.sampling_defaults
+        self.label = body.request_id or secrets.token_hex(16)
+        self.id = self.id_prefix + self.label
+        self.requests: Sequence[Request] = ()
+        self._head = {"id": self.id, "created": int(time.time()), "model": body.model or service.names[0]}
+        self._generated: dict[tuple[int, int], int] = {}  # by prompt and choice
+        self._cached: dict[int, int] = {}  # by prompt
+
+    @abstractmethod
+    def asks(self) -> Sequence[Ask]:
+        """Runs off the event loop. A `ValueError` is a bad request, whose message names the field."""
+
+    @abstractmethod
+    def choice(self, index: int, answer: Update) -> Json:
+        """A whole answer as an item of `choices`."""
+
+    @abstractmethod
+    def deltas(self, index: int, update: Update) -> Sequence[Json]:
+        """What is new in a choice, as items of `choices`. Each is sent in a chunk of its own."""
+
+    def response(self, answers: Sequence[Sequence[Update]]) -> Json:
+        choices = []
+        for index, each in enumerate(answers):
+            for answer in each:
+                self._count(index, answer)
+                choices.append(self.choice(index, answer))
+        transfers = {"kv_transfer_params": None, "ec_transfer_params": None}
+        return {**self._head, "object": self.response_object, "choices": choices, "usage": self._usage(), **transfers}
+
+    def chunks(self, index: int, update: Update) -> Iterator[Json]:
+        generated, options = self._count(index, update), self.body.stream_options
+        for delta in self.deltas(index, update):
+            chunk = {**self._head, "object": self.chunk_object, "choices": [delta]}
+            if options.include_usage and options.continuous_usage_stats:
+                chunk["usage"] = usage(len(self.requests[index].prompt), generated, self._cached[index])
+            yield chunk
+
+    def last_chunks(self) -> Iterator[Json]:
+        if self.body.stream_options.include_usage:
+            yield {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+
+    def _count(self, index: int, update: Update) -> int:
+        """Returns the tokens of the update's choice so far."""
+        self._cached.setdefault(index, update.cached_tokens)
+        key = index, update.choice
+        self._generated[key] = generated = self._generated.get(key, 0) + len(update.token_ids)
+        return generated
+
+    def _usage(self) -> Json:
+        prompt = sum(len(request.prompt) for request in self.requests)
+        return usage(prompt, sum(self._generated.values()), sum(self._cached.values()))
