@@ -58,9 +58,13 @@ class Service:
         if name and name not in self.names:
             raise UnknownModelError(f"the model {checks.shown(name)} is not served here; use {self.names[0]!r}")
 
-    async def off_loop(self, tenant: str, work: Callable[[], T]) -> T:
-        """For work whose time grows with what a caller sent. It takes a place in the queue."""
-        self._check_room(tenant)
+    async def off_loop(self, tenant: str, work: Callable[[], T], refusable: bool = True) -> T:
+        """For work whose time grows with what a caller sent. It takes a place in the queue.
+
+        Work that frees places, such as writing out an answer, is not `refusable` when the queue is full.
+        """
+        if refusable:
+            self._check_room(tenant)
         self._queued[tenant] += 1
         try:
             return await self._loop.run_in_executor(self._threads[tenant], work)
