@@ -2,13 +2,15 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from jax_engine.core import checks
 from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.instance import Instance
 from jax_engine.serve.transfer import check_transfer
+from jax_engine.text.detokenizer import StreamDetokenizer
 
 MAX_SEQUENCES = 4096  # of one call: its prompts times their n
 
@@ -21,6 +23,7 @@ class Ask:
     params: SamplingParams
     prompt_field: str = "prompt"  # its name in the caller's protocol, for errors
     add_special_tokens: bool = True
+    markers: Sequence[str] = ()  # The answer's text keeps these even if they are special tokens.
     truncate_prompt_tokens: int | None = None  # keeps this many from the end; -1 keeps as many as fit
     priority: int = 0
     cache_salt: str | None = None
@@ -60,7 +63,7 @@ class Preparer:
         if isinstance(prompt, str):
             text = prompt[-self._longest_text :] if keep else prompt
             prompt = self.encode(text, ask.prompt_field, ask.add_special_tokens)
-        return self._instance.door.request(
+        request = self._instance.door.request(
             prompt[-keep:] if keep else prompt,
             ask.params,
             spare_seed=seed,
@@ -69,3 +72,8 @@ class Preparer:
             tenant=tenant,
             prompt_field=ask.prompt_field,
         )
+        if not ask.markers:
+            return request
+        tokenizer = self._instance.tokenizer
+        kept = {token for marker in ask.markers for token in tokenizer.encode(marker, add_special_tokens=False)}
+        return replace(request, detokenizer=partial(StreamDetokenizer, tokenizer, kept=kept))

@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_left
-from functools import partial
+from collections.abc import Set
 
 from jax_engine.core.sampling import Sampling
 from jax_engine.text.tokenizer import Tokenizer
@@ -11,9 +11,9 @@ from jax_engine.text.tokenizer import Tokenizer
 class _TokenDecoder:
     """Decodes the answer's bytes as UTF-8. They never join a character that the prompt left unfinished."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: tuple[int, ...], skip_special_tokens: bool) -> None:
-        self._bytes = partial(tokenizer.token_bytes, skip_special_tokens=skip_special_tokens)
-        self._pieces = tokenizer.pieces[skip_special_tokens]
+    def __init__(self, tokenizer: Tokenizer, prompt: tuple[int, ...], skip_special: bool, kept: Set[int]) -> None:
+        self._tokenizer, self._skip_special, self._kept = tokenizer, skip_special, kept
+        self._pieces = tokenizer.pieces[skip_special]
         self._opened = any(map(self._bytes, reversed(prompt)))
         self._unfinished = b""
 
@@ -30,12 +30,17 @@ class _TokenDecoder:
     def flush(self) -> str:
         return self._unfinished.decode(errors="replace")
 
+    def _bytes(self, token: int, opens_text: bool = False) -> bytes:
+        return self._tokenizer.token_bytes(token, self._skip_special and token not in self._kept, opens_text)
+
 
 class StreamDetokenizer:
-    """Holds back text for as long as it could be the start of a stop string."""
+    """Holds back text for as long as it could be the start of a stop string. `kept` tokens are never skipped."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling) -> None:
-        self._decoder = _TokenDecoder(tokenizer, prompt, sampling.skip_special_tokens)
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling, kept: Set[int] = frozenset()
+    ) -> None:
+        self._decoder = _TokenDecoder(tokenizer, prompt, sampling.skip_special_tokens, kept)
         self._stops = sorted(sampling.stop)
         self._include_stop = sampling.include_stop_str_in_output
         self._held = ""
