@@ -9,6 +9,7 @@ from typing import Any
 from jax_engine.core import checks
 from jax_engine.core.config import Settings, between, one_of, setting
 from jax_engine.text.calls import REASONING_PARSERS, TOOL_PARSERS
+from jax_engine.text.chat_template import load_template
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:
@@ -53,9 +54,7 @@ class ServerConfig(Settings):
     served_model_name: tuple[str, ...] | None = setting(
         None, "the names to answer to, if not the model's", list, _texts
     )
-    chat_template: str | None = setting(
-        None, "a Jinja template or its file, if not the model's", str, partial(checks.text, longest=2**20)
-    )
+    chat_template: str | None = setting(None, "a Jinja template or its file, if not the model's", str, load_template)
     enable_auto_tool_choice: bool = setting(False, "accepted for vLLM's sake; automatic tool choice is always on", bool)
     tool_call_parser: str | None = setting(
         None, "the format of tool calls; unset, it is told from the chat template", str, one_of(*TOOL_PARSERS)

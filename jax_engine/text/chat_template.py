@@ -1,10 +1,12 @@
 """Renders a conversation with a model's Jinja template, in a sandbox. Messages are data to it, never template code."""
 
 import json
+import os
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,6 +17,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jax_engine.core.checks import INT64_MAX, items, shown
 
 Message = Mapping[str, Any]
+
+SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+_RESERVED = {
+    *SPECIAL_TOKENS,
+    *("messages", "tools", "add_generation_prompt", "continue_final_message"),
+    *("self", "conversation", "chat_template", "tokenize"),  # the other arguments of `apply_chat_template`
+}
 
 
 class _GenerationTag(Extension):
@@ -46,10 +55,38 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _text_of(part: object, place: str) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise ValueError(f"{place}.content may hold only text parts, not {shown(part)}")
-    return part["text"]
+def load_template(name: str, given: Any) -> str:
+    """The text of a template that compiles, from that text or from its file."""
+    source = Path(given).read_text(encoding="utf-8-sig") if os.path.isfile(given) else str(given)
+    if "{" not in source:
+        raise ValueError(f"{name} {shown(given)} is neither a Jinja template nor a file that holds one")
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"{name} has a fault in line {error.lineno}: {error.message}") from error
+    return source
+
+
+def takes_tools(source: str) -> bool:
+    return "tools" in source
+
+
+def check_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    """For variables from a caller who does not own the server."""
+    if reserved := variables.keys() & _RESERVED:
+        raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
+    return variables
+
+
+def text_of(content: object, place: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError(f"{place}.content must be a string or a list of text parts, not {shown(content)}")
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(f"{place}.content may hold only text parts, not {shown(part)}")
+    return "\n".join(part["text"] for part in content)
 
 
 def _tool_call(call: object, place: str) -> object:
@@ -66,15 +103,9 @@ def _tool_call(call: object, place: str) -> object:
 def _checked(message: object, place: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"{place} must be a dict with a role and content, not {shown(message)}")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(_text_of(part, place) for part in content)
-    elif content is None and message.get("tool_calls"):
-        content = ""
-    elif not isinstance(content, str):
-        raise ValueError(f"{place}.content must be a string or a list of text parts, not {shown(content)}")
-    checked = {**message, "content": content}
-    if calls := message.get("tool_calls"):
+    content, calls = message.get("content"), message.get("tool_calls")
+    checked = {**message, "content": "" if content is None and calls else text_of(content, place)}
+    if calls:
         checked["tool_calls"] = [_tool_call(call, place) for call in items(f"{place}.tool_calls", calls, INT64_MAX)]
     return checked
 
@@ -91,6 +122,8 @@ def render(
     if add_generation_prompt and continue_final_message:
         raise ValueError("continue_final_message needs add_generation_prompt=False")
     conversation = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    if '"developer"' not in source and "'developer'" not in source:  # OpenAI's newer name for the system role
+        conversation = [each | {"role": "system"} if each["role"] == "developer" else each for each in conversation]
     # The mark shows where the final message ends. Its trailing space shows whether the template trims messages.
     mark = secrets.token_hex(16)
     if continue_final_message:
