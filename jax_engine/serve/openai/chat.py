@@ -1,0 +1,136 @@
+"""/v1/chat/completions."""
+
+import secrets
+import string
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from jax_engine.core import checks
+from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.updates import Score, Update
+from jax_engine.serve.asks import Ask
+from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.openai.chat_bodies import ChatBody, Tool
+from jax_engine.serve.openai.logprobs import floored, prompt_logprobs
+from jax_engine.serve.openai.translation import Translation
+from jax_engine.serve.service import Service
+from jax_engine.text.calls import REASONING_PARSERS, TOOL_PARSERS, ReasoningFormat, ToolFormat, tool_format_of
+from jax_engine.text.calls.splitter import Splitter, ToolCall
+from jax_engine.text.chat_template import text_of
+
+
+def _call_json(call: ToolCall) -> Json:
+    """Mistral's templates take back only ids of nine letters and digits, and the others take any."""
+    id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return {"id": id, "type": "function", "function": call._asdict()}
+
+
+class Chat(Translation[ChatBody]):
+    body_type = ChatBody
+    id_prefix = "chatcmpl-"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, service: Service) -> None:
+        super().__init__(body, service)
+        self._splitters: dict[int, Splitter] = {}  # by choice; `asks` says how to make one
+        self._calls: Counter[int] = Counter()
+        self._final_text = ""  # of the last message, if that is the assistant's
+
+    def asks(self) -> Sequence[Ask]:
+        body, prompt = self.body, self.body.render(self.service)
+        if (final := body.messages[-1]).role == "assistant":
+            self._final_text = text_of(final.content or "", "the last message")
+        params, tools = self._params(), body.callable_tools()
+        reasoning, calls = self._reasoning_format(prompt), self._tool_format() if tools else None
+        if tools and body.tool_choice != "auto":
+            raise ValueError("tool_choice must be 'auto' or 'none'")
+        self._splitters = defaultdict(partial(Splitter, reasoning, calls, tools))
+        markers = [marker for format in (reasoning, calls) if format for marker in format.markers]
+        own = {"prompt_field": "messages", "add_special_tokens": body.add_special_tokens, "markers": markers}
+        return [body.ask(prompt, params, **own)]
+
+    def choice(self, index: int, answer: Update) -> Json:
+        delta = self._delta(answer)
+        for call in delta.get("tool_calls", ()):
+            del call["index"]
+        message = {"reasoning": None, "tool_calls": [], **delta}
+        if not message["content"] and (message["reasoning"] or message["tool_calls"]):
+            message["content"] = None
+        return self._choice(answer, message=message)
+
+    def deltas(self, index: int, update: Update) -> Sequence[Json]:
+        return [self._choice(update, delta=self._delta(update))]
+
+    def response(self, answers: Sequence[Sequence[Update]]) -> Json:
+        scores = prompt_logprobs(answers[0][0].prompt_scores, self.tokenizer.token_text)
+        return {**super().response(answers), "prompt_logprobs": scores, "prompt_token_ids": self._prompt_ids()}
+
+    def chunks(self, index: int, update: Update) -> Iterator[Json]:
+        first = {} if self._splitters else {"prompt_token_ids": self._prompt_ids()}
+        return (chunk | first for chunk in super().chunks(index, update))
+
+    def _params(self) -> SamplingParams:
+        body, most = self.body, self.service.instance.limits.max_logprobs
+        top = checks.integer("top_logprobs", body.top_logprobs, 0, most)
+        if top and not body.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if body.stream and body.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs cannot be streamed")
+        longest = body.max_tokens
+        if body.max_completion_tokens is not None:
+            longest = checks.integer("max_completion_tokens", body.max_completion_tokens, 1, checks.INT64_MAX)
+        return body.params(self.defaults, max_tokens=longest, logprobs=top if body.logprobs else None)
+
+    def _tool_format(self) -> ToolFormat | None:
+        name = self.service.config.tool_call_parser
+        return TOOL_PARSERS[name] if name else tool_format_of(self.body.template(self.service))
+
+    def _reasoning_format(self, prompt: str) -> ReasoningFormat | None:
+        if not (name := self.service.config.reasoning_parser):
+            return None
+        return REASONING_PARSERS[name].after(prompt, self._final_text if self.body.continue_final_message else "")
+
+    def _prompt_ids(self) -> Sequence[int] | None:
+        return self.requests[0].prompt if self.body.return_token_ids else None
+
+    def _delta(self, update: Update) -> Json:
+        """A whole message is the delta of a choice's only update."""
+        body, choice = self.body, update.choice
+        is_first = choice not in self._splitters
+        parts = self._splitters[choice].push(update.text, last=update.finish_reason is not None)
+        content = "".join(parts.content)
+        delta: Json = {"content": content}
+        if is_first:
+            delta = {"role": "assistant", "content": self._final_text * body.echo + content}
+        if parts.reasoning and body.include_reasoning:
+            delta["reasoning"] = "".join(parts.reasoning)
+        for call in parts.calls:
+            if body.parallel_tool_calls or not self._calls[choice]:
+                delta.setdefault("tool_calls", []).append({"index": self._calls[choice], **_call_json(call)})
+                self._calls[choice] += 1
+        return delta
+
+    def _choice(self, update: Update, **said: Json) -> Json:
+        """OpenAI ends a call of a named tool with "stop"."""
+        body = self.body
+        called = (
+            update.finish_reason == "stop" and self._calls[update.choice] and not isinstance(body.tool_choice, Tool)
+        )
+        return {
+            "index": update.choice,
+            **said,
+            "logprobs": {"content": list(map(self._position, update.scores))} if body.logprobs else None,
+            "finish_reason": "tool_calls" if called else update.finish_reason,
+            "stop_reason": update.stop_reason,
+            "token_ids": update.token_ids if body.return_token_ids else None,
+        }
+
+    def _position(self, score: Score) -> Json:
+        return {**self._token(score.token, score.logprob), "top_logprobs": [self._token(*each) for each in score.top]}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        spelt = self.tokenizer.token_bytes(token, skip_special_tokens=False)
+        text = f"token_id:{token}" if self.body.return_tokens_as_token_ids else spelt.decode(errors="replace")
+        return {"token": text, "logprob": floored(logprob), "bytes": list(spelt)}
