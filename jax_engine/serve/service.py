@@ -39,8 +39,8 @@ class Service:
         self._calls: dict[tuple[str, str], set[Call]] = {}  # by tenant and label
         self._receivers: dict[int, Call] = {}  # by the engine's id
         self._queued: Counter[str] = Counter()  # each tenant's sequences, running or waiting
-        # Each tenant has its own, so that one's slow grammars or templates hold up no other.
-        self._threads: dict[str, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, _THREADS_A_TENANT))
+        # Each tenant has its own, and others for its grammars, so that slow work holds up only its own kind.
+        self._threads: dict[object, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, _THREADS_A_TENANT))
 
     def start(self, instance: Instance) -> None:
         self._loaded, self.state = (instance, Preparer(instance)), "ready"
@@ -58,7 +58,7 @@ class Service:
         if name and name not in self.names:
             raise UnknownModelError(f"the model {checks.shown(name)} is not served here; use {self.names[0]!r}")
 
-    async def off_loop(self, tenant: str, work: Callable[[], T], refusable: bool = True) -> T:
+    async def off_loop(self, tenant: str, work: Callable[[], T], refusable: bool = True, slow: bool = False) -> T:
         """For work whose time grows with what a caller sent. It takes a place in the queue.
 
         Work that frees places, such as writing out an answer, is not `refusable` when the queue is full.
@@ -67,7 +67,7 @@ class Service:
             self._check_room(tenant)
         self._queued[tenant] += 1
         try:
-            return await self._loop.run_in_executor(self._threads[tenant], work)
+            return await self._loop.run_in_executor(self._threads[tenant, slow], work)
         finally:
             self._queued[tenant] -= 1
 
@@ -79,7 +79,9 @@ class Service:
         call, sequences = Call(self.instance.engine, tenant, label), 0
         self._calls.setdefault((tenant, label), set()).add(call)
         try:
-            call.requests = await self.off_loop(tenant, lambda: self.preparer.requests(tenant, translate()))
+            asks = await self.off_loop(tenant, translate)
+            slow = any(ask.params.structured_outputs for ask in asks)
+            call.requests = await self.off_loop(tenant, partial(self.preparer.requests, tenant, asks), slow=slow)
             self._check_room(tenant)  # Those that were prepared beside it may each have brought many sequences.
             sequences = sum(request.sampling.n for request in call.requests)
             self._queued[tenant] += sequences
