@@ -20,12 +20,14 @@ def add_flag(group: Any, name: str, kind: Any, **options: Any) -> None:
     group.add_argument(*flags, **{"default": argparse.SUPPRESS, **parsing, **options})
 
 
-def add_settings(parser: argparse.ArgumentParser, settings: type[Settings], title: str) -> None:
+def add_settings(
+    parser: argparse.ArgumentParser, settings: type[Settings], title: str, optional_model: bool = False
+) -> None:
     group = parser.add_argument_group(title)
     for declared in fields(settings):
         help, kind = declared.metadata["help"], declared.metadata["kind"]
         if declared.name == "model":
-            parser.add_argument("model", help=help)
+            parser.add_argument("model", help=help, nargs="?" if optional_model else None)
         else:
             add_flag(
                 group, declared.name, kind, help=help + ("" if declared.default is None else f" [{declared.default}]")
@@ -39,11 +41,28 @@ def _json_or_text(text: str) -> object:
         return text
 
 
-def add_engine_settings(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, EngineConfig, "engine")
+def add_engine_settings(parser: argparse.ArgumentParser, optional_model: bool = False) -> None:
+    add_settings(parser, EngineConfig, "engine", optional_model)
     for name, harmless in VLLM_SETTINGS.items():
         is_switch = any(value is False for value in harmless)
         add_flag(parser, name, bool if is_switch else _json_or_text, help=argparse.SUPPRESS)
+
+
+def add_sampling(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
+    sampling = parser.add_argument_group(
+        "sampling", "A default in brackets applies unless the model's generation_config.json has one."
+    )
+    add_flag(sampling, "max_tokens", int, default=max_tokens, help=f"the longest answer [{max_tokens or 'no limit'}]")
+    add_flag(sampling, "temperature", float, help="0 is greedy [0]")
+    add_flag(sampling, "top_p", float, help="keep the best tokens that make up this probability [1]")
+    add_flag(sampling, "top_k", int, help="keep this many of the best tokens [all]")
+    add_flag(sampling, "min_p", float, help="drop tokens below this share of the best one's probability [0]")
+    add_flag(sampling, "repetition_penalty", float, help="above 1 discourages tokens seen before [1]")
+    add_flag(sampling, "stop", str, action="append", help="end the answer at this text; may be repeated")
+
+
+def add_api_key(group: Any) -> None:
+    group.add_argument("--api-key", help="its key [OPENAI_API_KEY]")
 
 
 def given(arguments: argparse.Namespace, declaration: Any) -> dict[str, Any]:

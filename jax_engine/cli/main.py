@@ -11,10 +11,17 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from jax_engine.cli import bench, generate, perplexity, serve
+from jax_engine.cli import bench, bench_serve, chat, generate, perplexity, serve
 from jax_engine.core.engine import EngineStoppedError
 
-_COMMANDS = {"generate": generate, "serve": serve, "bench": bench, "perplexity": perplexity}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "bench": bench,
+    "bench serve": bench_serve,
+    "perplexity": perplexity,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,6 +58,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    if (two := " ".join(words[:2])) in _COMMANDS:  # argparse cannot offer both a model and a subcommand after `bench`.
+        words = [two, *words[2:]]
     arguments, extras = parser.parse_known_args(_with_dashes(words))
     if extras:
         _refuse(commands.choices[arguments.command], extras)

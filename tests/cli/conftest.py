@@ -5,6 +5,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from jax_engine.cli.main import run
+from tests.cli.scripted import scripted_server
 
 CHANGED_BY_THE_COMMAND = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
 
@@ -12,6 +13,12 @@ CHANGED_BY_THE_COMMAND = ("jax_compilation_cache_dir", "jax_persistent_cache_min
 @pytest.fixture(scope="session")
 def cache_home(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def server():
+    with scripted_server() as server:
+        yield server
 
 
 @pytest.fixture
@@ -26,7 +33,7 @@ def command(cache_home, monkeypatch, capsys, caplog):
         return status, *capsys.readouterr()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
-    for name in ("JAX_COMPILATION_CACHE_DIR", "VLLM_API_KEY"):
+    for name in ("JAX_COMPILATION_CACHE_DIR", "VLLM_API_KEY", "OPENAI_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     caplog.set_level(logging.WARNING, "jax_engine")
     before = {name: getattr(jax.config, name) for name in CHANGED_BY_THE_COMMAND}

@@ -1,0 +1,173 @@
+"""Hold a conversation with a model, or with a server."""
+
+import argparse
+import asyncio
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, closing, contextmanager
+from importlib import import_module
+
+from jax_engine.cli import local
+from jax_engine.cli.flags import add_api_key, add_engine_settings, add_sampling, engine_config, given
+from jax_engine.cli.terminal import one_line, printable
+from jax_engine.core.config import EngineConfig
+from jax_engine.core.sampling import SamplingParams
+from jax_engine.instance import Instance
+
+Messages = list[dict[str, str]]
+# Passes each piece of the answer to the callback as it comes, and returns the finish reason.
+Answerer = Callable[[Messages, Callable[[str], None]], str | None]
+
+_DEFAULT_URL = "http://127.0.0.1:8000/v1"
+_SECONDS_BETWEEN_INTERRUPTS = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_settings(parser, optional_model=True)
+    parser.add_argument("--system", "--system-prompt", help="a system message")
+    parser.add_argument("-q", "--quick", metavar="MESSAGE", help="answer this one message and end")
+    server = parser.add_argument_group("server", "With no model, the conversation is with an OpenAI-compatible server.")
+    server.add_argument("--url", help=f"where it is [{_DEFAULT_URL}]")
+    server.add_argument("--model-name", help="the model to ask for [the first that it lists]")
+    add_api_key(server)
+    add_sampling(parser, max_tokens=None)
+
+
+def _note(*words: str) -> None:
+    print(*words, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _model(arguments: argparse.Namespace) -> Iterator[Answerer]:
+    if arguments.url or arguments.model_name or arguments.api_key:
+        raise ValueError("--url, --model-name and --api-key are for a server; leave out them or the model")
+
+    def answer(messages: Messages, show: Callable[[str], None]) -> str | None:
+        tokens = instance.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        request = local.request_for(instance, tokens, "the conversation", arguments)
+        with closing(local.updates(instance, request)) as updates:
+            for update in updates:
+                show(update.text)
+        return update.finish_reason
+
+    with closing(Instance(engine_config(arguments, max_num_seqs=1))) as instance:
+        if not instance.tokenizer.chat_template:
+            raise ValueError(f"{arguments.model} has no chat template; `jax-engine generate --raw` needs none")
+        local.request_for(instance, [0], "", arguments)  # A wrong flag would fail every message.
+        yield answer
+
+
+@contextmanager
+def _server(arguments: argparse.Namespace) -> Iterator[Answerer]:
+    from jax_engine.cli.client import connect
+
+    if unused := sorted(given(arguments, EngineConfig).keys() - {"model", "seed"}):
+        raise ValueError(f"--{unused[0].replace('_', '-')} is for a local model, and none is named")
+    url = arguments.url or _DEFAULT_URL
+    options = {name: value for name, value in given(arguments, SamplingParams).items() if value is not None}
+
+    async def first_model() -> str:
+        async with connect(url, arguments.api_key) as client:
+            return await client.first_model()
+
+    async def answer(messages: Messages, show: Callable[[str], None]) -> str | None:
+        body, finish_reason = {"model": model, "messages": messages, **options}, None
+        async with (
+            connect(url, arguments.api_key) as client,
+            aclosing(client.stream("/chat/completions", body)) as chunks,
+        ):
+            async for chunk in chunks:
+                print(printable(chunk.reasoning), end="", file=sys.stderr, flush=True)
+                show(chunk.text)
+                finish_reason = chunk.finish_reason or finish_reason
+        return finish_reason
+
+    model = arguments.model_name or asyncio.run(first_model())
+    yield lambda messages, show: asyncio.run(answer(messages, show))
+
+
+class _Conversation:
+    def __init__(self, answerer: Answerer, system: str | None) -> None:
+        self._answerer = answerer
+        self._opening: Messages = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: Messages = []
+
+    def ask(self, text: str) -> None:
+        """A turn that fails leaves the conversation as it was. One that is interrupted keeps what was shown."""
+        question, pieces = {"role": "user", "content": text}, list[str]()
+
+        def show(piece: str) -> None:
+            pieces.append(piece)
+            print(printable(piece), end="", flush=True)
+
+        def keep() -> None:
+            self.turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+        try:
+            finish_reason = self._answerer([*self._opening, *self.turns, question], show)
+        except KeyboardInterrupt:
+            if any(pieces):
+                keep()
+            raise
+        finally:
+            if pieces:
+                print(flush=True)
+        keep()
+        if finish_reason == "length":
+            _note(f"[{local.CUT_SHORT}]")
+
+
+def _converse(conversation: _Conversation, prompt: str) -> bool:
+    """Until the input ends. Returns whether every message was answered."""
+    answered, interrupted = True, float("-inf")
+    while True:
+        try:
+            line = input(prompt)
+            if line.strip() == "/clear":
+                conversation.turns.clear()
+            elif line.strip():
+                try:
+                    conversation.ask(line)
+                except ValueError as error:
+                    answered = False
+                    _note(f"jax-engine: error: {one_line(str(error))} (earlier turns are kept; /clear forgets them)")
+        except EOFError:
+            return answered
+        except KeyboardInterrupt:
+            if time.monotonic() < interrupted + _SECONDS_BETWEEN_INTERRUPTS:
+                raise
+            interrupted = time.monotonic()
+            _note("[stopped; Ctrl-D, or Ctrl-C twice, ends the chat]")
+
+
+@contextmanager
+def _catching_ctrl_c() -> Iterator[None]:
+    """One that the body lets through has the effect that it would have had outside."""
+    before = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.default_int_handler if before is signal.SIG_DFL else before)
+    try:
+        yield
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, before)
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with (_server if arguments.model is None else _model)(arguments) as answerer:
+        conversation = _Conversation(answerer, arguments.system)
+        if arguments.quick is not None:
+            conversation.ask(arguments.quick)
+            return
+        if interactive := sys.stdin.isatty() and sys.stdout.isatty():
+            import_module("readline")  # It gives `input` editing, a history, and lines beyond the terminal's limit.
+            _note("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D ends it.")
+        with _catching_ctrl_c():
+            answered = _converse(conversation, "> " if interactive else "")
+    if interactive:
+        print()
+    elif not answered:
+        sys.exit(1)
