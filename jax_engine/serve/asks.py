@@ -1,5 +1,6 @@
 """What a transport asks for, and its way through the door. All of it may be slow, so none runs on the event loop."""
 
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from jax_engine.serve.transfer import check_transfer
 from jax_engine.text.detokenizer import StreamDetokenizer
 
 MAX_SEQUENCES = 4096  # of one call: its prompts times their n
+_STRUCTURE = re.compile(r"^structured_outputs\.\w+(?= is refused| must be a string)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class Ask:
     prompt: str | Sequence[int]
     params: SamplingParams
     prompt_field: str = "prompt"  # its name in the caller's protocol, for errors
+    structure_field: str = ""  # the same for its structured_outputs, if the transport made those
     add_special_tokens: bool = True
     markers: Sequence[str] = ()  # The answer's text keeps these even if they are special tokens.
     truncate_prompt_tokens: int | None = None  # keeps this many from the end; -1 keeps as many as fit
@@ -49,7 +52,10 @@ class Preparer:
     def requests(self, tenant: str, asks: Sequence[Ask]) -> list[Request]:
         requests, sequences = [], 0
         for ask, seed in zip(asks, self._instance.spare_seeds(), strict=False):
-            requests.append(self._request(tenant, ask, seed))
+            try:
+                requests.append(self._request(tenant, ask, seed))
+            except ValueError as error:
+                raise ValueError(_STRUCTURE.sub(ask.structure_field or r"\g<0>", str(error))) from None
             if (sequences := sequences + requests[-1].sampling.n) > MAX_SEQUENCES:
                 raise ValueError(f"the items of {ask.prompt_field} times n may be at most {MAX_SEQUENCES}")
         return requests
