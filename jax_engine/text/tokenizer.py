@@ -9,9 +9,8 @@ from typing import Any
 import tokenizers
 
 from jax_engine.core import checks
-from jax_engine.text.chat_template import Message, render
+from jax_engine.text.chat_template import SPECIAL_TOKENS, Message, render, takes_tools
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
@@ -53,7 +52,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._templates = _templates(folder, settings)
-        stored = {key: settings.get(key) for key in _SPECIAL_TOKENS}
+        stored = {key: settings.get(key) for key in SPECIAL_TOKENS}
         spelt = {key: token.get("content") if isinstance(token, dict) else token for key, token in stored.items()}
         self._special = {key: token for key, token in spelt.items() if isinstance(token, str)}
         ids = {key: self._backend.token_to_id(token) for key, token in self._special.items()}
@@ -104,6 +103,9 @@ class Tokenizer:
     def token_text(self, token: int) -> str:
         return self.token_bytes(token, skip_special_tokens=False).decode(errors="replace")
 
+    def template_for(self, tools: bool) -> str | None:
+        return self._templates.get("tool_use", self.chat_template) if tools else self.chat_template
+
     def apply_chat_template(
         self,
         conversation: Sequence[Message],
@@ -116,12 +118,12 @@ class Tokenizer:
         **variables: Any,
     ) -> Any:
         """The conversation's token ids, or its text if `tokenize` is false. Other keywords go to the template."""
-        source = chat_template or (tools and self._templates.get("tool_use")) or self.chat_template
+        source = chat_template or self.template_for(bool(tools))
         if not source:
             raise ValueError(f"{self.name_or_path} has no chat template; pass chat_template, or use a plain prompt")
         if not isinstance(source, str) or "{" not in source:
             raise ValueError(f"chat_template must be the text of a Jinja template, not {checks.shown(source)}")
-        if tools and "tools" not in source:
+        if tools and not takes_tools(source):
             raise ValueError("tools were given, but the chat template has no place for them")
         known = {"documents": None, **self._special, "tools": tools, **variables}
         text = render(source, conversation, known, add_generation_prompt, continue_final_message)

@@ -3,7 +3,7 @@
 import secrets
 import string
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from jax_engine.core import checks
@@ -11,6 +11,7 @@ from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.updates import Score, Update
 from jax_engine.serve.asks import Ask
 from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.openai.chat_answer import AnswerForm, reconciled
 from jax_engine.serve.openai.chat_bodies import ChatBody, Tool
 from jax_engine.serve.openai.logprobs import floored, prompt_logprobs
 from jax_engine.serve.openai.translation import Translation
@@ -44,12 +45,23 @@ class Chat(Translation[ChatBody]):
             self._final_text = text_of(final.content or "", "the last message")
         params, tools = self._params(), body.callable_tools()
         reasoning, calls = self._reasoning_format(prompt), self._tool_format() if tools else None
-        if tools and body.tool_choice != "auto":
-            raise ValueError("tool_choice must be 'auto' or 'none'")
-        self._splitters = defaultdict(partial(Splitter, reasoning, calls, tools))
-        markers = [marker for format in (reasoning, calls) if format for marker in format.markers]
-        own = {"prompt_field": "messages", "add_special_tokens": body.add_special_tokens, "markers": markers}
-        return [body.ask(prompt, params, **own)]
+        form = reconciled(AnswerForm(params.structured_outputs, reasoning, calls), body, self.tokenizer)
+        params.structured_outputs = form.structure
+        self._splitters = defaultdict(partial(Splitter, form.reasoning, form.calls, tools))
+        sources = {
+            "structured_outputs": body.structured_outputs,
+            "response_format": body.response_format and not body.must_call,
+            "tools": form.calls,
+        }
+        ask = body.ask(
+            prompt + form.prefill,
+            params,
+            prompt_field="messages",
+            structure_field=" with ".join(name for name, given in sources.items() if given),
+            add_special_tokens=body.add_special_tokens,
+            markers=[marker for format in (form.reasoning, form.calls) if format for marker in format.markers],
+        )
+        return [ask]
 
     def choice(self, index: int, answer: Update) -> Json:
         delta = self._delta(answer)
@@ -67,8 +79,8 @@ class Chat(Translation[ChatBody]):
         scores = prompt_logprobs(answers[0][0].prompt_scores, self.tokenizer.token_text)
         return {**super().response(answers), "prompt_logprobs": scores, "prompt_token_ids": self._prompt_ids()}
 
-    def chunks(self, index: int, update: Update) -> Iterator[Json]:
-        first = {} if self._splitters else {"prompt_token_ids": self._prompt_ids()}
+    def chunks(self, index: int, update: Update) -> Iterable[Json]:
+        first = {} if self._generated else {"prompt_token_ids": self._prompt_ids()}
         return (chunk | first for chunk in super().chunks(index, update))
 
     def _params(self) -> SamplingParams:
@@ -98,11 +110,10 @@ class Chat(Translation[ChatBody]):
     def _delta(self, update: Update) -> Json:
         """A whole message is the delta of a choice's only update."""
         body, choice = self.body, update.choice
-        is_first = choice not in self._splitters
         parts = self._splitters[choice].push(update.text, last=update.finish_reason is not None)
         content = "".join(parts.content)
         delta: Json = {"content": content}
-        if is_first:
+        if self.is_first(0, update):
             delta = {"role": "assistant", "content": self._final_text * body.echo + content}
         if parts.reasoning and body.include_reasoning:
             delta["reasoning"] = "".join(parts.reasoning)

@@ -92,7 +92,7 @@ class Conversation(Body):
 
     def template(self, service: Service) -> str:
         tokenizer = service.instance.tokenizer
-        if source := service.config.chat_template or tokenizer.chat_template:
+        if source := service.config.chat_template or tokenizer.template_for(bool(self.callable_tools())):
             return source
         raise ValueError("messages need a chat template, and the model has none; start the server with --chat-template")
 
@@ -131,3 +131,7 @@ class ChatBody(OpenAIFields, Conversation):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     echo: bool = False
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
