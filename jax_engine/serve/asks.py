@@ -47,7 +47,10 @@ class Preparer:
                 f"This model's maximum context length is {self._instance.limits.max_model_len} tokens, "
                 f"which cannot hold the {len(text)} characters in {field}"
             )
-        return self._instance.tokenizer.encode(text, add_special_tokens)
+        try:
+            return self._instance.tokenizer.encode(text, add_special_tokens)
+        except ValueError as error:
+            raise ValueError(f"{field}: {error}") from None
 
     def requests(self, tenant: str, asks: Sequence[Ask]) -> list[Request]:
         requests, sequences = [], 0
