@@ -7,9 +7,32 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.listening import SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
+
+MAX_HEADER_BYTES = 64 * 2**10
+
+
+class _BoundedHeaders(HttpToolsProtocol):
+    """httptools keeps headers of any length, and they come before the key is checked."""
+
+    _bytes_since_progress = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._bytes_since_progress += len(data)
+        super().data_received(data)
+        if self._bytes_since_progress > MAX_HEADER_BYTES:
+            self.send_400_response(f"The headers may have at most {MAX_HEADER_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._bytes_since_progress = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._bytes_since_progress = 0
+        super().on_body(body)
 
 
 class _Uvicorn(uvicorn.Server):
@@ -22,6 +45,8 @@ class HttpListener:
     def __init__(self, app: ASGIApp, config: ServerConfig, port: int, secure: bool) -> None:
         options = uvicorn.Config(
             app,
+            http=_BoundedHeaders,
+            ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,

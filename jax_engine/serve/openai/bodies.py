@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.structure import StructuredOutputsParams
 from jax_engine.serve.asks import Ask
 
 T = TypeVar("T")
@@ -102,8 +103,6 @@ class SamplingFields(Body):
         """`defaults` fill in what the caller left out, and `own`, the route's, overrule both."""
         given = {name: getattr(self, name) for name in self.model_fields_set & SamplingFields.model_fields.keys()}
         if (structure := self.structure()) is not None:
-            from jax_engine import StructuredOutputsParams
-
             given["structured_outputs"] = StructuredOutputsParams(**structure)
         return SamplingParams(**{**defaults, **given, **own})
 

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, Generic, TypeVar
 
 from jax_engine.core.request import Request
@@ -13,6 +13,8 @@ from jax_engine.serve.openai.bodies import CallFields, Json
 from jax_engine.serve.service import Service
 
 B = TypeVar("B", bound=CallFields)
+
+_SCORES_ON_LOOP = 32
 
 
 def usage(prompt: int, generated: int, cached: int) -> Json:
@@ -46,6 +48,7 @@ class Translation(ABC, Generic[B]):
         self._head = {"id": self.id, "created": int(time.time()), "model": body.model or service.names[0]}
         self._generated: dict[tuple[int, int], int] = {}  # by prompt and choice
         self._cached: dict[int, int] = {}  # by prompt
+        self._repeats_prompt = body.return_token_ids
 
     @abstractmethod
     def asks(self) -> Sequence[Ask]:
@@ -63,20 +66,30 @@ class Translation(ABC, Generic[B]):
         choices = []
         for index, each in enumerate(answers):
             for answer in each:
-                self._count(index, answer)
                 choices.append(self.choice(index, answer))
+                self._count(index, answer)
         transfers = {"kv_transfer_params": None, "ec_transfer_params": None}
         return {**self._head, "object": self.response_object, "choices": choices, "usage": self._usage(), **transfers}
 
-    def chunks(self, index: int, update: Update) -> Iterator[Json]:
-        generated, options = self._count(index, update), self.body.stream_options
-        for delta in self.deltas(index, update):
+    def chunks(self, index: int, update: Update) -> Iterable[Json]:
+        deltas, options = self.deltas(index, update), self.body.stream_options
+        generated = self._count(index, update)
+        for delta in deltas:
             chunk = {**self._head, "object": self.chunk_object, "choices": [delta]}
             if options.include_usage and options.continuous_usage_stats:
                 chunk["usage"] = usage(len(self.requests[index].prompt), generated, self._cached[index])
             yield chunk
 
-    def last_chunks(self) -> Iterator[Json]:
+    def is_slow(self, index: int, update: Update) -> bool:
+        """Whether the chunks of this update take too long to build on the event loop."""
+        scores = len(update.scores) + len(update.prompt_scores or ())
+        return scores > _SCORES_ON_LOOP or (self._repeats_prompt and self.is_first(index, update))
+
+    def is_first(self, index: int, update: Update) -> bool:
+        """In `deltas` too: whether nothing of this choice has been sent."""
+        return (index, update.choice) not in self._generated
+
+    def last_chunks(self) -> Iterable[Json]:
         if self.body.stream_options.include_usage:
             yield {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
 

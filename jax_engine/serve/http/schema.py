@@ -1,0 +1,52 @@
+"""The OpenAPI schema. Routes read their own bodies, because FastAPI would parse them on the event loop."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from jax_engine.serve.http.gate import OPEN_PATHS
+from jax_engine.serve.openai.bodies import Body, Json
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+class ErrorInfo(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class Error(BaseModel):
+    error: ErrorInfo
+
+
+def _json(*models: type[BaseModel]) -> Json:
+    references = [{"$ref": _REFERENCE.format(model=model.__name__)} for model in models]
+    return {"application/json": {"schema": references[0] if len(models) == 1 else {"anyOf": references}}}
+
+
+class Schema:
+    def __init__(self) -> None:
+        self._models: dict[type[BaseModel], None] = {Error: None}
+
+    def takes(self, *bodies: type[Body], streams: bool = False) -> dict[str, Any]:
+        """The options of a route whose body is one of these."""
+        self._models |= dict.fromkeys(bodies)
+        return {
+            "openapi_extra": {"requestBody": {"required": True, "content": _json(*bodies)}},
+            "responses": {200: {"content": {"text/event-stream": {}}}} if streams else {},
+        }
+
+    def of(self, app: FastAPI) -> Json:
+        document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+        _, models = models_json_schema([(model, "validation") for model in self._models], ref_template=_REFERENCE)
+        key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has API keys"}
+        for path, operations in document["paths"].items():
+            for operation in operations.values():
+                operation["responses"]["default"] = {"description": "An error", "content": _json(Error)}
+                operation["security"] = [] if path in OPEN_PATHS else [{"key": []}, {}]
+        return document | {"components": {"schemas": models["$defs"], "securitySchemes": {"key": key}}}

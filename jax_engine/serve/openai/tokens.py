@@ -1,0 +1,63 @@
+"""/tokenize, /detokenize and /tokenizer_info. The first two may be slow, so they are not for the event loop."""
+
+from jax_engine.core import checks
+from jax_engine.serve.openai.bodies import Body, Json, TokenIds
+from jax_engine.serve.openai.chat_bodies import Conversation
+from jax_engine.serve.service import Service
+
+MAX_DETOKENIZED = 2**20
+
+
+class _Tokenize(Body):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeText(_Tokenize):
+    """Plain text."""
+
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChat(Conversation, _Tokenize):
+    """A conversation, as chat completions would render it."""
+
+
+class DetokenizeBody(Body):
+    """Token ids."""
+
+    model: str | None = None
+    tokens: TokenIds
+
+
+def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
+    service.check_model(body.model)
+    text, field = (body.prompt, "prompt") if isinstance(body, TokenizeText) else (body.render(service), "messages")
+    tokens, instance = service.preparer.encode(text, field, body.add_special_tokens), service.instance
+    return {
+        "tokens": tokens,
+        "count": len(tokens),
+        "max_model_len": instance.limits.max_model_len,
+        "token_strs": list(map(instance.tokenizer.token_text, tokens)) if body.return_token_strs else None,
+    }
+
+
+def detokenize(body: DetokenizeBody, service: Service) -> Json:
+    service.check_model(body.model)
+    tokens = checks.token_ids("tokens", body.tokens, service.instance.limits.vocab_size, MAX_DETOKENIZED)
+    return {"prompt": service.instance.tokenizer.decode(tokens)}
+
+
+def tokenizer_info(service: Service) -> Json:
+    tokenizer = service.instance.tokenizer
+    ids = {
+        "bos_token": tokenizer.bos_token_id,
+        "eos_token": tokenizer.eos_token_id,
+        "pad_token": tokenizer.pad_token_id,
+    }
+    return {
+        **{name: None if id is None else tokenizer.decode(id) for name, id in ids.items()},
+        "chat_template": service.config.chat_template or tokenizer.chat_template,
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the class in transformers that reads the same file
+    }

@@ -1,0 +1,124 @@
+"""Keys, what they separate, and what a web page may do."""
+
+import copy
+import datetime
+import ipaddress
+import ssl
+from dataclasses import replace
+
+import httpx
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from fastapi.routing import iter_route_contexts
+
+from jax_engine.serve.http.app import make_app
+from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, error_of, streamed_ids
+
+ABORT, PAGE = "/inference/v1/abort_requests", "https://page.test"
+
+
+@pytest.fixture
+def keyed(make_rig, loaded):
+    instance = copy.copy(loaded)
+    instance.door = replace(loaded.door, cache_scope="key")
+    return make_rig(instance, api_key=("ann", "bob"))
+
+
+@pytest.fixture
+def tenants(keyed, connect):
+    return connect(keyed.url, "ann"), connect(keyed.url, "bob")
+
+
+def cached(web, path=COMPLETIONS, **top):
+    return web.ask(path, body_for(path, top=top))["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_every_route_but_health_ping_and_version_needs_a_key(keyed, connect):
+    routes = iter_route_contexts(make_app(keyed.server.service).routes)
+    table = {(method, route.path) for route in routes for method in route.methods}
+    assert {("POST", "/invocations"), ("GET", "/metrics"), ("GET", "/openapi.json")} < table
+    for key in (None, "eve", "ann bob"):
+        web = connect(keyed.url, key)
+        opened = {path for method, path in table | {("GET", "/new")} if web.request(method, path).status_code != 401}
+        assert opened == {"/health", "/ping", "/version"}
+    web = connect(keyed.url, "bob")
+    assert {web.request(method, path).status_code for method, path in table} == {200, 400}
+
+
+def test_key_is_checked_before_the_body_is_read(keyed, connect):
+    web = connect(keyed.url)
+    with web.raw("/invocations", length=1000) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 401"
+    response = web.post(COMPLETIONS)
+    assert (error_of(response)["type"], response.headers["www-authenticate"]) == ("AuthenticationError", "Bearer")
+
+
+def test_server_without_keys_ignores_an_empty_bearer_token(shared):
+    assert shared.get("/v1/models", headers={"authorization": "Bearer"}).status_code == 200
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, GENERATE])
+def test_cached_prompt_is_a_hit_within_a_key_and_none_across_keys(tenants, path):
+    ann, bob = tenants
+    assert cached(ann, path) == 0 < cached(ann, path)
+    assert cached(bob, path) == cached(ann, path, cache_salt="other") == 0
+
+
+def test_flush_forgets_only_the_callers_prompts(tenants):
+    assert list(map(cached, tenants)) == [0, 0]
+    assert tenants[0].post("/reset_prefix_cache").json() == {"success": True}
+    assert list(map(cached, tenants)) == [0, 32]
+
+
+@pytest.mark.parametrize(("path", "id"), [(GENERATE, "same"), (COMPLETIONS, "cmpl-same"), (CHAT, "same")])
+def test_abort_ends_only_the_callers_request_of_that_id(keyed, tenants, healthy, path, id):
+    ann, bob = tenants
+    keyed.hold_after(2)
+    doomed = ann.start(path, body_for(path, top={"request_id": "same"}))
+    spared = [(bob, "same"), (bob, "same"), (ann, "other")]
+    streams = [web.start(GENERATE, body_for(GENERATE, top={"request_id": label})) for web, label in spared]
+    ann.ask(ABORT, {"request_ids": [id, "unknown"]})
+    keyed.release()
+    assert ann.finish(doomed)[-1]["choices"][0]["finish_reason"] == "abort"
+    assert [streamed_ids(ann.finish(stream)) for stream in streams] == [healthy] * 3
+    keyed.wait_until_empty()
+
+
+def test_web_page_cannot_use_a_server_without_keys(shared):
+    assert error_of(shared.post("/reset_prefix_cache", headers={"origin": PAGE}))["code"] == 403
+    as_a_form = shared.send_json(COMPLETIONS, body_for(COMPLETIONS), headers={"content-type": "text/plain"})
+    assert "application/json" in error_of(as_a_form)["message"]
+
+
+@pytest.mark.parametrize("key", [None, "ann"])
+def test_allowed_origin_passes_preflight_and_may_read_replies(make_rig, connect, key):
+    rig = make_rig(allowed_origins=(PAGE,), api_key=key)
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    for origin, status, allowed in ((PAGE, 200, PAGE), ("https://other.test", 400, None)):
+        preflight = connect(rig.url).options(COMPLETIONS, headers=asking | {"origin": origin})
+        answer = connect(rig.url, key).send_json(COMPLETIONS, body_for(COMPLETIONS), headers={"origin": origin})
+        assert (preflight.status_code, answer.headers.get("access-control-allow-origin")) == (status, allowed)
+        assert answer.status_code == (200 if allowed or key else 403)
+
+
+def test_metrics_port_takes_metrics_off_the_main_port_and_needs_no_key(make_rig, connect):
+    rig = make_rig(api_key="ann", metrics_port=0)
+    assert connect(rig.url, "ann").get("/metrics").status_code == 404
+    assert connect(rig.server.metrics.url).metrics()
+
+
+def test_tls_serves_a_client_that_trusts_the_certificate_and_no_plain_one(make_rig, connect, tmp_path, healthy):
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
+    unsigned = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    certificate = unsigned.add_extension(loopback, critical=False).sign(key, hashes.SHA256())
+    pem, file = serialization.Encoding.PEM, tmp_path / "both.pem"
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    file.write_bytes(certificate.public_bytes(pem) + secret)
+    rig = make_rig(ssl_certfile=file)
+    assert connect(rig.url, verify=ssl.create_default_context(cafile=file)).ids() == healthy
+    with pytest.raises(httpx.TransportError):
+        connect(rig.url.replace("https", "http")).get("/health")
