@@ -68,7 +68,7 @@ class Loop:
         except Exception as error:
             self._fail(job, error)
 
-    def end(self, id: int, reason: FinishReason, message: str | None = None) -> None:
+    def end(self, id: int, reason: FinishReason, message: str | None = None, refused: bool = False) -> None:
         """Ends every choice that has not ended. Valid in any state, and for an id that is no longer live."""
         job = self.jobs.pop(id, None)
         if job is None:
@@ -77,8 +77,9 @@ class Loop:
             text = ""
             with suppress(Exception):  # A broken detokeniser may be why it is ending.
                 text = sequence.flush()
-            self._exit(sequence, job.end(sequence.choice, reason, message, text))
-        self._updates += (job.end(choice, reason, message) for choice in range(job.begun, job.request.sampling.n))
+            self._exit(sequence, job.end(sequence.choice, reason, message, text)._replace(refused=refused))
+        for choice in range(job.begun, job.request.sampling.n):
+            self._updates.append(job.end(choice, reason, message)._replace(refused=refused))
 
     def step(self) -> None:
         if self._unread and self.speculator.would_draft():
@@ -176,4 +177,4 @@ class Loop:
 
     def _fail(self, job: Job, error: Exception) -> None:
         logger.error("Request %d failed: %r", job.id, error)
-        self.end(job.id, "error", str(error) or type(error).__name__)
+        self.end(job.id, "error", str(error) or type(error).__name__, refused=isinstance(error, ValueError))

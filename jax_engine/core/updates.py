@@ -31,6 +31,7 @@ class Update(NamedTuple):
     drafted: int = 0
     accepted: int = 0
     scheduled_at: float | None = None  # It also has when the request first ran, by time.monotonic.
+    refused: bool = False  # The error is in what the request asks, as when no token meets all of its constraints.
 
 
 def join(updates: Sequence[Update]) -> Update:

@@ -61,4 +61,4 @@ class Call:
             self._engine.check_running()
         except EngineStoppedError as error:
             raise UnavailableError(str(error)) from error
-        raise RequestFailedError(update.stop_reason)
+        raise (ValueError if update.refused else RequestFailedError)(update.stop_reason)
