@@ -28,7 +28,7 @@ ROOT = Path(__file__).parents[2]
 PATIENCE = 60  # Seconds after which a hang fails its test.
 PROMPT = list(range(10, 50))
 SEEDED = {"seed": 5, "max_tokens": 12, "ignore_eos": True}
-HEALTH_NAMES = ("", "vllm.grpc.engine.VllmEngine", "readiness", "liveness")
+HEALTH_NAMES = ("", "vllm.grpc.engine.VllmEngine", "vllm.Inference", "vllm.Control", "readiness", "liveness")
 MAIN = "import sys; from jax_engine.cli.main import main; sys.exit(main())"
 
 

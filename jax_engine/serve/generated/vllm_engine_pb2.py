@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from jax_engine.serve.generated import smg_common_pb2 as jax__engine_dot_serve_dot_generated_dot_smg__common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n,jax_engine/serve/generated/vllm_engine.proto\x12\x10vllm.grpc.engine\"\x9c\x07\n\x0eSamplingParams\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x01\x88\x01\x01\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x07 \x01(\x02\x12\x17\n\nmax_tokens\x18\x08 \x01(\rH\x02\x88\x01\x01\x12\x12\n\nmin_tokens\x18\t \x01(\r\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\r\x12\x1b\n\x13skip_special_tokens\x18\x0c \x01(\x08\x12%\n\x1dspaces_between_special_tokens\x18\r \x01(\x08\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\t\n\x01n\x18\x0f \x01(\r\x12\x15\n\x0bjson_schema\x18\x10 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x11 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x12 \x01(\tH\x00\x12\x18\n\x0estructural_tag\x18\x13 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x14 \x01(\x08H\x00\x12\x34\n\x06\x63hoice\x18\x15 \x01(\x0b\x32\".vllm.grpc.engine.ChoiceConstraintH\x00\x12\x15\n\x08logprobs\x18\x16 \x01(\x05H\x03\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x17 \x01(\x05H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x18 \x01(\x05H\x05\x88\x01\x01\x12\"\n\x1ainclude_stop_str_in_output\x18\x19 \x01(\x08\x12\x43\n\nlogit_bias\x18\x1a \x03(\x0b\x32/.vllm.grpc.engine.SamplingParams.LogitBiasEntry\x12#\n\x16truncate_prompt_tokens\x18\x1b \x01(\x05H\x06\x88\x01\x01\x12 \n\x18grammar_from_first_token\x18\x1c \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0c\n\nconstraintB\x0e\n\x0c_temperatureB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x07\n\x05_seedB\x19\n\x17_truncate_prompt_tokens\"#\n\x10\x43hoiceConstraint\x12\x0f\n\x07\x63hoices\x18\x01 \x03(\t\":\n\x0eTokenizedInput\x12\x15\n\roriginal_text\x18\x01 \x01(\t\x12\x11\n\tinput_ids\x18\x02 \x03(\r\"\xe1\x03\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x35\n\ttokenized\x18\x02 \x01(\x0b\x32 .vllm.grpc.engine.TokenizedInputH\x00\x12\x0e\n\x04text\x18\x03 \x01(\tH\x00\x12\x39\n\x0fsampling_params\x18\x04 \x01(\x0b\x32 .vllm.grpc.engine.SamplingParams\x12\x0e\n\x06stream\x18\x05 \x01(\x08\x12\x1f\n\x12\x64\x61ta_parallel_rank\x18\t \x01(\x05H\x01\x88\x01\x01\x12>\n\x12kv_transfer_params\x18\x06 \x01(\x0b\x32\".vllm.grpc.engine.KvTransferParams\x12\x16\n\tmm_inputs\x18\x07 \x01(\x0cH\x02\x88\x01\x01\x12$\n\x17kv_transfer_params_json\x18\x08 \x01(\tH\x03\x88\x01\x01\x12\x17\n\nmedia_refs\x18\n \x01(\x0cH\x04\x88\x01\x01\x12\x17\n\x0f\x65xtra_mm_inputs\x18\x0b \x03(\x0c\x42\x07\n\x05inputB\x15\n\x13_data_parallel_rankB\x0c\n\n_mm_inputsB\x1a\n\x18_kv_transfer_params_jsonB\r\n\x0b_media_refs\"<\n\x10KvTransferParams\x12\x13\n\x0bremote_host\x18\x01 \x01(\t\x12\x13\n\x0bremote_port\x18\x02 \x01(\r\"0\n\x0bTopLogProbs\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"p\n\x0eOutputLogProbs\x12\x16\n\x0etoken_logprobs\x18\x01 \x03(\x02\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x33\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x1d.vllm.grpc.engine.TopLogProbs\"1\n\x11InputTokenLogProb\x12\x12\n\x05value\x18\x01 \x01(\x02H\x00\x88\x01\x01\x42\x08\n\x06_value\"\x94\x01\n\rInputLogProbs\x12;\n\x0etoken_logprobs\x18\x01 \x03(\x0b\x32#.vllm.grpc.engine.InputTokenLogProb\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x33\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x1d.vllm.grpc.engine.TopLogProbs\"\x8e\x01\n\x10GenerateResponse\x12\x36\n\x05\x63hunk\x18\x01 \x01(\x0b\x32%.vllm.grpc.engine.GenerateStreamChunkH\x00\x12\x36\n\x08\x63omplete\x18\x02 \x01(\x0b\x32\".vllm.grpc.engine.GenerateCompleteH\x00\x42\n\n\x08response\"\xf4\x01\n\x13GenerateStreamChunk\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x39\n\x0foutput_logprobs\x18\x05 \x01(\x0b\x32 .vllm.grpc.engine.OutputLogProbs\x12\x37\n\x0einput_logprobs\x18\x06 \x01(\x0b\x32\x1f.vllm.grpc.engine.InputLogProbs\x12\r\n\x05index\x18\x07 \x01(\r\"\x8a\x03\n\x10GenerateComplete\x12\x12\n\noutput_ids\x18\x01 \x03(\r\x12\x15\n\rfinish_reason\x18\x02 \x01(\t\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x04 \x01(\r\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x39\n\x0foutput_logprobs\x18\x06 \x01(\x0b\x32 .vllm.grpc.engine.OutputLogProbs\x12\x37\n\x0einput_logprobs\x18\x07 \x01(\x0b\x32\x1f.vllm.grpc.engine.InputLogProbs\x12\r\n\x05index\x18\x08 \x01(\r\x12\x1a\n\x10matched_token_id\x18\n \x01(\rH\x00\x12\x1a\n\x10matched_stop_str\x18\x0b \x01(\tH\x00\x12\x1c\n\x14spec_accepted_tokens\x18\r \x01(\r\x12\x19\n\x11spec_draft_tokens\x18\x0e \x01(\rB\x0e\n\x0cmatched_stop\"\x14\n\x12HealthCheckRequest\"7\n\x13HealthCheckResponse\x12\x0f\n\x07healthy\x18\x01 \x01(\x08\x12\x0f\n\x07message\x18\x02 \x01(\t\"#\n\x0c\x41\x62ortRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\"\x0f\n\rAbortResponse\"\x15\n\x13GetModelInfoRequest\"\xec\x02\n\x14GetModelInfoResponse\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\x15\n\ris_generation\x18\x02 \x01(\x08\x12\x1a\n\x12max_context_length\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x17\n\x0fsupports_vision\x18\x05 \x01(\x08\x12\x19\n\x11served_model_name\x18\x06 \x01(\t\x12\x16\n\x0etokenizer_path\x18\x07 \x01(\t\x12\x12\n\nmodel_type\x18\x08 \x01(\t\x12\x15\n\rarchitectures\x18\t \x03(\t\x12\x15\n\reos_token_ids\x18\n \x03(\x05\x12\x14\n\x0cpad_token_id\x18\x0b \x01(\x05\x12\x14\n\x0c\x62os_token_id\x18\x0c \x01(\x05\x12\x19\n\x11max_req_input_len\x18\r \x01(\x05\x12$\n\x1c\x64\x65\x66\x61ult_sampling_params_json\x18\x0e \x01(\t2\xe6\x02\n\nVllmEngine\x12S\n\x08Generate\x12!.vllm.grpc.engine.GenerateRequest\x1a\".vllm.grpc.engine.GenerateResponse0\x01\x12Z\n\x0bHealthCheck\x12$.vllm.grpc.engine.HealthCheckRequest\x1a%.vllm.grpc.engine.HealthCheckResponse\x12H\n\x05\x41\x62ort\x12\x1e.vllm.grpc.engine.AbortRequest\x1a\x1f.vllm.grpc.engine.AbortResponse\x12]\n\x0cGetModelInfo\x12%.vllm.grpc.engine.GetModelInfoRequest\x1a&.vllm.grpc.engine.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n,jax_engine/serve/generated/vllm_engine.proto\x12\x10vllm.grpc.engine\x1a+jax_engine/serve/generated/smg_common.proto\"\x9c\x07\n\x0eSamplingParams\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x01\x88\x01\x01\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x07 \x01(\x02\x12\x17\n\nmax_tokens\x18\x08 \x01(\rH\x02\x88\x01\x01\x12\x12\n\nmin_tokens\x18\t \x01(\r\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\r\x12\x1b\n\x13skip_special_tokens\x18\x0c \x01(\x08\x12%\n\x1dspaces_between_special_tokens\x18\r \x01(\x08\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\t\n\x01n\x18\x0f \x01(\r\x12\x15\n\x0bjson_schema\x18\x10 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x11 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x12 \x01(\tH\x00\x12\x18\n\x0estructural_tag\x18\x13 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x14 \x01(\x08H\x00\x12\x34\n\x06\x63hoice\x18\x15 \x01(\x0b\x32\".vllm.grpc.engine.ChoiceConstraintH\x00\x12\x15\n\x08logprobs\x18\x16 \x01(\x05H\x03\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x17 \x01(\x05H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x18 \x01(\x05H\x05\x88\x01\x01\x12\"\n\x1ainclude_stop_str_in_output\x18\x19 \x01(\x08\x12\x43\n\nlogit_bias\x18\x1a \x03(\x0b\x32/.vllm.grpc.engine.SamplingParams.LogitBiasEntry\x12#\n\x16truncate_prompt_tokens\x18\x1b \x01(\x05H\x06\x88\x01\x01\x12 \n\x18grammar_from_first_token\x18\x1c \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0c\n\nconstraintB\x0e\n\x0c_temperatureB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x07\n\x05_seedB\x19\n\x17_truncate_prompt_tokens\"#\n\x10\x43hoiceConstraint\x12\x0f\n\x07\x63hoices\x18\x01 \x03(\t\":\n\x0eTokenizedInput\x12\x15\n\roriginal_text\x18\x01 \x01(\t\x12\x11\n\tinput_ids\x18\x02 \x03(\r\"\xe1\x03\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x35\n\ttokenized\x18\x02 \x01(\x0b\x32 .vllm.grpc.engine.TokenizedInputH\x00\x12\x0e\n\x04text\x18\x03 \x01(\tH\x00\x12\x39\n\x0fsampling_params\x18\x04 \x01(\x0b\x32 .vllm.grpc.engine.SamplingParams\x12\x0e\n\x06stream\x18\x05 \x01(\x08\x12\x1f\n\x12\x64\x61ta_parallel_rank\x18\t \x01(\x05H\x01\x88\x01\x01\x12>\n\x12kv_transfer_params\x18\x06 \x01(\x0b\x32\".vllm.grpc.engine.KvTransferParams\x12$\n\x17kv_transfer_params_json\x18\x08 \x01(\tH\x02\x88\x01\x01\x12\x16\n\tmm_inputs\x18\x07 \x01(\x0cH\x03\x88\x01\x01\x12\x17\n\nmedia_refs\x18\n \x01(\x0cH\x04\x88\x01\x01\x12\x17\n\x0f\x65xtra_mm_inputs\x18\x0b \x03(\x0c\x42\x07\n\x05inputB\x15\n\x13_data_parallel_rankB\x1a\n\x18_kv_transfer_params_jsonB\x0c\n\n_mm_inputsB\r\n\x0b_media_refs\"<\n\x10KvTransferParams\x12\x13\n\x0bremote_host\x18\x01 \x01(\t\x12\x13\n\x0bremote_port\x18\x02 \x01(\r\"0\n\x0bTopLogProbs\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"p\n\x0eOutputLogProbs\x12\x16\n\x0etoken_logprobs\x18\x01 \x03(\x02\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x33\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x1d.vllm.grpc.engine.TopLogProbs\"1\n\x11InputTokenLogProb\x12\x12\n\x05value\x18\x01 \x01(\x02H\x00\x88\x01\x01\x42\x08\n\x06_value\"\x94\x01\n\rInputLogProbs\x12;\n\x0etoken_logprobs\x18\x01 \x03(\x0b\x32#.vllm.grpc.engine.InputTokenLogProb\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x33\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x1d.vllm.grpc.engine.TopLogProbs\"\x8e\x01\n\x10GenerateResponse\x12\x36\n\x05\x63hunk\x18\x01 \x01(\x0b\x32%.vllm.grpc.engine.GenerateStreamChunkH\x00\x12\x36\n\x08\x63omplete\x18\x02 \x01(\x0b\x32\".vllm.grpc.engine.GenerateCompleteH\x00\x42\n\n\x08response\"\xf4\x01\n\x13GenerateStreamChunk\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x39\n\x0foutput_logprobs\x18\x05 \x01(\x0b\x32 .vllm.grpc.engine.OutputLogProbs\x12\x37\n\x0einput_logprobs\x18\x06 \x01(\x0b\x32\x1f.vllm.grpc.engine.InputLogProbs\x12\r\n\x05index\x18\x07 \x01(\r\"\x8a\x03\n\x10GenerateComplete\x12\x12\n\noutput_ids\x18\x01 \x03(\r\x12\x15\n\rfinish_reason\x18\x02 \x01(\t\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x04 \x01(\r\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x39\n\x0foutput_logprobs\x18\x06 \x01(\x0b\x32 .vllm.grpc.engine.OutputLogProbs\x12\x37\n\x0einput_logprobs\x18\x07 \x01(\x0b\x32\x1f.vllm.grpc.engine.InputLogProbs\x12\r\n\x05index\x18\x08 \x01(\r\x12\x1a\n\x10matched_token_id\x18\n \x01(\rH\x00\x12\x1a\n\x10matched_stop_str\x18\x0b \x01(\tH\x00\x12\x1c\n\x14spec_accepted_tokens\x18\r \x01(\r\x12\x19\n\x11spec_draft_tokens\x18\x0e \x01(\rB\x0e\n\x0cmatched_stop\"\x14\n\x12HealthCheckRequest\"7\n\x13HealthCheckResponse\x12\x0f\n\x07healthy\x18\x01 \x01(\x08\x12\x0f\n\x07message\x18\x02 \x01(\t\"#\n\x0c\x41\x62ortRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\"\x0f\n\rAbortResponse\"\x15\n\x13GetModelInfoRequest\"\xec\x02\n\x14GetModelInfoResponse\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\x15\n\ris_generation\x18\x02 \x01(\x08\x12\x1a\n\x12max_context_length\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x17\n\x0fsupports_vision\x18\x05 \x01(\x08\x12\x19\n\x11served_model_name\x18\x06 \x01(\t\x12\x16\n\x0etokenizer_path\x18\x07 \x01(\t\x12\x12\n\nmodel_type\x18\x08 \x01(\t\x12\x15\n\rarchitectures\x18\t \x03(\t\x12\x15\n\reos_token_ids\x18\n \x03(\x05\x12\x14\n\x0cpad_token_id\x18\x0b \x01(\x05\x12\x14\n\x0c\x62os_token_id\x18\x0c \x01(\x05\x12\x19\n\x11max_req_input_len\x18\r \x01(\x05\x12$\n\x1c\x64\x65\x66\x61ult_sampling_params_json\x18\x0e \x01(\t\"\x16\n\x14GetServerInfoRequest\"\xf4\x01\n\x15GetServerInfoResponse\x12\x17\n\x0f\x61\x63tive_requests\x18\x01 \x01(\r\x12\x16\n\x0euptime_seconds\x18\x04 \x01(\x01\x12\x13\n\x0bserver_type\x18\x05 \x01(\t\x12\x1a\n\x12\x64\x61ta_parallel_size\x18\t \x01(\x05\x12\x16\n\x0ekv_cache_dtype\x18\x0b \x01(\t\x12\x12\n\nblock_size\x18\x0c \x01(\x05\x12\x13\n\x0bmodel_dtype\x18\x0e \x01(\t\x12\x14\n\x0cmax_num_seqs\x18\x14 \x01(\x05\x12\"\n\x1a\x63onstrained_decoding_start\x18\x18 \x01(\t\"D\n\x0fGetLoadsRequest\x12\x14\n\x07\x64p_rank\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07include\x18\x02 \x03(\tB\n\n\x08_dp_rank\"}\n\x10GetLoadsResponse\x12\x11\n\ttimestamp\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x15\n\rdp_rank_count\x18\x03 \x01(\x05\x12.\n\x05loads\x18\x04 \x03(\x0b\x32\x1f.vllm.grpc.engine.SchedulerLoad\"\xeb\x01\n\rSchedulerLoad\x12\x0f\n\x07\x64p_rank\x18\x01 \x01(\x05\x12\x18\n\x10num_running_reqs\x18\x02 \x01(\x05\x12\x18\n\x10num_waiting_reqs\x18\x03 \x01(\x05\x12\x16\n\x0enum_total_reqs\x18\x04 \x01(\x05\x12\x17\n\x0fnum_used_tokens\x18\x05 \x01(\x05\x12\x1c\n\x14max_total_num_tokens\x18\x06 \x01(\x05\x12\x13\n\x0btoken_usage\x18\x07 \x01(\x01\x12\x13\n\x0butilization\x18\n \x01(\x01\x12\x1c\n\x14max_running_requests\x18\x0b \x01(\x05\x32\xce\x05\n\nVllmEngine\x12S\n\x08Generate\x12!.vllm.grpc.engine.GenerateRequest\x1a\".vllm.grpc.engine.GenerateResponse0\x01\x12Z\n\x0bHealthCheck\x12$.vllm.grpc.engine.HealthCheckRequest\x1a%.vllm.grpc.engine.HealthCheckResponse\x12U\n\nFlushCache\x12\".smg.grpc.common.FlushCacheRequest\x1a#.smg.grpc.common.FlushCacheResponse\x12H\n\x05\x41\x62ort\x12\x1e.vllm.grpc.engine.AbortRequest\x1a\x1f.vllm.grpc.engine.AbortResponse\x12]\n\x0cGetModelInfo\x12%.vllm.grpc.engine.GetModelInfoRequest\x1a&.vllm.grpc.engine.GetModelInfoResponse\x12`\n\rGetServerInfo\x12&.vllm.grpc.engine.GetServerInfoRequest\x1a\'.vllm.grpc.engine.GetServerInfoResponse\x12Q\n\x08GetLoads\x12!.vllm.grpc.engine.GetLoadsRequest\x1a\".vllm.grpc.engine.GetLoadsResponse\x12Z\n\x0cGetTokenizer\x12$.smg.grpc.common.GetTokenizerRequest\x1a\".smg.grpc.common.GetTokenizerChunk0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,44 +34,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_SAMPLINGPARAMS']._serialized_start=67
-  _globals['_SAMPLINGPARAMS']._serialized_end=991
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=829
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=877
-  _globals['_CHOICECONSTRAINT']._serialized_start=993
-  _globals['_CHOICECONSTRAINT']._serialized_end=1028
-  _globals['_TOKENIZEDINPUT']._serialized_start=1030
-  _globals['_TOKENIZEDINPUT']._serialized_end=1088
-  _globals['_GENERATEREQUEST']._serialized_start=1091
-  _globals['_GENERATEREQUEST']._serialized_end=1572
-  _globals['_KVTRANSFERPARAMS']._serialized_start=1574
-  _globals['_KVTRANSFERPARAMS']._serialized_end=1634
-  _globals['_TOPLOGPROBS']._serialized_start=1636
-  _globals['_TOPLOGPROBS']._serialized_end=1684
-  _globals['_OUTPUTLOGPROBS']._serialized_start=1686
-  _globals['_OUTPUTLOGPROBS']._serialized_end=1798
-  _globals['_INPUTTOKENLOGPROB']._serialized_start=1800
-  _globals['_INPUTTOKENLOGPROB']._serialized_end=1849
-  _globals['_INPUTLOGPROBS']._serialized_start=1852
-  _globals['_INPUTLOGPROBS']._serialized_end=2000
-  _globals['_GENERATERESPONSE']._serialized_start=2003
-  _globals['_GENERATERESPONSE']._serialized_end=2145
-  _globals['_GENERATESTREAMCHUNK']._serialized_start=2148
-  _globals['_GENERATESTREAMCHUNK']._serialized_end=2392
-  _globals['_GENERATECOMPLETE']._serialized_start=2395
-  _globals['_GENERATECOMPLETE']._serialized_end=2789
-  _globals['_HEALTHCHECKREQUEST']._serialized_start=2791
-  _globals['_HEALTHCHECKREQUEST']._serialized_end=2811
-  _globals['_HEALTHCHECKRESPONSE']._serialized_start=2813
-  _globals['_HEALTHCHECKRESPONSE']._serialized_end=2868
-  _globals['_ABORTREQUEST']._serialized_start=2870
-  _globals['_ABORTREQUEST']._serialized_end=2905
-  _globals['_ABORTRESPONSE']._serialized_start=2907
-  _globals['_ABORTRESPONSE']._serialized_end=2922
-  _globals['_GETMODELINFOREQUEST']._serialized_start=2924
-  _globals['_GETMODELINFOREQUEST']._serialized_end=2945
-  _globals['_GETMODELINFORESPONSE']._serialized_start=2948
-  _globals['_GETMODELINFORESPONSE']._serialized_end=3312
-  _globals['_VLLMENGINE']._serialized_start=3315
-  _globals['_VLLMENGINE']._serialized_end=3673
+  _globals['_SAMPLINGPARAMS']._serialized_start=112
+  _globals['_SAMPLINGPARAMS']._serialized_end=1036
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=874
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=922
+  _globals['_CHOICECONSTRAINT']._serialized_start=1038
+  _globals['_CHOICECONSTRAINT']._serialized_end=1073
+  _globals['_TOKENIZEDINPUT']._serialized_start=1075
+  _globals['_TOKENIZEDINPUT']._serialized_end=1133
+  _globals['_GENERATEREQUEST']._serialized_start=1136
+  _globals['_GENERATEREQUEST']._serialized_end=1617
+  _globals['_KVTRANSFERPARAMS']._serialized_start=1619
+  _globals['_KVTRANSFERPARAMS']._serialized_end=1679
+  _globals['_TOPLOGPROBS']._serialized_start=1681
+  _globals['_TOPLOGPROBS']._serialized_end=1729
+  _globals['_OUTPUTLOGPROBS']._serialized_start=1731
+  _globals['_OUTPUTLOGPROBS']._serialized_end=1843
+  _globals['_INPUTTOKENLOGPROB']._serialized_start=1845
+  _globals['_INPUTTOKENLOGPROB']._serialized_end=1894
+  _globals['_INPUTLOGPROBS']._serialized_start=1897
+  _globals['_INPUTLOGPROBS']._serialized_end=2045
+  _globals['_GENERATERESPONSE']._serialized_start=2048
+  _globals['_GENERATERESPONSE']._serialized_end=2190
+  _globals['_GENERATESTREAMCHUNK']._serialized_start=2193
+  _globals['_GENERATESTREAMCHUNK']._serialized_end=2437
+  _globals['_GENERATECOMPLETE']._serialized_start=2440
+  _globals['_GENERATECOMPLETE']._serialized_end=2834
+  _globals['_HEALTHCHECKREQUEST']._serialized_start=2836
+  _globals['_HEALTHCHECKREQUEST']._serialized_end=2856
+  _globals['_HEALTHCHECKRESPONSE']._serialized_start=2858
+  _globals['_HEALTHCHECKRESPONSE']._serialized_end=2913
+  _globals['_ABORTREQUEST']._serialized_start=2915
+  _globals['_ABORTREQUEST']._serialized_end=2950
+  _globals['_ABORTRESPONSE']._serialized_start=2952
+  _globals['_ABORTRESPONSE']._serialized_end=2967
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2969
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2990
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2993
+  _globals['_GETMODELINFORESPONSE']._serialized_end=3357
+  _globals['_GETSERVERINFOREQUEST']._serialized_start=3359
+  _globals['_GETSERVERINFOREQUEST']._serialized_end=3381
+  _globals['_GETSERVERINFORESPONSE']._serialized_start=3384
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=3628
+  _globals['_GETLOADSREQUEST']._serialized_start=3630
+  _globals['_GETLOADSREQUEST']._serialized_end=3698
+  _globals['_GETLOADSRESPONSE']._serialized_start=3700
+  _globals['_GETLOADSRESPONSE']._serialized_end=3825
+  _globals['_SCHEDULERLOAD']._serialized_start=3828
+  _globals['_SCHEDULERLOAD']._serialized_end=4063
+  _globals['_VLLMENGINE']._serialized_start=4066
+  _globals['_VLLMENGINE']._serialized_end=4784
 # @@protoc_insertion_point(module_scope)

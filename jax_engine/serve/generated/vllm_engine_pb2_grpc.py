@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from jax_engine.serve.generated import smg_common_pb2 as jax__engine_dot_serve_dot_generated_dot_smg__common__pb2
 from jax_engine.serve.generated import vllm_engine_pb2 as jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -44,6 +45,11 @@ class VllmEngineStub:
                 request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.HealthCheckRequest.SerializeToString,
                 response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.HealthCheckResponse.FromString,
                 _registered_method=True)
+        self.FlushCache = channel.unary_unary(
+                '/vllm.grpc.engine.VllmEngine/FlushCache',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.FlushCacheRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.FlushCacheResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/vllm.grpc.engine.VllmEngine/Abort',
                 request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.AbortRequest.SerializeToString,
@@ -53,6 +59,21 @@ class VllmEngineStub:
                 '/vllm.grpc.engine.VllmEngine/GetModelInfo',
                 request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetModelInfoResponse.FromString,
+                _registered_method=True)
+        self.GetServerInfo = channel.unary_unary(
+                '/vllm.grpc.engine.VllmEngine/GetServerInfo',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetServerInfoRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetServerInfoResponse.FromString,
+                _registered_method=True)
+        self.GetLoads = channel.unary_unary(
+                '/vllm.grpc.engine.VllmEngine/GetLoads',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetLoadsRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetLoadsResponse.FromString,
+                _registered_method=True)
+        self.GetTokenizer = channel.unary_stream(
+                '/vllm.grpc.engine.VllmEngine/GetTokenizer',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.GetTokenizerRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.GetTokenizerChunk.FromString,
                 _registered_method=True)
 
 
@@ -72,14 +93,39 @@ class VllmEngineServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FlushCache(self, request, context):
+        """Drops the caller's prompts from the prefix cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Abort(self, request, context):
-        """Stops every request with one of these ids. Their streams end normally, with the finish reason "abort".
+        """Stops the caller's requests with one of these ids. Their streams end normally, with the finish reason "abort".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetModelInfo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetServerInfo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLoads(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTokenizer(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,6 +144,11 @@ def add_VllmEngineServicer_to_server(servicer, server):
                     request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.HealthCheckRequest.FromString,
                     response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.HealthCheckResponse.SerializeToString,
             ),
+            'FlushCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushCache,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.FlushCacheRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.FlushCacheResponse.SerializeToString,
+            ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
                     request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.AbortRequest.FromString,
@@ -107,6 +158,21 @@ def add_VllmEngineServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetModelInfoRequest.FromString,
                     response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'GetServerInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetServerInfo,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetServerInfoRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'GetLoads': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLoads,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetLoadsRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetLoadsResponse.SerializeToString,
+            ),
+            'GetTokenizer': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetTokenizer,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.GetTokenizerRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.GetTokenizerChunk.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,6 +240,33 @@ class VllmEngine:
             _registered_method=True)
 
     @staticmethod
+    def FlushCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.grpc.engine.VllmEngine/FlushCache',
+            jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.FlushCacheRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.FlushCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Abort(request,
             target,
             options=(),
@@ -217,6 +310,87 @@ class VllmEngine:
             '/vllm.grpc.engine.VllmEngine/GetModelInfo',
             jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetModelInfoRequest.SerializeToString,
             jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetServerInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.grpc.engine.VllmEngine/GetServerInfo',
+            jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetServerInfoRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetServerInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLoads(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.grpc.engine.VllmEngine/GetLoads',
+            jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetLoadsRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__engine__pb2.GetLoadsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTokenizer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/vllm.grpc.engine.VllmEngine/GetTokenizer',
+            jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.GetTokenizerRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_smg__common__pb2.GetTokenizerChunk.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,18 +1,30 @@
-"""The gRPC port: its services, options and health."""
+"""The gRPC port: its services, options, TLS and health."""
+
+from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from jax_engine.serve.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
-from jax_engine.serve.grpc_engine import EngineServicer
-from jax_engine.serve.listening import MAX_REQUEST_BYTES, SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
+from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
+from jax_engine.serve.generated.vllm_inference_pb2_grpc import (
+    add_ControlServicer_to_server,
+    add_InferenceServicer_to_server,
+)
+from jax_engine.serve.grpc.control import ControlServicer
+from jax_engine.serve.grpc.engine import EngineServicer
+from jax_engine.serve.grpc.gate import Gate
+from jax_engine.serve.grpc.inference import InferenceServicer
+from jax_engine.serve.listening import SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
 from jax_engine.serve.service import Service
 
-_ENGINE_SERVICE = vllm_engine_pb2.DESCRIPTOR.services_by_name["VllmEngine"].full_name
-_READY_NAMES = ("", _ENGINE_SERVICE, "readiness")
+# It holds a prompt of a million tokens. Parsing stalls every thread, and a message can grow thirtyfold in it.
+MAX_MESSAGE_BYTES = 8 * 2**20
+_SERVICES = ("vllm.grpc.engine.VllmEngine", "vllm.Inference", "vllm.Control")
+_READY_NAMES = ("", *_SERVICES, "readiness")
 _OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", -1),
     ("grpc.so_reuseport", 0),  # A port that is taken is an error, not a silent split of the traffic.
     # Without these, a client's keepalives during a long call earn a GOAWAY that fails all of its calls.
@@ -22,16 +34,26 @@ _OPTIONS = [
 ]
 
 
+def _bind(server: grpc.aio.Server, config: ServerConfig) -> int:
+    wanted = address(config.host, config.grpc_port)
+    if config.ssl_certfile is None:
+        return server.add_insecure_port(wanted)
+    pair = Path(config.ssl_keyfile or config.ssl_certfile).read_bytes(), Path(config.ssl_certfile).read_bytes()
+    return server.add_secure_port(wanted, grpc.ssl_server_credentials([pair]))
+
+
 class GrpcListener:
     def __init__(self, service: Service) -> None:
         config, self._service = service.config, service
         self._health = health.aio.HealthServicer()
-        self._grpc = grpc.aio.server(options=_OPTIONS)
-        vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(EngineServicer(service), self._grpc)
+        self._grpc = grpc.aio.server(interceptors=[Gate(service)], options=_OPTIONS)
+        add_VllmEngineServicer_to_server(EngineServicer(service), self._grpc)
+        add_InferenceServicer_to_server(InferenceServicer(service), self._grpc)
+        add_ControlServicer_to_server(ControlServicer(service), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        reflection.enable_server_reflection([_ENGINE_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
+        reflection.enable_server_reflection([*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
         try:
-            self.address = address(config.host, self._grpc.add_insecure_port(address(config.host, config.grpc_port)))
+            self.address = address(config.host, _bind(self._grpc, config))
         except RuntimeError as error:
             raise cannot_listen(config.host, config.grpc_port) from error
 

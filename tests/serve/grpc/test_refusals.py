@@ -7,7 +7,7 @@ import pytest
 from grpc import StatusCode
 
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
-from jax_engine.serve.listening import MAX_REQUEST_BYTES
+from jax_engine.serve.grpc.listener import MAX_MESSAGE_BYTES
 from tests.serve.rig import PATIENCE, PROMPT, answer, refusal, request, solo, wait_until
 from tests.tiny import VOCAB
 
@@ -48,6 +48,7 @@ BAD_CONSTRAINTS = {
     "choice": [{}],
     "structural_tag": ["x"],
 }
+BAD_TRANSFERS = [f'{{"a": [{2**70}]}}', '{"a": NaN}', '{"do_remote_decode": true}', "[" * 100_000, " " * 2**20 + "{}"]
 REFUSED = [
     *((name, request(**{name: value})) for name, values in BAD_VALUES.items() for value in values),
     ("stop_token_ids", request(stop_token_ids=[VOCAB], min_tokens=1)),
@@ -57,11 +58,12 @@ REFUSED = [
     *((name, request(ignore_eos=False, **{name: bad})) for name, values in BAD_CONSTRAINTS.items() for bad in values),
     ("ignore_eos", request(json_object=True)),
     ("kv_transfer_params", changed(kv_transfer_params={"remote_port": 1})),
-    ("kv_transfer_params_json", changed(kv_transfer_params_json=f'{{"remote_port": {2**70}}}')),
+    *(("kv_transfer_params_json", changed(kv_transfer_params_json=text)) for text in BAD_TRANSFERS),
     ("data_parallel_rank", changed(data_parallel_rank=1)),
     ("field 99 of GenerateRequest", with_field_99(lambda message: message)),
     ("field 99 of SamplingParams", with_field_99(lambda message: message.sampling_params)),
     ("field 99 of TokenizedInput", with_field_99(lambda message: message.tokenized)),
+    ("field 99 of ChoiceConstraint", with_field_99(lambda message: message.sampling_params.choice)),
 ]
 
 
@@ -82,17 +84,29 @@ def test_bad_request_is_refused_by_name_beside_a_healthy_one(field, bad, rig, ti
 
 def test_fields_that_leave_a_feature_off_are_accepted(rig, tiny_llm):
     off = changed(data_parallel_rank=0, kv_transfer_params={}, mm_inputs=b"", sampling_params={"json_object": False})
+    off.kv_transfer_params_json = '{"do_remote_decode": false, "remote_host": null}'
     assert answer(rig.stub.Generate(off, timeout=PATIENCE)) == solo(tiny_llm).outputs[0].token_ids
 
 
 def test_bytes_that_are_no_request_fail_only_their_call(rig, tiny_llm):
     generate = rig.channel.unary_stream("/vllm.grpc.engine.VllmEngine/Generate")
-    assert "UTF-8" in refusal(generate(b"\x1a\x01\xff", timeout=PATIENCE))[1]
+    code, details = refusal(generate(b"\x1a\x01\xff", timeout=PATIENCE))
+    assert code == StatusCode.INVALID_ARGUMENT
+    assert "UTF-8" in details
     assert answer(rig.generate()) == solo(tiny_llm).outputs[0].token_ids
 
 
 def test_message_over_the_size_limit_is_refused(rig):
-    assert refusal(rig.generate("x" * MAX_REQUEST_BYTES))[0] == StatusCode.RESOURCE_EXHAUSTED
+    assert refusal(rig.generate("x" * MAX_MESSAGE_BYTES))[0] == StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_flood_of_unknown_fields_is_refused_without_listing_them(rig):
+    flood = request().SerializeToString() + b"\x98\x06\x01" * 100_000
+    code, details = refusal(rig.channel.unary_stream("/vllm.grpc.engine.VllmEngine/Generate")(flood, timeout=PATIENCE))
+    assert (code, details) == (
+        StatusCode.INVALID_ARGUMENT,
+        "the request has 300000 bytes in fields that are not supported",
+    )
 
 
 def test_text_that_cannot_fit_is_never_tokenised_whole(rig, tiny_llm, monkeypatch):

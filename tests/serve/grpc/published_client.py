@@ -4,9 +4,11 @@ import json
 import sys
 
 import grpc
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.json_format import MessageToDict, ParseDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
@@ -34,11 +36,15 @@ def generate(request):
 replies = {name: generate(request) for name, request in json.load(sys.stdin).items()}
 replies["HealthCheck"] = plain(engine.HealthCheck(pb.HealthCheckRequest()))
 replies["GetModelInfo"] = plain(engine.GetModelInfo(pb.GetModelInfoRequest()))
-replies["GetServerInfo"] = engine.GetServerInfo.future(pb.GetServerInfoRequest()).code().name
+replies["GetServerInfo"] = plain(engine.GetServerInfo(pb.GetServerInfoRequest()))
+replies["GetLoads"] = plain(engine.GetLoads(pb.GetLoadsRequest(include=["core"])))
+replies["FlushCache"] = plain(engine.FlushCache(common.FlushCacheRequest(timeout_s=1)))
+replies["GetTokenizer"] = list(map(plain, engine.GetTokenizer(common.GetTokenizerRequest())))
+replies["StartProfile"] = engine.StartProfile.future(common.StartProfileRequest()).code().name
 replies["health"] = plain(health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()))
 reflected = ProtoReflectionDescriptorDatabase(channel)
+pool = DescriptorPool(reflected)
 replies["reflection"] = {
-    name: [method.name for method in reflected.FindFileContainingSymbol(name).service[0].method]
-    for name in reflected.get_services()
+    name: [method.name for method in pool.FindServiceByName(name).methods] for name in reflected.get_services()
 }
 json.dump(replies, sys.stdout)

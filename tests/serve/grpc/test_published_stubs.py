@@ -1,8 +1,13 @@
 """smg-grpc-proto's stubs against the real command, with the Python API as the oracle."""
 
+import base64
+import hashlib
+import io
 import json
 import subprocess
 import sys
+import zipfile
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -48,7 +53,7 @@ def replies(real_server, stops):
     requests["text"] = {"text": TEXT, "sampling_params": SEEDED}
     requests["unlimited"] = {"tokenized": {"input_ids": [1] * 480}, "sampling_params": {"ignore_eos": True}}
     requests["aborted"] = call(True, n=200, max_tokens=400) | {"request_id": "doomed"}
-    command = [sys.executable, ROOT / "tests/serve/published_client.py", real_server[1].address]
+    command = [sys.executable, ROOT / "tests/serve/grpc/published_client.py", real_server[1].address]
     return json.loads(subprocess.check_output(command, input=json.dumps(requests), text=True, timeout=PATIENCE))
 
 
@@ -144,12 +149,31 @@ def test_model_info_describes_the_folder(replies, tiny_folder):
     }
 
 
+def test_server_info_and_loads_describe_the_flags_and_no_cache_hits(replies):
+    info, (load,) = replies["GetServerInfo"], replies["GetLoads"]["loads"]
+    assert (info["max_num_seqs"], info["block_size"], info["constrained_decoding_start"]) == (4, 16, "first_token")
+    assert info["uptime_seconds"] > 0
+    assert load["max_total_num_tokens"] >= 512
+    assert {name for name, value in load.items() if value} == {"max_total_num_tokens", "max_running_requests"}
+    assert datetime.fromisoformat(replies["GetLoads"]["timestamp"]).tzinfo
+    assert replies["FlushCache"]["success"]
+
+
+def test_tokenizer_zip_holds_the_folders_tokenizer_and_no_weights(replies, tiny_folder):
+    data = b"".join(base64.b64decode(chunk["data"]) for chunk in replies["GetTokenizer"])
+    assert replies["GetTokenizer"][-1]["sha256"] == hashlib.sha256(data).hexdigest()
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    files = {file.name: file.read_bytes() for file in tiny_folder.iterdir() if file.suffix != ".safetensors"}
+    assert {name: archive.read(name) for name in archive.namelist()} == files
+
+
 def test_both_health_checks_pass(replies):
     assert replies["HealthCheck"] == {"healthy": True, "message": "ready"}
     assert replies["health"] == {"status": "SERVING"}
 
 
 def test_reflection_describes_what_is_served(replies):
-    assert replies["reflection"]["vllm.grpc.engine.VllmEngine"] == ["Generate", "HealthCheck", "Abort", "GetModelInfo"]
+    assert {"Generate", "GetTokenizer"} < set(replies["reflection"]["vllm.grpc.engine.VllmEngine"])
+    assert replies["reflection"]["vllm.Inference"] == ["Generate", "GenerateStream"]
     assert "Check" in replies["reflection"]["grpc.health.v1.Health"]
-    assert replies["GetServerInfo"] == "UNIMPLEMENTED"
+    assert replies["StartProfile"] == "UNIMPLEMENTED"

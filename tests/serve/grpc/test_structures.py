@@ -33,7 +33,7 @@ def test_grammars_that_are_slow_to_compile_hold_up_no_plain_request_and_can_be_a
     rig.hold_after(12)
     slow = [rig.generate(id="slow", regex="[xy]{99}", ignore_eos=False) for _ in range(40)]
     try:
-        wait_until(lambda: len(rig.server.service._calls.get("slow", ())) == 40)
+        wait_until(lambda: len(rig.server.service._calls.get(("", "slow"), ())) == 40)
         assert answer(rig.generate()) == solo(tiny_llm).outputs[0].token_ids
         rig.abort("slow")
     finally:

@@ -1,0 +1,189 @@
+"""Translates vllm.Inference, the generating half of the protocol of vLLM's Rust front end."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from google.protobuf.struct_pb2 import Struct, Value
+
+from jax_engine.core.request import Request
+from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.updates import Score, Update
+from jax_engine.serve.asks import Ask
+from jax_engine.serve.call import Call
+from jax_engine.serve.generated import vllm_inference_pb2 as pb
+from jax_engine.serve.grpc.fields import field_names, optional, refuse_unsupported, structured_outputs
+from jax_engine.serve.grpc.gate import Caller
+from jax_engine.serve.service import Service
+from jax_engine.serve.transfer import MAX_SIZE
+
+_REFUSED = {
+    **dict.fromkeys(("media", "lora_name", "bad_words_token_ids", "structural_tag")),
+    **dict.fromkeys(("kv_hints", "engine_reasoning_gate", "media_io_kwargs"), b""),
+    "thinking_token_budget": -1,
+}
+_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "stop": "stop_strings",
+    "logprobs": "output_candidates.top_n",
+    "prompt_logprobs": "prompt_candidates.top_n",
+    "structured_outputs": "structured_output",
+    **{f"structured_outputs.{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
+}
+_FINISH_REASONS = {"length": pb.FinishInfo.LENGTH, "stop": pb.FinishInfo.STOP, "abort": pb.FinishInfo.ABORTED}
+_FIRST_PROMPT_SCORE = Score(token=0, logprob=0, rank=0, top=())
+
+
+def _json(value: Value) -> object:
+    """Unlike the library's conversion, it leaves numbers that are not finite for the validator to name."""
+    match kind := value.WhichOneof("kind"):
+        case None | "null_value":
+            return None
+        case "struct_value":
+            return {key: _json(inner) for key, inner in value.struct_value.fields.items()}
+        case "list_value":
+            return list(map(_json, value.list_value.values))
+    return getattr(value, kind)
+
+
+def _transfer(name: str, params: Struct) -> object:
+    """The parser has bounded its depth."""
+    if params.ByteSize() > MAX_SIZE:
+        raise ValueError(f"{name} may take at most {MAX_SIZE} bytes")
+    return _json(Value(struct_value=params))
+
+
+def _candidates(name: str, candidates: pb.CandidateTokens) -> int:
+    if candidates.all or candidates.token_ids.ids:
+        raise ValueError(f"{name}.{candidates.WhichOneof('select')} is not supported; use top_n")
+    return candidates.top_n
+
+
+def _sampling_params(given: pb.GenerateRequest, defaults: SamplingParams) -> SamplingParams:
+    sampling, decoding, stopping, wanted = given.sampling, given.decoding, given.stopping, given.response
+    if sampling.num_sequences > 1:
+        raise ValueError("num_sequences above 1 is not supported")
+    if decoding.HasField("structured_output") and (older := decoding.WhichOneof("kind")):
+        raise ValueError(f"structured_output and {older} cannot both be set")
+    return SamplingParams(
+        temperature=given.temperature,
+        top_k=optional(sampling, "top_k", defaults.top_k),
+        top_p=optional(sampling, "top_p", defaults.top_p),
+        min_p=optional(sampling, "min_p", defaults.min_p),
+        seed=optional(sampling, "seed"),
+        presence_penalty=decoding.presence_penalty,
+        frequency_penalty=decoding.frequency_penalty,
+        repetition_penalty=decoding.repetition_penalty or defaults.repetition_penalty,
+        logit_bias=decoding.logit_bias,
+        allowed_token_ids=decoding.allowed_token_ids or None,
+        structured_outputs=structured_outputs(optional(decoding, "structured_output", decoding), "kind"),
+        max_tokens=stopping.max_new_tokens or None,
+        min_tokens=stopping.min_new_tokens,
+        stop_token_ids=stopping.stop_token_ids,
+        stop=stopping.stop_strings,
+        include_stop_str_in_output=stopping.include_stop_strings,
+        ignore_eos=stopping.ignore_eos,
+        logprobs=_candidates("output_candidates", wanted.output_candidates) if wanted.output_logprobs else None,
+        prompt_logprobs=_candidates("prompt_candidates", wanted.prompt_candidates) if wanted.prompt_logprobs else None,
+        detokenize=optional(wanted, "output_text", True) or bool(stopping.stop_strings),
+        skip_special_tokens=optional(wanted, "skip_special_tokens", True),
+    )
+
+
+def _ask(given: pb.GenerateRequest, defaults: SamplingParams) -> Ask:
+    # These come first, since the search for unknown fields is only as quick as they are small.
+    kv_transfer = _transfer("kv_transfer_params", given.kv.kv_transfer_params)
+    ec_transfer = _transfer("ec_transfer_params", given.kv.ec_transfer_params)
+    refuse_unsupported(given, _REFUSED)
+    if (field := given.WhichOneof("prompt")) is None:
+        raise ValueError("prompt is missing: set text or token_ids")
+    return Ask(
+        prompt=given.text if field == "text" else given.token_ids.ids,
+        prompt_field=field,
+        params=_sampling_params(given, defaults),
+        truncate_prompt_tokens=given.truncate_prompt_tokens or None,
+        priority=given.priority,
+        cache_salt=given.kv.cache_salt or None,
+        bypass_cache=given.kv.bypass_prefix_cache,
+        kv_transfer_params=kv_transfer,
+        ec_transfer_params=ec_transfer,
+    )
+
+
+def _add_scores(message: pb.PromptInfo | pb.SequenceOutput, scores: Sequence[Score]) -> None:
+    for score in scores:
+        message.logprobs.append(score.logprob)
+        message.ranks.append(score.rank)
+        candidates = message.candidate_tokens.add().tokens
+        for rank, (id, logprob) in enumerate(score.top, 1):
+            candidates.add(id=id, logprob=logprob, rank=rank)
+
+
+def _opening(first: Update, request: Request, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
+    response = pb.GenerateResponse()
+    response.prompt_info.num_prompt_tokens = len(request.prompt)
+    if wanted.prompt_token_ids:
+        response.prompt_info.token_ids.extend(request.prompt)
+    if first.prompt_scores is not None:
+        _add_scores(response.prompt_info, [_FIRST_PROMPT_SCORE, *first.prompt_scores])
+    return response
+
+
+def _finish_info(last: Update, generated: int) -> pb.FinishInfo:
+    reason = _FINISH_REASONS[str(last.finish_reason)]
+    info = pb.FinishInfo(num_output_tokens=generated, finish_reason=reason, num_cached_tokens=last.cached_tokens)
+    if isinstance(last.stop_reason, str):
+        info.stop_string = last.stop_reason
+    elif last.stop_reason is not None:
+        info.stop_token_id = last.stop_reason
+    elif last.finish_reason == "stop":
+        info.eos_token_id = last.token_ids[-1]
+    return info
+
+
+def _output(update: Update, generated: int, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
+    """It runs for every token, and filling a message in place is cheaper than passing one to another's constructor."""
+    response = pb.GenerateResponse()
+    output = response.outputs
+    output.num_tokens = len(update.token_ids)
+    if update.text and optional(wanted, "output_text", True):
+        output.text = update.text
+    if wanted.output_token_ids:
+        output.token_ids.extend(update.token_ids)
+    _add_scores(output, update.scores)
+    if update.finish_reason:
+        output.finish_info.CopyFrom(_finish_info(update, generated))
+    return response
+
+
+def _whole(answer: Update, request: Request, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
+    response = _opening(answer, request, wanted)
+    response.MergeFrom(_output(answer, len(answer.token_ids), wanted))
+    return response
+
+
+class InferenceServicer:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @asynccontextmanager
+    async def _call(self, given: pb.GenerateRequest, caller: Caller) -> AsyncIterator[Call]:
+        self._service.check_model(given.model)
+        defaults = SamplingParams(**self._service.instance.sampling_defaults)
+        with field_names(_NAMES):
+            async with self._service.call(caller.tenant, given.request_id, lambda: [_ask(given, defaults)]) as call:
+                yield call
+
+    async def Generate(self, given: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
+        async with self._call(given, caller) as call:
+            ((answer,),) = await call.answers()
+            return await caller.built(answer, _whole, call.requests[0], given.response)
+
+    async def GenerateStream(self, given: pb.GenerateRequest, caller: Caller) -> None:
+        wanted, generated = given.response, 0
+        async with self._call(given, caller) as call:
+            async for _, update in call.updates():
+                if not generated:
+                    await caller.send(await caller.built(update, _opening, call.requests[0], wanted))
+                generated += len(update.token_ids)
+                await caller.send(await caller.built(update, _output, generated, wanted))
