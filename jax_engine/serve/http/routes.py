@@ -39,7 +39,7 @@ async def _generation(request: Request, kind: type[Translation[Any]] | None) -> 
     """Without a `kind`, the body tells whether it is a chat."""
 
     def translate(fields: Json) -> Translation[Any]:
-        chosen = kind or (Completion if fields.get("messages") is None else Chat)
+        chosen: type[Translation[Any]] = kind or (Completion if fields.get("messages") is None else Chat)
         if fields.get("request_id") is None:
             fields["request_id"] = request.headers.get("x-request-id")
         return chosen(chosen.body_type.model_validate(fields), _service(request))

@@ -1,16 +1,13 @@
 """Keys, what they separate, and what a web page may do."""
 
 import copy
-import datetime
-import ipaddress
 import ssl
+import subprocess
 from dataclasses import replace
 
+import grpc
 import httpx
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from fastapi.routing import iter_route_contexts
 
 from jax_engine.serve.http.app import make_app
@@ -109,16 +106,16 @@ def test_metrics_port_takes_metrics_off_the_main_port_and_needs_no_key(make_rig,
     assert connect(rig.server.metrics.url).metrics()
 
 
-def test_tls_serves_a_client_that_trusts_the_certificate_and_no_plain_one(make_rig, connect, tmp_path, healthy):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
-    unsigned = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    certificate = unsigned.add_extension(loopback, critical=False).sign(key, hashes.SHA256())
-    pem, file = serialization.Encoding.PEM, tmp_path / "both.pem"
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    file.write_bytes(certificate.public_bytes(pem) + secret)
-    rig = make_rig(ssl_certfile=file)
-    assert connect(rig.url, verify=ssl.create_default_context(cafile=file)).ids() == healthy
+def test_tls_serves_a_client_that_trusts_the_certificate_and_no_plain_one(
+    make_rig, connect, tmp_path, healthy, monkeypatch
+):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    trust = grpc.ssl_channel_credentials(certificate.read_bytes())  # The rig waits for its own gRPC channel.
+    monkeypatch.setattr(grpc, "insecure_channel", lambda address, options: grpc.secure_channel(address, trust, options))
+    rig = make_rig(ssl_certfile=certificate, ssl_keyfile=key)
+    assert connect(rig.url, verify=ssl.create_default_context(cafile=certificate)).ids() == healthy
     with pytest.raises(httpx.TransportError):
         connect(rig.url.replace("https", "http")).get("/health")
