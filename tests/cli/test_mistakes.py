@@ -9,7 +9,7 @@ from jax_engine.cli.main import parse
 
 MISTAKES = [
     ("", 2, "COMMAND"),
-    ("chat", 2, "'chat'"),
+    ("talk", 2, "'talk'"),
     ("generate MODEL", 2, "prompt"),
     ("generate MODEL why not", 2, "needs quotes"),
     ("generate MODEL hi --max-tokens many", 2, "--max-tokens"),
@@ -19,10 +19,20 @@ MISTAKES = [
     ("generate MODEL hi --max-num-batched-tokens 32 --temperature nan", 1, "temperature"),
     ("generate MODEL hi --quantization awq", 1, "quantization"),
     ("generate /no/such/folder hi", 1, "/no/such/folder"),
+    ("chat MODEL --api-key secret", 1, "for a server"),
+    ("chat --url nowhere", 1, "http://"),
+    ("chat --url nowhere --max-model-len 64", 1, "--max-model-len is for a local model"),
+    ("bench serve --base-url nowhere --request-rate 0", 1, "--request-rate"),
+    ("bench serve --base-url nowhere --request-rate nan", 1, "--request-rate"),
+    ("bench serve --base-url nowhere --max-concurrency 0", 1, "--max-concurrency"),
+    ("bench serve --base-url nowhere --input-len 1000000000", 1, "--input-len"),
+    ("bench serve --base-url nowhere --dataset-name custom", 1, "--dataset-path"),
+    ("bench serve --base-url nowhere --dataset-path /no/such/file", 1, "/no/such/file"),
+    ("bench serve --base-url nowhere --metric-percentiles 101", 2, "--metric-percentiles"),
     ("bench MODEL --batch-size 1 0", 1, "--batch-size"),
     ("bench MODEL --batch-size 100000", 1, "--batch-size"),
     ("bench MODEL --max-model-len 64", 1, "needs max_model_len 193"),
-    ("serve MODEL --port 8000", 2, "nearest flag is --grpc-port"),
+    ("serve MODEL --grpc-prot 0", 2, "nearest flag is --grpc-port"),
     ("serve MODEL --grpc-port 70000", 1, "grpc_port"),
     ("serve MODEL --shutdown-timeout nan", 1, "shutdown_timeout"),
     ("serve MODEL --prefix-cache-scope all", 1, "salt, key"),
@@ -54,16 +64,17 @@ def test_empty_prompt_is_told_before_the_model_is_opened(command):
     assert "the prompt is empty" in error_line(command("generate", "/no/such/folder", ""))
 
 
-@pytest.mark.parametrize("words", [["--api-key", "hunter2"], ["--api-key=hunter2"]])
+@pytest.mark.parametrize("words", [["--hf-token", "hunter2"], ["--hf-token=hunter2"]])
 def test_unknown_flag_is_named_without_its_value(words, command, tiny_folder):
     line = error_line(command("serve", tiny_folder, *words), 2)
-    assert "--api-key" in line
+    assert "--hf-token" in line
     assert "hunter2" not in line
 
 
-def test_server_does_not_start_open_when_a_key_is_set(command, monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
-    assert "VLLM_API_KEY" in error_line(command("serve", "/no/such/folder", "--grpc-port", 0))
+def test_a_key_that_no_header_could_carry_is_refused_and_not_shown(command, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2 ")
+    line = error_line(command("serve", "/no/such/folder"))
+    assert "api_key" in line and "hunter2" not in line
 
 
 def test_vllms_spellings_and_harmless_flags_are_accepted():

@@ -6,7 +6,7 @@ import jax
 import pytest
 from grpc import StatusCode
 
-from jax_engine.serve import service
+from jax_engine.serve import call
 from tests.serve.rig import PROMPT, Client, answer, completes, refusal, solo, wait_until
 
 LONG = {"max_tokens": 400}
@@ -75,7 +75,7 @@ def test_repeated_abort_ends_the_stream_normally_and_once(state, rig, tiny_llm):
 @pytest.mark.parametrize("ending", ["abort", "cancel"])
 def test_request_ended_while_it_is_tokenised_does_not_run(ending, rig, monkeypatch):
     entered, resume = threading.Event(), threading.Event()
-    monkeypatch.setattr(rig.instance.tokenizer, "encode", lambda _: entered.set() or (resume.wait() and PROMPT))
+    monkeypatch.setattr(rig.instance.tokenizer, "encode", lambda *_: entered.set() or (resume.wait() and PROMPT))
     rig.hold_after(0)
     stream = rig.generate("text", id="it", **LONG)
     wait_until(entered.is_set)
@@ -119,7 +119,7 @@ def test_abort_reaches_neither_requests_without_an_id_nor_later_ones(rig, tiny_l
 
 
 def test_reader_that_stalls_loses_only_its_own_stream(rig, tiny_llm, monkeypatch):
-    monkeypatch.setattr(service, "MAX_UNREAD_TOKENS", 200)
+    monkeypatch.setattr(call, "MAX_UNREAD_TOKENS", 200)
     narrow = Client(rig.address, [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)])
     with narrow.channel:
         rig.hold_after(2)
