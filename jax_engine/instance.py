@@ -103,7 +103,7 @@ class Instance:
         if warm_up:
             self.warm_up()
         drafter = partial(self._drafter, speculation) if speculation else None
-        overlap = bool(self.config.async_scheduling)
+        overlap = config.async_scheduling
         self.engine = Engine(Loop(self.limits, lambda plan: self.runner.launch(plan), overlap, drafter))
 
     @property

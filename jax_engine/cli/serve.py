@@ -5,6 +5,7 @@ import asyncio
 import os
 import signal
 from functools import partial
+from typing import Any
 
 from jax_engine.cli.flags import add_engine_settings, add_settings, engine_config, given
 from jax_engine.core.config import EngineConfig
@@ -40,7 +41,7 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = {"api_key": os.environ.get("VLLM_API_KEY") or None} | given(arguments, ServerConfig)
+    settings: dict[str, Any] = {"api_key": os.environ.get("VLLM_API_KEY") or None} | given(arguments, ServerConfig)
     engine, config = engine_config(arguments), ServerConfig(**settings)
     show_log()
     asyncio.run(_serve(engine, config))

@@ -164,9 +164,7 @@ class EngineConfig(Settings):
         json.loads,
         lambda name, value: SpeculativeConfig.from_mapping(value).as_mapping(),
     )
-    async_scheduling: bool | None = setting(
-        None, "launch each step before the last is read; unset, on except on a CPU, whose cores the step needs", bool
-    )
+    async_scheduling: bool = setting(True, "launch each step before the last is read", bool)
     kernel_backend: str = setting(
         "auto", "cpu (native), gpu (Pallas), tpu, xla or auto", str, one_of("auto", "cpu", "gpu", "tpu", "xla")
     )

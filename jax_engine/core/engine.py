@@ -5,6 +5,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from queue import SimpleQueue
 
 from jax_engine.core.loop import Loop
@@ -114,9 +115,9 @@ class Engine:
             batches: dict[Sink, list[Update]] = defaultdict(list)
             for update in updates:
                 batches[self._sinks[update.request_id]].append(update)
-            for update in updates:
-                if update.finish_reason and update.request_id not in self.loop.jobs:
-                    self._sinks.pop(update.request_id, None)
+            for id in {update.request_id for update in filter(attrgetter("finish_reason"), updates)}:
+                if id not in self.loop.jobs:
+                    del self._sinks[id]
             for sink, batch in batches.items():
                 try:
                     sink(batch)

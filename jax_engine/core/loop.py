@@ -49,6 +49,7 @@ class Loop:
         self.jobs: dict[int, Job] = {}
         self._launch = launch
         self._overlap = overlap
+        self._page_size = limits.block_size
         self._unread: tuple[list[Chunk], int, Launched] | None = None
         self._updates: list[Update] = []
 
@@ -156,7 +157,8 @@ class Loop:
                 final = update
                 break
             self._updates.append(update)
-        self.scheduler.publish(sequence, position)
+        if position // self._page_size > sequence.published:
+            self.scheduler.publish(sequence, position)
         if final:
             self._exit(sequence, final)
             if not job.sequences:

@@ -11,6 +11,8 @@ from jax_engine.core.request import Request
 from jax_engine.core.sampling import Sampling
 from jax_engine.core.updates import FinishReason, Score, Update
 
+_NO_TOTALS = Update(0, 0, 0)[Update._fields.index("stop_reason") + 1 :]
+
 
 @dataclass(eq=False)
 class Job:
@@ -128,7 +130,8 @@ class Sequence:
             text += self.flush()
         scores = (score,) if score else ()
         scored = job.prompt_scores if position == self.prompt_length and sampling.prompt_logprobs is not None else None
-        return Update(job.id, self.choice, job.cached_tokens, (token,), text, scores, scored, reason, stop_reason)
+        fields = job.id, self.choice, job.cached_tokens, (token,), text, scores, scored, reason, stop_reason
+        return tuple.__new__(Update, fields + _NO_TOTALS)  # It takes half the time of Update(...).
 
     def flush(self) -> str:
         return self._detokenizer.flush() if self._detokenizer else ""

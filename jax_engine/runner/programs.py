@@ -63,7 +63,7 @@ class Programs:
                 tile = self.buckets.tile(bucket)
                 return step.forward(model, tables, pools, carry, inputs, backend=self.backend, tile=tile)
 
-            shapes = [(self.limits.max_model_len, *rope.table(1).shape[1:]) for rope in self.architecture.ropes]
+            shapes = [(self.limits.max_model_len, rope.table(1).size) for rope in self.architecture.ropes]
             tables = [self._everywhere(shape, jnp.float32) for shape in shapes]
             upload = self._everywhere((upload_size(self.limits, bucket),))
             arguments = (self._weights, tables, self._pools, self._carry, upload)

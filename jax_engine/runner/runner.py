@@ -27,7 +27,9 @@ class Runner:
         self.weights = jax.tree.leaves(model)
         self.unembedding = model.unembedding
         upload = partial(jax.device_put, device=NamedSharding(programs.mesh, P()))
-        self.rope_tables = [upload(rope.table(limits.max_model_len)) for rope in model.architecture.ropes]
+        # They have two axes, since a TPU would copy a whole table of three to gather from it.
+        tables = [rope.table(limits.max_model_len) for rope in model.architecture.ropes]
+        self.rope_tables = [upload(table.reshape(len(table), -1)) for table in tables]
         self.carry = upload(np.zeros(limits.max_num_seqs + 1, np.int32))
         # Uploaded once and never written, so a step with no edits pays for none.
         self.no_edits = cache(lambda tile: upload(no_edits(limits, tile)))

@@ -138,7 +138,6 @@ def start_runners(
         dtype=target.dtype,
         quantization=target.source.quantization,
         kernel_backend=target.backend.name,
-        async_scheduling=memory.kind != "cpu" if config.async_scheduling is None else config.async_scheduling,
         max_model_len=length,
         max_num_batched_tokens=runners[0].programs.limits.max_num_batched_tokens,
         kv_cache_tokens=pages * config.block_size,

@@ -39,7 +39,7 @@ class TileEdits(NamedTuple):
 
 def forward(
     model: Decoder,
-    rope_tables: list[Float[Array, "length 2 half"]],
+    rope_tables: list[Float[Array, "length head_size"]],
     pools: Pools,
     carry: Int[Array, " slots"],
     inputs: Inputs,
@@ -50,7 +50,10 @@ def forward(
     """Returns the pools, and what the head needs: the logit rows in tiles, and their sequences."""
     spec, batch = model.architecture, Batch(inputs.positions, inputs.starts, inputs.page_table)
     tokens = jnp.where(inputs.carry_slots > 0, carry[inputs.carry_slots], inputs.tokens)
-    rotations = {rope: table[batch.positions] for rope, table in zip(spec.ropes, rope_tables, strict=True)}
+    rotations = {
+        rope: table[batch.positions].reshape(len(tokens), 2, -1)
+        for rope, table in zip(spec.ropes, rope_tables, strict=True)
+    }
     ops = PagedOperations(backend, spec, batch, batch.starts[-1], rotations, list(pools.layers))
     hidden = model.hidden_states(tokens, batch.positions, ops)
     written = pools.tokens.at[inputs.pages, batch.positions % pools.tokens.shape[1]].set(tokens)

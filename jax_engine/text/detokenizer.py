@@ -8,48 +8,41 @@ from jax_engine.core.sampling import Sampling
 from jax_engine.text.tokenizer import Tokenizer
 
 
-class _TokenDecoder:
-    """Decodes the answer's bytes as UTF-8. They never join a character that the prompt left unfinished."""
-
-    def __init__(self, tokenizer: Tokenizer, prompt: tuple[int, ...], skip_special: bool, kept: Set[int]) -> None:
-        self._tokenizer, self._skip_special, self._kept = tokenizer, skip_special, kept
-        self._pieces = tokenizer.pieces[skip_special]
-        self._opened = any(map(self._bytes, reversed(prompt)))
-        self._unfinished = b""
-
-    def push(self, token: int) -> str:
-        if self._opened:
-            added = self._pieces.get(token) or self._bytes(token)
-        else:
-            added, self._opened = self._bytes(token, opens_text=True), bool(self._bytes(token))
-        pending = self._unfinished + added
-        text, used = codecs.utf_8_decode(pending, "replace")
-        self._unfinished = pending[used:]
-        return text
-
-    def flush(self) -> str:
-        return self._unfinished.decode(errors="replace")
-
-    def _bytes(self, token: int, opens_text: bool = False) -> bytes:
-        return self._tokenizer.token_bytes(token, self._skip_special and token not in self._kept, opens_text)
-
-
 class StreamDetokenizer:
-    """Holds back text for as long as it could be the start of a stop string. `kept` tokens are never skipped."""
+    """Decodes the answer's bytes as UTF-8, and holds back text for as long as it could be the start of a stop string.
+
+    The bytes never join a character that the prompt left unfinished. `kept` tokens are never skipped.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling, kept: Set[int] = frozenset()
     ) -> None:
-        self._decoder = _TokenDecoder(tokenizer, prompt, sampling.skip_special_tokens, kept)
+        self._tokenizer, self._skip_special, self._kept = tokenizer, sampling.skip_special_tokens, kept
+        self._pieces = tokenizer.pieces[self._skip_special]
+        self._opened = any(map(self._bytes, reversed(prompt)))
+        self._unfinished = b""
         self._stops = sorted(sampling.stop)
         self._include_stop = sampling.include_stop_str_in_output
         self._held = ""
         self._stopped = False
 
     def push(self, token: int, may_stop: bool) -> tuple[str, str | None]:
-        if not self._stops:
-            return self._decoder.push(token), None
-        old, text = len(self._held), self._held + self._decoder.push(token)
+        if self._opened:
+            pending = self._unfinished + (self._pieces.get(token) or self._bytes(token))
+        else:
+            pending, self._opened = self._bytes(token, opens_text=True), bool(self._bytes(token))
+        text, used = codecs.utf_8_decode(pending, "replace")
+        self._unfinished = pending[used:]
+        return self._until_stop(text, may_stop) if self._stops else (text, None)
+
+    def flush(self) -> str:
+        return "" if self._stopped else self._held + self._unfinished.decode(errors="replace")
+
+    def _bytes(self, token: int, opens_text: bool = False) -> bytes:
+        return self._tokenizer.token_bytes(token, self._skip_special and token not in self._kept, opens_text)
+
+    def _until_stop(self, added: str, may_stop: bool) -> tuple[str, str | None]:
+        old, text = len(self._held), self._held + added
         starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops if may_stop)
         if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
             end, start, stop = min(matches)  # the first to be complete, and of those the longest
@@ -58,9 +51,6 @@ class StreamDetokenizer:
         cut = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
         self._held = text[cut:]
         return text[:cut], None
-
-    def flush(self) -> str:
-        return "" if self._stopped else self._held + self._decoder.flush()
 
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)

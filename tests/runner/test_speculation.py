@@ -36,9 +36,9 @@ def totals(results):
     ("drafter", "length", "settings"),
     [
         (None, 1, {}),
-        (None, 9, {"kv_cache_tokens": 352, "async_scheduling": True}),
+        (None, 9, {"kv_cache_tokens": 352, "async_scheduling": False}),
         ({"vocabulary": tiny.TOKENS}, 2, {"kv_cache_tokens": 352}),
-        ({"vocabulary": 400, "max_position_embeddings": 90}, 7, {"async_scheduling": True}),
+        ({"vocabulary": 400, "max_position_embeddings": 90}, 7, {"async_scheduling": False}),
     ],
 )
 def test_drafts_change_no_bit(tiny_folder, tiny_llm, tmp_path, drafter, length, settings):

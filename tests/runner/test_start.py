@@ -44,7 +44,6 @@ def test_a_wrong_kernel_is_replaced_and_the_pool_takes_what_the_step_leaves(fold
     pass_for_gpus(monkeypatch)
     with LLM(folder, **SETTINGS) as llm:
         assert "XLA will run grouped_linear instead" in caplog.text and "run linear" not in caplog.text
-        assert llm.config.async_scheduling
         assert answer(complete(llm, [[1, 2, 3]], PARAMS)[0]) == expected
         runner = llm._instance.runner
         held = sum(array.nbytes for array in jax.tree.leaves(runner.pools)) // 2
