@@ -1,7 +1,7 @@
 """What the two protocols have in common in reading a request."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,17 +19,21 @@ def refuse_unknown(message: Message) -> None:
         raise ValueError(f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not supported")
 
 
+def _messages(field: Any, value: Any) -> Iterable[Message]:
+    if (kind := field.message_type) is None:
+        return ()
+    if kind.GetOptions().map_entry:
+        return value.values() if kind.fields_by_name["value"].message_type else ()
+    return value if field.is_repeated else [value]
+
+
 def refuse_unsupported(message: Message, refused: Mapping[str, object]) -> None:
     """At any depth. `refused` gives each field that is not served the one value that leaves its feature off."""
     refuse_unknown(message)
     for field, value in message.ListFields():
-        if field.name in refused and value != refused[field.name]:
+        if field.name in refused and (field.is_repeated or value != refused[field.name]):
             raise ValueError(f"{field.name} is not supported")
-        if field.message_type is None:
-            continue
-        for inner in value.values() if isinstance(value, Mapping) else value if field.is_repeated else [value]:
-            if not isinstance(inner, Message):  # a map of numbers
-                break
+        for inner in _messages(field, value):
             refuse_unsupported(inner, refused)
 
 

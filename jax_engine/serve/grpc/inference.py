@@ -14,8 +14,8 @@ from jax_engine.serve.generated import vllm_inference_pb2 as pb
 from jax_engine.serve.grpc.fields import field_names, optional, refuse_unsupported, structured_outputs
 from jax_engine.serve.grpc.gate import Caller
 from jax_engine.serve.service import Service
-from jax_engine.serve.transfer import MAX_SIZE
 
+_MAX_STRUCT_BYTES = 2**18  # It holds 20,000 page ids. Each value of a Struct is slow to reach from Python.
 _REFUSED = {
     **dict.fromkeys(("media", "lora_name", "bad_words_token_ids", "structural_tag")),
     **dict.fromkeys(("kv_hints", "engine_reasoning_gate", "media_io_kwargs"), b""),
@@ -40,17 +40,21 @@ def _json(value: Value) -> object:
         case None | "null_value":
             return None
         case "struct_value":
-            return {key: _json(inner) for key, inner in value.struct_value.fields.items()}
+            return _json_object(value.struct_value)
         case "list_value":
             return list(map(_json, value.list_value.values))
     return getattr(value, kind)
 
 
+def _json_object(struct: Struct) -> dict[str, object]:
+    return {key: _json(value) for key, value in struct.fields.items()}
+
+
 def _transfer(name: str, params: Struct) -> object:
     """The parser has bounded its depth."""
-    if params.ByteSize() > MAX_SIZE:
-        raise ValueError(f"{name} may take at most {MAX_SIZE} bytes")
-    return _json(Value(struct_value=params))
+    if params.ByteSize() > _MAX_STRUCT_BYTES:
+        raise ValueError(f"{name} may take at most {_MAX_STRUCT_BYTES} bytes")
+    return _json_object(params)
 
 
 def _candidates(name: str, candidates: pb.CandidateTokens) -> int:

@@ -210,7 +210,7 @@ BAD_TRANSFERS = [
     ("not finite", {"a": [inf]}),
     ("deep", nested(20)),
     ("deep", nested(60)),
-    ("at most", {"a": "x" * 2**20}),
+    ("at most", {"a": "x" * 2**18}),
     ("cannot do", {"do_remote_decode": True}),
 ]
 BAD_FIELDS = [
@@ -245,6 +245,7 @@ REFUSED = [
         for name in ("kv_transfer_params", "ec_transfer_params")
         for words, value in BAD_TRANSFERS
     ),
+    (("field 99 of Value",), with_field_99(lambda message: message.kv.kv_transfer_params.fields["a"])),
     (("field 99 of GenerateRequest",), with_field_99(lambda message: message)),
     (("field 99 of StringChoices",), with_field_99(lambda message: message.decoding.structured_output.choice)),
     (
@@ -312,3 +313,13 @@ def test_control_describes_the_server_and_the_model(caller, tiny_folder):
         supports_text_input=True,
         supports_token_ids_input=True,
     )
+
+
+def test_long_refusal_is_cut_so_that_the_client_still_gets_its_status(rig, monkeypatch):
+    def refuse(*_):
+        raise ValueError("it is bad: \ud800" + "%\N{SNOWMAN}" * 9999)
+
+    monkeypatch.setattr(rig.instance.tokenizer, "encode", refuse)
+    code, details = refusal(Caller(rig).stream("a"))
+    assert code == StatusCode.INVALID_ARGUMENT
+    assert "is bad" in details
