@@ -64,6 +64,4 @@ def test_example_client_prints_the_python_apis_answer(real_server, tiny_llm, cac
     direct = environment(cache) | {"no_grpc_proxy": "127.0.0.1"}
     printed = subprocess.check_output(command, env=direct, cwd=ROOT, timeout=PATIENCE).decode()
     expected = solo(tiny_llm, "Hello", temperature=0, max_tokens=32, ignore_eos=False).outputs[0]
-    # The example's decoder still holds a last character that is incomplete.
-    text = expected.text.rstrip("\ufffd")
-    assert printed == f"{text}\n[{len(expected.token_ids)} tokens, {expected.finish_reason}]\n"
+    assert printed == f"{expected.text}\n[{len(expected.token_ids)} tokens, {expected.finish_reason}]\n"
