@@ -26,6 +26,7 @@ class Engine:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.failure: BaseException | None = None
+        self.on_failure: Callable[[], None] = lambda: None
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._sinks: dict[int, Sink] = {}
         self._ids = itertools.count()
@@ -90,6 +91,7 @@ class Engine:
             logger.exception("The engine has stopped")
             self.failure = error
             self._shut()
+            self.on_failure()
             while self._obey(wait=True):
                 continue
             self._end(list(self.loop.jobs), "error", f"the engine failed: {error!r}")

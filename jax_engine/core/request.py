@@ -89,6 +89,7 @@ class Door:
         cache_salt: object = None,
         tenant: str = "",
         prompt_field: str = "prompt_token_ids",
+        call: Hashable = None,  # what it shares with the requests that came in the same message
     ) -> Request:
         """Raises a ValueError that names the field. A request that is returned can finish, even alone in the pool."""
         prompt, length = checks.plain(prompt), self.limits.max_model_len
@@ -109,7 +110,7 @@ class Door:
             tenant=tenant,
             cache_root=self._cache_root(tenant, salt, sampling.n),
             detokenizer=self.detokenizer if sampling.detokenize else None,
-            constraints=self._constraints(params, sampling, self._owner(tenant, salt), len(tokens)),
+            constraints=self._constraints(params, sampling, self._owner(tenant, salt, call), len(tokens)),
         )
 
     def _constraints(
@@ -131,9 +132,9 @@ class Door:
         bans = [self.compiler.bad_words(words, owner, prompt_length)] if words else []
         return (*bans, self.compiler.grammar(structure, owner, prompt_length, enders)) if structure else tuple(bans)
 
-    def _owner(self, tenant: str, salt: str | None) -> Hashable:
+    def _owner(self, tenant: str, salt: str | None, call: Hashable) -> Hashable:
         """A grammar that is ready at once reveals an earlier request, just as a cached page does."""
-        return (tenant, salt or object()) if self.cache_scope == "salt" else tenant
+        return (tenant, salt or call or object()) if self.cache_scope == "salt" else tenant
 
     def _cache_root(self, tenant: str, salt: str | None, choices: int) -> bytes | None:
         if self.cache_scope == "key" or (self.cache_scope == "salt" and salt):

@@ -13,6 +13,7 @@ from jax_engine.core.structure import StructuredOutputsParams
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
+MAX_STOP_TOKENS = 1024
 MAX_STOP_LENGTH = 1024
 _GREEDY_BELOW = 1e-5
 _STRONGEST_REPETITION_PENALTY = 1e20  # A stronger one picks the same tokens, and could overflow float32.
@@ -139,7 +140,7 @@ def check_sampling(
     min_tokens = checks.integer("min_tokens (at most max_tokens)", params.min_tokens, 0, max_tokens)
     bias_ids, bias_values = _biases(params.logit_bias, limits.vocab_size)
     given_stops = () if params.stop_token_ids is None else params.stop_token_ids
-    stop_ids = frozenset(checks.token_ids("stop_token_ids", given_stops, limits.vocab_size, 2 * limits.vocab_size))
+    stop_ids = frozenset(checks.token_ids("stop_token_ids", given_stops, limits.vocab_size, MAX_STOP_TOKENS))
     eos_ids = frozenset() if checks.flag("ignore_eos", params.ignore_eos) else eos_token_ids
     allowed, allowed_early = _masks(params.allowed_token_ids, min_tokens, eos_ids | stop_ids, limits)
     return Sampling(

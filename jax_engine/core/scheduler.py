@@ -89,10 +89,17 @@ class Scheduler:
             while not self.pool.available and sequence in self.running:
                 if not may_preempt:
                     return False
-                self._preempt(self._pages_held().most_common(1)[0][0])
+                self._preempt(self._short_of_pages())
             if sequence in self.running:
                 sequence.pages.append(self.pool.take())
         return True
+
+    def _short_of_pages(self) -> str:
+        """The tenant with the most pages. A tenant's only sequence gives way once, or a long one might never finish."""
+        seats = Counter(map(_tenant, self.running))
+        spared = {each.tenant for each in self.running if each.was_preempted and seats[each.tenant] == 1}
+        others = (tenant for tenant, _ in self._pages_held().most_common() if tenant not in spared)
+        return next(others, max(self.running, key=lambda sequence: sequence.job.id).tenant)
 
     def _pages_held(self) -> Counter[str]:
         held: dict[str, set[int]] = {}  # A page that several sequences share counts once.
@@ -104,6 +111,7 @@ class Scheduler:
         victim = max((sequence for sequence in self.running if sequence.tenant == tenant), key=_order)
         self.remove(victim)
         self.add(victim)
+        victim.was_preempted = True
         self.preemptions += 1
 
     def _admit(self, may_preempt: bool) -> bool:
@@ -122,7 +130,9 @@ class Scheduler:
                 seats[sequence.tenant] += 1
                 work[sequence.tenant] += _gap(sequence)
             elif (richest := self._who_gives_way(sequence, seats, is_full)) is None:
-                break
+                break  # Nobody may pass it, or it might never fit.
+            elif richest == sequence.tenant:
+                work[richest] = self._budget
             elif not may_preempt:
                 return False
             else:
@@ -138,13 +148,21 @@ class Scheduler:
         return work
 
     def _who_gives_way(self, sequence: Sequence, seats: Counter[str], for_a_seat: bool) -> str | None:
-        """The tenant with the most, if it has more than this one would. Its last sequence stays, and so can finish."""
-        if seats.keys() <= {sequence.tenant}:
+        """The tenant with the most: the sequence's own, or one that can make room and still has more until it has."""
+        if seats.keys() | self.waiting.keys() == {sequence.tenant} or not seats:
             return None
         held = seats if for_a_seat else self._pages_held()
         richest, most = held.most_common(1)[0]
+        if richest == sequence.tenant:
+            return richest
         wanted = 1 if for_a_seat else -(-len(sequence.tokens) // self._page_size)
-        return richest if most > held[sequence.tenant] + wanted and seats[richest] > 1 else None
+        lacking = 1 if for_a_seat else wanted + len(self.running) - self.pool.available
+        # Its first sequence stays, and so can finish.
+        for victim in sorted((each for each in self.running if each.tenant == richest), key=_order)[:0:-1]:
+            if lacking > 0 and most > held[sequence.tenant] + wanted:
+                freed = 1 if for_a_seat else len(victim.pages)
+                most, lacking = most - freed, lacking - freed - (not for_a_seat)
+        return richest if lacking <= 0 else None
 
     def _start(self, sequence: Sequence) -> bool:
         """Gives a waiting sequence pages for all its known tokens, if they fit."""

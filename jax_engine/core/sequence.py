@@ -61,7 +61,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in the pool, or will be once the launched steps have run
         self.carry_slot = 0  # where its last step leaves its next token on the device
         self.drafts = 0  # of the last tokens. There are none between steps.
-        self.may_draft = True
+        self.may_draft, self.was_preempted = True, False
         self.draft_computed = 0  # as `computed`, in the draft model's pool
         self.draft_steps = self.drafted = self.accepted = 0
         self.pages = array("i")

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -52,18 +52,18 @@ class Preparer:
         except ValueError as error:
             raise ValueError(f"{field}: {error}") from None
 
-    def requests(self, tenant: str, asks: Sequence[Ask]) -> list[Request]:
-        requests, sequences = [], 0
+    def requests(self, tenant: str, asks: Iterable[Ask]) -> list[Request]:
+        requests, sequences, call = [], 0, object()
         for ask, seed in zip(asks, self._instance.spare_seeds(), strict=False):
             try:
-                requests.append(self._request(tenant, ask, seed))
+                requests.append(self._request(tenant, ask, seed, call))
             except ValueError as error:
                 raise ValueError(_STRUCTURE.sub(ask.structure_field or r"\g<0>", str(error))) from None
             if (sequences := sequences + requests[-1].sampling.n) > MAX_SEQUENCES:
                 raise ValueError(f"the items of {ask.prompt_field} times n may be at most {MAX_SEQUENCES}")
         return requests
 
-    def _request(self, tenant: str, ask: Ask, seed: int) -> Request:
+    def _request(self, tenant: str, ask: Ask, seed: int, call: object) -> Request:
         check_transfer("kv_transfer_params", ask.kv_transfer_params)
         check_transfer("ec_transfer_params", ask.ec_transfer_params)
         prompt, keep, length = ask.prompt, ask.truncate_prompt_tokens, self._instance.limits.max_model_len
@@ -80,6 +80,7 @@ class Preparer:
             cache_salt=secrets.token_hex(16) if ask.bypass_cache else ask.cache_salt,
             tenant=tenant,
             prompt_field=ask.prompt_field,
+            call=call,
         )
         if not ask.markers:
             return request

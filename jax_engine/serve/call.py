@@ -16,7 +16,8 @@ class Call:
         self.tenant, self.label = tenant, label
         self.requests: list[Request] = []
         self.ids: list[int] = []  # the engine's, which are consecutive
-        self.aborted = False
+        self.aborted = self.closed = False
+        self.places = 0  # in the queue: one for each choice that has not ended, and the last until it is closed
         self._engine = engine
         self._unread: list[Update] | None = []  # None once it has overflowed
         self._filled = asyncio.Event()

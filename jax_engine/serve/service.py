@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import takewhile
 from typing import TypeVar
 
 from jax_engine.core import checks
@@ -45,6 +46,7 @@ class Service:
     def start(self, instance: Instance) -> None:
         self._loaded, self.state = (instance, Preparer(instance)), "ready"
         self.metrics.watch(instance)
+        instance.engine.on_failure = partial(self._post, [])  # There may be no request left to tell.
 
     @property
     def instance(self) -> Instance:
@@ -76,20 +78,22 @@ class Service:
         """Runs `translate` off the event loop, and checks and submits all that it asks. Leaving aborts what is left."""
         if self.state != "ready":
             raise UnavailableError(f"the server is {self.state}")
-        call, sequences = Call(self.instance.engine, tenant, label), 0
+        call = Call(self.instance.engine, tenant, label)
         self._calls.setdefault((tenant, label), set()).add(call)
         try:
             asks = await self.off_loop(tenant, translate)
             slow = any(ask.params.structured_outputs for ask in asks)
-            call.requests = await self.off_loop(tenant, partial(self.preparer.requests, tenant, asks), slow=slow)
+            wanted = takewhile(lambda _: not call.closed, asks)  # A thread cannot be cancelled.
+            call.requests = await self.off_loop(tenant, partial(self.preparer.requests, tenant, wanted), slow=slow)
             self._check_room(tenant)  # Those that were prepared beside it may each have brought many sequences.
-            sequences = sum(request.sampling.n for request in call.requests)
-            self._queued[tenant] += sequences
+            call.places = sum(request.sampling.n for request in call.requests)
+            self._queued[tenant] += call.places
             self._submit(call)
             yield call
         finally:
             call.abort()
-            self._queued[tenant] -= sequences
+            call.closed = True
+            self._queued[tenant] -= call.places
             for id in call.ids:
                 self._receivers.pop(id, None)
             self._calls[tenant, label].remove(call)
@@ -149,4 +153,7 @@ class Service:
         for update in updates:
             if call := self._receivers.get(update.request_id):
                 call.receive(update)
+                if update.finish_reason and call.places > 1:
+                    call.places -= 1
+                    self._queued[call.tenant] -= 1
         self.metrics.updated(updates)

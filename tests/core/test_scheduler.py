@@ -138,3 +138,34 @@ def test_tenants_share_a_steps_budget_evenly_and_none_of_it_is_lost():
     rig.step()
     assert rig.runner.plans[0].starts.tolist() == [0, 3, 12, 21]
     rig.finish()
+
+
+def test_a_request_that_waits_for_its_own_tenants_pages_holds_up_no_other_tenant():
+    rig = Rig(pages=100, seqs=16, budget=256)
+    for seed in range(2):
+        rig.add(numbers(seed, 55 * PAGE), tenant="a", max_tokens=12)
+    small = [rig.add([seed], tenant="b") for seed in range(6)]
+    rig.step(2)
+    assert all(rig.updates[id] for id in small)
+    rig.finish()
+
+
+def test_nobody_is_preempted_for_a_request_that_would_still_not_fit():
+    rig = Rig(pages=100, budget=512)
+    for seed, (tenant, pages) in enumerate([("a", 60), ("a", 4), ("b", 10)]):
+        rig.add(numbers(seed, pages * PAGE), tenant=tenant)
+    rig.step()
+    rig.add(numbers(5, 30 * PAGE), tenant="b")
+    rig.finish()
+    assert rig.scheduler.preemptions == 0
+
+
+def test_a_long_prompt_finishes_while_another_tenant_keeps_the_pool_full():
+    rig = Rig(pages=40, seqs=8, budget=10, scope="off")
+    long = rig.add(numbers(0, 24 * PAGE), tenant="a", max_tokens=30)
+    backlog = [rig.add([seed % 30], tenant="b", max_tokens=24) for seed in range(200)]
+    rig.step(250)
+    assert rig.reasons(long) == ["length"]
+    for id in backlog:
+        rig.abort(id)
+    rig.finish(cut_short=backlog)

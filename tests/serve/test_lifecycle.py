@@ -70,3 +70,9 @@ def test_step_that_raises_ends_every_request_and_fails_health(rig, monkeypatch):
         rig.ended.result(PATIENCE)
     monkeypatch.undo()
     assert reports == [(set(), False, "broken")]
+
+
+def test_an_engine_that_fails_with_no_request_alive_stops_the_server(rig):
+    rig.instance.engine._send(lambda: 1 / 0)
+    with pytest.raises(EngineStoppedError, match="ZeroDivisionError"):
+        rig.ended.result(PATIENCE)

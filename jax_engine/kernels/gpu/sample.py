@@ -23,8 +23,9 @@ _SMALLEST_SPLIT = 16 * edit.WORD  # The edit kernel multiplies matrices with a r
 class Tiles:
     """All are powers of two."""
 
-    split: int = 4096  # tokens of a row that one block takes
-    warps: int = 8
+    split: int = 2048  # tokens of a row that one block takes
+    warps: int = 4
+    histogram_warps: int = 2  # With more, ptxas spills a register to fit another block.
     rows: int = 32  # worked on at once, by the kernels that only some rows need
     edges: int = 32  # of the histogram
     band_step: int = 1024  # tokens of the band that its block reads at once
@@ -69,7 +70,9 @@ def sample(
 
     scanned = rows, sources, peaks, draw.falling_edges(options, rows, tiles.edges)
     histogram = draw.Histogram(_ints(*each_split, tiles.edges), _floats(*each_split, tiles.edges))
-    (histogram,) = stage("histogram", partial(draw.histogram_kernel, splits), histogram)(*scanned)
+    (histogram,) = stage("histogram", partial(draw.histogram_kernel, splits), histogram, warps=tiles.histogram_warps)(
+        *scanned
+    )
 
     band = draw.Band(_floats(count, vocabulary), _ints(count, vocabulary), _ints(count), *[_floats(count)] * 3)
     find_band = stage("band", partial(draw.band_kernel, splits), winners, band, aliases={0: 0, 1: 1})

@@ -25,7 +25,10 @@ async def read(request: Request, use: Callable[[Json], T], refusable: bool = Tru
 
     def parse() -> T:
         request.state.fields = fields = parse_object(raw)  # An error's `param` is looked for in them.
-        return use(fields)
+        used = use(fields)
+        # A request may wait long in the queue, and what was ignored in it may be large.
+        request.state.fields = dict.fromkeys(fields) | {"sampling_params": fields.get("sampling_params")}
+        return used
 
     return await request.app.state.service.off_loop(request.state.tenant, parse, refusable)
 

@@ -20,6 +20,8 @@ from jax_engine.text.calls import REASONING_PARSERS, TOOL_PARSERS, ReasoningForm
 from jax_engine.text.calls.splitter import Splitter, ToolCall
 from jax_engine.text.chat_template import text_of
 
+_MOST_ECHOED = 2**24
+
 
 def _call_json(call: ToolCall) -> Json:
     """Mistral's templates take back only ids of nine letters and digits, and the others take any."""
@@ -37,15 +39,19 @@ class Chat(Translation[ChatBody]):
         super().__init__(body, service)
         self._splitters: dict[int, Splitter] = {}  # by choice; `asks` says how to make one
         self._calls: Counter[int] = Counter()
-        self._final_text = ""  # of the last message, if that is the assistant's
+        self._final_text = ""  # to echo
 
     def asks(self) -> Sequence[Ask]:
         body, prompt = self.body, self.body.render(self.service)
-        if (final := body.messages[-1]).role == "assistant":
-            self._final_text = text_of(final.content or "", "the last message")
+        if body.echo and (final := body.messages[-1]).role == "assistant":
+            self._final_text, self._repeats_prompt = text_of(final.content or "", "the last message"), True
+            if len(self._final_text) * (body.n or 1) > _MOST_ECHOED:
+                raise ValueError(f"echo may repeat at most {_MOST_ECHOED} characters, over all n choices")
         params, tools = self._params(), body.callable_tools()
         reasoning, calls = self._reasoning_format(prompt), self._tool_format() if tools else None
         form = reconciled(AnswerForm(params.structured_outputs, reasoning, calls), body, self.tokenizer)
+        if form.calls and not form.structure and any(tool.function.strict for tool in body.tools):
+            raise ValueError("tools cannot be strict under tool_choice 'auto'; drop strict, or require or name a tool")
         params.structured_outputs = form.structure
         self._splitters = defaultdict(partial(Splitter, form.reasoning, form.calls, tools))
         sources = {
@@ -114,7 +120,7 @@ class Chat(Translation[ChatBody]):
         content = "".join(parts.content)
         delta: Json = {"content": content}
         if self.is_first(0, update):
-            delta = {"role": "assistant", "content": self._final_text * body.echo + content}
+            delta = {"role": "assistant", "content": self._final_text + content}
         if parts.reasoning and body.include_reasoning:
             delta["reasoning"] = "".join(parts.reasoning)
         for call in parts.calls:

@@ -50,6 +50,7 @@ class Function(Body):
     name: str = Field(min_length=1, max_length=MAX_TOOL_NAME_LENGTH)
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class Tool(Body):
@@ -57,7 +58,7 @@ class Tool(Body):
     function: Function
 
     def for_template(self) -> Json:
-        function = {key: value for key, value in vars(self.function).items() if value is not None}
+        function = {key: value for key, value in vars(self.function).items() if value is not None and key != "strict"}
         return {"type": self.type, "function": function}
 
 

@@ -54,7 +54,7 @@ class GrammarConstraint:
         self._matcher: LLMatcher | None = None
         self._compiled: Compiled | None = None  # which the matcher came from
         self._consumed = 0  # of the path's tokens, those that the matcher has taken
-        self._longest = 0
+        self._longest = -1
         self._seconds = MOST_SECONDS
 
     def allowed(self, tokens: "array[int]", position: int) -> np.ndarray:
@@ -107,8 +107,9 @@ class GrammarConstraint:
                 return self._failed(f"its masks take more than {SECONDS_A_TOKEN * 1000:g} ms a token")
             began = time.thread_time()
             self._states[count] = self._compute(count)
-            earned, self._longest = SECONDS_A_TOKEN * (count > self._longest), max(count, self._longest)
-            self._seconds = min(self._seconds + earned, MOST_SECONDS) - (time.thread_time() - began)
+            if count > self._longest:  # Each position is charged once, so rejected drafts cannot fail a request.
+                self._seconds = min(self._seconds + SECONDS_A_TOKEN, MOST_SECONDS) - (time.thread_time() - began)
+                self._longest = count
         return self._states[count]
 
     def _compute(self, count: int) -> _State:

@@ -185,6 +185,13 @@ def test_a_call_that_the_limit_cuts_off_is_content(thinker):
     assert thinker.outcome(TWO_CALLS, tools=TOOLS, max_tokens=20) == ("", TWO_CALLS[:20], [], "length")
 
 
+def test_a_strict_tool_is_refused_where_nothing_would_hold_a_call_to_its_schema(thinker):
+    strict = {"type": "function", "function": {"name": "now", "strict": True}}
+    with pytest.raises(openai.BadRequestError, match="strict"):
+        thinker.create(tools=[strict], max_tokens=1)
+    assert thinker.create(tools=[strict], tool_choice="required", max_tokens=1).choices
+
+
 def test_a_choice_of_none_offers_no_tools_and_finds_no_calls(thinker):
     assert thinker.prompt(tools=TOOLS, tool_choice="none") == "|user:Hi"
     assert thinker.outcome(TWO_CALLS, tools=TOOLS, tool_choice="none") == ("", TWO_CALLS, [], "stop")
