@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
@@ -14,6 +15,12 @@ from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A run in a shell's background would otherwise ignore the Ctrl-C that some tests send."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
