@@ -247,7 +247,7 @@ def test_a_grammar_begins_where_the_reasoning_ends(thinker, opening, thought):
     assert outcome == (reasoning, "", [("now", {})], "tool_calls")
     outcome = thinker.outcome(thought + '{"n": 2}', response_format=FORMAT, **fields)
     assert outcome == (reasoning, '{"n": 2}', [], "stop")
-    with pytest.raises(openai.InternalServerError):
+    with pytest.raises(openai.BadRequestError, match="no token satisfies"):
         thinker.create(thought + '{"n": 3}', response_format=FORMAT, **fields)
 
 
