@@ -25,7 +25,9 @@ class Tiles:
 
     split: int = 2048  # tokens of a row that one block takes
     warps: int = 4
-    histogram_warps: int = 2  # With more, ptxas spills a register to fit another block.
+    # With `warps`, ptxas spills a few registers of these two kernels to fit another block.
+    histogram_warps: int = 2
+    edit_warps: int = 8
     rows: int = 32  # worked on at once, by the kernels that only some rows need
     edges: int = 32  # of the histogram
     band_step: int = 1024  # tokens of the band that its block reads at once
@@ -60,7 +62,7 @@ def sample(
         return launch(kernel, name=f"sample_{name}", out_shape=outputs, interpret=interpret, **usual | settings)
 
     touched = edit.touched_splits(splits, rows, options, edits)
-    apply_edits = stage("edit", partial(edit.edit_kernel, splits), _floats(count, vocabulary))
+    apply_edits = stage("edit", partial(edit.edit_kernel, splits), _floats(count, vocabulary), warps=tiles.edit_warps)
     (edited,) = apply_edits(options, edits, logits, touched)
     sources = Logits(logits, edited, touched)
 
