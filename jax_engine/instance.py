@@ -99,6 +99,7 @@ class Instance:
         self.door = Door(self.limits, frozenset(eos), scope, partial(_detokenizer, self.tokenizer), compiler)
         defaulted = _DEFAULTED if config.generation_config == "auto" else ()
         self.sampling_defaults = {name: generation[name] for name in defaulted if generation.get(name) is not None}
+        self.weight_version = 0
         self._calls = itertools.count()
         if warm_up:
             self.warm_up()

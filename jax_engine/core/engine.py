@@ -5,14 +5,18 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from operator import attrgetter
 from queue import SimpleQueue
+from typing import TypeVar
 
 from jax_engine.core.loop import Loop
 from jax_engine.core.request import Request
 from jax_engine.core.updates import FinishReason, Update
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Called on the engine's thread with one step's updates, so it must be quick.
 Sink = Callable[[list[Update]], None]
@@ -64,6 +68,22 @@ class Engine:
     def flush_cache(self, tenant: str) -> None:
         """Takes effect before any request that is submitted later."""
         self._send(lambda: self.loop.scheduler.pool.flush(tenant))
+
+    def call(self, work: Callable[[], T]) -> Future[T]:
+        """Runs `work` on the engine's thread, between two steps. The earlier step may not have been read yet."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
+
+        with self._gate:
+            self.check_running()
+            self._inbox.put(run)
+        return future
 
     def close(self) -> None:
         """Aborts the live requests, and waits for the step in progress."""
