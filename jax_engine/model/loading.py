@@ -14,6 +14,7 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.dummy import DummyCheckpoint
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.quantize import Quantizer, recipe_for
+from jax_engine.model.sharding import PlacedLinear
 
 
 def weight_bytes(tree: object) -> int:
@@ -21,15 +22,15 @@ def weight_bytes(tree: object) -> int:
 
 
 def _is_module(node: object) -> bool:
-    return isinstance(node, Linear | Norm)
+    return isinstance(node, Linear | PlacedLinear | Norm)
 
 
 def _spelt(keys: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator=".")
 
 
-def modules_of(model: Decoder) -> dict[str, Linear | Norm]:
-    """The modules that hold weights, by their paths."""
+def modules_of(model: Decoder) -> dict[str, Any]:
+    """The modules that hold weights, by their paths. Each is a `Norm`, or a `Linear` that may be placed."""
     return {_spelt(keys): module for keys, module in jax.tree.leaves_with_path(model, is_leaf=_is_module)}
 
 

@@ -22,7 +22,7 @@ from jax_engine.model.sharding import AXIS, PlacedLinear
 from jax_engine.model.shares import in_equal_shares
 
 
-def _specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
+def share_specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
     def spec(*axes: str | None) -> Any:
         return P(AXIS) if split == "experts" else P(*(None,) * stacked, *axes)
 
@@ -60,7 +60,7 @@ def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Calla
 
     def upload(matrices: Matrices, split: Split, stacked: bool, head_size: int) -> Matrices:
         matrices = in_equal_shares(matrices, split, head_size, mesh.size)
-        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), _specs(matrices, split, stacked))
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), share_specs(matrices, split, stacked))
         return jax.block_until_ready(jax.device_put(matrices, shardings))
 
     def place(module: Linear | Norm) -> Any:
@@ -69,9 +69,10 @@ def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Calla
         fusion, experts, stacked = module.fusion, module.experts, module.experts > 0
         split: Split = "experts" if stacked and expert_parallel and mesh.size > 1 else module.split
         uploaded = [upload(matrices, split, stacked, module.head_size) for matrices in _packable(module.matrices())]
+        canonical = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module.matrices())
         del module  # The host's copy can go before packing makes others.
-        packs = tuple(packer(_specs(each, split, stacked), split, stacked)(each) for each in uploaded)
-        return PlacedLinear(packs, fusion, split, experts)
+        packs = tuple(packer(share_specs(each, split, stacked), split, stacked)(each) for each in uploaded)
+        return PlacedLinear(packs, fusion, split, experts, canonical)
 
     return place
 

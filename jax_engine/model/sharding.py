@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_engine.kernels.interface import Fusion, Packed
+from jax_engine.kernels.interface import Fusion, Matrices, Packed
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.layers import Split
 
@@ -25,6 +25,7 @@ class PlacedLinear:
     fusion: Fusion = field(metadata={"static": True})
     split: Split = field(metadata={"static": True})
     experts: int = field(metadata={"static": True})  # on all the devices together
+    canonical: Matrices = field(metadata={"static": True})  # the shapes and types that were placed
 
 
 def kv_heads_per_device(architecture: Architecture, size: int) -> int:

@@ -30,6 +30,31 @@ def in_equal_shares(matrices: Matrices, split: Split, head_size: int, devices: i
     return replace(matrices, weights=weights, biases=biases)
 
 
+def from_equal_shares(matrices: Matrices, canonical: Matrices, head_size: int) -> Matrices:
+    """Undoes `in_equal_shares`, and whatever made the matrices alike. `canonical` has the shapes from before."""
+
+    def original(array: Any, like: Any) -> Any:
+        if head_size and len(array) > like.shape[0]:
+            array = array.reshape(like.shape[0] // head_size, -1, head_size, *array.shape[1:])[:, 0]
+            array = array.reshape(-1, *array.shape[2:])
+        return array[tuple(map(slice, like.shape))].astype(like.dtype)
+
+    def matrix(weight: Any, like: Any) -> Any:
+        if not isinstance(like, Quantized):
+            return original(weight, like)
+        first_of_each = np.s_[..., :: like.group // weight.group]
+        return replace(
+            like,
+            codes=original(weight.codes, like.codes),
+            scales=original(weight.scales[first_of_each], like.scales),
+            zeros=None if like.zeros is None else original(weight.zeros[first_of_each], like.zeros),
+            order=None if like.order is None else weight.order[..., : like.columns],
+        )
+
+    weights = tuple(map(matrix, matrices.weights, canonical.weights))
+    return replace(canonical, weights=weights, biases=tuple(map(original, matrices.biases, canonical.biases)))
+
+
 def _pad(array: Any, axis: int, count: int, value: int) -> Any:
     if array is None or count == 0:
         return array

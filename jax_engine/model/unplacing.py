@@ -1,0 +1,60 @@
+"""The inverse of placing: from a module packed on the devices to its canonical form, bit for bit."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from jax_engine.kernels.interface import Backend, Matrices, Packed
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.loading import holding, modules_of, with_modules
+from jax_engine.model.placing import share_specs
+from jax_engine.model.sharding import AXIS, PlacedLinear
+from jax_engine.model.shares import from_equal_shares
+
+
+@partial(jax.jit, static_argnames=("backend", "mesh", "head_size"))
+def _unpacked(placed: PlacedLinear, backend: Backend, mesh: Mesh, head_size: int) -> Matrices:
+    stacked = placed.experts > 0
+
+    def unpack_share(packed: Packed) -> Matrices:
+        share = (jax.vmap(backend.unpack) if stacked else backend.unpack)(packed)
+        if placed.split == "inputs":  # Only the first device has the bias.
+            share = replace(share, biases=tuple(jax.lax.all_gather(bias, AXIS)[0] for bias in share.biases))
+        return share
+
+    def unpack(packed: Packed) -> Matrices:
+        on_each_device = partial(jax.shard_map, unpack_share, mesh=mesh, in_specs=P(AXIS), check_vma=False)
+        share = jax.eval_shape(on_each_device(out_specs=P()), packed)
+        return on_each_device(out_specs=share_specs(share, placed.split, stacked))(packed)
+
+    packs = [unpack(packed) for packed in placed.packs]
+    weights, biases = sum((pack.weights for pack in packs), ()), sum((pack.biases for pack in packs), ())
+    return from_equal_shares(Matrices(weights, biases, placed.fusion), placed.canonical, head_size)
+
+
+def unplacer(backend: Backend, mesh: Mesh) -> Callable[[PlacedLinear | Norm, Linear | Norm], Any]:
+    """A function of a placed module and its unfilled twin, which returns the twin filled.
+
+    The arrays are new ones on the mesh. A quantised matrix stays a `Quantized`.
+    """
+
+    def unplace(placed: PlacedLinear | Norm, unfilled: Linear | Norm) -> Any:
+        if isinstance(placed, Norm):
+            return jax.tree.map(lambda array: array.copy(), placed)
+        assert isinstance(unfilled, Linear)
+        matrices = _unpacked(placed, backend, mesh, unfilled.head_size)
+        return holding(unfilled, [*matrices.weights, *matrices.biases])
+
+    return unplace
+
+
+def unplaced(placed: Decoder, unfilled: Decoder, backend: Backend, mesh: Mesh) -> Decoder:
+    """The whole canonical decoder, which is a second copy of the weights."""
+    unplace, modules = unplacer(backend, mesh), modules_of(placed)
+    return with_modules(unfilled, {path: unplace(modules[path], twin) for path, twin in modules_of(unfilled).items()})
