@@ -10,6 +10,7 @@ from jax_engine.model.dummy import DummyCheckpoint
 from jax_engine.model.families import FAMILIES
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.loading import weight_bytes
+from jax_engine.model.saved import SavedCheckpoint
 from jax_engine.model.schemes.choose import read_scheme
 from jax_engine.model.tensors import Tensors
 
@@ -18,18 +19,43 @@ _BITS = {"int8": 8, "int4": 4}
 
 @dataclass(frozen=True)
 class Source:
-    checkpoint: Checkpoint | DummyCheckpoint
+    checkpoint: Checkpoint | SavedCheckpoint | DummyCheckpoint
     quantization: str | None
     bits: int | None  # to quantise to while loading
     expected_bytes: int  # near enough to size the pool before anything is read
 
 
+def _check_quantization(wanted: str | None, stored: str | None) -> None:
+    if wanted not in ((None, stored) if stored else (None, *_BITS)):
+        fact = f"is already quantised with {stored}" if stored else "has no quantization_config"
+        raise ValueError(f"quantization is {wanted!r}, but this checkpoint {fact}")
+
+
+def _from_floats(
+    checkpoint: Checkpoint | SavedCheckpoint | DummyCheckpoint, model: Decoder, quantization: str | None
+) -> Source:
+    if quantization is None:
+        return Source(checkpoint, None, None, weight_bytes(model))
+    bits = _BITS[quantization]
+    return Source(checkpoint, quantization, bits, sum(leaf.size for leaf in jax.tree.leaves(model)) * (bits + 1) // 8)
+
+
+def _open_saved(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> Source:
+    saved = SavedCheckpoint(folder)
+    _check_quantization(quantization, saved.quantization)
+    if not saved.quantization:
+        return _from_floats(DummyCheckpoint() if dummy else saved, model, quantization)
+    if dummy:
+        raise ValueError(f"load_format='dummy' takes no checkpoint that is already quantised with {saved.quantization}")
+    return Source(saved, saved.quantization, None, saved.stored_bytes)
+
+
 def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> Source:
+    if folder.is_saved:
+        return _open_saved(folder, model, quantization, dummy)
     described = folder.read_json("config.json").get("quantization_config")
     scheme = None if described is None else read_scheme(described)
-    if quantization not in ((None, scheme.name) if scheme else (None, *_BITS)):
-        stored = f"is already quantised with {scheme.name}" if scheme else "has no quantization_config"
-        raise ValueError(f"quantization is {quantization!r}, but this checkpoint {stored}")
+    _check_quantization(quantization, scheme.name if scheme else None)
     if scheme and dummy:
         raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
     files = [] if dummy else folder.weight_files()
@@ -37,9 +63,4 @@ def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, 
     checkpoint = DummyCheckpoint() if dummy else Checkpoint(Tensors(files), names, scheme, tied_head)
     if scheme:
         return Source(checkpoint, scheme.name, None, sum(file.stat().st_size for file in files))
-    if quantization:
-        bits = _BITS[quantization]
-        return Source(
-            checkpoint, quantization, bits, sum(leaf.size for leaf in jax.tree.leaves(model)) * (bits + 1) // 8
-        )
-    return Source(checkpoint, None, None, weight_bytes(model))
+    return _from_floats(checkpoint, model, quantization)
