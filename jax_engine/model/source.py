@@ -9,34 +9,31 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.dummy import DummyCheckpoint
 from jax_engine.model.families import FAMILIES
 from jax_engine.model.folder import ModelFolder
-from jax_engine.model.loading import weight_bytes
+from jax_engine.model.loading import Readable, weight_bytes
+from jax_engine.model.quantize import BITS
 from jax_engine.model.saved import SavedCheckpoint
 from jax_engine.model.schemes.choose import read_scheme
 from jax_engine.model.tensors import Tensors
 
-_BITS = {"int8": 8, "int4": 4}
-
 
 @dataclass(frozen=True)
 class Source:
-    checkpoint: Checkpoint | SavedCheckpoint | DummyCheckpoint
+    checkpoint: Readable
     quantization: str | None
     bits: int | None  # to quantise to while loading
     expected_bytes: int  # near enough to size the pool before anything is read
 
 
 def _check_quantization(wanted: str | None, stored: str | None) -> None:
-    if wanted not in ((None, stored) if stored else (None, *_BITS)):
+    if wanted not in ((None, stored) if stored else (None, *BITS)):
         fact = f"is already quantised with {stored}" if stored else "has no quantization_config"
         raise ValueError(f"quantization is {wanted!r}, but this checkpoint {fact}")
 
 
-def _from_floats(
-    checkpoint: Checkpoint | SavedCheckpoint | DummyCheckpoint, model: Decoder, quantization: str | None
-) -> Source:
+def _from_floats(checkpoint: Readable, model: Decoder, quantization: str | None) -> Source:
     if quantization is None:
         return Source(checkpoint, None, None, weight_bytes(model))
-    bits = _BITS[quantization]
+    bits = BITS[quantization]
     return Source(checkpoint, quantization, bits, sum(leaf.size for leaf in jax.tree.leaves(model)) * (bits + 1) // 8)
 
 

@@ -1,0 +1,33 @@
+"""Save a model as a checkpoint, so that it need not be quantised again."""
+
+import argparse
+import sys
+from contextlib import closing
+from dataclasses import fields
+
+from jax_engine.cli.flags import add_flag, engine_config
+from jax_engine.core.config import EngineConfig
+from jax_engine.instance import Instance
+from jax_engine.saving import destination, save
+
+# These decide what is saved, or where it is held meanwhile. A checkpoint keeps none of the engine's other settings.
+_SETTINGS = ("quantization", "dtype", "tokenizer", "revision", "load_format", "tensor_parallel_size", "kernel_backend")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    declared = {field.name: field.metadata for field in fields(EngineConfig)}
+    parser.add_argument("model", help=declared["model"]["help"])
+    parser.add_argument("path", help="a new or empty folder, or an earlier checkpoint to replace")
+    for name in _SETTINGS:
+        add_flag(parser, name, declared[name]["kind"], help=declared[name]["help"])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    path = destination(arguments.path)
+    config = engine_config(arguments, max_num_seqs=1, max_model_len=16, kv_cache_tokens=16)  # It answers no request.
+    with closing(Instance(config)) as instance:
+        save(instance, path)
+        print(
+            f"Saved {config.model} to {path} in {instance.config.quantization or instance.config.dtype}",
+            file=sys.stderr,
+        )
