@@ -2,8 +2,9 @@
 
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.structure import StructuredOutputsParams
-from jax_engine.llm import LLM, TokensPrompt
+from jax_engine.llm import LLM
 from jax_engine.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from jax_engine.prompts import TokensPrompt
 
 __all__ = [
     "LLM",

@@ -19,7 +19,7 @@ from jax_engine.core.sampling import Sampling
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.drafter import Drafter
 from jax_engine.core.speculation.ngram import NgramDrafter
-from jax_engine.model.folder import ModelFolder
+from jax_engine.model.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
 from jax_engine.text.constraints import TextCompiler
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
@@ -69,7 +69,14 @@ def _draft_source(
 
 
 class Instance:
-    def __init__(self, config: EngineConfig, cache_scope: CacheScope = "key", warm_up: bool = False) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        cache_scope: CacheScope = "key",
+        warm_up: bool = False,
+        mesh: Any = None,
+        weights: object = None,
+    ) -> None:
         show_log()
         folder = ModelFolder.open(config.model, config.revision)
         described = {"config.json": folder.read_json("config.json")}
@@ -81,6 +88,8 @@ class Instance:
         text_settings |= text_folder.read_json("tokenizer_config.json", required=False)
         self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path, text_settings)
         self.tokenizer_path = text_folder.path
+        # For saving, by when the folders may be gone or written over.
+        self.files = folder.read_files(MODEL_FILES) | text_folder.read_files(TOKENIZER_FILES)
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
         sources = [(config, folder)]
@@ -89,7 +98,7 @@ class Instance:
 
         from jax_engine.runner.start import start_runners  # JAX takes a second to import; mistakes are told before.
 
-        self.runners, self.config = start_runners(sources, self.tokenizer.get_vocab().values())
+        self.runners, self.config = start_runners(sources, self.tokenizer.get_vocab().values(), mesh, weights)
         self.limits = self.runner.programs.limits
         vocab_size = self.limits.vocab_size
         eos = {id for file, values in described.items() for id in _eos_token_ids(values, file, vocab_size)}
@@ -99,7 +108,7 @@ class Instance:
         self.door = Door(self.limits, frozenset(eos), scope, partial(_detokenizer, self.tokenizer), compiler)
         defaulted = _DEFAULTED if config.generation_config == "auto" else ()
         self.sampling_defaults = {name: generation[name] for name in defaulted if generation.get(name) is not None}
-        self.weight_version = 0
+        self.weight_version = 0  # It changes only on the engine's thread, while no request is running.
         self._calls = itertools.count()
         if warm_up:
             self.warm_up()

@@ -1,75 +1,57 @@
 """The Python API."""
 
+import asyncio
 import os
-import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from queue import SimpleQueue
-from typing import Any, NotRequired, Self, TypedDict
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
-from tqdm.auto import tqdm
-
+from jax_engine import changes
+from jax_engine.calls import Stream, acomplete, complete
 from jax_engine.core import checks
-from jax_engine.core.config import EngineConfig
+from jax_engine.core.config import EngineConfig, one_of
 from jax_engine.core.engine import EngineStoppedError
-from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.updates import Update
 from jax_engine.instance import Instance
-from jax_engine.outputs import RequestMetrics, RequestOutput, request_output
+from jax_engine.outputs import RequestOutput
+from jax_engine.prompts import Asked, Prompt, Read, ask, listed_prompts, read_prompt
 from jax_engine.text.chat_template import Message
 from jax_engine.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from flax import nnx
+    from jax.sharding import Mesh
 
-class TokensPrompt(TypedDict):
-    prompt_token_ids: list[int]
-    cache_salt: NotRequired[str]
-
-
-Prompt = str | TokensPrompt | Mapping[str, Any]
-_Read = tuple[str | None, object, object]  # a prompt's text, token ids and cache salt
-
-
-def _one_each(name: str, values: Any, count: int) -> list[Any]:
-    listed = checks.items(name, values, checks.INT64_MAX)
-    if len(listed) != count:
-        raise ValueError(f"{name} has {len(listed)} items for {count} prompts")
-    return listed
-
-
-class _Collector:
-    """Gathers one call's updates on the engine's thread, and wakes the caller only when a request has ended."""
-
-    def __init__(self, requests: Mapping[int, Request]) -> None:
-        self.ended: SimpleQueue[int] = SimpleQueue()
-        self.updates: dict[int, list[Update]] = {id: [] for id in requests}
-        self.metrics = {id: RequestMetrics(time.time(), 0, 0) for id in requests}
-        self._open_choices = Counter({id: request.sampling.n for id, request in requests.items()})
-
-    def __call__(self, updates: list[Update]) -> None:
-        now = time.time()
-        for update in updates:
-            id, metrics = update.request_id, self.metrics[update.request_id]
-            self.updates[id].append(update)
-            metrics.first_token_time = metrics.first_token_time or now
-            if update.finish_reason:
-                self._open_choices[id] -= 1
-                if not self._open_choices[id]:
-                    metrics.finished_time = now
-                    self.ended.put(id)
+    from jax_engine.model.forward import Forward
 
 
 class LLM:
     """A model, ready to generate from any number of threads. `jax-engine generate --help` lists the settings."""
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._live: Instance | None = Instance(EngineConfig.from_settings({"model": model, **settings}))
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        mesh: "Mesh | None" = None,
+        weights: Mapping[Any, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        """It runs on the devices of `mesh`, and copies `weights` rather than reading the model's own."""
+        if settings.get("tensor_parallel_size") is None:
+            settings["tensor_parallel_size"] = getattr(mesh, "size", None)
+        config = EngineConfig.from_settings({"model": model, **settings})
+        self._live: Instance | None = Instance(config, mesh=mesh, weights=weights)
         self.config = self._live.config
+        self._mesh, self._architecture = mesh, self._live.runner.programs.architecture
         self._stop = weakref.finalize(self, self._live.close)
 
     def __repr__(self) -> str:
-        return f"LLM({self.config.model!r}, dtype={self.config.dtype!r}, max_model_len={self.config.max_model_len})"
+        shown = ("dtype", "quantization", "max_model_len", "tensor_parallel_size", "kernel_backend")
+        values = [f"{name}={value!r}" for name in shown if (value := getattr(self.config, name)) is not None]
+        state = "closed" if self._live is None else "asleep" if self.is_sleeping() else "ready"
+        version = "" if self._live is None else f", weight version {self._live.weight_version}"
+        return f"<LLM({self.config.model!r}, {', '.join(values)}): {state}{version}>"
 
     def __enter__(self) -> Self:
         return self
@@ -86,8 +68,24 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order. A lower priority runs sooner."""
-        listed = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, checks.INT64_MAX)
-        return self._complete(listed, self._read_prompt, sampling_params, use_tqdm, priority)
+        return complete(self._instance, self._asking(listed_prompts(prompts), sampling_params, priority)(), use_tqdm)
+
+    async def agenerate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = False,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, without blocking the event loop. Cancelling it aborts its requests."""
+        asked = await asyncio.to_thread(self._asking(listed_prompts(prompts), sampling_params, priority))
+        return await acomplete(self._instance, asked, use_tqdm)
+
+    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Stream:
+        """Yields a `CompletionOutput` with what is new, a token at a time, to `for` or `async for`."""
+        (asked,) = self._asking([prompt], sampling_params)()
+        return Stream(self._instance, asked, owner=self)
 
     def chat(
         self,
@@ -114,13 +112,13 @@ class LLM:
             "tokenize": False,
         }
 
-        def read(conversation: Sequence[Message]) -> _Read:
+        def read(conversation: Sequence[Message]) -> Read:
             text = tokenizer.apply_chat_template(conversation, **options)
             return text, tokenizer.encode(text, add_special_tokens=False), None
 
         listed = checks.items("messages", messages, checks.INT64_MAX)
         conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-        return self._complete(conversations, read, sampling_params, use_tqdm, None)
+        return complete(self._instance, self._asking(conversations, sampling_params, read=read)(), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._instance.tokenizer
@@ -133,6 +131,44 @@ class LLM:
         self._instance.engine.flush_cache(tenant="")
         return True
 
+    def weights(self) -> "nnx.State[Any, Any]":
+        """A copy of the weights, per layer and unfused, for `forward` and for a trainer to change or donate."""
+        instance = self._instance
+        return instance.engine.call(partial(instance.runner.store.state, self._mesh)).result()
+
+    def update_weights(self, weights: Mapping[Any, Any]) -> int:
+        """Copies in NNX state, or some tensors by their Hugging Face names, and returns the new weight version.
+
+        It waits for running requests, and later ones wait for it. A wrong name or shape changes nothing.
+        """
+        return changes.update_weights(self._instance, weights)
+
+    @property
+    def forward(self) -> "Forward":
+        """`forward(weights, tokens, mask=, capture=, edit=)` gives `(logits, hidden)`. It is pure JAX."""
+        from jax_engine.model.forward import Forward
+
+        return Forward(self._architecture)
+
+    def sleep(self, level: int = 1) -> None:
+        """Waits for running requests, then frees the KV pool. Level 2 also frees the weights, until an update."""
+        changes.sleep(self._instance, checks.integer("level", level, 1, 2))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Makes a new KV pool. With vLLM's `tags=["weights"]` it does not, since updating needs no waking."""
+        listed = ["kv_cache"] if tags is None else checks.items("tags", tags, 2)
+        if "kv_cache" in [one_of("weights", "kv_cache")("the tag", tag) for tag in listed]:
+            changes.wake_up(self._instance)
+
+    def is_sleeping(self) -> bool:
+        return self._instance.runner.asleep
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the weights, config and tokenizer as a folder that `LLM(path)` opens. Updates wait for it."""
+        from jax_engine.saving import save
+
+        save(self._instance, path)
+
     def close(self) -> None:
         """Aborts what is running, and frees the weights and the KV pool."""
         self._stop()
@@ -144,59 +180,11 @@ class LLM:
             raise EngineStoppedError("this LLM is closed")
         return self._live
 
-    def _read_prompt(self, prompt: object) -> _Read:
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
-            raise ValueError(f"a prompt is a string or a dict with prompt_token_ids, not {checks.shown(prompt)}")
-        if unknown := [key for key in fields if key not in ("prompt", "prompt_token_ids", "cache_salt")]:
-            raise ValueError(f"{checks.shown(unknown[0])} in a prompt is not supported")
-        text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
-        if text is not None and not isinstance(text, str):
-            raise ValueError(f"prompt must be a string, not {checks.shown(text)}")
-        if text is None and ids is None:
-            raise ValueError("prompt and prompt_token_ids cannot both be None")
-        return text, self.get_tokenizer().encode(text or "") if ids is None else ids, fields.get("cache_salt")
-
-    def _complete(
-        self, prompts: Sequence[Any], read: Callable[[Any], _Read], params: Any, use_tqdm: bool, priority: Any
-    ) -> list[RequestOutput]:
-        instance, count = self._instance, len(prompts)
+    def _asking(
+        self, prompts: Sequence[Any], params: Any, priority: Any = None, read: Callable[[Any], Read] | None = None
+    ) -> Callable[[], list[Asked]]:
+        """The call takes its seeds now. What is returned does the slow part, such as tokenising, on any thread."""
+        instance = self._instance
         params = self.get_default_sampling_params() if params is None else params
-        each_params = (
-            _one_each("sampling_params", params, count) if isinstance(params, list | tuple) else [params] * count
-        )
-        priorities = [0] * count if priority is None else _one_each("priority", priority, count)
-        texts, requests = [], []
-        for index, seed in zip(range(count), instance.spare_seeds(), strict=False):
-            try:
-                text, tokens, salt = read(prompts[index])
-                field = "prompt_token_ids" if text is None else "the prompt"
-                request = instance.door.request(
-                    tokens,
-                    each_params[index],
-                    spare_seed=seed,
-                    priority=priorities[index],
-                    cache_salt=salt,
-                    prompt_field=field,
-                )
-            except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}") from None
-            texts.append(text)
-            requests.append(request)
-
-        ids = instance.engine.new_ids(count)
-        collector = _Collector(dict(zip(ids, requests, strict=True)))
-        asked = dict(zip(ids, zip(requests, texts, strict=True), strict=True))
-        results = {}
-        try:
-            instance.engine.submit(ids, requests, collector)
-            for _ in tqdm(ids, desc="Generating", unit="prompt", disable=not use_tqdm):
-                id = collector.ended.get()
-                updates = collector.updates.pop(id)  # They take many times the memory of the result.
-                results[id] = request_output(*asked[id], updates, collector.metrics[id], instance.tokenizer.token_text)
-        except BaseException:
-            instance.engine.abort(ids)
-            raise
-        if instance.engine.failure:
-            instance.engine.check_running()
-        return [results[id] for id in ids]
+        read = read or partial(read_prompt, instance.tokenizer)
+        return partial(ask, instance.door, instance.spare_seeds(), prompts, read, params, priority)

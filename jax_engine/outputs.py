@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from jax_engine.core import checks
 from jax_engine.core.request import Request
+from jax_engine.core.sampling import Sampling
 from jax_engine.core.updates import Score, Update, join_by_choice
 
 
@@ -25,6 +27,12 @@ class CompletionOutput:
     stop_reason: int | str | None  # the stop token id, the stop string, or an error's message
     num_draft_tokens: int = field(default=0, compare=False)  # They depend on the load, which the answer does not.
     num_accepted_tokens: int = field(default=0, compare=False)
+    weight_version: int = field(default=0, compare=False)  # of the weights that sampled all its tokens
+
+    def __repr__(self) -> str:
+        shown = ("index", "text", "finish_reason", "stop_reason", "cumulative_logprob", "weight_version")
+        values = [f"{name}={value!r}" for name in shown if (value := getattr(self, name)) is not None]
+        return f"CompletionOutput({', '.join(values)}, token_ids={checks.shown(self.token_ids)})"
 
 
 @dataclass
@@ -47,6 +55,43 @@ class RequestOutput:
     num_cached_tokens: int
     metrics: RequestMetrics
 
+    def __repr__(self) -> str:
+        """Plain text with a line for each choice. Logprobs would bury the answer."""
+        prompt = f"prompt_token_ids={checks.shown(self.prompt_token_ids)}"
+        prompt = prompt if self.prompt is None else f"prompt={self.prompt!r}"
+        outputs = "".join(f"\n    {output!r}," for output in self.outputs)
+        return f"RequestOutput(request_id={self.request_id!r}, {prompt}, outputs=[{outputs}\n])"
+
+
+def _logprobs(scores: Sequence[Score], sampling: Sampling, decode: Callable[[int], str]) -> list[dict[int, Logprob]]:
+    def at_one_position(score: Score) -> dict[int, Logprob]:
+        ranked = [(score.token, score.logprob, score.rank)]
+        ranked += [(token, logprob, rank) for rank, (token, logprob) in enumerate(score.top, 1)]
+        return {
+            token: Logprob(logprob, rank, decode(token) if sampling.detokenize else None)
+            for token, logprob, rank in ranked
+        }
+
+    return [at_one_position(score) for score in scores]
+
+
+def completion_output(
+    sampling: Sampling, update: Update, decode: Callable[[int], str], weight_version: int
+) -> CompletionOutput:
+    scored = sampling.logprobs is not None
+    return CompletionOutput(
+        index=update.choice,
+        text=update.text,
+        token_ids=list(update.token_ids),
+        cumulative_logprob=sum(score.logprob for score in update.scores) if scored else None,
+        logprobs=_logprobs(update.scores, sampling, decode) if scored else None,
+        finish_reason=update.finish_reason,
+        stop_reason=update.stop_reason,
+        num_draft_tokens=update.drafted,
+        num_accepted_tokens=update.accepted,
+        weight_version=weight_version,
+    )
+
 
 def request_output(
     request: Request,
@@ -54,38 +99,16 @@ def request_output(
     updates: Sequence[Update],
     metrics: RequestMetrics,
     decode: Callable[[int], str],
+    weight_version: int,
 ) -> RequestOutput:
-    def logprobs(score: Score) -> dict[int, Logprob]:
-        ranked = [(score.token, score.logprob, score.rank)]
-        ranked += [(token, logprob, rank) for rank, (token, logprob) in enumerate(score.top, 1)]
-        return {
-            token: Logprob(logprob, rank, decode(token) if request.sampling.detokenize else None)
-            for token, logprob, rank in ranked
-        }
-
-    scored = request.sampling.logprobs is not None
-    choices = join_by_choice(updates)
-    outputs = [
-        CompletionOutput(
-            index=choice.choice,
-            text=choice.text,
-            token_ids=list(choice.token_ids),
-            cumulative_logprob=sum(score.logprob for score in choice.scores) if scored else None,
-            logprobs=[logprobs(score) for score in choice.scores] if scored else None,
-            finish_reason=choice.finish_reason,
-            stop_reason=choice.stop_reason,
-            num_draft_tokens=choice.drafted,
-            num_accepted_tokens=choice.accepted,
-        )
-        for choice in choices
-    ]
-    first = choices[0]
+    sampling, choices = request.sampling, join_by_choice(updates)
+    first, scores = choices[0], choices[0].prompt_scores
     return RequestOutput(
         request_id=str(first.request_id),
         prompt=prompt,
         prompt_token_ids=list(request.prompt),
-        prompt_logprobs=None if first.prompt_scores is None else [None, *map(logprobs, first.prompt_scores)],
-        outputs=outputs,
+        prompt_logprobs=None if scores is None else [None, *_logprobs(scores, sampling, decode)],
+        outputs=[completion_output(sampling, choice, decode, weight_version) for choice in choices],
         finished=True,
         num_cached_tokens=first.cached_tokens,
         metrics=metrics,

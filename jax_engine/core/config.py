@@ -193,11 +193,11 @@ VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
     "disable_custom_all_reduce": ANY,
     "disable_log_stats": ANY,
     "enable_chunked_prefill": ANY,
+    "enable_sleep_mode": ANY,  # An engine can always sleep.
     "enforce_eager": ANY,
     "trust_remote_code": ANY,  # No code from a model's folder is ever run.
     "use_tqdm_on_load": ANY,
     "enable_lora": (False,),
-    "enable_sleep_mode": (False,),
     "skip_tokenizer_init": (False,),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),

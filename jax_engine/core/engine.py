@@ -3,12 +3,13 @@
 import itertools
 import logging
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from operator import attrgetter
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jax_engine.core.loop import Loop
 from jax_engine.core.request import Request
@@ -26,11 +27,22 @@ class EngineStoppedError(RuntimeError):
     """The engine was closed, or a step raised and took the KV pool with it."""
 
 
+def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+
 class Engine:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.failure: BaseException | None = None
         self.on_failure: Callable[[], None] = lambda: None
+        self.refusal: str | None = None  # why no request can run now. Only `call_when_idle`'s work may set it.
+        self._awaiting_idle: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._held: dict[int, Request] = {}  # They came after that work, and begin once it is done.
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._sinks: dict[int, Sink] = {}
         self._ids = itertools.count()
@@ -55,10 +67,15 @@ class Engine:
         def add() -> None:
             for id, request in pairs:
                 self._sinks[id] = sink
-                self.loop.add(id, request)
+                if self._awaiting_idle:
+                    self._held[id] = request
+                else:
+                    self._admit(id, request)
 
         with self._gate:
             self.check_running()
+            if self.refusal:
+                raise RuntimeError(self.refusal)
             self._inbox.put(add)
 
     def abort(self, ids: Iterable[int]) -> None:
@@ -72,17 +89,17 @@ class Engine:
     def call(self, work: Callable[[], T]) -> Future[T]:
         """Runs `work` on the engine's thread, between two steps. The earlier step may not have been read yet."""
         future: Future[T] = Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except Exception as error:
-                    future.set_exception(error)
-
         with self._gate:
             self.check_running()
-            self._inbox.put(run)
+            self._inbox.put(partial(_fulfil, future, work))
+        return future
+
+    def call_when_idle(self, work: Callable[[], T]) -> Future[T]:
+        """As `call`, once the requests submitted before it have ended. Those submitted later wait for it."""
+        future: Future[T] = Future()
+        with self._gate:
+            self.check_running()
+            self._inbox.put(partial(self._awaiting_idle.append, (future, work)))
         return future
 
     def close(self) -> None:
@@ -107,6 +124,7 @@ class Engine:
                 if self.loop.has_work:
                     self.loop.step()
                     self._deliver()
+                self._use_idleness()
         except BaseException as error:
             logger.exception("The engine has stopped")
             self.failure = error
@@ -114,9 +132,25 @@ class Engine:
             self.on_failure()
             while self._obey(wait=True):
                 continue
-            self._end(list(self.loop.jobs), "error", f"the engine failed: {error!r}")
-        self._end(list(self.loop.jobs), "abort")
+            self._end([*self.loop.jobs, *self._held], "error", f"the engine failed: {error!r}")
+        self._end([*self.loop.jobs, *self._held], "abort")
         self._deliver()
+        for future, _ in self._awaiting_idle:
+            _fulfil(future, self.check_running)
+        self._awaiting_idle.clear()
+
+    def _use_idleness(self) -> None:
+        while self._awaiting_idle and (not self.loop.has_work or self._awaiting_idle[0][0].cancelled()):
+            _fulfil(*self._awaiting_idle.popleft())
+        if self._held and not self._awaiting_idle:
+            for id in list(self._held):
+                self._admit(id, self._held.pop(id))
+            self._deliver()
+
+    def _admit(self, id: int, request: Request) -> None:
+        self.loop.add(id, request)
+        if self.refusal:
+            self.loop.end(id, "error", self.refusal)
 
     def _obey(self, wait: bool) -> bool:
         """Carries out the commands that have arrived. Returns False on reaching the last."""
@@ -130,6 +164,8 @@ class Engine:
 
     def _end(self, ids: Iterable[int], reason: FinishReason, message: str | None = None) -> None:
         for id in ids:
+            if id in self._held:
+                self.loop.add(id, self._held.pop(id))
             self.loop.end(id, reason, message)
 
     def _deliver(self) -> None:

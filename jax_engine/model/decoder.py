@@ -1,5 +1,7 @@
 """The one decoder that every family runs on."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -94,13 +96,21 @@ class Decoder(nnx.Module):
     def unembedding(self) -> Linear:
         return self.embedding if self.head is None else self.head
 
-    def hidden_states(self, tokens: Int[Array, "*tokens"], positions: Int[Array, "*tokens"], ops: Operations) -> Hidden:
-        """What the unembedding turns into logits."""
+    def hidden_states(
+        self,
+        tokens: Int[Array, "*tokens"],
+        positions: Int[Array, "*tokens"],
+        ops: Operations,
+        after_layer: Callable[[int, Hidden], Hidden] | None = None,
+    ) -> Hidden:
+        """What the unembedding turns into logits. `after_layer` sees the residual stream, and may replace it."""
         hidden, update = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale, None
         if self.position_embedding is not None:
             hidden += ops.embed(positions, self.position_embedding)
         for index, layer in enumerate(self.layers):
             hidden, update = layer(hidden, update, index, ops)
+            if after_layer:
+                hidden, update = after_layer(index, hidden + update * self.architecture.norm.update_scale), None
         return ops.norm(hidden, update, self.final_norm)[0] * self.architecture.logit_scale
 
     def __call__(self, tokens: Int[Array, "*batch length"]) -> Float[Array, "*batch length vocabulary"]:

@@ -2,19 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
-from jax_engine.model.checkpoint import Checkpoint, Convert
+from jax_engine.model.checkpoint import Convert, Reader
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.dummy import DummyCheckpoint
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.quantize import Quantizer, recipe_for
 from jax_engine.model.sharding import PlacedLinear
+
+
+class Readable(Protocol):
+    """A `Checkpoint`, or what stands in for one."""
+
+    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]: ...
+
+    def finish(self) -> None: ...
 
 
 def weight_bytes(tree: object) -> int:
@@ -48,7 +55,7 @@ def holding(module: Linear | Norm, values: Sequence[Any]) -> Any:
 
 def load(
     model: Decoder,
-    checkpoint: Checkpoint | DummyCheckpoint,
+    checkpoint: Readable,
     place: Callable[[Linear | Norm], Any],
     quantizer: Quantizer | None = None,
 ) -> Decoder:

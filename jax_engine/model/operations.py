@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jax_engine.kernels.interface import Matrices
 from jax_engine.kernels.quantized import values_of
@@ -47,10 +47,16 @@ def _multiply(inputs: Hidden, matrices: Matrices) -> tuple[Hidden, ...]:
 
 
 class DenseOperations:
-    """For whole sequences that start at position 0, with any batch axes in front."""
+    """For whole sequences that start at position 0, with any batch axes in front.
 
-    def __init__(self, architecture: Architecture) -> None:
-        self.architecture = architecture
+    Where `mask` is false there is padding, which takes no position and which no other token sees.
+    """
+
+    def __init__(self, architecture: Architecture, mask: Bool[Array, "*tokens"] | None = None) -> None:
+        self.architecture, self._mask = architecture, mask
+
+    def positions(self, length: int) -> Int[Array, "*tokens"]:
+        return jnp.arange(length) if self._mask is None else jnp.maximum(jnp.cumsum(self._mask, axis=-1) - 1, 0)
 
     def embed(self, ids: Int[Array, "*tokens"], module: Linear) -> Hidden:
         table = jnp.asarray(values_of(module.matrices().weights[0]))
@@ -77,9 +83,13 @@ class DenseOperations:
 
     def attend(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
         spec, (length, kv_heads, head_size) = self.architecture, keys.shape[-3:]
-        rotation = jnp.asarray(spec.layers[layer].rope.table(length))
-        grouped = rotate(queries, rotation).reshape(*keys.shape[:-2], kv_heads, -1, head_size)
-        scores = contract("...thgd,...chd->...hgtc", grouped, rotate(keys, rotation))
-        visible = jnp.tri(length, dtype=bool) & ~jnp.tri(length, k=-spec.window(layer), dtype=bool)
-        weights = jax.nn.softmax(scores * spec.attention_scale, where=visible)
+        positions = self.positions(length)
+        rotation = jnp.asarray(spec.layers[layer].rope.table(length))[positions]
+        turn = jnp.vectorize(rotate, signature="(t,h,d),(t,two,half)->(t,h,d)")  # Each row may have its own positions.
+        grouped = turn(queries, rotation).reshape(*keys.shape[:-2], kv_heads, -1, head_size)
+        scores = contract("...thgd,...chd->...hgtc", grouped, turn(keys, rotation))
+        visible = jnp.tri(length, dtype=bool) & (positions[..., None] - positions[..., None, :] < spec.window(layer))
+        if self._mask is not None:  # Padding sees itself, so that no softmax is empty.
+            visible &= self._mask[..., None, :] | jnp.eye(length, dtype=bool)
+        weights = jax.nn.softmax(scores * spec.attention_scale, where=visible[..., None, None, :, :])
         return contract("...hgtc,...chd->...thgd", weights, values).reshape(queries.shape)

@@ -92,13 +92,17 @@ def placed_shapes(
             values[: len(module.weights)] = [blank(weight.shape, recipe) for weight in module.weights]
         return place(holding(module, values))
 
-    def shapes_of(path: str, module: Linear | Norm) -> Any:
+    def foretold(path: str, module: Linear | Norm) -> Any:
         recipe = recipe_for(path, module, bits, model.architecture.tied_head) if bits else None
         shapes = jax.eval_shape(partial(place_blank, recipe=recipe), module)
         sharding = NamedSharding(mesh, P() if isinstance(module, Norm) else P(AXIS))
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
 
-    return with_modules(model, {path: shapes_of(path, module) for path, module in modules_of(model).items()})
+    return with_modules(model, {path: foretold(path, module) for path, module in modules_of(model).items()})
+
+
+def shapes_of(placed: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), placed)
 
 
 def bytes_per_device(placed: object) -> int:

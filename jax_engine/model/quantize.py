@@ -18,6 +18,7 @@ from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.sharding import AXIS
 
+BITS = {"int8": 8, "int4": 4}  # the quantisations that the engine can make
 _WEIGHTS_AT_ONCE = 2**20  # on a device. Few enough that their float32 copy is no burden.
 # The codes that a group's largest weight may land on. Plain rounding puts it on the last one, 8 or 128.
 _REACHES = {4: np.linspace(6.4, 9.4, 16, dtype=np.float32), 8: np.linspace(117, 128.25, 16, dtype=np.float32)}

@@ -1,10 +1,13 @@
 """The mesh: which numbers of devices can divide a model, and what a divided module looks like."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jax_engine.kernels.interface import Fusion, Matrices, Packed
 from jax_engine.model.architecture import Architecture
@@ -49,13 +52,23 @@ def possible_sizes(architecture: Architecture, expert_parallel: bool) -> list[in
     ]
 
 
-def make_mesh(architecture: Architecture, size: int, expert_parallel: bool = False) -> Mesh:
+def make_mesh(
+    architecture: Architecture, size: int, expert_parallel: bool = False, devices: Sequence[jax.Device] = ()
+) -> Mesh:
+    """Of the first `size` of these devices, or of JAX's."""
     if size not in (possible := possible_sizes(architecture, expert_parallel)):
         mode = f" with enable_expert_parallel={expert_parallel}" if architecture.has_experts else ""
         message = f"tensor_parallel_size {size} does not divide this model{mode}; these do: {possible}"
         if size in possible_sizes(architecture, not expert_parallel):
             message += f". So would {size} with enable_expert_parallel={not expert_parallel}"
         raise ValueError(message)
-    if size > jax.device_count():
-        raise ValueError(f"tensor_parallel_size is {size}, but JAX sees {jax.device_count()} device(s)")
-    return Mesh(np.array(jax.devices()[:size]), (AXIS,))
+    if size > len(available := devices or jax.devices()):
+        holder = "the mesh has" if devices else "JAX sees"
+        raise ValueError(f"tensor_parallel_size is {size}, but {holder} {len(available)} device(s)")
+    return Mesh(np.array(available[:size]), (AXIS,))
+
+
+def spread(array: Any, mesh: Mesh) -> jax.Array:
+    """Moves an array to any mesh. Its first axis is divided over all the devices, if it can be."""
+    divided = mesh.size > 1 and len(array) % mesh.size == 0
+    return jax.device_put(array, NamedSharding(mesh, P(mesh.axis_names) if divided else P()))

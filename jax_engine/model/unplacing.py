@@ -10,9 +10,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jax_engine.kernels.interface import Backend, Matrices, Packed
-from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.model.loading import holding, modules_of, with_modules
+from jax_engine.model.loading import holding
 from jax_engine.model.placing import share_specs
 from jax_engine.model.sharding import AXIS, PlacedLinear
 from jax_engine.model.shares import from_equal_shares
@@ -52,9 +51,3 @@ def unplacer(backend: Backend, mesh: Mesh) -> Callable[[PlacedLinear | Norm, Lin
         return holding(unfilled, [*matrices.weights, *matrices.biases])
 
     return unplace
-
-
-def unplaced(placed: Decoder, unfilled: Decoder, backend: Backend, mesh: Mesh) -> Decoder:
-    """The whole canonical decoder, which is a second copy of the weights."""
-    unplace, modules = unplacer(backend, mesh), modules_of(placed)
-    return with_modules(unfilled, {path: unplace(modules[path], twin) for path, twin in modules_of(unfilled).items()})

@@ -14,6 +14,7 @@ from jax_engine.core.config import Limits
 from jax_engine.kernels.interface import Backend
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
+from jax_engine.model.placing import shapes_of
 from jax_engine.model.sharding import AXIS, kv_heads_per_device
 from jax_engine.runner import step
 from jax_engine.runner.buckets import choose_buckets
@@ -45,12 +46,9 @@ class Programs:
         self.pool_shares = pool_shapes(spec, dtype, backend, mesh.size, limits.pages + 1, limits.block_size)
         self.executables: dict[tuple[str | int, ...], jax.stages.Compiled] = {}
         self._processed_logprobs = processed_logprobs
-        shapes = partial(
-            jax.tree.map, lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
-        )
         # Walking a tree of modules on every step would cost more than a small model's arithmetic.
         weights, self._structure = jax.tree.flatten(model)
-        self._weights, self._unembedding = shapes(weights), shapes(model.unembedding)
+        self._weights, self._unembedding = shapes_of(weights), shapes_of(model.unembedding)
         self._pools = jax.tree.map(self._end_to_end, self.pool_shares)
         self._carry = self._everywhere((limits.max_num_seqs + 1,))
 
@@ -87,6 +85,10 @@ class Programs:
             arguments = (self._unembedding, self._pools.tokens, self._carry, *shapes)
             self.executables[key] = self._compile(head, arguments, P())
         return self.executables[key]
+
+    def allocator(self, share: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+        """Makes a pool with this share on each device."""
+        return jax.jit(self.on_each_device(partial(self.backend.new_pool, share), (), P(AXIS))).lower().compile()
 
     def step_bytes(self) -> int:
         """What the largest step takes on each device, beside the weights and the pools."""

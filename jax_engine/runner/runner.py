@@ -11,32 +11,38 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_engine.core.plan import Edits, StepPlan, StepResult
-from jax_engine.model.decoder import Decoder
+from jax_engine.model.given import Given
 from jax_engine.model.sharding import AXIS
 from jax_engine.runner import paged
 from jax_engine.runner.inputs import no_edits, padded_edits, padded_plan
 from jax_engine.runner.programs import Programs
 from jax_engine.runner.step import Sequences, Tile
 from jax_engine.runner.transfer import unpack_result
+from jax_engine.runner.weights import WeightStore
 
 
 class Runner:
-    def __init__(self, model: Decoder, programs: Programs) -> None:
+    """`update`, `sleep` and `wake_up` change what a step reads, so call them only while none is in flight."""
+
+    def __init__(self, store: WeightStore, programs: Programs) -> None:
         limits, backend = programs.limits, programs.backend
-        self.programs = programs
-        self.weights = jax.tree.leaves(model)
-        self.unembedding = model.unembedding
+        self.store, self.programs = store, programs
+        self.weights: list[jax.Array] = []
+        self.unembedding: object = None
+        self._take_weights()
         upload = partial(jax.device_put, device=NamedSharding(programs.mesh, P()))
         # They have two axes, since a TPU would copy a whole table of three to gather from it.
-        tables = [rope.table(limits.max_model_len) for rope in model.architecture.ropes]
+        tables = [rope.table(limits.max_model_len) for rope in programs.architecture.ropes]
         self.rope_tables = [upload(table.reshape(len(table), -1)) for table in tables]
         self.carry = upload(np.zeros(limits.max_num_seqs + 1, np.int32))
         # Uploaded once and never written, so a step with no edits pays for none.
         self.no_edits = cache(lambda tile: upload(no_edits(limits, tile)))
-        allocator = cache(lambda share: jax.jit(programs.on_each_device(partial(backend.new_pool, share), (), P(AXIS))))
-        self.pools = jax.tree.map(lambda share: allocator(share)(), programs.pool_shares)
+        allocator = cache(programs.allocator)
+        self._new_pools = partial(jax.tree.map, lambda share: allocator(share)(), programs.pool_shares)
+        self.pools = self._new_pools()
+        self.asleep = False
         self.last_read = 0.0
-        unembed = partial(paged.unembed, backend=backend, vocabulary=model.architecture.vocabulary)
+        unembed = partial(paged.unembed, backend=backend, vocabulary=programs.architecture.vocabulary)
         self._unembed = jax.jit(programs.on_each_device(unembed, (P(AXIS), P(), P()), P()))
 
     def launch(self, plan: StepPlan, bucket: int | None = None) -> "Step":
@@ -45,6 +51,31 @@ class Runner:
         began, upload = time.perf_counter(), padded_plan(plan, self.programs.limits, bucket)
         self.pools, tiles, sequences = forward(self.weights, self.rope_tables, self.pools, self.carry, upload)
         return Step(self, plan, head, tiles, sequences, began)
+
+    def update(self, given: Given) -> None:
+        self.weights, self.unembedding = [], None  # Each old module goes as its successor arrives.
+        try:
+            self.store.update(given)
+        finally:
+            self._take_weights()
+
+    def sleep(self, level: int) -> None:
+        """Level 1 frees the pool, and level 2 the weights too. The executables stay."""
+        for pool in jax.tree.leaves(self.pools):
+            pool.delete()
+        self.asleep = True
+        if level == 2:
+            self.store.free()
+            self.weights, self.unembedding = [], None
+
+    def wake_up(self) -> None:
+        if self.asleep:
+            self.pools, self.asleep = jax.block_until_ready(self._new_pools()), False
+
+    def _take_weights(self) -> None:
+        if not self.store.missing:
+            model = self.store.placed()
+            self.weights, self.unembedding = jax.tree.leaves(model), model.unembedding
 
     def warm_up(self, step_sizes: Sequence[int] = ()) -> None:
         """Compiles and runs what steps of these many tokens call, or else everything that a step can call."""

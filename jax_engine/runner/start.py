@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jax_engine.core.config import EngineConfig, Limits
 from jax_engine.core.plan import pack_bits
@@ -16,15 +17,17 @@ from jax_engine.kernels.self_check import checked
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
-from jax_engine.model.loading import load, weight_bytes
-from jax_engine.model.placing import bytes_per_device, placed_shapes, placer
-from jax_engine.model.quantize import Quantizer
+from jax_engine.model.given import check_complete, read_given
+from jax_engine.model.loading import weight_bytes
+from jax_engine.model.placing import bytes_per_device, placed_shapes
+from jax_engine.model.saved import SavedCheckpoint
 from jax_engine.model.sharding import make_mesh
 from jax_engine.model.source import open_weights
 from jax_engine.runner.kernel_shapes import kernel_shapes
 from jax_engine.runner.memory import Memory, Needs, size_pool
 from jax_engine.runner.programs import Programs, pool_shapes
 from jax_engine.runner.runner import Runner
+from jax_engine.runner.weights import WeightStore
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +46,9 @@ def _use_compilation_cache(folder: str) -> None:
 class _Model:
     """A model on its way to the devices. Until `load`, nothing is read but headers."""
 
-    def __init__(self, config: EngineConfig, folder: ModelFolder) -> None:
+    def __init__(
+        self, config: EngineConfig, folder: ModelFolder, devices: Sequence[jax.Device], weights: object = None
+    ) -> None:
         described = folder.read_json("config.json")
         self.config, self.architecture = config, read_architecture(described)
         stored = described.get("dtype") or described.get("torch_dtype")
@@ -51,13 +56,21 @@ class _Model:
             config.dtype if config.dtype != "auto" else "float32" if stored in (None, "float32") else "bfloat16"
         )
         self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
-        self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel)
+        self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
         self.device = self.mesh.devices.flat[0]
         self.backend = choose_backend(config.kernel_backend, self.device.platform, self.device)
-        self.source = open_weights(folder, self.decoder, config.quantization, config.load_format == "dummy")
+        self._given = None if weights is None else read_given(self.decoder, weights)
+        if self._given:
+            check_complete(self.decoder, self._given)
+            if "quantization_config" in described or (folder.is_saved and SavedCheckpoint(folder).quantization):
+                raise ValueError("weights cannot stand in for a quantised checkpoint; load it, then update_weights")
+        unread = config.load_format == "dummy" or weights is not None
+        self.source = open_weights(folder, self.decoder, config.quantization, unread)
+        expert_parallel, quantization = config.enable_expert_parallel, self.source.quantization
+        self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization)
         self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
         if self.device.platform != "cpu" and (self.source.bits or not self.source.quantization):
-            placing = self.backend, self.mesh, self.source.bits, config.enable_expert_parallel
+            placing = self.backend, self.mesh, self.source.bits, expert_parallel
             self.weight_bytes = bytes_per_device(placed_shapes(self.decoder, *placing))  # exact, but slower to find
         self._processed = config.logprobs_mode == "processed_logprobs"
 
@@ -67,9 +80,11 @@ class _Model:
         return weight_bytes(pool_shapes(*shape, 1, self.config.block_size))
 
     def load(self) -> None:
-        place = placer(self.backend, self.mesh, self.config.enable_expert_parallel)
-        quantizer = Quantizer(self.source.bits, self.backend, self.mesh) if self.source.bits else None
-        self.decoder = load(self.decoder, self.source.checkpoint, place, quantizer)
+        if self._given:
+            self.store.start_from(self._given)
+        else:
+            self.store.load(self.source.checkpoint, needs_quantizing=bool(self.source.bits))
+        self.decoder = self.store.placed()
         self.weight_bytes = bytes_per_device(self.decoder)
 
     def check_kernels(self, limits: Limits) -> None:
@@ -93,7 +108,7 @@ class _Model:
         )
 
     def start(self, limits: Limits) -> Runner:
-        runner = Runner(self.decoder, self.programs(limits))
+        runner = Runner(self.store, self.programs(limits))
         logger.info(
             "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",
             *(self.config.model, self.source.quantization or self.dtype, weight_bytes(self.decoder) / 1e9),
@@ -104,16 +119,29 @@ class _Model:
 
 
 def start_runners(
-    sources: Sequence[tuple[EngineConfig, ModelFolder]], token_ids: Iterable[int]
+    sources: Sequence[tuple[EngineConfig, ModelFolder]],
+    token_ids: Iterable[int],
+    mesh: object = None,
+    weights: object = None,
 ) -> tuple[list[Runner], EngineConfig]:
     """A runner for the model, then one for its draft model if it has one. Their pools have the same pages.
 
     `token_ids` are those that the tokenizer has. Also returns the model's config with every automatic setting decided.
+    A caller's `mesh` gives the devices, whatever its axes, and its `weights` replace the model's own.
     """
-    config = sources[0][0]
-    if config.compilation_cache_dir:
-        _use_compilation_cache(config.compilation_cache_dir)
-    models = [_Model(*source) for source in sources]
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
+    if folder := sources[0][0].compilation_cache_dir:
+        _use_compilation_cache(folder)
+    devices = [] if mesh is None else list(mesh.devices.flat)
+    with jax.set_mesh(None):  # The engine has a mesh of its own, even on a trainer's devices.
+        return _start(
+            [_Model(*sources[0], devices, weights), *(_Model(*draft, devices) for draft in sources[1:])], token_ids
+        )
+
+
+def _start(models: Sequence[_Model], token_ids: Iterable[int]) -> tuple[list[Runner], EngineConfig]:
+    config = models[0].config
     target, memory = models[0], Memory.of(list(models[0].mesh.devices.flat))
     ids, longest = [id for id in token_ids if id < target.architecture.vocabulary], target.architecture.max_length
 

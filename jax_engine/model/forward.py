@@ -1,0 +1,106 @@
+"""The model as a pure function of its weights, for gradients and for looking inside."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Float
+
+from jax_engine.core import checks
+from jax_engine.model.architecture import Architecture
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.given import assembled, check_complete, read_given
+from jax_engine.model.loading import holding, modules_of, with_modules
+from jax_engine.model.operations import DenseOperations, Hidden
+
+Edit = Callable[[int, Hidden], Hidden]
+
+
+class Activations(NamedTuple):
+    logits: Float[Array, "*batch length vocabulary"]
+    hidden: dict[int, Hidden]  # the residual stream after each captured layer
+
+
+@dataclass(frozen=True)
+class Forward:
+    """It holds no array and no engine, so a function that closes over it keeps neither alive."""
+
+    architecture: Architecture = field(repr=False)
+
+    def __call__(
+        self, weights: Any, tokens: Any, mask: Any = None, capture: Iterable[int] | bool = (), edit: Edit | None = None
+    ) -> Activations:
+        """The logits at every position of `tokens`, [..., length], and the hidden states after the `capture` layers.
+
+        `mask` is false at padding, which may be anywhere. `capture=True` takes every layer. `edit(layer, hidden)` is
+        called after each layer and returns the hidden states to go on with, which are also those that are captured.
+        """
+        layers = len(self.architecture.layers)
+        listed = range(layers * capture) if isinstance(capture, bool) else checks.items("capture", capture, 2 * layers)
+        wanted = [checks.integer("each layer in capture", layer, -layers, layers - 1) for layer in listed]
+        tokens, mask = self._inputs(tokens, mask)
+        unfilled = Decoder(self.architecture, jnp.float32)
+        given = read_given(unfilled, weights)
+        check_complete(unfilled, given)
+
+        def run(arrays: dict[str, list[Any]], tokens: Array, mask: Array | None) -> Activations:
+            modules = {}
+            for path, module in modules_of(unfilled).items():
+                parts = [part._replace(array=array) for part, array in zip(given[path], arrays[path], strict=True)]
+                modules[path] = holding(
+                    module, assembled(module, parts, lambda _, array: jax.tree.map(jnp.asarray, array))
+                )
+            return _activations(with_modules(unfilled, modules), tokens, mask, wanted, edit)
+
+        arguments = {path: [part.array for part in parts] for path, parts in given.items()}, tokens, mask
+        return _sharded_by_the_compiler(run, arguments)
+
+    def _inputs(self, tokens: Any, mask: Any) -> tuple[Any, Any]:
+        tokens, mask = (
+            each if each is None or isinstance(each, Array) else np.asarray(each) for each in (tokens, mask)
+        )
+        spec = self.architecture
+        if tokens is None or not tokens.ndim or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise ValueError("tokens must be an array of token ids, [..., length]")
+        if tokens.shape[-1] > spec.max_length:
+            raise ValueError(f"tokens has length {tokens.shape[-1]}, but the model's limit is {spec.max_length}")
+        if mask is not None and mask.shape != tokens.shape:
+            raise ValueError(f"mask has shape {mask.shape}, but tokens has {tokens.shape}")
+        # An id that is on a device or traced cannot be checked here. The embedding makes a bad one NaN.
+        if not isinstance(tokens, Array) and not isinstance(mask, Array):
+            used = tokens if mask is None else tokens[mask != 0]
+            for id in used[(used < 0) | (used >= spec.vocabulary)][:1]:
+                checks.integer("each id in tokens", int(id), 0, spec.vocabulary - 1)
+        return jnp.asarray(tokens), None if mask is None else jnp.asarray(mask != 0)
+
+
+def _activations(
+    model: Decoder, tokens: Array, mask: Array | None, wanted: list[int], edit: Edit | None
+) -> Activations:
+    ops, streams = DenseOperations(model.architecture, mask), []
+
+    def after_layer(layer: int, hidden: Hidden) -> Hidden:
+        edited = hidden if edit is None else edit(layer, hidden)
+        if getattr(edited, "shape", None) != hidden.shape:
+            raise ValueError(f"edit must return an array of shape {hidden.shape}, and did not for layer {layer}")
+        streams.append(jnp.asarray(edited, hidden.dtype))
+        return streams[-1]
+
+    tokens = tokens if mask is None else jnp.where(mask, tokens, 0)
+    hidden = model.hidden_states(tokens, ops.positions(tokens.shape[-1]), ops, after_layer)
+    return Activations(ops.linear(hidden, model.unembedding)[0], {layer: streams[layer] for layer in wanted})
+
+
+def _sharded_by_the_compiler(run: Callable[..., Activations], arguments: tuple[Any, Array, Any]) -> Activations:
+    """On a mesh with explicit axes, every product would have to say how its result is divided."""
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments)]
+    if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
+        return run(*arguments)
+    like_tokens = NamedSharding(mesh, P(*jax.typeof(arguments[1]).sharding.spec))
+    return jax.jit(jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=like_tokens))(*arguments)

@@ -1,0 +1,71 @@
+"""From the arguments of a Python call to checked requests."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from jax_engine.core import checks
+from jax_engine.core.request import Door, Request
+from jax_engine.text.tokenizer import Tokenizer
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+Prompt = str | TokensPrompt | Mapping[str, Any]
+Read = tuple[str | None, object, object]  # a prompt's text, token ids and cache salt
+
+
+class Asked(NamedTuple):
+    request: Request
+    text: str | None
+
+
+def listed_prompts(prompts: object) -> list[object]:
+    return [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, checks.INT64_MAX)
+
+
+def read_prompt(tokenizer: Tokenizer, prompt: object) -> Read:
+    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
+        raise ValueError(f"a prompt is a string or a dict with prompt_token_ids, not {checks.shown(prompt)}")
+    if unknown := [key for key in fields if key not in ("prompt", "prompt_token_ids", "cache_salt")]:
+        raise ValueError(f"{checks.shown(unknown[0])} in a prompt is not supported")
+    text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
+    if text is not None and not isinstance(text, str):
+        raise ValueError(f"prompt must be a string, not {checks.shown(text)}")
+    if text is None and ids is None:
+        raise ValueError("prompt and prompt_token_ids cannot both be None")
+    return text, tokenizer.encode(text or "") if ids is None else ids, fields.get("cache_salt")
+
+
+def _one_each(name: str, values: Any, count: int) -> list[Any]:
+    listed = checks.items(name, values, checks.INT64_MAX)
+    if len(listed) != count:
+        raise ValueError(f"{name} has {len(listed)} items for {count} prompts")
+    return listed
+
+
+def ask(
+    door: Door, seeds: Iterator[int], prompts: Sequence[Any], read: Callable[[Any], Read], params: Any, priority: Any
+) -> list[Asked]:
+    """Raises a ValueError that names the first bad prompt."""
+    count, asked = len(prompts), []
+    each_params = _one_each("sampling_params", params, count) if isinstance(params, list | tuple) else [params] * count
+    priorities = [0] * count if priority is None else _one_each("priority", priority, count)
+    for index, seed in zip(range(count), seeds, strict=False):
+        try:
+            text, tokens, salt = read(prompts[index])
+            request = door.request(
+                tokens,
+                each_params[index],
+                spare_seed=seed,
+                priority=priorities[index],
+                cache_salt=salt,
+                prompt_field="prompt_token_ids" if text is None else "the prompt",
+            )
+        except ValueError as error:
+            raise ValueError(f"prompt {index}: {error}") from None
+        asked.append(Asked(request, text))
+    return asked
