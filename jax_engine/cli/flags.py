@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,14 @@ def add_flag(group: Any, name: str, kind: Any, **options: Any) -> None:
 
 
 def add_settings(
-    parser: argparse.ArgumentParser, settings: type[Settings], title: str, optional_model: bool = False
+    parser: argparse.ArgumentParser,
+    settings: type[Settings],
+    title: str,
+    optional_model: bool = False,
+    only: Collection[str] = (),
 ) -> None:
     group = parser.add_argument_group(title)
-    for declared in fields(settings):
+    for declared in (each for each in fields(settings) if not only or each.name in only):
         help, kind = declared.metadata["help"], declared.metadata["kind"]
         if declared.name == "model":
             parser.add_argument("model", help=help, nargs="?" if optional_model else None)
@@ -48,12 +53,15 @@ def add_engine_settings(parser: argparse.ArgumentParser, optional_model: bool = 
         add_flag(parser, name, bool if is_switch else _json_or_text, help=argparse.SUPPRESS)
 
 
-def add_sampling(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
+def add_sampling(
+    parser: argparse.ArgumentParser, max_tokens: int | None, unset: str = "no limit", temperature: float = 0
+) -> None:
+    """`unset` and `temperature` are for the help: what the command does without those two flags."""
     sampling = parser.add_argument_group(
         "sampling", "A default in brackets applies unless the model's generation_config.json has one."
     )
-    add_flag(sampling, "max_tokens", int, default=max_tokens, help=f"the longest answer [{max_tokens or 'no limit'}]")
-    add_flag(sampling, "temperature", float, help="0 is greedy [0]")
+    add_flag(sampling, "max_tokens", int, default=max_tokens, help=f"the longest answer [{max_tokens or unset}]")
+    add_flag(sampling, "temperature", float, help=f"0 is greedy [{temperature}]")
     add_flag(sampling, "top_p", float, help="keep the best tokens that make up this probability [1]")
     add_flag(sampling, "top_k", int, help="keep this many of the best tokens [all]")
     add_flag(sampling, "min_p", float, help="drop tokens below this share of the best one's probability [0]")

@@ -11,13 +11,15 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from jax_engine.cli import bench, bench_serve, chat, generate, perplexity, serve
+from jax_engine.cli import batch, bench, bench_serve, chat, convert, generate, perplexity, serve
 from jax_engine.core.engine import EngineStoppedError
 
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "batch": batch,
+    "convert": convert,
     "bench": bench,
     "bench serve": bench_serve,
     "perplexity": perplexity,

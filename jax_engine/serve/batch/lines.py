@@ -1,0 +1,111 @@
+"""The input file as lines, and a line as the body of one of the server's routes."""
+
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+from jax_engine.core import checks
+from jax_engine.serve.listening import MAX_REQUEST_BYTES
+from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.openai.chat import Chat
+from jax_engine.serve.openai.completions import Completion
+from jax_engine.serve.openai.parsing import parse_object
+from jax_engine.serve.openai.translation import Translation
+
+ROUTES: dict[str, type[Translation[Any]]] = {"/v1/chat/completions": Chat, "/v1/completions": Completion}
+
+
+class Line(NamedTuple):
+    number: int  # as an editor counts
+    place: int  # among the lines that are not blank, from 0
+    raw: bytes  # One that is too long is cut, and is still too long.
+
+    def fields(self) -> Json:
+        if len(self.raw) > MAX_REQUEST_BYTES:
+            raise ValueError(f"a line may have at most {MAX_REQUEST_BYTES} bytes")
+        try:
+            return parse_object(self.raw)
+        except ValueError as error:
+            raise ValueError(str(error).replace("the body", "it", 1).replace("line 1 column", "column")) from None
+
+
+def custom_id(fields: Json) -> str | int | None:
+    if (id := fields.get("custom_id")) is None or type(id) in (str, int):
+        return id
+    raise ValueError(f"custom_id must be a string or an integer, not {checks.shown(id)}")
+
+
+def route(fields: Json) -> tuple[type[Translation[Any]], Json]:
+    """An OpenAI line names its route and holds a body. A simple line is a body."""
+    fields = _without_nulls(fields)
+    if fields.keys() & {"prompt", "messages"} and "body" not in fields:
+        if fields.keys() >= {"prompt", "messages"}:
+            raise ValueError("a line may have prompt or messages, but not both")
+        return Chat if "messages" in fields else Completion, fields
+    if not isinstance(body := fields.get("body"), dict):
+        raise ValueError("a line needs a prompt, or messages, or a url and a body that is a JSON object")
+    if not isinstance(url := fields.get("url"), str) or url not in ROUTES:
+        raise ValueError(f"url {checks.shown(url)} is not supported; use one of: {', '.join(ROUTES)}")
+    if (method := fields.get("method", "POST")) != "POST":
+        raise ValueError(f"method must be 'POST', not {checks.shown(method)}")
+    return ROUTES[url], _without_nulls(body)
+
+
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class Lines:
+    """Read once for their count and digest, and again for the work. Line ends and blank lines are in neither."""
+
+    def __init__(self, file: IO[bytes], path: str) -> None:
+        # A byte that is not UTF-8 is passed on, so that it fails only its own line.
+        self._text, self._path = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape"), path
+        self._stamp = self._current_stamp()
+        digest, self.count = hashlib.sha256(), 0
+        for line in self:
+            digest.update(line.raw + b"\n")
+            self.count += 1
+        if not self.count:
+            raise ValueError(f"{path} has no lines")
+        self.digest = digest.hexdigest()
+
+    def __iter__(self) -> Iterator[Line]:
+        self._text.seek(0)
+        read, place = partial(self._text.readline, MAX_REQUEST_BYTES + 1), 0
+        for number, text in enumerate(iter(read, ""), 1):
+            rest = text
+            while rest and not rest.endswith("\n"):
+                rest = read()
+            self._check_unchanged()
+            if text := text.strip() if len(text) <= MAX_REQUEST_BYTES or text.endswith("\n") else text:
+                yield Line(number, place, text.encode(errors="surrogateescape"))
+                place += 1
+        self._check_unchanged()
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._text.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _check_unchanged(self) -> None:
+        """Or the output would hold answers to other lines than those that it claims to answer."""
+        if self._current_stamp() != self._stamp:
+            raise ValueError(f"{self._path} changed while it was being read")
+
+
+@contextmanager
+def open_lines(path: str) -> Iterator[Lines]:
+    """A pipe can be read only once, so it is copied to a temporary file."""
+    with ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(open(path, "rb"))
+        if not file.seekable():
+            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(pipe, file)
+            file.flush()
+        yield Lines(file, path)

@@ -1,0 +1,125 @@
+"""The lines that are with the engine: enough to keep it busy, and no more.
+
+They take the server's translation, but not its event loop, which would wake for every token.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import attrgetter
+from queue import SimpleQueue
+from typing import Any
+
+from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.updates import Update, join_by_choice
+from jax_engine.instance import Instance
+from jax_engine.serve.asks import Ask
+from jax_engine.serve.batch.lines import Line, custom_id, route
+from jax_engine.serve.batch.rows import Row, repeatable
+from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.errors import RequestFailedError, UnknownModelError
+from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.openai.refusals import refusal
+from jax_engine.serve.openai.translation import Translation
+from jax_engine.serve.service import Service
+
+MAX_OPEN_BYTES = 2**28  # of the lines themselves
+_SEQUENCES_A_SEAT = 4  # Two steps may be in flight and end all of theirs, while the next lines are tokenised.
+
+
+@dataclass
+class _Open:
+    line: Line
+    custom_id: str | int | None
+    label: str
+    translation: Translation[Any]
+    sequences: int
+    ended: int = 0
+    updates: list[Update] = field(default_factory=list)
+
+
+async def _service(instance: Instance, config: ServerConfig) -> Service:
+    service = Service(config, instance.config.model)
+    service.start(instance)
+    instance.engine.on_failure = lambda: None  # It would call the event loop, which ends with this function.
+    return service
+
+
+class Window:
+    def __init__(self, instance: Instance, config: ServerConfig, defaults: Mapping[str, Any], seed: int | None) -> None:
+        instance.door.request([0], SamplingParams(**defaults), spare_seed=0)  # A wrong flag would fail every line.
+        self._engine, self._service = instance.engine, asyncio.run(_service(instance, config))
+        self._defaults, self._seed = defaults, seed
+        self._most_sequences = _SEQUENCES_A_SEAT * instance.limits.max_num_seqs
+        self._open: dict[int, _Open] = {}  # by the engine's ids
+        self._ended: SimpleQueue[_Open | Row] = SimpleQueue()
+        self.lines = self._sequences = self._bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._sequences >= self._most_sequences or self._bytes >= MAX_OPEN_BYTES
+
+    @property
+    def has_row(self) -> bool:
+        return not self._ended.empty()
+
+    def start(self, line: Line, label: str) -> None:
+        self.lines += 1
+        id, body = None, {}
+        try:
+            body = line.fields()
+            id = custom_id(body)
+            kind, body = route(body)
+            body = {"request_id": label, **self._defaults, **body}
+            translation = kind(kind.body_type.model_validate(body), self._service)
+            if translation.body.stream:
+                raise ValueError("stream cannot be true in a batch file; leave it out")
+            translation.requests = requests = self._service.preparer.requests("", self._asks(translation, line))
+        except (ValueError, UnknownModelError) as error:
+            self._ended.put(Row(line, id, refusal(error, body)))
+            return
+        opened = _Open(line, id, label, translation, sum(request.sampling.n for request in requests))
+        self._sequences, self._bytes = self._sequences + opened.sequences, self._bytes + len(line.raw)
+        ids = self._engine.new_ids(len(requests))
+        self._open.update(dict.fromkeys(ids, opened))
+        self._engine.submit(ids, requests, self._receive)
+
+    def next_row(self) -> Row:
+        """Waits for any line to end."""
+        ended = self._ended.get()
+        self.lines -= 1
+        if isinstance(ended, Row):
+            return ended
+        self._sequences, self._bytes = self._sequences - ended.sequences, self._bytes - len(ended.line.raw)
+        choices = join_by_choice(ended.updates)
+        for id in {choice.request_id for choice in choices}:
+            del self._open[id]
+        return Row(ended.line, ended.custom_id, self._body(ended, choices))
+
+    def _asks(self, translation: Translation[Any], line: Line) -> Iterator[Ask]:
+        """A seed follows from the line's place, not from how many lines this run has seen."""
+        for index, ask in enumerate(translation.asks()):
+            if self._seed is not None and ask.params.seed in (None, -1):
+                digest = hashlib.sha256(f"{self._seed} {line.place} {index}".encode()).digest()
+                ask = replace(ask, params=replace(ask.params, seed=int.from_bytes(digest[:8], "little") >> 1))
+            yield replace(ask, priority=0)  # A line that others could overtake would hold up all their rows.
+
+    def _receive(self, updates: list[Update]) -> None:
+        """The sink, on the engine's thread."""
+        for update in updates:
+            opened = self._open[update.request_id]
+            opened.updates.append(update)
+            if update.finish_reason:
+                opened.ended += 1
+                if opened.ended == opened.sequences:
+                    self._ended.put(opened)
+
+    def _body(self, ended: _Open, choices: list[Update]) -> Json:
+        for choice in choices:
+            if choice.finish_reason in ("error", "abort"):
+                self._engine.check_running()  # What the engine's own failure ended has no answer yet, and gets no row.
+                return refusal((ValueError if choice.refused else RequestFailedError)(choice.stop_reason), {})
+        answers = [list(each) for _, each in groupby(choices, attrgetter("request_id"))]
+        return repeatable(ended.translation.response(answers), ended.label)

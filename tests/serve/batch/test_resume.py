@@ -1,0 +1,197 @@
+"""A job that was stopped is finished, and a file that is not the job's is left alone."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from jax_engine.core.config import EngineConfig
+from jax_engine.serve.batch.identity import Identity
+from jax_engine.serve.config import ServerConfig
+from tests import tiny
+from tests.serve.rig import MAIN, PATIENCE, ROOT, environment, wait_until
+
+KILLS = int(os.environ.get("BATCH_KILLS", 2))
+SEED = ("--seed", "7")
+FORMAT_1 = Path(__file__).parent / "format1"
+
+
+def mixed_lines(count):
+    """Their lengths differ, so they end out of order, and they share a prefix, so the cache's hits differ."""
+    chance = random.Random(0)
+    for at in range(count):
+        text = f"The same beginning for all of them, then {at}"
+        body = {"messages": [{"role": "user", "content": text}]} if at % 2 else {"prompt": text, "logprobs": 0}
+        yield b"{not JSON" if at % 17 == 3 else {"custom_id": at, "max_tokens": chance.randint(1, 24), **body}
+
+
+@pytest.fixture
+def finished(batch):
+    batch.answer(mixed_lines(6), *SEED)
+    return batch.output.read_bytes()
+
+
+def test_a_real_process_killed_at_random_points_leaves_an_uninterrupted_runs_file(batch, cache):
+    def start():
+        command = [sys.executable, "-c", MAIN, "batch", batch.model, "-i", batch.input]
+        command += ["-o", batch.output, *flags, "--max-num-seqs", "4", "--max-num-batched-tokens", "32"]
+        return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment(cache), cwd=ROOT)
+
+    flags = (*SEED, "--max-model-len", "512")
+    batch.answer(mixed_lines(80 * KILLS), *flags)
+    expected = batch.output.read_bytes()
+    batch.output.write_bytes(b"")
+
+    for point in sorted(random.Random(1).sample(range(len(expected) * 2 // 3), KILLS)):
+        with start() as run:
+            try:
+                least = max(point, batch.output.stat().st_size)
+                wait_until(lambda least=least: batch.output.stat().st_size > least or run.poll() is not None)
+                run.send_signal(signal.SIGSTOP)
+                assert "a run that is still alive" in batch.run(*flags)[1]
+            finally:
+                run.kill()
+        assert run.returncode == -signal.SIGKILL
+        assert expected[:-1].startswith(batch.output.read_bytes())
+
+    with start() as run:
+        assert "done earlier" in run.communicate(timeout=PATIENCE)[1]
+    assert (run.returncode, batch.output.read_bytes()) == (0, expected)
+
+
+def test_a_write_that_fails_ends_the_run_and_the_next_run_finishes(batch):
+    batch.answer(mixed_lines(40), *SEED)
+    expected, limits = batch.output.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    batch.output.unlink()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # Like a full disk, it cuts a write short first.
+    try:
+        status, said = batch.run(*SEED)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, batch.output.read_bytes()) == (1, expected[:20_000])
+    assert "the same command finishes the job" in said
+    assert (batch.run(*SEED)[0], batch.output.read_bytes()) == (0, expected)
+
+
+def test_a_file_cut_at_any_byte_is_finished(batch, finished):
+    first = finished.index(b"\n")
+    edges = [0, 1, 25, first, first + 1, first + 2, len(finished) - 1]
+    for length in edges + random.Random(0).sample(range(len(finished)), 8):
+        batch.output.write_bytes(finished[:length])
+        status, said = batch.run(*SEED)
+        assert (status, batch.output.read_bytes()) == (0, finished)
+        left = finished[length:].count(b"\n")
+        assert f"This run: {left} lines" in said
+
+
+def test_a_finished_job_loads_no_model_and_still_counts_its_failures(batch, finished):
+    status, said = batch.run(*SEED)
+    assert (status, batch.loads, batch.output.read_bytes()) == (0, 1, finished)
+    assert "5 answered, 1 failed (6 done earlier)" in said and "first failure: line 4" in said
+
+
+def test_an_engine_that_fails_leaves_no_row_that_would_count_as_an_answer(batch):
+    def fail(result):
+        if next(steps) == 60:
+            raise RuntimeError("the device is lost")
+        return result
+
+    expected = batch.answer(mixed_lines(30), *SEED)
+    batch.output.unlink()
+    steps, batch.after_step = count(), fail
+    status, said = batch.run(*SEED)
+    assert status == 1 and "the device is lost" in said
+    assert 0 < len(rows := batch.rows()) < 30 and rows == expected[: len(rows)]
+    assert (batch.run(*SEED)[0], batch.rows()) == (0, expected)
+
+
+def refusal(batch, *flags):
+    before, loads = batch.output.read_bytes(), batch.loads
+    status, said = batch.run(*flags)
+    assert (status, batch.output.read_bytes(), batch.loads) == (1, before, loads)
+    return said
+
+
+def test_another_jobs_output_is_refused_and_its_torn_row_is_not_repaired(batch, finished, tmp_path):
+    batch.output.write_bytes(finished[:-9])
+    assert "--seed was 7, and is now unset" in refusal(batch)
+    for flag, value in ("--top-k", 5), ("--quantization", "int8"), ("--chat-template", "{{ messages }}"):
+        assert f"{flag} was unset" in refusal(batch, *SEED, flag, value)
+    model, tensors = batch.model, tiny.llama_tensors()
+    tensors["model.norm.weight"][0] += 1
+    batch.model = tiny.write_model(tmp_path / "tuned", tensors=tensors)
+    assert "another model" in refusal(batch, *SEED)
+    batch.model = model
+    batch.input.write_bytes(batch.input.read_bytes().replace(b"then 5", b"then 6"))
+    assert "another input" in refusal(batch, *SEED)
+
+
+def test_a_job_may_resume_from_a_moved_model_on_an_engine_of_another_size(batch, finished, tmp_path):
+    batch.output.write_bytes(finished[:-9])
+    batch.model = shutil.copytree(batch.model, tmp_path / "moved", copy_function=shutil.copyfile)
+    (batch.model / "notes.txt").write_text("no part of the model")
+    assert batch.run(*SEED, "--max-num-seqs", 2, "--kv-cache-tokens", 4096)[0] == 0
+    assert batch.output.read_bytes() == finished
+
+
+def test_a_change_to_one_tensor_of_large_weights_makes_another_model(tmp_path):
+    def model():
+        return Identity.of("", EngineConfig(tmp_path), ServerConfig(), {}).model
+
+    with (tmp_path / "model.safetensors").open("wb", buffering=0) as file:
+        file.truncate(2**27)
+        before = model()
+        os.pwrite(file.fileno(), b"\1" * 2**20, 70_000_001)
+    assert model() != before
+
+
+@pytest.mark.parametrize("content", [b"my notes", b"my notes\n", b"\n", b'{"id": "batch_req_1", "error": null}\n'])
+def test_a_file_that_is_no_jobs_output_is_refused(batch, content):
+    batch.write(mixed_lines(2))
+    batch.output.write_bytes(content)
+    assert "was not written by jax-engine batch" in refusal(batch)
+
+
+def test_a_missing_repeated_or_damaged_row_is_named(batch, finished):
+    rows = finished.splitlines(keepends=True)
+    for third in b"", rows[1], rows[2][:80] + b"\0" * 9 + rows[2][89:]:
+        batch.output.write_bytes(b"".join([*rows[:2], third, *rows[3:]]))
+        assert "row 3 of" in refusal(batch, *SEED)
+
+
+def test_the_input_is_not_taken_for_the_output(batch):
+    batch.write(mixed_lines(2))
+    batch.output.symlink_to(batch.input)
+    assert "the same file" in refusal(batch)
+
+
+def test_an_input_that_changes_stops_the_job(batch):
+    def append(result):
+        with batch.input.open("a") as file:
+            file.write('{"prompt": "late"}\n')
+        return result
+
+    batch.write(mixed_lines(40))
+    batch.after_step = append
+    status, said = batch.run()
+    assert status == 1 and "changed while it was being read" in said
+
+
+def test_results_of_format_1_are_resumed_and_a_newer_format_is_refused(batch):
+    """The files were written by version 0.1.0, and must never be written again."""
+    stored = (FORMAT_1 / "out.jsonl").read_bytes()
+    flags = (*SEED, "--max-tokens", 4, "--stop", "x", "--dtype", "bfloat16", "--served-model-name", "tiny")
+    batch.input, batch.model = FORMAT_1 / "in.jsonl", FORMAT_1 / "model"
+    batch.output.write_bytes(stored[:-9])
+    status, said = batch.run(*flags)
+    assert status == 0 and "2 answered, 1 failed (2 done earlier)" in said
+    assert batch.output.read_bytes().startswith(stored[: stored.rindex(b'"choices"')])
+    batch.output.write_bytes(stored.replace(b'"format":1', b'"format":999').replace(b"batch_req_", b"batch_req_0"))
+    assert "format 999, which needs a newer jax-engine" in refusal(batch, *flags)
