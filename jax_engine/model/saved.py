@@ -39,12 +39,12 @@ def _checksum(array: np.ndarray) -> str:
 def _write_orbax(folder: Path, arrays: dict[str, np.ndarray]) -> None:
     logging.root.addHandler(placeholder := logging.NullHandler())  # Or Orbax sets up the program's logging for good.
     try:
-        import orbax.checkpoint as orbax  # It takes a quarter of a second, and only saving needs it.
+        import orbax.checkpoint as orbax  # type: ignore[import-untyped]  # It is slow, and only saving needs it.
 
         with orbax.PyTreeCheckpointer(use_ocdbt=True, use_zarr3=True, use_compression=False) as checkpointer:
             checkpointer.save(folder, arrays)
     except ValueError as error:  # TensorStore's type for a full disk, too
-        raise OSError(f"{folder} could not be written: {str(error).partition(' [source locations')[0]}") from error
+        raise OSError(f"{folder} could not be written: {str(error).partition(' [')[0]}") from error
     finally:
         logging.root.removeHandler(placeholder)
 
