@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
-import psutil
 
 from jax_engine.core.config import EngineConfig
+from jax_engine.kernels.cpu.allowance import usable_memory
 
 _GIB = 2**30
 _SHORTEST_DEFAULT = 1024  # tokens. A default pool any smaller would start an engine that is of no use.
@@ -23,7 +23,7 @@ class Memory:
     @classmethod
     def of(cls, devices: Sequence[jax.Device]) -> "Memory":
         if devices[0].platform == "cpu":
-            return cls("cpu", psutil.virtual_memory().total // len(devices), 0)
+            return cls("cpu", usable_memory() // len(devices), 0)
         each = [(device.device_kind, device.memory_stats()) for device in devices]
         memories = [cls(kind, stats["bytes_limit"], stats["bytes_in_use"]) for kind, stats in each]
         return min(memories, key=lambda memory: memory.total - memory.taken)

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_engine.kernels.cpu import panels
+from jax_engine.kernels.cpu.allowance import usable_cores
 from jax_engine.kernels.cpu.library import supported_instruction_sets
 from jax_engine.kernels.cpu.panels import BLOCK
 from jax_engine.kernels.interface import (
@@ -60,8 +61,7 @@ class CpuBackend(Backend):
         instruction_set = os.environ.get("JAX_ENGINE_CPU_ISA") or supported[-1]
         if instruction_set not in supported:
             raise ValueError(f"JAX_ENGINE_CPU_ISA is {instruction_set!r}, but this processor runs {supported}")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        threads = os.environ.get("JAX_ENGINE_CPU_THREADS") or str(min(cores or 1, 256))
+        threads = os.environ.get("JAX_ENGINE_CPU_THREADS") or str(min(usable_cores(), 256))
         if not threads.isdecimal() or not 1 <= int(threads) <= 256:
             raise ValueError(f"JAX_ENGINE_CPU_THREADS must be an integer from 1 to 256, not {threads!r}")
         return cls(instruction_set, int(threads))
