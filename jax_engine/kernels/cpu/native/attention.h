@@ -1,255 +1,152 @@
-// RoPE, the KV write and causal attention over pages, for prefill and decode in one batch.
+// Causal attention over pages, for prefill and decode in one batch.
 //
-// A strip is kBlock positions of one KV head: its key blocks (depth is the feature, column the position), then its
-// value blocks (the reverse). Both products are then the loop in tile.h, over rows that are (token, query head).
-// The softmax runs over spans at fixed absolute positions, which are merged in order. So a token's result does not
-// depend on which other tokens share its tile, or on the step in which its keys were written.
+// A task is one run's KV head, and goes through its spans. Where that would be too large a share of the call, as for
+// one long sequence, each span is a task first, and the head's own task only merges them.
 #pragma once
 
-#include "tile.h"
+#include "span.h"
 
 namespace engine {
 namespace {
 
-constexpr int kSpanStrips = 16, kSpan = kSpanStrips * kBlock;
-constexpr int kMaxHeadSize = 512;
-constexpr float kLowest = -1e38f;  // The peak of no scores. It is finite, so merging such a span changes nothing.
-
-// Consecutive tokens of one sequence that lie in one strip.
-struct Run {
-  int32_t sequence, first, count;
-};
+constexpr int64_t kMostSharedFloats = 16 << 20;
 
 template <class Format>
-class HeadAttention {
-  using Input = typename Format::Input;
-  using Stored = typename Format::Stored;
+class Attention {
+  using Spans = Span<Format>;
+  using Attender = SpanAttention<Format>;
 
  public:
-  HeadAttention(const AttentionCall& call, Run run, int64_t kv_head)
-      : call_(call), run_(run), kv_head_(kv_head), group_(call.heads / call.kv_heads),
-        blocks_(ceil_divide(call.head_size, kBlock)), padded_(blocks_ * kBlock) {}
-
-  void write() const {
-    const int64_t position = call_.positions[run_.first];
-    Stored* keys = strip(position / kBlock);
-    Stored* values = keys + blocks_ * kBlockArea;
-    expect(call_.keys, call_.kv_heads, 1);
-    expect(call_.values, call_.kv_heads, 1);
-    for (int token = 0; token < run_.count; ++token) {
-      const int64_t offset = ((run_.first + token) * call_.kv_heads + kv_head_) * call_.head_size;
-      const int slot = position % kBlock + token;
-      float rotated[kMaxHeadSize];
-      rotate(call_.keys + offset, run_.first + token, rotated);
-      for (int64_t block = 0; block < blocks_; ++block) {
-        Stored key[kBlock], value[kBlock];
-        for (int64_t lane = 0, at = block * kBlock; lane < kBlock; lane += kLanes, at += kLanes) {
-          narrow(key + lane, load_first(rotated + at, call_.head_size - at));
-          narrow(value + lane, load_first(call_.values + offset + at, call_.head_size - at));
-        }
-        UNROLLED for (int i = 0; i < kBlock; i += Format::kDepths) {
-          store(keys + block * kBlockArea + index_in_block<Format>(i, slot), load<uint32_t>(key + i));
-        }
-        UNROLLED for (int i = 0; i < kBlock; ++i) {
-          values[block * kBlockArea + index_in_block<Format>(slot, i)] = value[i];
-        }
+  Attention(const AttentionCall& call, int threads)
+      : call_(call), threads_(threads), width_(partial_width(call)),
+        runs_(scratch<PlacedRun>(Scratch::kTiles, call.starts[call.sequences])) {
+    int64_t work = 0;
+    for (int32_t sequence = 0; sequence < call.sequences; ++sequence) {
+      const int32_t end = call.starts[sequence + 1];
+      for (int32_t token = call.starts[sequence], length; token < end; token += length) {
+        length = smaller(end - token, kBlock - call.positions[token] % kBlock);
+        runs_[count_] = {{sequence, token, length}, -1};
+        work += length * spans_of(count_++) * call.kv_heads;
       }
+    }
+    int64_t floats = 0;
+    for (int64_t run = 0; run < count_; ++run) {
+      const int64_t spans = spans_of(run), own = spans * call.kv_heads * floats_of(run);
+      const bool too_large = runs_[run].count * spans * kTasksPerThread * threads > work;
+      if (too_large && threads > 1 && spans > 1 && floats + own <= kMostSharedFloats)
+        runs_[run].shared = floats, floats += own, piece_count_ += spans * call.kv_heads;
+    }
+    shared_ = scratch<float>(Scratch::kInputs, floats);
+    Piece* piece = pieces_ = scratch<Piece>(Scratch::kBands, piece_count_);
+    for (int32_t task = 0; task < count_ * call.kv_heads; ++task) {
+      if (!is_shared(task)) continue;
+      for (int span = Spans::first_of(head(task)); span <= Spans::last_of(head(task)); ++span) *piece++ = {task, span};
     }
   }
 
-  void attend() const {
-    Work& work = *scratch<Work>(Scratch::kTask, 1);
-    expect(call_.queries, call_.heads, group_);
-    expect(call_.outputs, call_.heads, group_);
-    mask_last_values(work);
-    const int64_t rows = run_.count * group_;
-    share_evenly(rows, ceil_divide(rows, kTileRows), [&](int first, int count) { attend_tile(work, first, count); });
+  void run() const {
+    const int64_t tasks = count_ * call_.kv_heads;
+    parallel_for(threads_for(call_.starts[call_.sequences] * call_.kv_heads * call_.head_size * 4, threads_), tasks,
+                 [&](int64_t task) {
+                   head(smaller(task + 1, tasks - 1)).expect();
+                   head(task).write();
+                 });
+    parallel_for(threads_, piece_count_, [&](int64_t index) {
+      const Piece piece = pieces_[index], next = pieces_[smaller(index + 1, piece_count_ - 1)];
+      const Head<Format> own = head(piece.task);
+      Attender(own).attend({own, piece.span}, {head(next.task), next.span}, shared_partials(piece));
+    });
+    parallel_for(threads_, tasks, [&](int64_t task) { is_shared(task) ? gather(task) : attend(task); });
   }
 
  private:
-  static constexpr int kPartWidth = kMaxHeadSize + kBlock;  // Rows a power of two apart would share cache sets.
-
-  struct Work {
-    Input queries[kMaxHeadSize / kBlock * kTileArea];
-    float scores[kTileRows][kSpan];
-    Input weights[kSpanStrips * kTileArea];
-    float part[kTileRows][kPartWidth], sum[kTileRows][kPartWidth];
-    Stored last_values[kMaxHeadSize / kBlock * kBlockArea];
-    const Stored* values[kSpanStrips];
+  struct PlacedRun : Run {
+    int32_t shared;  // Where its spans' results are, if each is a task; or -1.
   };
 
-  // A softmax so far: its largest score, and the total of exp(score - peak).
-  struct Softmax {
-    float peak, total;
+  struct Piece {
+    int32_t task, span;
   };
 
-  int32_t last_position() const { return call_.positions[run_.first + run_.count - 1]; }
+  int32_t run_of(int32_t task) const { return task / int32_t(call_.kv_heads); }
+  Head<Format> head(int32_t task) const { return {call_, runs_[run_of(task)], task % int32_t(call_.kv_heads)}; }
+  bool is_shared(int32_t task) const { return runs_[run_of(task)].shared >= 0; }
+  int32_t rows_of(int64_t run) const { return runs_[run].count * int32_t(call_.heads) / int32_t(call_.kv_heads); }
+  int64_t floats_of(int64_t run) const { return rows_of(run) * width_; }
 
-  Stored* strip(uint32_t index) const {
-    const uint32_t strips = call_.strips_per_page;
-    const int64_t page = call_.page_table[run_.sequence * call_.table_width + index / strips];
-    const int64_t at = (page * call_.kv_heads + kv_head_) * strips + index % strips;
-    return static_cast<Stored*>(call_.pool) + at * 2 * blocks_ * kBlockArea;
+  int64_t spans_of(int64_t run) const {
+    const Head<Format> any{call_, runs_[run], 0};
+    return Spans::last_of(any) - Spans::first_of(any) + 1;
   }
 
-  // Fetches this task's part of a [tokens, heads, head_size] array, whose stride the processor would not follow.
-  void expect(const float* array, int64_t heads, int64_t own_heads) const {
-    for (int64_t token = run_.first; token < run_.first + run_.count; ++token) {
-      const float* own = array + (token * heads + kv_head_ * own_heads) * call_.head_size;
-      for (int64_t at = 0; at < own_heads * call_.head_size; at += kCacheLine / sizeof(float)) prefetch(own + at);
+  float* shared_partials(Piece piece) const {
+    const int64_t run = run_of(piece.task);
+    const Head<Format> own = head(piece.task);
+    const int64_t index = own.kv_head * spans_of(run) + piece.span - Spans::first_of(own);
+    return shared_ + runs_[run].shared + index * floats_of(run);
+  }
+
+  void attend(int32_t task) const {
+    const Head<Format> own = head(task), next = head(smaller(task + 1, count_ * call_.kv_heads - 1));
+    const int64_t run = run_of(task);
+    float* sums = scratch<float>(Scratch::kPartials, 2 * floats_of(run));
+    Attender attender(own);
+    const int64_t group_floats = call_.heads / call_.kv_heads * call_.head_size;
+    for (int token = 0; token < next.run.count; ++token) {
+      const int64_t offset = Attender::row_offset(next, 0) + token * call_.heads * call_.head_size;
+      fetch_to_read(call_.queries + offset, group_floats);
+      fetch_to_write(call_.outputs + offset, group_floats);
     }
-  }
-
-  void rotate(const float* from, int64_t token, float* to) const {
-    const int64_t half = call_.head_size / 2;
-    const float* angles = call_.rotation + token * call_.head_size;
-    for (int64_t at = 0; at < half; at += kLanes) {
-      const Floats cosine = load_first(angles + at, half - at), sine = load_first(angles + half + at, half - at);
-      const Floats low = load_first(from + at, half - at), high = load_first(from + half + at, half - at);
-      store_first(to + at, half - at, low * cosine - high * sine);
-      store_first(to + half + at, half - at, high * cosine + low * sine);
+    const int first = Spans::first_of(own), last = Spans::last_of(own);
+    Spans span(own, first);
+    for (int index = first; index <= last; ++index) {
+      const Spans coming = index < last ? Spans(own, index + 1) : Spans(next, Spans::first_of(next));
+      attender.attend(span, coming, index == first ? sums : sums + floats_of(run));
+      if (index > first) merge(run, sums, sums + floats_of(run));
+      span = coming;
     }
+    finish(task, sums);
   }
 
-  // The slots after the run hold anything, and a weight of zero would not cancel a NaN.
-  void mask_last_values(Work& work) const {
-    const Stored* values = strip(last_position() / kBlock) + blocks_ * kBlockArea;
-    const int written = last_position() % kBlock + 1;
-    for (int depth = 0; depth < kBlock; depth += Format::kDepths) {
-      const uint32_t keep = depth >= written ? 0 : depth + Format::kDepths <= written ? ~0u : 0xffff;
-      for (int64_t block = 0; block < blocks_; ++block) {
-        UNROLLED for (int column = 0; column < kBlock; column += kLanes) {
-          const int64_t at = block * kBlockArea + index_in_block<Format>(depth, column);
-          store(work.last_values + at, load<Words>(values + at) & keep);
-        }
-      }
-    }
+  void gather(int32_t task) const {
+    const int first = Spans::first_of(head(task));
+    float* sums = shared_partials({task, first});
+    for (int span = first + 1; span <= Spans::last_of(head(task)); ++span)
+      merge(run_of(task), sums, shared_partials({task, span}));
+    finish(task, sums);
   }
 
-  // The first tile of a run finds the pages cold, so it fetches these values and the next keys as it goes.
-  template <int Rows>
-  __attribute__((noinline)) void score(Work& work, int first_strip, int strips, bool cold) const {
-    const int last_strip = last_position() / kBlock;
-    for (int first = 0; first < strips * kBlock; first += 2 * kLanes) {
-      const Stored* keys[2];
-      const Stored* next_keys[2];
-      UNROLLED for (int v = 0; v < 2; ++v) {
-        const int column = first + v * kLanes, index = smaller(first_strip + column / kBlock, last_strip);
-        const Stored* own = strip(index);
-        work.values[column / kBlock] = index == last_strip ? work.last_values : own + blocks_ * kBlockArea;
-        keys[v] = own + column % kBlock * Format::kDepths;
-        next_keys[v] = strip(smaller(index + 2, last_strip));
-      }
-      Tile<Format, Rows, 2> tile;
-      for (int64_t block = 0; block < blocks_; ++block) {
-        const auto columns = [&](int v) { return keys[v] + block * kBlockArea; };
-        tile.add(work.queries + block * kTileArea, columns, [&](int offset) {
-          if (!cold) return;
-          UNROLLED for (int v = 0; v < 2; v += kBlock / kLanes) {
-            prefetch(columns(v) + offset, blocks_ * kBlockArea * sizeof(Stored));
-            prefetch(next_keys[v] + block * kBlockArea + offset);
-          }
-        });
-      }
-      tile.write(work.scores[0] + first, kSpan);
+  void merge(int64_t run, float* sums, const float* partials) const {
+    const int64_t padded = width_ - kBlock;
+    for (int row = rows_of(run); row > 0; --row, sums += width_, partials += width_) {
+      const Softmax before = load<Softmax>(sums + padded), span = load<Softmax>(partials + padded);
+      const float peak = maximum(before.peak, span.peak);
+      const Floats factors = Attender::weight(call_, Floats{before.peak - peak, span.peak - peak});
+      const Floats fade = splat(factors[0]), gain = splat(factors[1]);
+      for (int64_t at = 0; at < padded; at += kLanes)
+        store(sums + at, fma(load(sums + at), fade, load(partials + at) * gain));
+      store(sums + padded, Softmax{peak, before.total * fade[0] + span.total * gain[0]});
     }
   }
 
-  // Turns the scores that a row sees, up to column `own`, into weights, and the rest into zeros.
-  Softmax weigh(Work& work, int row, int columns, int32_t own) const {
-    float* scores = work.scores[row];
-    Floats peaks = splat(kLowest), totals{};
-    for (int at = 0; at < columns; at += kLanes) {
-      const Words distance = Words(own - at - lane_numbers());  // A later column's wraps round, out of any window.
-      const Floats score = distance < uint32_t(call_.window) ? load(scores + at) * call_.scale : splat(-kInfinity);
-      store(scores + at, score);
-      peaks = maximum(peaks, score);
-    }
-    const float peak = max_lane(peaks);
-    for (int at = 0; at < columns; at += kLanes) {
-      const Floats weight = exp(load(scores + at) - peak);
-      narrow(work.weights + index_in_inputs(row, at), weight);
-      totals += weight;
-    }
-    return {peak, sum_lanes(totals)};
-  }
-
-  template <int Rows>
-  __attribute__((noinline)) void mix(Work& work, int strips) const {
-    for (int64_t first = 0; first < padded_; first += 2 * kLanes) {
-      int64_t offsets[2];
-      UNROLLED for (int v = 0; v < 2; ++v) {
-        const int64_t column = smaller(first + v * kLanes, padded_ - kLanes);
-        offsets[v] = column / kBlock * kBlockArea + column % kBlock * Format::kDepths;
-      }
-      Tile<Format, Rows, 2> tile;
-      for (int index = 0; index < strips; ++index)
-        tile.add(work.weights + index * kTileArea, [&](int v) { return work.values[index] + offsets[v]; }, [](int) {});
-      tile.write(work.part[0] + first, kPartWidth);
-    }
-  }
-
-  Softmax merge(Work& work, int row, Softmax before, Softmax span) const {
-    const float peak = before.peak > span.peak ? before.peak : span.peak;
-    const Floats fade = exp(splat(before.peak - peak)), gain = exp(splat(span.peak - peak));
-    for (int64_t at = 0; at < padded_; at += kLanes)
-      store(work.sum[row] + at, fma(load(work.sum[row] + at), fade, load(work.part[row] + at) * gain));
-    return {peak, before.total * fade[0] + span.total * gain[0]};
-  }
-
-  void attend_tile(Work& work, int64_t first_row, int rows) const {
-    int64_t offsets[kTileRows];
-    int32_t positions[kTileRows];
-    Softmax softmax[kTileRows];
-    for (int row = 0; row < rows; ++row) {
-      const int64_t token = run_.first + (first_row + row) / group_;
-      offsets[row] = (token * call_.heads + kv_head_ * group_ + (first_row + row) % group_) * call_.head_size;
-      positions[row] = call_.positions[token];
-      softmax[row] = {kLowest, 0};
-      float rotated[kMaxHeadSize];
-      rotate(call_.queries + offsets[row], token, rotated);
-      set_input_row(work.queries, row, rotated, call_.head_size, padded_);
-      std::memset(work.sum[row], 0, padded_ * sizeof(float));
-    }
-    const int end = last_position() / kBlock + 1;
-    for (int first = larger(0, positions[0] - call_.window + 1) / kBlock, strips; first < end; first += strips) {
-      strips = smaller(kSpanStrips - first % kSpanStrips, end - first);
-      with_rows(rows, [&](auto height) { score<height.value>(work, first, strips, first_row == 0); });
-      Softmax spans[kTileRows];
-      for (int row = 0; row < rows; ++row)
-        spans[row] = weigh(work, row, strips * kBlock, positions[row] - first * kBlock);
-      with_rows(rows, [&](auto height) { mix<height.value>(work, strips); });
-      for (int row = 0; row < rows; ++row) softmax[row] = merge(work, row, softmax[row], spans[row]);
-    }
-    for (int row = 0; row < rows; ++row) {
-      float* to = call_.outputs + offsets[row];
+  void finish(int32_t task, const float* sums) const {
+    const Head<Format> own = head(task);
+    for (int row = 0, rows = rows_of(run_of(task)); row < rows; ++row, sums += width_) {
+      float* to = call_.outputs + Attender::row_offset(own, row);
+      const float share = 1 / load<Softmax>(sums + width_ - kBlock).total;
       for (int64_t at = 0; at < call_.head_size; at += kLanes)
-        store_first(to + at, call_.head_size - at, load(work.sum[row] + at) / softmax[row].total);
+        store_first(to + at, call_.head_size - at, load(sums + at) * share);
     }
   }
 
   const AttentionCall& call_;
-  const Run run_;
-  const int64_t kv_head_, group_, blocks_, padded_;
+  const int threads_;
+  const int64_t width_;
+  PlacedRun* const runs_;
+  int64_t count_ = 0, piece_count_ = 0;
+  Piece* pieces_;
+  float* shared_;
 };
-
-template <class Format>
-void attend(const AttentionCall& call, int threads) {
-  Run* runs = scratch<Run>(Scratch::kTiles, call.starts[call.sequences]);
-  int64_t count = 0;
-  for (int32_t sequence = 0; sequence < call.sequences; ++sequence) {
-    for (int32_t token = call.starts[sequence], end = call.starts[sequence + 1]; token < end;) {
-      const int32_t length = smaller(end - token, kBlock - call.positions[token] % kBlock);
-      runs[count++] = {sequence, token, length};
-      token += length;
-    }
-  }
-  const auto head = [&](int64_t task) {
-    return HeadAttention<Format>(call, runs[task / call.kv_heads], task % call.kv_heads);
-  };
-  parallel_for(threads, count * call.kv_heads, [&](int64_t task) { head(task).write(); });
-  parallel_for(threads, count * call.kv_heads, [&](int64_t task) { head(task).attend(); });
-}
 
 }  // namespace
 }  // namespace engine

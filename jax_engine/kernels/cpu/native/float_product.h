@@ -12,7 +12,7 @@ class FloatProduct {
   using Stored = typename Format::Stored;
 
  public:
-  static constexpr int kRows = kTileRows;
+  static constexpr int kRows = kTileRows, kDepths = kBlock;
   struct InputBlock {
     typename Format::Input values[kTileArea];
   };
@@ -21,8 +21,8 @@ class FloatProduct {
 
   int64_t panel_bytes() const { return call_.blocks * 2 * kBlockArea * sizeof(Stored); }
 
-  void set_row(InputBlock* tile, int row, const float* from, int64_t) const {
-    set_input_row(reinterpret_cast<typename Format::Input*>(tile), row, from, call_.depth, call_.blocks * kBlock);
+  ALWAYS_INLINE void set_row(InputBlock& to, int row, const float* from, int64_t, int64_t block) const {
+    set_input_row(to.values, row, from + block * kBlock, call_.depth - block * kBlock, kBlock);
   }
 
   template <int Rows>
@@ -38,7 +38,7 @@ class FloatProduct {
       for (int64_t block = 0; block < blocks; ++block, words += 2 * kBlockArea) {
         tile.add(
             inputs[block].values, [=](int v) { return words + offset_of(v * kLanes); },
-            [&](int offset) { ahead.fetch(words + 2 * offset, first == 0); });
+            [&](int offset) { ahead.step(words + 2 * offset); });
       }
       tile.write(sums + first, kPanel);
     }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "panel.h"
+#include "tile.h"
 
 namespace engine {
 namespace {
@@ -50,7 +51,7 @@ class IntegerProduct {
   static constexpr int kMiddle = 1 << (Bits - 1), kTopWeight = kPlanes == 2 ? 16 : 1;
 
  public:
-  static constexpr int kRows = kRegisters == 32 ? 12 : 4;
+  static constexpr int kRows = kRegisters == 32 ? 8 : 4, kDepths = kRun;
   struct InputBlock {
     int8_t codes[kRows][kRun];
     float scales[kRows];
@@ -62,37 +63,34 @@ class IntegerProduct {
 
   int64_t panel_bytes() const { return call_.blocks * 2 * kHalfBytes; }
 
-  void set_row(InputBlock* tile, int row, const float* from, int64_t expert) const {
-    for (int64_t run = 0; run < call_.blocks; ++run) {
-      if (call_.order) {
-        float gathered[kRun];
-        for (int i = 0; i < kRun; ++i) gathered[i] = from[call_.order[(expert * call_.blocks + run) * kRun + i]];
-        round_run(tile[run], row, gathered, kRun);
-      } else {
-        round_run(tile[run], row, from + run * kRun, call_.depth - run * kRun);
-      }
-    }
+  ALWAYS_INLINE void set_row(InputBlock& to, int row, const float* from, int64_t expert, int64_t run) const {
+    if (!call_.order) return round_run(to, row, from + run * kRun, call_.depth - run * kRun);
+    const int32_t* order = call_.order + (expert * call_.blocks + run) * kRun;
+    Floats gathered[kRun / kLanes];
+    UNROLLED for (int v = 0; v < kRun / kLanes; ++v) gathered[v] = gather(from, load<Ints>(order + v * kLanes));
+    round_run(to, row, reinterpret_cast<const float*>(gathered), kRun);
   }
 
   template <int Rows>
   __attribute__((noinline)) void multiply(const InputBlock* inputs, int64_t panel, Lookahead& lookahead,
-                                          float* __restrict sums) const {
+                                          float* results) const {
     constexpr int kVectors = vectors_for(Rows);
     const int64_t runs = call_.blocks;
     Lookahead ahead = lookahead;
-    std::memset(sums, 0, Rows * kPanel * sizeof(float));
     for (int first = 0; first < kPanel; first += kVectors * kLanes) {
       const char* words = static_cast<const char*>(call_.values) + panel * panel_bytes() + offset_of(first);
       int64_t group = panel * groups_ * kPanel + first, runs_left = runs_per_group_;
+      Tile<Float32, Rows, kVectors> tile;
       for (int64_t run = 0; run < runs; ++run, words += 2 * kHalfBytes) {
         UNROLLED for (int plane = 0; plane < kPlanes; ++plane) {
           Dots dots[Rows][kVectors];
           sum_run(dots, inputs[run], words, plane,
-                  [&](int word) { ahead.fetch(words + word * 2 * kCacheLine, first == 0); });
-          add_run(dots, inputs[run], group, plane, sums + first);
+                  [&](int word) { ahead.step(words + word * 2 * kCacheLine); });
+          add_run(dots, inputs[run], group, plane, tile.sums);
         }
         if (--runs_left == 0) group += kPanel, runs_left = runs_per_group_;
       }
+      tile.write(results + first, kPanel);
     }
     lookahead = ahead;
   }
@@ -132,12 +130,13 @@ class IntegerProduct {
       const int word = Bits == 4 ? step / 2 : step, half = Bits == 4 ? step % 2 : plane;
       if (half == 0) fetch(word);
       Words codes[Vectors];
+      const InputBlock* inputs = afresh(&block);
       UNROLLED for (int v = 0; v < Vectors; ++v) {
         codes[v] = load<Words>(afresh(words) + offset_of(v * kLanes) + word * kCacheLine);
         if (Bits == 4 || kPlanes == 2) codes[v] = codes[v] >> (4 * half) & 0x0f0f0f0f;
       }
       UNROLLED for (int row = 0; row < Rows; ++row) {
-        const Ints four = Ints{} + load<int32_t>(afresh(&block)->codes[row] + 4 * step);
+        const Ints four = Ints{} + load<int32_t>(inputs->codes[row] + 4 * step);
         UNROLLED for (int v = 0; v < Vectors; ++v) pin(dots[row][v] = add_dots(dots[row][v], codes[v], four));
       }
     }
@@ -146,7 +145,7 @@ class IntegerProduct {
   // `group` is the index of the first column's scale.
   template <int Rows, int Vectors>
   ALWAYS_INLINE void add_run(Dots (&dots)[Rows][Vectors], const InputBlock& block, int64_t group, int plane,
-                             float* __restrict sums) const {
+                             Floats (&sums)[Rows][Vectors]) const {
     const bool top = plane == kPlanes - 1;
     Floats scales[Vectors];
     const char* stored = static_cast<const char*>(call_.scales) + group * (call_.wide_scales ? 4 : 2);
@@ -157,9 +156,8 @@ class IntegerProduct {
     }
     UNROLLED for (int row = 0; row < Rows; ++row) {
       UNROLLED for (int v = 0; v < Vectors; ++v) {
-        float* sum = sums + row * kPanel + v * kLanes;
         const Floats exact = to_floats(finish_dots(dots[row][v], top ? block.offsets[row] : 0));
-        store(sum, fma(exact, scales[v] * block.scales[row], load(sum)));
+        sums[row][v] = fma(exact, scales[v] * block.scales[row], sums[row][v]);
       }
     }
     if (!top || !call_.zeros) return;
@@ -167,9 +165,8 @@ class IntegerProduct {
     UNROLLED for (int v = 0; v < Vectors; ++v) {
       const Ints zeros = widen_bytes(call_.zeros + group + v * kLanes);
       const Floats excess = to_floats(zeros - kMiddle) / float(kMiddle) * scales[v];
-      for (int row = 0; row < Rows; ++row) {
-        float* sum = sums + row * kPanel + v * kLanes;
-        store(sum, fma(excess, splat(block.offsets[row] * block.scales[row]), load(sum)));
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        sums[row][v] = fma(excess, splat(afresh(&block)->offsets[row] * block.scales[row]), sums[row][v]);
       }
     }
   }

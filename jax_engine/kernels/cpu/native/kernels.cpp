@@ -15,7 +15,7 @@ void any_linear(const LinearCall& call, int threads) {
 }
 
 void any_attend(const AttentionCall& call, int threads) {
-  return call.bfloat16 ? attend<Bfloat16>(call, threads) : attend<Float32>(call, threads);
+  return call.bfloat16 ? Attention<Bfloat16>(call, threads).run() : Attention<Float32>(call, threads).run();
 }
 
 }  // namespace

@@ -46,8 +46,7 @@ class Destination {
 
   // Rows lie far apart, so each would otherwise be a cache miss at the end of the tile.
   void expect(RowTile tile) const {
-    for (int row = 0; row < tile.rows; ++row)
-      for (int column = 0; column < columns_; column += kBlock) prefetch(row_of(tile, row), column * sizeof(float));
+    for (int row = 0; row < tile.rows; ++row) fetch_to_write(row_of(tile, row), smaller(columns_, room_));
   }
 
   // The sums are [rows, kPanel].
@@ -75,16 +74,40 @@ class Destination {
   int64_t stride_, room_;
 };
 
+// Rounds the inputs into the form that the product reads. A task is a slice of one tile's depth.
+template <class Product>
+auto prepare_inputs(const Product& product, const LinearCall& call, const RowTile* tiles, int64_t count, int threads) {
+  auto* inputs = scratch<typename Product::InputBlock>(Scratch::kInputs, count * call.blocks);
+  threads = threads_for((tiles[count - 1].first + tiles[count - 1].rows) * call.depth, threads);
+  const int64_t slices = smaller(ceil_divide(2 * threads - 1, count), call.blocks);
+  parallel_for(threads, count * slices, [&](int64_t task) {
+    const RowTile tile = tiles[task / slices];
+    const int64_t first = task % slices * call.blocks / slices, end = (task % slices + 1) * call.blocks / slices;
+    const auto source = [&](int row) {
+      return call.inputs + output_row(call, tile.first + row) / call.repeats * call.depth;
+    };
+    for (int row = 0; row < tile.rows; ++row) {
+      if (row + 1 < tile.rows)
+        fetch_to_read(source(row + 1) + first * Product::kDepths, (end - first) * Product::kDepths);
+      for (int64_t block = first; block < end; ++block)
+        product.set_row(inputs[task / slices * call.blocks + block], row, source(row), tile.expert, block);
+    }
+  });
+  return inputs;
+}
+
 template <class Product>
 void linear(const LinearCall& call, int threads) {
-  using InputBlock = typename Product::InputBlock;
   const Product product(call);
   int64_t tile_count = 0, band_count = 0;
   for (int64_t expert = 0; expert < call.experts; ++expert)
     tile_count += ceil_divide(call.counts[expert], Product::kRows);
+  if (tile_count == 0) return;
   RowTile* tiles = scratch<RowTile>(Scratch::kTiles, tile_count);
   Band* bands = scratch<Band>(Scratch::kBands, tile_count);
-  const int64_t tiles_per_band = larger(4, kBandBytes / (call.blocks * sizeof(InputBlock)));
+  const int64_t cached_tiles = larger(4, kBandBytes / (call.blocks * sizeof(typename Product::InputBlock)));
+  const int64_t shared_tiles = ceil_divide(tile_count * call.panels, kTasksPerThread * threads);
+  const int64_t tiles_per_band = smaller(cached_tiles, shared_tiles);
   for (int32_t expert = 0, tile = 0, row = 0; expert < call.experts; row += call.counts[expert++]) {
     const int64_t own_tiles = ceil_divide(call.counts[expert], Product::kRows);
     share_evenly(own_tiles, ceil_divide(own_tiles, tiles_per_band),
@@ -92,15 +115,7 @@ void linear(const LinearCall& call, int threads) {
     share_evenly(call.counts[expert], own_tiles,
                  [&](int32_t first, int32_t count) { tiles[tile++] = {expert, row + first, count}; });
   }
-
-  InputBlock* inputs = scratch<InputBlock>(Scratch::kInputs, tile_count * call.blocks);
-  parallel_for(threads, tile_count, [&](int64_t index) {
-    const RowTile tile = tiles[index];
-    for (int row = 0; row < tile.rows; ++row) {
-      const float* from = call.inputs + output_row(call, tile.first + row) / call.repeats * call.depth;
-      product.set_row(inputs + index * call.blocks, row, from, tile.expert);
-    }
-  });
+  const auto* inputs = prepare_inputs(product, call, tiles, tile_count, threads);
 
   const auto panel_of = [&](int64_t task) {
     return tiles[bands[task / call.panels].first].expert * call.panels + task % call.panels;
@@ -109,11 +124,10 @@ void linear(const LinearCall& call, int threads) {
   parallel_for(threads, tasks, [&](int64_t task) {
     const Band band = bands[task / call.panels];
     const int64_t passes = (band.end - band.first) * kPanel / (vectors_for(tiles[band.first].rows) * kLanes);
-    const int64_t next = panel_of(smaller(task + 1, tasks - 1)) * product.panel_bytes();
-    Lookahead lookahead{static_cast<const char*>(call.values) + next,
-                        passes > 1 ? ceil_divide(2 * kCacheLine, passes) : 0};
+    const int64_t panel = panel_of(task), bytes = product.panel_bytes();
+    const int64_t next = passes > 1 ? panel_of(smaller(task + 1, tasks - 1)) * bytes : panel * bytes + kFarBytes;
+    Lookahead lookahead{beyond(call.values, next), ceil_divide(2 * kCacheLine, passes)};
     const Destination destination(call, tiles[band.first].expert, task % call.panels);
-    const int64_t panel = panel_of(task);
     for (int64_t index = band.first; index < band.end; ++index) {
       alignas(kCacheLine) float sums[Product::kRows * kPanel];
       destination.expect(tiles[index]);

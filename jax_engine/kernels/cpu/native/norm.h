@@ -35,8 +35,8 @@ void norm_row(const NormCall& call, int64_t row) {
 }
 
 void norm(const NormCall& call, int threads) {
-  const int64_t rows_per_task = ceil_divide(8192, call.width);
-  parallel_for(threads, ceil_divide(call.rows, rows_per_task), [&](int64_t task) {
+  const int64_t rows_per_task = ceil_divide(2048, call.width);
+  parallel_for(threads_for(call.rows * call.width, threads), ceil_divide(call.rows, rows_per_task), [&](int64_t task) {
     for (int64_t row = task * rows_per_task; row < smaller(call.rows, (task + 1) * rows_per_task); ++row)
       norm_row(call, row);
   });

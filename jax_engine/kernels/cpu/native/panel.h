@@ -7,25 +7,21 @@
 namespace engine {
 namespace {
 
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kNearBytes = 2048, kFarBytes = 16384;
 
-// A step of a pass over a panel uses two cache lines, one from each of its blocks. `fetch` goes with each step.
+// Fetches the weights in address order, which memory serves faster than the order of use: far ahead into the second
+// level of cache, and from there into the first.
 struct Lookahead {
-  const void* next_panel;
+  const void* far;
   int64_t bytes_per_step;  // While several passes run over one panel, they share the work of fetching the next.
-  int64_t offset = 0;
 
-  // `reached` counts in address order, which memory serves faster than the order of use.
-  ALWAYS_INLINE void fetch(const void* reached, bool first_columns) {
-    if (first_columns && !bytes_per_step) {
-      // A single pass waits for memory, and the second level can have more lines on their way than the first.
-      prefetch<kSecondLevel>(reached, kPrefetchBytes);
-      prefetch<kSecondLevel>(reached, kPrefetchBytes + kCacheLine);
-    } else if (first_columns) {
-      prefetch(reached, kPrefetchBytes);
-      prefetch(reached, kPrefetchBytes + kCacheLine);
+  // A step of a pass uses two cache lines, one from each of the panel's blocks.
+  ALWAYS_INLINE void step(const void* reached) {
+    UNROLLED for (int line = 0; line <= kCacheLine; line += kCacheLine) {
+      prefetch<kSecondLevel>(far, line);
+      prefetch(reached, kNearBytes + line);
     }
-    if (bytes_per_step) prefetch<kSecondLevel>(next_panel, offset += bytes_per_step);
+    far = beyond(far, bytes_per_step);
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "calls.h"
-#include "vectors.h"
+#include "candidates.h"
 
 namespace engine {
 namespace {
@@ -24,12 +24,10 @@ uint32_t noise_key(const SamplingOptions& options, uint32_t key) {
 constexpr float kNoiseRange = 19.5f;
 
 class RowSampler {
-  static constexpr int kStride = 4 * kLanes;
-
  public:
   RowSampler(const SampleCall& call, int64_t row)
       : call_(call), options_(call.options[row]), row_(row), size_(call.vocabulary), padded_(round_up(size_, kStride)),
-        raw_(call.logits + row * size_), logits_(scratch<float>(Scratch::kTask, 2 * padded_)),
+        raw_(call.logits + row * size_), logits_(scratch<float>(Scratch::kTask, 3 * padded_)),
         spare_(logits_ + padded_) {}
 
   void run() {
@@ -107,41 +105,16 @@ class RowSampler {
     return at;
   }
 
-  template <class Weight>
-  float weight_from(float floor, Weight weight) const {
-    Floats sums[kStride / kLanes] = {};
-    for (int64_t first = 0; first < padded_; first += kStride) {
-      UNROLLED for (int v = 0; v < kStride / kLanes; ++v) {
-        const int64_t at = first + v * kLanes;
-        sums[v] += load(logits_ + at) >= floor ? weight(at) : Floats{};
-      }
-    }
-    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
-  }
-
-  // The highest floor, no lower than `lowest`, whose tokens weigh `target`. The logits are at most zero, so this
-  // bisects on the bits of their magnitude, which needs no sort.
-  template <class Weight>
-  float raise_floor(float lowest, float target, Weight weight) const {
-    uint32_t low = 0, high = load<uint32_t>(&lowest) & 0x7fffffff;
-    while (low < high) {
-      const uint32_t middle = (low + high) / 2;
-      if (weight_from(-load<float>(&middle), weight) >= target) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
-    }
-    return -load<float>(&high);
-  }
-
-  float filter_floor() {
+  float filter_floor() const {
     float floor = options_.min_p > 0 ? __builtin_logf(options_.min_p) : -kInfinity;
-    if (options_.top_k > 0) floor = raise_floor(floor, options_.top_k, [](int64_t) { return splat(1); });
+    Candidates candidates(logits_, padded_, spare_);
+    if (options_.top_k > 0) {
+      candidates.weigh([](Floats) { return splat(1); });
+      floor = candidates.raise_floor(floor, options_.top_k);
+    }
     if (options_.top_p < 1) {
-      for (int64_t at = 0; at < padded_; at += kLanes) store(spare_ + at, exp(load(logits_ + at)));
-      const auto probability = [&](int64_t at) { return load(spare_ + at); };
-      floor = raise_floor(floor, options_.top_p * weight_from(floor, probability), probability);
+      candidates.weigh([](Floats logits) { return exp(logits); });
+      floor = candidates.raise_floor(floor, options_.top_p * candidates.weight_from(floor));
     }
     return floor;
   }

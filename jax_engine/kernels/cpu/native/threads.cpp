@@ -15,7 +15,7 @@
 namespace engine {
 namespace {
 
-constexpr int kMaxThreads = 256;
+constexpr int kMaxThreads = 256, kJobStep = 2 * kMaxThreads;
 // Long enough to span the host's work between two steps, since waking a sleeper costs more than a small kernel.
 constexpr auto kWaitBeforeSleep = std::chrono::microseconds(1000);
 
@@ -65,26 +65,26 @@ class Pool {
     std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
     if (!owner) return false;
     while (workers_ < threads - 1) std::thread(&Pool::work, this, ++workers_).detach();
-    threads_ = threads, task_ = task, context_ = context;
+    task_ = task, context_ = context;
     for (int t = 0; t < threads; ++t) {
       shares_[t].next.store(count * t / threads, std::memory_order_relaxed);
       shares_[t].end = count * (t + 1) / threads;
     }
-    ++phase_;
+    job_ = ++jobs_ * kJobStep + threads;
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(sleep_);
       wake_.notify_all();
     }
-    drain(0);
-    ++phase_;
+    drain(0, threads);
+    job_ = jobs_ * kJobStep;
     while (!spin_until([&] { return inside_ == 0; })) continue;
     return true;
   }
 
  private:
-  void drain(int thread) {
-    for (int offset = 0; offset < threads_; ++offset) {
-      Share& share = shares_[(thread + offset) % threads_];
+  void drain(int thread, int threads) {
+    for (int offset = 0; offset < threads; ++offset) {
+      Share& share = shares_[(thread + offset) % threads];
       while (share.next.load(std::memory_order_relaxed) < share.end) {
         const int64_t index = share.next.fetch_add(1, std::memory_order_relaxed);
         if (index < share.end) task_(context_, index);
@@ -93,7 +93,7 @@ class Pool {
   }
 
   void wait_past(uint64_t seen) {
-    const auto moved = [&] { return phase_ != seen; };
+    const auto moved = [&] { return job_ != seen; };
     if (spin_until(moved)) return;
     const auto deadline = std::chrono::steady_clock::now() + kWaitBeforeSleep;
     while (std::chrono::steady_clock::now() < deadline)
@@ -108,10 +108,11 @@ class Pool {
     FlushDenormals flush;
     for (uint64_t seen = 0;;) {
       wait_past(seen);
-      seen = phase_;
-      if (seen % 2 == 0) continue;
+      seen = job_;
+      const int threads = seen % kJobStep;
+      if (thread >= threads) continue;
       ++inside_;
-      if (phase_ == seen && thread < threads_) drain(thread);
+      if (job_ == seen) drain(thread, threads);
       --inside_;
     }
   }
@@ -120,8 +121,9 @@ class Pool {
     std::atomic<int64_t> next;
     int64_t end;
   } shares_[kMaxThreads];
-  alignas(64) std::atomic<uint64_t> phase_{0};  // Odd while a job is open. The job's fields change only while even.
-  int threads_ = 0;
+  // A job's number times kJobStep, plus its threads while it is open. Its fields change only while none is open.
+  alignas(64) std::atomic<uint64_t> job_{0};
+  uint64_t jobs_ = 0;
   Task task_ = nullptr;
   const void* context_ = nullptr;
   alignas(64) std::atomic<int> inside_{0};

@@ -81,7 +81,7 @@ struct Tile {
   // words with its offset, so that prefetches are spread between the multiplications: a burst would stall them.
   template <class Columns, class Fetch>
   ALWAYS_INLINE void add(const typename Format::Input* inputs, Columns columns, Fetch fetch) {
-#pragma GCC unroll 2
+#pragma GCC unroll 1
     for (int depth = 0; depth < kBlock; depth += Format::kDepths) {
       fetch(depth * kBlock);
       UNROLLED for (int part = 0; part < Format::kParts; ++part) {

@@ -81,6 +81,16 @@ ALWAYS_INLINE void store_first(float* to, int64_t count, Floats value) {
   if (count > 0) std::memcpy(to, &value, count * sizeof(float));
 }
 
+ALWAYS_INLINE Floats gather(const float* from, Ints indices) {
+#if defined(__AVX512F__)
+  return _mm512_i32gather_ps(__m512i(indices), from, sizeof(float));
+#else
+  Floats lanes{};
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = from[indices[lane]];
+  return lanes;
+#endif
+}
+
 ALWAYS_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);
@@ -132,6 +142,12 @@ template <class Vector>
 ALWAYS_INLINE Vector maximum(Vector a, Vector b) {
   return a > b ? a : b;
 }
+
+#if defined(__AVX512F__)
+ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+#elif defined(__AVX2__)
+ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#endif
 
 ALWAYS_INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)
@@ -225,6 +241,19 @@ ALWAYS_INLINE Floats exp(Floats x) {
   return x < -87 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 
+// For x of at most 0, by a series of this degree. Exactly 0 below -127 and exactly 1 at 0, and a NaN stays one.
+template <int Degree>
+ALWAYS_INLINE Floats exp2(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // It leaves the biased exponent in the lowest bits.
+  constexpr float kTaylor[] = {1, 6.93147181e-1f, 2.40226507e-1f, 5.55041087e-2f,
+                               9.61812911e-3f, 1.33335581e-3f, 1.54035304e-4f, 1.52527338e-5f};
+  x = maximum(splat(-127), x);
+  const Floats shifted = x + kRounder, rest = x - (shifted - kRounder);
+  Floats series = splat(kTaylor[Degree]);
+  UNROLLED for (int term = Degree - 1; term >= 0; --term) series = fma(series, rest, splat(kTaylor[term]));
+  return series * Floats(Words(shifted) << 23);
+}
+
 // For positive, normal x. Its relative error stays small near 1, which the sampler's noise relies on.
 ALWAYS_INLINE Floats log(Floats x) {
   constexpr int32_t kRootHalf = 0x3f3504f3;
@@ -239,11 +268,29 @@ ALWAYS_INLINE Floats log(Floats x) {
 
 enum Cache { kFirstLevel = 3, kSecondLevel = 2 };
 
-// Asks for the line that lies this many bytes after `base`. The address need not be valid.
+// An address for a prefetch, which need not be valid.
+ALWAYS_INLINE const void* beyond(const void* base, int64_t bytes) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes);
+}
+
 template <Cache Level = kFirstLevel>
 ALWAYS_INLINE void prefetch(const void* base, int64_t bytes = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, Level);
+  __builtin_prefetch(beyond(base, bytes), 0, Level);
   asm volatile("");  // GCC deletes calls to a function whose only effect is a prefetch.
+}
+
+template <class T>
+ALWAYS_INLINE void fetch_to_read(const T* first, int64_t count) {
+  for (size_t at = 0; at < count * sizeof(T); at += kCacheLine) prefetch<kSecondLevel>(first, at);
+}
+
+// Also takes the lines from any other core that has them, which a store would otherwise wait for.
+template <class T>
+ALWAYS_INLINE void fetch_to_write(T* first, int64_t count) {
+  for (size_t at = 0; at < count * sizeof(T); at += kCacheLine) {
+    __builtin_prefetch(beyond(first, at), 1);
+    asm volatile("");
+  }
 }
 
 }  // namespace

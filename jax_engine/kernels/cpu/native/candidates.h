@@ -1,0 +1,72 @@
+// Finds the floor of top-k or top-p with no sort, by bisection over a list that shrinks as the floor rises.
+#pragma once
+
+#include "vectors.h"
+
+namespace engine {
+namespace {
+
+constexpr int kStride = 4 * kLanes;
+
+class Candidates {
+ public:
+  // The logits are at most zero, and `size` is a multiple of kStride. `spare` holds twice as many floats.
+  Candidates(const float* logits, int64_t size, float* spare)
+      : logits_(logits), size_(size), kept_(spare), weights_(spare + size) {}
+
+  template <class Weight>
+  void weigh(Weight weight) {
+    for (int64_t at = 0; at < size_; at += kLanes) store(weights_ + at, weight(load(logits_ + at)));
+  }
+
+  float weight_from(float floor) const {
+    Floats sums[kStride / kLanes] = {};
+    for (int64_t first = 0; first < size_; first += kStride) {
+      UNROLLED for (int v = 0; v < kStride / kLanes; ++v) {
+        const int64_t at = first + v * kLanes;
+        sums[v] += load(logits_ + at) >= floor ? load(weights_ + at) : Floats{};
+      }
+    }
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  // The highest floor, no lower than `lowest`, whose tokens weigh `target`. It bisects the bits of the magnitude.
+  float raise_floor(float lowest, float target) {
+    constexpr uint32_t kTwo = 0x40000000, kHalfOctave = 1 << 22;
+    uint32_t low = 0, high = load<uint32_t>(&lowest) & 0x7fffffff;
+    for (bool narrowed = false; low < high;) {
+      // Most rows end near the top, so the search comes down from there until it has enough.
+      const uint32_t probe = narrowed ? (low + high) / 2 : smaller(larger(low + kHalfOctave, kTwo), high - 1);
+      const float floor = -load<float>(&probe);
+      if (weight_from(floor) < target) {
+        low = probe + 1;
+        continue;
+      }
+      high = probe;
+      if (!narrowed) keep_from(floor), narrowed = true;
+    }
+    return -load<float>(&high);
+  }
+
+ private:
+  void keep_from(float floor) {
+    int64_t count = 0;
+    for (int64_t first = 0; first < size_; first += kLanes) {
+      if (!any(load(logits_ + first) >= floor)) continue;
+      for (int64_t at = first; at < first + kLanes; ++at) {
+        const float logit = logits_[at];
+        kept_[count] = logit, weights_[count] = weights_[at];
+        count += logit >= floor;
+      }
+    }
+    logits_ = kept_, size_ = round_up(count, kStride);
+    for (; count < size_; ++count) kept_[count] = -kInfinity, weights_[count] = 0;
+  }
+
+  const float* logits_;
+  int64_t size_;
+  float *const kept_, *const weights_;
+};
+
+}  // namespace
+}  // namespace engine

@@ -1,0 +1,200 @@
+// The attention of a run's queries to one span of positions.
+//
+// Spans lie at fixed absolute positions, and are merged in order. So a token's result does not depend on which other
+// tokens share its tile, on which thread takes a span, or on the step in which its keys were written.
+#pragma once
+
+#include "pages.h"
+
+namespace engine {
+namespace {
+
+constexpr int kSpanStrips = 16, kSpan = kSpanStrips * kBlock;
+constexpr float kLowest = -1e38f;  // The peak of no scores. It is finite, so merging such a span changes nothing.
+
+// The strips of one span that a run can see.
+template <class Format>
+struct Span {
+  int first = 0, count = 0;
+  const typename Format::Stored* strips[kSpanStrips];
+
+  static int first_strip(const Head<Format>& head) {
+    return larger(0, head.position(0) - head.call.window + 1) / kBlock;
+  }
+  static int first_of(const Head<Format>& head) { return first_strip(head) / kSpanStrips; }
+  static int last_of(const Head<Format>& head) { return head.last_strip() / kSpanStrips; }
+
+  Span() = default;
+  Span(const Head<Format>& head, int index)
+      : first(larger(index * kSpanStrips, first_strip(head))),
+        count(smaller((index + 1) * kSpanStrips, head.last_strip() + 1) - first) {
+    for (int i = 0; i < count; ++i) strips[i] = head.strip(first + i);
+  }
+};
+
+// A row's softmax so far is its weighted sum of values, padded to whole blocks, and then a block that starts with this.
+struct Softmax {
+  float peak;   // the largest score
+  float total;  // of the weights
+};
+
+inline int64_t partial_width(const AttentionCall& call) { return round_up(call.head_size, kBlock) + kBlock; }
+
+// A row is a (token, query head).
+template <class Format>
+class SpanAttention {
+  using Input = typename Format::Input;
+  using Stored = typename Format::Stored;
+
+ public:
+  explicit SpanAttention(const Head<Format>& head)
+      : head_(head), call_(head.call), group_(call_.heads / call_.kv_heads), rows_(head.run.count * group_),
+        tiles_(ceil_divide(rows_, kTileRows)), blocks_(head.blocks()), padded_(blocks_ * kBlock),
+        work_(*scratch<Work>(Scratch::kTask, 1)),
+        queries_(scratch<Input>(Scratch::kQueries, tiles_ * blocks_ * kTileArea)) {
+    Input* tile = queries_;
+    share_evenly(rows_, tiles_, [&](int first, int count) {
+      for (int row = 0; row < count; ++row) {
+        float rotated[kMaxHeadSize];
+        head.rotate(call_.queries + row_offset(head, first + row), (first + row) / group_, rotated);
+        set_input_row(tile, row, rotated, call_.head_size, padded_);
+      }
+      tile += blocks_ * kTileArea;
+    });
+  }
+
+  // Where a row lies in the queries and the outputs.
+  static int64_t row_offset(const Head<Format>& head, uint32_t row) {
+    const uint32_t group = uint32_t(head.call.heads) / uint32_t(head.call.kv_heads);
+    const int64_t token = head.run.first + row / group;
+    return (token * head.call.heads + head.kv_head * group + row % group) * head.call.head_size;
+  }
+
+  // Writes each row's softmax over `span`. Meanwhile it fetches `next`, since a span's pages lie anywhere.
+  void attend(const Span<Format>& span, const Span<Format>& next, float* partials) {
+    for (int i = 0; i < span.count; ++i) work_.values[i] = span.strips[i] + blocks_ * kBlockArea;
+    if (span.first + span.count > head_.last_strip()) {
+      head_.mask_last_values(work_.last_values);
+      work_.values[span.count - 1] = work_.last_values;
+    }
+    Fetcher fetcher{next.strips, next.strips + next.count, blocks_};
+    const Input* queries = queries_;
+    const int64_t width = partial_width(call_);
+    share_evenly(rows_, tiles_, [&](int first, int count) {
+      with_rows(count, [&](auto rows) { score<rows.value>(queries, span, fetcher); });
+      Softmax softmax[kTileRows];
+      for (int row = 0; row < count; ++row)
+        softmax[row] = weigh(row, span.count * kBlock, head_.position((first + row) / group_) - span.first * kBlock);
+      with_rows(count, [&](auto rows) { mix<rows.value>(span.count, fetcher, partials + first * width); });
+      for (int row = 0; row < count; ++row) store(partials + (first + row) * width + padded_, softmax[row]);
+      queries += blocks_ * kTileArea;
+    });
+    while (const Stored* rest = fetcher.take()) fetch_to_read(rest, 2 * kBlockArea);
+  }
+
+  // The weight of a score that is this much above the peak. bfloat16 would round away the series' later terms.
+  static ALWAYS_INLINE Floats weight(const AttentionCall& call, Floats excess) {
+    return exp2<sizeof(Stored) == 2 ? 4 : 7>(excess * (call.scale * 1.44269504f));
+  }
+
+ private:
+  struct Work {
+    float scores[kTileRows][kSpan + kBlock];  // Rows a power of two apart would share cache sets.
+    Input weights[kSpanStrips * kTileArea];
+    Stored last_values[kMaxHeadSize / kBlock * kBlockArea];
+    const Stored* values[kSpanStrips];
+  };
+
+  // Hands out strips two blocks at a time, which is as much as one block of a tile's depths uses.
+  struct Fetcher {
+    const Stored* const* strip;
+    const Stored* const* end;
+    int64_t pairs, pair = 0;
+
+    ALWAYS_INLINE const Stored* take() {
+      if (pair == pairs) ++strip, pair = 0;
+      return strip == end ? nullptr : *strip + pair++ * 2 * kBlockArea;
+    }
+  };
+
+  template <int Rows, class Columns>
+  static ALWAYS_INLINE void add(Tile<Format, Rows, 2>& tile, const Input* inputs, Columns columns, Fetcher& fetcher) {
+    const Stored* coming = fetcher.take();
+    tile.add(inputs, columns, [=](int offset) {
+      if (!coming) return;
+      prefetch<kSecondLevel>(coming + 2 * offset);
+      prefetch<kSecondLevel>(coming + 2 * offset, kCacheLine);
+    });
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void score(const Input* queries, const Span<Format>& span, Fetcher& shared) {
+    Fetcher fetcher = shared;
+    for (int first = 0; first < span.count * kBlock; first += 2 * kLanes) {
+      const Stored* keys[2];
+      UNROLLED for (int v = 0; v < 2; ++v) {
+        const int column = first + v * kLanes;
+        keys[v] = span.strips[smaller(column / kBlock, span.count - 1)] + column % kBlock * Format::kDepths;
+      }
+      Tile<Format, Rows, 2> tile;
+      for (int64_t block = 0; block < blocks_; ++block)
+        add(tile, queries + block * kTileArea, [&](int v) { return keys[v] + block * kBlockArea; }, fetcher);
+      tile.write(work_.scores[0] + first, kSpan + kBlock);
+    }
+    shared = fetcher;
+  }
+
+  // Turns the scores that a row sees, up to column `own`, into weights, and the rest into zeros.
+  Softmax weigh(int row, int columns, int32_t own) {
+    float* scores = work_.scores[row];
+    const uint32_t window = call_.window;
+    const auto hide = [=](int at) {
+      const Words distance = Words(own - at - lane_numbers());  // A later column's wraps round, out of any window.
+      store(scores + at, distance < window ? load(scores + at) : splat(-kInfinity));
+    };
+    for (int at = 0; at < columns && at <= int64_t(own) - window; at += kLanes) hide(at);
+    for (int at = columns - kLanes; at >= 0 && at + kLanes > own; at -= kLanes) hide(at);
+    Floats peaks = splat(kLowest), totals{};
+    for (int at = 0; at < columns; at += kLanes) peaks = maximum(peaks, load(scores + at));
+    const float peak = max_lane(peaks);
+    const AttentionCall call = call_;
+    Input* weights = work_.weights + index_in_inputs(row, 0);
+    for (int first = 0; first < columns; first += kBlock, weights += kTileArea) {
+      UNROLLED for (int lane = 0; lane < kBlock; lane += kLanes) {
+        const Floats each = weight(call, load(scores + first + lane) - peak);
+        narrow(weights + lane, each);
+        totals += each;
+      }
+    }
+    return {peak, sum_lanes(totals)};
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void mix(int strips, Fetcher& shared, float* partials) {
+    Fetcher fetcher = shared;
+    for (int64_t first = 0; first < padded_; first += 2 * kLanes) {
+      int64_t offsets[2];
+      UNROLLED for (int v = 0; v < 2; ++v) {
+        const int64_t column = smaller(first + v * kLanes, padded_ - kLanes);
+        offsets[v] = column / kBlock * kBlockArea + column % kBlock * Format::kDepths;
+      }
+      Tile<Format, Rows, 2> tile;
+      for (int index = 0; index < strips; ++index) {
+        const Stored* values = work_.values[index];
+        add(tile, work_.weights + index * kTileArea, [&](int v) { return values + offsets[v]; }, fetcher);
+      }
+      tile.write(partials + first, padded_ + kBlock);
+    }
+    shared = fetcher;
+  }
+
+  const Head<Format>& head_;
+  const AttentionCall& call_;
+  const int32_t group_, rows_;
+  const int64_t tiles_, blocks_, padded_;
+  Work& work_;
+  Input* const queries_;
+};
+
+}  // namespace
+}  // namespace engine
