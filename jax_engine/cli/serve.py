@@ -13,6 +13,7 @@ from jax_engine.instance import show_log
 from jax_engine.serve.config import ServerConfig
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_VARIABLES = {"api_key": "VLLM_API_KEY", "kv_transfer_secret": "KV_TRANSFER_SECRET"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,8 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings: dict[str, Any] = {"api_key": os.environ.get("VLLM_API_KEY") or None} | given(arguments, ServerConfig)
+    settings: dict[str, Any] = {name: os.environ.get(variable) or None for name, variable in _VARIABLES.items()}
+    settings |= given(arguments, ServerConfig)
     engine, config = engine_config(arguments), ServerConfig(**settings)
     show_log()
     asyncio.run(_serve(engine, config))

@@ -22,13 +22,14 @@ def page_key(parent: bytes, tokens: bytes) -> bytes:
 class _Entry(NamedTuple):
     key: bytes
     tokens: bytes
-    tenant: str
+    owner: str
 
 
 class PrefixCache:
     def __init__(self) -> None:
         self._pages: dict[bytes, int] = {}
         self._entries: dict[int, _Entry] = {}
+        self._owned: dict[str, set[int]] = {}  # No set is empty.
 
     def __contains__(self, page: int) -> bool:
         return page in self._entries
@@ -37,14 +38,19 @@ class PrefixCache:
         page = self._pages.get(key)
         return page if page is not None and self._entries[page].tokens == tokens else None
 
-    def publish(self, page: int, key: bytes, tokens: bytes, tenant: str) -> None:
+    def publish(self, page: int, key: bytes, tokens: bytes, owner: str) -> None:
         """If another page has the same contents already, that one stays."""
         if key not in self._pages and page not in self._entries:
             self._pages[key] = page
-            self._entries[page] = _Entry(key, tokens, tenant)
+            self._entries[page] = _Entry(key, tokens, owner)
+            self._owned.setdefault(owner, set()).add(page)
 
     def forget(self, page: int) -> None:
-        del self._pages[self._entries.pop(page).key]
+        key, _, owner = self._entries.pop(page)
+        del self._pages[key]
+        self._owned[owner].remove(page)
+        if not self._owned[owner]:
+            del self._owned[owner]
 
-    def pages_of(self, tenant: str) -> list[int]:
-        return [page for page, entry in self._entries.items() if entry.tenant == tenant]
+    def pages_of(self, owner: str) -> list[int]:
+        return list(self._owned.get(owner, ()))

@@ -67,6 +67,7 @@ class Request:
     priority: int  # Within a tenant, the lowest runs first.
     tenant: str
     cache_root: bytes | None  # The key that its pages' keys descend from. With None it leaves the cache alone.
+    cache_owner: str  # The name that flushes its cached pages: the tenant, unless they serve this request alone.
     detokenizer: DetokenizerFactory | None
     constraints: tuple[ConstraintFactory, ...] = ()  # Each makes one for a sequence, cheaply.
 
@@ -90,6 +91,7 @@ class Door:
         tenant: str = "",
         prompt_field: str = "prompt_token_ids",
         call: Hashable = None,  # what it shares with the requests that came in the same message
+        transfers: bool = False,  # whether its prompt's pages go to another worker, or come from one
     ) -> Request:
         """Raises a ValueError that names the field. A request that is returned can finish, even alone in the pool."""
         prompt, length = checks.plain(prompt), self.limits.max_model_len
@@ -103,12 +105,14 @@ class Door:
             raise ValueError(f"{prompt_field} is empty; a prompt needs at least one token")
         sampling = check_sampling(params, self.limits, length - len(tokens), self.eos_token_ids, spare_seed)
         salt = None if cache_salt is None else checks.text("cache_salt", cache_salt, MAX_SALT_LENGTH)
+        cache_root, cache_owner = self._cache(tenant, salt, is_needed=sampling.n > 1 or transfers)
         return Request(
             prompt=tokens,
             sampling=sampling,
             priority=checks.integer("priority", priority, checks.INT64_MIN, checks.INT64_MAX),
             tenant=tenant,
-            cache_root=self._cache_root(tenant, salt, sampling.n),
+            cache_root=cache_root,
+            cache_owner=cache_owner,
             detokenizer=self.detokenizer if sampling.detokenize else None,
             constraints=self._constraints(params, sampling, self._owner(tenant, salt, call), len(tokens)),
         )
@@ -136,8 +140,8 @@ class Door:
         """A grammar that is ready at once reveals an earlier request, just as a cached page does."""
         return (tenant, salt or call or object()) if self.cache_scope == "salt" else tenant
 
-    def _cache_root(self, tenant: str, salt: str | None, choices: int) -> bytes | None:
+    def _cache(self, tenant: str, salt: str | None, is_needed: bool) -> tuple[bytes | None, str]:
         if self.cache_scope == "key" or (self.cache_scope == "salt" and salt):
-            return root_key(tenant, salt)
-        # Choices share their prompt through the cache. Under a root that nobody else has, they share it with no one.
-        return secrets.token_bytes(32) if choices > 1 else None
+            return root_key(tenant, salt), tenant
+        # Choices and workers pass a prompt on through the cache. Under a root of its own, no other request sees it.
+        return (secrets.token_bytes(32), secrets.token_hex(16)) if is_needed else (None, tenant)

@@ -80,7 +80,7 @@ class Scheduler:
         """Offers the cache the full pages among these tokens. Call it once the flags have shown that they are sound."""
         while sequence.published < count // self._page_size and sequence.job.request.cache_root:
             key, tokens = sequence.page_identity(sequence.published, self._page_size)
-            self.pool.cache.publish(sequence.pages[sequence.published], key, tokens, sequence.tenant)
+            self.pool.cache.publish(sequence.pages[sequence.published], key, tokens, sequence.job.request.cache_owner)
             sequence.published += 1
 
     def _grow(self, may_preempt: bool) -> bool:

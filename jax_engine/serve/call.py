@@ -1,7 +1,8 @@
 """One caller's requests, from before they are checked until their last update is read."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from jax_engine.core.engine import Engine, EngineStoppedError
 from jax_engine.core.request import Request
@@ -16,18 +17,31 @@ class Call:
         self.tenant, self.label = tenant, label
         self.requests: list[Request] = []
         self.ids: list[int] = []  # the engine's, which are consecutive
-        self.aborted = self.closed = False
+        self.aborted = self.closed = self.failed = False
+        self.on_abort: Callable[[], object] = lambda: None
+        self.kv_transfer_params: dict[str, Any] | None = None  # for its answer, if the prompts' pages are held
+        self.seconds_pulling = 0.0
         self.places = 0  # in the queue: one for each choice that has not ended, and the last until it is closed
         self._engine = engine
+        self._answered = 0  # choices
         self._unread: list[Update] | None = []  # None once it has overflowed
         self._filled = asyncio.Event()
+
+    @property
+    def is_answered(self) -> bool:
+        return self._answered == sum(request.sampling.n for request in self.requests)
 
     def abort(self) -> None:
         """Each choice that has not ended gets a last update that says so."""
         self.aborted = True
+        self.kv_transfer_params = None
+        self.on_abort()
         self._engine.abort(self.ids)
 
     def receive(self, update: Update) -> None:
+        if update.finish_reason:
+            self._answered += update.finish_reason in ("stop", "length")
+            self.failed |= update.finish_reason == "error" and not update.refused
         if self._unread is not None:
             self._unread.append(update)
             if len(self._unread) > MAX_UNREAD_TOKENS:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -38,6 +39,22 @@ def _file(name: str, value: Any) -> str:
     return os.fspath(value)
 
 
+def _secret(name: str, value: Any) -> str:
+    (secret,) = _keys(name, [value])
+    if len(secret) < _SHORTEST_SECRET:
+        raise ValueError(f"{name} must have at least {_SHORTEST_SECRET} characters")
+    return secret
+
+
+def _addresses(name: str, value: Any) -> tuple[str, ...]:
+    for address in _texts(name, value):
+        parts = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", address, re.ASCII)
+        if not (parts and 0 < int(parts[2]) < 2**16):
+            raise ValueError(f"{name} must each be a worker's HOST:GRPC_PORT, not {checks.shown(address)}")
+    return _texts(name, value)
+
+
+_SHORTEST_SECRET = 16
 _PORT = between(0, 65535)
 
 
@@ -74,8 +91,25 @@ class ServerConfig(Settings):
         float,
         partial(checks.number, lowest=0, highest=86400),
     )
+    kv_transfer_secret: str | None = setting(
+        None, "turns on prefill handed to decode; all workers share it; unset, KV_TRANSFER_SECRET", str, _secret
+    )
+    kv_transfer_peers: tuple[str, ...] | None = setting(
+        None, "the prefill workers to pull pages from, each as HOST:GRPC_PORT", list, _addresses
+    )
+    kv_transfer_ca_certs: str | None = setting(None, "PEM certificates to trust; turns on TLS to the peers", str, _file)
+    kv_transfer_timeout: float = setting(
+        60.0,
+        "the seconds that a prompt's pages are held, and that a request waits to pull them",
+        float,
+        partial(checks.number, lowest=0, highest=86400, above=True),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile needs ssl_certfile")
+        if self.kv_transfer_peers and not self.kv_transfer_secret:
+            raise ValueError("kv_transfer_peers needs kv_transfer_secret")
+        if self.kv_transfer_secret in (self.api_key or ()):
+            raise ValueError("kv_transfer_secret must not be an api_key, since it speaks for every tenant")

@@ -21,5 +21,13 @@ class SlowReaderError(Exception):
     """The caller left too much output unread, so its request was aborted."""
 
 
+class UnknownHandleError(Exception):
+    """A peer asks for pages that are not held for that tenant."""
+
+
+class MismatchError(Exception):
+    """A peer asks for pages that are of another model or prompt than its own."""
+
+
 class RequestFailedError(Exception):
     """The request ended with an error of its own."""

@@ -12,7 +12,8 @@ def _tenant(key: str) -> str:
 
 
 class Keys:
-    def __init__(self, keys: Iterable[str]) -> None:
+    def __init__(self, keys: Iterable[str], kind: str = "API key") -> None:
+        self._kind = kind
         self.tenants = frozenset(map(_tenant, keys))
 
     def tenant(self, authorization: str | None) -> str:
@@ -21,5 +22,5 @@ class Keys:
             return ""
         scheme, _, key = (authorization or "").partition(" ")
         if scheme.lower() != "bearer" or (tenant := _tenant(key.strip())) not in self.tenants:
-            raise UnauthenticatedError("this server needs a valid API key, as `authorization: Bearer KEY`")
+            raise UnauthenticatedError(f"this server needs a valid {self._kind}, as `authorization: Bearer KEY`")
         return tenant

@@ -3,13 +3,18 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from jax_engine.core.request import Request
-from jax_engine.core.updates import Update
+from jax_engine.core.updates import FinishReason, Update
 from jax_engine.instance import Instance
+
+# Why a decode worker computed a prompt that it was to pull.
+Fallback = Literal[
+    "unknown_peer", "unknown_handle", "mismatch", "peer_failed", "evicted", "no_room", "timeout", "prompt_logprobs"
+]
 
 # The bounds are vLLM's, since dashboards add up histograms from several servers.
 _REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
@@ -49,6 +54,7 @@ _COUNTERS = {
     "spec_decode_num_drafts": "Steps in which a sequence had drafts",
     "spec_decode_num_draft_tokens": "Tokens drafted",
     "spec_decode_num_accepted_tokens": "Drafted tokens accepted",
+    "kv_transfer_pulled_tokens": "Prompt tokens whose pages came from another worker",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": ("From arrival to a choice's first token", _FIRST),
@@ -60,6 +66,7 @@ _HISTOGRAMS = {
     "request_decode_time_seconds": ("From the first token to the last", _REQUEST),
     "request_prompt_tokens": ("Tokens in a prompt", _TOKENS),
     "request_generation_tokens": ("Tokens in an answer", _TOKENS),
+    "kv_transfer_seconds": ("From asking a peer for a prompt's pages to having them", _FIRST),
 }
 
 
@@ -88,6 +95,7 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         self.registry = CollectorRegistry()
         self.prompt_tokens = self.generated_tokens = 0
+        self.pulling = 0  # sequences that wait for their prompt's pages
         ProcessCollector(registry=self.registry)
         self._labels = {"model_name": model_name, "engine": "0"}
         self._instance: Instance | None = None
@@ -97,11 +105,9 @@ class Metrics:
         self._histograms = {
             name: self._new(Histogram, name, help, buckets=bounds) for name, (help, bounds) in _HISTOGRAMS.items()
         }
-        ended = Counter(
-            "vllm:request_success", "Ended choices", [*self._labels, "finished_reason"], registry=self.registry
-        )
-        reasons = ("stop", "length", "abort", "error")
-        self._ended = {reason: ended.labels(**self._labels, finished_reason=reason) for reason in reasons}
+        self._ended = self._by("finished_reason", FinishReason, "request_success", "Ended choices")
+        self._fallbacks = self._by("reason", Fallback, "kv_transfer_fallbacks", "Calls that pulled too few pages")
+        self.held_pages = self._new(Gauge, "kv_transfer_held_pages", "Pages of the prompts that wait to be pulled")
         self._new(Gauge, "num_requests_running", "Sequences with pages").set_function(lambda: self.load().running)
         self._new(Gauge, "num_requests_waiting", "Sequences without").set_function(lambda: self.load().waiting)
         self._new(Gauge, "kv_cache_usage_perc", "The pool's use, 0 to 1").set_function(lambda: self.load().pool_use)
@@ -116,11 +122,19 @@ class Metrics:
         if self._instance is None:
             return Load()
         scheduler = self._instance.engine.loop.scheduler
-        waiting = sum(map(len, list(scheduler.waiting.values())))
+        waiting = sum(map(len, list(scheduler.waiting.values()))) + self.pulling
         return Load(len(scheduler.running), waiting, 1 - scheduler.pool.available / self._instance.limits.pages)
 
-    def arrived(self, id: int, request: Request) -> None:
-        self._timelines[id] = _Timeline(time.monotonic(), len(request.prompt), request.sampling.n)
+    def arrived(self, id: int, request: Request, seconds_ago: float) -> None:
+        self._timelines[id] = _Timeline(time.monotonic() - seconds_ago, len(request.prompt), request.sampling.n)
+
+    def pulled(self, tokens: int, seconds: float) -> None:
+        if tokens:
+            self._count(kv_transfer_pulled_tokens=tokens)
+            self._observe(kv_transfer_seconds=seconds)
+
+    def fell_back(self, reason: Fallback) -> None:
+        self._fallbacks[reason].inc()
 
     def updated(self, updates: Sequence[Update]) -> None:
         now, tokens, between = time.monotonic(), 0, self._histograms["inter_token_latency_seconds"]
@@ -174,6 +188,11 @@ class Metrics:
     def _observe(self, **values: float) -> None:
         for name, value in values.items():
             self._histograms[name].observe(value)
+
+    def _by(self, label: str, values: object, name: str, help: str) -> dict[str, Counter]:
+        """A counter for each of a `Literal`'s values."""
+        counter = Counter(f"vllm:{name}", help, [*self._labels, label], registry=self.registry)
+        return {value: counter.labels(**self._labels, **{label: value}) for value in get_args(values)}
 
     def _new(self, kind: Any, name: str, help: str, **options: Any) -> Any:
         return kind(f"vllm:{name}", help, list(self._labels), registry=self.registry, **options).labels(**self._labels)

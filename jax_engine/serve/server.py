@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import make_asgi_app
 
@@ -13,11 +13,15 @@ from jax_engine.core.config import EngineConfig
 from jax_engine.instance import Instance
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.grpc.listener import GrpcListener
+from jax_engine.serve.handover.exchange import Handover
+from jax_engine.serve.handover.store import Store
 from jax_engine.serve.http.app import make_app
 from jax_engine.serve.http.listener import HttpListener
 from jax_engine.serve.service import Service
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOGS = 10
 
@@ -34,9 +38,9 @@ def load_instance(engine: EngineConfig, config: ServerConfig) -> Instance:
     return instance
 
 
-def _in_background(load: Callable[[], Instance]) -> asyncio.Future[Instance]:
+def _in_background(load: Callable[[], T]) -> asyncio.Future[T]:
     """Unlike an executor's, this thread does not hold up a process that is told to stop while it loads."""
-    loaded: Future[Instance] = Future()
+    loaded: Future[T] = Future()
     loaded.set_running_or_notify_cancel()
 
     def work() -> None:
@@ -72,16 +76,22 @@ class Server:
         await asyncio.gather(*(listener.start() for listener in listeners))
         stopped = asyncio.create_task(self.stopping.wait())
         try:
-            loading = _in_background(load)
+            loading = _in_background(lambda: self._with_store(load()))
             await _first_of(loading, stopped)
             if loading.done():
-                await self._serve(loading.result(), stopped)
+                await self._serve(*loading.result(), stopped)
         finally:
             stopped.cancel()
             await asyncio.gather(*(listener.stop() for listener in listeners))
+            if self.service.handover:
+                await self.service.handover.peers.close()
 
-    async def _serve(self, instance: Instance, stopped: asyncio.Task[bool]) -> None:
+    def _with_store(self, instance: Instance) -> tuple[Instance, Store | None]:
+        return instance, Store(instance) if self.service.config.kv_transfer_secret else None
+
+    async def _serve(self, instance: Instance, store: Store | None, stopped: asyncio.Task[bool]) -> None:
         service, seconds = self.service, self.service.config.shutdown_timeout
+        service.handover = Handover(store, service.config, service.metrics) if store else None
         service.start(instance)
         await self.grpc.report()
         metrics = f", metrics on {self.metrics.url}/metrics" if self.metrics else ""

@@ -17,8 +17,10 @@ from jax_engine.serve.asks import Ask, Preparer
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.errors import QueueFullError, UnavailableError, UnknownModelError
+from jax_engine.serve.handover.exchange import Exchange, Handover
 from jax_engine.serve.keys import Keys
 from jax_engine.serve.metrics import Metrics
+from jax_engine.serve.transfer import Transfer, read_transfer
 
 T = TypeVar("T")
 
@@ -33,6 +35,7 @@ class Service:
         self.names = config.served_model_name or (model,)
         self.keys = Keys(config.api_key or ())
         self.metrics = Metrics(self.names[0])
+        self.handover: Handover | None = None  # The server sets it, if it has a secret to share with peers.
         self.state = "starting"
         self.broken = asyncio.Event()
         self._loaded: tuple[Instance, Preparer] | None = None
@@ -78,21 +81,27 @@ class Service:
         """Runs `translate` off the event loop, and checks and submits all that it asks. Leaving aborts what is left."""
         if self.state != "ready":
             raise UnavailableError(f"the server is {self.state}")
-        call = Call(self.instance.engine, tenant, label)
+        call, exchange = Call(self.instance.engine, tenant, label), None
         self._calls.setdefault((tenant, label), set()).add(call)
         try:
-            asks = await self.off_loop(tenant, translate)
+            asks, transfer = await self.off_loop(tenant, partial(self._translated, translate))
+            exchange = Exchange(self.handover, call, transfer) if self.handover and transfer else None
             slow = any(ask.params.structured_outputs for ask in asks)
             wanted = takewhile(lambda _: not call.closed, asks)  # A thread cannot be cancelled.
-            call.requests = await self.off_loop(tenant, partial(self.preparer.requests, tenant, wanted), slow=slow)
+            prepare = partial(self.preparer.requests, tenant, wanted, transfers=exchange is not None)
+            call.requests = await self.off_loop(tenant, prepare, slow=slow)
             self._check_room(tenant)  # Those that were prepared beside it may each have brought many sequences.
             call.places = sum(request.sampling.n for request in call.requests)
             self._queued[tenant] += call.places
+            if exchange:
+                await exchange.begin()
             self._submit(call)
             yield call
         finally:
             call.abort()
             call.closed = True
+            if exchange:
+                exchange.end()
             self._queued[tenant] -= call.places
             for id in call.ids:
                 self._receivers.pop(id, None)
@@ -102,21 +111,31 @@ class Service:
 
     def abort(self, tenant: str, labels: Iterable[str]) -> None:
         """An empty label names no call, or it would reach those of every caller who gave none."""
-        for label in set(labels) - {""}:
+        named = set(labels) - {""}
+        for label in named:
             for call in self._calls.get((tenant, label), ()):
                 call.abort()
+        if self.handover:
+            self.handover.holds.abort(tenant, named)
 
     def flush_cache(self, tenant: str) -> None:
         self.instance.engine.flush_cache(tenant)
 
     async def drain(self, seconds: float) -> None:
-        """Lets the calls run for this long, and aborts those that are left."""
+        """Lets the calls run and the peers pull for this long, and aborts the calls that are left."""
         deadline = self._loop.time() + seconds
-        while self._calls and self.state != "broken" and self._loop.time() < deadline:
+        while self._is_busy() and self.state != "broken" and self._loop.time() < deadline:
             await asyncio.sleep(0.05)
         for calls in self._calls.values():
             for call in calls:
                 call.abort()
+
+    def _is_busy(self) -> bool:
+        return bool(self._calls or (self.handover and self.handover.holds.pages))
+
+    def _translated(self, translate: Callable[[], Sequence[Ask]]) -> tuple[Sequence[Ask], Transfer | None]:
+        first, *_ = asks = translate()
+        return asks, read_transfer(first.kv_transfer_params, first.ec_transfer_params, self.handover is not None)
 
     def _parts(self) -> tuple[Instance, Preparer]:
         if self._loaded is None:
@@ -138,7 +157,7 @@ class Service:
             raise UnavailableError(str(error)) from error
         for id, request in zip(call.ids, call.requests, strict=True):
             self._receivers[id] = call
-            self.metrics.arrived(id, request)
+            self.metrics.arrived(id, request, call.seconds_pulling)
         if call.aborted:
             call.abort()
 

@@ -11,6 +11,7 @@ from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.updates import Score, Update, join
 from jax_engine.serve.asks import Ask
+from jax_engine.serve.call import Call
 from jax_engine.serve.generated import smg_common_pb2 as common
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from jax_engine.serve.grpc.fields import abort_ids, field_names, optional, refuse_unsupported, structured_outputs
@@ -60,7 +61,7 @@ def _sampling_params(given: pb.SamplingParams) -> SamplingParams:
 
 
 def _transfer_field(given: pb.GenerateRequest) -> str:
-    """The typed form asks for a transfer if it holds anything, so it is then the one to refuse."""
+    """The typed form is only an address, so if it holds anything it is the one to refuse."""
     return "kv_transfer_params" if given.kv_transfer_params.ListFields() else "kv_transfer_params_json"
 
 
@@ -119,8 +120,10 @@ def _chunk(update: Update, request: Request) -> pb.GenerateResponse:
     return pb.GenerateResponse(chunk={"token_ids": update.token_ids, **_shared_fields(request, update)})
 
 
-def _complete(whole: Update, request: Request) -> pb.GenerateResponse:
-    fields = _shared_fields(request, whole)
+def _complete(whole: Update, call: Call) -> pb.GenerateResponse:
+    fields = _shared_fields(call.requests[0], whole)
+    if transfer := call.kv_transfer_params:
+        fields["kv_transfer_params_json"] = json.dumps(transfer)
     fields |= {"spec_draft_tokens": whole.drafted, "spec_accepted_tokens": whole.accepted}
     if whole.stop_reason is not None:
         fields["matched_stop_str" if isinstance(whole.stop_reason, str) else "matched_token_id"] = whole.stop_reason
@@ -142,7 +145,7 @@ class EngineServicer:
                     if given.stream and update.token_ids:
                         await caller.send(await caller.built(update, _chunk, request))
                     if update.finish_reason:
-                        await caller.send(await caller.built(join(so_far.pop(update.choice)), _complete, request))
+                        await caller.send(await caller.built(join(so_far.pop(update.choice)), _complete, call))
 
     async def Abort(self, given: pb.AbortRequest, caller: Caller) -> pb.AbortResponse:
         self._service.abort(caller.tenant, abort_ids(given.request_ids))
@@ -180,7 +183,7 @@ class EngineServicer:
 
     async def GetServerInfo(self, given: pb.GetServerInfoRequest, caller: Caller) -> pb.GetServerInfoResponse:
         instance, load = self._service.instance, self._service.metrics.load()
-        return pb.GetServerInfoResponse(
+        info = pb.GetServerInfoResponse(
             active_requests=load.running + load.waiting,
             uptime_seconds=time.monotonic() - self._started,
             server_type="vllm-grpc",  # Gateways know the protocol by this name.
@@ -191,6 +194,9 @@ class EngineServicer:
             max_num_seqs=instance.limits.max_num_seqs,
             constrained_decoding_start="first_token",
         )
+        if handover := self._service.handover:  # Gateways know the exchange by the name of vLLM's connector.
+            info.kv_connector, info.kv_role, info.kv_engine_id = "NixlConnector", "kv_both", handover.holds.engine_id
+        return info
 
     async def GetModelInfo(self, given: pb.GetModelInfoRequest, caller: Caller) -> pb.GetModelInfoResponse:
         instance = self._service.instance

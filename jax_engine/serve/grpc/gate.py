@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError, Message
 from jax_engine.core.updates import Update
 from jax_engine.serve import errors
 from jax_engine.serve.grpc.fields import refuse_unknown
+from jax_engine.serve.keys import Keys
 from jax_engine.serve.service import Service
 from jax_engine.serve.transfer import MAX_DEPTH
 
@@ -22,10 +23,13 @@ _OPEN_RPCS = (
     "/vllm.grpc.engine.VllmEngine/HealthCheck",
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
 )
+_PEER_RPCS = "/jax_engine.Handover/"  # They take the workers' secret in place of an API key.
 _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     ValueError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    errors.UnknownHandleError: grpc.StatusCode.NOT_FOUND,
+    errors.MismatchError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.QueueFullError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.SlowReaderError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
@@ -82,15 +86,17 @@ async def _serve(handler: Any, service: Service, tenant: str, data: bytes, conte
 
 class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self._service, secret = service, service.config.kv_transfer_secret
+        self._peer_keys = Keys([secret] if secret else [], "kv_transfer_secret")  # With none, they are not served.
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         handler = await continuation(details)
         # Clients try RPCs to learn which a server has, so one that is not served is UNIMPLEMENTED, key or no key.
         if handler is None or details.method in _OPEN_RPCS:
             return handler
+        keys = self._peer_keys if details.method.startswith(_PEER_RPCS) else self._service.keys
         try:
-            tenant = self._service.keys.tenant(dict(details.invocation_metadata).get("authorization"))
+            tenant = keys.tenant(dict(details.invocation_metadata).get("authorization"))
         except errors.UnauthenticatedError as error:
             # This kind of handler suits any RPC, and answers without reading the request.
             return grpc.stream_stream_rpc_method_handler(partial(_fail, error))

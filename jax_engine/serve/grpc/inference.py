@@ -133,9 +133,11 @@ def _opening(first: Update, request: Request, wanted: pb.ResponseOptions) -> pb.
     return response
 
 
-def _finish_info(last: Update, generated: int) -> pb.FinishInfo:
+def _finish_info(last: Update, generated: int, call: Call) -> pb.FinishInfo:
     reason = _FINISH_REASONS[str(last.finish_reason)]
     info = pb.FinishInfo(num_output_tokens=generated, finish_reason=reason, num_cached_tokens=last.cached_tokens)
+    if transfer := call.kv_transfer_params:
+        info.kv_transfer_params.update(transfer)
     if isinstance(last.stop_reason, str):
         info.stop_string = last.stop_reason
     elif last.stop_reason is not None:
@@ -145,7 +147,7 @@ def _finish_info(last: Update, generated: int) -> pb.FinishInfo:
     return info
 
 
-def _output(update: Update, generated: int, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
+def _output(update: Update, generated: int, call: Call, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
     """It runs for every token, and filling a message in place is cheaper than passing one to another's constructor."""
     response = pb.GenerateResponse()
     output = response.outputs
@@ -156,13 +158,13 @@ def _output(update: Update, generated: int, wanted: pb.ResponseOptions) -> pb.Ge
         output.token_ids.extend(update.token_ids)
     _add_scores(output, update.scores)
     if update.finish_reason:
-        output.finish_info.CopyFrom(_finish_info(update, generated))
+        output.finish_info.CopyFrom(_finish_info(update, generated, call))
     return response
 
 
-def _whole(answer: Update, request: Request, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
-    response = _opening(answer, request, wanted)
-    response.MergeFrom(_output(answer, len(answer.token_ids), wanted))
+def _whole(answer: Update, call: Call, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
+    response = _opening(answer, call.requests[0], wanted)
+    response.MergeFrom(_output(answer, len(answer.token_ids), call, wanted))
     return response
 
 
@@ -181,7 +183,7 @@ class InferenceServicer:
     async def Generate(self, given: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
         async with self._call(given, caller) as call:
             ((answer,),) = await call.answers()
-            return await caller.built(answer, _whole, call.requests[0], given.response)
+            return await caller.built(answer, _whole, call, given.response)
 
     async def GenerateStream(self, given: pb.GenerateRequest, caller: Caller) -> None:
         wanted, generated = given.response, 0
@@ -190,4 +192,4 @@ class InferenceServicer:
                 if not generated:
                     await caller.send(await caller.built(update, _opening, call.requests[0], wanted))
                 generated += len(update.token_ids)
-                await caller.send(await caller.built(update, _output, generated, wanted))
+                await caller.send(await caller.built(update, _output, generated, call, wanted))

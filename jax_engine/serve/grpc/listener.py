@@ -7,6 +7,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.generated.handover_pb2_grpc import add_HandoverServicer_to_server
 from jax_engine.serve.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 from jax_engine.serve.generated.vllm_inference_pb2_grpc import (
     add_ControlServicer_to_server,
@@ -15,6 +16,7 @@ from jax_engine.serve.generated.vllm_inference_pb2_grpc import (
 from jax_engine.serve.grpc.control import ControlServicer
 from jax_engine.serve.grpc.engine import EngineServicer
 from jax_engine.serve.grpc.gate import Gate
+from jax_engine.serve.grpc.handover import HandoverServicer
 from jax_engine.serve.grpc.inference import InferenceServicer
 from jax_engine.serve.listening import SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
 from jax_engine.serve.service import Service
@@ -50,6 +52,8 @@ class GrpcListener:
         add_VllmEngineServicer_to_server(EngineServicer(service), self._grpc)
         add_InferenceServicer_to_server(InferenceServicer(service), self._grpc)
         add_ControlServicer_to_server(ControlServicer(service), self._grpc)
+        if config.kv_transfer_secret:
+            add_HandoverServicer_to_server(HandoverServicer(service), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection([*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
         try:

@@ -46,7 +46,8 @@ class Generation(Response):
             if translation.body.stream:
                 return await self._stream(call, send)
             answers = await call.answers()
-            response = await self._off_loop(lambda: reply(translation.response(answers)))
+            transfer = {"kv_transfer_params": call.kv_transfer_params}
+            response = await self._off_loop(lambda: reply(translation.response(answers) | transfer))
             return await response(scope, receive, send)
 
     async def _stream(self, call: Call, send: Send) -> None:
@@ -55,9 +56,9 @@ class Generation(Response):
         try:
             async for index, update in call.updates():
                 if translation.is_slow(index, update):
-                    body = await self._off_loop(partial(self._events, index, update))
+                    body = await self._off_loop(partial(self._events, call, index, update))
                 else:
-                    body = self._events(index, update)
+                    body = self._events(call, index, update)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             last = events(translation.last_chunks())
         except tuple(STATUSES) as error:
@@ -65,8 +66,11 @@ class Generation(Response):
             last = events([refusal(error, {})])
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
-    def _events(self, index: int, update: Update) -> bytes:
-        return events(self._translation.chunks(index, update))
+    def _events(self, call: Call, index: int, update: Update) -> bytes:
+        chunks = self._translation.chunks(index, update)
+        if update.finish_reason and (transfer := call.kv_transfer_params):
+            chunks = (chunk | {"kv_transfer_params": transfer} for chunk in chunks)
+        return events(chunks)
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -43,7 +43,7 @@ def test_generated_code_is_in_step_with_the_schema(tmp_path):
         {file.name: file.read_text() for file in root.glob("jax_engine/serve/generated/*_pb2*")}
         for root in (tmp_path, ROOT)
     )
-    assert len(fresh) == 9
+    assert len(fresh) == 12
     assert kept == fresh, "run `python proto/generate.py`"
 
 

@@ -1,0 +1,97 @@
+"""Copies whole pages between a runner's pools and the host. Only a page's kernel knows what its bytes mean."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Int, Shaped, UInt32
+
+from jax_engine.model.sharding import AXIS
+from jax_engine.runner.runner import Runner
+from jax_engine.runner.step import Pools
+
+_CHUNK_BYTES = 4 * 2**20
+_MOST_CHUNK_PAGES = 16
+
+Chunk = Shaped[Array, "pages words"]
+
+
+def _gather(layers: list[Array], pages: Int[Array, " pages"]) -> Chunk:
+    return lax.concatenate([layer[pages].reshape(len(pages), -1) for layer in layers], 1)
+
+
+def _scatter(pools: Pools, pages: Int[Array, " pages"], tokens: Int[Array, "pages page_size"], chunk: Chunk) -> Pools:
+    parts = lax.split(chunk, [math.prod(layer.shape[1:]) for layer in pools.layers], 1)
+    pairs = zip(pools.layers, parts, strict=True)
+    layers = [layer.at[pages].set(part.reshape(-1, *layer.shape[1:])) for layer, part in pairs]
+    return Pools(layers, pools.tokens.at[pages].set(tokens))
+
+
+@jax.jit
+def _checksum(weight: Array) -> UInt32[Array, ""]:
+    """Each value is mixed with its place, so two that change places change the sum. Integers add alike in any order."""
+    mixed = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
+    for axis in range(weight.ndim):
+        mixed = (mixed + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)
+        mixed ^= mixed >> 15
+    return mixed.sum(dtype=jnp.uint32)
+
+
+class PageCopier:
+    """It moves a chunk of up to `chunk_pages` at a time. Both copies are compiled here, for that one shape.
+
+    Call `read` and `write` where steps are launched. Neither waits: the devices run them in order with the steps.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        programs, pools, self._runner = runner.programs, runner.pools, runner
+        self._dtype = pools.layers[0].dtype
+        self._words = programs.mesh.size * sum(math.prod(layer.shape[1:]) for layer in pools.layers)
+        self.page_bytes = self._words * self._dtype.itemsize
+        self.chunk_pages = min(max(_CHUNK_BYTES // self.page_bytes, 1), _MOST_CHUNK_PAGES)
+        self.layout = f"{programs.mesh.size} x {len(pools.layers)} x {pools.layers[0].shape[1:]} of {self._dtype}"
+
+        def shape(spec: P, *axes: int, dtype: np.dtype = pools.tokens.dtype) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.chunk_pages, *axes), dtype, sharding=NamedSharding(programs.mesh, spec))
+
+        split = P(None, AXIS)  # A page's row holds each device's share in turn.
+        pages, tokens = shape(P()), shape(P(), programs.limits.block_size)
+        gather = jax.jit(programs.on_each_device(_gather, (P(AXIS), P()), split))
+        scatter = jax.jit(programs.on_each_device(_scatter, (P(AXIS), P(), P(), split), P(AXIS)), donate_argnums=0)
+        self.gather = gather.lower(pools.layers, pages).compile()
+        self.scatter = scatter.lower(pools, pages, tokens, shape(split, self._words, dtype=self._dtype)).compile()
+
+    def weights_digest(self) -> str:
+        """It reads every weight once, on its own device."""
+        sums = [int(_checksum(weight)) for weight in self._runner.weights]
+        return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
+
+    def read(self, pages: Sequence[int]) -> Chunk:
+        """What the pages hold now, on its way to the host. `to_bytes` waits for it, on any thread."""
+        chunk = self.gather(self._runner.pools.layers, self._ids(pages))
+        chunk.copy_to_host_async()
+        return chunk
+
+    def to_bytes(self, chunk: Chunk, pages: int) -> bytes:
+        return np.asarray(chunk)[:pages].tobytes()
+
+    def write(self, pages: Sequence[int], tokens: np.ndarray, data: bytes) -> None:
+        """`tokens` has a row for each page, which the penalties read."""
+        chunk = np.frombuffer(data, self._dtype).reshape(len(pages), self._words)
+        self._runner.pools = self.scatter(self._runner.pools, self._ids(pages), *map(self._padded, (tokens, chunk)))
+
+    def _ids(self, pages: Sequence[int]) -> np.ndarray:
+        """Padding points at the null page."""
+        if not all(0 < page <= self._runner.programs.limits.pages for page in pages):
+            raise IndexError(f"the pool does not have all of the pages {list(pages)}")
+        return self._padded(np.array(pages, np.int32))
+
+    def _padded(self, rows: np.ndarray) -> np.ndarray:
+        missing = self.chunk_pages - len(rows)
+        return np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)]) if missing else rows

@@ -1,0 +1,32 @@
+"""Translates jax_engine.Handover, by which other workers pull the pages that this one holds."""
+
+from jax_engine.serve.errors import UnavailableError
+from jax_engine.serve.generated import handover_pb2 as pb
+from jax_engine.serve.grpc.gate import Caller
+from jax_engine.serve.handover.holds import Holds
+from jax_engine.serve.service import Service
+
+
+class HandoverServicer:
+    """The caller is a worker, which says whose request it is serving."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @property
+    def _holds(self) -> Holds:
+        if self._service.handover is None:
+            raise UnavailableError(f"the server is {self._service.state}")
+        return self._service.handover.holds
+
+    async def Identify(self, given: pb.IdentifyRequest, caller: Caller) -> pb.IdentifyResponse:
+        return pb.IdentifyResponse(engine_id=self._holds.engine_id)
+
+    async def Pull(self, given: pb.PullRequest, caller: Caller) -> None:
+        chunks = self._holds.chunks(given.tenant, given.handle, given.prompt_hash, given.model, given.first_page)
+        async for chunk in chunks:
+            await caller.send(pb.PullResponse(pages=chunk))
+
+    async def Release(self, given: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
+        self._holds.release(given.tenant, given.handle)
+        return pb.ReleaseResponse()

@@ -1,0 +1,102 @@
+"""The prefill workers that the operator listed. These channels are the only connections that a server opens."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.generated import handover_pb2 as pb
+from jax_engine.serve.generated.handover_pb2_grpc import HandoverStub
+from jax_engine.serve.transfer import Source
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_ANSWER = 5
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.max_reconnect_backoff_ms", 1000),  # A peer that restarts is in use again within a second.
+    # Pings tell a peer that has gone silent from one that is in a long step.
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 1000 * _SECONDS_TO_ANSWER),
+    ("grpc.http2.ping_timeout_ms", 1000 * _SECONDS_TO_ANSWER),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_FRAMING_BYTES = 1024
+
+
+class Peer:
+    def __init__(self, address: str, config: ServerConfig, chunk_bytes: int) -> None:
+        target, options = f"dns:///{address}", [*_OPTIONS, ("grpc.max_receive_message_length", chunk_bytes)]
+        if config.kv_transfer_ca_certs:
+            trusted = grpc.ssl_channel_credentials(Path(config.kv_transfer_ca_certs).read_bytes())
+            self.channel = grpc.aio.secure_channel(target, trusted, options)
+        else:
+            self.channel = grpc.aio.insecure_channel(target, options)
+        self.address, self.engine_id = address, ""
+        self._stub = HandoverStub(self.channel)
+        self._metadata = [("authorization", f"Bearer {config.kv_transfer_secret}")]
+        self._identifying: asyncio.Task[None] | None = None
+        self._told: set[object] = set()
+
+    def identify(self) -> asyncio.Task[None]:
+        """All who ask meanwhile share one call, so requests that name unknown workers cannot flood it."""
+        if self._identifying is None or self._identifying.done():
+            self._identifying = asyncio.create_task(self._identify())
+        return self._identifying
+
+    def pull(self, request: pb.PullRequest) -> Any:
+        return self._stub.Pull(request, metadata=self._metadata)
+
+    async def release(self, request: pb.ReleaseRequest) -> None:
+        with suppress(grpc.aio.AioRpcError):  # The handle expires.
+            await self._stub.Release(request, metadata=self._metadata, timeout=_SECONDS_TO_ANSWER)
+
+    def tell(self, error: grpc.aio.AioRpcError) -> None:
+        """Logs only the first error of each kind since the peer started, as a caller can cause some at will."""
+        if error.code() not in self._told:
+            self._told.add(error.code())
+            logger.warning("No pages from the peer %s: %s, %r", self.address, error.code().name, error.details())
+
+    async def _identify(self) -> None:
+        try:
+            reply = await self._stub.Identify(pb.IdentifyRequest(), metadata=self._metadata, timeout=_SECONDS_TO_ANSWER)
+        except grpc.aio.AioRpcError as error:
+            self.tell(error)
+            return
+        if reply.engine_id != self.engine_id:
+            self.engine_id, self._told = reply.engine_id, set()
+
+
+class Peers:
+    def __init__(self, config: ServerConfig, chunk_bytes: int) -> None:
+        self._peers = [Peer(each, config, chunk_bytes + _FRAMING_BYTES) for each in config.kv_transfer_peers or ()]
+        self._releases: set[asyncio.Task[None]] = set()
+
+    async def find(self, engine_id: str) -> Peer | None:
+        """If none is known by this id they are all asked for theirs, and the slow are not waited for once one is."""
+        asked = set() if self._known(engine_id) else {peer.identify() for peer in self._peers}
+        while asked and not self._known(engine_id):
+            _, asked = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+        return self._known(engine_id)
+
+    def release(self, tenant: str, source: Source) -> None:
+        """Nobody waits for it."""
+
+        async def send() -> None:
+            if peer := await self.find(source.engine_id):
+                await peer.release(pb.ReleaseRequest(handle=source.handle, tenant=tenant))
+
+        self._releases.add(task := asyncio.create_task(send()))
+        task.add_done_callback(self._releases.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._releases)
+        await asyncio.gather(*(peer.channel.close() for peer in self._peers))
+
+    def _known(self, engine_id: str) -> Peer | None:
+        return next((peer for peer in self._peers if peer.engine_id == engine_id), None)
