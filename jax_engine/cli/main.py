@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import gc
 import io
 import os
 import re
@@ -90,6 +91,8 @@ def main() -> int:
     # JAX keeps to three quarters of a GPU by default, to leave room for a program's other libraries. Ours has none.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    # By default, Python would walk all of JAX's objects several times while starting, and now and then while serving.
+    gc.set_threshold(50_000)
     status = run(sys.argv[1:])
     if status:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would retry a failed write on exit, and report it again.

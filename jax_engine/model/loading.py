@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from flax import nnx
 from tqdm.auto import tqdm
 
 from jax_engine.model.checkpoint import Convert, Reader
@@ -47,7 +46,7 @@ def with_modules(model: Decoder, modules: Mapping[str, Any]) -> Decoder:
 
 def holding(module: Linear | Norm, values: Sequence[Any]) -> Any:
     """A copy of the module with these weights and then these biases."""
-    module = nnx.clone(module)
+    module = jax.tree.map(lambda leaf: leaf, module)
     for parameter, value in zip([*module.weights, *module.biases], values, strict=True):
         parameter.set_value(value)
     return module
@@ -76,7 +75,10 @@ def load(
         total=sum(sizes.values()), desc="Loading weights", unit="B", unit_scale=True, leave=False, disable=None
     ) as bar:
         # The largest go first, while there is most room for the copies that placing them takes.
+        last = None
         for path in sorted(modules, key=lambda path: -sizes[path]):
-            placed[path] = jax.block_until_ready(place(filled(path)))
+            read = [filled(path)]  # The devices are still packing the module before it.
+            jax.block_until_ready(last)
+            last = placed[path] = place(read.pop())
             bar.update(sizes[path])
-    return with_modules(model, placed)
+    return jax.block_until_ready(with_modules(model, placed))

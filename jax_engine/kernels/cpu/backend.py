@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -42,10 +42,6 @@ def _optional(array: Array | None, dtype: DTypeLike = np.float32) -> Array | np.
     return np.zeros(0, dtype) if array is None else array
 
 
-def _allocate(shape: jax.ShapeDtypeStruct, contents: Array | np.ndarray) -> Array:
-    return jax.ffi.ffi_call("jax_engine_allocate", shape, vmap_method="expand_dims")(contents)
-
-
 @dataclass(frozen=True)
 class CpuBackend(Backend):
     instruction_set: str
@@ -70,10 +66,13 @@ class CpuBackend(Backend):
         return f"cpu ({self.instruction_set}, {self.threads} threads)"
 
     def _kernel(
-        self, name: str, results: Sequence[jax.ShapeDtypeStruct], aliases: dict[int, int] | None = None
+        self, name: str, results: Sequence[jax.ShapeDtypeStruct], **options: Any
     ) -> Callable[..., Sequence[Array]]:
-        call = jax.ffi.ffi_call(f"jax_engine_{name}", results, input_output_aliases=aliases)
+        call = jax.ffi.ffi_call(f"jax_engine_{name}", results, **options)
         return partial(call, instruction_set=self.instruction_set, threads=np.int32(self.threads))
+
+    def _allocate(self, shape: jax.ShapeDtypeStruct, contents: Array | np.ndarray) -> Array:
+        return self._kernel("allocate", [shape], vmap_method="expand_dims")(contents)[0]
 
     def quantize(self, weights: Array, reaches: Array, bits: int) -> tuple[Array, Array]:
         rows, columns = weights.shape
@@ -84,7 +83,8 @@ class CpuBackend(Backend):
 
     def pack(self, matrices: Matrices) -> Packed:
         packed = panels.pack(matrices)
-        return replace(packed, weights=jax.tree.map(lambda array: _allocate(_like(array), array), packed.weights))
+        weights = jax.tree.map(lambda array: self._allocate(_like(array), array), packed.weights)
+        return replace(packed, weights=weights)
 
     def unpack(self, packed: Packed) -> Matrices:
         return panels.unpack(packed)
@@ -143,7 +143,7 @@ class CpuBackend(Backend):
         )
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
-        return _allocate(shape, _optional(None))
+        return self._allocate(shape, _optional(None))
 
     def attend(
         self,
@@ -156,7 +156,7 @@ class CpuBackend(Backend):
         scale: float,
         window: int,
     ) -> tuple[Array, Array]:
-        kernel = self._kernel("attend", [_like(queries), _like(pool)], aliases={0: 1})
+        kernel = self._kernel("attend", [_like(queries), _like(pool)], input_output_aliases={0: 1})
         outputs, pool = kernel(
             pool, queries, keys, values, rotation, *batch, scale=np.float32(scale), window=np.int32(window)
         )

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "calls.h"
+#include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -128,9 +129,9 @@ ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logit
 
 // A new array that begins with `contents`. The system backs the rest only when it is first written. Huge pages
 // spare a thread that streams through it most of its page walks.
-ffi::Error allocate(AnyBuffer contents, Result<AnyBuffer> array) {
+ffi::Error allocate(std::string_view, int32_t threads, AnyBuffer contents, Result<AnyBuffer> array) {
+  constexpr size_t kHugePage = 2 << 20;
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t start = reinterpret_cast<uintptr_t>(array->untyped_data());
   const uintptr_t first = (start + kHugePage - 1) / kHugePage, end = (start + array->size_bytes()) / kHugePage;
   if (first < end) {
@@ -139,7 +140,12 @@ ffi::Error allocate(AnyBuffer contents, Result<AnyBuffer> array) {
       madvise(reinterpret_cast<void*>(first * kHugePage), (end - first) * kHugePage, advice);
   }
 #endif
-  if (contents.size_bytes()) std::memcpy(array->untyped_data(), contents.untyped_data(), contents.size_bytes());
+  const size_t bytes = contents.size_bytes();
+  parallel_for(threads, (bytes + kHugePage - 1) / kHugePage, [&](size_t part) {
+    const size_t at = part * kHugePage;
+    std::memcpy(static_cast<char*>(array->untyped_data()) + at, static_cast<char*>(contents.untyped_data()) + at,
+                std::min(kHugePage, bytes - at));
+  });
   return ffi::Error::Success();
 }
 
@@ -183,7 +189,7 @@ EXPORT XLA_FFI_Error* jax_engine_sample(XLA_FFI_CallFrame* frame) {
 }
 
 EXPORT XLA_FFI_Error* jax_engine_allocate(XLA_FFI_CallFrame* frame) {
-  static auto* handler = ffi::Ffi::Bind().Arg<AnyBuffer>().Ret<AnyBuffer>().To(allocate).release();
+  static auto* handler = bind().Arg<AnyBuffer>().Ret<AnyBuffer>().To(allocate).release();
   return handler->Call(frame);
 }
 
