@@ -83,14 +83,16 @@ auto prepare_inputs(const Product& product, const LinearCall& call, const RowTil
   parallel_for(threads, count * slices, [&](int64_t task) {
     const RowTile tile = tiles[task / slices];
     const int64_t first = task % slices * call.blocks / slices, end = (task % slices + 1) * call.blocks / slices;
+    auto* own = inputs + task / slices * call.blocks;
     const auto source = [&](int row) {
       return call.inputs + output_row(call, tile.first + row) / call.repeats * call.depth;
     };
     for (int row = 0; row < tile.rows; ++row) {
-      if (row + 1 < tile.rows)
-        fetch_to_read(source(row + 1) + first * Product::kDepths, (end - first) * Product::kDepths);
-      for (int64_t block = first; block < end; ++block)
-        product.set_row(inputs[task / slices * call.blocks + block], row, source(row), tile.expert, block);
+      const float *from = source(row), *next = source(smaller(row + 1, tile.rows - 1));
+      for (int64_t block = first; block < end; ++block) {
+        fetch_to_read(next + block * Product::kDepths, Product::kDepths);
+        product.set_row(own[block], row, from, tile.expert, block);
+      }
     }
   });
   return inputs;
