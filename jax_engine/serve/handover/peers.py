@@ -20,6 +20,7 @@ _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.max_reconnect_backoff_ms", 1000),  # A peer that restarts is in use again within a second.
+    ("grpc.min_reconnect_backoff_ms", 1000 * _SECONDS_TO_ANSWER),  # gRPC's name for the time allowed to connect
     # Pings tell a peer that has gone silent from one that is in a long step.
     ("grpc.keepalive_time_ms", 1000),
     ("grpc.keepalive_timeout_ms", 1000 * _SECONDS_TO_ANSWER),
