@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
 HOST = "127.0.0.1"
+MAIN = "import sys; from jax_engine.cli.main import main; sys.exit(main())"
 SECONDS_TO_START = 600
 
 
@@ -21,9 +22,8 @@ class Server(NamedTuple):
 
 
 def our_command(model, *flags):
-    main = "import sys; from jax_engine.cli.main import main; sys.exit(main())"
     ports = ["--host", HOST, "--port", "{port}", "--grpc-port", "{grpc_port}"]
-    return [sys.executable, "-c", main, "serve", str(model), *ports, *map(str, flags)]
+    return [sys.executable, "-c", MAIN, "serve", str(model), *ports, *map(str, flags)]
 
 
 def free_ports(count):

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     report.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-async def _send(client: "Client", route: str, body: dict[str, Any]) -> Outcome:
+async def send(client: "Client", route: str, body: dict[str, Any]) -> Outcome:
     outcome, usage = Outcome(time.perf_counter()), None
     try:
         async for chunk in client.stream(route, body):
@@ -77,9 +77,9 @@ async def _measure(arguments: argparse.Namespace, work: workload.Workload) -> li
     chat = arguments.endpoint == _CHAT if arguments.endpoint else arguments.backend == "openai-chat"
     slots, outcomes = asyncio.Semaphore(work.max_concurrency), []
 
-    async def send(prompt: str) -> None:
+    async def ask(prompt: str) -> None:
         asked = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
-        outcomes.append(await _send(client, "/chat/completions" if chat else "/completions", options | asked))
+        outcomes.append(await send(client, "/chat/completions" if chat else "/completions", options | asked))
         slots.release()
         progress.update()
 
@@ -92,7 +92,7 @@ async def _measure(arguments: argparse.Namespace, work: workload.Workload) -> li
                 for prompt, due in zip(work.prompts, work.seconds_due, strict=True):
                     await asyncio.sleep(start + due - time.perf_counter())  # Delays do not add up.
                     await slots.acquire()
-                    group.create_task(send(prompt))
+                    group.create_task(ask(prompt))
     return outcomes
 
 

@@ -42,6 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="repeats the prompts and their times; repeated prompts may be cached [random]")
 
 
+def random_text(generator: random.Random, words: int) -> str:
+    return " " + " ".join(generator.choices(_WORDS.split(), k=words))
+
+
 def _prompt(line: bytes, place: str) -> str:
     try:
         return checks.text("prompt", json.loads(line)["prompt"], checks.INT64_MAX)
@@ -67,8 +71,7 @@ def _prompts(arguments: argparse.Namespace, count: int, generator: random.Random
         return _file_prompts(arguments.dataset_path, count)
     length = 1024 if arguments.input_len is None else arguments.input_len
     checks.integer(f"--input-len for {count} prompts", length, 1, _MOST_WORDS // count)
-    words = [f" {word}" for word in _WORDS.split()]
-    return ["".join(generator.choices(words, k=length)) for _ in range(count)]
+    return [random_text(generator, length) for _ in range(count)]
 
 
 def make(arguments: argparse.Namespace) -> Workload:

@@ -1,0 +1,33 @@
+"""Seconds from the start of `jax-engine generate` to its first token. A first run, not counted, fills the caches."""
+
+import argparse
+import subprocess
+import sys
+import time
+from statistics import median
+
+from serve_process import MAIN
+
+
+def seconds_to_first_token(model):
+    command = [sys.executable, "-c", MAIN, "generate", model, "Why is the sky blue?", "--max-tokens", "4"]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        _, log = process.communicate()
+    if process.returncode:
+        sys.exit(log.decode())
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    model = parser.parse_args().model
+    _, *times = (seconds_to_first_token(model) for _ in range(6))
+    print(f"{median(times):.2f} s, the median of", *(f"{each:.2f}" for each in times))
+
+
+if __name__ == "__main__":
+    main()

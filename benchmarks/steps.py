@@ -1,0 +1,57 @@
+"""How the time of a step of 32 decoding requests changes with their options, the queue, the pool and max_model_len.
+
+Each case takes turns with the plain one in one process, and a ratio is the median of those turns.
+"""
+
+import argparse
+import time
+from contextlib import closing
+from queue import SimpleQueue
+from statistics import median
+
+from jax_engine import SamplingParams
+from jax_engine.core.config import EngineConfig
+from jax_engine.instance import Instance
+
+REQUESTS, STEPS = 32, 8
+PLAIN = {"max_num_seqs": REQUESTS, "max_model_len": 800, "kv_cache_tokens": 8192}
+GREEDY = {"temperature": 0}
+SAMPLED = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.1, "logprobs": 5}
+CASES = {
+    "top-p, penalties and logprobs": ({}, SAMPLED, REQUESTS),
+    "ten times the queue": ({}, GREEDY, 10 * REQUESTS),
+    "ten times the pool": ({"kv_cache_tokens": 81920}, GREEDY, REQUESTS),
+    "ten times max_model_len": ({"max_model_len": 8000}, GREEDY, REQUESTS),
+}
+
+
+def step_seconds(instance, options, queued):
+    params = SamplingParams(max_tokens=4 * STEPS, ignore_eos=True, **options)
+    prompt = instance.tokenizer.encode("Once upon a time")
+    requests = [instance.door.request(prompt, params, spare_seed=seed) for seed in range(REQUESTS + queued)]
+    ids, times = instance.engine.new_ids(len(requests)), SimpleQueue()
+    instance.engine.submit(ids, requests, lambda _: times.put(time.perf_counter()))
+    _, first, *_, last = (times.get() for _ in range(STEPS + 2))
+    instance.engine.abort(ids)
+    instance.engine.call_when_idle(lambda: None).result()
+    return (last - first) / STEPS
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--turns", type=int, default=9)
+    arguments = parser.parse_args()
+    with closing(Instance(EngineConfig(model=arguments.model, **PLAIN))) as plain:
+        for name, (settings, options, queued) in CASES.items():
+            with closing(Instance(EngineConfig(model=arguments.model, **PLAIN | settings))) as other:
+                turns = [
+                    (step_seconds(plain, GREEDY, REQUESTS), step_seconds(other, options, queued))
+                    for _ in range(arguments.turns)
+                ]
+            ratio, before = median(after / before for before, after in turns), median(before for before, _ in turns)
+            print(f"{name:30} {ratio:5.3f} times {before * 1000:.1f} ms", flush=True)
+
+
+if __name__ == "__main__":
+    main()
