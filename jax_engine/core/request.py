@@ -40,7 +40,7 @@ class Constraint(Protocol):
         """The packed set that may follow tokens[:position]; empty after a draft that it forbids. It may raise."""
 
     def forced(self, tokens: "array[int]") -> list[int]:
-        """Tokens that must come next. It never raises."""
+        """The first few of the tokens that must come next. It never raises."""
 
     def rewind(self, length: int) -> None:
         """The tokens from this position on were drafts, and may be replaced. It never raises."""

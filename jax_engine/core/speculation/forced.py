@@ -3,11 +3,9 @@
 from jax_engine.core.sequence import Sequence
 from jax_engine.core.speculation.drafter import Offer
 
-_LONGEST = 16
-
 
 def _forced(sequence: Sequence) -> list[int]:
-    return max((constraint.forced(sequence.tokens) for constraint in sequence.constraints), key=len)[:_LONGEST]
+    return max((constraint.forced(sequence.tokens) for constraint in sequence.constraints), key=len)
 
 
 class ForcedDrafter:

@@ -17,10 +17,8 @@ from jaxtyping import Float
 from jax_engine.kernels.gpu.launch import Ref, dot, launch, load, padded, store
 from jax_engine.kernels.gpu.merge import Partials, merge
 from jax_engine.kernels.gpu.splits import Splits, Tasks, list_tasks
-from jax_engine.kernels.gpu.write import value_dtype
 from jax_engine.kernels.interface import Batch
-
-_LOWEST = -1e38  # The peak of no scores. It is finite, so keys that a row cannot see change nothing.
+from jax_engine.kernels.xla.attention import LOWEST, value_dtype
 
 Softmax = tuple[Array, Array, Array]  # the peak score, the total weight and the weighted sum so far
 
@@ -91,7 +89,7 @@ def _attend_tasks(
             return new_peak, total * fade + weights.sum(1), mixed * fade[:, None] + dot(weights, values)
 
         zeros = jnp.zeros(height, jnp.float32)
-        nothing = (zeros + _LOWEST, zeros, jnp.zeros(tile_queries.shape, jnp.float32))
+        nothing = (zeros + LOWEST, zeros, jnp.zeros(tile_queries.shape, jnp.float32))
         start, stop = steps_before(lax.div(oldest, keys)), steps_before(lax.div(last, keys) + 1)
         peak, total, mixed = lax.fori_loop(start, stop, add_keys, nothing)
         store(partials.peaks, (token + offsets, heads, split), peak, real_rows)

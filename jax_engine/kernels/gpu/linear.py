@@ -6,7 +6,6 @@ alone, and the shares are added in order afterwards, so no row's result depends 
 
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,6 @@ from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Dispatch, Packed
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 from jax_engine.kernels.xla import linear as xla
-from jax_engine.kernels.xla.layers import fuse
 
 
 @dataclass(frozen=True)
@@ -119,12 +117,7 @@ def multiply(
     columns = inputs if weights.order is None else inputs[:, weights.order]
     expert = jax.tree.map(lambda array: array[None], replace(weights, order=None))
     product = _multiply_tiles(columns, expert, routes, count, tiles, interpret)
-    product += 0 if packed.bias is None else packed.bias
-    return _finish(product, packed)
-
-
-def _finish(product: Float[Array, "rows outputs"], packed: Packed) -> tuple[Array, ...]:
-    return fuse(jnp.split(product, list(accumulate(packed.outputs[:-1])), axis=1), packed.fusion)
+    return xla.finish(product, packed.bias, packed)
 
 
 def _expert_of_each_row(dispatch: Dispatch) -> Int[Array, " rows"]:
@@ -143,5 +136,5 @@ def multiply_grouped(
     # At twice the mean, nearly every expert of a small batch has one tile, and so its weights are read once.
     routes = routing.pad_to_tiles(dispatch, min(tiles.rows, padded(2 * count // len(dispatch.counts))))
     product = _multiply_tiles(inputs, weights, routes, count, tiles, interpret)
-    (outputs,) = _finish(product if experts.bias is None else product + experts.bias[owners], experts)
+    (outputs,) = xla.finish(product, None if experts.bias is None else experts.bias[owners], experts)
     return outputs

@@ -2,20 +2,15 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jaxtyping import Float
 
 from jax_engine.kernels.gpu.launch import Ref, launch, load, padded, store
-from jax_engine.kernels.gpu.splits import owners
 from jax_engine.kernels.interface import Batch
+from jax_engine.kernels.xla import attention
 
 _HEADS = 4  # in one block
-
-
-def value_dtype(pool: Array | Ref) -> jnp.dtype:
-    """The pool holds bfloat16 as uint16."""
-    return jnp.dtype(jnp.bfloat16 if pool.dtype == jnp.uint16 else jnp.float32)
 
 
 def _write_token(live: Ref, pages: Ref, slots: Ref, entries: Ref, _aliased: Ref, pool: Ref) -> None:
@@ -39,9 +34,7 @@ def write(
     interpret: bool,
 ) -> Array:
     tokens, kv_heads, _ = keys.shape
-    columns, slots = jnp.divmod(batch.positions, pool.shape[3])
-    pages = batch.page_table[owners(batch)[0], columns]
-    entries = lax.bitcast_convert_type(jnp.stack([keys, values], axis=2).astype(value_dtype(pool)), pool.dtype)
+    entries = jnp.stack([keys, values], axis=2).astype(attention.value_dtype(pool)).view(pool.dtype)
     return launch(
         _write_token,
         name="write_kv",
@@ -51,4 +44,4 @@ def write(
         stages=1,
         interpret=interpret,
         aliases={4: 0},
-    )(batch.starts[-1:], pages, slots, entries, pool)
+    )(batch.starts[-1:], *attention.slots(batch, pool.shape[3]), entries, pool)

@@ -14,13 +14,13 @@ from jaxtyping import Float, Int
 
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Batch
+from jax_engine.kernels.xla.attention import slots, value_dtype
 
 HEAD_SIZE = 128  # Smaller heads are padded to this. With larger ones, the kernel's strided loads do not compile.
 _SUBLANES = 8
 _BLOCK_QUERIES = 32
 _BLOCK_KEYS = 256
 _TABLE_ENTRIES = 2**17  # The kernel keeps its page table in scalar memory, and this is half of that memory's 1 MiB.
-_NULL_PAGE = 0
 
 Pool = Float[Array, "pool_pages page_size padded_kv_heads_twice padded_head_size"]
 
@@ -36,21 +36,14 @@ def _padded(heads: Float[Array, "tokens kv_heads group head_size"], pool: Pool) 
     return jnp.pad(heads.astype(pool.dtype), padding).reshape(tokens, -1, HEAD_SIZE)
 
 
-def _slots(batch: Batch, page_size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
-    owner = jnp.searchsorted(batch.starts[1:], jnp.arange(len(batch.positions)), side="right", method="compare_all")
-    sequence, live = checked_index(owner, len(batch.page_table))
-    page = jnp.where(live, batch.page_table[sequence, batch.positions // page_size], _NULL_PAGE)
-    return page, batch.positions % page_size
-
-
 def write(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Pool, batch: Batch) -> Pool:
-    return pool.at[_slots(batch, pool.shape[1])].set(_padded(entries, pool))
+    return pool.at[slots(batch, pool.shape[1])].set(_padded(entries, pool))
 
 
 def write_in_xla_layout(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Array, batch: Batch) -> Array:
     """It indexes every axis but the last. To scatter larger windows of one KV head, a TPU transposes the whole pool."""
-    page, place = (index[:, None, None] for index in _slots(batch, pool.shape[3]))
-    stored = entries.astype(jnp.bfloat16 if pool.dtype == jnp.uint16 else pool.dtype).view(pool.dtype)
+    page, place = (index[:, None, None] for index in slots(batch, pool.shape[3]))
+    stored = entries.astype(value_dtype(pool)).view(pool.dtype)
     return pool.at[page, jnp.arange(pool.shape[1])[:, None], jnp.arange(2), place].set(stored)
 
 

@@ -1,6 +1,5 @@
 """Matrix products on the XLA back end's packed weights: JAX's megablox kernel for plain experts, and XLA otherwise."""
 
-from itertools import accumulate
 from operator import itemgetter
 
 import jax
@@ -13,7 +12,8 @@ from jax_engine.kernels.dispatch import pad_to_tiles
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Dispatch, Packed
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs, values_of
-from jax_engine.kernels.xla.layers import contract, fuse
+from jax_engine.kernels.xla.layers import contract
+from jax_engine.kernels.xla.linear import columns_of, finish
 
 _LANES = 128
 _EXPANDED_AT_ONCE = 2**24  # weights. A whole head could be gigabytes.
@@ -28,15 +28,9 @@ def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inp
     return values_of(along_outputs(lambda array: array[ids], packed.weights)).astype(jnp.float32)
 
 
-def _finish(product: Float[Array, "rows joined_outputs"], bias: Array | None, packed: Packed) -> tuple[Array, ...]:
-    product += 0 if bias is None else bias
-    return fuse(jnp.split(product, list(accumulate(packed.outputs[:-1])), axis=1), packed.fusion)
-
-
 def _quantized_product(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows outputs"]:
     """The weights are rounded to bfloat16. Each half of a byte has its own product, so codes are never interleaved."""
-    padding = [(0, 0), (0, weights.columns - weights.inputs)]
-    columns = jnp.pad(inputs, padding) if weights.order is None else inputs[:, weights.order]
+    columns = columns_of(inputs, weights)
     outputs, runs = len(weights.codes), weights.columns // GROUP_MULTIPLE
 
     def by_run(by_group: Array) -> Float[Array, "outputs runs 1"]:
@@ -55,11 +49,11 @@ def _quantized_product(inputs: Float[Array, "rows inputs"], weights: Quantized) 
 def multiply(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Array, ...]:
     weights = packed.weights
     if not isinstance(weights, Quantized):
-        return _finish(contract("ri,oi->ro", inputs, weights), packed.bias, packed)
+        return finish(contract("ri,oi->ro", inputs, weights), packed.bias, packed)
     height = _LANES * max(1, _EXPANDED_AT_ONCE // (_LANES * weights.columns))
     spans = [slice(first, first + height) for first in range(0, len(weights.codes), height)]
     products = [_quantized_product(inputs, along_outputs(itemgetter(span), weights)) for span in spans]
-    return _finish(jnp.concatenate(products, axis=1), packed.bias, packed)
+    return finish(jnp.concatenate(products, axis=1), packed.bias, packed)
 
 
 def _tile_by_tile(
@@ -92,6 +86,6 @@ def multiply_grouped(
         product = gmm(in_order, stored, dispatch.counts, jnp.float32, tiling, transpose_rhs=as_packed)[:count]
     ends = jnp.cumsum(dispatch.counts)
     owner, served = checked_index((ends <= jnp.arange(count)[:, None]).sum(1), len(ends))
-    (fused,) = _finish(product, None if experts.bias is None else experts.bias[owner], experts)
+    (fused,) = finish(product, None if experts.bias is None else experts.bias[owner], experts)
     places = jnp.zeros_like(dispatch.rows).at[dispatch.rows].set(jnp.arange(count), unique_indices=True)
     return jnp.where(served[:, None], fused, 0)[places]  # The kernel writes only the served rows.

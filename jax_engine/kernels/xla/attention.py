@@ -15,13 +15,21 @@ from jax_engine.kernels.xla.layers import contract
 _TILE_TOKENS = 16
 _SPAN_TOKENS = 128
 _NULL_PAGE = 0
-_LOWEST = -1e38  # The peak of no scores. It is finite, so a span that a row cannot see changes nothing.
+LOWEST = -1e38  # The peak of no scores. It is finite, so a span that a row cannot see changes nothing.
 
 Softmax = tuple[Array, Array, Array]  # the peak score, the total weight and the weighted sum so far
 
 
-def _value_dtype(pool: Array) -> jnp.dtype:
+def value_dtype(pool: Array) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16 if pool.dtype == jnp.uint16 else jnp.float32)
+
+
+def slots(batch: Batch, page_size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
+    """Each token's page, and its place there."""
+    owner = jnp.searchsorted(batch.starts[1:], jnp.arange(len(batch.positions)), side="right", method="compare_all")
+    sequence, live = checked_index(owner, len(batch.page_table))
+    page = jnp.where(live, batch.page_table[sequence, batch.positions // page_size], _NULL_PAGE)
+    return page, batch.positions % page_size
 
 
 def write(
@@ -30,12 +38,9 @@ def write(
     pool: Array,
     batch: Batch,
 ) -> Array:
-    page_size = pool.shape[3]
-    owner = jnp.searchsorted(batch.starts[1:], jnp.arange(len(keys)), side="right", method="compare_all")
-    sequence, live = checked_index(owner, len(batch.page_table))
-    page = jnp.where(live, batch.page_table[sequence, batch.positions // page_size], _NULL_PAGE)
-    entries = jnp.stack([keys, values], axis=2).astype(_value_dtype(pool))
-    return pool.at[page, :, :, batch.positions % page_size].set(lax.bitcast_convert_type(entries, pool.dtype))
+    page, place = slots(batch, pool.shape[3])
+    entries = jnp.stack([keys, values], axis=2).astype(value_dtype(pool))
+    return pool.at[page, :, :, place].set(lax.bitcast_convert_type(entries, pool.dtype))
 
 
 def _attend_tile(
@@ -56,7 +61,7 @@ def _attend_tile(
         stored = jnp.einsum("phkod->khpod", pool[pages[entry]]).reshape(2, pool.shape[1], span, -1)
         columns = index * span + jnp.arange(span)
         written = jnp.where(columns[:, None] <= last, stored, 0)
-        keys, values = lax.bitcast_convert_type(written, _value_dtype(pool)).astype(jnp.float32)
+        keys, values = lax.bitcast_convert_type(written, value_dtype(pool)).astype(jnp.float32)
         distance = positions[:, None] - columns
         visible = ((distance >= 0) & (distance < window))[:, None, None]
         scores = jnp.where(visible, contract("thgd,hcd->thgc", queries, keys), -jnp.inf)
@@ -67,7 +72,7 @@ def _attend_tile(
 
     zeros = jnp.zeros_like(queries[..., :1])
     first = jnp.maximum(positions.min() - window + 1, 0)
-    nothing = (zeros + _LOWEST, zeros, jnp.zeros_like(queries))
+    nothing = (zeros + LOWEST, zeros, jnp.zeros_like(queries))
     _, total, mixed = lax.fori_loop(first // span, last // span + 1, add_span, nothing)
     return mixed / total
 

@@ -48,9 +48,19 @@ def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inp
     return values_of(along_outputs(lambda array: _take(array, ids), packed.weights)).astype(jnp.float32)
 
 
-def _multiply_quantized(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows outputs"]:
+def finish(product: Float[Array, "rows joined_outputs"], bias: Array | None, packed: Packed) -> tuple[Array, ...]:
+    product += 0 if bias is None else bias
+    return fuse([product[:, span] for span in _spans(packed)], packed.fusion)
+
+
+def columns_of(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows columns"]:
+    """The inputs as the weights' columns meet them."""
     padding = [(0, 0), (0, weights.columns - weights.inputs)]
-    columns = jnp.pad(inputs, padding) if weights.order is None else inputs[:, weights.order]
+    return jnp.pad(inputs, padding) if weights.order is None else inputs[:, weights.order]
+
+
+def _multiply_quantized(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows outputs"]:
+    columns = columns_of(inputs, weights)
 
     def one_output(output: Quantized) -> Float[Array, " rows"]:
         return contract("ri,i->r", columns, column_values(jax.tree.map(lambda array: array[None], output))[0])
@@ -65,8 +75,7 @@ def multiply(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Array
         if isinstance(weights, Quantized)
         else contract("ri,oi->ro", inputs, weights)
     )
-    product += 0 if packed.bias is None else packed.bias
-    return fuse([product[:, span] for span in _spans(packed)], packed.fusion)
+    return finish(product, packed.bias, packed)
 
 
 def multiply_grouped(
