@@ -44,7 +44,7 @@ def rate(arguments, folder):
     instance, tokens, ratios = llm._instance, sum(each.max_tokens for each in params), []
     instance.warm_up()
     for _ in range(arguments.repeats):
-        words = command(arguments.model, folder, lines)
+        words = command(str(instance.tokenizer_path), folder, lines)  # A name would add a call to the Hub.
         llm.reset_prefix_cache()
         start = time.perf_counter()
         results = llm.generate([each["prompt"] for each in lines], params, use_tqdm=False)
@@ -66,7 +66,8 @@ def rate(arguments, folder):
 def memory(arguments, folder):
     """The first job fills the compilation cache. The pool is small, so that even the shortest job touches all of it."""
     for index, count in enumerate([1000, *arguments.lines]):
-        words = command(arguments.model, folder, (line(at, 2) for at in range(count)))
+        lines = ({"prompt": f"{at} is a number", "max_tokens": 1} for at in range(count))
+        words = command(arguments.model, folder, lines)
         sizes = ["--max-model-len", "512", "--kv-cache-tokens", "16384"]
         process = os.posix_spawn(sys.executable, [sys.executable, "-c", MAIN, *words, *sizes], os.environ)
         _, status, usage = os.wait4(process, 0)
