@@ -1,4 +1,4 @@
-"""Sorts the tokens' choices of expert, and pads each expert's rows to tiles. It is plain JAX on every back end."""
+"""Sorts the tokens' choices of expert, and pads each expert's rows to tiles. It is plain JAX."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,6 @@ class Tiles(NamedTuple):
 def sort_by_expert(
     choices: Int[Array, "tokens top"], experts: int, live: Int[Array, ""]
 ) -> tuple[Dispatch, Bool[Array, "tokens top"]]:
-    """Each choice is one row, in row-major order. Also returns which are served: a live token's, of a real expert."""
     _, real = checked_index(choices, experts)
     served = real & (jnp.arange(len(choices)) < live)[:, None]
     keys = jnp.where(served, choices, experts).ravel()  # Only ever compared. It sorts the others last.

@@ -167,6 +167,28 @@ class Backend(ABC):
         """Each row by its own expert. The rows are a multiple of the sources, and consecutive ones share a source."""
 
     @abstractmethod
+    def route(
+        self, logits: Float[Array, "tokens experts"], top: int, renormalized: bool, live: Int[Array, ""]
+    ) -> tuple[Int[Array, "tokens top"], Float[Array, "tokens top"]]:
+        """Each token's experts and their softmax weights, which are NaN if any of its logits is not finite."""
+
+    @abstractmethod
+    def sort_by_expert(
+        self, choices: Int[Array, "tokens top"], experts: int, live: Int[Array, ""]
+    ) -> tuple[Dispatch, Bool[Array, "tokens top"]]:
+        """A choice is a row, in row-major order. Also returns which are served: a live token's, of a real expert."""
+
+    @abstractmethod
+    def combine(
+        self,
+        outputs: Float[Array, "tokens top width"],
+        weights: Float[Array, "tokens top"],
+        served: Bool[Array, "tokens top"],
+        live: Int[Array, ""],
+    ) -> Float[Array, "tokens width"]:
+        """The weighted sums. A token with a choice that was not served becomes NaN, which the step flags."""
+
+    @abstractmethod
     def norm(
         self,
         inputs: Float[Array, "rows *heads width"],

@@ -12,7 +12,6 @@ from jaxtyping import Float, Int
 from jax_engine.model.architecture import Architecture, Experts, LayerKind
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.operations import DenseOperations, Hidden, Operations
-from jax_engine.model.routing import route
 
 
 def _normed(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
@@ -57,7 +56,7 @@ class Mixture(nnx.Module):
         self.shared_gate = Linear(spec.width, [1], "none", dtype) if kind.shared_width else None
 
     def __call__(self, inputs: Hidden, ops: Operations) -> Hidden:
-        choices, weights = route(ops.linear(inputs, self.router)[0], self.kind)
+        choices, weights = ops.route(ops.linear(inputs, self.router)[0], self.kind)
         routed = ops.experts(inputs, choices, weights, self.experts.up, self.experts.down)
         if self.shared is None:
             return routed

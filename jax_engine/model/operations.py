@@ -13,7 +13,8 @@ from jaxtyping import Bool, Float, Int
 from jax_engine.kernels.interface import Matrices
 from jax_engine.kernels.quantized import values_of
 from jax_engine.kernels.xla.layers import contract, fuse, normalize, rotate
-from jax_engine.model.architecture import Architecture
+from jax_engine.kernels.xla.routing import route
+from jax_engine.model.architecture import Architecture, Experts
 from jax_engine.model.layers import Linear, Norm
 
 Hidden = Float[Array, "*tokens width"]
@@ -27,6 +28,8 @@ class Operations(Protocol):
     def embed(self, ids: Int[Array, "*tokens"], module: Any) -> Hidden: ...
 
     def linear(self, inputs: Hidden, module: Any) -> tuple[Hidden, ...]: ...
+
+    def route(self, logits: Hidden, kind: Experts) -> tuple[Choices, Float[Array, "*tokens top"]]: ...
 
     def experts(
         self, inputs: Hidden, choices: Choices, weights: Float[Array, "*tokens top"], up: Any, down: Any
@@ -64,6 +67,9 @@ class DenseOperations:
 
     def linear(self, inputs: Hidden, module: Linear) -> tuple[Hidden, ...]:
         return _multiply(inputs, module.matrices())
+
+    def route(self, logits: Hidden, kind: Experts) -> tuple[Choices, Float[Array, "*tokens top"]]:
+        return route(logits, kind.per_token, kind.renormalized)
 
     def experts(
         self, inputs: Hidden, choices: Choices, weights: Float[Array, "*tokens top"], up: Linear, down: Linear

@@ -28,9 +28,8 @@ class Buckets:
         return min(bucket, self.largest_tile)
 
 
-def choose_buckets(limits: Limits, platform: str, padding_is_free: bool, has_experts: bool) -> Buckets:
+def choose_buckets(limits: Limits, platform: str, padding_is_free: bool) -> Buckets:
     # On an accelerator, one tile takes a row of every sequence, so a step has one download.
     tile = 32 if platform == "cpu" else min(max(128, 1 << (limits.max_num_seqs - 1).bit_length()), 512)
-    # Where the kernels skip padding, only a mixture's routing and combining pay for it.
-    size, growth = (8, 2) if not padding_is_free else (2, 4) if has_experts else (tile, 16)
+    size, growth = (tile, 16) if padding_is_free else (8, 2)
     return Buckets.up_to(limits.max_num_batched_tokens, size, growth, tile)

@@ -7,15 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jax_engine.kernels.dispatch import sort_by_expert
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Backend, Batch, Packed
 from jax_engine.kernels.xla.layers import fuse
-from jax_engine.model.architecture import Architecture
+from jax_engine.model.architecture import Architecture, Experts
 from jax_engine.model.layers import Norm
 from jax_engine.model.operations import Choices, Heads, Hidden
 from jax_engine.model.rope import Rope
-from jax_engine.model.routing import combine
 from jax_engine.model.sharding import AXIS, PlacedLinear
 
 
@@ -56,6 +54,9 @@ class PagedOperations:
         outputs = _apply(module, inputs, lambda rows, packed: self.backend.linear(rows, packed, self.live))
         return tuple(map(_sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
+    def route(self, logits: Hidden, kind: Experts) -> tuple[Choices, Float[Array, "tokens top"]]:
+        return self.backend.route(logits, kind.per_token, kind.renormalized, self.live)
+
     def experts(
         self,
         inputs: Hidden,
@@ -66,7 +67,7 @@ class PagedOperations:
     ) -> Hidden:
         held = up.experts // lax.axis_size(AXIS) if up.split == "experts" else up.experts
         local = choices - lax.axis_index(AXIS) * held if held < up.experts else choices
-        dispatch, served = sort_by_expert(local, held, self.live)
+        dispatch, served = self.backend.sort_by_expert(local, held, self.live)
 
         def by_expert(rows: Hidden, packed: Packed) -> tuple[Array]:
             return (self.backend.grouped_linear(rows, packed, dispatch),)
@@ -76,7 +77,7 @@ class PagedOperations:
         if held < up.experts:  # Another device's expert adds nothing here. One that no device has stays unserved.
             elsewhere = checked_index(choices, up.experts)[1] & ~checked_index(local, held)[1]
             outputs, served = jnp.where(elsewhere[..., None], 0, outputs), served | elsewhere
-        return _sum_over_devices(combine(outputs, weights, served))
+        return _sum_over_devices(self.backend.combine(outputs, weights, served, self.live))
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         return self.backend.norm(hidden, update, *module.operands(), self.live)

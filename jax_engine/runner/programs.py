@@ -41,7 +41,7 @@ class Programs:
         """`model` is a placed decoder, or its shapes and shardings."""
         self.architecture = spec = model.architecture
         self.backend, self.mesh, self.limits = backend, mesh, limits
-        self.buckets = choose_buckets(limits, mesh.devices.flat[0].platform, backend.padding_is_free, spec.has_experts)
+        self.buckets = choose_buckets(limits, mesh.devices.flat[0].platform, backend.padding_is_free)
         self.top_count = min(limits.max_logprobs, limits.vocab_size)
         self.pool_shares = pool_shapes(spec, dtype, backend, mesh.size, limits.pages + 1, limits.block_size)
         self.executables: dict[tuple[str | int, ...], jax.stages.Compiled] = {}

@@ -120,6 +120,21 @@ class CpuBackend(Backend):
             gated=fusion.gated,
         )
 
+    def route(self, logits: Array, top: int, renormalized: bool, live: Array) -> tuple[Array, Array]:
+        results = [jax.ShapeDtypeStruct((len(logits), top), dtype) for dtype in (jnp.int32, jnp.float32)]
+        choices, weights = self._kernel("route", results)(live, logits, renormalized=renormalized)
+        return choices, weights
+
+    def sort_by_expert(self, choices: Array, experts: int, live: Array) -> tuple[Dispatch, Array]:
+        results = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in (choices.size, experts)]
+        results += [jax.ShapeDtypeStruct(choices.shape, jnp.bool)]
+        rows, counts, served = self._kernel("sort_by_expert", results)(live, choices)
+        return Dispatch(rows, counts), served
+
+    def combine(self, outputs: Array, weights: Array, served: Array, live: Array) -> Array:
+        sums = jax.ShapeDtypeStruct(outputs.shape[::2], jnp.float32)
+        return self._kernel("combine", [sums])(live, outputs, weights, served)[0]
+
     def norm(
         self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array
     ) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_engine.kernels.dispatch import sort_by_expert
 from jax_engine.kernels.interface import (
     Backend,
     Batch,
@@ -18,7 +19,7 @@ from jax_engine.kernels.interface import (
     Samples,
     SamplingOptions,
 )
-from jax_engine.kernels.xla import attention, linear
+from jax_engine.kernels.xla import attention, linear, routing
 from jax_engine.kernels.xla.layers import normalize, rotate
 from jax_engine.kernels.xla.quantize import quantize
 from jax_engine.kernels.xla.sample import sample
@@ -49,6 +50,15 @@ class XlaBackend(Backend):
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
         return linear.multiply_grouped(inputs, experts, dispatch)
+
+    def route(self, logits: Array, top: int, renormalized: bool, live: Array) -> tuple[Array, Array]:
+        return routing.route(logits, top, renormalized)
+
+    def sort_by_expert(self, choices: Array, experts: int, live: Array) -> tuple[Dispatch, Array]:
+        return sort_by_expert(choices, experts, live)
+
+    def combine(self, outputs: Array, weights: Array, served: Array, live: Array) -> Array:
+        return routing.combine(outputs, weights, served)
 
     def norm(
         self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array

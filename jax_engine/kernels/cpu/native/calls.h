@@ -48,6 +48,30 @@ struct QuantizeCall {
   float* scales;   // [rows, columns / kRun]
 };
 
+struct RouteCall {
+  const float* logits;  // [tokens, experts]
+  int64_t tokens, experts, top;
+  bool renormalized;
+  int32_t* choices;  // [tokens, top]
+  float* weights;
+};
+
+struct SortCall {
+  const int32_t* choices;  // [rows]
+  int64_t rows, live_rows, experts;
+  int32_t* sorted;  // [rows]
+  int32_t* counts;  // [experts]
+  bool* served;     // [rows]
+};
+
+struct CombineCall {
+  const float* outputs;  // [tokens, top, width]
+  const float* weights;  // [tokens, top]
+  const bool* served;
+  int64_t tokens, top, width;
+  float* sums;  // [tokens, width]
+};
+
 struct NormCall {
   const float* inputs;  // [rows, width]
   const float* update;  // scaled and added to the inputs first, or null
@@ -110,6 +134,9 @@ struct Kernels {
   void (*norm)(const NormCall&, int threads);
   void (*attend)(const AttentionCall&, int threads);
   void (*sample)(const SampleCall&, int threads);
+  void (*route)(const RouteCall&, int threads);
+  void (*sort_by_expert)(const SortCall&, int threads);
+  void (*combine)(const CombineCall&, int threads);
 };
 
 extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;

@@ -18,6 +18,7 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 using Bytes = ffi::Buffer<ffi::U8>;
+using Flags = ffi::Buffer<ffi::PRED>;
 using ffi::AnyBuffer;
 using ffi::Result;
 
@@ -81,6 +82,33 @@ ffi::Error quantize(std::string_view set, int32_t threads, Floats weights, Float
   return run(&Kernels::quantize, call, set, threads);
 }
 
+ffi::Error route(std::string_view set, int32_t threads, Ints live, Floats logits, bool renormalized,
+                 Result<Ints> choices, Result<Floats> weights) {
+  RouteCall call{};
+  call.logits = logits.typed_data(), call.tokens = *live.typed_data(), call.experts = logits.dimensions()[1];
+  call.top = choices->dimensions()[1], call.renormalized = renormalized;
+  call.choices = choices->typed_data(), call.weights = weights->typed_data();
+  return run(&Kernels::route, call, set, threads);
+}
+
+ffi::Error sort_by_expert(std::string_view set, int32_t threads, Ints live, Ints choices, Result<Ints> sorted,
+                          Result<Ints> counts, Result<Flags> served) {
+  SortCall call{};
+  call.choices = choices.typed_data(), call.rows = choices.element_count(), call.experts = counts->element_count();
+  call.live_rows = *live.typed_data() * choices.dimensions()[1];
+  call.sorted = sorted->typed_data(), call.counts = counts->typed_data(), call.served = served->typed_data();
+  return run(&Kernels::sort_by_expert, call, set, threads);
+}
+
+ffi::Error combine(std::string_view set, int32_t threads, Ints live, Floats outputs, Floats weights, Flags served,
+                   Result<Floats> sums) {
+  CombineCall call{};
+  call.outputs = outputs.typed_data(), call.weights = weights.typed_data(), call.served = served.typed_data();
+  call.tokens = *live.typed_data(), call.top = outputs.dimensions()[1], call.width = outputs.dimensions()[2];
+  call.sums = sums->typed_data();
+  return run(&Kernels::combine, call, set, threads);
+}
+
 ffi::Error norm(std::string_view set, int32_t threads, Ints live, Floats inputs, Floats update, Floats weight,
                 Floats bias, float epsilon, float update_scale, float weight_offset, bool centred,
                 Result<Floats> normed, Result<Floats> updated) {
@@ -110,7 +138,7 @@ ffi::Error attend(std::string_view set, int32_t threads, AnyBuffer, Floats queri
 
 ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logits, Ints options,
                   ffi::Buffer<ffi::U32> allowed, Ints bias_ids, Floats bias_values, Ints history, Ints history_pages,
-                  bool processed_logprobs, Result<Ints> tokens, Result<ffi::Buffer<ffi::PRED>> valid,
+                  bool processed_logprobs, Result<Ints> tokens, Result<Flags> valid,
                   Result<Floats> logprobs, Result<Ints> ranks, Result<Ints> top_ids, Result<Floats> top_logprobs) {
   SampleCall call{};
   call.logits = logits.typed_data(), call.rows = *live.typed_data(), call.vocabulary = logits.dimensions()[1];
@@ -166,6 +194,24 @@ EXPORT XLA_FFI_Error* jax_engine_quantize(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+EXPORT XLA_FFI_Error* jax_engine_route(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Attr<bool>("renormalized")
+      .Ret<Ints>().Ret<Floats>().To(route).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_sort_by_expert(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Ints>().Arg<Ints>()
+      .Ret<Ints>().Ret<Ints>().Ret<Flags>().To(sort_by_expert).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_combine(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Flags>()
+      .Ret<Floats>().To(combine).release();
+  return handler->Call(frame);
+}
+
 EXPORT XLA_FFI_Error* jax_engine_norm(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
       .Attr<float>("epsilon").Attr<float>("update_scale").Attr<float>("weight_offset").Attr<bool>("centred")
@@ -183,7 +229,7 @@ EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
 EXPORT XLA_FFI_Error* jax_engine_sample(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()
       .Arg<Ints>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Attr<bool>("processed_logprobs")
-      .Ret<Ints>().Ret<ffi::Buffer<ffi::PRED>>().Ret<Floats>().Ret<Ints>().Ret<Ints>().Ret<Floats>()
+      .Ret<Ints>().Ret<Flags>().Ret<Floats>().Ret<Ints>().Ret<Ints>().Ret<Floats>()
       .To(sample).release();
   return handler->Call(frame);
 }

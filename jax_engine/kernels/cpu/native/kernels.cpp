@@ -3,6 +3,7 @@
 #include "linear.h"
 #include "norm.h"
 #include "quantize.h"
+#include "routing.h"
 #include "sample.h"
 
 namespace engine {
@@ -20,6 +21,6 @@ void any_attend(const AttentionCall& call, int threads) {
 
 }  // namespace
 
-const Kernels INSTRUCTION_SET = {any_linear, quantize, norm, any_attend, sample};
+const Kernels INSTRUCTION_SET = {any_linear, quantize, norm, any_attend, sample, route, sort_by_expert, combine};
 
 }  // namespace engine

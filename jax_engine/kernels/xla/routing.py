@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jax_engine.model.architecture import Experts
-
 
 def _total(terms: Float[Array, "*tokens count"]) -> Float[Array, "*tokens 1"]:
     while terms.shape[-1] > 1:
@@ -20,18 +18,16 @@ def _total(terms: Float[Array, "*tokens count"]) -> Float[Array, "*tokens 1"]:
 
 
 def route(
-    logits: Float[Array, "*tokens experts"], experts: Experts
+    logits: Float[Array, "*tokens experts"], top: int, renormalized: bool
 ) -> tuple[Int[Array, "*tokens top"], Float[Array, "*tokens top"]]:
-    """Each token's experts and their softmax weights, which are NaN if any of its logits is not finite."""
-    best, choices = lax.top_k(logits, experts.per_token)
+    best, choices = lax.top_k(logits, top)
     weights = jnp.exp(best - best[..., :1])
-    total = _total(weights if experts.renormalized else jnp.exp(logits - best[..., :1]))
+    total = _total(weights if renormalized else jnp.exp(logits - best[..., :1]))
     return choices, jnp.where(jnp.isfinite(logits).all(-1, keepdims=True), weights / total, jnp.nan)
 
 
 def combine(
     outputs: Float[Array, "tokens top width"], weights: Float[Array, "tokens top"], served: Bool[Array, "tokens top"]
 ) -> Float[Array, "tokens width"]:
-    """A token with a choice that was not served becomes NaN, which the step flags. No other token reads its row."""
     flagged = jnp.where(served, weights, jnp.nan)
     return reduce(jnp.add, (outputs[:, choice] * flagged[:, choice, None] for choice in range(weights.shape[1])))

@@ -1,0 +1,54 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from jax_engine.kernels.xla.backend import XlaBackend
+
+
+@pytest.fixture
+def backends(native):
+    """XLA's routing is every other back end's, so it runs beside the first instruction set only."""
+    return [native, XlaBackend()] if native.instruction_set == "portable" else [native]
+
+
+def mixture(backend, top, renormalized, logits, outputs, live):
+    choices, weights = backend.route(logits, top, renormalized, live)
+    _, served = backend.sort_by_expert(choices, logits.shape[1], live)
+    return choices, backend.combine(outputs, weights, served, live)
+
+
+@pytest.mark.parametrize(("experts", "top", "renormalized"), [(60, 4, False), (37, 20, True), (2, 2, True)])
+def test_a_token_takes_its_best_experts_by_their_softmax(backends, experts, top, renormalized):
+    random = np.random.default_rng(0)
+    logits, outputs = random.normal(size=(70, experts)).astype("f"), random.normal(size=(70, top, 203)).astype("f")
+    logits[0], logits[1], logits[2, 1], logits[3, 0], logits[4, -1] = 0, 300 * logits[1], np.nan, np.inf, -np.inf
+    sound = np.isfinite(logits).all(1)
+    best = np.argsort(-logits[sound], kind="stable")[:, :top]
+    weights = np.take_along_axis(softmax(logits[sound].astype("d"), 1), best, 1)
+    weights /= weights.sum(1, keepdims=True) if renormalized else 1
+    for backend in backends:
+        run = jax.jit(partial(mixture, backend, top, renormalized))
+        choices, sums = jax.device_get(run(logits, outputs, np.int32(70)))
+        np.testing.assert_array_equal(choices[sound], best)
+        np.testing.assert_allclose(sums[sound], np.einsum("tk,tkw->tw", weights, outputs[sound]), atol=2e-6)
+        assert np.isnan(sums[~sound]).all() and np.isin(choices, range(experts)).all()
+    alone = jax.jit(partial(mixture, replace(backends[0], threads=1), top, renormalized))
+    together = jax.jit(partial(mixture, backends[0], top, renormalized))(logits, outputs, np.int32(70))[1]
+    assert alone(logits[69:], outputs[69:], np.int32(1))[1].tobytes() == together[69:].tobytes()
+
+
+def test_only_live_choices_of_real_experts_are_sorted_and_any_other_spoils_its_token(backends):
+    choices = np.array([[2, 0], [3, 0], [-1, 2], [2**31 - 1, 1], [2, 1], [0, 1]], np.int32)
+
+    def run(backend, choices, live):
+        dispatch, served = backend.sort_by_expert(choices, 3, live)
+        return dispatch, backend.combine(np.ones((6, 2, 1), "f"), np.ones((6, 2), "f"), served, live)
+
+    for backend in backends:
+        (rows, counts), sums = jax.jit(partial(run, backend))(choices, np.int32(5))
+        assert (rows.tolist(), counts.tolist()) == ([1, 3, 7, 9, 0, 5, 8, 2, 4, 6, 10, 11], [2, 2, 3])
+        np.testing.assert_array_equal(sums[:5, 0], [2, np.nan, np.nan, np.nan, 2])
