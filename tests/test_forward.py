@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.model.families import read_architecture
@@ -96,6 +98,26 @@ def test_patching_in_a_captured_layer_gives_the_run_that_it_came_from(llm, weigh
     last, tensors = patched.hidden[-1], stored("granite")
     normed = last / np.sqrt((last**2).mean(-1, keepdims=True) + 1e-5) * tensors["model.norm.weight"]
     np.testing.assert_allclose(normed @ tensors["lm_head.weight"].T / 2, source.logits, atol=1e-4)
+
+
+def test_unembedding_a_layer_gives_the_logits_of_a_model_that_ends_there(llm, weights):
+    @jax.jit
+    def runs(weights):
+        whole = llm.forward(weights, TOKENS, capture=True)
+        cut_short = llm.forward(weights, TOKENS, edit=lambda layer, hidden: whole.hidden[0])
+        return llm.forward.unembed(weights, jnp.stack([whole.hidden[0], whole.hidden[1]])), cut_short, whole
+
+    lens, cut_short, whole = jax.device_get(runs(weights))
+    np.testing.assert_allclose(lens, [cut_short.logits, whole.logits], atol=1e-5)
+    assert repr(whole) == f"<Activations: logits (24, {tiny.VOCAB}), hidden after layers [0, 1]>"
+    with pytest.raises(ValueError, match=r"shape \(24,\), but must be \[..., 72\]"):
+        llm.forward.unembed(weights, TOKENS)
+
+
+def test_unembedding_on_an_explicit_mesh_divides_the_tokens_and_not_the_odd_vocabulary(llm):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+        hidden = jax.device_put(np.ones((4, 72), np.float32), P("data", "model"))
+        assert jax.eval_shape(llm.forward.unembed, stored("granite"), hidden).sharding.spec == P("data", None)
 
 
 @pytest.mark.parametrize(

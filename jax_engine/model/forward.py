@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +21,16 @@ from jax_engine.model.loading import holding, modules_of, with_modules
 from jax_engine.model.operations import DenseOperations, Hidden
 
 Edit = Callable[[int, Hidden], Hidden]
+T = TypeVar("T")
 
 
 class Activations(NamedTuple):
     logits: Float[Array, "*batch length vocabulary"]
     hidden: dict[int, Hidden]  # the residual stream after each captured layer
+
+    def __repr__(self) -> str:
+        """Shapes only, since a notebook would print pages of numbers."""
+        return f"<Activations: logits {np.shape(self.logits)}, hidden after layers {list(self.hidden)}>"
 
 
 @dataclass(frozen=True)
@@ -45,21 +51,32 @@ class Forward:
         listed = range(layers * capture) if isinstance(capture, bool) else checks.items("capture", capture, 2 * layers)
         wanted = [checks.integer("each layer in capture", layer, -layers, layers - 1) for layer in listed]
         tokens, mask = self._inputs(tokens, mask)
+        return self._apply(partial(_activations, wanted=wanted, edit=edit), weights, (tokens, mask), tokens.ndim)
+
+    def unembed(self, weights: Any, hidden: Any) -> Float[Array, "*tokens vocabulary"]:
+        """The logits that the final norm and the head make of any hidden states, [..., width]."""
+        hidden, width = jnp.asarray(hidden, jnp.float32), self.architecture.width
+        if hidden.shape[-1:] != (width,):
+            raise ValueError(f"hidden has shape {hidden.shape}, but must be [..., {width}]")
+        return self._apply(_unembedded, weights, (hidden,), hidden.ndim - 1)
+
+    def _apply(self, function: Callable[..., T], weights: Any, inputs: tuple[Any, ...], token_axes: int) -> T:
+        """`function(model, *inputs)`. Its results begin with the first `token_axes` axes of the first input."""
         unfilled = Decoder(self.architecture, jnp.float32)
         given = read_given(unfilled, weights)
         check_complete(unfilled, given)
 
-        def run(arrays: dict[str, list[Any]], tokens: Array, mask: Array | None) -> Activations:
+        def run(arrays: dict[str, list[Any]], *inputs: Any) -> T:
             modules = {}
             for path, module in modules_of(unfilled).items():
                 parts = [part._replace(array=array) for part, array in zip(given[path], arrays[path], strict=True)]
                 modules[path] = holding(
                     module, assembled(module, parts, lambda _, array: jax.tree.map(jnp.asarray, array))
                 )
-            return _activations(with_modules(unfilled, modules), tokens, mask, wanted, edit)
+            return function(with_modules(unfilled, modules), *inputs)
 
-        arguments = {path: [part.array for part in parts] for path, parts in given.items()}, tokens, mask
-        return _sharded_by_the_compiler(run, arguments)
+        arrays = {path: [part.array for part in parts] for path, parts in given.items()}
+        return _sharded_by_the_compiler(run, (arrays, *inputs), P(*jax.typeof(inputs[0]).sharding.spec[:token_axes]))
 
     def _inputs(self, tokens: Any, mask: Any) -> tuple[Any, Any]:
         tokens, mask = (
@@ -97,10 +114,16 @@ def _activations(
     return Activations(ops.linear(hidden, model.unembedding)[0], {layer: streams[layer] for layer in wanted})
 
 
-def _sharded_by_the_compiler(run: Callable[..., Activations], arguments: tuple[Any, Array, Any]) -> Activations:
+def _unembedded(model: Decoder, hidden: Hidden) -> Float[Array, "*tokens vocabulary"]:
+    ops = DenseOperations(model.architecture)
+    normed = ops.norm(hidden, None, model.final_norm)[0]
+    return ops.linear(normed * model.architecture.logit_scale, model.unembedding)[0]
+
+
+def _sharded_by_the_compiler(run: Callable[..., T], arguments: tuple[Any, ...], results: P) -> T:
     """On a mesh with explicit axes, every product would have to say how its result is divided."""
     meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments)]
     if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
         return run(*arguments)
-    like_tokens = NamedSharding(mesh, P(*jax.typeof(arguments[1]).sharding.spec))
-    return jax.jit(jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=like_tokens))(*arguments)
+    sharding = NamedSharding(mesh, results)
+    return jax.jit(jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=sharding))(*arguments)
