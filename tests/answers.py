@@ -17,6 +17,10 @@ def dense_model(path):
     return load(model, open_weights(folder, model, quantization=None, dummy=False).checkpoint, jax.device_put)
 
 
+def dense_logits(path, tokens):
+    return np.asarray(jax.jit(lambda model, tokens: model(tokens))(dense_model(path), np.array(tokens)))
+
+
 def complete(llm, prompts, params):
     return llm.generate([{"prompt_token_ids": list(prompt)} for prompt in prompts], params, use_tqdm=False)
 

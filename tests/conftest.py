@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+from jax._src import compiler
 
 from jax_engine import LLM
 from jax_engine.core.speculation.costs import StepCosts
@@ -15,6 +16,11 @@ from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+UNOPTIMISED["xla_cpu_parallel_codegen_split_count"] = 1
+if jax.__version_info__ < (0, 11):
+    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,8 +32,26 @@ def interruptible():
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Many tests start engines of one shape, and compiling is most of their time."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    jax.config.update("jax_compilation_cache_dir", str(run / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture
+def quick_compilation(request, monkeypatch):
+    """XLA compiles for a CPU several times faster, and makes slower code whose last bits may differ from a user's.
+
+    It suits a test that compiles much and runs little, but not one of promise 1 or of a step's memory.
+    """
+    assert not {"tiny_llm", "loaded"} & set(request.fixturenames), "a shared engine would keep the unoptimised steps"
+    usual = compiler.get_compile_options
+
+    def unoptimised(*arguments, env_options_overrides=None, **named):
+        return usual(*arguments, env_options_overrides=UNOPTIMISED | (env_options_overrides or {}), **named)
+
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(compiler, "get_compile_options", unoptimised)
 
 
 @pytest.fixture(scope="session")

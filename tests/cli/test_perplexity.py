@@ -8,6 +8,7 @@ from jax_engine import LLM, SamplingParams
 from tests import tiny
 from tests.answers import complete
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 TEXT = "The river rose through the night,\nand by morning the café was under water. " * 2
 CONTEXT = 50
 

@@ -14,19 +14,21 @@ GPU = GpuBackend(interpret=jax.default_backend() != "gpu")
 
 @pytest.fixture(params=["xla", *NATIVE, "gpu"])
 def backend(request):
+    if request.param != "xla":  # Only there are the kernels that users run made by XLA's compiler for CPUs.
+        request.getfixturevalue("quick_compilation")
     with range_check():
         yield {"xla": XlaBackend(), "gpu": GPU}.get(request.param) or CpuBackend(request.param, threads=3)
 
 
 @pytest.fixture(params=["gpu"])
-def gpu(request):
+def gpu(request, quick_compilation):
     """Compiled on a GPU. Anywhere else it is interpreted, and the test fails if an index is out of range."""
     with range_check():
         yield GPU
 
 
 @pytest.fixture(params=NATIVE)
-def native(request):
+def native(request, quick_compilation):
     return CpuBackend(request.param, threads=3)
 
 

@@ -18,11 +18,6 @@ from jax._src.state import discharge
 from jax._src.state import primitives as state
 from jax._src.state.indexing import NDIndexer, Slice
 
-# An interpreted kernel is a large program that hardly runs, so compiling it is nearly all of a test's time.
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
-
 _faults = []
 
 

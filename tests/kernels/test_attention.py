@@ -9,15 +9,13 @@ from scipy.special import softmax
 
 from jax_engine.kernels.gpu import attention
 from jax_engine.kernels.interface import Batch
-from tests.kernels.ranges import QUICK_TO_COMPILE
 
 BUCKET, SCALE = 128, 0.3
 
 
 @cache
 def compiled(backend, window):
-    options = QUICK_TO_COMPILE if getattr(backend, "interpret", False) else None
-    return jax.jit(lambda *arrays: backend.attend(*arrays, SCALE, window), compiler_options=options)
+    return jax.jit(lambda *arrays: backend.attend(*arrays, SCALE, window))
 
 
 class Case:

@@ -113,7 +113,8 @@ def check_shape(backend, seed, experts, outputs, inputs, tokens, top):
     check(backend, pack(backend, [weight], stacked=True), values, experts, choices, random.integers(tokens + 1))
 
 
-@settings(max_examples=25)
+@pytest.mark.usefixtures("quick_compilation")
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data(), st.integers(0, 99), SHAPES)
 def test_any_shape_matches_the_dense_reference(data, seed, shape):
     sets = supported_instruction_sets()
@@ -128,6 +129,7 @@ def test_any_shape_in_any_tiles_matches_the_dense_reference(gpu, tiles, seed, sh
 
 
 @pytest.mark.parametrize(("tokens", "top", "experts"), [(2, 4, 60), (17, 1, 8), (129, 1, 8), (33, 3, 1)])
+@pytest.mark.usefixtures("quick_compilation")
 def test_tiles_hold_each_served_row_once_and_no_index_out_of_range(tokens, top, experts):
     tile = jax.jit(lambda choices, live: pad_to_tiles(sort_by_expert(choices, experts, live)[0], 16))
     random = np.random.default_rng(0)

@@ -1,7 +1,5 @@
 """The range check itself, and that it sees the indices of every GPU kernel. A bad index is only ever interpreted."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,12 +15,14 @@ from jax_engine.kernels.gpu.launch import launch, load, store
 from jax_engine.kernels.gpu.write import write
 from jax_engine.kernels.interface import Batch, LogitEdits, SamplingOptions
 from tests.kernels.matrices import pack, quantized
-from tests.kernels.ranges import QUICK_TO_COMPILE, range_check
+from tests.kernels.ranges import range_check
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter's tests need only a CPU")
+pytestmark = [
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter's tests need only a CPU"),
+    pytest.mark.usefixtures("quick_compilation"),
+]
 
 INTERPRETED = GpuBackend(interpret=True)
-quick_jit = partial(jax.jit, compiler_options=QUICK_TO_COMPILE)
 
 
 def assert_only_planted_indices_are_caught(run, size):
@@ -50,7 +50,7 @@ def test_each_kind_of_gpu_access_is_checked_in_its_live_lanes_only(access):
         ACCESSES[access](output, index[0])
 
     shape = jax.ShapeDtypeStruct((8,), jnp.float32)
-    run = quick_jit(launch(kernel, name="probe", grid=(1,), out_shape=shape, warps=1, stages=1, interpret=True))
+    run = jax.jit(launch(kernel, name="probe", grid=(1,), out_shape=shape, warps=1, stages=1, interpret=True))
     assert_only_planted_indices_are_caught(lambda index: run(np.int32([index])), 8)
 
 
@@ -58,7 +58,7 @@ def test_each_kind_of_gpu_access_is_checked_in_its_live_lanes_only(access):
 def test_a_planted_page_is_caught_in_gpu_attention(kernel):
     pool, heads = np.zeros((5, 1, 2, 16, 16), np.uint16), np.ones((2, 1, 16), "f")
 
-    @quick_jit
+    @jax.jit
     def run(page):
         batch = Batch(jnp.array([16, 0]), jnp.array([0, 1]), jnp.array([[1, page]]))
         if kernel == "write":
@@ -72,7 +72,7 @@ def test_a_planted_expert_or_row_is_caught_in_the_gpu_grouped_matmul(monkeypatch
     experts = pack(INTERPRETED, [quantized(np.random.default_rng(0), (3, 16, 32))[0]], stacked=True)
     pad_to_tiles = dispatch.pad_to_tiles
 
-    @quick_jit
+    @jax.jit
     def run(expert, row):
         def planted(*arguments):
             tiles = pad_to_tiles(*arguments)
@@ -94,7 +94,7 @@ def test_a_planted_history_page_is_caught_in_the_gpu_sampler_and_a_planted_token
     logits = np.zeros((1, 32), "f")
     logits[0, -1] = 0.5
 
-    @quick_jit
+    @jax.jit
     def run(page, biased, repeated):
         biases, history = (jnp.full((1, 1), biased), jnp.full((1, 1), 9, "f")), jnp.full((3, 16), repeated)
         edits = LogitEdits(np.full((1, 1), 2**32 - 1, np.uint32), *biases, history, jnp.full((1, 1), page))

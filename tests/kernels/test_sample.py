@@ -38,14 +38,9 @@ def make_options(rows, **fields):
     return options
 
 
-def interpreted(backend):
-    return getattr(backend, "interpret", False)
-
-
 @cache
 def compiled(backend, processed):
-    settings = {"xla_backend_optimization_level": 0} if interpreted(backend) else None
-    return jax.jit(partial(backend.sample, top_count=TOP, processed_logprobs=processed), compiler_options=settings)
+    return jax.jit(partial(backend.sample, top_count=TOP, processed_logprobs=processed))
 
 
 def sample(backend, logits, options, allowed=None, history=None, biases=None, processed=False):
@@ -147,7 +142,7 @@ def test_mixed_rows_match_a_sorting_sampler(backend, processed):
 
 @pytest.mark.parametrize("varied", ["seed_low", "seed_high", "choice", "position"])
 def test_samples_follow_the_softmax(backend, varied):
-    if interpreted(backend):
+    if getattr(backend, "interpret", False):
         pytest.skip("too slow to interpret; the mixed rows show that it draws the same tokens as the others")
     rows, logits = 20_000, np.linspace(0, 3, 21)
     got = sample(backend, np.tile(logits, (rows, 1)), make_options(rows, temperature=0.8, **{varied: np.arange(rows)}))

@@ -10,16 +10,9 @@ from jax_engine.kernels.interface import Fusion, Matrices
 from jax_engine.kernels.self_check import AttentionShape, Shapes, checked
 from jax_engine.kernels.xla.backend import XlaBackend
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 OPERATIONS = ("linear", "grouped_linear", "attend", "sample")
 XLA = XlaBackend()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    """These tests compile many programs and run each once, on tiny arrays."""
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, pl
 from tests.kernels.test_attention import Case
 from tests.kernels.test_grouped import ROUTINGS, check, grouped
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 TPU = TpuBackend(interpret=True)
 
 

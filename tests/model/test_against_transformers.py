@@ -4,8 +4,10 @@ import pytest
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.model.families import read_architecture
-from tests.answers import dense_model, prompt_logprobs
+from tests.answers import dense_logits, dense_model, prompt_logprobs
 from tests.oracle import cases
+
+REAL = {"kernel_backend": "cpu", "max_model_len": 1024, "kv_cache_tokens": 1024}  # The default pool is gigabytes.
 
 
 @pytest.mark.parametrize("name", cases.TINY)
@@ -14,13 +16,13 @@ def test_both_spellings_of_a_config_describe_one_architecture(name):
 
 
 @pytest.mark.parametrize("name", cases.TINY)
+@pytest.mark.usefixtures("quick_compilation")
 def test_the_dense_model_gives_transformers_logits(tmp_path, name):
-    logits = jax.jit(lambda model, tokens: model(tokens))(
-        dense_model(cases.write_tiny(tmp_path, name)), np.array([cases.TOKENS] * 2)
-    )
-    np.testing.assert_allclose(np.asarray(logits)[1, :, : cases.KEPT_LOGITS], cases.golden(name)["logits"], atol=3e-4)
+    logits = dense_logits(cases.write_tiny(tmp_path, name), [cases.TOKENS] * 2)
+    np.testing.assert_allclose(logits[1, :, : cases.KEPT_LOGITS], cases.golden(name)["logits"], atol=3e-4)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_the_dense_models_gradient_matches_a_finite_difference(tmp_path):
     model = dense_model(cases.write_tiny(tmp_path, "llama_tied_with_biases"))
     loss = jax.jit(lambda model: jax.nn.log_softmax(model(np.array(cases.TOKENS)))[:, 7].mean())
@@ -40,6 +42,7 @@ def test_the_engine_gives_transformers_logprobs(tmp_path, name):
     ("name", "backend"),
     [("llama_tied_with_biases", "cpu"), ("gpt2", "cpu"), ("qwen2_moe", "cpu"), ("gpt2", "xla"), ("qwen3_moe", "xla")],
 )
+@pytest.mark.usefixtures("quick_compilation")
 def test_two_devices_give_transformers_logprobs(tmp_path, name, backend):
     with LLM(cases.write_tiny(tmp_path, name), dtype="float32", kernel_backend=backend, tensor_parallel_size=2) as llm:
         np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), cases.golden(name)["logprobs"], atol=3e-4)
@@ -56,7 +59,7 @@ def test_bfloat16_errs_no_more_than_transformers_own(tmp_path, name, backend):
 @pytest.mark.parametrize("name", cases.REAL)
 def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
     answers, params = cases.golden(name)["answers"], SamplingParams(temperature=0, max_tokens=cases.NEW_TOKENS)
-    with LLM(name, dtype="float32", kernel_backend="cpu", max_model_len=1024) as llm:
+    with LLM(name, dtype="float32", **REAL) as llm:
         if template := llm.get_tokenizer().chat_template:
             results = llm.chat([cases.chat(text, template) for text in cases.PROMPTS], params)
         else:
@@ -70,7 +73,7 @@ def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
 @pytest.mark.parametrize("name", cases.REAL)
 def test_logprobs_of_a_real_model_stay_near_float32_in_its_own_dtype(name):
     answers = cases.golden(name)["answers"]
-    with LLM(name, kernel_backend="cpu", max_model_len=1024) as llm:
+    with LLM(name, max_num_batched_tokens=128, **REAL) as llm:
         assert llm.config.dtype == ("float32" if "gpt2" in name else "bfloat16")
         scored = [prompt_logprobs(llm, a["prompt"] + a["tokens"])[-len(a["tokens"]) :] - a["logprobs"] for a in answers]
     error = np.abs(np.concatenate(scored)).mean()

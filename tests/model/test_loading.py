@@ -9,6 +9,7 @@ from tests import tiny
 from tests.answers import prompt_logprobs
 from tests.oracle import cases
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 TIED = tiny.LLAMA | {"tie_word_embeddings": True}
 QUERY = "model.layers.1.self_attn.q_proj.weight"
 

@@ -21,6 +21,7 @@ from jax_engine.runner.paged import PagedOperations
 from tests.kernels.matrices import quantized
 from tests.oracle import cases
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 MIXTURE = cases.TINY["qwen2_moe"] | {
     "num_hidden_layers": 1,
     "decoder_sparse_step": 1,

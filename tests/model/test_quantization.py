@@ -16,6 +16,7 @@ from tests import tiny
 from tests.answers import dense_model, prompt_logprobs
 from tests.oracle import cases
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 WRITTEN = sorted(Path(cases.__file__).with_name("quantized").iterdir())
 
 

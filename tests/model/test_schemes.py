@@ -14,6 +14,7 @@ from jax_engine.model.schemes.choose import read_scheme
 from jax_engine.model.tensors import Tensors
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 WRITTEN = Path(__file__).parents[1] / "oracle" / "quantized"
 MODULE = "model.layers.0.mlp.up_proj"
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}

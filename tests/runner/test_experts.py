@@ -50,6 +50,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.usefixtures("quick_compilation")
 def test_a_planted_routing_fault_fails_only_its_request(tmp_path, monkeypatch, backend, fault):
     def faulty(logits, kind):
         """Strikes one choice of the step's sixth token, which only the second of two prompts reaches."""
@@ -76,6 +77,7 @@ for backend in ("cpu", "xla"):
 
 def test_a_program_that_turns_on_64_bit_types_gets_the_same_answers(tmp_path, pytestconfig):
     command = [sys.executable, "-c", SCORE, cases.write_tiny(tmp_path, "granitemoe")]
-    output = subprocess.check_output(command, env=os.environ | {"JAX_ENABLE_X64": "1"}, cwd=pytestconfig.rootpath)
+    environment = os.environ | {"JAX_ENABLE_X64": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    output = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath)
     errors = np.abs(np.loadtxt(output.splitlines()) - cases.golden("granitemoe")["logprobs"])
     assert (np.median(errors, axis=1) < 0.05).tolist() == [True, True]

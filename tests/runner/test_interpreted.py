@@ -17,9 +17,10 @@ from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.runner import start
 from tests.answers import complete
 from tests.kernels.matrices import EVERY_ROUNDING
-from tests.kernels.ranges import QUICK_TO_COMPILE, range_check
+from tests.kernels.ranges import range_check
 from tests.oracle import cases
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 INTERPRET = jax.default_backend() != "gpu"
 GPU = GpuBackend(INTERPRET, attention.Tiles(keys=16, span=16))  # so that short prompts have several splits
 LIMITS = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 8, "kv_cache_tokens": 256}  # one bucket
@@ -34,8 +35,7 @@ def test_the_engine_generates_on_the_gpu_kernels_what_it_does_on_xla(
 ):
     """A GPU rounds a quantised product's operands to bfloat16. So does XLA here, or near ties would route apart."""
     monkeypatch.setattr(linear, "column_values", lambda matrix: column_values(matrix).astype(jnp.bfloat16))
-    options = EVERY_ROUNDING | (QUICK_TO_COMPILE if INTERPRET else {})
-    monkeypatch.setattr(Lowered, "compile", partialmethod(Lowered.compile, options))
+    monkeypatch.setattr(Lowered, "compile", partialmethod(Lowered.compile, EVERY_ROUNDING))
     folder = cases.write_tiny(tmp_path, name)
 
     def generate(backend):

@@ -19,6 +19,8 @@ from tests import tiny
 from tests.answers import complete
 from tests.oracle import cases
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 # There are two KV heads, so four devices hold copies.
 SIZES = {"num_attention_heads": 8, "head_dim": 16, "intermediate_size": 108, "num_experts": 8}
 SIZES |= {"num_hidden_layers": 1, "decoder_sparse_step": 1}

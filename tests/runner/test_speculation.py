@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from jax_engine import LLM, SamplingParams
 from tests import tiny
-from tests.answers import all_pages_are_back, answer, complete, dense_model
+from tests.answers import all_pages_are_back, answer, complete, dense_logits
 from tests.runner.test_one_answer import PARAMS, PROMPTS
 
 pytestmark = pytest.mark.usefixtures("eager_drafts")
@@ -65,6 +65,7 @@ def test_the_xla_kernels_verify_drafts_too(tiny_folder):
     assert answer(got[0]) == answer(expected[0]) and totals(got)[0] > 0
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_verified_samples_follow_the_processed_softmax(tiny_folder, tmp_path):
     """The third token is one that was drafted. Its distribution given the two before it comes from the dense model."""
     ids, temperature, penalty = [11, 12, 13], 1.5, 0.7
@@ -74,7 +75,7 @@ def test_verified_samples_follow_the_processed_softmax(tiny_folder, tmp_path):
     assert totals(results)[0] > 2000 and totals(results)[1] - totals(results)[0] > 100
     seen = Counter(tuple(output.token_ids[:3]) for result in results for output in result.outputs)
     answers = np.array(np.meshgrid(ids, ids, ids)).reshape(3, -1).T
-    logits = np.asarray(dense_model(tiny_folder)(np.insert(answers[:, :2], 0, 5, axis=1)))[..., ids]
+    logits = dense_logits(tiny_folder, np.insert(answers[:, :2], 0, 5, axis=1))[..., ids]
     chosen = answers[..., None] == ids
     chances = softmax((logits - penalty * (chosen.cumsum(1) - chosen)) / temperature, axis=-1)[chosen].reshape(-1, 3)
     counts, expected = [seen[tuple(each)] for each in answers.tolist()], chances.astype(float).prod(1)

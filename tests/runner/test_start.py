@@ -12,6 +12,7 @@ from jax_engine.runner.memory import Memory
 from tests.answers import answer, complete
 from tests.oracle import cases
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 CARD = 2**23
 SETTINGS = {"max_num_batched_tokens": 8, "max_num_seqs": 2, "tensor_parallel_size": 2, "gpu_memory_utilization": 0.5}
 PARAMS = SamplingParams(seed=1, max_tokens=6, ignore_eos=True, logprobs=1)

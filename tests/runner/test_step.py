@@ -104,6 +104,7 @@ def test_no_step_copies_or_gathers_the_pool(tiny_folder, backend, devices):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.usefixtures("quick_compilation")
 def test_nothing_compiles_after_warming_up(tiny_folder, backend):
     compilations = []
 
