@@ -20,7 +20,7 @@ from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, pl
 @cache
 def grouped(backend, experts):
     def run(x, packed, choices, live):
-        dispatch, served = sort_by_expert(choices, experts, live)
+        dispatch, served = backend.sort_by_expert(choices, experts, live)
         return backend.grouped_linear(x, packed, dispatch).reshape(*choices.shape, -1), served
 
     return jax.jit(run, compiler_options=EVERY_ROUNDING)

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.model import decoder
-from jax_engine.model.routing import route
+from jax_engine.runner.paged import PagedOperations
 from tests.answers import all_pages_are_back, answer, complete
 from tests.oracle import cases
 
@@ -36,15 +35,9 @@ def test_every_bucket_gives_the_same_bits(tmp_path, name, quantization):
 
 
 FAULTS = {
-    "an expert id equal to the expert count": lambda logits, kind, hit: (
-        jnp.where(hit, kind.count, route(logits, kind)[0]),
-        route(logits, kind)[1],
-    ),
-    "a stale, huge expert id": lambda logits, kind, hit: (
-        jnp.where(hit, 2**31 - 1, route(logits, kind)[0]),
-        route(logits, kind)[1],
-    ),
-    "NaN router logits": lambda logits, kind, hit: route(jnp.where(hit[:, :1], jnp.nan, logits), kind),
+    "an expert id equal to the expert count": lambda choices, count: count,
+    "a stale, huge expert id": lambda choices, count: 2**31 - 1,
+    "NaN router logits": lambda choices, count: choices,
 }
 
 
@@ -52,12 +45,13 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.usefixtures("quick_compilation")
 def test_a_planted_routing_fault_fails_only_its_request(tmp_path, monkeypatch, backend, fault):
-    def faulty(logits, kind):
+    def faulty(ops, logits, kind, route=PagedOperations.route):
         """Strikes one choice of the step's sixth token, which only the second of two prompts reaches."""
         hit = (jnp.arange(len(logits)) == 5)[:, None] & (jnp.arange(kind.per_token) == 0)
-        return FAULTS[fault](logits, kind, hit)
+        choices, weights = route(ops, jnp.where(hit[:, :1], jnp.nan, logits) if "NaN" in fault else logits, kind)
+        return jnp.where(hit, FAULTS[fault](choices, kind.count), choices), weights
 
-    monkeypatch.setattr(decoder, "route", faulty)
+    monkeypatch.setattr(PagedOperations, "route", faulty)
     with LLM(cases.write_tiny(tmp_path, "mixtral"), quantization="int4", kernel_backend=backend) as llm:
         healthy, struck = complete(llm, [[1, 2, 3], [4, 5, 6, 7]], PARAMS)
         assert (struck.outputs[0].finish_reason, healthy.outputs[0].finish_reason) == ("error", "length")
