@@ -1,9 +1,10 @@
 """Finds each module's weights among a checkpoint's tensors: plain or quantised, joined or apart, stacked or not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,17 @@ from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.names import Names
 from jax_engine.model.schemes.choose import Scheme
 from jax_engine.model.tensors import Tensors
+from jax_engine.model.unread import Unread, end_to_end
 
 Shape = tuple[int, ...]
 Convert = Callable[[np.ndarray], Weight]  # casts or quantises a stored array
 Reader = Callable[[Convert], list[Weight]]
+
+
+def _stacked(experts: Sequence[Any], name: str) -> Any:
+    if isinstance(experts[0], Unread):
+        return end_to_end([expert.with_first_axis() for expert in experts])
+    return stack(experts, name)
 
 
 class Checkpoint:
@@ -25,6 +33,7 @@ class Checkpoint:
         self._names = names
         self._scheme = scheme
         self._tied_head = tied_head
+        self.leaves_unread = False  # whether plain matrices come as `Unread`, which can be cast but not quantised
 
     def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
         """Checks that the module's tensors are there, and returns readers of its weights and of its biases."""
@@ -68,11 +77,15 @@ class Checkpoint:
                 return names
         return spellings[0]
 
-    def _claim_weight(self, name: str, shape: Shape, transposed: bool) -> Callable[[], Weight]:
+    def _claim_weight(self, name: str, shape: Shape, transposed: bool) -> Callable[[], Any]:
         if self._scheme and len(shape) == 2 and self._is_quantized(name):
             return self._scheme.claim(self._tensors, name, *shape)
         stored = name if name in self._tensors else f"{name}.weight"  # Stacked experts may have no suffix.
-        read = self._tensors.claim(stored, shape[::-1] if transposed else shape)
+        shape = shape[::-1] if transposed else shape
+        if self.leaves_unread and len(shape) > 1:
+            unread = self._tensors.claim_unread(stored, shape)
+            return lambda: unread.T if transposed else unread
+        read = self._tensors.claim(stored, shape)
         return (lambda: read().T) if transposed else read
 
     def _claim_all(
@@ -84,11 +97,12 @@ class Checkpoint:
             inner = [shape[1:] for shape in shapes]
             each = [self._claim_all([n.format(expert=e) for n in names], inner, claim) for e in range(shapes[0][0])]
             return lambda convert: [
-                stack(part, names[0]) for part in zip(*(read(convert) for read in each), strict=True)
+                _stacked(part, names[0]) for part in zip(*(read(convert) for read in each), strict=True)
             ]
 
-        def converted(read: Callable[[], Weight], convert: Convert) -> Weight:
-            stored = read()
+        def converted(read: Callable[[], Any], convert: Convert) -> Any:
+            if isinstance(stored := read(), Unread):
+                return stored.cast(convert)
             return convert(stored) if isinstance(stored, np.ndarray) else stored
 
         if len(names) == len(shapes):

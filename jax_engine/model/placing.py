@@ -18,7 +18,7 @@ from jax_engine.model.forms import packable_together
 from jax_engine.model.layers import Linear, Norm, Split
 from jax_engine.model.loading import holding, modules_of, with_modules
 from jax_engine.model.quantize import Recipe, blank, recipe_for
-from jax_engine.model.sharding import AXIS, PlacedLinear
+from jax_engine.model.sharding import AXIS, PlacedLinear, upload
 from jax_engine.model.shares import in_equal_shares
 
 
@@ -58,17 +58,17 @@ def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Calla
 
         return jax.jit(jax.shard_map(pack_share, mesh=mesh, in_specs=(specs,), out_specs=P(AXIS), check_vma=False))
 
-    def upload(matrices: Matrices, split: Split, stacked: bool, head_size: int) -> Matrices:
+    def send(matrices: Matrices, split: Split, stacked: bool, head_size: int) -> Matrices:
         matrices = in_equal_shares(matrices, split, head_size, mesh.size)
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), share_specs(matrices, split, stacked))
-        return jax.block_until_ready(jax.device_put(matrices, shardings))
+        return jax.block_until_ready(jax.tree.map(upload, matrices, shardings))
 
     def place(module: Linear | Norm) -> Any:
         if isinstance(module, Norm):
-            return jax.device_put(module, NamedSharding(mesh, P()))
+            return jax.tree.map(partial(upload, sharding=NamedSharding(mesh, P())), module)
         fusion, experts, stacked = module.fusion, module.experts, module.experts > 0
         split: Split = "experts" if stacked and expert_parallel and mesh.size > 1 else module.split
-        uploaded = [upload(matrices, split, stacked, module.head_size) for matrices in _packable(module.matrices())]
+        uploaded = [send(matrices, split, stacked, module.head_size) for matrices in _packable(module.matrices())]
         canonical = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module.matrices())
         del module  # The host's copy can go before packing makes others.
         packs = tuple(packer(share_specs(each, split, stacked), split, stacked)(each) for each in uploaded)

@@ -68,6 +68,14 @@ def make_mesh(
     return Mesh(np.array(available[:size]), (AXIS,))
 
 
+def upload(array: Any, sharding: NamedSharding) -> jax.Array:
+    """From the host to the devices. Over several hosts, `device_put` would gather all their copies to compare them."""
+    mesh = sharding.mesh  # It may be abstract, and the array traced, when only the shapes are wanted.
+    if isinstance(array, jax.core.Tracer) or not (isinstance(mesh, Mesh) and mesh.is_multi_process):
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(array.shape, sharding, lambda share: np.asarray(array[share]))
+
+
 def spread(array: Any, mesh: Mesh) -> jax.Array:
     """Moves an array to any mesh. Its first axis is divided over all the devices, if it can be."""
     divided = mesh.size > 1 and len(array) % mesh.size == 0

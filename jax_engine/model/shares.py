@@ -1,6 +1,6 @@
 """Lays a module's matrices out on the host so that cutting one axis evenly gives each device its share.
 
-The arrays are NumPy's as a model loads, and JAX's tracers when only the shapes are wanted.
+The arrays are NumPy's or `Unread` as a model loads, and JAX's tracers when only the shapes are wanted.
 """
 
 from dataclasses import replace
@@ -14,6 +14,7 @@ from jax_engine.kernels.interface import Matrices
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs
 from jax_engine.model.forms import with_order
 from jax_engine.model.layers import Split
+from jax_engine.model.unread import Unread, end_to_end
 
 
 def in_equal_shares(matrices: Matrices, split: Split, head_size: int, devices: int) -> Matrices:
@@ -58,6 +59,8 @@ def from_equal_shares(matrices: Matrices, canonical: Matrices, head_size: int) -
 def _pad(array: Any, axis: int, count: int, value: int) -> Any:
     if array is None or count == 0:
         return array
+    if isinstance(array, Unread):  # It is a plain matrix, so only its rows are ever padded.
+        return end_to_end([array, np.full((count, *array.shape[1:]), value, array.dtype)])
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, count)
     return array.__array_namespace__().pad(array, widths, constant_values=value)
@@ -67,6 +70,9 @@ def _a_head_for_each_device(array: Any, head_size: int, devices: int) -> Any:
     heads, rest = len(array) // head_size, array.shape[1:]
     if heads >= devices:
         return array
+    if isinstance(array, Unread):
+        firsts = np.arange(0, len(array), head_size).repeat(devices // heads)
+        return end_to_end([array[first : first + head_size,] for first in firsts])
     return array.reshape(heads, head_size, *rest).repeat(devices // heads, axis=0).reshape(-1, *rest)
 
 

@@ -5,16 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax.numpy  # noqa: F401 (it teaches NumPy the bfloat16 that safetensors asks for)
+import jax.numpy as jnp  # It also teaches NumPy the bfloat16 that safetensors asks for.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-FLOATS = ("BF16", "F16", "F32", "F64")
+from jax_engine.model.unread import Region, Unread
+
+_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+FLOATS = tuple(_DTYPES)
 
 
 class Tensors:
     def __init__(self, files: Sequence[Path]) -> None:
         self._holders: dict[str, Any] = {}
+        self._files: dict[str, Path] = {}
         for file in files:
             try:
                 # Pages of a mapped file would count as a second copy of the weights.
@@ -24,6 +28,7 @@ class Tensors:
             for name in opened.keys():  # noqa: SIM118 (it is no mapping)
                 if self._holders.setdefault(name, opened) is not opened:
                     raise ValueError(f"the tensor {name!r} is in {file.name} and in another shard")
+                self._files[name] = file
         self.unclaimed = set(self._holders)
 
     def __contains__(self, name: str) -> bool:
@@ -40,6 +45,17 @@ class Tensors:
             raise ValueError(f"the tensor {name!r} is {stored}; it must be one of {', '.join(types)}")
         self.unclaimed.discard(name)
         return partial(self._holders[name].get_tensor, name)
+
+    def claim_unread(self, name: str, shape: tuple[int, ...]) -> Unread:
+        """As `claim`, for a tensor of floats that is wanted only in part."""
+        self.claim(name, shape)
+
+        def read(region: Region) -> np.ndarray:
+            # With pread, safetensors reads a whole tensor to give a slice. This mapping lasts only for the one read.
+            with safe_open(self._files[name], "numpy", backend="mmap") as mapped:
+                return mapped.get_slice(name)[region]
+
+        return Unread(shape, np.dtype(_DTYPES[self._header(name).get_dtype()]), read)
 
     def _header(self, name: str) -> Any:
         if name not in self._holders:
