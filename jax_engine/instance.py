@@ -1,10 +1,12 @@
 """A loaded model with its engine running: the host half joined to the device half. `LLM` and the server stand on it."""
 
+import atexit
 import hashlib
 import itertools
 import logging
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,7 @@ from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.drafter import Drafter
 from jax_engine.core.speculation.ngram import NgramDrafter
 from jax_engine.model.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
+from jax_engine.runner.cluster.joining import check_alike, join
 from jax_engine.text.constraints import TextCompiler
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
@@ -68,6 +71,21 @@ def _draft_source(
     return draft, folder
 
 
+@contextmanager
+def on_first_host(config: EngineConfig) -> Iterator[None]:
+    """For a command that takes ports or files before it makes its `Instance`. No other host enters the block."""
+    if not config.spans_hosts:
+        yield
+        return
+    show_log()
+    hosts = join(config)
+    if hosts.rank:
+        Instance(config)
+    with hosts:
+        yield
+    hosts.stop()
+
+
 class Instance:
     def __init__(
         self,
@@ -77,8 +95,24 @@ class Instance:
         mesh: Any = None,
         weights: object = None,
     ) -> None:
+        """Of several hosts, only the first returns. The others follow it here, and exit when it closes."""
         show_log()
-        folder = ModelFolder.open(config.model, config.revision)
+        if mesh is not None or weights is not None:
+            config.require_one_host("giving a mesh or weights")
+        self._hosts = hosts = join(config) if config.spans_hosts else None
+        if not hosts:
+            self._start(config, cache_scope, warm_up, mesh, weights)
+            return
+        hosts.claim()
+        with hosts:
+            self._start(config, cache_scope, warm_up)
+        hosts.failed.add_done_callback(lambda failed: self.engine.fail(failed.result()))
+        atexit.register(self.close)  # It must run before JAX's own, which waits for the other hosts.
+
+    def _start(
+        self, config: EngineConfig, cache_scope: CacheScope, warm_up: bool, mesh: Any = None, weights: object = None
+    ) -> None:
+        hosts, folder = self._hosts, ModelFolder.open(config.model, config.revision)
         described = {"config.json": folder.read_json("config.json")}
         described["generation_config.json"] = generation = folder.read_json("generation_config.json", required=False)
         text_folder = (
@@ -93,12 +127,20 @@ class Instance:
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
         sources = [(config, folder)]
-        if speculation and speculation.model:
+        if speculation and speculation.model and not (hosts and hosts.rank):
             sources.append(_draft_source(config, speculation, self.tokenizer))
+        if hosts:
+            check_alike(hosts, config, folder, text_folder)
 
         from jax_engine.runner.start import start_runners  # JAX takes a second to import; mistakes are told before.
 
-        self.runners, self.config = start_runners(sources, self.tokenizer.get_vocab().values(), mesh, weights)
+        self.runners, self.config = start_runners(sources, self.tokenizer.get_vocab().values(), mesh, weights, hosts)
+        if hosts:
+            hosts.gather(None)  # The first host is not ready until all have loaded.
+            if hosts.rank:
+                from jax_engine.runner.cluster.mirror import follow
+
+                follow(hosts, self.runner)
         self.limits = self.runner.programs.limits
         vocab_size = self.limits.vocab_size
         eos = {id for file, values in described.items() for id in _eos_token_ids(values, file, vocab_size)}
@@ -127,6 +169,10 @@ class Instance:
     def close(self) -> None:
         """Frees the runners' memory even if this instance is still held, as by a notebook's last traceback."""
         self.engine.close()
+        if self._hosts and self.engine.failure:
+            self._hosts.fail(self.engine.failure)
+        elif self._hosts:
+            self._hosts.stop()
         self.runners = []
 
     def _drafter(self, speculation: SpeculativeConfig, pool: PagePool) -> Drafter:

@@ -37,7 +37,10 @@ class LLM:
         weights: Mapping[Any, Any] | None = None,
         **settings: Any,
     ) -> None:
-        """It runs on the devices of `mesh`, and copies `weights` rather than reading the model's own."""
+        """It runs on the devices of `mesh`, and copies `weights` rather than reading the model's own.
+
+        Of several hosts, only the first returns. The others serve its steps here, and exit when it closes.
+        """
         if settings.get("tensor_parallel_size") is None:
             settings["tensor_parallel_size"] = getattr(mesh, "size", None)
         config = EngineConfig.from_settings({"model": model, **settings})
@@ -133,6 +136,7 @@ class LLM:
 
     def weights(self) -> "nnx.State[Any, Any]":
         """A copy of the weights, per layer and unfused, for `forward` and for a trainer to change or donate."""
+        self.config.require_one_host("weights()")
         instance = self._instance
         return instance.engine.call(partial(instance.runner.store.state, self._mesh)).result()
 
@@ -141,6 +145,7 @@ class LLM:
 
         It waits for running requests, and later ones wait for it. A wrong name or shape changes nothing.
         """
+        self.config.require_one_host("update_weights")
         return changes.update_weights(self._instance, weights)
 
     @property
@@ -152,7 +157,9 @@ class LLM:
 
     def sleep(self, level: int = 1) -> None:
         """Waits for running requests, then frees the KV pool. Level 2 also frees the weights, until an update."""
-        changes.sleep(self._instance, checks.integer("level", level, 1, 2))
+        if (level := checks.integer("level", level, 1, 2)) == 2:
+            self.config.require_one_host("sleep at level 2")
+        changes.sleep(self._instance, level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Makes a new KV pool. With vLLM's `tags=["weights"]` it does not, since updating needs no waking."""
@@ -167,6 +174,7 @@ class LLM:
         """Writes the weights, config and tokenizer as a folder that `LLM(path)` opens. Updates wait for it."""
         from jax_engine.saving import save
 
+        self.config.require_one_host("save")
         save(self._instance, path)
 
     def close(self) -> None:

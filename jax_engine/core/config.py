@@ -14,6 +14,7 @@ from jax_engine.core import checks
 
 _MOST = 2**31 - 1
 DRAFT_MODEL_KEYS = ("model", "revision", "quantization", "max_model_len")
+HOST_SETTINGS = ("nnodes", "node_rank", "master_addr", "master_port", "detect_hosts", "distributed_timeout_seconds")
 
 
 def setting(default: Any, help: str, kind: Callable[[str], Any], check: Callable[[str, Any], Any] | None = None) -> Any:
@@ -169,6 +170,29 @@ class EngineConfig(Settings):
         "auto", "cpu (native), gpu (Pallas), tpu, xla or auto", str, one_of("auto", "cpu", "gpu", "tpu", "xla")
     )
     compilation_cache_dir: str | None = setting(None, "where JAX keeps compiled steps, for the whole process", str)
+    nnodes: int = setting(1, "the hosts that the model is divided over; each runs the same command", int)
+    node_rank: int = setting(0, "this host's index among them; host 0 schedules and serves", int, between(0, _MOST))
+    master_addr: str = setting("127.0.0.1", "host 0's address, on a network that you trust", str)
+    master_port: int = setting(29501, "host 0 listens for the others on this port and the next", int, between(1, 65534))
+    detect_hosts: bool = setting(
+        False, "have JAX find nnodes, node_rank and master_addr, on a TPU slice, Slurm, Open MPI or Kubernetes", bool
+    )
+    distributed_timeout_seconds: int = setting(600, "how long the hosts wait for each other to start", int)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"node_rank {self.node_rank} must be less than nnodes, which is {self.nnodes}")
+        if self.detect_hosts and (self.nnodes, self.master_addr) != (EngineConfig.nnodes, EngineConfig.master_addr):
+            raise ValueError("detect_hosts finds nnodes, node_rank and master_addr, so leave them unset")
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.nnodes > 1 or self.detect_hosts
+
+    def require_one_host(self, feature: str) -> None:
+        if self.spans_hosts:
+            raise ValueError(f"{feature} is not supported for a model over several hosts")
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "EngineConfig":

@@ -102,6 +102,15 @@ class Engine:
             self._inbox.put(partial(self._awaiting_idle.append, (future, work)))
         return future
 
+    def fail(self, error: BaseException) -> None:
+        """Stops the engine as a step that raised this would, even if it is idle."""
+
+        def throw() -> None:
+            if not self.failure:
+                raise error
+
+        self._send(throw)
+
     def close(self) -> None:
         """Aborts the live requests, and waits for the step in progress."""
         self._shut()

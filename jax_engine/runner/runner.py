@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_engine.core.plan import Edits, StepPlan, StepResult
 from jax_engine.model.given import Given
-from jax_engine.model.sharding import AXIS
+from jax_engine.model.sharding import AXIS, upload
 from jax_engine.runner import paged
 from jax_engine.runner.inputs import no_edits, padded_edits, padded_plan
 from jax_engine.runner.programs import Programs
@@ -30,13 +30,13 @@ class Runner:
         self.weights: list[jax.Array] = []
         self.unembedding: object = None
         self._take_weights()
-        upload = partial(jax.device_put, device=NamedSharding(programs.mesh, P()))
+        to_all = partial(upload, sharding=NamedSharding(programs.mesh, P()))
         # They have two axes, since a TPU would copy a whole table of three to gather from it.
         tables = [rope.table(limits.max_model_len) for rope in programs.architecture.ropes]
-        self.rope_tables = [upload(table.reshape(len(table), -1)) for table in tables]
-        self.carry = upload(np.zeros(limits.max_num_seqs + 1, np.int32))
+        self.rope_tables = [to_all(table.reshape(len(table), -1)) for table in tables]
+        self.carry = to_all(np.zeros(limits.max_num_seqs + 1, np.int32))
         # Uploaded once and never written, so a step with no edits pays for none.
-        self.no_edits = cache(lambda tile: upload(no_edits(limits, tile)))
+        self.no_edits = cache(lambda tile: jax.tree.map(to_all, no_edits(limits, tile)))
         allocator = cache(programs.allocator)
         self._new_pools = partial(jax.tree.map, lambda share: allocator(share)(), programs.pool_shares)
         self.pools = self._new_pools()
@@ -48,8 +48,8 @@ class Runner:
     def launch(self, plan: StepPlan, bucket: int | None = None) -> "Step":
         bucket = bucket or self.programs.buckets.holding(len(plan.tokens))
         forward, head = self.programs.forward(bucket), self.programs.head(bucket)
-        began, upload = time.perf_counter(), padded_plan(plan, self.programs.limits, bucket)
-        self.pools, tiles, sequences = forward(self.weights, self.rope_tables, self.pools, self.carry, upload)
+        began, padded = time.perf_counter(), padded_plan(plan, self.programs.limits, bucket)
+        self.pools, tiles, sequences = forward(self.weights, self.rope_tables, self.pools, self.carry, padded)
         return Step(self, plan, head, tiles, sequences, began)
 
     def update(self, given: Given) -> None:

@@ -3,8 +3,9 @@
 import logging
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax_engine.core.config import EngineConfig, Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.kernels.self_check import checked
+from jax_engine.model.checkpoint import Checkpoint
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
@@ -23,6 +25,9 @@ from jax_engine.model.placing import bytes_per_device, placed_shapes
 from jax_engine.model.saved import SavedCheckpoint
 from jax_engine.model.sharding import make_mesh
 from jax_engine.model.source import open_weights
+from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
+from jax_engine.runner.cluster.hosts import Hosts
+from jax_engine.runner.cluster.mirror import LeadingRunner
 from jax_engine.runner.kernel_shapes import kernel_shapes
 from jax_engine.runner.memory import Memory, Needs, size_pool
 from jax_engine.runner.programs import Programs, pool_shapes
@@ -57,7 +62,7 @@ class _Model:
         )
         self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
-        self.device = self.mesh.devices.flat[0]
+        self.device = self.mesh.local_devices[0]
         self.backend = choose_backend(config.kernel_backend, self.device.platform, self.device)
         self._given = None if weights is None else read_given(self.decoder, weights)
         if self._given:
@@ -66,6 +71,8 @@ class _Model:
                 raise ValueError("weights cannot stand in for a quantised checkpoint; load it, then update_weights")
         unread = config.load_format == "dummy" or weights is not None
         self.source = open_weights(folder, self.decoder, config.quantization, unread)
+        if self.mesh.is_multi_process and isinstance(self.source.checkpoint, Checkpoint):
+            self.source.checkpoint.leaves_unread = not self.source.quantization
         expert_parallel, quantization = config.enable_expert_parallel, self.source.quantization
         self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization)
         self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
@@ -107,8 +114,11 @@ class _Model:
             pages=pages,
         )
 
-    def start(self, limits: Limits) -> Runner:
-        runner = Runner(self.store, self.programs(limits))
+    def start(self, limits: Limits, hosts: Hosts | None) -> Runner:
+        make: Callable[[WeightStore, Programs], Runner] = Runner
+        if hosts and hosts.rank == 0 and self.mesh.is_multi_process:
+            make = partial(LeadingRunner, hosts)
+        runner = make(self.store, self.programs(limits))
         logger.info(
             "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",
             *(self.config.model, self.source.quantization or self.dtype, weight_bytes(self.decoder) / 1e9),
@@ -123,6 +133,7 @@ def start_runners(
     token_ids: Iterable[int],
     mesh: object = None,
     weights: object = None,
+    hosts: Hosts | None = None,
 ) -> tuple[list[Runner], EngineConfig]:
     """A runner for the model, then one for its draft model if it has one. Their pools have the same pages.
 
@@ -133,21 +144,24 @@ def start_runners(
         raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
     if folder := sources[0][0].compilation_cache_dir:
         _use_compilation_cache(folder)
-    devices = [] if mesh is None else list(mesh.devices.flat)
+    devices = shared_devices(hosts, sources[0][0]) if hosts else [] if mesh is None else list(mesh.devices.flat)
+    own = jax.local_devices() if hosts else devices
     with jax.set_mesh(None):  # The engine has a mesh of its own, even on a trainer's devices.
-        return _start(
-            [_Model(*sources[0], devices, weights), *(_Model(*draft, devices) for draft in sources[1:])], token_ids
-        )
+        models = [_Model(*sources[0], devices, weights), *(_Model(*draft, own) for draft in sources[1:])]
+        return _start(models, token_ids, hosts)
 
 
-def _start(models: Sequence[_Model], token_ids: Iterable[int]) -> tuple[list[Runner], EngineConfig]:
+def _start(
+    models: Sequence[_Model], token_ids: Iterable[int], hosts: Hosts | None
+) -> tuple[list[Runner], EngineConfig]:
     config = models[0].config
-    target, memory = models[0], Memory.of(list(models[0].mesh.devices.flat))
+    target, memory = models[0], Memory.of(models[0].mesh.local_devices)
     ids, longest = [id for id in token_ids if id < target.architecture.vocabulary], target.architecture.max_length
 
     def fitting(step_bytes: int) -> tuple[int, int]:
         weights, page = sum(model.weight_bytes for model in models), sum(model.page_bytes for model in models)
-        return size_pool(config, longest, Needs(weights, page, step_bytes), memory)
+        fits = size_pool(config, longest, Needs(weights, page, step_bytes), memory)
+        return agreed_pool(hosts, target.backend, target.device, fits) if hosts else fits
 
     pages, length = fitting(step_bytes=0)  # What cannot fit is refused before any weight is read.
     for model in models:
@@ -160,7 +174,7 @@ def _start(models: Sequence[_Model], token_ids: Iterable[int]) -> tuple[list[Run
     if length < (config.max_model_len or longest):
         advice = "Set max_model_len or kv_cache_tokens for more."
         logger.warning("max_model_len is %d, not the model's %d, to fit the KV pool. %s", length, longest, advice)
-    runners = [model.start(model.limits(ids, pages, length)) for model in models]
+    runners = [model.start(model.limits(ids, pages, length), hosts) for model in models]
     return runners, replace(
         config,
         dtype=target.dtype,

@@ -32,7 +32,8 @@ class WeightStore:
         self.unfilled, self._twins = unfilled, modules_of(unfilled)
         self._mesh, self._quantization = mesh, quantization
         bits = BITS.get(quantization or "")
-        self._quantizer = Quantizer(bits, backend, mesh) if bits else None
+        own_devices = mesh.local_mesh if mesh.is_multi_process else mesh  # Each host quantises for itself.
+        self._quantizer = Quantizer(bits, backend, own_devices) if bits else None
         self._place, self._unplace = placer(backend, mesh, expert_parallel), unplacer(backend, mesh)
         self._foretell = partial(placed_shapes, unfilled, backend, mesh, bits, expert_parallel)
         self._placed: dict[str, Any] = {}

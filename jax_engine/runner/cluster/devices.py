@@ -1,0 +1,97 @@
+"""JAX's side of several hosts: its distributed runtime, the mesh's devices, and one size for the pool."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.distributed import global_state  # JAX has no public way to ask what it detected.
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_engine.core.config import EngineConfig
+from jax_engine.kernels.interface import Backend
+from jax_engine.model.sharding import AXIS, upload
+from jax_engine.runner.cluster.hosts import Hosts
+from jax_engine.runner.cluster.link import SILENT_SECONDS
+
+
+def _initialize(seconds: int, **where: Any) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the server.
+    # JAX aborts the process when a host is silent, so our own heartbeats must notice first, and tell the callers.
+    limits: dict[str, Any] = {"heartbeat_timeout_seconds": 3 * SILENT_SECONDS, "shutdown_timeout_seconds": 30}
+    try:
+        jax.distributed.initialize(initialization_timeout=seconds, **limits, **where)
+    except RuntimeError as error:
+        raise ValueError(f"JAX could not start on several hosts: {error}") from error
+
+
+@cache
+def detect(seconds: int) -> tuple[str, int, int]:
+    """The first host's address, this one's rank, and their count, from a TPU slice, Slurm, Open MPI or Kubernetes."""
+    _initialize(seconds)
+    if global_state.num_processes == 1:
+        raise ValueError("detect_hosts found only one host; leave it off")
+    host = str(global_state.coordinator_address).rpartition(":")[0].strip("[]")
+    return host, global_state.process_id, global_state.num_processes
+
+
+@contextmanager
+def _output_to_errors() -> Iterator[None]:
+    """Gloo announces its connections on standard output, where a command's answers go."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+
+
+def _leave() -> None:
+    jax.block_until_ready(jax.live_arrays())  # A step that was never read may still need the other hosts.
+    jax.distributed.shutdown()
+
+
+def shared_devices(hosts: Hosts, config: EngineConfig) -> list[jax.Device]:
+    """Starts JAX on all the hosts, and returns an equal number of each one's devices, a host's side by side."""
+    size = config.tensor_parallel_size
+    if size % hosts.count:
+        raise ValueError(f"tensor_parallel_size counts the devices of all {hosts.count} hosts, so it cannot be {size}")
+    if not config.detect_hosts:
+        host = f"[{config.master_addr}]" if ":" in config.master_addr else config.master_addr
+        address = f"{host}:{config.master_port + 1}"
+        _initialize(
+            config.distributed_timeout_seconds,
+            coordinator_address=address,
+            coordinator_bind_address=address,
+            num_processes=hosts.count,
+            process_id=hosts.rank,
+            cluster_detection_method="deactivate",
+        )
+    hosts.leave, share = _leave, size // hosts.count
+    each = [[device for device in jax.devices() if device.process_index == index] for index in range(hosts.count)]
+    if (fewest := min(map(len, each))) < share:
+        raise ValueError(f"tensor_parallel_size {size} takes {share} devices of each host, but one has {fewest}")
+    devices = [device for own in each for device in own[:share]]
+    # The first collective waits only briefly for the others. Later, a host may fall far behind in loading or compiling.
+    hosts.gather(None)
+    with _output_to_errors():
+        upload(np.zeros(size, np.int32), NamedSharding(Mesh(devices, (AXIS,)), P(AXIS))).sum().block_until_ready()
+    return devices
+
+
+def agreed_pool(hosts: Hosts, backend: Backend, device: jax.Device, fitting: Sequence[int]) -> tuple[int, int]:
+    """The pages and max_model_len of the host with the least room.
+
+    Each host samples for itself and feeds the token to its next step, so they must also all round alike.
+    """
+    facts: dict[str, Any] = {"the kind of device": device.device_kind, "kernel_backend": backend.name}
+    facts["JAX_ENGINE_CPU_ISA"] = getattr(backend, "instruction_set", None)
+    facts["the kernels that failed the self-check"] = list(getattr(backend, "failed", ()))
+    hosts.agree(facts)
+    pages, length = min(hosts.gather(list(fitting)))
+    return pages, length
