@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from jax_engine.cli.flags import add_engine_settings, add_sampling, add_settings, engine_config, given
 from jax_engine.cli.terminal import one_line
 from jax_engine.core.sampling import SamplingParams
+from jax_engine.instance import on_first_host
 from jax_engine.serve.config import ServerConfig
 
 if TYPE_CHECKING:
@@ -58,7 +59,9 @@ def run(arguments: argparse.Namespace) -> None:
     defaults = {name: value for name, value in flags.items() if name != "seed" and value is not None}
     input = "/dev/stdin" if arguments.input_file == "-" else arguments.input_file
     output = "/dev/stdout" if arguments.output_file == "-" else arguments.output_file
-    summary = run_job(input, output, engine_config(arguments), ServerConfig(**given(arguments, ServerConfig)), defaults)
+    engine, server = engine_config(arguments), ServerConfig(**given(arguments, ServerConfig))
+    with on_first_host(engine):
+        summary = run_job(input, output, engine, server, defaults)
     print(*_report(summary), sep="\n", file=sys.stderr)
     if summary.errors == summary.lines:
         raise ValueError("every line failed")

@@ -73,6 +73,7 @@ def _score(windows: list[list[int]], instances: list[Instance]) -> Quality:
 def _configs(arguments: argparse.Namespace) -> list[EngineConfig]:
     context = checks.integer("--context", arguments.context, 2, 2**24)
     config = replace(engine_config(arguments, max_num_seqs=1), max_model_len=context)
+    config.require_one_host("perplexity")
     if arguments.compare is None:
         return [config]
     if arguments.compare:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax_engine.cli.flags import add_engine_settings, add_settings, engine_config, given
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import show_log
+from jax_engine.instance import on_first_host, show_log
 from jax_engine.serve.config import ServerConfig
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -45,5 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings: dict[str, Any] = {name: os.environ.get(variable) or None for name, variable in _VARIABLES.items()}
     settings |= given(arguments, ServerConfig)
     engine, config = engine_config(arguments), ServerConfig(**settings)
+    if config.kv_transfer_secret:
+        engine.require_one_host("--kv-transfer-secret")
     show_log()
-    asyncio.run(_serve(engine, config))
+    with on_first_host(engine):
+        asyncio.run(_serve(engine, config))

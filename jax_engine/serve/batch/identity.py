@@ -5,15 +5,14 @@ Stored results depend on every digest here. A change to one needs a new `FORMAT`
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from jax_engine.core import checks
-from jax_engine.core.config import EngineConfig, Settings
+from jax_engine.core.config import HOST_SETTINGS, EngineConfig, Settings
+from jax_engine.model.fingerprint import fingerprint
 from jax_engine.model.folder import ModelFolder
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.openai.bodies import Json
@@ -25,30 +24,8 @@ _FREE_SETTINGS = {
     *("model", "revision", "compilation_cache_dir", "kernel_backend", "async_scheduling", "speculative_config"),
     *("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size", "enable_expert_parallel"),
     *("block_size", "kv_cache_tokens", "gpu_memory_utilization", "enable_prefix_caching"),
+    *HOST_SETTINGS,
 }
-_MODEL_FILES = (
-    *("config.json", "generation_config.json", "*.safetensors", "weights.json"),  # The last has Orbax's checksums.
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-)
-_READ_WHOLE, _STRIDE, _SAMPLE = 2**26, 2**20, 2**12
-
-
-def _fingerprint(folder: ModelFolder) -> str:
-    """Of the contents, since a folder may be moved, or overwritten by a later checkpoint."""
-    if folder.hub_name:
-        return folder.path.name  # A snapshot's folder is named for its commit.
-    files = (path for pattern in _MODEL_FILES for path in folder.path.glob(pattern) if path.is_file())
-    return hashlib.sha256(b"".join(sorted(map(_sampled_digest, files)))).hexdigest()
-
-
-def _sampled_digest(path: Path) -> bytes:
-    """Large weights would take minutes to read whole. The samples reach every tensor of a stride or more."""
-    size = path.stat().st_size
-    digest, length = hashlib.sha256(b"%d " % size), _STRIDE if size <= _READ_WHOLE else _SAMPLE
-    with path.open("rb") as file:
-        for offset in range(0, size, _STRIDE):
-            digest.update(os.pread(file.fileno(), length, offset))
-    return digest.digest()
 
 
 def _changed(settings: Settings) -> Json:
@@ -66,7 +43,7 @@ class Identity:
     @classmethod
     def of(cls, input: str, engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any]) -> "Identity":
         settings = json.loads(json.dumps({**_changed(engine), **_changed(server), **defaults}, sort_keys=True))
-        return cls(input, _fingerprint(ModelFolder.open(engine.model, engine.revision)), settings)
+        return cls(input, fingerprint(ModelFolder.open(engine.model, engine.revision)), settings)
 
     def as_json(self) -> Json:
         return {"format": FORMAT, **asdict(self)}
