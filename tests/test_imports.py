@@ -1,0 +1,51 @@
+"""Imports run one way, as docs/architecture.md draws them. Those inside functions count too."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jax_engine
+
+PACKAGE = Path(jax_engine.__file__).parent
+# A part may import only those on later lines.
+LAYERS = [
+    {"cli", "ray", "__init__"},
+    {"serve"},
+    {"llm"},
+    {"calls", "changes", "saving"},
+    {"instance", "prompts", "outputs"},
+    {"text", "runner"},
+    {"model"},
+    {"core", "kernels"},
+]
+DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+HOST_HALF, DEVICE_HALF = {"core", "text", "serve"}, {"runner", "model", "kernels"}
+
+
+def imports():
+    """Pairs of a file and the dotted name of something that it imports."""
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{file} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((file.relative_to(PACKAGE), prefix + alias.name) for alias in node.names)
+
+
+def is_allowed(file, name):
+    own, (package, part, module, *_) = file.parts[0].removesuffix(".py"), [*name.split("."), "", ""]
+    if package != "jax_engine":
+        return package not in {"torch", "transformers"} | ({"jax", "flax"} if own in HOST_HALF else set())
+    if own in DEVICE_HALF and part == "core" and module not in ("checks", "config", "plan"):
+        return False
+    return part == own or (DEPTHS[part] > DEPTHS[own] and (own, part) not in [("text", "model"), ("text", "kernels")])
+
+
+def test_every_import_runs_downwards():
+    assert [(str(file), name) for file, name in imports() if not is_allowed(file, name)] == []
+
+
+def test_a_mistake_on_the_command_line_is_told_before_the_slow_imports():
+    code = "import sys, jax_engine.cli.main; print(*{'jax', 'orbax', 'fastapi', 'grpc', 'aiohttp'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
