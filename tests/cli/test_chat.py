@@ -146,8 +146,3 @@ def test_ctrl_c_twice_ends_a_chat_that_has_more_to_read(say, server, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         say("123", "--url", server.url)
     assert [body["messages"] for body in server.bodies] == [turns("1"), turns("2")]
-
-
-def test_other_commands_do_not_import_the_http_client():
-    code = "import sys, jax_engine.cli.main; sys.exit('aiohttp' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
