@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import platform
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -32,7 +31,6 @@ class BuildKernels(build_ext):
         units += [
             (name, "kernels.cpp", [*flags, f"-DINSTRUCTION_SET={name}"])
             for name, flags in SOURCES["INSTRUCTION_SETS"].items()
-            if not flags or platform.machine() == "x86_64"
         ]
 
         def compile_unit(unit: tuple[str, str, list[str]]) -> str:

@@ -1,5 +1,5 @@
 // What one thread can do at best, with the kernels' own instructions. ceilings.py builds it and runs it on every core.
-#include "integer_product.h"
+#include "dots.h"
 #include "tile.h"
 
 namespace engine {
@@ -19,7 +19,7 @@ double multiply_add(int64_t rounds) {
   return 2.0 * rounds * 2 * kTileRows * kLanes * Format::kDepths / Format::kParts;
 }
 
-// Without VNNI this is the rate for 4-bit codes. 8-bit ones take two passes.
+// With 16-bit sums this is the rate for 4-bit codes. 8-bit ones take two passes.
 double multiply_bytes(int64_t rounds) {
   Dots sums[2 * kTileRows] = {};
   Words codes{};

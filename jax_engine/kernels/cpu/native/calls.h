@@ -112,6 +112,6 @@ struct Kernels {
   void (*sample)(const SampleCall&, int threads);
 };
 
-extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, neon_dotprod;
 
 }  // namespace engine

@@ -1,6 +1,9 @@
 // What the library exports: the XLA handlers, and the instruction sets that this processor can run.
 // Only this file includes XLA's headers, which compile slowly.
 #include <sys/mman.h>
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
 
 #include <cstring>
 #include <string_view>
@@ -21,7 +24,7 @@ using ffi::AnyBuffer;
 using ffi::Result;
 
 const Kernels* find_kernels(std::string_view name) {
-#ifdef __x86_64__
+#if defined(__linux__) && defined(__x86_64__)
   static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   static const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
@@ -31,6 +34,9 @@ const Kernels* find_kernels(std::string_view name) {
   if (name == "avx512_vnni" && has_vnni) return &avx512_vnni;
   if (name == "avx512" && has_avx512) return &avx512;
   if (name == "avx2" && has_avx2) return &avx2;
+#elif defined(__linux__) && defined(__aarch64__)
+  static const bool has_dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (name == "neon_dotprod" && has_dotprod) return &neon_dotprod;
 #endif
   return name == "portable" ? &portable : nullptr;
 }

@@ -4,51 +4,20 @@
 // exactly, in integers. The runs are then added in order, so a row's result does not depend on its neighbours.
 #pragma once
 
+#include "dots.h"
 #include "panel.h"
 #include "tile.h"
 
 namespace engine {
 namespace {
 
-// Each lane sums the products of four unsigned bytes with four signed ones.
-#ifdef __AVX512VNNI__
-constexpr bool kMultipliesWholeBytes = true;
-using Dots = Ints;
-ALWAYS_INLINE Dots add_dots(Dots sum, Words codes, Ints inputs) {
-  return Dots(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
-}
-ALWAYS_INLINE Dots start_dots(int32_t offset) { return Dots{} + offset; }
-ALWAYS_INLINE Ints finish_dots(Dots sum, int32_t) { return sum; }
-#else
-// Without VNNI the sums are 16 bits wide. Those of a run of 4-bit codes just fit, so a byte is taken as two halves.
-constexpr bool kMultipliesWholeBytes = false;
-using Dots = int16_t __attribute__((vector_size(4 * kLanes)));
-ALWAYS_INLINE Dots add_dots(Dots sum, Words codes, Ints inputs) {
-#if defined(__AVX512F__)
-  return sum + Dots(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
-#elif defined(__AVX2__)
-  return sum + Dots(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
-#else
-  return sum + (Dots(codes) & 0xff) * (Dots(Words(inputs) << 8) >> 8) + (Dots(codes) >> 8) * (Dots(inputs) >> 8);
-#endif
-}
-ALWAYS_INLINE Dots start_dots(int32_t) { return Dots{}; }
-ALWAYS_INLINE Ints finish_dots(Dots sum, int32_t offset) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))) + offset;
-#elif defined(__AVX2__)
-  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))) + offset;
-#else
-  return (Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16) + offset;
-#endif
-}
-#endif
-
 template <int Bits>
 class IntegerProduct {
   static constexpr int kWords = kRun * Bits / 32, kHalfBytes = kWords * kBlock * 4;
   static constexpr int kPlanes = Bits == 8 && !kMultipliesWholeBytes ? 2 : 1;  // the low halves, then the high ones
   static constexpr int kMiddle = 1 << (Bits - 1), kTopWeight = kPlanes == 2 ? 16 : 1;
+  // With its top bit flipped, a byte read as signed is the code less kMiddle, so the sums need no offset.
+  static constexpr bool kFlipsCodes = Bits == 8 && kTakesSignedCodes;
 
  public:
   static constexpr int kRows = kRegisters == 32 ? 8 : 4, kDepths = kRun;
@@ -124,7 +93,7 @@ class IntegerProduct {
   static ALWAYS_INLINE void sum_run(Dots (&dots)[Rows][Vectors], const InputBlock& block, const char* words, int plane,
                                     Fetch fetch) {
     UNROLLED for (int row = 0; row < Rows; ++row) {
-      UNROLLED for (int v = 0; v < Vectors; ++v) dots[row][v] = start_dots(block.offsets[row]);
+      UNROLLED for (int v = 0; v < Vectors; ++v) dots[row][v] = start_dots(kFlipsCodes ? 0 : block.offsets[row]);
     }
     UNROLLED for (int step = 0; step < kRun / 4; ++step) {
       const int word = Bits == 4 ? step / 2 : step, half = Bits == 4 ? step % 2 : plane;
@@ -134,6 +103,7 @@ class IntegerProduct {
       UNROLLED for (int v = 0; v < Vectors; ++v) {
         codes[v] = load<Words>(afresh(words) + offset_of(v * kLanes) + word * kCacheLine);
         if (Bits == 4 || kPlanes == 2) codes[v] = codes[v] >> (4 * half) & 0x0f0f0f0f;
+        if (kFlipsCodes) codes[v] ^= 0x80808080;
       }
       UNROLLED for (int row = 0; row < Rows; ++row) {
         const Ints four = Ints{} + load<int32_t>(inputs->codes[row] + 4 * step);

@@ -51,6 +51,8 @@ bool spin_until(Ready ready) {
     if (ready()) return true;
 #ifdef __x86_64__
     _mm_pause();
+#else
+    asm volatile("isb");  // Most cores treat `yield` as no instruction at all.
 #endif
   }
   std::this_thread::yield();

@@ -25,7 +25,7 @@ struct Float32 {
   static constexpr int kDepths = 1, kParts = 1;
   static ALWAYS_INLINE Floats operand(const Stored* words, int) { return load(words); }
   static ALWAYS_INLINE Floats multiply_add(const Input* input, Floats operand, Floats sum) {
-    return accumulate(sum, splat(*input), operand);
+    return accumulate(sum, *input, operand);
   }
 };
 

@@ -24,6 +24,8 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -128,16 +130,20 @@ ALWAYS_INLINE const T* afresh(const T* address) {
   return address;
 }
 
-// sum + a * b. Spelt out where registers are few, because the compiler's choice of form costs a move each time.
-ALWAYS_INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
+// sum + a * b. Spelt out where the compiler's choice of form costs a move each time, or a copy of `a` to every lane.
+ALWAYS_INLINE Floats accumulate(Floats sum, float a, Floats b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(splat(a)), "x"(b));
+  return sum;
+#elif defined(__aarch64__)
+  asm("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 #else
-  return fma(a, b, sum);
+  return fma(splat(a), b, sum);
 #endif
 }
 
+// A NaN in b gives NaN. One in a may give either that or b.
 template <class Vector>
 ALWAYS_INLINE Vector maximum(Vector a, Vector b) {
   return a > b ? a : b;
@@ -147,6 +153,8 @@ ALWAYS_INLINE Vector maximum(Vector a, Vector b) {
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 #elif defined(__AVX2__)
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#elif defined(__aarch64__)
+ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
 #endif
 
 ALWAYS_INLINE bool any(Ints mask) {
@@ -154,6 +162,8 @@ ALWAYS_INLINE bool any(Ints mask) {
   return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(mask));
+#elif defined(__aarch64__)
+  return vmaxvq_u32(Words(mask));
 #else
   return mask[0] | mask[1] | mask[2] | mask[3];
 #endif
@@ -185,6 +195,8 @@ ALWAYS_INLINE Floats widen_bfloat16(const void* from) {
   return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
 #elif defined(__AVX2__)
   return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
+#elif defined(__aarch64__)
+  return Floats(vshll_n_u16(load<uint16x4_t>(from), 16));
 #else
   return Floats(__builtin_convertvector(load<Halves>(from), Words) << 16);
 #endif
@@ -195,6 +207,8 @@ ALWAYS_INLINE Ints widen_bytes(const uint8_t* from) {
   return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
 #elif defined(__AVX2__)
   return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#elif defined(__aarch64__)
+  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
 #else
   return __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
@@ -206,6 +220,8 @@ ALWAYS_INLINE Bytes low_bytes(Words x) {
 #elif defined(__AVX2__)
   const Words gathered = Words(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400)));
   return Bytes(gathered[0] | uint64_t(gathered[4]) << 32);
+#elif defined(__aarch64__)
+  return Bytes(Words(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(Words{} + 0x0c080400)))[0]);
 #else
   return __builtin_convertvector(x, Bytes);
 #endif
