@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import jax
@@ -16,20 +15,19 @@ from jax_engine.core.config import EngineConfig
 from jax_engine.kernels.interface import Backend
 from jax_engine.model.sharding import AXIS, upload
 from jax_engine.runner.cluster.hosts import Hosts
-from jax_engine.runner.cluster.link import SILENT_SECONDS
+from jax_engine.runner.cluster.link import SILENT_SECONDS, address_of
 
 
 def _initialize(seconds: int, **where: Any) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the server.
-    # JAX aborts the process when a host is silent, so our own heartbeats must notice first, and tell the callers.
+    # JAX aborts the process when a host is silent, so our own pings must notice first, and tell the callers.
     limits: dict[str, Any] = {"heartbeat_timeout_seconds": 3 * SILENT_SECONDS, "shutdown_timeout_seconds": 30}
     try:
         jax.distributed.initialize(initialization_timeout=seconds, **limits, **where)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         raise ValueError(f"JAX could not start on several hosts: {error}") from error
 
 
-@cache
 def detect(seconds: int) -> tuple[str, int, int]:
     """The first host's address, this one's rank, and their count, from a TPU slice, Slurm, Open MPI or Kubernetes."""
     _initialize(seconds)
@@ -62,8 +60,7 @@ def shared_devices(hosts: Hosts, config: EngineConfig) -> list[jax.Device]:
     if size % hosts.count:
         raise ValueError(f"tensor_parallel_size counts the devices of all {hosts.count} hosts, so it cannot be {size}")
     if not config.detect_hosts:
-        host = f"[{config.master_addr}]" if ":" in config.master_addr else config.master_addr
-        address = f"{host}:{config.master_port + 1}"
+        address = address_of(config.master_addr, config.master_port + 1)
         _initialize(
             config.distributed_timeout_seconds,
             coordinator_address=address,
@@ -72,7 +69,8 @@ def shared_devices(hosts: Hosts, config: EngineConfig) -> list[jax.Device]:
             process_id=hosts.rank,
             cluster_detection_method="deactivate",
         )
-    hosts.leave, share = _leave, size // hosts.count
+    hosts.leave = _leave
+    share = size // hosts.count
     each = [[device for device in jax.devices() if device.process_index == index] for index in range(hosts.count)]
     if (fewest := min(map(len, each))) < share:
         raise ValueError(f"tensor_parallel_size {size} takes {share} devices of each host, but one has {fewest}")
@@ -89,9 +87,12 @@ def agreed_pool(hosts: Hosts, backend: Backend, device: jax.Device, fitting: Seq
 
     Each host samples for itself and feeds the token to its next step, so they must also all round alike.
     """
-    facts: dict[str, Any] = {"the kind of device": device.device_kind, "kernel_backend": backend.name}
-    facts["JAX_ENGINE_CPU_ISA"] = getattr(backend, "instruction_set", None)
-    facts["the kernels that failed the self-check"] = list(getattr(backend, "failed", ()))
+    facts = {
+        "the kind of device": device.device_kind,
+        "kernel_backend": backend.name,
+        "JAX_ENGINE_CPU_ISA": getattr(backend, "instruction_set", None),
+        "the kernels that failed the self-check": list(getattr(backend, "failed", ())),
+    }
     hosts.agree(facts)
     pages, length = min(hosts.gather(list(fitting)))
     return pages, length

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
@@ -12,25 +13,18 @@ from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
 from jax_engine.core import checks
-from jax_engine.runner.cluster.link import Link, Message, encode
+from jax_engine.runner.cluster.link import Link, Message, decode, encode
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-GRACE_SECONDS = 10  # that the first host has, after a failure, to tell its callers
+GRACE_SECONDS = 8  # that the first host has, after a failure, to tell its callers
+_PARTING_SECONDS = 1  # that a host waits for the others to hear its last message
 
 
 def in_background(work: Callable[..., object], *arguments: Any) -> None:
     threading.Thread(target=work, args=arguments, name="jax-engine-hosts", daemon=True).start()
-
-
-def _exit_failed() -> NoReturn:
-    """On an ordinary exit, JAX would wait for the hosts that have gone and for any collective that they left stuck."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    os._exit(1)
 
 
 class Hosts:
@@ -38,14 +32,16 @@ class Hosts:
 
     def __init__(self, rank: int, count: int) -> None:
         self.rank, self.count = rank, count
+        self.joined: Future[None] = Future()  # Only the first host learns when all have.
         self.failed: Future[BaseException] = Future()
         self.leave: Callable[[], None] = lambda: None  # what each host does once the first has said to stop
         self._links: list[Link] = []
+        self._closings: list[Future[None]] = []  # one for each link
         self._inbox: SimpleQueue[tuple[int, Message] | None] = SimpleQueue()
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._joined: Future[None] = Future()
         self._ending, self._ended = threading.Lock(), False
         self._claimed = False
+        in_background(self._exit_after_grace)  # Started now, since Python 3.12 starts no thread in an exit handler.
         if rank == 0:
             in_background(self._carry_out_orders)
 
@@ -64,19 +60,20 @@ class Hosts:
 
     def add(self, rank: int, link: Link) -> None:
         self._links.append(link)
-        in_background(link.beat)
-        in_background(self._listen, rank, link)
-        if len(self._links) == self.count - 1:
-            self._joined.set_result(None)
+        self._closings.append(closed := Future[None]())
+        in_background(self._listen, rank, link, closed)
 
     def gather(self, value: Any) -> list[Any]:
         """Every host calls it, and gets all their values in order of rank. A value is what JSON can hold."""
         if self.rank:
             self._send(["value", value])
             return self.receive()[1]
-        values = {0: value} | {rank: message[1] for rank, message in (self._next() for _ in range(self.count - 1))}
-        self._send(["values", ordered := [values[rank] for rank in range(self.count)]])
-        return ordered
+        values = [value] * self.count
+        for _ in range(1, self.count):
+            rank, message = self._next()
+            values[rank] = message[1]
+        self._send(["values", values])
+        return values
 
     def agree(self, facts: Mapping[str, Any]) -> None:
         """Every host calls it. They all raise if they differ in any of these, and name the first."""
@@ -120,10 +117,11 @@ class Hosts:
         uncaught = None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
         if uncaught and not self._ended:
             self.fail(uncaught)
-            _exit_failed()
-        self._wait_for(self._joined)
+            self._exit_failed()
+        self._wait_for(self.joined)
         if self._end():
             self._send(["stop"])
+            wait(self._closings, _PARTING_SECONDS)
             self.leave()
 
     def fail(self, error: BaseException, reason: str | None = None) -> None:
@@ -131,17 +129,27 @@ class Hosts:
         if not self._end():
             return
         reason = reason or f"host {self.rank} failed: {str(error) or type(error).__name__}"
-        atexit.register(_exit_failed)  # The last to be registered runs first.
-        deadline = threading.Timer(GRACE_SECONDS, _exit_failed)
-        deadline.daemon = True
-        deadline.start()
+        atexit.register(self._exit_failed)  # The last to be registered runs first.
         unforeseen = None if isinstance(error, ValueError | OSError) else error
         logger.error("All hosts are stopping: %s", reason, exc_info=unforeseen)
+        self._send(["failed", reason])
         self.failed.set_result(error)
         self._inbox.put(None)
-        self._send(["failed", reason])
         if self.rank:
-            _exit_failed()
+            self._exit_failed()
+
+    def _exit_after_grace(self) -> None:
+        self.failed.result()
+        time.sleep(GRACE_SECONDS)
+        self._exit_failed()
+
+    def _exit_failed(self) -> NoReturn:
+        """On an ordinary exit, JAX would wait for the hosts that have gone, and for any collective left stuck."""
+        wait(self._closings, _PARTING_SECONDS)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        os._exit(1)
 
     def _end(self) -> bool:
         """True only for the first stop or failure. Links close after either, and that is no news."""
@@ -152,7 +160,7 @@ class Hosts:
     def _send(self, message: Message) -> None:
         encoded = encode(message)
         for link in self._links:
-            link.send(encoded)
+            link.outgoing.put(encoded)
 
     def _next(self) -> tuple[int, Message]:
         if self.failed.done() or (received := self._inbox.get()) is None:
@@ -166,12 +174,14 @@ class Hosts:
         while True:
             self._orders.get()()
 
-    def _listen(self, rank: int, link: Link) -> None:
+    def _listen(self, rank: int, link: Link, closed: Future[None]) -> None:
         try:
-            while (message := link.receive())[0] not in ("stop", "failed"):
+            while (message := decode(next(link.incoming)))[0] not in ("stop", "failed"):
                 self._inbox.put((rank, message))
-        except Exception as error:
-            message = ["failed", f"host {rank} was lost ({error})"]
+        except Exception:  # gRPC does not tell a server why a stream broke.
+            message = ["failed", f"host {rank} was lost: its connection closed or fell silent"]
+        link.outgoing.put(None)  # This tells the other host that its last message was heard.
+        closed.set_result(None)
         if message[0] == "failed":
             self.fail(ConnectionError(message[1]), message[1])
         elif self._end():

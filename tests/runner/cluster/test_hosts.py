@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -18,17 +19,22 @@ from jax_engine.model.folder import ModelFolder
 from jax_engine.runner.cluster import devices, joining, link
 from jax_engine.runner.cluster.hosts import Hosts
 from tests import tiny
-from tests.serve.rig import PATIENCE
+from tests.serve.rig import PATIENCE, wait_until
 
-# The first host's step never returns, as a collective may not, and its program never exits.
+# Both idle for longer than a host may be silent. Then a step never returns, as a collective may not, and nor does the
+# program.
 STUCK = """
-import sys, threading
+import sys, threading, time
 from types import SimpleNamespace
 from jax_engine.core.engine import Engine
 from jax_engine.runner.cluster import hosts, joining, link
-link.SILENT_SECONDS = joining.SILENT_SECONDS = 1
-hosts.GRACE_SECONDS = 2
-joined = joining._join("127.0.0.1", int(sys.argv[1]), 0, 2, 60)
+link.SILENT_SECONDS = hosts.GRACE_SECONDS = 1
+joined = joining._join("127.0.0.1", int(sys.argv[1]), int(sys.argv[2]), 2, 60)
+joined.gather(None)
+time.sleep(1.2)
+if joined.rank:
+    print("obeying", *joined.receive(), file=sys.stderr)
+    threading.Event().wait()
 engine = Engine(SimpleNamespace(has_work=False, jobs={}, take_updates=list))
 engine.on_failure = lambda: print(f"engine: {engine.failure}")
 joined.failed.add_done_callback(lambda failed: engine.fail(failed.result()))
@@ -37,14 +43,16 @@ threading.Event().wait()
 """
 
 
-def test_a_silent_host_frees_a_stuck_step_fails_the_engine_and_ends_a_process_that_would_not_exit(cluster):
-    first = cluster.start(STUCK, cluster.port)
-    with joining._connect(("127.0.0.1", cluster.port), PATIENCE) as silent, silent.makefile("rb") as heard:
-        silent.sendall(link.encode(["hello", 1, 2]))
-        assert first.status() == 1
-        assert link.encode([]) in heard.read(), "there was no heartbeat to keep an idle cluster up"
+def test_idle_hosts_stay_up_and_a_frozen_one_ends_the_other_even_in_a_stuck_step(cluster):
+    ports = cluster.port, cluster.port + 1  # of two clusters, which wait side by side
+    leader, frozen_follower, frozen_leader, follower = (cluster.start(STUCK, p, rank) for p in ports for rank in (0, 1))
+    for second, frozen in ((frozen_follower, frozen_follower), (follower, frozen_leader)):
+        second.wait_for("obeying read")
+        frozen.process.send_signal(signal.SIGSTOP)
+    assert (leader.status(), follower.status()) == (1, 1)
+    assert "host 0 was lost" in follower.log
     for told in ("engine", "step"):
-        assert f"{told}: host 1 was lost (timed out)" in first.output
+        assert f"{told}: host 1 was lost" in leader.output
 
 
 CRASH = """
@@ -76,17 +84,16 @@ def test_a_command_whose_hosts_have_other_settings_names_the_setting_on_each(clu
 def failures(monkeypatch):
     """Hosts in this process, which a failure must not end."""
 
-    def fail(self, error, reason=None):
-        if self._end():
-            self.failed.set_result(error)
+    class Harmless(Hosts):
+        def _exit_failed(self):
+            pass
 
-    monkeypatch.setattr(Hosts, "fail", fail)
-    joining._join.cache_clear()
+    monkeypatch.setattr(joining, "Hosts", Harmless)
+    monkeypatch.setattr(joining, "_hosts", None)
 
 
 def joined(cluster, rank, count=2, seconds=PATIENCE):
-    settings = {"nnodes": count, "node_rank": rank, "master_port": cluster.port, "distributed_timeout_seconds": seconds}
-    return joining.join(EngineConfig("m", **settings))
+    return joining._join("127.0.0.1", cluster.port, rank, count, seconds)
 
 
 def test_models_are_compared_by_their_contents_and_a_stray_connection_is_no_host(cluster, failures, tmp_path):
@@ -122,11 +129,34 @@ def test_models_are_compared_by_their_contents_and_a_stray_connection_is_no_host
     ],
 )
 def test_hosts_that_do_not_make_up_the_count_are_named(cluster, failures, others, seconds, problem):
-    told = [joined(cluster, 0, 3, seconds)]
-    for rank, count in others:
-        joining._join.cache_clear()
-        told[1:] = [joined(cluster, rank, count)]
-    assert {str(hosts.failed.result(PATIENCE)) for hosts in told} == {problem}
+    everyone = [joined(cluster, 0, 3, seconds), *(joined(cluster, rank, count) for rank, count in others)]
+    assert {str(hosts.failed.result(PATIENCE)).removeprefix("host 0 failed: ") for hosts in everyone} == {problem}
+
+
+def test_the_first_hosts_port_is_its_own_until_all_have_joined_and_their_links_outlast_it(cluster, failures):
+    def is_closed():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", cluster.port))
+
+    with pytest.raises(ConnectionError, match=f"host 0 did not answer at 127.0.0.1:{cluster.port}"):
+        joined(cluster, 1, seconds=0.05)
+    first = joined(cluster, 0)
+    with pytest.raises(OSError, match=f"127.0.0.1:{cluster.port}, are taken"):
+        joined(cluster, 0)
+    second = joined(cluster, 1)
+    wait_until(is_closed)
+    masks = np.arange(2**21, dtype=np.uint32)  # above gRPC's default limit
+    first.order(["sample", masks], list)
+    np.testing.assert_array_equal(second.receive()[1], masks)
+    first.stop()
+
+
+def test_a_second_model_is_refused_by_name_even_on_another_port(cluster, failures):
+    joining.join(EngineConfig("m", nnodes=2, master_port=cluster.port)).claim()
+    with pytest.raises(ValueError, match="only one model over several hosts"):
+        LLM("m", nnodes=2, master_port=cluster.port + 1)
+    joined(cluster, 1)
+    joining._hosts.stop()
 
 
 def test_jax_detects_the_hosts_only_when_asked(monkeypatch):
@@ -136,7 +166,7 @@ def test_jax_detects_the_hosts_only_when_asked(monkeypatch):
     monkeypatch.setattr(joining, "_join", lambda *where: where)
     found = SimpleNamespace(coordinator_address="[::1]:8476", process_id=3, num_processes=4)
     monkeypatch.setattr(devices, "global_state", found)
-    monkeypatch.setattr(devices, "detect", devices.detect.__wrapped__)
+    monkeypatch.setattr(joining, "_hosts", None)
     assert joining.join(EngineConfig("m", detect_hosts=True)) == ("::1", 29501, 3, 4, 600)
     with pytest.raises(ValueError, match="takes 1 devices of each host, but one has 0"):
         devices.shared_devices(Hosts(1, 2), EngineConfig("m", nnodes=2, node_rank=1, tensor_parallel_size=2))
@@ -146,18 +176,12 @@ def test_jax_detects_the_hosts_only_when_asked(monkeypatch):
 
 
 def test_only_plain_arrays_cross_a_link():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        sender = link.Link(socket.create_connection(listener.getsockname()))
-        receiver = link.Link(listener.accept()[0])
     arrays = [np.arange(9)[::2], PLAIN_ROW.repeat(3), np.zeros(0, np.float32), np.array([2**32 - 1], np.uint32)]
-    sender.send(link.encode([]) + link.encode(["kind", {"arrays": arrays}]))
-    assert [(a.dtype, a.tolist()) for a in receiver.receive()[1]["arrays"]] == [(a.dtype, a.tolist()) for a in arrays]
-    text, pickled = json.dumps([{"$array": "object", "bytes": 8}]).encode(), pickle.dumps("anything")
-    sender.send(link._SIZES.pack(link._MARK, len(text), len(pickled)) + text + pickled)
+    kind, received = link.decode(link.encode(["a\0b", {"arrays": arrays}]))
+    assert kind == "a\0b"
+    assert [(a.dtype, a.tolist()) for a in received["arrays"]] == [(a.dtype, a.tolist()) for a in arrays]
     with pytest.raises(KeyError, match="object"):
-        receiver.receive()
-    sender.close()
-    receiver.close()
+        link.decode(json.dumps([{"$array": "object", "bytes": 8}]).encode() + b"\0" + pickle.dumps("anything"))
 
 
 @pytest.mark.parametrize(
