@@ -1,16 +1,14 @@
 """Copies whole pages between a runner's pools and the host. Only a page's kernel knows what its bytes mean."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Int, Shaped, UInt32
+from jaxtyping import Int, Shaped
 
 from jax_engine.model.sharding import AXIS
 from jax_engine.runner.runner import Runner
@@ -33,16 +31,6 @@ def _scatter(pools: Pools, pages: Int[Array, " pages"], tokens: Int[Array, "page
     return Pools(layers, pools.tokens.at[pages].set(tokens))
 
 
-@jax.jit
-def _checksum(weight: Array) -> UInt32[Array, ""]:
-    """Each value is mixed with its place, so two that change places change the sum. Integers add alike in any order."""
-    mixed = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
-    for axis in range(weight.ndim):
-        mixed = (mixed + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)
-        mixed ^= mixed >> 15
-    return mixed.sum(dtype=jnp.uint32)
-
-
 class PageCopier:
     """It moves a chunk of up to `chunk_pages` at a time. Both copies are compiled here, for that one shape.
 
@@ -55,7 +43,6 @@ class PageCopier:
         self._words = programs.mesh.size * sum(math.prod(layer.shape[1:]) for layer in pools.layers)
         self.page_bytes = self._words * self._dtype.itemsize
         self.chunk_pages = min(max(_CHUNK_BYTES // self.page_bytes, 1), _MOST_CHUNK_PAGES)
-        self.layout = f"{programs.mesh.size} x {len(pools.layers)} x {pools.layers[0].shape[1:]} of {self._dtype}"
 
         def shape(spec: P, *axes: int, dtype: np.dtype = pools.tokens.dtype) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((self.chunk_pages, *axes), dtype, sharding=NamedSharding(programs.mesh, spec))
@@ -66,11 +53,6 @@ class PageCopier:
         scatter = jax.jit(programs.on_each_device(_scatter, (P(AXIS), P(), P(), split), P(AXIS)), donate_argnums=0)
         self.gather = gather.lower(pools.layers, pages).compile()
         self.scatter = scatter.lower(pools, pages, tokens, shape(split, self._words, dtype=self._dtype)).compile()
-
-    def weights_digest(self) -> str:
-        """It reads every weight once, on its own device."""
-        sums = [int(_checksum(weight)) for weight in self._runner.weights]
-        return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
 
     def read(self, pages: Sequence[int]) -> Chunk:
         """What the pages hold now, on its way to the host. `to_bytes` waits for it, on any thread."""

@@ -1,7 +1,6 @@
 """This worker's cached pages, as the event loop reaches them."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -25,7 +24,8 @@ _READS_AT_ONCE = 4
 class Store:
     def __init__(self, instance: Instance) -> None:
         """It compiles the copies, so make it before the server is ready."""
-        from jax_engine.runner.page_copy import PageCopier  # Like the runner, it is kept from importing JAX early.
+        from jax_engine.runner.page_copy import PageCopier  # Like the runner, they must not import JAX early.
+        from jax_engine.runner.page_identity import page_identity
 
         self._instance, self._copier = instance, PageCopier(instance.runner)
         scheduler, self.page_size = instance.engine.loop.scheduler, instance.limits.block_size
@@ -35,14 +35,10 @@ class Store:
         self._window_pages = window * self.chunk_pages
         self._reads, self._writes = asyncio.Semaphore(_READS_AT_ONCE), asyncio.Semaphore(window)
         self._model = {
-            "version": version("jax-engine"),
-            "architecture": hashlib.sha256(repr(instance.runner.programs.architecture).encode()).hexdigest()[:16],
+            "the version of jax-engine": version("jax-engine"),
             "dtype": instance.config.dtype,
             "quantization": str(instance.config.quantization),
-            "kernel_backend": instance.config.kernel_backend,
-            "block_size": str(self.page_size),
-            "page layout": self._copier.layout,
-            "weights": self._copier.weights_digest(),
+            **page_identity(instance.runner),
         }
 
     @property

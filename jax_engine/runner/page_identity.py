@@ -1,0 +1,50 @@
+"""What two runners must agree on, for a page that one computed to stand in for the other's."""
+
+import hashlib
+from importlib.metadata import version
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import UInt32
+
+from jax_engine.kernels.cpu.backend import CpuBackend
+from jax_engine.kernels.cpu.sources import source_hash
+from jax_engine.runner.runner import Runner
+
+_ROPE_POSITIONS = 4096  # Not max_model_len, in which workers may differ.
+
+
+@jax.jit
+def _checksum(weight: Array) -> UInt32[Array, ""]:
+    """Each value is mixed with its place, so two that change places change the sum. Integers add alike in any order."""
+    mixed = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
+    for axis in range(weight.ndim):
+        mixed = (mixed + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)
+        mixed ^= mixed >> 15
+    return mixed.sum(dtype=jnp.uint32)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def page_identity(runner: Runner) -> dict[str, str]:
+    """It reads every weight once, on its own device. The weights come last, since most other differences move them."""
+    programs, backend, layers = runner.programs, runner.programs.backend, runner.pools.layers
+    identity = {
+        "the version of jaxlib": version("jaxlib"),
+        "kernel_backend": backend.name,
+        "the kernels that failed the self-check": str(list(getattr(backend, "failed", ()))),
+        "tensor_parallel_size": str(programs.mesh.size),
+        "block_size": str(programs.limits.block_size),
+        "architecture": _digest(repr(programs.architecture).encode()),
+        "page layout": f"{len(layers)} x {layers[0].shape[1:]} of {layers[0].dtype}",
+    }
+    if isinstance(backend, CpuBackend):  # Only these promise the same bits, so other workers may mix kinds of device.
+        ropes = [rope.table(_ROPE_POSITIONS) for rope in programs.architecture.ropes]
+        identity["JAX_ENGINE_CPU_ISA"] = backend.instruction_set
+        identity["the native kernels' source"] = source_hash()[:16]
+        identity["NumPy's rounding of RoPE"] = _digest(b"".join(table.tobytes() for table in ropes))
+    return identity | {"weights": _digest(repr([int(_checksum(weight)) for weight in runner.weights]).encode())}
