@@ -22,7 +22,7 @@ def page_key(parent: bytes, tokens: bytes) -> bytes:
 class _Entry(NamedTuple):
     key: bytes
     tokens: bytes
-    owner: str
+    owners: set[str]  # A flush by any of them drops the page.
 
 
 class PrefixCache:
@@ -42,15 +42,20 @@ class PrefixCache:
         """If another page has the same contents already, that one stays."""
         if key not in self._pages and page not in self._entries:
             self._pages[key] = page
-            self._entries[page] = _Entry(key, tokens, owner)
-            self._owned.setdefault(owner, set()).add(page)
+            self._entries[page] = _Entry(key, tokens, set())
+            self.add_owner(page, owner)
+
+    def add_owner(self, page: int, owner: str) -> None:
+        self._entries[page].owners.add(owner)
+        self._owned.setdefault(owner, set()).add(page)
 
     def forget(self, page: int) -> None:
-        key, _, owner = self._entries.pop(page)
+        key, _, owners = self._entries.pop(page)
         del self._pages[key]
-        self._owned[owner].remove(page)
-        if not self._owned[owner]:
-            del self._owned[owner]
+        for owner in owners:
+            self._owned[owner].remove(page)
+            if not self._owned[owner]:
+                del self._owned[owner]
 
     def pages_of(self, owner: str) -> list[int]:
         return list(self._owned.get(owner, ()))

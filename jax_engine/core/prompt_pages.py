@@ -44,8 +44,7 @@ class PromptPages:
 
     def claim(self) -> list[int]:
         """Claims and returns those that are cached."""
-        self._pool.claim(pages := self.find(0, self.count), self)
-        return pages
+        return self._claim(0, self.count)
 
     def fill(self, first: int, end: int, write: Callable[[list[int], np.ndarray], None]) -> None:
         """Caches and claims this range of them. `write` is given the pages to fill, and their tokens."""
@@ -58,13 +57,19 @@ class PromptPages:
                 self._pool.cache.publish(page, key, tokens.tobytes(), self.request.cache_owner)
         finally:
             self._pool.release(pages)
-        self._pool.claim(self.find(first, end), self)
+        self._claim(first, end)
 
     def let_go(self) -> None:
         """Call it after its request has ended. Pages that no other request may share are freed."""
         self._pool.unclaim(self)
         if self.request.cache_owner != self.request.tenant:
             self._pool.flush(self.request.cache_owner)
+
+    def _claim(self, first: int, end: int) -> list[int]:
+        self._pool.claim(pages := self.find(first, end), self)
+        for page in pages:  # Even those that no other request may share are now in reach of its tenant's flush.
+            self._pool.cache.add_owner(page, self.request.tenant)
+        return pages
 
 
 class Arrivals:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 import pytest
 
+from jax_engine.runner import page_identity
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.generated import handover_pb2 as pb
 from jax_engine.serve.generated.handover_pb2_grpc import HandoverStub
@@ -158,6 +160,34 @@ def test_worker_with_other_weights_computes_the_prompt_itself(worker, prefill, l
     assert resume(decode, transfer) == resume(decode, hold(prefill)) == (right, 0)
     assert fallbacks(decode) == {"mismatch": 3}
     wait_until_free(other, prefill, decode)
+
+
+def test_worker_that_rounds_otherwise_computes_the_prompt_itself(worker, loaded, right, caplog, monkeypatch):
+    older = copy.copy(loaded)
+    older.runners = [runner := copy.copy(loaded.runner)]
+    runner.programs = copy.copy(runner.programs)
+    runner.programs.backend = dataclasses.replace(runner.programs.backend, instruction_set="another")
+    others = {"JAX_ENGINE_CPU_ISA": worker(like=older)}
+    monkeypatch.setattr(page_identity, "source_hash", lambda: "another")
+    others["the native kernels' source"] = worker()
+    monkeypatch.undo()
+    decode = worker(*others.values())
+    for difference, other in others.items():
+        assert resume(decode, hold(other)) == (right, 0)
+        assert f"differ in {difference}: another" in caplog.text
+
+
+def test_flush_drops_its_own_tenants_held_pages_though_no_request_may_share_them(worker, loaded, right):
+    uncached = copy.copy(loaded)
+    uncached.door = dataclasses.replace(loaded.door, cache_scope="off")
+    prefill = worker(like=uncached, api_key=KEYS)
+    decode, transfers = worker(prefill, api_key=KEYS), {key: hold(prefill, key=key) for key in KEYS}
+    wait_until(lambda: len(prefill.loop.scheduler.pool._claims) == len(KEYS))
+    with Web(prefill.url, "ann") as web:
+        web.post("/reset_prefix_cache").raise_for_status()
+    assert [resume(decode, transfers[key], key=key) for key in KEYS] == [(right, 0), (right, PULLED)]
+    assert fallbacks(decode, "ann") == {"evicted": 1}
+    wait_until_free(prefill, decode)
 
 
 def test_chunks_of_a_wrong_size_are_not_written(prefill, decode, right):
