@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -134,6 +135,7 @@ class EngineServicer:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._version, self._started = version("jax-engine"), time.monotonic()
+        self._tokenizer_chunks = cache(lambda: tokenizer_chunks(service.instance.files))
 
     async def Generate(self, given: pb.GenerateRequest, caller: Caller) -> None:
         so_far: dict[int, list[Update]] = {}
@@ -159,8 +161,7 @@ class EngineServicer:
         return pb.HealthCheckResponse(healthy=self._service.state == "ready", message=self._service.state)
 
     async def GetTokenizer(self, given: common.GetTokenizerRequest, caller: Caller) -> None:
-        folder = self._service.instance.tokenizer_path
-        for chunk in await self._service.off_loop(caller.tenant, lambda: tokenizer_chunks(folder)):
+        for chunk in await self._service.off_loop(caller.tenant, self._tokenizer_chunks):
             await caller.send(chunk)
 
     async def GetLoads(self, given: pb.GetLoadsRequest, caller: Caller) -> pb.GetLoadsResponse:
