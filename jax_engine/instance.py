@@ -113,8 +113,8 @@ class Instance:
         self, config: EngineConfig, cache_scope: CacheScope, warm_up: bool, mesh: Any = None, weights: object = None
     ) -> None:
         hosts, folder = self._hosts, ModelFolder.open(config.model, config.revision)
-        described = {"config.json": folder.read_json("config.json")}
-        described["generation_config.json"] = generation = folder.read_json("generation_config.json", required=False)
+        generation = folder.read_json("generation_config.json", required=False)
+        described = {"config.json": folder.config, "generation_config.json": generation}
         text_folder = (
             ModelFolder.open(config.tokenizer) if config.tokenizer and config.tokenizer != config.model else folder
         )
@@ -122,7 +122,7 @@ class Instance:
         text_settings |= text_folder.read_json("tokenizer_config.json", required=False)
         self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path, text_settings)
         self.tokenizer_path = text_folder.path
-        # For saving, by when the folders may be gone or written over.
+        # For saving and for gateways, by when the folders may be gone or written over.
         self.files = folder.read_files(MODEL_FILES) | text_folder.read_files(TOKENIZER_FILES)
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)

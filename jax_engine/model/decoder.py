@@ -87,7 +87,9 @@ class Decoder(nnx.Module):
         self.position_embedding = (
             Linear(spec.width, [spec.max_length], "none", dtype) if spec.learned_positions else None
         )
-        self.layers = nnx.List([Layer(spec, kind, dtype) for kind in spec.layers])
+        # NNX checks each attribute as it is set, so copying a layer is several times quicker than making one.
+        made = {kind: Layer(spec, kind, dtype) for kind in set(spec.layers)}
+        self.layers = nnx.List([jax.tree.map(lambda leaf: leaf, made[kind]) for kind in spec.layers])
         self.final_norm = Norm(spec.width, spec.norm)
         self.head = None if spec.tied_head else Linear(spec.width, [spec.vocabulary], "vocabulary", dtype)
 

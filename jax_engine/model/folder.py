@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,10 @@ class ModelFolder:
         if missing := [name for name in files if not (folder / name).exists()]:
             raise ValueError(f"{path} is incomplete: it has no {folder.name}/{missing[0]}, which {MARKER} lists")
         return cls(folder, is_saved=True)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read_json("config.json")
 
     def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
         file = self.path / name

@@ -50,7 +50,7 @@ def _open_saved(folder: ModelFolder, model: Decoder, quantization: str | None, d
 def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> Source:
     if folder.is_saved:
         return _open_saved(folder, model, quantization, dummy)
-    described = folder.read_json("config.json").get("quantization_config")
+    described = folder.config.get("quantization_config")
     scheme = None if described is None else read_scheme(described)
     _check_quantization(quantization, scheme.name if scheme else None)
     if scheme and dummy:
