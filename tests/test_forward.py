@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -92,7 +93,8 @@ def test_patching_in_a_captured_layer_gives_the_run_that_it_came_from(llm, weigh
         return source, llm.forward(weights, TOKENS[::-1], capture=[0, -1], edit=patch)
 
     source, patched = jax.device_get(runs(weights))
-    assert list(source.hidden) == [0, 1] and source.hidden[1].shape == (24, 72)
+    assert list(source.hidden) == [0, 1] == list(range(llm.forward.num_layers))
+    assert source.hidden[1].shape == (24, 72)
     np.testing.assert_allclose(patched.logits, source.logits, atol=1e-5)
     np.testing.assert_array_equal(patched.hidden[0], source.hidden[0])
     last, tensors = patched.hidden[-1], stored("granite")
@@ -135,6 +137,15 @@ def test_unembedding_on_an_explicit_mesh_divides_the_tokens_and_not_the_odd_voca
 def test_a_bad_argument_is_named(llm, weights, arguments, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda: llm.forward(**{"weights": weights, "tokens": [1, 2], **arguments}))
+
+
+def test_a_notebook_shows_the_weights_in_outline_and_they_stay_plain_nnx_state(weights, capsys):
+    weights._ipython_display_()
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert f"embedding.weights.0 float32[{tiny.VOCAB}, 72]" in lines and len(lines) < 20
+    assert "layers.N.attention_norm.weights.0 float32[72] in 2 layers" in lines
+    merged = nnx.merge_state(*nnx.split_state(weights, nnx.PathContains("layers"), ...))
+    assert jax.tree.structure(merged) == jax.tree.structure(weights)
 
 
 def test_a_traced_forward_outlives_its_engine(tiny_folder):

@@ -1,7 +1,7 @@
 """The model as a pure function of its weights, for gradients and for looking inside."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,17 +37,30 @@ class Activations(NamedTuple):
 class Forward:
     """It holds no array and no engine, so a function that closes over it keeps neither alive."""
 
-    architecture: Architecture = field(repr=False)
+    _architecture: Architecture
+
+    def __repr__(self) -> str:
+        return f"<forward(weights, tokens, mask=, capture=, edit=) of {self.num_layers} layers>"
+
+    @property
+    def num_layers(self) -> int:
+        return len(self._architecture.layers)
 
     def __call__(
-        self, weights: Any, tokens: Any, mask: Any = None, capture: Iterable[int] | bool = (), edit: Edit | None = None
+        self,
+        weights: Any,
+        tokens: Any,
+        mask: Any = None,
+        *,
+        capture: Iterable[int] | bool = (),
+        edit: Edit | None = None,
     ) -> Activations:
         """The logits at every position of `tokens`, [..., length], and the hidden states after the `capture` layers.
 
         `mask` is false at padding, which may be anywhere. `capture=True` takes every layer. `edit(layer, hidden)` is
         called after each layer and returns the hidden states to go on with, which are also those that are captured.
         """
-        layers = len(self.architecture.layers)
+        layers = self.num_layers
         listed = range(layers * capture) if isinstance(capture, bool) else checks.items("capture", capture, 2 * layers)
         wanted = [checks.integer("each layer in capture", layer, -layers, layers - 1) for layer in listed]
         tokens, mask = self._inputs(tokens, mask)
@@ -55,14 +68,14 @@ class Forward:
 
     def unembed(self, weights: Any, hidden: Any) -> Float[Array, "*tokens vocabulary"]:
         """The logits that the final norm and the head make of any hidden states, [..., width]."""
-        hidden, width = jnp.asarray(hidden, jnp.float32), self.architecture.width
+        hidden, width = jnp.asarray(hidden, jnp.float32), self._architecture.width
         if hidden.shape[-1:] != (width,):
             raise ValueError(f"hidden has shape {hidden.shape}, but must be [..., {width}]")
         return self._apply(_unembedded, weights, (hidden,), hidden.ndim - 1)
 
     def _apply(self, function: Callable[..., T], weights: Any, inputs: tuple[Any, ...], token_axes: int) -> T:
         """`function(model, *inputs)`. Its results begin with the first `token_axes` axes of the first input."""
-        unfilled = Decoder(self.architecture, jnp.float32)
+        unfilled = Decoder(self._architecture, jnp.float32)
         given = read_given(unfilled, weights)
         check_complete(unfilled, given)
 
@@ -82,7 +95,7 @@ class Forward:
         tokens, mask = (
             each if each is None or isinstance(each, Array) else np.asarray(each) for each in (tokens, mask)
         )
-        spec = self.architecture
+        spec = self._architecture
         if tokens is None or not tokens.ndim or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError("tokens must be an array of token ids, [..., length]")
         if tokens.shape[-1] > spec.max_length:

@@ -17,6 +17,7 @@ from jax_engine.model.forms import packable_together
 from jax_engine.model.given import Given, Part, assembled, lacking, parameters
 from jax_engine.model.layers import Norm
 from jax_engine.model.loading import Readable, holding, load, modules_of, with_modules
+from jax_engine.model.outline import outlined
 from jax_engine.model.placing import placed_shapes, placer, shapes_of
 from jax_engine.model.quantize import BITS, Quantizer, quantize, recipe_for
 from jax_engine.model.sharding import spread
@@ -65,7 +66,7 @@ class WeightStore:
         """A canonical copy of them all, on the given mesh or else on the engine's."""
         move = partial(jax.tree.map, partial(spread, mesh=mesh or self._mesh))
         modules = {path: jax.block_until_ready(move(self.canonical(path))) for path in self._twins}
-        return nnx.state(with_modules(self.unfilled, modules))
+        return outlined(nnx.state(with_modules(self.unfilled, modules)))
 
     def free(self) -> None:
         self._placed = {}
