@@ -253,3 +253,8 @@ class Limits:
     @property
     def pages_per_sequence(self) -> int:
         return -(-self.max_model_len // self.block_size)
+
+    @property
+    def top_count(self) -> int:
+        """The alternatives that the sampler has room for in each row."""
+        return min(self.max_logprobs, self.vocab_size)

@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from jax_engine.core.plan import PLAIN_ROW, ROW, Edits, LogitRows, StepPlan
+from jax_engine.core.plan import ROW, Edits, LogitRows, StepPlan
 from jax_engine.core.sequence import Sequence
 
 # A sequence's part in a step: it computes the positions from the first number to the last, and needs logits from the
@@ -12,31 +12,11 @@ from jax_engine.core.sequence import Sequence
 Chunk = tuple[Sequence, int, int, int]
 
 
-def _runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """These ranges, end to end."""
-    ends = lengths.cumsum()
-    return np.arange(ends[-1]) + (starts + lengths - ends).repeat(lengths)
-
-
-def _options(sequences: tuple[Sequence, ...], counts: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """For rows that give the tokens at `positions`. Those of a prompt are scored rather than chosen."""
-    fixed = np.frombuffer(b"".join([sequence.row for sequence in sequences]), f"V{ROW.itemsize}")
-    options = fixed.repeat(counts).view(ROW)
-    if (given := positions < options["prompt_length"]).any():
-        owners = np.arange(len(sequences)).repeat(counts)[given]
-        options[given] = PLAIN_ROW
-        options["is_given"][given] = options["wants_logprobs"][given] = True
-        options["given_token"][given] = [
-            sequences[i].tokens[at] for i, at in zip(owners, positions[given], strict=True)
-        ]
-    options["position"] = positions
-    options["history_length"] *= positions
-    return options
-
-
 def make_plan(chunks: list[Chunk]) -> StepPlan:
-    tokens, carry_slots = array("i"), array("i")
-    for slot, (sequence, start, _, end) in enumerate(chunks, 1):
+    """Plain Python, since each call to NumPy is slow once a step has emptied the processor's caches."""
+    tokens, positions, starts, carry_slots = array("i"), array("i"), array("i", [0]), array("i")
+    pages, rows, options = [], array("i"), []
+    for slot, (sequence, start, first, end) in enumerate(chunks, 1):
         if start < len(sequence.tokens):
             tokens += sequence.tokens[start:end]
             carry_slots.append(0)
@@ -44,19 +24,21 @@ def make_plan(chunks: list[Chunk]) -> StepPlan:
             tokens.append(0)
             carry_slots.append(sequence.carry_slot)
         sequence.carry_slot = slot
-    sequences, *bounds = zip(*chunks, strict=True)
-    firsts, logit_firsts, ends = (np.frombuffer(array("i", column), np.int32) for column in bounds)
-    starts, row_counts = np.append(0, (ends - firsts).cumsum()), ends - logit_firsts
-    positions, rows = _runs(firsts, ends - firsts), _runs(starts[1:] - row_counts, row_counts)
-    pages = [sequence.pages for sequence in sequences]
+        for position in range(start, end):
+            if position >= first:
+                rows.append(len(positions))
+                options.append(sequence.row(position + 1))
+            positions.append(position)
+        starts.append(len(tokens))
+        pages.append(sequence.pages)
     return StepPlan(
         tokens=np.frombuffer(tokens, np.int32),
-        positions=positions,
-        starts=starts,
+        positions=np.frombuffer(positions, np.int32),
+        starts=np.frombuffer(starts, np.int32),
         carry_slots=np.frombuffer(carry_slots, np.int32),
         pages=np.frombuffer(b"".join(pages), np.int32),
-        page_counts=np.fromiter(map(len, pages), np.int32),
-        rows=LogitRows(rows, _options(sequences, row_counts, positions[rows] + 1)),
+        page_counts=np.frombuffer(array("i", map(len, pages)), np.int32),
+        rows=LogitRows(np.frombuffer(rows, np.int32), np.frombuffer(bytearray().join(options), ROW)),
     )
 
 

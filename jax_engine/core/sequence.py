@@ -1,17 +1,19 @@
 """One choice of one request: its tokens, how many of them are computed, and when it stops."""
 
+import struct
 from array import array
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from jax_engine.core.plan import ROW
+from jax_engine.core.plan import PLAIN_ROW
 from jax_engine.core.prefix_cache import page_key
 from jax_engine.core.request import Request
 from jax_engine.core.sampling import Sampling
 from jax_engine.core.updates import FinishReason, Score, Update
 
 _NO_TOTALS = Update(0, 0, 0)[Update._fields.index("stop_reason") + 1 :]
+_ROW_END = struct.Struct("4i")  # the fields of ROW that change from row to row
 
 
 @dataclass(eq=False)
@@ -31,15 +33,32 @@ class Job:
         return Update(self.id, choice, self.cached_tokens, text=text, finish_reason=reason, stop_reason=stop_reason)
 
 
-def _row(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
-    """The options that all of a sequence's rows share. The history's length is 1 if it is wanted."""
-    fields = (
-        *(sampling.temperature, sampling.top_p, sampling.min_p),
-        *(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
-        *(sampling.top_k, sampling.seed & 0xFFFFFFFF, sampling.seed >> 32 & 0xFFFFFFFF, choice),
-        *(prompt_length, len(sampling.bias_ids), sampling.logprobs is not None, 0, sampling.penalised, False, 0),
+def _row_start(**options: object) -> bytes:
+    row = PLAIN_ROW.copy()
+    for name, value in options.items():
+        row[name] = value
+    return row.tobytes()[: -_ROW_END.size]
+
+
+_SCORING = _row_start(wants_logprobs=True)
+
+
+def _choosing(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
+    return _row_start(
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        top_k=sampling.top_k,
+        seed_low=sampling.seed & 0xFFFFFFFF,
+        seed_high=sampling.seed >> 32 & 0xFFFFFFFF,
+        choice=choice,
+        prompt_length=prompt_length,
+        bias_count=len(sampling.bias_ids),
+        wants_logprobs=sampling.logprobs is not None,
     )
-    return np.array(fields, ROW).tobytes()
 
 
 class Sequence:
@@ -55,7 +74,6 @@ class Sequence:
             job.sequences[0].tokens[: self.prompt_length] if choice else array("i", request.prompt)
         )
         self.last_position = self.prompt_length + sampling.max_tokens - 1  # Its token is never computed.
-        self.row = _row(sampling, choice, self.prompt_length)
         self.constraints = [make() for make in request.constraints]
         self.is_edited = bool(sampling.allowed_early is not None or len(sampling.bias_ids) or self.constraints)
         self.computed = 0  # tokens whose keys and values are in the pool, or will be once the launched steps have run
@@ -66,6 +84,7 @@ class Sequence:
         self.draft_steps = self.drafted = self.accepted = 0
         self.pages = array("i")
         self.published = 0  # pages that have been offered to the prefix cache
+        self._choosing, self._penalised = _choosing(sampling, choice, self.prompt_length), sampling.penalised
         self._keys = list(job.prompt_keys) if choice else job.prompt_keys
         self._detokenizer = request.detokenizer and request.detokenizer(request.prompt, sampling)
 
@@ -87,6 +106,12 @@ class Sequence:
         if index == len(self._keys):
             self._keys.append(page_key(self._keys[-1] if index else self.job.request.cache_root or b"", tokens))
         return self._keys[index], tokens
+
+    def row(self, position: int) -> bytes:
+        """The ROW that gives the token at this position. One of the prompt's is scored rather than chosen."""
+        if position < self.prompt_length:
+            return _SCORING + _ROW_END.pack(position, 0, True, self.tokens[position])
+        return self._choosing + _ROW_END.pack(position, position * self._penalised, False, 0)
 
     def allowed(self, position: int) -> np.ndarray | None:
         """The tokens that may stand at this position, if not all may."""

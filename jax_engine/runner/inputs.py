@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from jax_engine.core.config import Limits
-from jax_engine.core.plan import MAX_LOGIT_BIASES, PLAIN_ROW, ROW, Edits, StepPlan
+from jax_engine.core.plan import MAX_LOGIT_BIASES, PLAIN_ROW, Edits, StepPlan
 from jax_engine.runner.step import TileEdits
 from jax_engine.runner.transfer import split_upload, upload_size
 
+_PLAIN_BITS = PLAIN_ROW.view(np.int32)
+
 
 def _in_range(name: str, indices: np.ndarray, size: int, lowest: int = 0) -> np.ndarray:
-    if indices.size and (indices.min() < lowest or indices.max() >= size):
+    """On a few numbers, `argmin` and `argmax` take a fraction of the time of `min` and `max`."""
+    if indices.size and (indices.item(indices.argmin()) < lowest or indices.item(indices.argmax()) >= size):
         raise IndexError(f"the step's {name} span {indices.min()} to {indices.max()}, outside {lowest} to {size - 1}")
     return indices
 
@@ -23,29 +26,28 @@ def _in_range(name: str, indices: np.ndarray, size: int, lowest: int = 0) -> np.
 def padded_plan(plan: StepPlan, limits: Limits, bucket: int) -> np.ndarray:
     """The step's upload. Padding is token 0 at position 0 of page 0, which is the null page."""
     upload = np.zeros(upload_size(limits, bucket), np.int32)
-    inputs, count, counts = split_upload(upload, limits, bucket), len(plan.tokens), plan.page_counts
-    owners, lasts = np.arange(len(counts)).repeat(np.diff(plan.starts)), plan.starts[1:] - 1
+    inputs = split_upload(upload, limits, bucket)
+    count, starts, ends = len(plan.tokens), plan.starts[:-1], plan.starts[1:]
     inputs.tokens[:count] = _in_range("tokens", plan.tokens, limits.vocab_size)
     inputs.positions[:count] = _in_range("positions", plan.positions, limits.max_model_len)
-    inputs.carry_slots[plan.starts[:-1]] = _in_range("carry slots", plan.carry_slots, limits.max_num_seqs + 1)
-    inputs.starts[: len(counts)], inputs.starts[len(counts) :] = plan.starts[:-1], count
+    inputs.carry_slots[starts] = _in_range("carry slots", plan.carry_slots, limits.max_num_seqs + 1)
+    inputs.starts[: len(starts)], inputs.starts[len(starts) :] = starts, count
 
-    _in_range("spare slots", counts * limits.block_size - 1 - plan.positions[lasts], 2**31)
-    used = np.arange(counts.max(initial=0), dtype=np.int32) < counts[:, None]
+    used = np.arange(max(plan.page_counts.tolist(), default=0), dtype=np.int32) < plan.page_counts[:, None]
     inputs.page_table[: len(used), : used.shape[1]][used] = _in_range("pages", plan.pages, limits.pages + 1, lowest=1)
-    inputs.pages[:count] = inputs.page_table[owners, plan.positions // limits.block_size]
+    owners = np.arange(len(starts)).repeat(ends - starts)
+    written = inputs.page_table[owners, plan.positions // limits.block_size]
+    inputs.pages[:count] = _in_range("written pages", written, limits.pages + 1, lowest=1)
 
     tokens, options = _in_range("logit rows", plan.rows.tokens, count), plan.rows.options
     _in_range("given tokens", options["given_token"], limits.vocab_size)
-    _in_range("tokens beyond the history", plan.positions[tokens] + 1 - options["history_length"], 2**31)
+    _in_range("tokens beyond the history", plan.positions[tokens] - options["history_length"], 2**31, lowest=-1)
     _in_range("bias counts", options["bias_count"], MAX_LOGIT_BIASES + 1)
     inputs.logit_tokens[: len(tokens)] = tokens
     live, owner = inputs.rows[: len(tokens)], owners[tokens]
-    live[:, 0], live[:, 1], live[:, 2] = True, owner, (owner + 1) * (tokens == lasts[owner])  # Slot 0 is never read.
-    live[:, 3:], inputs.rows[len(tokens) :, 3:] = (
-        options.view(np.int32).reshape(-1, ROW.itemsize // 4),
-        PLAIN_ROW.view(np.int32),
-    )
+    live[:, 0], live[:, 1], live[:, 2] = True, owner, (owner + 1) * (tokens + 1 == ends[owner])  # Slot 0 is never read.
+    live[:, 3:] = np.frombuffer(options, np.int32).reshape(-1, len(_PLAIN_BITS))
+    inputs.rows[len(tokens) :, 3:] = _PLAIN_BITS
     return upload
 
 

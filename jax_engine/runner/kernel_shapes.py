@@ -31,7 +31,7 @@ def kernel_shapes(model: Decoder, dtype: DTypeLike, devices: int, limits: Limits
         page_size=limits.block_size,
         pool_dtype=dtype,
         vocabulary=spec.vocabulary,
-        top_count=min(limits.max_logprobs, spec.vocabulary),
+        top_count=limits.top_count,
         processed_logprobs=processed_logprobs,
         step_tokens=limits.max_num_batched_tokens,
     )

@@ -42,7 +42,6 @@ class Programs:
         self.architecture = spec = model.architecture
         self.backend, self.mesh, self.limits = backend, mesh, limits
         self.buckets = choose_buckets(limits, mesh.devices.flat[0].platform, backend.padding_is_free)
-        self.top_count = min(limits.max_logprobs, limits.vocab_size)
         self.pool_shares = pool_shapes(spec, dtype, backend, mesh.size, limits.pages + 1, limits.block_size)
         self.executables: dict[tuple[str | int, ...], jax.stages.Compiled] = {}
         self._processed_logprobs = processed_logprobs
@@ -76,7 +75,7 @@ class Programs:
                 step.head,
                 backend=self.backend,
                 vocabulary=self.architecture.vocabulary,
-                top_count=self.top_count,
+                top_count=self.limits.top_count,
                 processed_logprobs=self._processed_logprobs,
             )
             _, (tile, *_), sequences = self.forward(bucket).out_info

@@ -50,7 +50,7 @@ class Runner:
         forward, head = self.programs.forward(bucket), self.programs.head(bucket)
         began, padded = time.perf_counter(), padded_plan(plan, self.programs.limits, bucket)
         self.pools, tiles, sequences = forward(self.weights, self.rope_tables, self.pools, self.carry, padded)
-        return Step(self, plan, head, tiles, sequences, began)
+        return Step(self, plan, head, self.programs.buckets.tile(bucket), tiles, sequences, began)
 
     def update(self, given: Given) -> None:
         self.weights, self.unembedding = [], None  # Each old module goes as its successor arrives.
@@ -90,9 +90,9 @@ class Runner:
         largest, page_size = self.programs.buckets.sizes[-1], self.programs.limits.block_size
         for start in range(0, len(tokens), largest):
             chunk = tokens[start : start + largest]
-            tiles = self.launch(StepPlan.scoring(chunk, start, page_size)).tiles
-            for first, (hidden, _) in zip(range(0, len(chunk), len(tiles[0].rows)), tiles, strict=False):
-                live = min(len(hidden), len(chunk) - first)
+            step = self.launch(StepPlan.scoring(chunk, start, page_size))
+            for first, (hidden, _) in zip(range(0, len(chunk), step.height), step.tiles, strict=False):
+                live = min(step.height, len(chunk) - first)
                 yield np.asarray(self._unembed(self.unembedding, hidden, np.int32(live)))[:live]
 
 
@@ -103,6 +103,7 @@ class Step:
     runner: Runner
     plan: StepPlan
     head: jax.stages.Compiled
+    height: int  # of a tile
     tiles: list[Tile]
     sequences: Sequences
     began: float
@@ -110,16 +111,11 @@ class Step:
 
     def sample(self, edits: Edits) -> None:
         """The first tile runs even with no rows, since its download also carries the sequences' flags."""
-        runner, height = self.runner, len(self.tiles[0].rows)
-        for first in range(0, max(len(self.plan.rows.tokens), 1), height):
+        runner, height = self.runner, self.height
+        for first, tile in zip(range(0, max(len(self.plan.rows.tokens), 1), height), self.tiles, strict=False):
             padded = padded_edits(edits, runner.programs.limits, range(first, first + height), runner.no_edits(height))
             download, runner.carry = self.head(
-                runner.unembedding,
-                runner.pools.tokens,
-                runner.carry,
-                self.tiles[first // height],
-                self.sequences,
-                padded,
+                runner.unembedding, runner.pools.tokens, runner.carry, tile, self.sequences, padded
             )
             download.copy_to_host_async()
             self.downloads.append(download)
@@ -127,10 +123,5 @@ class Step:
     def read(self) -> StepResult:
         runner, downloads = self.runner, [np.asarray(download) for download in self.downloads]
         began, runner.last_read = max(self.began, runner.last_read), time.perf_counter()
-        sizes = (
-            len(self.tiles[0].rows),
-            runner.programs.top_count,
-            len(self.plan.rows.tokens),
-            len(self.plan.page_counts),
-        )
-        return unpack_result(downloads, *sizes, runner.last_read - began)
+        top = runner.programs.limits.top_count
+        return unpack_result(downloads, self.plan, self.height, top, runner.last_read - began)

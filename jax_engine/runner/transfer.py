@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Int
 
 from jax_engine.core.config import Limits
-from jax_engine.core.plan import ROW, StepResult
+from jax_engine.core.plan import ROW, StepPlan, StepResult
 from jax_engine.kernels.interface import Samples
 
 
@@ -27,20 +29,22 @@ class Inputs(NamedTuple):
     page_table: Any
 
 
-def _shapes(limits: Limits, bucket: int) -> list[tuple[int, ...]]:
-    sequences = min(bucket, limits.max_num_seqs)
-    return [*[(bucket,)] * 5, (bucket, 3 + ROW.itemsize // 4), (sequences + 1,), (sequences, limits.pages_per_sequence)]
+@cache
+def _layout(bucket: int, seats: int, pages: int) -> list[tuple[slice, tuple[int, ...]]]:
+    """Where each of `Inputs` lies, and its shape."""
+    sequences = min(bucket, seats)
+    shapes = [*[(bucket,)] * 5, (bucket, 3 + ROW.itemsize // 4), (sequences + 1,), (sequences, pages)]
+    bounds = list(accumulate(map(math.prod, shapes), initial=0))
+    return list(zip(map(slice, bounds, bounds[1:]), shapes, strict=True))
 
 
 def upload_size(limits: Limits, bucket: int) -> int:
-    return sum(map(math.prod, _shapes(limits, bucket)))
+    return _layout(bucket, limits.max_num_seqs, limits.pages_per_sequence)[-1][0].stop
 
 
 def split_upload(upload: Any, limits: Limits, bucket: int) -> Inputs:
-    parts, end = [], 0
-    for shape in _shapes(limits, bucket):
-        parts.append(upload[end : (end := end + math.prod(shape))].reshape(shape))
-    return Inputs(*parts)
+    layout = _layout(bucket, limits.max_num_seqs, limits.pages_per_sequence)
+    return Inputs._make([upload[cut].reshape(shape) for cut, shape in layout])
 
 
 def pack_result(samples: Samples, finite: Int[Array, " sequences"]) -> Int[Array, " download"]:
@@ -49,11 +53,9 @@ def pack_result(samples: Samples, finite: Int[Array, " sequences"]) -> Int[Array
     return jnp.concatenate([table.ravel(), finite])
 
 
-def unpack_result(
-    downloads: Sequence[np.ndarray], tile: int, top: int, rows: int, sequences: int, seconds: float
-) -> StepResult:
+def unpack_result(downloads: Sequence[np.ndarray], plan: StepPlan, tile: int, top: int, seconds: float) -> StepResult:
     """There is a download for each tile of rows, and each ends with the same flags."""
-    size = tile * (4 + 2 * top)
+    size, rows, sequences = tile * (4 + 2 * top), len(plan.rows.tokens), len(plan.page_counts)
     table = np.concatenate([download[:size] for download in downloads]).reshape(-1, 4 + 2 * top)[:rows]
     floats = table.view(np.float32)
     columns = table[:, 0], table[:, 1], floats[:, 2], table[:, 3], table[:, 4 : 4 + top], floats[:, 4 + top :]

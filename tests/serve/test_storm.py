@@ -124,7 +124,7 @@ def solo_runs(server_loop, instance):
 
 def plant_nan(step, row):
     """In the head's input, so that the whole row of logits is NaN and nothing before the sampler has seen it."""
-    index, row = divmod(row, len(step.tiles[0].rows))
+    index, row = divmod(row, step.height)
     tile = step.tiles[index]
     hidden = np.array(tile.hidden)
     hidden[row] = np.nan
