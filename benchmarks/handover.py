@@ -1,6 +1,7 @@
 """Prefill handed to decode, with one core a worker: the cost of a hand-over, and the gaps that it removes.
 
 It plays the router itself. Unsplit, the same two workers each take half of the streams and half of the prompts.
+A prompt then stalls them for a few long steps, which can be under 1% of the gaps, so read the figures beside p99 too.
 """
 
 import argparse
@@ -58,17 +59,19 @@ def gaps_during(work, workers, longest):
     done, begun = threading.Event(), threading.Barrier(len(workers) + 1, timeout=60)
 
     def stream(worker):
-        times = []
+        """A request that ends is replaced. The next may queue behind whole prompts, which is no gap between tokens."""
+        requests = []
         while not done.is_set():
+            requests.append(times := [])
             with post(worker.url + GENERATE, body(list(range(100, 108)), longest, stream=True)) as lines:
                 for line in lines:
                     if line.startswith(b"data: {"):
                         times.append(time.perf_counter())
-                        if len(times) == 1:
+                        if len(requests) == len(times) == 1:
                             begun.wait()
                         if done.is_set():
                             break
-        return [later - earlier for earlier, later in pairwise(times)]
+        return [later - earlier for times in requests for earlier, later in pairwise(times)]
 
     with ThreadPoolExecutor(len(workers)) as threads:
         streams = [threads.submit(stream, worker) for worker in workers]
@@ -89,6 +92,15 @@ def on_a_clock(jobs, seconds):
             time.sleep(seconds)
     for each in started:
         each.result()
+
+
+def watch_for_pauses():
+    """A virtual machine can stand still for seconds, which would pass for a worker's stall."""
+    while True:
+        began = time.perf_counter()
+        time.sleep(0.25)
+        if (seconds := time.perf_counter() - began) > 1:
+            print(f"  (this script was itself paused for {seconds:.1f} s, so the next figures are not the workers')")
 
 
 def measure(prefill, decode, arguments):
@@ -116,21 +128,24 @@ def measure(prefill, decode, arguments):
         streaming = [workers[at % len(workers)] for at in range(arguments.streams)]
         gaps = gaps_during(lambda jobs=jobs: on_a_clock(jobs, period), streaming, length)
         median, p99, worst = (1e3 * gaps[int(share * (len(gaps) - 1))] for share in (0.5, 0.99, 1))
-        print(f"  {name}: median {median:.0f} ms, p99 {p99:.0f} ms, longest {worst:.0f} ms, of {len(gaps)}")
+        stalled = sum(gap for gap in gaps if 1e3 * gap > 10 * median) / sum(gaps)
+        print(f"  {name}: median {median:.0f} ms, p99 {p99:.0f} ms, longest {worst:.0f} ms, of {len(gaps)} gaps")
+        print(f"    {stalled:.0%} of the streams' time went to gaps of over ten times the median")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt-tokens", type=int, default=2000)
-    parser.add_argument("--repeats", type=int, default=3, help="of the timed hand-over")
-    parser.add_argument("--arrivals", type=int, default=4, help="long prompts, while the streams run")
+    parser.add_argument("--repeats", type=int, default=2, help="of the timed hand-over")
+    parser.add_argument("--arrivals", type=int, default=2, help="long prompts, while the streams run")
     parser.add_argument("--streams", type=int, default=4)
     arguments, flags = parser.parse_known_args()
     sizes = ["--max-model-len", arguments.prompt_tokens + 48, "--max-num-seqs", arguments.streams + 4]
     worker = our_command(arguments.model, *sizes, "--kv-transfer-secret", secrets.token_hex(16), *flags)
     first, second = (["taskset", "-c", str(core), *worker] for core in sorted(os.sched_getaffinity(0))[:2])
     with running(first) as prefill, running([*second, "--kv-transfer-peers", prefill.grpc_address]) as decode:
+        threading.Thread(target=watch_for_pauses, daemon=True).start()
         measure(prefill, decode, arguments)
 
 
