@@ -19,15 +19,15 @@ double multiply_add(int64_t rounds) {
   return 2.0 * rounds * 2 * kTileRows * kLanes * Format::kDepths / Format::kParts;
 }
 
-// With 16-bit sums this is the rate for 4-bit codes. 8-bit ones take two passes.
+// The rate at which bytes multiply. Without VNNI, that is twice what exact sums of 8-bit codes allow.
 double multiply_bytes(int64_t rounds) {
-  Dots sums[2 * kTileRows] = {};
+  ByteDots::Sums sums[2 * kTileRows] = {};
   Words codes{};
   for (int64_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24
-    for (Dots& sum : sums) {
+    for (auto& sum : sums) {
       pin(codes);
-      pin(sum = add_dots(sum, codes, Ints(codes)));
+      pin(sum = ByteDots::add(sum, codes, Ints(codes)));
     }
   }
   return 2.0 * rounds * 2 * kTileRows * kLanes * 4;

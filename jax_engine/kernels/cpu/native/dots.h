@@ -1,60 +1,93 @@
-// Exact sums of products of bytes. In a step, each lane multiplies its own four codes by the same four inputs.
+// Exact sums of products of small integers. In a step, each lane multiplies its own codes by the same word of inputs.
 //
 // Inputs are signed, and codes are unsigned unless kTakesSignedCodes. A code below 128 reads the same either way.
 #pragma once
+
+#include <type_traits>
 
 #include "vectors.h"
 
 namespace engine {
 namespace {
 
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Fields = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// Each lane's two products of 16-bit numbers.
+ALWAYS_INLINE Ints multiply_pairs(Ints a, Ints b) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__)
+  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+  return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+#else
+  return (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Sums of 16-bit codes times 16-bit inputs, for 8-bit codes where whole bytes cannot be multiplied.
+struct PairDots {
+  using Input = int16_t;
+  using Sums = Ints;
+  static ALWAYS_INLINE Sums start(int32_t offset) { return Sums{} + offset; }
+  static ALWAYS_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
+    return sums + multiply_pairs(Ints(codes), inputs);
+  }
+  static ALWAYS_INLINE Ints finish(Sums sums, int32_t) { return sums; }
+};
+
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kMultipliesWholeBytes = true;
-using Dots = Ints;
 #ifdef __AVX512VNNI__
 constexpr bool kTakesSignedCodes = false;
-ALWAYS_INLINE Dots add_dots(Dots sum, Words codes, Ints inputs) {
-  return Dots(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
-}
 #else
 constexpr bool kTakesSignedCodes = true;
-// Spelt out, because with the intrinsic the compiler copies the inputs to every lane, though this form reads only one.
-ALWAYS_INLINE Dots add_dots(Dots sum, Words codes, Ints inputs) {
-  asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(codes), "w"(inputs[0]));
-  return sum;
-}
 #endif
-ALWAYS_INLINE Dots start_dots(int32_t offset) { return Dots{} + offset; }
-ALWAYS_INLINE Ints finish_dots(Dots sum, int32_t) { return sum; }
+
+struct ByteDots : PairDots {
+  using Input = int8_t;
+  static ALWAYS_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
+#ifdef __AVX512VNNI__
+    return Sums(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
 #else
-// Otherwise the sums are 16 bits wide. Those of a run of 4-bit codes just fit, so a byte is taken as two halves.
+    // Spelt out, because with the intrinsic the compiler copies the inputs to every lane, though this reads only one.
+    asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(codes), "w"(inputs[0]));
+    return sums;
+#endif
+  }
+};
+#else
 constexpr bool kMultipliesWholeBytes = false, kTakesSignedCodes = false;
-using Dots = int16_t __attribute__((vector_size(4 * kLanes)));
-ALWAYS_INLINE Dots add_dots(Dots sum, Words codes, Ints inputs) {
+
+// These sums are 16 bits wide. Those of a run of 4-bit codes just fit.
+struct ByteDots {
+  using Input = int8_t;
+  using Sums = Shorts;
+  static ALWAYS_INLINE Sums start(int32_t) { return Sums{}; }
+  static ALWAYS_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
 #if defined(__AVX512F__)
-  return sum + Dots(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
+    return sums + Sums(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
 #elif defined(__AVX2__)
-  return sum + Dots(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
+    return sums + Sums(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
 #elif defined(__aarch64__)
-  sum = vmlal_s8(sum, vmovn_s16(Dots(codes)), vmovn_s16(Dots(inputs)));
-  return vmlal_s8(sum, vshrn_n_s16(Dots(codes), 8), vshrn_n_s16(Dots(inputs), 8));
+    sums = vmlal_s8(sums, vmovn_s16(Sums(codes)), vmovn_s16(Sums(inputs)));
+    return vmlal_s8(sums, vshrn_n_s16(Sums(codes), 8), vshrn_n_s16(Sums(inputs), 8));
 #else
-  return sum + (Dots(codes) & 0xff) * (Dots(Words(inputs) << 8) >> 8) + (Dots(codes) >> 8) * (Dots(inputs) >> 8);
+    return sums + (Sums(codes) & 0xff) * (Sums(Words(inputs) << 8) >> 8) + (Sums(codes) >> 8) * (Sums(inputs) >> 8);
 #endif
-}
-ALWAYS_INLINE Dots start_dots(int32_t) { return Dots{}; }
-ALWAYS_INLINE Ints finish_dots(Dots sum, int32_t offset) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))) + offset;
-#elif defined(__AVX2__)
-  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))) + offset;
-#elif defined(__aarch64__)
-  return vpaddlq_s16(sum) + offset;
-#else
-  return (Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16) + offset;
+  }
+  static ALWAYS_INLINE Ints finish(Sums sums, int32_t offset) {
+    return multiply_pairs(Ints(sums), Ints(Sums{} + 1)) + offset;
+  }
+};
 #endif
-}
-#endif
+
+template <int Bits>
+using DotsFor = std::conditional_t<Bits == 8 && !kMultipliesWholeBytes, PairDots, ByteDots>;
 
 }  // namespace
 }  // namespace engine

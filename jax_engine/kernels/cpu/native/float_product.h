@@ -38,7 +38,7 @@ class FloatProduct {
       for (int64_t block = 0; block < blocks; ++block, words += 2 * kBlockArea) {
         tile.add(
             inputs[block].values, [=](int v) { return words + offset_of(v * kLanes); },
-            [&](int offset) { ahead.step(words + 2 * offset); });
+            [&](int offset) { ahead.step<kVectors * kLanes>(words, offset * sizeof(Stored) / kCacheLine); });
       }
       tile.write(sums + first, kPanel);
     }

@@ -14,17 +14,19 @@ namespace {
 template <int Bits>
 class IntegerProduct {
   static constexpr int kWords = kRun * Bits / 32, kHalfBytes = kWords * kBlock * 4;
-  static constexpr int kPlanes = Bits == 8 && !kMultipliesWholeBytes ? 2 : 1;  // the low halves, then the high ones
-  static constexpr int kMiddle = 1 << (Bits - 1), kTopWeight = kPlanes == 2 ? 16 : 1;
+  using Dots = DotsFor<Bits>;
+  using Input = typename Dots::Input;
+  // Codes half as wide as the inputs take two steps a word: its even depths, and then its odd ones.
+  static constexpr int kParts = 8 * sizeof(Input) / Bits, kMiddle = 1 << (Bits - 1);
   // With its top bit flipped, a byte read as signed is the code less kMiddle, so the sums need no offset.
   static constexpr bool kFlipsCodes = Bits == 8 && kTakesSignedCodes;
 
  public:
   static constexpr int kRows = kRegisters == 32 ? 8 : 4, kDepths = kRun;
   struct InputBlock {
-    int8_t codes[kRows][kRun];
+    Input codes[kRows][kRun];
     float scales[kRows];
-    int32_t offsets[kRows];  // What the top plane's sum gains by taking kMiddle as zero.
+    int32_t offsets[kRows];  // What a sum gains by taking kMiddle as zero.
   };
 
   explicit IntegerProduct(const LinearCall& call)
@@ -51,12 +53,9 @@ class IntegerProduct {
       int64_t group = panel * groups_ * kPanel + first, runs_left = runs_per_group_;
       Tile<Float32, Rows, kVectors> tile;
       for (int64_t run = 0; run < runs; ++run, words += 2 * kHalfBytes) {
-        UNROLLED for (int plane = 0; plane < kPlanes; ++plane) {
-          Dots dots[Rows][kVectors];
-          sum_run(dots, inputs[run], words, plane,
-                  [&](int word) { ahead.step(words + word * 2 * kCacheLine); });
-          add_run(dots, inputs[run], group, plane, tile.sums);
-        }
+        typename Dots::Sums dots[Rows][kVectors];
+        sum_run(dots, inputs[run], words, [&](int word) { ahead.step<kVectors * kLanes>(words, word); });
+        add_run(dots, *afresh(inputs + run), group, tile.sums);
         if (--runs_left == 0) group += kPanel, runs_left = runs_per_group_;
       }
       tile.write(results + first, kPanel);
@@ -66,6 +65,12 @@ class IntegerProduct {
 
  private:
   static constexpr int offset_of(int column) { return column / kBlock * kHalfBytes + column % kBlock * 4; }
+
+  static ALWAYS_INLINE void store_inputs(int8_t* to, Words inputs) { store(to, low_bytes(inputs)); }
+  static ALWAYS_INLINE void store_inputs(int16_t* to, Words inputs) {
+    const Ints lanes = lane_numbers(), evens_first = (lanes & ~3) | (lanes & 1) << 1 | (lanes & 2) >> 1;
+    store(to, __builtin_convertvector(__builtin_shuffle(inputs, evens_first), Halves));
+  }
 
   static ALWAYS_INLINE void round_run(InputBlock& block, int row, const float* from, int64_t count) {
     constexpr float kRounder = 0x1.8p23f;
@@ -79,58 +84,57 @@ class IntegerProduct {
     const float peak = load<float>(&bits), stretch = peak > 1e-30f ? 127 / peak : 0;
     UNROLLED for (int v = 0; v < kRun / kLanes; ++v) {
       const Floats shifted = fma(values[v], splat(stretch), splat(kRounder));
-      store(block.codes[row] + v * kLanes, low_bytes(Words(shifted)));
+      store_inputs(block.codes[row] + v * kLanes, Words(shifted));
       total += shifted - kRounder;
     }
-    if (Bits == 4) {  // A word's low halves are its even depths, and its high halves the odd ones.
+    if constexpr (Bits == 4) {
       UNROLLED for (int at = 0; at < kRun; at += 16) evens_before_odds(block.codes[row] + at);
     }
     block.scales[row] = peak / 127;
-    block.offsets[row] = peak < kInfinity ? -kMiddle / kTopWeight * int32_t(sum_lanes(total)) : 0;
+    block.offsets[row] = peak < kInfinity ? -kMiddle * int32_t(sum_lanes(total)) : 0;
   }
 
   template <int Rows, int Vectors, class Fetch>
-  static ALWAYS_INLINE void sum_run(Dots (&dots)[Rows][Vectors], const InputBlock& block, const char* words, int plane,
-                                    Fetch fetch) {
+  static ALWAYS_INLINE void sum_run(typename Dots::Sums (&dots)[Rows][Vectors], const InputBlock& block,
+                                    const char* words, Fetch fetch) {
     UNROLLED for (int row = 0; row < Rows; ++row) {
-      UNROLLED for (int v = 0; v < Vectors; ++v) dots[row][v] = start_dots(kFlipsCodes ? 0 : block.offsets[row]);
+      UNROLLED for (int v = 0; v < Vectors; ++v) dots[row][v] = Dots::start(kFlipsCodes ? 0 : block.offsets[row]);
     }
-    UNROLLED for (int step = 0; step < kRun / 4; ++step) {
-      const int word = Bits == 4 ? step / 2 : step, half = Bits == 4 ? step % 2 : plane;
-      if (half == 0) fetch(word);
+    UNROLLED for (int step = 0; step < kWords * kParts; ++step) {
+      const int word = step / kParts, part = step % kParts;
+      if (part == 0) fetch(word);
       Words codes[Vectors];
       const InputBlock* inputs = afresh(&block);
       UNROLLED for (int v = 0; v < Vectors; ++v) {
         codes[v] = load<Words>(afresh(words) + offset_of(v * kLanes) + word * kCacheLine);
-        if (Bits == 4 || kPlanes == 2) codes[v] = codes[v] >> (4 * half) & 0x0f0f0f0f;
+        if (kParts == 2) codes[v] = Words(Fields(codes[v]) >> (Bits * part));
+        if (kParts == 2 && (Bits == 4 || part == 0)) codes[v] &= Bits == 4 ? 0x0f0f0f0f : 0x00ff00ff;
         if (kFlipsCodes) codes[v] ^= 0x80808080;
       }
       UNROLLED for (int row = 0; row < Rows; ++row) {
-        const Ints four = Ints{} + load<int32_t>(inputs->codes[row] + 4 * step);
-        UNROLLED for (int v = 0; v < Vectors; ++v) pin(dots[row][v] = add_dots(dots[row][v], codes[v], four));
+        const Ints shared = Ints{} + load<int32_t>(inputs->codes[row] + 4 / sizeof(Input) * step);
+        UNROLLED for (int v = 0; v < Vectors; ++v) pin(dots[row][v] = Dots::add(dots[row][v], codes[v], shared));
       }
     }
   }
 
   // `group` is the index of the first column's scale.
   template <int Rows, int Vectors>
-  ALWAYS_INLINE void add_run(Dots (&dots)[Rows][Vectors], const InputBlock& block, int64_t group, int plane,
+  ALWAYS_INLINE void add_run(typename Dots::Sums (&dots)[Rows][Vectors], const InputBlock& block, int64_t group,
                              Floats (&sums)[Rows][Vectors]) const {
-    const bool top = plane == kPlanes - 1;
     Floats scales[Vectors];
     const char* stored = static_cast<const char*>(call_.scales) + group * (call_.wide_scales ? 4 : 2);
     prefetch(stored, 8 * kCacheLine);
     UNROLLED for (int v = 0; v < Vectors; ++v) {
       scales[v] = call_.wide_scales ? load(stored + 4 * v * kLanes) : widen_bfloat16(stored + 2 * v * kLanes);
-      if (top && kTopWeight > 1) scales[v] *= float(kTopWeight);
     }
     UNROLLED for (int row = 0; row < Rows; ++row) {
       UNROLLED for (int v = 0; v < Vectors; ++v) {
-        const Floats exact = to_floats(finish_dots(dots[row][v], top ? block.offsets[row] : 0));
+        const Floats exact = to_floats(Dots::finish(dots[row][v], block.offsets[row]));
         sums[row][v] = fma(exact, scales[v] * block.scales[row], sums[row][v]);
       }
     }
-    if (!top || !call_.zeros) return;
+    if (!call_.zeros) return;
     prefetch(call_.zeros + group, 8 * kCacheLine);
     UNROLLED for (int v = 0; v < Vectors; ++v) {
       const Ints zeros = widen_bytes(call_.zeros + group + v * kLanes);

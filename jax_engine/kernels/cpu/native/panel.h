@@ -15,11 +15,13 @@ struct Lookahead {
   const void* far;
   int64_t bytes_per_step;  // While several passes run over one panel, they share the work of fetching the next.
 
-  // A step of a pass uses two cache lines, one from each of the panel's blocks.
-  ALWAYS_INLINE void step(const void* reached) {
-    UNROLLED for (int line = 0; line <= kCacheLine; line += kCacheLine) {
-      prefetch<kSecondLevel>(far, line);
-      prefetch(reached, kNearBytes + line);
+  // A step of a pass uses one cache line from each block that it covers.
+  template <int Columns>
+  ALWAYS_INLINE void step(const void* blocks, int line) {
+    constexpr int kLines = ceil_divide(Columns, kBlock);
+    UNROLLED for (int at = 0; at < kLines; ++at) {
+      prefetch<kSecondLevel>(far, at * kCacheLine);
+      prefetch(blocks, kNearBytes + (line * kLines + at) * kCacheLine);
     }
     far = beyond(far, bytes_per_step);
   }

@@ -13,6 +13,7 @@ namespace {
 constexpr int kBlockArea = kBlock * kBlock;
 constexpr int kTileRows = kRegisters * 3 / 8;  // Two sums a row fill three quarters of the registers.
 constexpr int kTileArea = kTileRows * kBlock;  // The inputs that meet one block: [kTileRows, kBlock].
+constexpr int kUnrolledSteps = kLanes == 8 ? 8 : 1;  // AVX2's steps are so short that the loop's own work shows.
 
 ALWAYS_INLINE void narrow(float* to, Floats x) { store(to, x); }
 ALWAYS_INLINE void narrow(uint16_t* to, Floats x) { store(to, to_bfloat16(x)); }
@@ -81,7 +82,7 @@ struct Tile {
   // words with its offset, so that prefetches are spread between the multiplications: a burst would stall them.
   template <class Columns, class Fetch>
   ALWAYS_INLINE void add(const typename Format::Input* inputs, Columns columns, Fetch fetch) {
-#pragma GCC unroll 1
+#pragma GCC unroll kUnrolledSteps
     for (int depth = 0; depth < kBlock; depth += Format::kDepths) {
       fetch(depth * kBlock);
       UNROLLED for (int part = 0; part < Format::kParts; ++part) {
