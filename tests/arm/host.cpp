@@ -48,6 +48,9 @@ XLA_FFI_Error* relay(const char* name, XLA_FFI_CallFrame* frame) try {
 
 RELAY(jax_engine_linear)
 RELAY(jax_engine_quantize)
+RELAY(jax_engine_route)
+RELAY(jax_engine_sort_by_expert)
+RELAY(jax_engine_combine)
 RELAY(jax_engine_norm)
 RELAY(jax_engine_attend)
 RELAY(jax_engine_sample)

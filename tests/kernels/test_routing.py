@@ -2,6 +2,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -46,7 +47,7 @@ def test_only_live_choices_of_real_experts_are_sorted_and_any_other_spoils_its_t
 
     def run(backend, choices, live):
         dispatch, served = backend.sort_by_expert(choices, 3, live)
-        return dispatch, backend.combine(np.ones((6, 2, 1), "f"), np.ones((6, 2), "f"), served, live)
+        return dispatch, backend.combine(jnp.ones((6, 2, 1)), jnp.ones((6, 2)), served, live)
 
     for backend in backends:
         (rows, counts), sums = jax.jit(partial(run, backend))(choices, np.int32(5))
