@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='OpenAI batch lines, {"prompt": ...} or {"messages": ...}; - is standard input',
     )
     parser.add_argument("-o", "--output-file", required=True, help="a row for each line; - is standard output")
-    add_sampling(parser, max_tokens=None, unset="16 for a prompt, no limit for messages", temperature=1)
+    unset = "512 for a simple prompt, 16 for /v1/completions, no limit for messages"
+    add_sampling(parser, max_tokens=None, unset=unset, temperature=1)
     add_settings(parser, ServerConfig, "as for the server", only=_SERVER_SETTINGS)
     add_engine_settings(parser)
 

@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import IO, Any, NamedTuple
@@ -19,6 +19,8 @@ from jax_engine.serve.openai.parsing import parse_object
 from jax_engine.serve.openai.translation import Translation
 
 ROUTES: dict[str, type[Translation[Any]]] = {"/v1/chat/completions": Chat, "/v1/completions": Completion}
+# As `jax-engine generate`. OpenAI's 16 would cut most answers short, and a base model may never stop by itself.
+_SIMPLE_PROMPT_DEFAULTS = {"max_tokens": 512}
 
 
 class Line(NamedTuple):
@@ -32,7 +34,8 @@ class Line(NamedTuple):
         try:
             return parse_object(self.raw)
         except ValueError as error:
-            raise ValueError(str(error).replace("the body", "it", 1).replace("line 1 column", "column")) from None
+            reason = str(error).replace("the body", "it", 1).replace("line 1 column", "column")
+            raise ValueError(f"{reason}. The file must be JSONL, with one whole object on each line") from None
 
 
 def custom_id(fields: Json) -> str | int | None:
@@ -41,20 +44,22 @@ def custom_id(fields: Json) -> str | int | None:
     raise ValueError(f"custom_id must be a string or an integer, not {checks.shown(id)}")
 
 
-def route(fields: Json) -> tuple[type[Translation[Any]], Json]:
-    """An OpenAI line names its route and holds a body. A simple line is a body."""
+def route(fields: Json, defaults: Mapping[str, Any]) -> tuple[type[Translation[Any]], Json]:
+    """An OpenAI line names its route and holds a body. A simple line is a body. `defaults` fill in either."""
     fields = _without_nulls(fields)
     if fields.keys() & {"prompt", "messages"} and "body" not in fields:
         if fields.keys() >= {"prompt", "messages"}:
             raise ValueError("a line may have prompt or messages, but not both")
-        return Chat if "messages" in fields else Completion, fields
+        if "messages" in fields:
+            return Chat, {**defaults, **fields}
+        return Completion, {**_SIMPLE_PROMPT_DEFAULTS, **defaults, **fields}
     if not isinstance(body := fields.get("body"), dict):
         raise ValueError("a line needs a prompt, or messages, or a url and a body that is a JSON object")
     if not isinstance(url := fields.get("url"), str) or url not in ROUTES:
         raise ValueError(f"url {checks.shown(url)} is not supported; use one of: {', '.join(ROUTES)}")
     if (method := fields.get("method", "POST")) != "POST":
         raise ValueError(f"method must be 'POST', not {checks.shown(method)}")
-    return ROUTES[url], _without_nulls(body)
+    return ROUTES[url], {**defaults, **_without_nulls(body)}
 
 
 def _without_nulls(fields: Json) -> Json:

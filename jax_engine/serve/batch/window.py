@@ -41,6 +41,7 @@ class _Open:
 
 
 async def _service(instance: Instance, config: ServerConfig) -> Service:
+    """A translation finds the tokenizer, limits and settings in a `Service`, which must be made on an event loop."""
     service = Service(config, instance.config.model)
     service.start(instance)
     instance.engine.on_failure = lambda: None  # It would call the event loop, which ends with this function.
@@ -71,8 +72,7 @@ class Window:
         try:
             body = line.fields()
             id = custom_id(body)
-            kind, body = route(body)
-            body = {"request_id": label, **self._defaults, **body}
+            kind, body = route(body, {"request_id": label, **self._defaults})
             translation = kind(kind.body_type.model_validate(body), self._service)
             if translation.body.stream:
                 raise ValueError("stream cannot be true in a batch file; leave it out")

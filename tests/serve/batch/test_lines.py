@@ -58,6 +58,12 @@ def test_flags_fill_in_what_a_line_leaves_out(batch, tiny_llm):
     assert chat["response"]["body"]["choices"][0]["message"]["content"] == expected.outputs[0].text
 
 
+def test_a_simple_prompt_is_not_held_to_openais_sixteen_tokens(batch, tiny_llm):
+    body = {"prompt": [5] * (tiny_llm.config.max_model_len - 20), "ignore_eos": True}
+    rows = batch.answer([body, openai_line(COMPLETIONS, body)])
+    assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows] == [20, 16]
+
+
 def test_a_wrong_flag_stops_the_job_and_fails_no_line(batch):
     batch.write([GOOD])
     status, said = batch.run("--temperature", 9)
@@ -70,6 +76,7 @@ BAD = [
     (b'{"prompt": "caf\xe9"}', "utf-8"),
     (b'{"prompt": "\\ud800"}', "prompt"),
     (b"[1]", "JSON object"),
+    (b'{"prompt": "In an array"},', "must be JSONL"),
     (b"[" * 5000, "nesting"),
     (b'{"prompt": "' + b"x" * 20_000 + b'"}', "at most 9000 bytes"),
     (b" " * 9001 + b'{"prompt": "x"}', "at most 9000 bytes"),
