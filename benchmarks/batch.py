@@ -3,17 +3,20 @@
     python benchmarks/batch.py rate MODEL
     python benchmarks/batch.py memory MODEL --lines 10000 100000
 
-For the rate, the two take turns on one compiled engine, and must give the same answers. The command's time is all of
-its own work but loading the model. For the memory, each size is a process of its own; a small model will do.
+For the rate, the two take turns to go first on one compiled engine, and must give the same answers. No round begins
+after --seconds. The command's time is all of its own work but loading the model, and some of that is fixed, so a job
+of under a few seconds understates its rate. For the memory, each size is a process of its own; a small model will do.
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -37,30 +40,41 @@ def command(model, folder, lines):
     return ["batch", model, "-i", str(folder / "in.jsonl"), "-o", str(folder / "out.jsonl")]
 
 
+def timed(llm, call):
+    llm.reset_prefix_cache()
+    gc.collect()  # Or either side might pay for the other's garbage.
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
+
+
+def compare(llm, folder, lines, batch_first):
+    """The seconds of `generate` and of the command."""
+    params = [SamplingParams(**{name: value for name, value in each.items() if name != "prompt"}) for each in lines]
+    instance = llm._instance
+    batch = partial(run, command(str(instance.tokenizer_path), folder, lines))  # A name would add a call to the Hub.
+    generate = partial(llm.generate, [each["prompt"] for each in lines], params, use_tqdm=False)
+    with patch("jax_engine.serve.batch.job.Instance", lambda _: instance), patch.object(instance, "close"):
+        measured = {call: timed(llm, call) for call in ((batch, generate) if batch_first else (generate, batch))}
+    (results, theirs), (status, ours) = measured[generate], measured[batch]
+    assert status == 0
+    rows = map(json.loads, (folder / "out.jsonl").read_text().splitlines())
+    texts = [row["response"]["body"]["choices"][0]["text"] for row in rows]
+    if llm.config.kernel_backend == "cpu":  # Elsewhere, a step's size may change the rounding.
+        assert texts == [result.outputs[0].text for result in results]
+    return theirs, ours
+
+
 def rate(arguments, folder):
     lines = [line(index, arguments.max_tokens) for index in range(arguments.lines)]
-    params = [SamplingParams(**{name: value for name, value in each.items() if name != "prompt"}) for each in lines]
     llm = LLM(arguments.model, max_num_seqs=arguments.max_num_seqs, max_model_len=512, generation_config="vllm")
-    instance, tokens, ratios = llm._instance, sum(each.max_tokens for each in params), []
-    instance.warm_up()
-    for _ in range(arguments.repeats):
-        words = command(str(instance.tokenizer_path), folder, lines)  # A name would add a call to the Hub.
-        llm.reset_prefix_cache()
-        start = time.perf_counter()
-        results = llm.generate([each["prompt"] for each in lines], params, use_tqdm=False)
-        middle = time.perf_counter()
-        llm.reset_prefix_cache()
-        with patch("jax_engine.serve.batch.job.Instance", lambda _: instance), patch.object(instance, "close"):
-            resumed = time.perf_counter()  # The patch has imported the command's modules.
-            assert run(words) == 0
-            ours, theirs = time.perf_counter() - resumed, middle - start
-        rows = map(json.loads, (folder / "out.jsonl").read_text().splitlines())
-        texts = [row["response"]["body"]["choices"][0]["text"] for row in rows]
-        if llm.config.kernel_backend == "cpu":  # Elsewhere, a step's size may change the rounding.
-            assert texts == [result.outputs[0].text for result in results]
+    llm._instance.warm_up()
+    compare(llm, folder, lines[: arguments.max_num_seqs], batch_first=False)  # for the costs of a first call
+    tokens, ratios, deadline = sum(each["max_tokens"] for each in lines), [], time.monotonic() + arguments.seconds
+    while len(ratios) < 2 or time.monotonic() < deadline:
+        theirs, ours = compare(llm, folder, lines, batch_first=len(ratios) % 2)
         ratios.append(theirs / ours)
         print(f"generate {tokens / theirs:.1f} tokens/s, batch {tokens / ours:.1f} tokens/s", flush=True)
-    print(f"batch reaches {median(ratios):.1%} of generate's rate")
+    print(f"batch reaches {median(ratios):.1%} of generate's rate ({min(ratios):.1%} to {max(ratios):.1%})")
 
 
 def memory(arguments, folder):
@@ -84,7 +98,7 @@ for measure in rate, memory:
     each.add_argument("model")
     each.set_defaults(measure=measure)
 measures.choices["memory"].add_argument("--lines", type=int, nargs="+", default=[10_000, 100_000])
-for flag, default in {"--lines": 160, "--max-tokens": 16, "--max-num-seqs": 32, "--repeats": 3}.items():
+for flag, default in {"--lines": 160, "--max-tokens": 16, "--max-num-seqs": 32, "--seconds": 45}.items():
     measures.choices["rate"].add_argument(flag, type=int, default=default)
 arguments = parser.parse_args()
 with tempfile.TemporaryDirectory() as folder:

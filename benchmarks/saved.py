@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from jax_engine.model.folder import ModelFolder
+
 
 def peak_gigabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
@@ -46,15 +48,16 @@ def main():
     arguments = parser.parse_args()
     if arguments.start:
         return start(*arguments.start)
+    source = str(ModelFolder.open(arguments.model).weight_files()[0].parent)  # A name would add a call to the Hub.
     with tempfile.TemporaryDirectory() as folder:
         saved, cache = f"{folder}/saved", None if arguments.cold else f"{folder}/compiled"
-        first = in_new_process(arguments.model, arguments.quantization, cache, saved)
+        first = in_new_process(source, arguments.quantization, cache, saved)
         size = sum(file.stat().st_size for file in Path(saved).rglob("*")) / 1e9
         print(
             f"saved {size:.2f} GB in {first['saving']:.2f} s, peak {first['peak']:.2f} -> {first['peak saving']:.2f} GB"
         )
         seconds = []
-        for name, model in (("quantising", arguments.model), ("saved", saved)):
+        for name, model in (("quantising", source), ("saved", saved)):
             runs = [in_new_process(model, arguments.quantization, cache, None) for _ in range(arguments.repeats)]
             seconds.append(median(run["seconds"] for run in runs))
             print(f"{name}: {seconds[-1]:.2f} s, peak {max(run['peak'] for run in runs):.2f} GB", flush=True)
