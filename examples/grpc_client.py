@@ -1,4 +1,7 @@
-"""Streams a completion from `jax-engine serve`: `python examples/grpc_client.py ADDRESS PROMPT`."""
+"""Streams a completion from `jax-engine serve`: `python examples/grpc_client.py ADDRESS PROMPT`.
+
+It borrows the server's private stubs. For a client of your own, generate them from proto/ with grpcio-tools.
+"""
 
 import argparse
 import os

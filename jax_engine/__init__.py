@@ -1,4 +1,4 @@
-"""An LLM inference engine compiled by JAX. Everything outside `__all__` is private."""
+"""An LLM inference engine compiled by JAX. Everything is private but `__all__` and `jax_engine.ray.Generate`."""
 
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.structure import StructuredOutputsParams
