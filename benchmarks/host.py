@@ -44,7 +44,7 @@ def measure(tokenizer, context, detokenize):
         plans[:] = [plan]
         return SimpleNamespace(sample=id, read=partial(next, results))
 
-    door = Door(limits, frozenset(), "key", partial(StreamDetokenizer, tokenizer))
+    door = Door(limits, frozenset(), "key", partial(StreamDetokenizer, tokenizer), compiler=None)
     params = SamplingParams(max_tokens=STEPS, detokenize=detokenize)
     prompts = [random.integers(0, vocabulary, context + index % PAGE) for index in range(REQUESTS)]
     requests = [door.request(prompt, params, spare_seed=0) for prompt in prompts]

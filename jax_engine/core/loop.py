@@ -112,29 +112,12 @@ class Loop:
                 continue
             try:
                 if sequence.drafts:
-                    rows = self._verify(sequence, rows, tokens, valid, finite)
+                    rows = self.speculator.verify(sequence, rows, tokens, valid, finite)
                 elif not finite:
                     raise FloatingPointError(_NOT_FINITE)
                 self._commit(sequence, position, rows, result, tokens, valid)
             except Exception as error:
                 self._fail(sequence.job, error)
-
-    def _verify(self, sequence: Sequence, rows: range, tokens: list[int], valid: list[bool], finite: bool) -> range:
-        """Returns the rows to commit: the first, and each that follows drafts which the rows before it also chose."""
-        drafts, accepted = sequence.take_drafts(), 0
-        while (
-            finite and accepted < len(drafts) and valid[rows[accepted]] and tokens[rows[accepted]] == drafts[accepted]
-        ):
-            accepted += 1
-        self.speculator.observe(sequence, len(drafts), accepted)
-        sequence.draft_steps += 1
-        sequence.drafted += len(drafts)
-        # A draft may be what was not finite, so then the step is repeated without any.
-        rows, sequence.may_draft = rows[: accepted + finite], sequence.may_draft and bool(finite)
-        sequence.computed = len(sequence.tokens) - 1 + len(rows)
-        sequence.draft_computed = min(sequence.draft_computed, sequence.computed)
-        sequence.accepted += accepted
-        return rows
 
     def _commit(
         self, sequence: Sequence, position: int, rows: range, result: StepResult, tokens: list[int], valid: list[bool]

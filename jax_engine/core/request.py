@@ -78,7 +78,7 @@ class Door:
     eos_token_ids: frozenset[int]
     cache_scope: CacheScope
     detokenizer: DetokenizerFactory
-    compiler: Compiler | None = None
+    compiler: Compiler
 
     def request(
         self,
@@ -131,8 +131,6 @@ class Door:
             )
         if structure and not enders:
             raise ValueError("structured_outputs needs stop_token_ids, since this model has no end-of-sequence token")
-        if self.compiler is None:
-            raise ValueError("structured_outputs and bad_words are not supported without a tokenizer")
         bans = [self.compiler.bad_words(words, owner, prompt_length)] if words else []
         return (*bans, self.compiler.grammar(structure, owner, prompt_length, enders)) if structure else tuple(bans)
 

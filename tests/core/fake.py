@@ -186,7 +186,7 @@ class Rig:
     def __init__(self, pages=32, seqs=8, budget=64, length=None, scope="key", detokenizer=NumberDetokenizer, **options):
         bits = pack_bits(range(VOCAB), VOCAB)
         self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages)
-        self.door = Door(self.limits, frozenset([EOS]), scope, detokenizer)
+        self.door = Door(self.limits, frozenset([EOS]), scope, detokenizer, compiler=None)
         self.runner = FakeRunner(self.limits)
         self._options = options
         self.drafting(None)

@@ -1,4 +1,4 @@
-"""Decides how many drafts each sequence gets: as many as raise the step's expected tokens a second, or none."""
+"""Gives each sequence as many drafts as raise the step's expected tokens a second, or none, and verifies them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -31,6 +31,11 @@ class _Record:
         kept = 0.5 ** (abs(position - self.position) / _HALF_LIFE)
         return self.hits * kept, self.trials * kept
 
+    def add(self, position: int, drafts: int, accepted: int) -> None:
+        """Those after the first rejected draft were never put to the test."""
+        hits, trials = self.faded(position)
+        self.hits, self.trials, self.position = hits + accepted, trials + min(accepted + 1, drafts), position
+
 
 class _Candidate(NamedTuple):
     chance: float  # that this draft and those before it are all accepted
@@ -50,18 +55,20 @@ class Speculator:
         self._in_use: dict[Sequence, _Record] = {}
 
     def would_draft(self) -> bool:
-        """Whether it pays to wait for the unread step's tokens, which drafts must follow."""
+        """Whether it pays to wait for the unread step's tokens, which drafts must follow.
+
+        It is a forecast from offers that lack those tokens, so `add_drafts` has to ask again.
+        """
         running = self._scheduler.running
         return bool(self._choose((s for s in running if s.computed >= len(s.tokens)), len(running)))
 
     def add_drafts(self, chunks: list[Chunk]) -> list[Chunk] | None:
         """The chunks with drafts after their tokens, or None if there are to be none. Every token must be known."""
         decoding = (sequence for sequence, start, _, _ in chunks if start + 1 == len(sequence.tokens))
+        tokens = sum(end - start for _, start, _, end in chunks)
         wanted: dict[Drafter, Counter[Sequence]] = defaultdict(Counter)
         self._in_use = {}
-        for _, depth, sequence, drafter, offer in self._choose(
-            decoding, sum(end - start for _, start, _, end in chunks)
-        ):
+        for _, depth, sequence, drafter, offer in self._choose(decoding, tokens):
             if self._scheduler.reserve(sequence, sequence.computed + depth):
                 wanted[drafter][sequence] += 1
                 self._in_use[sequence] = self._records[sequence][offer.kind]
@@ -71,11 +78,24 @@ class Speculator:
             return None
         return [(sequence, start, first, end + sequence.drafts) for sequence, start, first, end in chunks]
 
-    def observe(self, sequence: Sequence, drafts: int, accepted: int) -> None:
-        """Those after the first rejected draft were never put to the test."""
-        record, position = self._in_use.pop(sequence), len(sequence.tokens)
-        hits, trials = record.faded(position)
-        record.hits, record.trials, record.position = hits + accepted, trials + min(accepted + 1, drafts), position
+    def verify(self, sequence: Sequence, rows: range, tokens: list[int], valid: list[bool], finite: bool) -> range:
+        """Returns the rows to commit: the first, and each that follows drafts which the rows before it also chose."""
+        drafts, accepted = sequence.take_drafts(), 0
+        for row, draft in zip(rows, drafts, strict=False):
+            if not (finite and valid[row] and tokens[row] == draft):
+                break
+            accepted += 1
+        self._in_use.pop(sequence).add(len(sequence.tokens), len(drafts), accepted)
+        sequence.draft_steps += 1
+        sequence.drafted += len(drafts)
+        sequence.accepted += accepted
+        if finite:
+            rows = rows[: accepted + 1]
+        else:  # A draft may be what was not finite, so the step is repeated without any.
+            rows, sequence.may_draft = rows[:0], False
+        sequence.computed = len(sequence.tokens) - 1 + len(rows)
+        sequence.draft_computed = min(sequence.draft_computed, sequence.computed)
+        return rows
 
     def _candidates(self, sequence: Sequence) -> Iterable[_Candidate]:
         for drafter in self._drafters:
