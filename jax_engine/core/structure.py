@@ -12,7 +12,7 @@ MAX_STRUCTURE_CHOICES = 20_000
 MAX_WHITESPACE_PATTERN_LENGTH = 256
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_LENGTH = 128
-_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+STRUCTURE_KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -30,7 +30,6 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None  # a regex for what may stand between any two of JSON's tokens
     disable_additional_properties: bool = False  # for objects that list properties and do not say
-    structural_tag: str | None = None  # refused
 
 
 class Structure(NamedTuple):
@@ -70,11 +69,9 @@ def _text(kind: str, value: object) -> str:
 def check_structure(params: object) -> Structure:
     if not isinstance(params, StructuredOutputsParams):
         raise ValueError(f"structured_outputs must be a StructuredOutputsParams, not {checks.shown(params)}")
-    if params.structural_tag is not None:
-        raise ValueError("structured_outputs.structural_tag is not supported; a Lark grammar can say the same")
-    kinds = [kind for kind in _KINDS if (value := getattr(params, kind)) is not None and value is not False]
+    kinds = [kind for kind in STRUCTURE_KINDS if (value := getattr(params, kind)) is not None and value is not False]
     if len(kinds) != 1:
-        raise ValueError(f"structured_outputs must set exactly one of {', '.join(_KINDS)}, not {len(kinds)}")
+        raise ValueError(f"structured_outputs must set exactly one of {', '.join(STRUCTURE_KINDS)}, not {len(kinds)}")
     compact = checks.flag("structured_outputs.disable_any_whitespace", params.disable_any_whitespace)
     closed = checks.flag("structured_outputs.disable_additional_properties", params.disable_additional_properties)
     if (whitespace := params.whitespace_pattern) is not None:

@@ -260,7 +260,6 @@ REFUSED = [
     ("grammar", "start: A\n%import .file.A", "Unknown"),
     ("grammar", "start: <|unknown|>", "unknown special token"),
     ("json_object", 1, "True or False"),
-    ("structural_tag", "{}", "not supported"),
 ]
 
 

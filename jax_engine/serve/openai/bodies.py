@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.structure import StructuredOutputsParams
+from jax_engine.core.structure import STRUCTURE_KINDS, StructuredOutputsParams
 from jax_engine.serve.asks import Ask
 
 T = TypeVar("T")
@@ -166,7 +166,7 @@ class OpenAIFields(CallFields, SamplingFields):
         if format is None or format.type == "text":
             return structure
         structure = structure or {}
-        if any(structure.get(kind) for kind in ("json", "regex", "choice", "grammar", "json_object")):
+        if any(map(structure.get, STRUCTURE_KINDS)):
             raise ValueError("response_format and structured_outputs cannot both give the answer's form")
         if format.type == "json_object":
             return structure | {"json_object": True}
