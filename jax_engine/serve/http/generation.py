@@ -56,9 +56,9 @@ class Generation(Response):
         try:
             async for index, update in call.updates():
                 if translation.is_slow(index, update):
-                    body = await self._off_loop(partial(self._events, call, index, update))
+                    body = await self._off_loop(partial(self._event, call, index, update))
                 else:
-                    body = self._events(call, index, update)
+                    body = self._event(call, index, update)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             last = events(translation.last_chunks())
         except tuple(STATUSES) as error:
@@ -66,11 +66,11 @@ class Generation(Response):
             last = events([refusal(error, {})])
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
-    def _events(self, call: Call, index: int, update: Update) -> bytes:
-        chunks = self._translation.chunks(index, update)
+    def _event(self, call: Call, index: int, update: Update) -> bytes:
+        chunk = self._translation.chunk(index, update)
         if update.finish_reason and (transfer := call.kv_transfer_params):
-            chunks = (chunk | {"kv_transfer_params": transfer} for chunk in chunks)
-        return events(chunks)
+            chunk["kv_transfer_params"] = transfer
+        return events([chunk])
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -3,7 +3,7 @@
 import secrets
 import string
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from jax_engine.core import checks
@@ -70,7 +70,7 @@ class Chat(Translation[ChatBody]):
         return [ask]
 
     def choice(self, index: int, answer: Update) -> Json:
-        delta = self._delta(answer)
+        delta = self._said(answer)
         for call in delta.get("tool_calls", ()):
             del call["index"]
         message = {"reasoning": None, "tool_calls": [], **delta}
@@ -78,16 +78,16 @@ class Chat(Translation[ChatBody]):
             message["content"] = None
         return self._choice(answer, message=message)
 
-    def deltas(self, index: int, update: Update) -> Sequence[Json]:
-        return [self._choice(update, delta=self._delta(update))]
+    def delta(self, index: int, update: Update) -> Json:
+        return self._choice(update, delta=self._said(update))
 
     def response(self, answers: Sequence[Sequence[Update]]) -> Json:
         scores = prompt_logprobs(answers[0][0].prompt_scores, self.tokenizer.token_text)
         return {**super().response(answers), "prompt_logprobs": scores, "prompt_token_ids": self._prompt_ids()}
 
-    def chunks(self, index: int, update: Update) -> Iterable[Json]:
+    def chunk(self, index: int, update: Update) -> Json:
         first = {} if self._generated else {"prompt_token_ids": self._prompt_ids()}
-        return (chunk | first for chunk in super().chunks(index, update))
+        return super().chunk(index, update) | first
 
     def _params(self) -> SamplingParams:
         body, most = self.body, self.service.instance.limits.max_logprobs
@@ -113,7 +113,7 @@ class Chat(Translation[ChatBody]):
     def _prompt_ids(self) -> Sequence[int] | None:
         return self.requests[0].prompt if self.body.return_token_ids else None
 
-    def _delta(self, update: Update) -> Json:
+    def _said(self, update: Update) -> Json:
         """A whole message is the delta of a choice's only update."""
         body, choice = self.body, update.choice
         parts = self._splitters[choice].push(update.text, last=update.finish_reason is not None)

@@ -1,6 +1,6 @@
 """/v1/completions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
@@ -58,11 +58,8 @@ class Completion(Translation[CompletionBody]):
     def response(self, answers: Sequence[Sequence[Update]]) -> Json:
         return super().response([list(map(self._kept, choices)) for choices in answers])
 
-    def chunks(self, index: int, update: Update) -> Iterable[Json]:
-        return super().chunks(index, self._kept(update))
-
-    def deltas(self, index: int, update: Update) -> Sequence[Json]:
-        return (self.choice(index, update),)
+    def chunk(self, index: int, update: Update) -> Json:
+        return super().chunk(index, self._kept(update))
 
     def choice(self, index: int, answer: Update) -> Json:
         body, request, first = self.body, self.requests[index], self.is_first(index, answer)

@@ -62,13 +62,9 @@ class Generate(Translation[GenerateBody]):
     def response(self, answers: Sequence[Sequence[Update]]) -> Json:
         return super().response(answers) | self._about_prompt(answers[0][0])
 
-    def chunks(self, index: int, update: Update) -> list[Json]:
-        first = not self._generated
-        (chunk,) = super().chunks(index, update)
-        return [chunk | self._about_prompt(update) if first else chunk]
-
-    def deltas(self, index: int, update: Update) -> Sequence[Json]:
-        return (self.choice(index, update),)
+    def chunk(self, index: int, update: Update) -> Json:
+        first = {} if self._generated else self._about_prompt(update)
+        return super().chunk(index, update) | first
 
     def choice(self, index: int, answer: Update) -> Json:
         scored = self.body.sampling_params.logprobs is not None

@@ -27,10 +27,10 @@ def usage(prompt: int, generated: int, cached: int) -> Json:
 
 
 class Translation(ABC, Generic[B]):
-    """Whoever runs one submits its `asks` and sets its `requests`. Then comes `response`, or else `chunks` for each
-    update and `last_chunks`. Only `chunks` runs for every token, so it builds plain dicts and nothing else.
+    """Whoever runs one submits its `asks` and sets its `requests`. Then comes `response`, or else `chunk` for each
+    update and `last_chunks`. Only `chunk` runs for every token, so it builds plain dicts and nothing else.
 
-    A subclass gives `asks`, `choice` and `deltas`. Their `index` is that of the prompt.
+    A subclass gives `asks` and `choice`. An `index` is that of a prompt.
     """
 
     body_type: ClassVar[type[CallFields]]
@@ -58,9 +58,9 @@ class Translation(ABC, Generic[B]):
     def choice(self, index: int, answer: Update) -> Json:
         """A whole answer as an item of `choices`."""
 
-    @abstractmethod
-    def deltas(self, index: int, update: Update) -> Sequence[Json]:
-        """What is new in a choice, as items of `choices`. Each is sent in a chunk of its own."""
+    def delta(self, index: int, update: Update) -> Json:
+        """What is new in a choice, as an item of `choices`."""
+        return self.choice(index, update)
 
     def response(self, answers: Sequence[Sequence[Update]]) -> Json:
         choices = []
@@ -71,22 +71,20 @@ class Translation(ABC, Generic[B]):
         transfers = {"kv_transfer_params": None, "ec_transfer_params": None}
         return {**self._head, "object": self.response_object, "choices": choices, "usage": self._usage(), **transfers}
 
-    def chunks(self, index: int, update: Update) -> Iterable[Json]:
-        deltas, options = self.deltas(index, update), self.body.stream_options
-        generated = self._count(index, update)
-        for delta in deltas:
-            chunk = {**self._head, "object": self.chunk_object, "choices": [delta]}
-            if options.include_usage and options.continuous_usage_stats:
-                chunk["usage"] = usage(len(self.requests[index].prompt), generated, self._cached[index])
-            yield chunk
+    def chunk(self, index: int, update: Update) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, "choices": [self.delta(index, update)]}
+        generated, options = self._count(index, update), self.body.stream_options
+        if options.include_usage and options.continuous_usage_stats:
+            chunk["usage"] = usage(len(self.requests[index].prompt), generated, self._cached[index])
+        return chunk
 
     def is_slow(self, index: int, update: Update) -> bool:
-        """Whether the chunks of this update take too long to build on the event loop."""
+        """Whether the chunk of this update takes too long to build on the event loop."""
         scores = len(update.scores) + len(update.prompt_scores or ())
         return scores > _SCORES_ON_LOOP or (self._repeats_prompt and self.is_first(index, update))
 
     def is_first(self, index: int, update: Update) -> bool:
-        """In `deltas` too: whether nothing of this choice has been sent."""
+        """In `delta` too: whether nothing of this choice has been sent."""
         return (index, update.choice) not in self._generated
 
     def last_chunks(self) -> Iterable[Json]:

@@ -44,7 +44,7 @@ def test_disconnect_in_the_middle_of_a_body_logs_no_error(rig, web, caplog):
 
 def test_reader_that_never_reads_is_aborted_and_holds_up_nobody(rig, web, healthy, monkeypatch):
     monkeypatch.setattr(call, "MAX_UNREAD_TOKENS", 500)
-    monkeypatch.setattr(Completion, "deltas", lambda *_: [{"text": "a" * 2**20}])  # It soon fills the socket.
+    monkeypatch.setattr(Completion, "delta", lambda *_: {"text": "a" * 2**20})  # It soon fills the socket.
     body = body_for(COMPLETIONS, top={"stream": True}, n=3, max_tokens=400)
     with web.raw(COMPLETIONS, json.dumps(body).encode()) as connection:
         rig.wait_for_calls(1)
