@@ -132,7 +132,7 @@ def test_a_line_whose_numbers_are_not_finite_fails_alone(batch):
 @pytest.mark.parametrize(("start", "end"), [(b"\xef\xbb\xbf", b"\n"), (b"", b"\r\n"), (b"", b"\r"), (b"\n", b"\n \n")])
 def test_how_the_file_was_saved_changes_nothing_but_line_numbers(batch, start, end):
     prompts = ["One\u2028two", "Caf\u00e9\u0085\u2029", "Three"]
-    plain = batch.answer([{"prompt": prompt, "echo": True} for prompt in prompts], "--seed", 1)
+    plain = batch.answer([{"prompt": prompt, "echo": True, "max_tokens": 16} for prompt in prompts], "--seed", 1)
     assert all(map(str.startswith, texts(plain), prompts))
     batch.input.write_bytes(start + end.join(batch.input.read_bytes().splitlines()))
     batch.output.unlink()
@@ -141,7 +141,7 @@ def test_how_the_file_was_saved_changes_nothing_but_line_numbers(batch, start, e
 
 
 def test_equal_lines_are_each_answered_with_samples_of_their_own(batch):
-    lines = [{"custom_id": "same", "prompt": ["Hi", "Hi"], "ignore_eos": True}] * 2
+    lines = [{"custom_id": "same", "prompt": ["Hi", "Hi"], "ignore_eos": True, "max_tokens": 16}] * 2
     rows = batch.answer(lines, "--seed", 1)
     assert [row["custom_id"] for row in rows] == ["same", "same"] and rows[0]["id"] != rows[1]["id"]
     others = [batch.answer(lines, "--seed", 2), batch.answer(lines), batch.answer(lines)]
