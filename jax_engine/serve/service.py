@@ -36,6 +36,7 @@ class Service:
         self.keys = Keys(config.api_key or ())
         self.metrics = Metrics(self.names[0])
         self.handover: Handover | None = None  # The server sets it, if it has a secret to share with peers.
+        self.unparsed_bytes: Counter[str] = Counter()  # of each tenant's HTTP bodies, arriving or waiting to be parsed
         self.state = "starting"
         self.broken = asyncio.Event()
         self._loaded: tuple[Instance, Preparer] | None = None

@@ -10,8 +10,10 @@ import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
 
+from jax_engine.serve.http import reading
 from jax_engine.serve.http.app import make_app
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, error_of, streamed_ids
+from tests.serve.rig import wait_until
 
 ABORT, PAGE = "/inference/v1/abort_requests", "https://page.test"
 
@@ -30,6 +32,20 @@ def tenants(keyed, connect):
 
 def cached(web, path=COMPLETIONS, **top):
     return web.ask(path, body_for(path, top=top))["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_stalled_uploads_shut_out_only_their_own_tenants_large_bodies(keyed, tenants, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_UNPARSED_BYTES", 200_000)
+    (ann, bob), unparsed = tenants, keyed.server.service.unparsed_bytes
+
+    def status(web, padding):
+        return web.send_json("/tokenize", {"prompt": "a", "padding": " " * padding}).status_code
+
+    with ann.raw(COMPLETIONS, b" " * 200_000, length=300_000):
+        wait_until(lambda: sum(list(unparsed.values())) == 200_000)
+        assert [status(ann, 100_000), status(ann, 1000), status(bob, 100_000)] == [429, 200, 200]
+    wait_until(lambda: not any(list(unparsed.values())))
+    assert status(ann, 100_000) == 200
 
 
 def test_every_route_but_health_ping_and_version_needs_a_key(keyed, connect):
