@@ -1,13 +1,15 @@
 """How the time of a step of 32 decoding requests changes with their options, the queue, the pool and max_model_len.
 
-Each case takes turns with the plain one in one process, and a ratio is the median of those turns.
+Each case takes turns with the plain one in one process, and a ratio is the median of those turns. The host's
+time is the CPU time of the engine's thread.
 """
 
 import argparse
 import time
 from contextlib import closing
 from queue import SimpleQueue
-from statistics import median
+
+import numpy as np
 
 from jax_engine import SamplingParams
 from jax_engine.core.config import EngineConfig
@@ -30,11 +32,11 @@ def step_seconds(instance, options, queued):
     prompt = instance.tokenizer.encode("Once upon a time")
     requests = [instance.door.request(prompt, params, spare_seed=seed) for seed in range(REQUESTS + queued)]
     ids, times = instance.engine.new_ids(len(requests)), SimpleQueue()
-    instance.engine.submit(ids, requests, lambda _: times.put(time.perf_counter()))
+    instance.engine.submit(ids, requests, lambda _: times.put((time.perf_counter(), time.thread_time())))
     _, first, *_, last = (times.get() for _ in range(STEPS + 2))
     instance.engine.abort(ids)
     instance.engine.call_when_idle(lambda: None).result()
-    return (last - first) / STEPS
+    return np.subtract(last, first) / STEPS
 
 
 def main():
@@ -49,8 +51,10 @@ def main():
                     (step_seconds(plain, GREEDY, REQUESTS), step_seconds(other, options, queued))
                     for _ in range(arguments.turns)
                 ]
-            ratio, before = median(after / before for before, after in turns), median(before for before, _ in turns)
-            print(f"{name:30} {ratio:5.3f} times {before * 1000:.1f} ms", flush=True)
+            before, after = np.swapaxes(turns, 0, 1)
+            ratios, milliseconds = np.median(after / before, axis=0), np.median(before, axis=0) * 1000
+            step, host = map("{:5.3f} times {:.1f} ms".format, ratios, milliseconds)
+            print(f"{name:30} step {step}, host {host}", flush=True)
 
 
 if __name__ == "__main__":
