@@ -14,6 +14,7 @@ from jax_engine import StructuredOutputsParams as Structured
 from jax_engine.core.speculation.costs import StepCosts
 from tests import tiny
 from tests.answers import all_pages_are_back, answer, complete
+from tests.oracle.cases import REAL
 from tests.runner.test_speculation import totals
 from tests.text.schemas import SCHEMAS, record, text
 
@@ -151,7 +152,8 @@ def test_a_real_model_fills_a_schema_with_the_facts(eager_drafts):
     schema = record(name=text(maxLength=20), age={"type": "integer"}, city={"enum": ["Zürich", "Paris", "東京"]})
     question = "Alice is 31 years old and lives in Paris. Give her name, age and city as JSON."
     params = SamplingParams(temperature=0, max_tokens=40, structured_outputs=Structured(json=schema))
-    with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=128, max_num_batched_tokens=16) as llm:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with LLM(name, revision=REAL[name], max_model_len=128, max_num_batched_tokens=16) as llm:
         results = llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)
         (written,) = texts(results[0])
         assert json.loads(written) == {"name": "Alice", "age": 31, "city": "Paris"}

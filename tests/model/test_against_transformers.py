@@ -59,7 +59,7 @@ def test_bfloat16_errs_no_more_than_transformers_own(tmp_path, name, backend):
 @pytest.mark.parametrize("name", cases.REAL)
 def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
     answers, params = cases.golden(name)["answers"], SamplingParams(temperature=0, max_tokens=cases.NEW_TOKENS)
-    with LLM(name, dtype="float32", **REAL) as llm:
+    with LLM(name, revision=cases.REAL[name], dtype="float32", **REAL) as llm:
         if template := llm.get_tokenizer().chat_template:
             results = llm.chat([cases.chat(text, template) for text in cases.PROMPTS], params)
         else:
@@ -73,7 +73,7 @@ def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
 @pytest.mark.parametrize("name", cases.REAL)
 def test_logprobs_of_a_real_model_stay_near_float32_in_its_own_dtype(name):
     answers = cases.golden(name)["answers"]
-    with LLM(name, max_num_batched_tokens=128, **REAL) as llm:
+    with LLM(name, revision=cases.REAL[name], max_num_batched_tokens=128, **REAL) as llm:
         assert llm.config.dtype == ("float32" if "gpt2" in name else "bfloat16")
         scored = [prompt_logprobs(llm, a["prompt"] + a["tokens"])[-len(a["tokens"]) :] - a["logprobs"] for a in answers]
     error = np.abs(np.concatenate(scored)).mean()

@@ -84,12 +84,13 @@ TINY = {
     "qwen3_moe_stacked": family("qwen3_moe", "Qwen3MoeForCausalLM", **QWEN_EXPERTS),
 }
 
-REAL = [
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "ibm-granite/granite-3.1-1b-a400m-instruct",
-    "openai-community/gpt2",
-]
+# Each with the commit that its goldens are from.
+REAL = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
+    "ibm-granite/granite-3.1-1b-a400m-instruct": "0da7a48b0276d500ce5922fd2b33944091fc6c09",
+    "openai-community/gpt2": "607a30d783dfa663caf39e06633721c8d4cfcd7e",
+}
 PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that tests whether a number is prime.",

@@ -20,9 +20,9 @@ def rounded(tensor):
     return tensor.double().round(decimals=5).tolist()
 
 
-def load(name, dtype=torch.float32):
+def load(name, dtype=torch.float32, revision=None):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **eager)
+    return AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype, **eager)
 
 
 def tiny_golden(case, folder):
@@ -46,7 +46,8 @@ def tiny_golden(case, folder):
 
 
 def real_golden(name):
-    model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
+    revision = cases.REAL[name]
+    model, tokenizer = load(name, revision=revision), AutoTokenizer.from_pretrained(name, revision=revision)
     answers = []
     for text in cases.PROMPTS:
         if tokenizer.chat_template:

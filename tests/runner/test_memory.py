@@ -8,11 +8,12 @@ from jax_engine import LLM, SamplingParams
 from jax_engine.core.config import EngineConfig
 from jax_engine.runner.memory import Memory, Needs, size_pool
 from tests.answers import complete
+from tests.oracle.cases import REAL
 
 PEAK = """
 import sys
 from jax_engine import LLM, SamplingParams
-LLM(sys.argv[1], kv_cache_tokens=1024).generate("word " * 600, SamplingParams(max_tokens=4))
+LLM(sys.argv[1], revision=sys.argv[2], kv_cache_tokens=1024).generate("word " * 600, SamplingParams(max_tokens=4))
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 
@@ -64,6 +65,7 @@ def test_a_model_that_cannot_fit_is_refused_with_the_numbers_and_what_would_help
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_weights_are_in_memory_once():
     weights = 723_674_912
-    command = [sys.executable, "-c", PEAK, "HuggingFaceTB/SmolLM2-360M-Instruct"]
+    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    command = [sys.executable, "-c", PEAK, name, REAL[name]]
     peak = 1024 * int(subprocess.run(command, capture_output=True, check=True).stdout)
     assert weights < peak < 2 * weights
