@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--weights", choices=["bfloat16", *BITS], default="bfloat16")
     parser.add_argument("--depth", type=int, default=0)
     arguments = parser.parse_args()
-    spec = read_architecture(ModelFolder.open(arguments.model).read_json("config.json"))
+    spec = read_architecture(ModelFolder.open(arguments.model).config)
     model, ceilings = Decoder(spec, jnp.bfloat16), Ceilings(CpuBackend.from_environment())
     rate = ceilings.operations_per_second
     samples = [(ceilings.bytes_per_second(), rate(arguments.weights), rate("bfloat16")) for _ in range(21)]

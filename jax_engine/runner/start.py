@@ -54,7 +54,7 @@ class _Model:
     def __init__(
         self, config: EngineConfig, folder: ModelFolder, devices: Sequence[jax.Device], weights: object = None
     ) -> None:
-        described = folder.read_json("config.json")
+        described = folder.config
         self.config, self.architecture = config, read_architecture(described)
         stored = described.get("dtype") or described.get("torch_dtype")
         self.dtype = (
