@@ -13,7 +13,7 @@ from jax_engine.instance import on_first_host, show_log
 from jax_engine.serve.config import ServerConfig
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_VARIABLES = {"api_key": "VLLM_API_KEY", "kv_transfer_secret": "KV_TRANSFER_SECRET"}
+_VARIABLES = {"api_key": "VLLM_API_KEY", "kv_transfer_secret": "JAX_ENGINE_KV_SECRET"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -92,7 +92,7 @@ class ServerConfig(Settings):
         partial(checks.number, lowest=0, highest=86400),
     )
     kv_transfer_secret: str | None = setting(
-        None, "turns on prefill handed to decode; all workers share it; unset, KV_TRANSFER_SECRET", str, _secret
+        None, "turns on prefill handed to decode; all workers share it; unset, JAX_ENGINE_KV_SECRET", str, _secret
     )
     kv_transfer_peers: tuple[str, ...] | None = setting(
         None, "the prefill workers to pull pages from, each as HOST:GRPC_PORT", list, _addresses
