@@ -87,7 +87,7 @@ class Hosts:
     def order(self, message: Message, work: Callable[[], T]) -> T:
         """The first host sends the message to the others, and does its own part.
 
-        That runs on another thread, since a collective may never return once a host has gone. This does.
+        A collective may never return once a host has gone, so the work runs on another thread, and this raises.
         """
         done: Future[T] = Future()
 
@@ -107,13 +107,14 @@ class Hosts:
     def receive(self) -> Message:
         """Another host waits for the first's next message. If that says to stop, it raises `SystemExit`."""
         _, message = self._next()
-        if message == ["stop"]:
+        if message[0] == "stop":
             self.leave()
             raise SystemExit(0)
         return message
 
     def stop(self) -> None:
         """The first host ends the others, with status 0 unless its program is ending on an uncaught error."""
+        # In an exit handler, the main thread no longer counts as alive.
         uncaught = None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
         if uncaught and not self._ended:
             self.fail(uncaught)

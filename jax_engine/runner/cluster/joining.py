@@ -22,6 +22,7 @@ _hosts: Hosts | None = None
 
 
 def _admit(hosts: Hosts, callers: SimpleQueue[tuple[int, int, Link]], seconds: int, close: Callable[[], None]) -> None:
+    """The first host takes callers until every rank has come, and then closes its port."""
     deadline, awaited = time.monotonic() + seconds, set(range(1, hosts.count))
     try:
         while awaited:

@@ -12,20 +12,24 @@ from jax_engine.runner.cluster.hosts import in_background
 from jax_engine.runner.cluster.link import SILENT_SECONDS, Link
 
 _SERVICE, _METHOD = "jax_engine.Hosts", "Follow"
-_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    # gRPC's own threads send and answer the pings, so a host that is busy in Python is not taken for lost.
-    ("grpc.keepalive_time_ms", 100 * SILENT_SECONDS),
-    ("grpc.keepalive_timeout_ms", 900 * SILENT_SECONDS),
-    ("grpc.http2.ping_timeout_ms", 900 * SILENT_SECONDS),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.max_ping_strikes", 0),
-    ("grpc.so_reuseport", 0),  # A port that is taken is an error.
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.service_config_disable_resolution", 1),
-    ("grpc.initial_reconnect_backoff_ms", 200),  # The first host may start later.
-    ("grpc.max_reconnect_backoff_ms", 200),
-]
+
+
+def _options() -> list[tuple[str, int]]:
+    """gRPC's own threads send and answer the pings, so a host that is busy in Python is not taken for lost."""
+    ping_ms = 100 * SILENT_SECONDS
+    return [
+        ("grpc.keepalive_time_ms", ping_ms),
+        ("grpc.keepalive_timeout_ms", 1000 * SILENT_SECONDS - ping_ms),
+        ("grpc.http2.ping_timeout_ms", 1000 * SILENT_SECONDS - ping_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.so_reuseport", 0),  # A port that is taken is an error.
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.service_config_disable_resolution", 1),
+        ("grpc.initial_reconnect_backoff_ms", 200),  # The first host may start later.
+        ("grpc.max_reconnect_backoff_ms", 200),
+    ]
 
 
 class _Background(ThreadPoolExecutor):
@@ -46,7 +50,7 @@ def listen(address: str, arrive: Callable[[tuple[int, int, Link]], None]) -> Cal
         return iter(link.outgoing.get, None)
 
     handler = grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: grpc.stream_stream_rpc_method_handler(follow)})
-    server = grpc.server(_Background(), [handler], options=_OPTIONS)
+    server = grpc.server(_Background(), [handler], options=_options())
     try:
         server.add_insecure_port(address)
     except RuntimeError:
@@ -56,12 +60,12 @@ def listen(address: str, arrive: Callable[[tuple[int, int, Link]], None]) -> Cal
 
 
 def call(address: str, rank: int, count: int, seconds: int) -> Link:
-    channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+    channel = grpc.insecure_channel(f"dns:///{address}", _options())
     try:
         grpc.channel_ready_future(channel).result(seconds)
     except grpc.FutureTimeoutError:
         channel.close()
         raise ConnectionError(f"host 0 did not answer at {address} within distributed_timeout_seconds") from None
     outgoing: SimpleQueue[bytes | None] = SimpleQueue()
-    caller = ("rank", str(rank)), ("count", str(count))
-    return Link(channel.stream_stream(f"/{_SERVICE}/{_METHOD}")(iter(outgoing.get, None), metadata=caller), outgoing)
+    follow: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
+    return Link(follow(iter(outgoing.get, None), metadata=(("rank", str(rank)), ("count", str(count)))), outgoing)

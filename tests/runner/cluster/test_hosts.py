@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -16,25 +15,22 @@ from jax_engine.cli.main import run
 from jax_engine.core.config import EngineConfig
 from jax_engine.core.plan import PLAIN_ROW
 from jax_engine.model.folder import ModelFolder
-from jax_engine.runner.cluster import devices, joining, link
+from jax_engine.runner.cluster import devices, joining, link, streams
 from jax_engine.runner.cluster.hosts import Hosts
 from tests import tiny
 from tests.serve.rig import PATIENCE, wait_until
 
-# Both idle for longer than a host may be silent. Then a step never returns, as a collective may not, and nor does the
-# program.
+# It idles for longer than a host may be silent. Then its step never returns, as a collective may not, and its program
+# never exits.
 STUCK = """
 import sys, threading, time
 from types import SimpleNamespace
 from jax_engine.core.engine import Engine
 from jax_engine.runner.cluster import hosts, joining, link
 link.SILENT_SECONDS = hosts.GRACE_SECONDS = 1
-joined = joining._join("127.0.0.1", int(sys.argv[1]), int(sys.argv[2]), 2, 60)
+joined = joining._join("127.0.0.1", int(sys.argv[1]), 0, 2, 60)
 joined.gather(None)
-time.sleep(1.2)
-if joined.rank:
-    print("obeying", *joined.receive(), file=sys.stderr)
-    threading.Event().wait()
+time.sleep(1.1)
 engine = Engine(SimpleNamespace(has_work=False, jobs={}, take_updates=list))
 engine.on_failure = lambda: print(f"engine: {engine.failure}")
 joined.failed.add_done_callback(lambda failed: engine.fail(failed.result()))
@@ -42,15 +38,28 @@ print(f"step: {engine.call(lambda: joined.order(['read'], threading.Event().wait
 threading.Event().wait()
 """
 
+# It follows that host, and leads another on the next port, so that one freeze tests both ends of a stream.
+FROZEN = """
+import os, signal, sys
+from jax_engine.runner.cluster import joining, link
+link.SILENT_SECONDS = 1
+leading = joining._join("127.0.0.1", int(sys.argv[1]) + 1, 0, 2, 60)
+following = joining._join("127.0.0.1", int(sys.argv[1]), 1, 2, 60)
+following.gather(None)
+leading.gather(*following.receive())
+leading.gather(None)
+os.kill(os.getpid(), signal.SIGSTOP)
+"""
 
-def test_idle_hosts_stay_up_and_a_frozen_one_ends_the_other_even_in_a_stuck_step(cluster):
-    ports = cluster.port, cluster.port + 1  # of two clusters, which wait side by side
-    leader, frozen_follower, frozen_leader, follower = (cluster.start(STUCK, p, rank) for p in ports for rank in (0, 1))
-    for second, frozen in ((frozen_follower, frozen_follower), (follower, frozen_leader)):
-        second.wait_for("obeying read")
-        frozen.process.send_signal(signal.SIGSTOP)
-    assert (leader.status(), follower.status()) == (1, 1)
-    assert "host 0 was lost" in follower.log
+
+def test_idle_hosts_stay_up_and_a_frozen_one_ends_the_others_even_in_a_stuck_step(cluster, failures, monkeypatch):
+    leader, _ = cluster.start(STUCK, cluster.port), cluster.start(FROZEN, cluster.port)
+    monkeypatch.setattr(streams, "SILENT_SECONDS", 1)
+    follower = joining._join("127.0.0.1", cluster.port + 1, 1, 2, PATIENCE)
+    assert follower.gather(None) == ["read", None]
+    follower._send(["value", None])
+    assert "host 0 was lost" in str(follower.failed.result(PATIENCE))
+    assert leader.status() == 1
     for told in ("engine", "step"):
         assert f"{told}: host 1 was lost" in leader.output
 
