@@ -91,6 +91,7 @@ def main() -> int:
     # JAX keeps to three quarters of a GPU by default, to leave room for a program's other libraries. Ours has none.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log, at length, the errors that we report.
     # By default, Python would walk all of JAX's objects several times while starting, and now and then while serving.
     gc.set_threshold(50_000)
     status = run(sys.argv[1:])

@@ -23,7 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log, at length, the errors that we report.
     from jax_engine.serve.server import Server, load_instance  # The other commands need not wait for gRPC to import.
 
     server = Server(config, engine.model)
