@@ -112,7 +112,8 @@ def attend(
     tokens, heads, head_size = queries.shape
     _, kv_heads, _, page_size, _ = pool.shape
     group, shrink = heads // kv_heads, pl.cdiv(padded(head_size) * pool.dtype.itemsize, 256)
-    tall = tokens >= tiles.tall_from and value_dtype(pool) == jnp.bfloat16  # Tall float32 products spill registers.
+    # Tall float32 products spill registers.
+    tall = tokens >= tiles.tall_from and value_dtype(pool.dtype) == jnp.bfloat16
     height = padded(max(group, (tiles.tall_rows if tall else tiles.rows) // shrink))
     keys = padded(min(tiles.keys // shrink, tiles.tall_keys if tall else tiles.keys, tiles.span))
     splits = _splits(tiles, tokens, kv_heads, batch.page_table.shape[1] * page_size, window)
@@ -127,5 +128,5 @@ def attend(
         warps=tiles.warps,
         stages=tiles.stages,
         interpret=interpret,
-    )(tasks, batch.page_table, (queries * math.log2(math.e)).astype(value_dtype(pool)), pool)
+    )(tasks, batch.page_table, (queries * math.log2(math.e)).astype(value_dtype(pool.dtype)), pool)
     return merge(partials, batch, splits, interpret)

@@ -34,7 +34,7 @@ def write(
     interpret: bool,
 ) -> Array:
     tokens, kv_heads, _ = keys.shape
-    entries = jnp.stack([keys, values], axis=2).astype(attention.value_dtype(pool)).view(pool.dtype)
+    entries = jnp.stack([keys, values], axis=2).astype(attention.value_dtype(pool.dtype)).view(pool.dtype)
     return launch(
         _write_token,
         name="write_kv",

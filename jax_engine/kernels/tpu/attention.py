@@ -43,7 +43,7 @@ def write(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Pool, batc
 def write_in_xla_layout(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Array, batch: Batch) -> Array:
     """It indexes every axis but the last. To scatter larger windows of one KV head, a TPU transposes the whole pool."""
     page, place = (index[:, None, None] for index in slots(batch, pool.shape[3]))
-    stored = entries.astype(value_dtype(pool)).view(pool.dtype)
+    stored = entries.astype(value_dtype(pool.dtype)).view(pool.dtype)
     return pool.at[page, jnp.arange(pool.shape[1])[:, None], jnp.arange(2), place].set(stored)
 
 

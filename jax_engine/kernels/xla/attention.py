@@ -20,8 +20,8 @@ LOWEST = -1e38  # The peak of no scores. It is finite, so a span that a row cann
 Softmax = tuple[Array, Array, Array]  # the peak score, the total weight and the weighted sum so far
 
 
-def value_dtype(pool: Array) -> jnp.dtype:
-    return jnp.dtype(jnp.bfloat16 if pool.dtype == jnp.uint16 else jnp.float32)
+def value_dtype(stored: jnp.dtype) -> jnp.dtype:
+    return jnp.dtype(jnp.bfloat16 if stored == jnp.uint16 else jnp.float32)
 
 
 def slots(batch: Batch, page_size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
@@ -39,7 +39,7 @@ def write(
     batch: Batch,
 ) -> Array:
     page, place = slots(batch, pool.shape[3])
-    entries = jnp.stack([keys, values], axis=2).astype(value_dtype(pool))
+    entries = jnp.stack([keys, values], axis=2).astype(value_dtype(pool.dtype))
     return pool.at[page, :, :, place].set(lax.bitcast_convert_type(entries, pool.dtype))
 
 
@@ -61,7 +61,7 @@ def _attend_tile(
         stored = jnp.einsum("phkod->khpod", pool[pages[entry]]).reshape(2, pool.shape[1], span, -1)
         columns = index * span + jnp.arange(span)
         written = jnp.where(columns[:, None] <= last, stored, 0)
-        keys, values = lax.bitcast_convert_type(written, value_dtype(pool)).astype(jnp.float32)
+        keys, values = lax.bitcast_convert_type(written, value_dtype(pool.dtype)).astype(jnp.float32)
         distance = positions[:, None] - columns
         visible = ((distance >= 0) & (distance < window))[:, None, None]
         scores = jnp.where(visible, contract("thgd,hcd->thgc", queries, keys), -jnp.inf)
