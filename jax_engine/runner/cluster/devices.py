@@ -20,6 +20,8 @@ from jax_engine.runner.cluster.link import SILENT_SECONDS, address_of
 
 def _initialize(seconds: int, **where: Any) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the server.
+    # XLA pairs the hosts' runs by their programs' fingerprints. Those cover the call stack, which differs by host.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     # JAX aborts the process when a host is silent, so our own pings must notice first, and tell the callers.
     limits: dict[str, Any] = {"heartbeat_timeout_seconds": 3 * SILENT_SECONDS, "shutdown_timeout_seconds": 30}
     try:

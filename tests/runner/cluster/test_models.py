@@ -20,11 +20,18 @@ SIZES = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 4, "max_num_b
 DENSE = tiny.LLAMA | {"num_hidden_layers": 1}
 
 SCRIPT = """
-import ast, json, sys
+import ast, hashlib, json, sys
 from jax_engine import LLM, SamplingParams
 from jax_engine.model.placing import bytes_per_device
-from jax_engine.runner import start
+from jax_engine.runner import programs, start
 
+def told(self, *arguments, compile=programs.Programs._compile):
+    program = compile(self, *arguments)
+    if self.mesh.size > 1:
+        print("Compiled", hashlib.sha256(program.as_text().encode()).hexdigest(), file=sys.stderr)
+    return program
+
+programs.Programs._compile = told
 settings, params = map(ast.literal_eval, sys.argv[1:])
 start.size_pool = lambda *_: [(9, 128), (7, 112)][settings["node_rank"]]
 llm = LLM(**settings)
@@ -102,4 +109,5 @@ def test_a_script_runs_only_on_the_first_host_and_its_end_ends_both_cleanly(clus
         "refusals": ["weights()", "update_weights", "sleep at level 2", "save"],
     }
     assert second.output == ""
+    assert re.findall(r"Compiled \w+", first.log) == re.findall(r"Compiled \w+", second.log) != []
     assert "Traceback" not in first.log + second.log
