@@ -73,7 +73,7 @@ def step(request, dump):
     target, tokens = request.param
     if target.platform == "gpu":  # XLA reads this once, so one process serves one platform.
         os.environ["XLA_FLAGS"] = f"--xla_dump_to={dump}"
-    model, programs = target.build()
+    model, programs = target.build(abstract.devices(target.device, target.count))
     bucket = programs.buckets.holding(tokens)
 
     def inspect(compile):

@@ -43,12 +43,12 @@ class Target:
         """Of one layer on one device. Llama's on a B200 is too large for 32-bit offsets, as it is in use."""
         return 2**30 * (5 if self.device == "B200" else 2 if self.platform == "gpu" else 1)
 
-    def build(self):
+    def build(self, devices, programs=Programs):
         """The placed model's shapes, and its programs under the default settings."""
         config = json.loads((Path(__file__).parent / "configs" / f"{self.model}.json").read_text())
         spec, dtype = read_architecture(config | {"num_hidden_layers": LAYERS}), jnp.dtype(jnp.bfloat16)
         backend = choose_backend(self.platform, self.platform)
-        mesh = Mesh(np.array(abstract.devices(self.device, self.count)), (AXIS,))
+        mesh = Mesh(np.array(devices), (AXIS,))
         page = pool_shapes(spec, dtype, backend, self.count, 1, PAGE_SIZE).layers[0]
         limits = Limits(
             vocab_size=spec.vocabulary,
@@ -61,4 +61,4 @@ class Target:
             pages=self.pool_bytes // (page.size * page.dtype.itemsize),
         )
         model = placed_shapes(Decoder(spec, dtype), backend, mesh, self.bits, self.expert_parallel)
-        return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False)
+        return model, programs(model, dtype, backend, mesh, limits, processed_logprobs=False)
