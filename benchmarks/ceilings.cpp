@@ -41,9 +41,9 @@ extern "C" double multiply_bfloat16(int64_t rounds) { return multiply_add<Bfloat
 extern "C" double multiply_int8(int64_t rounds) { return multiply_bytes(rounds); }
 extern "C" double multiply_int4(int64_t rounds) { return multiply_bytes(rounds); }
 
-extern "C" double read_memory(const char* data, int64_t bytes) {
+extern "C" double read_memory(const char* data, int64_t bytes, int64_t ahead) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) {
-    prefetch(data + at, 4096);
+    if (ahead) prefetch(data + at, ahead);
     Floats line = load(data + at);
     pin(line);
   }

@@ -33,8 +33,12 @@ class Ceilings:
         return done / (time.perf_counter() - start)
 
     def bytes_per_second(self) -> float:
-        share = ctypes.c_int64(self._memory.shape[1])
-        return self._rate("read_memory", lambda thread: (ctypes.c_void_p(self._memory[thread].ctypes.data), share))
+        """Prefetching helps some processors and hinders others."""
+        return max(self._read_rate(ahead) for ahead in (0, 4096))
+
+    def _read_rate(self, ahead: int) -> float:
+        sizes = ctypes.c_int64(self._memory.shape[1]), ctypes.c_int64(ahead)
+        return self._rate("read_memory", lambda thread: (ctypes.c_void_p(self._memory[thread].ctypes.data), *sizes))
 
     def operations_per_second(self, arithmetic: str) -> float:
         return self._rate(f"multiply_{arithmetic}", lambda _: (ctypes.c_int64(4_000_000),))
