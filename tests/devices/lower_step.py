@@ -4,28 +4,28 @@ illegal shape, but not what only libtpu's compiler finds, such as an overflow of
 `.ci/compile` runs these tests. A plain `pytest` does not collect this file.
 """
 
+from functools import partialmethod
+
 import jax
 import pytest
-from jax.sharding import AbstractDevice
+from jax.sharding import AbstractDevice, Mesh
+from jax.stages import Lowered, Traced
 
-from jax_engine.runner.programs import Programs
+from jax_engine.model.sharding import AXIS
 from tests.devices.compile_step import STEPS
 
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 
 
 @pytest.mark.parametrize(("target", "tokens"), [step for step in STEPS if step[0].platform == "tpu"], ids=str)
-def test_the_step_lowers_to_mosaic_kernels(target, tokens):
-    class Lowering(Programs):
-        def _compile(self, function, arguments, out_specs):
-            specs = jax.tree.map(lambda shape: shape.sharding.spec, arguments)
-            mesh = self.mesh.abstract_mesh.update(abstract_device=AbstractDevice(KINDS[target.device], 1, "tpu"))
-            with jax.sharding.use_abstract_mesh(mesh):
-                mapped = jax.shard_map(function, in_specs=specs, out_specs=out_specs, check_vma=False)
-                shapes = jax.tree.map(lambda shape: jax.ShapeDtypeStruct(shape.shape, shape.dtype), arguments)
-                return jax.jit(mapped).trace(*shapes).lower(lowering_platforms=("tpu",))
-
-    _, programs = target.build(jax.devices()[: target.count], Lowering)
+def test_the_step_lowers_to_mosaic_kernels(target, tokens, monkeypatch):
+    devices = jax.devices()[: target.count]
+    device = AbstractDevice(KINDS[target.device], 1, "tpu")
+    mesh = Mesh(devices, (AXIS,)).abstract_mesh.update(abstract_device=device)
+    monkeypatch.setattr(Mesh, "abstract_mesh", mesh)
+    monkeypatch.setattr(Traced, "lower", partialmethod(Traced.lower, lowering_platforms=("tpu",)))
+    monkeypatch.setattr(Lowered, "compile", lambda lowered: lowered)
+    _, programs = target.build(devices)
     bucket = programs.buckets.holding(tokens)
     forward = programs.forward(bucket).as_text()
     assert "tpu_custom_call" in forward and "ragged_paged_attention" in forward

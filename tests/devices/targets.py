@@ -43,7 +43,7 @@ class Target:
         """Of one layer on one device. Llama's on a B200 is too large for 32-bit offsets, as it is in use."""
         return 2**30 * (5 if self.device == "B200" else 2 if self.platform == "gpu" else 1)
 
-    def build(self, devices, programs=Programs):
+    def build(self, devices):
         """The placed model's shapes, and its programs under the default settings."""
         config = json.loads((Path(__file__).parent / "configs" / f"{self.model}.json").read_text())
         spec, dtype = read_architecture(config | {"num_hidden_layers": LAYERS}), jnp.dtype(jnp.bfloat16)
@@ -61,4 +61,4 @@ class Target:
             pages=self.pool_bytes // (page.size * page.dtype.itemsize),
         )
         model = placed_shapes(Decoder(spec, dtype), backend, mesh, self.bits, self.expert_parallel)
-        return model, programs(model, dtype, backend, mesh, limits, processed_logprobs=False)
+        return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False)
