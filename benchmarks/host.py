@@ -65,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().tokenizer
-    tokenizer = Tokenizer(name, ModelFolder.open(name).path, {})
+    tokenizer = Tokenizer(name, ModelFolder.open(name).path)
     print("context  text  mean ms  median ms  padding ms")
     for detokenize in (True, False):
         for context in (400, 4000):

@@ -1,5 +1,6 @@
 """An LLM inference engine compiled by JAX. Everything is private but `__all__` and `jax_engine.ray.Generate`."""
 
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.structure import StructuredOutputsParams
 from jax_engine.llm import LLM
@@ -9,6 +10,7 @@ from jax_engine.prompts import TokensPrompt
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "InvalidRequestError",
     "Logprob",
     "RequestMetrics",
     "RequestOutput",

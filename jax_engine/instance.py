@@ -62,7 +62,7 @@ def _draft_source(
     draft = replace(config, **own, tensor_parallel_size=1, max_logprobs=0)
     folder = ModelFolder.open(draft.model, draft.revision)
     if (folder.path / "tokenizer.json").exists():
-        ours, theirs = tokenizer.get_vocab(), Tokenizer(draft.model, folder.path, {}).get_vocab()
+        ours, theirs = tokenizer.get_vocab(), Tokenizer(draft.model, folder.path).get_vocab()
         if differing := sorted(ours.items() ^ theirs.items()):
             raise ValueError(
                 f"the draft model {draft.model} has another tokenizer than {tokenizer.name_or_path}: "
@@ -118,9 +118,7 @@ class Instance:
         text_folder = (
             ModelFolder.open(config.tokenizer) if config.tokenizer and config.tokenizer != config.model else folder
         )
-        text_settings = text_folder.read_json("special_tokens_map.json", required=False)
-        text_settings |= text_folder.read_json("tokenizer_config.json", required=False)
-        self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path, text_settings)
+        self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path)
         self.tokenizer_path = text_folder.path
         # For saving and for gateways, by when the folders may be gone or written over.
         self.files = folder.read_files(MODEL_FILES) | text_folder.read_files(TOKENIZER_FILES)

@@ -91,15 +91,14 @@ def _biases(given: object, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(biases, Mapping):
         raise ValueError(f"logit_bias must map token ids to numbers, not {checks.shown(biases)}")
     ids = checks.token_ids("logit_bias", biases.keys(), vocab_size, MAX_LOGIT_BIASES)
-    values = [checks.number("each value in logit_bias", value, -100, 100) for value in biases.values()]
+    values = [checks.number("logit_bias", value, -100, 100, each=True) for value in biases.values()]
     return np.array(ids, np.int32), np.array(values, np.float32)
 
 
 def _stop_strings(params: SamplingParams) -> tuple[str, ...]:
     given = [] if params.stop is None else [params.stop] if isinstance(params.stop, str) else params.stop
     stops = tuple(
-        checks.text("each item of stop", stop, MAX_STOP_LENGTH)
-        for stop in checks.items("stop", given, MAX_STOP_STRINGS)
+        checks.text("stop", stop, MAX_STOP_LENGTH, each=True) for stop in checks.items("stop", given, MAX_STOP_STRINGS)
     )
     if stops and not params.detokenize:
         raise ValueError("stop strings need detokenize=True")

@@ -83,4 +83,4 @@ def check_structure(params: object) -> Structure:
 
 def check_bad_words(words: object) -> tuple[str, ...]:
     listed = checks.items("bad_words", words, MAX_BAD_WORDS)
-    return tuple(checks.text("each item of bad_words", word, MAX_BAD_WORD_LENGTH) for word in listed)
+    return tuple(checks.text("bad_words", word, MAX_BAD_WORD_LENGTH, each=True) for word in listed)

@@ -1,6 +1,5 @@
 """Finds a model's files, in a local folder or on the Hugging Face Hub."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download
 from tqdm.auto import tqdm
 
+from jax_engine.core import checks
 from jax_engine.model.fields import Fields
 
 _SINGLE_FILE = "model.safetensors"
@@ -102,18 +102,9 @@ class ModelFolder:
         return self.read_json("config.json")
 
     def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
-        file = self.path / name
-        if not file.exists():
-            if required:
-                raise ValueError(f"{self.hub_name or self.path} has no {name}")
-            return {}
-        try:
-            content = json.loads(file.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{file} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise ValueError(f"{file} must hold a JSON object")
-        return content
+        if required and not (self.path / name).exists():
+            raise ValueError(f"{self.hub_name or self.path} has no {name}")
+        return checks.json_object(self.path / name)
 
     def read_files(self, names: Sequence[str]) -> dict[str, bytes]:
         """Those of them that exist."""

@@ -12,6 +12,7 @@ from jax_engine.core.sampling import SamplingParams
 from jax_engine.instance import Instance
 from jax_engine.serve.transfer import read_transfer
 from jax_engine.text.detokenizer import StreamDetokenizer
+from jax_engine.text.prompt import Prompt, PromptEncoder
 
 MAX_SEQUENCES = 4096  # of one call: its prompts times their n
 _STRUCTURE = re.compile(r"^structured_outputs\.\w+(?= is refused| must be a string)")
@@ -21,7 +22,7 @@ _STRUCTURE = re.compile(r"^structured_outputs\.\w+(?= is refused| must be a stri
 class Ask:
     """Nothing in it has been checked."""
 
-    prompt: str | Sequence[int]
+    prompt: Prompt
     params: SamplingParams
     prompt_field: str = "prompt"  # its name in the caller's protocol, for errors
     structure_field: str = ""  # the same for its structured_outputs, if the transport made those
@@ -38,19 +39,7 @@ class Ask:
 class Preparer:
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
-        self._longest_text = instance.limits.max_model_len * max(map(len, instance.tokenizer.get_vocab()))
-
-    def encode(self, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
-        """Text that could not fit is never tokenised: a few megabytes of it would take seconds and gigabytes."""
-        if len(text) > self._longest_text:
-            raise ValueError(
-                f"This model's maximum context length is {self._instance.limits.max_model_len} tokens, "
-                f"which cannot hold the {len(text)} characters in {field}"
-            )
-        try:
-            return self._instance.tokenizer.encode(text, add_special_tokens)
-        except ValueError as error:
-            raise ValueError(f"{field}: {error}") from None
+        self.encoder = PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
 
     def requests(self, tenant: str, asks: Iterable[Ask], transfers: bool = False) -> list[Request]:
         """With `transfers` the caller has read the transfer fields, and acts on them. Otherwise they must be off."""
@@ -71,14 +60,12 @@ class Preparer:
         prompt, keep, length = ask.prompt, ask.truncate_prompt_tokens, self._instance.limits.max_model_len
         if keep is not None:
             keep = length - 1 if keep == -1 else checks.integer("truncate_prompt_tokens", keep, 1, length)
-        if isinstance(prompt, str):
-            text = prompt[-self._longest_text :] if keep else prompt
-            prompt = self.encode(text, ask.prompt_field, ask.add_special_tokens)
+        prompt = self.encoder.encode(prompt, ask.prompt_field, ask.add_special_tokens, keep)
         params = ask.params
         if transfers and params.structured_outputs and params.max_tokens == 1:
             params = replace(params, ignore_eos=False)  # smg sets it for prefill, and the door would refuse it.
         request = self._instance.door.request(
-            prompt[-keep:] if keep else prompt,
+            prompt,
             params,
             spare_seed=seed,
             priority=ask.priority,

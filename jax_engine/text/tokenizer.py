@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from jax_engine.core import checks
-from jax_engine.text.chat_template import SPECIAL_TOKENS, Message, render, takes_tools
+from jax_engine.text.chat_template import Message, render, takes_tools
+from jax_engine.text.tokenizer_files import read_tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -27,34 +26,9 @@ def _spelt_bytes(spelling: str) -> bytes | None:
     return bytes(_BYTE_OF[letter] for letter in spelling) if set(spelling) <= _BYTE_OF.keys() else None
 
 
-def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    if (file := folder / "chat_template.jinja").exists():
-        return {"default": file.read_text(encoding="utf-8-sig")}
-    stored = settings.get("chat_template") or []
-    if isinstance(stored, str):
-        return {"default": stored}
-    try:
-        return {entry["name"]: entry["template"] for entry in stored}
-    except (TypeError, KeyError) as error:
-        raise ValueError(f"chat_template in {folder / 'tokenizer_config.json'} is malformed") from error
-
-
 class Tokenizer:
-    def __init__(self, name: str, folder: Path, settings: Mapping[str, Any]) -> None:
-        """`settings` is what tokenizer_config.json holds."""
-        file = folder / "tokenizer.json"
-        if not file.exists():
-            raise ValueError(f"{name} has no tokenizer.json; set `tokenizer` to a model or folder that has one")
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # The library raises no narrower type.
-            raise ValueError(f"{file} is not a valid tokenizer: {error}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._templates = _templates(folder, settings)
-        stored = {key: settings.get(key) for key in SPECIAL_TOKENS}
-        spelt = {key: token.get("content") if isinstance(token, dict) else token for key, token in stored.items()}
-        self._special = {key: token for key, token in spelt.items() if isinstance(token, str)}
+    def __init__(self, name: str, folder: Path) -> None:
+        self._backend, self._special, self._templates = read_tokenizer(name, folder)
         ids = {key: self._backend.token_to_id(token) for key, token in self._special.items()}
         self.anchor = tuple(self.encode("a", add_special_tokens=False))  # stands for whatever text a token follows
         self.pieces: tuple[dict[int, bytes], ...] = ({}, {})  # `token_bytes` so far, by `skip_special_tokens`

@@ -1,5 +1,6 @@
 """Small tokenizers of the two families, each with a table of the bytes that its tokens stand for."""
 
+import json
 from typing import NamedTuple
 
 from tokenizers import Tokenizer as Library
@@ -18,7 +19,9 @@ class Family(NamedTuple):
 
     def load(self, folder, **settings):
         self.library.save(str(folder / "tokenizer.json"))
-        return Tokenizer("small", folder, {"bos_token": "<s>", "eos_token": {"content": "</s>"}, **settings})
+        settings = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, **settings}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        return Tokenizer("small", folder)
 
 
 def _family(library, pieces, drops_first_space):

@@ -50,7 +50,7 @@ def test_a_tokens_own_text_keeps_its_leading_space(tmp_path):
 
 def test_a_missing_or_broken_file_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"no tokenizer\.json"):
-        Tokenizer("m", tmp_path, {})
+        Tokenizer("m", tmp_path)
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ValueError, match=r"tokenizer\.json is not a valid"):
-        Tokenizer("m", tmp_path, {})
+        Tokenizer("m", tmp_path)

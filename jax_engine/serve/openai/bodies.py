@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, StrictInt, model_validator
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.structure import STRUCTURE_KINDS, StructuredOutputsParams
 from jax_engine.serve.asks import Ask
+from jax_engine.text.prompt import Prompt
 
 T = TypeVar("T")
 
@@ -138,7 +139,7 @@ class CallFields(Body):
     kv_transfer_params: Json | None = None
     ec_transfer_params: Json | None = None
 
-    def ask(self, prompt: str | list[int], params: SamplingParams, **own: Any) -> Ask:
+    def ask(self, prompt: Prompt, params: SamplingParams, **own: Any) -> Ask:
         """`own` are further fields of `Ask`."""
         return Ask(
             prompt=prompt,

@@ -34,7 +34,7 @@ class DetokenizeBody(Body):
 def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
     service.check_model(body.model)
     text, field = (body.prompt, "prompt") if isinstance(body, TokenizeText) else (body.render(service), "messages")
-    tokens, instance = service.preparer.encode(text, field, body.add_special_tokens), service.instance
+    tokens, instance = service.preparer.encoder.encode(text, field, body.add_special_tokens), service.instance
     return {
         "tokens": tokens,
         "count": len(tokens),
