@@ -18,6 +18,7 @@ LAYERS = [
     {"text", "runner"},
     {"model"},
     {"core", "kernels"},
+    {"__version__"},
 ]
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 HOST_HALF, DEVICE_HALF = {"core", "text", "serve"}, {"runner", "model", "kernels"}

@@ -9,9 +9,9 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
+from jax_engine import __version__
 from jax_engine.cli import batch, bench, bench_serve, chat, convert, generate, perplexity, serve
 from jax_engine.core.engine import EngineStoppedError
 
@@ -55,7 +55,7 @@ def _refuse(command: argparse.ArgumentParser, extras: Sequence[str]) -> NoReturn
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="jax-engine", description="An LLM inference engine compiled by JAX.")
-    parser.add_argument("--version", action="version", version=version("jax-engine"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from queue import Empty, SimpleQueue
 
+from jax_engine import __version__
 from jax_engine.core.config import HOST_SETTINGS, EngineConfig
 from jax_engine.model.fingerprint import fingerprint
 from jax_engine.model.folder import ModelFolder
@@ -69,7 +70,8 @@ def join(config: EngineConfig) -> Hosts:
 
 
 def check_alike(hosts: Hosts, config: EngineConfig, folder: ModelFolder, text_folder: ModelFolder) -> None:
-    versions = {f"the version of {package}": version(package) for package in ("jax-engine", "jax", "jaxlib")}
+    versions = {"the version of jax-engine": __version__}
+    versions |= {f"the version of {package}": version(package) for package in ("jax", "jaxlib")}
     settings = {name: value for name, value in asdict(config).items() if name not in _OWN_SETTINGS}
     model = fingerprint(folder)
     tokenizer = model if text_folder is folder else fingerprint(text_folder)
