@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
 from jax_engine.core.pages import PagePool
 from jax_engine.core.plan import Launch, Launched, StepResult
@@ -14,19 +15,20 @@ from jax_engine.core.scheduler import Scheduler
 from jax_engine.core.sequence import Job, Sequence
 from jax_engine.core.speculation.drafter import Drafter
 from jax_engine.core.speculation.speculator import Speculator
-from jax_engine.core.updates import FinishReason, Score, Update
+from jax_engine.core.updates import NOT_FINITE, FinishReason, Score, Update
 
 logger = logging.getLogger(__name__)
-
-_NOT_FINITE = "the model computed a value that is not finite"
 
 
 def _why_invalid(sequence: Sequence, position: int) -> Exception:
     """A constraint that raised when the row's mask was made raises again here."""
     mask = sequence.allowed(position) if position >= sequence.prompt_length else None
     if mask is None or mask.any():
-        return FloatingPointError(_NOT_FINITE)
-    return ValueError("no token satisfies structured_outputs, bad_words, allowed_token_ids and min_tokens together")
+        return FloatingPointError(NOT_FINITE)
+    field = "structured_outputs" if sequence.sampling.is_structured else "bad_words"
+    return InvalidRequestError(
+        field, "no token satisfies structured_outputs, bad_words, allowed_token_ids and min_tokens together"
+    )
 
 
 def _score(result: StepResult, row: int, count: int) -> Score:
@@ -69,7 +71,9 @@ class Loop:
         except Exception as error:
             self._fail(job, error)
 
-    def end(self, id: int, reason: FinishReason, message: str | None = None, refused: bool = False) -> None:
+    def end(
+        self, id: int, reason: FinishReason, message: str | None = None, refusal: InvalidRequestError | None = None
+    ) -> None:
         """Ends every choice that has not ended. Valid in any state, and for an id that is no longer live."""
         job = self.jobs.pop(id, None)
         if job is None:
@@ -78,9 +82,9 @@ class Loop:
             text = ""
             with suppress(Exception):  # A broken detokeniser may be why it is ending.
                 text = sequence.flush()
-            self._exit(sequence, job.end(sequence.choice, reason, message, text)._replace(refused=refused))
+            self._exit(sequence, job.end(sequence.choice, reason, message, text)._replace(refusal=refusal))
         for choice in range(job.begun, job.request.sampling.n):
-            self._updates.append(job.end(choice, reason, message)._replace(refused=refused))
+            self._updates.append(job.end(choice, reason, message)._replace(refusal=refusal))
 
     def step(self) -> None:
         if self._unread and self.speculator.would_draft():
@@ -114,7 +118,7 @@ class Loop:
                 if sequence.drafts:
                     rows = self.speculator.verify(sequence, rows, tokens, valid, finite)
                 elif not finite:
-                    raise FloatingPointError(_NOT_FINITE)
+                    raise FloatingPointError(NOT_FINITE)
                 self._commit(sequence, position, rows, result, tokens, valid)
             except Exception as error:
                 self._fail(sequence.job, error)
@@ -161,5 +165,10 @@ class Loop:
         self._updates.append(final._replace(scheduled_at=sequence.job.scheduled_at))
 
     def _fail(self, job: Job, error: Exception) -> None:
-        logger.error("Request %d failed: %r", job.id, error)
-        self.end(job.id, "error", str(error) or type(error).__name__, refused=isinstance(error, ValueError))
+        if isinstance(error, InvalidRequestError):
+            logger.warning("Request %d cannot go on: %s", job.id, error)
+            # A copy has no traceback, whose frames would keep the sequence alive for as long as the update.
+            self.end(job.id, "error", error.message, InvalidRequestError(error.field, error.message))
+        else:
+            logger.error("Request %d failed", job.id, exc_info=error)
+            self.end(job.id, "error", str(error) or type(error).__name__)

@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from jax_engine.core.checks import InvalidRequestError
+
 FinishReason = Literal["stop", "length", "abort", "error"]
+NOT_FINITE = "the model computed a value that is not finite"
 
 
 class Score(NamedTuple):
@@ -31,7 +34,7 @@ class Update(NamedTuple):
     drafted: int = 0
     accepted: int = 0
     scheduled_at: float | None = None  # It also has when the request first ran, by time.monotonic.
-    refused: bool = False  # The error is in what the request asks, as when no token meets all of its constraints.
+    refusal: InvalidRequestError | None = None  # The error, if it is the caller's, as when no token is allowed.
 
 
 def join(updates: Sequence[Update]) -> Update:

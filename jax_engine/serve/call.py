@@ -41,7 +41,7 @@ class Call:
     def receive(self, update: Update) -> None:
         if update.finish_reason:
             self._answered += update.finish_reason in ("stop", "length")
-            self.failed |= update.finish_reason == "error" and not update.refused
+            self.failed |= update.finish_reason == "error" and not update.refusal
         if self._unread is not None:
             self._unread.append(update)
             if len(self._unread) > MAX_UNREAD_TOKENS:
@@ -76,4 +76,4 @@ class Call:
             self._engine.check_running()
         except EngineStoppedError as error:
             raise UnavailableError(str(error)) from error
-        raise (ValueError if update.refused else RequestFailedError)(update.stop_reason)
+        raise update.refusal or RequestFailedError(update.stop_reason)

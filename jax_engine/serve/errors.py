@@ -1,5 +1,7 @@
 """Why a call was not served. A `ValueError` is a bad request. Each transport gives these its own statuses."""
 
+from jax_engine.core.updates import NOT_FINITE
+
 
 class UnauthenticatedError(Exception):
     """The call has no key, or a wrong one."""
@@ -30,4 +32,7 @@ class MismatchError(Exception):
 
 
 class RequestFailedError(Exception):
-    """The request ended with an error of its own."""
+    """The request ended with a fault of ours. An exception's text could hold anything, so it stays in the log."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(NOT_FINITE if cause == NOT_FINITE else "the request failed; the server's log has the cause")

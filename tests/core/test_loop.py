@@ -2,6 +2,7 @@
 
 import pytest
 
+from jax_engine.core.checks import InvalidRequestError
 from tests.core.fake import EOS, NumberDetokenizer, Rig, numbers
 
 
@@ -73,3 +74,16 @@ def test_a_detokenizer_that_raises_fails_only_its_request(method):
     id = rig.add([2], n=2)
     rig.finish(cut_short=[id])
     assert [(answer.finish_reason, answer.stop_reason) for answer in rig.answers(id)] == [("error", "no room")] * 2
+
+
+@pytest.mark.parametrize(("error", "field"), [(ValueError("a bug"), None), (InvalidRequestError("stop", "no"), "stop")])
+def test_only_a_refusal_is_the_callers_fault_and_any_other_error_is_logged_with_its_place(caplog, error, field):
+    class Broken(NumberDetokenizer):
+        def push(self, token, may_stop):
+            raise error
+
+    rig = Rig(detokenizer=Broken)
+    id = rig.add([2], n=2)
+    rig.finish(cut_short=[id])
+    assert [answer.refusal and answer.refusal.field for answer in rig.answers(id)] == [field] * 2
+    assert ("in push" in caplog.text) == (field is None)

@@ -120,6 +120,6 @@ class Window:
         for choice in choices:
             if choice.finish_reason in ("error", "abort"):
                 self._engine.check_running()  # What the engine's own failure ended has no answer yet, and gets no row.
-                return refusal((ValueError if choice.refused else RequestFailedError)(choice.stop_reason), {})
+                return refusal(choice.refusal or RequestFailedError(choice.stop_reason), {})
         answers = [list(each) for _, each in groupby(choices, attrgetter("request_id"))]
         return repeatable(ended.translation.response(answers), ended.label)

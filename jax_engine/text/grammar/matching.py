@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.text.grammar.compiled import DEAD_END, Compiled
 
 # A sequence earns CPU time with each token of its answer, and can save up only so much. Usual masks take about 1 ms.
@@ -63,7 +64,7 @@ class GrammarConstraint:
             return np.zeros_like(self._grammar.token_bits)
         state = self._state(count)
         if state.fault:
-            raise ValueError(f"structured_outputs is too complex: {state.fault}")
+            raise InvalidRequestError("structured_outputs", f"structured_outputs is too complex: {state.fault}")
         return state.mask
 
     def forced(self, tokens: "array[int]") -> list[int]:
