@@ -88,8 +88,15 @@ def _end_idle() -> None:
         _end(_idle.get())
 
 
+def _refusal(structure: Sequence[object], cause: str) -> ValueError:
+    from jax_engine.core.checks import InvalidRequestError  # It imports NumPy, which the trial process does without.
+
+    field = f"structured_outputs.{structure[0]}"
+    return InvalidRequestError(field, f"{field} is refused: {cause}")
+
+
 def tried(structure: Sequence[object]) -> str:
-    """The grammar for a `Structure`, or a ValueError that gives the cause."""
+    """The grammar for a `Structure`, or a refusal that gives the cause."""
     process = _take()
     assert process.stdin and process.stdout
     try:
@@ -100,8 +107,10 @@ def tried(structure: Sequence[object]) -> str:
             if process.wait() >= 0:
                 raise RuntimeError(f"the process that tries grammars exited with status {process.returncode}")
             if process.returncode == -signal.SIGPROF:
-                raise ValueError(f"it is too complex: compiling it takes more than {MAX_CPU_SECONDS} s of CPU time")
-            raise ValueError("it is too complex: its references are nested too deeply, or expand too far")
+                raise _refusal(
+                    structure, f"it is too complex: compiling it takes more than {MAX_CPU_SECONDS} s of CPU time"
+                )
+            raise _refusal(structure, "it is too complex: its references are nested too deeply, or expand too far")
     except BaseException:
         _end(process)
         raise
@@ -111,5 +120,5 @@ def tried(structure: Sequence[object]) -> str:
         _end(process)
     verdict = json.loads(line)
     if "fault" in verdict:
-        raise ValueError(verdict["fault"])
+        raise _refusal(structure, verdict["fault"])
     return verdict["source"]
