@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import logging
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jax_engine.core import checks
 from jax_engine.core.config import DRAFT_MODEL_KEYS, EngineConfig, SpeculativeConfig
 from jax_engine.core.engine import Engine
+from jax_engine.core.generation_config import GenerationSettings
 from jax_engine.core.loop import Loop
 from jax_engine.core.pages import PagePool
 from jax_engine.core.request import CacheScope, Door
@@ -30,8 +31,6 @@ from jax_engine.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jax_engine.runner.runner import Runner
 
-_DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
 
 def show_log() -> None:
     """Prints the engine's log for as long as the program has set up no logging of its own."""
@@ -41,12 +40,6 @@ def show_log() -> None:
         handler.addFilter(lambda _: not logging.root.handlers)
         logger.addHandler(handler)
         logger.setLevel(logger.level or logging.INFO)
-
-
-def _eos_token_ids(described: Mapping[str, Any], file: str, vocab_size: int) -> tuple[int, ...]:
-    ids = described.get("eos_token_id")
-    listed = [] if ids is None else ids if isinstance(ids, list) else [ids]
-    return checks.token_ids(f"eos_token_id of {file}", listed, vocab_size, vocab_size)
 
 
 def _detokenizer(tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling) -> StreamDetokenizer:
@@ -113,15 +106,14 @@ class Instance:
         self, config: EngineConfig, cache_scope: CacheScope, warm_up: bool, mesh: Any = None, weights: object = None
     ) -> None:
         hosts, folder = self._hosts, ModelFolder.open(config.model, config.revision)
-        generation = folder.read_json("generation_config.json", required=False)
-        described = {"config.json": folder.config, "generation_config.json": generation}
+        generation = GenerationSettings.read(folder.path, folder.config)
         text_folder = (
             ModelFolder.open(config.tokenizer) if config.tokenizer and config.tokenizer != config.model else folder
         )
         self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path)
         self.tokenizer_path = text_folder.path
         # For saving and for gateways, by when the folders may be gone or written over.
-        self.files = folder.read_files(MODEL_FILES) | text_folder.read_files(TOKENIZER_FILES)
+        self.files = text_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
         sources = [(config, folder)]
@@ -140,14 +132,11 @@ class Instance:
 
                 follow(hosts, self.runner)
         self.limits = self.runner.programs.limits
-        vocab_size = self.limits.vocab_size
-        eos = {id for file, values in described.items() for id in _eos_token_ids(values, file, vocab_size)}
-        eos |= {id for id in [self.tokenizer.eos_token_id] if id is not None and id < vocab_size}
+        eos = generation.eos_token_ids(self.tokenizer.eos_token_id, self.limits.vocab_size)
         scope = cache_scope if config.enable_prefix_caching else "off"
-        compiler = TextCompiler(self.tokenizer, self.limits, frozenset(eos))
-        self.door = Door(self.limits, frozenset(eos), scope, partial(_detokenizer, self.tokenizer), compiler)
-        defaulted = _DEFAULTED if config.generation_config == "auto" else ()
-        self.sampling_defaults = {name: generation[name] for name in defaulted if generation.get(name) is not None}
+        compiler = TextCompiler(self.tokenizer, self.limits, eos)
+        self.door = Door(self.limits, eos, scope, partial(_detokenizer, self.tokenizer), compiler)
+        self.sampling_defaults = generation.sampling_defaults(self.limits) if config.generation_config == "auto" else {}
         self.weight_version = 0  # It changes only on the engine's thread, while no request is running.
         self._calls = itertools.count()
         if warm_up:

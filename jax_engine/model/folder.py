@@ -1,51 +1,43 @@
 """Finds a model's files, in a local folder or on the Hugging Face Hub."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
-
-from huggingface_hub import errors, snapshot_download
-from tqdm.auto import tqdm
 
 from jax_engine.core import checks
 from jax_engine.model.fields import Fields
+from jax_engine.model.hub import Snapshot
+
+logger = logging.getLogger(__name__)
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+
+# These are patterns. config.json is also the tokenizer's, since the model's type can choose the tokenizer's class.
 MODEL_FILES = ("config.json", "generation_config.json")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TOKENIZER_FILES = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 _SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, _INDEX)
+_OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER)  # On the Hub, the first repeats what tokenizer.json holds.
 
 # The folder of a saved checkpoint holds this file, which names the last complete save. It is empty until there is one.
 MARKER = "jax-engine.json"
 FORMAT_VERSION = 1
 
 
-class _NoBar(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options["disable"] = True
-        super().__init__(*arguments, **options)
+def _is_inside(name: object) -> bool:
+    """Whether it is the name of a file in a folder, or below it."""
+    return isinstance(name, str) and not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
 
 
-def _download(name: str, revision: str | None, files: Sequence[str], bar: Any = None) -> Path:
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files), tqdm_class=bar))
-    except errors.GatedRepoError as error:
-        raise ValueError(f"{name!r} is gated: accept its terms on the Hub, then run `hf auth login`") from error
-    except errors.RevisionNotFoundError as error:
-        raise ValueError(f"{name!r} has no revision {revision!r} on the Hugging Face Hub") from error
-    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-        raise ValueError(
-            f"{name!r} is neither a folder nor a model that you can see on the Hugging Face Hub"
-        ) from error
-    except Exception as error:  # The network errors are those of whichever HTTP library the Hub client uses.
-        reason = str(error).strip().partition("\n")[0]
-        advice = "check the spelling and the connection"
-        raise ValueError(
-            f"{name!r} is not a folder, and the Hugging Face Hub did not supply it; {advice} ({reason})"
-        ) from error
+def _is_small_file(name: Any) -> bool:
+    return _is_inside(name) and any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in _SMALL_FILES)
 
 
 def save_folder(path: Path, number: int) -> Path:
@@ -63,7 +55,7 @@ def last_save(path: Path) -> tuple[int, list[str]]:
             f"{FORMAT_VERSION}; upgrade jax-engine"
         )
     files = marker.values.get("files")
-    if not isinstance(files, list) or not all(name in _SMALL_FILES for name in files):
+    if not isinstance(files, list) or not all(map(_is_small_file, files)):
         raise ValueError(f"files in {marker.place} must be a list of the save's config and tokenizer files")
     return marker.size("save"), files
 
@@ -73,7 +65,7 @@ class ModelFolder:
     """Opening one fetches only the small files, so an unsupported model is refused before its weights download."""
 
     path: Path
-    hub_name: str | None = None
+    snapshot: Snapshot | None = None  # if it is from the Hub
     is_saved: bool = False  # by us. Then `path` is the folder of the last save.
 
     @classmethod
@@ -84,7 +76,9 @@ class ModelFolder:
         if name.startswith((".", "/", "~")) and not path.is_dir():
             raise ValueError(f"the folder {name!r} does not exist")
         if not path.is_dir():
-            return cls(_download(name, revision, _SMALL_FILES, _NoBar), name)
+            needed = [pattern for pattern in _SMALL_FILES if pattern not in _OPTIONAL_OFFLINE]
+            snapshot = Snapshot.open(name, revision or "main", needed, _OPTIONAL_OFFLINE)
+            return cls(snapshot.path, snapshot)
         return cls._open_saved(path) if (path / MARKER).exists() else cls(path)
 
     @classmethod
@@ -97,33 +91,71 @@ class ModelFolder:
             raise ValueError(f"{path} is incomplete: it has no {folder.name}/{missing[0]}, which {MARKER} lists")
         return cls(folder, is_saved=True)
 
+    @property
+    def hub_name(self) -> str | None:
+        return self.snapshot.name if self.snapshot else None
+
     @cached_property
     def config(self) -> dict[str, Any]:
+        if (self.path / _ADAPTER).exists() and not (self.path / "config.json").exists():
+            raise self._adapter_refusal()
         return self.read_json("config.json")
 
-    def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
-        if required and not (self.path / name).exists():
+    def read_json(self, name: str) -> dict[str, Any]:
+        if not (self.path / name).exists():
             raise ValueError(f"{self.hub_name or self.path} has no {name}")
         return checks.json_object(self.path / name)
 
-    def read_files(self, names: Sequence[str]) -> dict[str, bytes]:
-        """Those of them that exist."""
-        return {name: (self.path / name).read_bytes() for name in names if (self.path / name).exists()}
+    def read_files(self, patterns: Sequence[str]) -> dict[str, bytes]:
+        """The files that match, by their names relative to the folder."""
+        files = (file for pattern in patterns for file in sorted(self.path.glob(pattern)) if file.is_file())
+        return {file.relative_to(self.path).as_posix(): file.read_bytes() for file in files}
 
     def weight_files(self) -> list[Path]:
-        names = [_SINGLE_FILE]
+        """Fetches them if need be."""
         if (self.path.parent / MARKER).exists() and not any(self.path.glob("*.safetensors")):
             raise ValueError(f"{self.path} is only a part of a saved checkpoint; give {self.path.parent}")
-        if (self.path / _INDEX).exists():
-            shards = self.read_json(_INDEX).get("weight_map")
-            if not isinstance(shards, dict) or not all(
-                isinstance(n, str) and Path(n).name == n for n in shards.values()
-            ):
-                raise ValueError(f"weight_map in {self.path / _INDEX} must name files in that folder")
-            names = sorted(set(shards.values()))
-        if self.hub_name and not all((self.path / name).exists() for name in names):
-            _download(self.hub_name, self.path.name, names)  # A snapshot's folder is named for its commit.
-        for name in names:
-            if not (self.path / name).is_file():
-                raise ValueError(f"{self.hub_name or self.path} has no {name}; only safetensors weights can be loaded")
+        first = self._first_weight_file(self._weight_candidates())
+        names = self._shards(first) if first.endswith(".json") else [first]
+        if self.snapshot:
+            self.snapshot.fetch(names)
+        if missing := [name for name in names if not (self.path / name).is_file()]:
+            raise ValueError(f"{self.hub_name or self.path} has no {missing[0]}, which {first} lists")
+        if (self.path / _ADAPTER).exists():
+            logger.warning("Loading the full weights of %s, and not its %s", self.hub_name or self.path, _ADAPTER)
+        if self.snapshot:
+            self.snapshot.move_ref()
         return [self.path / name for name in names]
+
+    def _weight_candidates(self) -> list[str]:
+        """The files that could hold or list the weights, in transformers' order of preference."""
+        if (named := self.config.get("transformers_weights")) is None:
+            return [_SINGLE_FILE, _INDEX]
+        if not _is_inside(named) or not named.endswith((".safetensors", ".safetensors.index.json")):
+            raise ValueError(
+                f"transformers_weights in config.json must name a safetensors file or index in its folder, "
+                f"not {checks.shown(named)}"
+            )
+        return [named]
+
+    def _first_weight_file(self, candidates: Sequence[str]) -> str:
+        if self.snapshot and not (self.path / candidates[0]).is_file():
+            self.snapshot.fetch(candidates)
+        for name in candidates:
+            if (self.path / name).is_file():
+                return name
+        if (self.path / _ADAPTER).exists():
+            raise self._adapter_refusal()
+        raise ValueError(f"{self.hub_name or self.path} has no {candidates[0]}; only safetensors weights can be loaded")
+
+    def _shards(self, index: str) -> list[str]:
+        shards = self.read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(map(_is_inside, shards.values())):
+            raise ValueError(f"weight_map in {self.path / index} must name files in that folder")
+        return sorted(set(shards.values()))
+
+    def _adapter_refusal(self) -> ValueError:
+        return ValueError(
+            f"{self.hub_name or self.path} holds a PEFT adapter ({_ADAPTER}), which is not supported; "
+            "merge it into its base model, and give that folder"
+        )

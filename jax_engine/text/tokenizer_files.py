@@ -1,13 +1,18 @@
 """Reads a folder's tokenizer as transformers does."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers import AddedToken, processors
 
 from jax_engine.core import checks
-from jax_engine.text.chat_template import SPECIAL_TOKENS
+from jax_engine.text.declared_tokens import DeclaredTokens, read_declared_tokens
+from jax_engine.text.tokenizer_classes import TokenizerClass, choose_class
+
+logger = logging.getLogger(__name__)
 
 
 class TokenizerFiles(NamedTuple):
@@ -17,30 +22,83 @@ class TokenizerFiles(NamedTuple):
 
 
 def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    if (file := folder / "chat_template.jinja").exists():
-        return {"default": file.read_text(encoding="utf-8-sig")}
-    stored = settings.get("chat_template") or []
+    """Any template file sets aside all the templates in the settings."""
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if templates := {name: file.read_text(encoding="utf-8-sig") for name, file in files.items() if file.is_file()}:
+        return templates
+    stored = settings.get("chat_template") or {}
     if isinstance(stored, str):
         return {"default": stored}
-    try:
-        return {entry["name"]: entry["template"] for entry in stored}
-    except (TypeError, KeyError) as error:
-        raise ValueError(f"chat_template in {folder / 'tokenizer_config.json'} is malformed") from error
+    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+        stored = {str(entry.get("name")): entry.get("template") for entry in stored}
+    if not isinstance(stored, dict) or not all(isinstance(template, str) for template in stored.values()):
+        raise ValueError(f"chat_template in {folder / 'tokenizer_config.json'} is malformed")
+    return stored
 
 
-def read_tokenizer(name: str, folder: Path) -> TokenizerFiles:
-    settings = checks.json_object(folder / "special_tokens_map.json")
-    settings |= checks.json_object(folder / "tokenizer_config.json")
-    file = folder / "tokenizer.json"
+def _stored_tokenizer(name: str, file: Path) -> tokenizers.Tokenizer:
     if not file.exists():
         raise ValueError(f"{name} has no tokenizer.json; set `tokenizer` to a model or folder that has one")
     try:
-        backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        return tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
     except Exception as error:  # The library raises no narrower type.
         raise ValueError(f"{file} is not a valid tokenizer: {error}") from error
+
+
+def _default_tokens(stored: tokenizers.Tokenizer, chosen: TokenizerClass | None) -> dict[str, str]:
+    """A default that the vocabulary lacks is left out, since the model has never seen it."""
+    defaults = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
+    defaults |= chosen.default_tokens if chosen else {}
+    return {name: text for name, text in defaults.items() if stored.token_to_id(text) is not None}
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, declared: DeclaredTokens) -> None:
+    """A numbered token overrules the flags of one that is there already. The others only fill gaps."""
+    present = backend.get_added_tokens_decoder().values()
+    tokens = [token for _, token in sorted(declared.numbered.items())]
+    named = {token.content for token in declared.named.values()}
+    for token in tokens:
+        if token.content in named:
+            token.special = True
+    known = {token.content for token in [*present, *tokens]}
+    tokens += [token for token in [*declared.named.values(), *declared.unnamed] if token.content not in known]
+    backend.add_tokens(tokens)
+
+
+def _report_moved_tokens(name: str, backend: tokenizers.Tokenizer, declared: DeclaredTokens) -> None:
+    moved = {id: token.content for id, token in declared.numbered.items() if backend.token_to_id(token.content) != id}
+    if moved:
+        id, text = min(moved.items())
+        message = "%s declares %r as token %d, but its id is %s, as in transformers; %d declared ids differ in all"
+        logger.warning(message, name, text, id, backend.token_to_id(text), len(moved))
+
+
+def _finish_as(chosen: TokenizerClass, backend: tokenizers.Tokenizer, declared: DeclaredTokens) -> None:
+    if chosen.resets_special_tokens:
+        special = [*declared.named.values(), *declared.unnamed]
+        backend.add_tokens([AddedToken(token.content, special=True) for token in special])
+    if chosen.opening_tokens is not None:
+        names = [name for name in chosen.opening_tokens if name in declared.named]
+        texts = [declared.named[name].content for name in names]
+        ids = [(text, backend.token_to_id(text)) for text in texts]
+        backend.post_processor = processors.TemplateProcessing(single=[*texts, "$A"], special_tokens=ids)
+
+
+def read_tokenizer(name: str, folder: Path) -> TokenizerFiles:
+    settings = checks.json_object(folder / "tokenizer_config.json")
+    stored = _stored_tokenizer(name, folder / "tokenizer.json")
+    chosen = choose_class(stored, settings, checks.json_object(folder / "config.json"))
+    defaults = _default_tokens(stored, chosen)
+    declared = read_declared_tokens(folder, settings, defaults, stored.get_added_tokens_decoder())
+
+    backend = chosen.rebuild(stored, settings) if chosen else stored
     backend.no_truncation()
     backend.no_padding()
-    stored = {key: settings.get(key) for key in SPECIAL_TOKENS}
-    spelt = {key: token.get("content") if isinstance(token, dict) else token for key, token in stored.items()}
-    named = {key: token for key, token in spelt.items() if isinstance(token, str)}
+    backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    _add_tokens(backend, declared)
+    _report_moved_tokens(name, backend, declared)
+    if chosen:
+        _finish_as(chosen, backend, declared)
+    named = {key: token.content for key, token in declared.named.items()}
     return TokenizerFiles(backend, named, _templates(folder, settings))

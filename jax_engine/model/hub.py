@@ -1,0 +1,140 @@
+"""Fetches one commit of a model from the Hugging Face Hub, and falls back on the cache when the Hub fails."""
+
+import glob
+import logging
+import re
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, snapshot_download
+from tqdm.auto import tqdm
+
+logger = logging.getLogger(__name__)
+
+# How long the Hub may take to say which files it has. With nothing to fall back on, it is worth waiting longer.
+SECONDS_IF_CACHED = 10.0
+SECONDS_IF_NOT_CACHED = 30.0
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*arguments, **options)
+
+
+def _download(name: str, revision: str, patterns: Sequence[str], online: bool = True, bar: Any = _NoBar) -> Path:
+    """Given a commit, this moves no ref in the cache. Given a branch, it would move the ref before the first file."""
+    files = list(patterns)
+    return Path(
+        snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=not online, tqdm_class=bar)
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _refusal(name: str, revision: str, error: Exception, advice: str) -> ValueError:
+    if isinstance(error, errors.GatedRepoError):
+        return ValueError(f"{name!r} is gated: accept its terms on the Hub, then run `hf auth login`")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ValueError(f"{name!r} has no revision {revision!r} on the Hugging Face Hub")
+    if isinstance(error, errors.HFValidationError | errors.RepositoryNotFoundError):
+        return ValueError(f"{name!r} is neither a folder nor a model that you can see on the Hugging Face Hub")
+    return ValueError(
+        f"{name!r} is not a folder, and the Hugging Face Hub did not supply it; {advice} ({_first_line(error)})"
+    )
+
+
+def _within(seconds: float, work: Callable[[], str]) -> str:
+    """The client lists files with no timeout, and sleeps through rate limits, so it is left behind on a thread."""
+    outcome: Future[str] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="hub", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"no answer in {seconds:g} s")
+    return outcome.result()
+
+
+def _look_up(name: str, revision: str) -> str:
+    """The revision's commit. Fetching its two smallest files makes the client cache the list of them all."""
+    is_commit = re.fullmatch("[0-9a-f]{40}", revision)
+    commit = revision if is_commit else HfApi().model_info(name, revision=revision, timeout=SECONDS_IF_NOT_CACHED).sha
+    return _download(name, str(commit), ("config.json", "tokenizer_config.json")).name
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit's folder in the cache. The cache's ref for a branch names the snapshot that offline starts use."""
+
+    name: str
+    revision: str
+    path: Path  # It is named for the commit.
+    online: bool
+
+    @classmethod
+    def open(cls, name: str, revision: str, needed: Sequence[str], optional: Sequence[str]) -> "Snapshot":
+        """Fetches the files that match the patterns. A cached snapshot may lack the optional ones."""
+        cached = None
+        advice = "check the spelling and the connection"
+        try:
+            cached = _download(name, revision, needed, online=False)
+        except errors.HFValidationError as error:
+            raise _refusal(name, revision, error, advice) from error
+        except errors.LocalEntryNotFoundError:
+            advice += ", since the cache has no whole copy"
+        try:
+            commit = _within(SECONDS_IF_CACHED if cached else SECONDS_IF_NOT_CACHED, lambda: _look_up(name, revision))
+            snapshot = cls(name, revision, _download(name, commit, [*needed, *optional]), online=True)
+        except Exception as error:  # The network errors are those of whichever HTTP library the Hub client uses.
+            if not cached or isinstance(error, errors.RevisionNotFoundError):
+                raise _refusal(name, revision, error, advice) from error
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                logger.warning("Using the cached %s, since the Hugging Face Hub failed (%s)", name, _first_line(error))
+            return cls(name, revision, cached, online=False)
+        if not snapshot._ref_has_weights():  # Nothing is lost, and a tokenizer alone can then be opened offline.
+            snapshot.move_ref()
+        return snapshot
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Those of the files that the commit has."""
+        if all((self.path / name).exists() for name in names):
+            return
+        try:
+            _download(self.name, self.path.name, [glob.escape(name) for name in names], self.online, bar=None)
+        except Exception as error:
+            advice = "the cache lacks some of its weights, so check the connection"
+            raise _refusal(self.name, self.revision, error, advice) from error
+
+    @property
+    def _ref(self) -> Path:
+        return self.path.parent.parent / "refs" / self.revision
+
+    def _ref_has_weights(self) -> bool:
+        return self._ref.is_file() and any((self.path.parent / self._ref.read_text()).rglob("*.safetensors"))
+
+    def move_ref(self) -> None:
+        """Makes this the snapshot that offline starts use."""
+        commit = self.path.name
+        if not self.online or self.revision == commit or (self._ref.is_file() and self._ref.read_text() == commit):
+            return
+        draft = self._ref.with_name(f".{secrets.token_hex(8)}")
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(commit)
+            draft.replace(self._ref)
+        except OSError as error:  # A cache may be read-only.
+            logger.warning("Offline starts will not find commit %s of %s: %s", commit, self.name, error)
