@@ -51,7 +51,10 @@ class Checkpoint:
         if self._tied_head and head in self._tensors.unclaimed:
             shape = self._tensors.shape(embedding)
             if not np.array_equal(self._tensors.claim(head, shape)(), self._tensors.claim(embedding, shape)()):
-                raise ValueError(f"{head!r} differs from {embedding!r}, but config.json sets tie_word_embeddings")
+                raise ValueError(
+                    f"{head!r} differs from {embedding!r}, but config.json sets tie_word_embeddings; "
+                    "set that to false to use the stored head"
+                )
         if unused := [name for name in sorted(self._tensors.unclaimed) if not self._is_harmless(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise ValueError(

@@ -36,8 +36,12 @@ def _in_a_mixture(*spellings: str) -> list[str]:
 
 
 LLAMA = Names(
-    outer={"embedding": ["model.embed_tokens"], "final_norm": ["model.norm"], "head": ["lm_head"]},
-    layer_prefixes=["model.layers"],
+    outer={
+        "embedding": ["model.embed_tokens", "embed_tokens"],
+        "final_norm": ["model.norm", "norm"],
+        "head": ["lm_head"],
+    },
+    layer_prefixes=["model.layers", "layers"],  # A model that was saved without its head has no prefix.
     layer={
         "attention_norm": ["input_layernorm"],
         "attention.query_key_value": ["self_attn.q_proj self_attn.k_proj self_attn.v_proj"],

@@ -82,27 +82,41 @@ _TYPES: dict[str, tuple[Callable[[Frequencies, Fields], Rope], set[str]]] = {
 _SHARED_KEYS = {"rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL_LENGTH}
 
 
-def _merge_spellings(config: Fields) -> dict[str, object]:
-    """transformers 4 wrote rope_theta beside rope_scaling, and transformers 5 writes all of it in rope_parameters."""
-    sources = [{key: config.values.get(key) for key in _SHARED_KEYS}]
-    for key in ("rope_scaling", "rope_parameters"):
-        sources.append(dict(Fields(config.values.get(key) or {}, f"{key} in {config.place}").values))
-    merged: dict[str, object] = {}
-    for source in sources:
-        for spelling, value in source.items():
-            key = "rope_type" if spelling == "type" else spelling
-            if value is not None and merged.setdefault(key, value) != value:
-                raise ValueError(f"{config.place} gives {key} as both {merged[key]!r} and {value!r}")
-    return merged
+def _group(config: Fields, key: str) -> dict[str, object]:
+    """One object of RoPE settings. `type` is the older name of `rope_type`, and yields to it."""
+    stored = Fields(config.values.get(key) or {}, f"{key} in {config.place}").values
+    group = {name: value for name, value in stored.items() if value is not None}
+    if "type" in group:
+        group.setdefault("rope_type", group.pop("type"))
+    return group
+
+
+def _settings(config: Fields) -> dict[str, object]:
+    """transformers 4 wrote rope_theta beside rope_scaling, and transformers 5 writes all of it in rope_parameters.
+
+    Both let rope_scaling replace rope_parameters. Where a value has two spellings that differ, each reads another one.
+    """
+    parameters = _group(config, "rope_parameters")
+    settings = {key: config.values[key] for key in _SHARED_KEYS if config.values.get(key) is not None}
+    for key, value in (_group(config, "rope_scaling") or parameters).items():
+        if settings.setdefault(key, value) != value:
+            raise ValueError(f"{config.place} gives {key} as both {settings[key]!r} and {value!r}; remove one")
+    theta = settings.setdefault("rope_theta", config.number("default_theta", 10_000))
+    if parameters.get("rope_theta", theta) != theta:
+        raise ValueError(
+            f"rope_scaling in {config.place} replaces rope_parameters, so rope_theta would be {theta!r} and not "
+            f"{parameters['rope_theta']!r}; move its settings into rope_parameters"
+        )
+    return settings
+
+
+def rope_type(config: Fields) -> object:
+    return _settings(config).get("rope_type", "default")
 
 
 def read_rope(config: Fields, head_size: int, max_length: int) -> Rope:
-    defaults = {
-        "rope_theta": config.number("default_theta", 10_000),
-        "max_position_embeddings": max_length,
-        _ORIGINAL_LENGTH: max_length,
-    }
-    fields = Fields(defaults | _merge_spellings(config), f"the RoPE settings of {config.place}")
+    defaults = {"max_position_embeddings": max_length, _ORIGINAL_LENGTH: max_length}
+    fields = Fields(defaults | _settings(config), f"the RoPE settings of {config.place}")
     scale, own_keys = fields.choice("rope_type", _TYPES, "default")
     fields.require(partial_rotary_factor=1)
     if unknown := fields.values.keys() - own_keys - _SHARED_KEYS - {"rope_type"}:

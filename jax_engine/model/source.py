@@ -57,7 +57,13 @@ def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, 
         raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
     files = [] if dummy else folder.weight_files()
     names, tied_head = FAMILIES[model.architecture.family].names, model.architecture.tied_head
-    checkpoint = DummyCheckpoint() if dummy else Checkpoint(Tensors(files), names, scheme, tied_head)
+    tensors = Tensors(files)
+    if not scheme and any(name.endswith(".qweight") for name in tensors.unclaimed):
+        raise ValueError(
+            "the weights are quantised, but config.json has no quantization_config; as in transformers, a separate "
+            "quantize_config.json or quant_config.json is not read, so copy its settings there with a quant_method"
+        )
+    checkpoint = DummyCheckpoint() if dummy else Checkpoint(tensors, names, scheme, tied_head)
     if scheme:
         return Source(checkpoint, scheme.name, None, sum(file.stat().st_size for file in files))
     return _from_floats(checkpoint, model, quantization)

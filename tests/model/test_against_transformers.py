@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.model.families import read_architecture
+from jax_engine.model.families import FAMILIES, read_architecture
 from tests.answers import dense_logits, dense_model, prompt_logprobs
 from tests.oracle import cases
 
@@ -13,6 +13,17 @@ REAL = {"kernel_backend": "cpu", "max_model_len": 1024, "kv_cache_tokens": 1024}
 @pytest.mark.parametrize("name", cases.TINY)
 def test_both_spellings_of_a_config_describe_one_architecture(name):
     assert read_architecture(cases.golden(name)["saved_config"]) == read_architecture(cases.TINY[name])
+
+
+@pytest.mark.parametrize("name", cases.SAME)
+def test_keys_that_change_nothing_in_transformers_change_nothing_here(name):
+    case, changes = cases.SAME[name]
+    assert read_architecture(cases.TINY[case] | changes) == read_architecture(cases.TINY[case])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_missing_keys_take_transformers_defaults(family):
+    assert read_architecture({"model_type": family}) == read_architecture(cases.golden("defaults")[family])
 
 
 @pytest.mark.parametrize("name", cases.TINY)

@@ -44,6 +44,12 @@ def test_a_redundant_copy_of_a_tied_head_and_saved_rope_frequencies_change_nothi
     np.testing.assert_array_equal(scores(tiny.write_model(tmp_path / "head only", TIED, tensors)), plain)
 
 
+def test_a_body_that_was_saved_without_its_prefix_loads(tmp_path):
+    tensors = {name.removeprefix("model."): tensor for name, tensor in tiny.llama_tensors().items()}
+    folder = tiny.write_model(tmp_path, tiny.LLAMA, tensors)
+    np.testing.assert_allclose(scores(folder), cases.golden("llama")["logprobs"], atol=3e-4)
+
+
 def test_yarn_extends_the_context_past_max_position_embeddings(tmp_path):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
     with LLM(tiny.write_model(tmp_path, tiny.LLAMA | {"rope_scaling": scaling})) as llm:
@@ -125,6 +131,10 @@ def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path):
         ({"rope_scaling": {"rope_type": "linear"}}, "has no factor"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
         ({"rope_parameters": {"rope_theta": 500000}}, "rope_theta as both 10000.0 and 500000"),
+        ({"rope_scaling": cases.LINEAR, "rope_parameters": {"rope_theta": 500000}}, "replaces rope_parameters"),
+        (cases.TINY["phi3"] | {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn' .* for phi3"),
+        (cases.TINY["qwen2_without_its_window"] | {"layer_types": [cases.SLIDING] * 2}, "use_sliding_window is false"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused_naming_the_key(tmp_path, changes, message):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jax_engine import LLM
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, dequantize
 from jax_engine.model.schemes.choose import read_scheme
 from jax_engine.model.tensors import Tensors
@@ -136,6 +137,53 @@ def test_matrices_equal_what_their_writer_dequantises(folder):
 def test_gptqmodel_wrote_a_version_1_zero_point_that_borrows():
     stored = load_file(WRITTEN / "gptq_4bit_asymmetric_qwen3_moe" / "model.safetensors")
     assert (stored["model.layers.0.self_attn.v_proj.qzeros"][:, 0] & 15 == 15).all()
+
+
+def with_one_zero_point_of_0(bits, output):
+    weights = Weights(bits)
+    weights.zeros = weights.zeros.clip(2)
+    weights.zeros[output, 1] = 0
+    return weights
+
+
+def as_autogptq_packs(weights):
+    """It ORs each zero point less one into its word, as an unsigned 32-bit integer."""
+    less_one = (weights.zeros.T - 1).astype(np.uint32).reshape(3, -1, 32 // weights.bits)
+    packed = np.bitwise_or.reduce(less_one << np.arange(0, 32, weights.bits, dtype=np.uint32), axis=-1)
+    return weights.gptq() | {"qzeros": packed.view(np.int32)}
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("output", [0, 2, 14])
+def test_zero_points_that_autogptq_overwrote_are_refused(read, bits, output):
+    with pytest.raises(ValueError, match=f"{MODULE}.qzeros has a zero point of 0"):
+        read(GPTQ | {"bits": bits}, as_autogptq_packs(with_one_zero_point_of_0(bits, output)))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_autogptqs_zero_point_of_0_at_the_end_of_a_word_is_read(read, bits):
+    weights = with_one_zero_point_of_0(bits, output=7)
+    np.testing.assert_array_equal(dense(read(GPTQ | {"bits": bits}, as_autogptq_packs(weights))), weights.dense())
+
+
+def test_gptqmodels_borrow_is_read_even_where_it_looks_like_autogptqs_ones(read):
+    weights = with_one_zero_point_of_0(4, output=6)
+    weights.zeros[7, 1] = 1
+    config = GPTQ | {"meta": {"quantizer": ["gptqmodel:4.2.5"]}}
+    np.testing.assert_array_equal(dense(read(config, weights.gptq())), weights.dense())
+
+
+def test_a_missing_width_and_group_size_are_transformers_defaults(read):
+    weights = Weights(bits=4, group=128, inputs=256)
+    np.testing.assert_array_equal(dense(read({"quant_method": "awq"}, weights.awq(), weights.shape)), weights.dense())
+
+
+def test_settings_only_in_quantize_config_json_are_refused_by_name(tmp_path):
+    config = json.loads((WRITTEN / "gptq_8bit" / "config.json").read_text())
+    (tmp_path / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    tiny.write_model(tmp_path, config, load_file(WRITTEN / "gptq_8bit" / "model.safetensors"))
+    with pytest.raises(ValueError, match=r"quantize_config\.json .* is not read"):
+        LLM(tmp_path)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

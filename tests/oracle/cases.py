@@ -68,6 +68,7 @@ TINY = {
     "phi3": family("phi3", "Phi3ForCausalLM", **WINDOW),
     "granite": family("granite", "GraniteForCausalLM", **GRANITE, attention_bias=True),
     "gpt2": GPT2 | {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS},
+    "gpt2_unscaled": GPT2 | {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "scale_attn_weights": False},
     "granitemoe": family("granitemoe", "GraniteMoeForCausalLM", **GRANITE, num_local_experts=5, num_experts_per_tok=2),
     "mixtral": family("mixtral", "MixtralForCausalLM", **WINDOW, num_local_experts=4, num_experts_per_tok=2),
     "qwen2_moe": family(
@@ -82,6 +83,34 @@ TINY = {
         "qwen3_moe", "Qwen3MoeForCausalLM", **QWEN_WINDOW, **QWEN_EXPERTS, norm_topk_prob=True, mlp_only_layers=[1]
     ),
     "qwen3_moe_stacked": family("qwen3_moe", "Qwen3MoeForCausalLM", **QWEN_EXPERTS),
+}
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+GPT2_ALIASES = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2, "max_position_embeddings": 128}
+PLAIN_GEMMA_ROPES = {FULL: {"rope_type": "default", "rope_theta": 1e6}, SLIDING: {"rope_theta": 500.0}}
+
+# Changes to a tiny case that mean nothing to transformers. write_spellings.py checks that its logits stay the same.
+SAME = {
+    "an old class name": ("llama", {"architectures": ["LLaMAForCausalLM"]}),
+    "a body's class name": ("gpt2", {"architectures": ["GPT2Model"]}),
+    "swish": ("llama", {"hidden_act": "swish"}),
+    "gelu_fast": ("gpt2", {"activation_function": "gelu_fast"}),
+    "gelu_accurate": ("gpt2", {"activation_function": "gelu_accurate"}),
+    "rope_type over type": ("llama_linear_rope", {"rope_scaling": LINEAR | {"type": "dynamic"}}),
+    "rope_scaling over rope_parameters": ("llama_linear_rope", {"rope_parameters": {"rope_type": "default"}}),
+    "rope_scaling over Gemma's": ("gemma3_text", {"rope_parameters": PLAIN_GEMMA_ROPES}),
+    "plain rope_scaling for Phi-3": ("phi3", {"rope_scaling": {"rope_type": "default"}}),
+    "GPT-2's aliases over its own keys": ("gpt2", GPT2_ALIASES | {"n_embd": 8, "n_head": 4, "n_positions": 64}),
+    "Llama's keys for GPT-2": ("gpt2", {"num_key_value_heads": 2, "hidden_act": "relu", "rms_norm_eps": 1.0}),
+    "num_experts over num_local_experts": ("mixtral", {"num_experts": 4, "num_local_experts": 9}),
+    "num_local_experts for Qwen2": ("qwen2_moe", {"num_local_experts": 9}),
+    "Qwen's keys for Mixtral": ("mixtral", {"decoder_sparse_step": 2, "mlp_only_layers": [0]}),
+    "mlp_bias for Qwen3": ("qwen3", {"mlp_bias": True}),
+    "mlp_bias for Granite's mixture": ("granitemoe", {"mlp_bias": True}),
+    "layer_types for Mistral": ("mistral", {"layer_types": [SLIDING, SLIDING]}),
+    "layer_types for Qwen3's mixture": ("qwen3_moe", {"layer_types": [FULL, SLIDING]}),
+    "an old name for full attention": ("qwen2", {"layer_types": ["attention", SLIDING]}),
 }
 
 # Each with the commit that its goldens are from.

@@ -27,8 +27,9 @@ READERS: dict[str, Callable[[Fields], Scheme]] = {
     "awq": read_awq,
     "compressed-tensors": read_compressed_tensors,
 }
+_DEFAULTS = {"bits": 4, "group_size": 128}  # transformers', for GPTQ and AWQ. The tensors' shapes must bear them out.
 
 
 def read_scheme(config: object) -> Scheme:
     fields = Fields(config, "quantization_config")
-    return fields.choice("quant_method", READERS)(fields)
+    return fields.choice("quant_method", READERS)(Fields({**_DEFAULTS, **fields.values}, fields.place))

@@ -21,6 +21,7 @@ class Layout:
     grid: Grid
     act_order: bool
     version_1: bool
+    by_gptqmodel: bool
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,29 @@ class Gptq:
         input_groups = tensors.claim(f"{module}.g_idx", (inputs,), ["I32", "I64"]) if indexed else lambda: None
 
         def read() -> Quantized:
-            words = zeros().view(np.uint32) + (ONE_IN_EACH_CODE[grid.bits] if layout.version_1 else 0)
+            words = zeros().view(np.uint32)
+            if layout.version_1:
+                if not layout.by_gptqmodel:
+                    _refuse_overwritten_zeros(module, words, grid.bits)
+                words = words + ONE_IN_EACH_CODE[grid.bits]
             points = unpack(words, grid.bits)[:, :outputs]
             return canonical(module, grid, inputs, codes().T, scales().T, points.T, input_groups())
 
         return read
+
+
+def _refuse_overwritten_zeros(module: str, words: np.ndarray, bits: int) -> None:
+    """AutoGPTQ packs a zero point of 0 as a 32-bit -1, whose ones cover the zero points after it in the word.
+
+    Those are lost, and its own kernels disagree on what to read instead. Ones followed by any other code are a borrow.
+    """
+    is_ones = unpack(words, bits).reshape(-1, 32 // bits) == 2**bits - 1
+    earlier, following = is_ones[:, :-1], is_ones[:, 1:]
+    if earlier.any() and following[earlier].all():
+        raise ValueError(
+            f"{module}.qzeros has a zero point of 0 that overwrote its neighbours, as AutoGPTQ's packer does; "
+            "quantise the model again with sym=True, or with GPTQModel"
+        )
 
 
 def read_gptq(fields: Fields) -> Gptq:
@@ -57,4 +76,6 @@ def _read_layout(fields: Fields) -> Layout:
     refuse(fields, "is_marlin_format", "rotation", "activation", "adapter")
     fields.require(method="gptq", pack_dtype="int32")
     grid = Grid(read_bits(fields, "bits"), read_group(fields), fields.flag("sym", False))
-    return Layout(grid, fields.flag("desc_act", False), version_1=version == "gptq")
+    meta = fields.values.get("meta")
+    by_gptqmodel = isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer"))
+    return Layout(grid, fields.flag("desc_act", False), version == "gptq", by_gptqmodel)
