@@ -3,15 +3,16 @@
 import secrets
 from array import array
 from collections.abc import Callable, Hashable, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import numpy as np
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
 from jax_engine.core.prefix_cache import root_key
-from jax_engine.core.sampling import Sampling, SamplingParams, check_sampling
+from jax_engine.core.sampling import NO_SEED, Sampling, SamplingParams, check_sampling
 from jax_engine.core.structure import Structure, check_bad_words, check_structure
 
 MAX_SALT_LENGTH = 1024
@@ -50,7 +51,7 @@ ConstraintFactory = Callable[[], Constraint]
 
 
 class Compiler(Protocol):
-    """Turns text into constraints, or raises a ValueError. Only requests with one owner may share what it makes."""
+    """Turns text into constraints, or refuses it. Only requests with one owner may share what it makes."""
 
     def grammar(
         self, structure: Structure, owner: Hashable, prompt_length: int, enders: frozenset[int]
@@ -72,6 +73,15 @@ class Request:
     constraints: tuple[ConstraintFactory, ...] = ()  # Each makes one for a sequence, cheaply.
 
 
+@dataclass(frozen=True, eq=False)
+class CheckedParams:
+    """`SamplingParams`, checked once and held once for all the prompts that have them."""
+
+    sampling: Sampling
+    bad_words: tuple[str, ...]
+    structure: Structure | None
+
+
 @dataclass(frozen=True)
 class Door:
     limits: Limits
@@ -80,10 +90,22 @@ class Door:
     detokenizer: DetokenizerFactory
     compiler: Compiler
 
+    def check(self, params: SamplingParams) -> CheckedParams:
+        sampling = check_sampling(params, self.limits, self.eos_token_ids)
+        words = () if params.bad_words is None else check_bad_words(params.bad_words)
+        structure = check_structure(params.structured_outputs) if sampling.is_structured else None
+        if structure and params.ignore_eos:
+            message = "ignore_eos cannot be used with structured_outputs, since nothing may follow the structure"
+            raise InvalidRequestError("ignore_eos", message)
+        if structure and not (sampling.eos_token_ids or sampling.stop_token_ids):
+            message = "structured_outputs needs stop_token_ids, since this model has no end-of-sequence token"
+            raise InvalidRequestError("structured_outputs", message)
+        return CheckedParams(sampling, words, structure)
+
     def request(
         self,
         prompt: object,
-        params: SamplingParams,
+        params: SamplingParams | CheckedParams,
         *,
         spare_seed: int,
         priority: object = 0,
@@ -93,17 +115,21 @@ class Door:
         call: Hashable = None,  # what it shares with the requests that came in the same message
         transfers: bool = False,  # whether its prompt's pages go to another worker, or come from one
     ) -> Request:
-        """Raises a ValueError that names the field. A request that is returned can finish, even alone in the pool."""
+        """A request that is not refused can finish, even alone in the pool."""
         prompt, length = checks.plain(prompt), self.limits.max_model_len
         if isinstance(prompt, Sized) and len(prompt) >= length:
-            raise ValueError(
+            raise InvalidRequestError(
+                prompt_field,
                 f"This model's maximum context length is {length} tokens, "
-                f"which leaves no room for an answer after the {len(prompt)} in {prompt_field}"
+                f"which leaves no room for an answer after the {len(prompt)} in {prompt_field}",
             )
         tokens = checks.token_ids(prompt_field, prompt, self.limits.vocab_size, length)
         if not tokens:
-            raise ValueError(f"{prompt_field} is empty; a prompt needs at least one token")
-        sampling = check_sampling(params, self.limits, length - len(tokens), self.eos_token_ids, spare_seed)
+            raise InvalidRequestError(prompt_field, f"{prompt_field} is empty; a prompt needs at least one token")
+        checked = params if isinstance(params, CheckedParams) else self.check(params)
+        seed = spare_seed if checked.sampling.seed == NO_SEED else checked.sampling.seed
+        max_tokens = min(checked.sampling.max_tokens, length - len(tokens))
+        sampling = replace(checked.sampling, seed=seed, max_tokens=max_tokens)
         salt = None if cache_salt is None else checks.text("cache_salt", cache_salt, MAX_SALT_LENGTH)
         cache_root, cache_owner = self._cache(tenant, salt, is_needed=sampling.n > 1 or transfers)
         return Request(
@@ -114,25 +140,17 @@ class Door:
             cache_root=cache_root,
             cache_owner=cache_owner,
             detokenizer=self.detokenizer if sampling.detokenize else None,
-            constraints=self._constraints(params, sampling, self._owner(tenant, salt, call), len(tokens)),
+            constraints=self._constraints(checked, self._owner(tenant, salt, call), len(tokens)),
         )
 
-    def _constraints(
-        self, params: SamplingParams, sampling: Sampling, owner: Hashable, prompt_length: int
-    ) -> tuple[ConstraintFactory, ...]:
-        words = () if params.bad_words is None else check_bad_words(params.bad_words)
-        structure = check_structure(params.structured_outputs) if sampling.is_structured else None
-        enders = sampling.eos_token_ids | sampling.stop_token_ids
-        if not (words or structure):
-            return ()
-        if structure and params.ignore_eos:
-            raise ValueError(
-                "ignore_eos cannot be used with structured_outputs, since nothing may follow the structure"
-            )
-        if structure and not enders:
-            raise ValueError("structured_outputs needs stop_token_ids, since this model has no end-of-sequence token")
-        bans = [self.compiler.bad_words(words, owner, prompt_length)] if words else []
-        return (*bans, self.compiler.grammar(structure, owner, prompt_length, enders)) if structure else tuple(bans)
+    def _constraints(self, params: CheckedParams, owner: Hashable, prompt_length: int) -> tuple[ConstraintFactory, ...]:
+        constraints = []
+        if params.bad_words:
+            constraints.append(self.compiler.bad_words(params.bad_words, owner, prompt_length))
+        if params.structure:
+            enders = params.sampling.eos_token_ids | params.sampling.stop_token_ids
+            constraints.append(self.compiler.grammar(params.structure, owner, prompt_length, enders))
+        return tuple(constraints)
 
     def _owner(self, tenant: str, salt: str | None, call: Hashable) -> Hashable:
         """A grammar that is ready at once reveals an earlier request, just as a cached page does."""

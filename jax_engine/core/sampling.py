@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
 from jax_engine.core.plan import MAX_LOGIT_BIASES, pack_bits
 from jax_engine.core.structure import StructuredOutputsParams
@@ -15,6 +16,7 @@ MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_TOKENS = 1024
 MAX_STOP_LENGTH = 1024
+NO_SEED = -1
 _GREEDY_BELOW = 1e-5
 _STRONGEST_REPETITION_PENALTY = 1e20  # A stronger one picks the same tokens, and could overflow float32.
 
@@ -89,7 +91,7 @@ def _optional(name: str, value: object, lowest: int, highest: int) -> int | None
 def _biases(given: object, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
     biases = {} if given is None else given
     if not isinstance(biases, Mapping):
-        raise ValueError(f"logit_bias must map token ids to numbers, not {checks.shown(biases)}")
+        raise InvalidRequestError("logit_bias", f"logit_bias must map token ids to numbers, not {checks.shown(biases)}")
     ids = checks.token_ids("logit_bias", biases.keys(), vocab_size, MAX_LOGIT_BIASES)
     values = [checks.number("logit_bias", value, -100, 100, each=True) for value in biases.values()]
     return np.array(ids, np.int32), np.array(values, np.float32)
@@ -101,7 +103,7 @@ def _stop_strings(params: SamplingParams) -> tuple[str, ...]:
         checks.text("stop", stop, MAX_STOP_LENGTH, each=True) for stop in checks.items("stop", given, MAX_STOP_STRINGS)
     )
     if stops and not params.detokenize:
-        raise ValueError("stop strings need detokenize=True")
+        raise InvalidRequestError("stop", "stop strings need detokenize=True")
     return stops
 
 
@@ -113,30 +115,31 @@ def _masks(
         ids = checks.token_ids("allowed_token_ids", given, limits.vocab_size, 2 * limits.vocab_size)
         allowed = pack_bits(ids, limits.vocab_size) & limits.token_bits
         if not allowed.any():
-            raise ValueError("allowed_token_ids must hold at least one id that the tokenizer has")
+            message = "allowed_token_ids must hold at least one id that the tokenizer has"
+            raise InvalidRequestError("allowed_token_ids", message)
     if not min_tokens:
         return allowed, allowed
     early = (limits.token_bits if allowed is None else allowed) & ~pack_bits(enders, limits.vocab_size)
     if not early.any():
-        raise ValueError("min_tokens cannot be reached, since every token in allowed_token_ids ends the answer")
+        message = "min_tokens cannot be reached, since every token in allowed_token_ids ends the answer"
+        raise InvalidRequestError("min_tokens", message)
     return allowed, early
 
 
-def check_sampling(
-    params: SamplingParams, limits: Limits, room: int, eos_token_ids: frozenset[int], spare_seed: int
-) -> Sampling:
-    """`room` is what the prompt leaves of the context, and `spare_seed` serves if the caller gave none."""
+def check_sampling(params: SamplingParams, limits: Limits, eos_token_ids: frozenset[int]) -> Sampling:
+    """It serves any prompt, so its `max_tokens` is not yet cut to the context and its seed may be `NO_SEED`."""
     if not isinstance(params, SamplingParams):
-        raise ValueError(f"sampling_params must be a SamplingParams, not {checks.shown(params)}")
+        message = f"sampling_params must be a SamplingParams, not {checks.shown(params)}"
+        raise InvalidRequestError("sampling_params", message)
     temperature = checks.number("temperature", params.temperature, 0, 2)
-    greedy = temperature < _GREEDY_BELOW
-    top_p = checks.number("top_p", params.top_p, 0, 1, above=True)
+    top_p = checks.number("top_p", params.top_p, 0, 1)
+    greedy = temperature < _GREEDY_BELOW or top_p == 0
     top_k = checks.integer("top_k", params.top_k, -1, checks.INT64_MAX)
     min_p = checks.number("min_p", params.min_p, 0, 1)
     repetition = checks.number("repetition_penalty", params.repetition_penalty, 0, sys.float_info.max, above=True)
     seed = _optional("seed", params.seed, checks.INT64_MIN, checks.INT64_MAX)
     max_tokens = _optional("max_tokens", params.max_tokens, 1, checks.INT64_MAX) or checks.INT64_MAX
-    min_tokens = checks.integer("min_tokens (at most max_tokens)", params.min_tokens, 0, max_tokens)
+    min_tokens = checks.integer("min_tokens", params.min_tokens, 0, max_tokens)
     bias_ids, bias_values = _biases(params.logit_bias, limits.vocab_size)
     given_stops = () if params.stop_token_ids is None else params.stop_token_ids
     stop_ids = frozenset(checks.token_ids("stop_token_ids", given_stops, limits.vocab_size, MAX_STOP_TOKENS))
@@ -151,8 +154,8 @@ def check_sampling(
         presence_penalty=checks.number("presence_penalty", params.presence_penalty, -2, 2),
         frequency_penalty=checks.number("frequency_penalty", params.frequency_penalty, -2, 2),
         repetition_penalty=min(max(repetition, 1 / _STRONGEST_REPETITION_PENALTY), _STRONGEST_REPETITION_PENALTY),
-        seed=spare_seed if seed is None or seed == -1 else seed,
-        max_tokens=min(max_tokens, room),
+        seed=NO_SEED if seed is None else seed,
+        max_tokens=max_tokens,
         min_tokens=min_tokens,
         logprobs=_optional("logprobs", params.logprobs, 0, limits.max_logprobs),
         prompt_logprobs=_optional("prompt_logprobs", params.prompt_logprobs, 0, limits.max_logprobs),

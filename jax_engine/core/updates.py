@@ -1,7 +1,8 @@
 """What the engine sends back, and how a choice's updates add up to its whole answer."""
 
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from jax_engine.core.checks import InvalidRequestError
 
@@ -16,6 +17,43 @@ class Score(NamedTuple):
     logprob: float
     rank: int
     top: tuple[tuple[int, float], ...]
+
+
+class Scores(Sequence[Score]):
+    """Many scores in flat arrays, which take a fifteenth of the memory of as many `Score`s."""
+
+    def __init__(self) -> None:
+        # A position's own token comes first, and then its alternatives. The device gives logprobs as float32.
+        self._tokens = array("i")
+        self._logprobs = array("f")
+        self._starts = array("I", [0])
+        self._ranks = array("i")
+
+    @staticmethod
+    def bytes_a_position(alternatives: int) -> int:
+        return 16 + 8 * alternatives
+
+    def append(self, score: Score) -> None:
+        tokens, logprobs = zip((score.token, score.logprob), *score.top, strict=True)
+        self._tokens.extend(tokens)
+        self._logprobs.extend(logprobs)
+        self._starts.append(len(self._tokens))
+        self._ranks.append(score.rank)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        return list(map(self._score, at)) if isinstance(at, range) else self._score(at)
+
+    def __iter__(self) -> Iterator[Score]:
+        return map(self._score, range(len(self)))
+
+    def _score(self, index: int) -> Score:
+        start, end = self._starts[index], self._starts[index + 1]
+        top = zip(self._tokens[start + 1 : end], self._logprobs[start + 1 : end], strict=True)
+        return Score(self._tokens[start], self._logprobs[start], self._ranks[index], tuple(top))
 
 
 class Update(NamedTuple):
@@ -35,6 +73,34 @@ class Update(NamedTuple):
     accepted: int = 0
     scheduled_at: float | None = None  # It also has when the request first ran, by time.monotonic.
     refusal: InvalidRequestError | None = None  # The error, if it is the caller's, as when no token is allowed.
+
+
+class Answer:
+    """Adds up one choice's updates as they come, in little memory."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._token_ids = array("i")
+        self._text = bytearray()
+        self._scores = Scores()
+        self._prompt_scores: Sequence[Score] | None = None
+
+    def add(self, update: Update) -> Update | None:
+        """Returns the whole answer if this update is its last."""
+        text = update.text.encode()
+        self._token_ids.extend(update.token_ids)
+        self._text += text
+        self.bytes += 4 * len(update.token_ids) + len(text)
+        for score in update.scores:
+            self._scores.append(score)
+            self.bytes += Scores.bytes_a_position(len(score.top))
+        if update.prompt_scores is not None:
+            self._prompt_scores = update.prompt_scores
+        if not update.finish_reason:
+            return None
+        return update._replace(
+            token_ids=self._token_ids, text=self._text.decode(), scores=self._scores, prompt_scores=self._prompt_scores
+        )
 
 
 def join(updates: Sequence[Update]) -> Update:

@@ -1,26 +1,29 @@
 """What a transport asks for, and its way through the door. All of it may be slow, so none runs on the event loop."""
 
-import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 from jax_engine.core import checks
-from jax_engine.core.request import Request
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
+from jax_engine.core.request import CheckedParams, Request
 from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.structure import STRUCTURE_KINDS
 from jax_engine.instance import Instance
+from jax_engine.serve.cost import Cost
 from jax_engine.serve.transfer import read_transfer
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.prompt import Prompt, PromptEncoder
 
-MAX_SEQUENCES = 4096  # of one call: its prompts times their n
-_STRUCTURE = re.compile(r"^structured_outputs\.\w+(?= is refused| must be a string)")
+_STRUCTURE_FIELDS = ("structured_outputs", *(f"structured_outputs.{kind}" for kind in STRUCTURE_KINDS))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ask:
-    """Nothing in it has been checked."""
+    """Nothing in it has been checked. The asks of one call differ only in their prompts."""
 
     prompt: Prompt
     params: SamplingParams
@@ -32,8 +35,23 @@ class Ask:
     priority: int = 0
     cache_salt: str | None = None
     bypass_cache: bool = False
-    kv_transfer_params: object = None  # These two are the same for all the asks of a call.
+    kv_transfer_params: object = None
     ec_transfer_params: object = None
+    streamed: bool = False  # The answers are sent as they come, and not kept.
+    repeats_prompt: bool = False  # Each choice's reply has the prompt's text or ids.
+    echoed_characters: int = 0  # of other text that each choice repeats
+
+    def in_own_words(self, error: InvalidRequestError) -> InvalidRequestError:
+        """A refusal of a structure that the transport made names the fields that it was made from."""
+        is_ours = self.structure_field and error.field in _STRUCTURE_FIELDS
+        return error.renamed(self.structure_field) if is_ours else error
+
+
+def _most_tokens(prompt: Prompt) -> int:
+    """A token has at least one byte, a character has at most four, and a tokenizer adds a few tokens of its own."""
+    if isinstance(prompt, str):
+        return len(prompt) * (1 if prompt.isascii() else 4) + 4
+    return len(prompt)
 
 
 class Preparer:
@@ -41,42 +59,61 @@ class Preparer:
         self._instance = instance
         self.encoder = PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
 
-    def requests(self, tenant: str, asks: Iterable[Ask], transfers: bool = False) -> list[Request]:
-        """With `transfers` the caller has read the transfer fields, and acts on them. Otherwise they must be off."""
-        requests: list[Request] = []
-        sequences, call = 0, object()
-        for ask, seed in zip(asks, self._instance.spare_seeds(), strict=False):
-            if not (transfers or requests):
-                read_transfer(ask.kv_transfer_params, ask.ec_transfer_params, is_enabled=False)
-            try:
-                requests.append(self._request(tenant, ask, seed, call, transfers))
-            except ValueError as error:
-                raise ValueError(_STRUCTURE.sub(ask.structure_field or r"\g<0>", str(error))) from None
-            if (sequences := sequences + requests[-1].sampling.n) > MAX_SEQUENCES:
-                raise ValueError(f"the items of {ask.prompt_field} times n may be at most {MAX_SEQUENCES}")
-        return requests
+    def requests(
+        self, tenant: str, asks: Sequence[Ask], transfers: bool = False, seeds: Sequence[int] = ()
+    ) -> list[Request]:
+        """With `transfers` the caller has read the transfer fields, and acts on them. Otherwise they must be off.
 
-    def _request(self, tenant: str, ask: Ask, seed: int, call: object, transfers: bool) -> Request:
-        prompt, keep, length = ask.prompt, ask.truncate_prompt_tokens, self._instance.limits.max_model_len
-        if keep is not None:
-            keep = length - 1 if keep == -1 else checks.integer("truncate_prompt_tokens", keep, 1, length)
-        prompt = self.encoder.encode(prompt, ask.prompt_field, ask.add_special_tokens, keep)
-        params = ask.params
-        if transfers and params.structured_outputs and params.max_tokens == 1:
+        `seeds` are for prompts that have none, in place of the engine's spare ones.
+        """
+        first, door, call = asks[0], self._instance.door, object()
+        seeds = seeds or list(islice(self._instance.spare_seeds(), len(asks)))
+        params = first.params
+        if not transfers:
+            read_transfer(first.kv_transfer_params, first.ec_transfer_params, is_enabled=False)
+        elif params.structured_outputs and params.max_tokens == 1:
             params = replace(params, ignore_eos=False)  # smg sets it for prefill, and the door would refuse it.
-        request = self._instance.door.request(
-            prompt,
-            params,
-            spare_seed=seed,
-            priority=ask.priority,
-            cache_salt=secrets.token_hex(16) if ask.bypass_cache else ask.cache_salt,
-            tenant=tenant,
-            prompt_field=ask.prompt_field,
-            call=call,
-            transfers=transfers,
-        )
-        if not ask.markers:
-            return request
+        try:
+            checked = door.check(params)
+            requests = [
+                door.request(
+                    prompt,
+                    checked,
+                    spare_seed=seed,
+                    priority=first.priority,
+                    cache_salt=secrets.token_hex(16) if first.bypass_cache else first.cache_salt,
+                    tenant=tenant,
+                    prompt_field=first.prompt_field,
+                    call=call,
+                    transfers=transfers,
+                )
+                for prompt, seed in zip(self._prompts(asks, checked), seeds, strict=True)
+            ]
+        except InvalidRequestError as error:
+            raise first.in_own_words(error) from None
+        if not first.markers:
+            return requests
         tokenizer = self._instance.tokenizer
-        kept = {token for marker in ask.markers for token in tokenizer.encode(marker, add_special_tokens=False)}
-        return replace(request, detokenizer=partial(StreamDetokenizer, tokenizer, kept=kept))
+        kept = {token for marker in first.markers for token in tokenizer.encode(marker, add_special_tokens=False)}
+        return [replace(request, detokenizer=partial(StreamDetokenizer, tokenizer, kept=kept)) for request in requests]
+
+    def _prompts(self, asks: Sequence[Ask], params: CheckedParams) -> Iterator[Sequence[int]]:
+        """Each prompt's ids. The context bounds the work for one prompt; several are estimated first."""
+        first, context = asks[0], self._instance.limits.max_model_len
+        if (keep := first.truncate_prompt_tokens) is not None:
+            keep = context - 1 if keep == -1 else checks.integer("truncate_prompt_tokens", keep, 1, context)
+
+        def encode(prompt: Prompt) -> Sequence[int]:
+            pause()
+            return self.encoder.encode(prompt, first.prompt_field, first.add_special_tokens, keep)
+
+        prompts = [ask.prompt for ask in asks] if len(asks) > 1 else [encode(first.prompt)]
+        lengths, cost = list(map(_most_tokens, prompts)), Cost(context)
+        for length in lengths:
+            tokens = min(length, keep or context)
+            cost.add(params.sampling, tokens, first.repeats_prompt, first.echoed_characters, first.streamed)
+        cost.check(first.prompt_field)
+        if len(asks) == 1:
+            return iter(prompts)
+        encode(prompts[lengths.index(max(lengths))])  # One that does not fit is refused before the others' work.
+        return map(encode, prompts)

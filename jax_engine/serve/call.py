@@ -1,28 +1,38 @@
 """One caller's requests, from before they are checked until their last update is read."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from jax_engine.core.engine import Engine, EngineStoppedError
 from jax_engine.core.request import Request
-from jax_engine.core.updates import Update, join, join_by_choice
+from jax_engine.core.updates import Answer, Update, join_by_choice
+from jax_engine.serve.asks import Ask
+from jax_engine.serve.cost import MAX_CALL_BYTES, too_much_output
 from jax_engine.serve.errors import RequestFailedError, SlowReaderError, UnavailableError
+from jax_engine.serve.quota import Ticket
 
 MAX_UNREAD_TOKENS = 16384
+_UPDATE_BYTES = 400
+_ALTERNATIVE_BYTES = 120
 
 
 class Call:
-    def __init__(self, engine: Engine, tenant: str, label: str) -> None:
-        self.tenant, self.label = tenant, label
+    def __init__(self, engine: Engine, ticket: Ticket, label: str) -> None:
+        self.tenant, self.label = ticket.tenant, label
+        self.ask: Ask | None = None  # its first
         self.requests: list[Request] = []
         self.ids: list[int] = []  # the engine's, which are consecutive
-        self.aborted = self.closed = self.failed = False
+        self.aborted = self.failed = False
         self.on_abort: Callable[[], object] = lambda: None
         self.kv_transfer_params: dict[str, Any] | None = None  # for its answer, if the prompts' pages are held
         self.seconds_pulling = 0.0
         self.places = 0  # in the queue: one for each choice that has not ended, and the last until it is closed
         self._engine = engine
+        self._ticket = ticket
+        self._open: dict[tuple[int, int], Answer] = defaultdict(Answer)  # by the engine's id and choice
+        self._unread_bytes = self._kept_bytes = 0
         self._answered = 0  # choices
         self._unread: list[Update] | None = []  # None once it has overflowed
         self._filled = asyncio.Event()
@@ -44,7 +54,10 @@ class Call:
             self.failed |= update.finish_reason == "error" and not update.refusal
         if self._unread is not None:
             self._unread.append(update)
-            if len(self._unread) > MAX_UNREAD_TOKENS:
+            size = _UPDATE_BYTES + (len(update.scores[0].top) * _ALTERNATIVE_BYTES if update.scores else 0)
+            self._unread_bytes += size
+            self._ticket.hold(size)
+            if len(self._unread) > MAX_UNREAD_TOKENS or self._unread_bytes > MAX_CALL_BYTES:
                 self._unread = None
                 self.abort()
         self._filled.set()
@@ -56,24 +69,44 @@ class Call:
             await self._filled.wait()
             self._filled.clear()
             if self._unread is None:
-                raise SlowReaderError(f"the stream was aborted with more than {MAX_UNREAD_TOKENS} tokens unread")
+                raise SlowReaderError(f"the stream was aborted with too many tokens unread; {MAX_UNREAD_TOKENS} may be")
             unread, self._unread = self._unread, []
+            self._ticket.hold(-self._unread_bytes)
+            self._unread_bytes = 0
             for update in unread if len(unread) == 1 else join_by_choice(unread):
                 if update.finish_reason == "error":
                     self._raise(update)
                 open_choices -= update.finish_reason is not None
                 yield update.request_id - self.ids[0], update
+                if len(update.scores) > 1:  # A backlog of logprobs is slow to write, and must not hold the event loop.
+                    await asyncio.sleep(0)
+
+    def keep(self, update: Update) -> Update | None:
+        """Adds an update to its choice's answer, and returns the whole answer if it was the last."""
+        key = update.request_id, update.choice
+        answer = self._open[key]
+        before, whole = answer.bytes, answer.add(update)
+        self._ticket.hold(answer.bytes - before)
+        self._kept_bytes += answer.bytes - before
+        if self._kept_bytes > MAX_CALL_BYTES:
+            raise too_much_output(f"over {MAX_CALL_BYTES >> 20} MiB")
+        if whole:
+            del self._open[key]
+        return whole
 
     async def answers(self) -> list[list[Update]]:
         """For each request, each of its choices whole."""
-        parts: list[list[list[Update]]] = [[[] for _ in range(request.sampling.n)] for request in self.requests]
+        answers: list[list[Update]] = [[] for _ in self.requests]
         async for index, update in self.updates():
-            parts[index][update.choice].append(update)
-        return [list(map(join, choices)) for choices in parts]
+            if whole := self.keep(update):
+                answers[index].append(whole)
+        return [sorted(choices, key=lambda answer: answer.choice) for choices in answers]
 
     def _raise(self, update: Update) -> None:
         try:
             self._engine.check_running()
         except EngineStoppedError as error:
             raise UnavailableError(str(error)) from error
-        raise update.refusal or RequestFailedError(update.stop_reason)
+        if update.refusal and self.ask:
+            raise self.ask.in_own_words(update.refusal)
+        raise RequestFailedError(update.stop_reason)

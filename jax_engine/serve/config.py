@@ -78,6 +78,8 @@ class ServerConfig(Settings):
     )
     reasoning_parser: str | None = setting(None, "splits reasoning from the answer", str, one_of(*REASONING_PARSERS))
     max_num_queued_reqs: int = setting(4096, "the most sequences running or waiting, before a 429", int)
+    max_queued_mib: int = setting(1024, "the memory that requests and their unsent answers may hold, before a 429", int)
+    keep_alive_timeout: int = setting(75, "the seconds that an idle HTTP connection stays open between requests", int)
     prefix_cache_scope: str | None = setting(
         None,
         "who shares cached prompts: key, the callers of one key; salt, only those that also have the same cache_salt; "

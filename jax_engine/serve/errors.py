@@ -1,6 +1,10 @@
-"""Why a call was not served. A `ValueError` is a bad request. Each transport gives these its own statuses."""
+"""Why a call was not served. Each transport gives these, and `InvalidRequestError`, its own statuses."""
+
+import logging
 
 from jax_engine.core.updates import NOT_FINITE
+
+logger = logging.getLogger(__name__)
 
 
 class UnauthenticatedError(Exception):
@@ -9,6 +13,8 @@ class UnauthenticatedError(Exception):
 
 class UnknownModelError(Exception):
     """The call names a model that is not the one served."""
+
+    field = "model"
 
 
 class QueueFullError(Exception):
@@ -36,3 +42,14 @@ class RequestFailedError(Exception):
 
     def __init__(self, cause: object) -> None:
         super().__init__(NOT_FINITE if cause == NOT_FINITE else "the request failed; the server's log has the cause")
+
+
+def our_fault(error: Exception) -> RequestFailedError:
+    """Logs any other exception, and returns what the caller is told in its place."""
+    logger.error("A request failed", exc_info=error)
+    return RequestFailedError(error)
+
+
+def drop_frames(error: BaseException) -> None:
+    """A traceback's frames hold the request's body, in a cycle that could wait long for the garbage collector."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -7,16 +7,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from prometheus_client import make_asgi_app
-
 from jax_engine.core.config import EngineConfig
 from jax_engine.instance import Instance
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.grpc.listener import GrpcListener
 from jax_engine.serve.handover.exchange import Handover
 from jax_engine.serve.handover.store import Store
-from jax_engine.serve.http.app import make_app
+from jax_engine.serve.http.app import make_app, make_metrics_app
 from jax_engine.serve.http.listener import HttpListener
+from jax_engine.serve.listening import connection_limits
 from jax_engine.serve.service import Service
 
 logger = logging.getLogger(__name__)
@@ -63,12 +62,15 @@ class Server:
     def __init__(self, config: ServerConfig, model: str) -> None:
         self.service = Service(config, model)
         self.stopping = asyncio.Event()
-        self.http = HttpListener(make_app(self.service), config, config.port, secure=True)
-        self.grpc = GrpcListener(self.service)
+        limits = connection_limits()
+        app = make_app(self.service, limits.http)
+        self.http = HttpListener(app, config, config.port, secure=True, connections=limits.http)
+        self.grpc = GrpcListener(self.service, limits.grpc)
         self.metrics = None
         if config.metrics_port is not None:
-            app = make_asgi_app(self.service.metrics.registry)
-            self.metrics = HttpListener(app, config, config.metrics_port, secure=False)
+            self.metrics = HttpListener(
+                make_metrics_app(self.service), config, config.metrics_port, secure=False, connections=limits.metrics
+            )
 
     async def run(self, load: Callable[[], Instance]) -> None:
         """Serves until `stopping` is set. Raises if the model cannot load or the engine dies."""

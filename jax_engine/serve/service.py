@@ -1,12 +1,9 @@
 """The engine for asynchronous callers of many tenants. The transports only translate to and from it."""
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
-from itertools import takewhile
 from typing import TypeVar
 
 from jax_engine.core import checks
@@ -16,15 +13,26 @@ from jax_engine.instance import Instance
 from jax_engine.serve.asks import Ask, Preparer
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.errors import QueueFullError, UnavailableError, UnknownModelError
+from jax_engine.serve.cost import prompt_bytes
+from jax_engine.serve.errors import UnavailableError, UnknownModelError
 from jax_engine.serve.handover.exchange import Exchange, Handover
 from jax_engine.serve.keys import Keys
 from jax_engine.serve.metrics import Metrics
+from jax_engine.serve.quota import Quota, Ticket
 from jax_engine.serve.transfer import Transfer, read_transfer
+from jax_engine.serve.workers import Kind, Workers
 
 T = TypeVar("T")
 
-_THREADS_A_TENANT = 4
+SMALL_BODY_BYTES = 2**16
+_FEW_PROMPTS = 16
+
+
+def _kind(asks: Sequence[Ask]) -> Kind | None:
+    """A small body can still ask for much work."""
+    if asks[0].params.structured_outputs:
+        return "grammar"
+    return "large" if asks[0].params.bad_words or len(asks) > _FEW_PROMPTS else None
 
 
 class Service:
@@ -34,18 +42,18 @@ class Service:
         self.config = config
         self.names = config.served_model_name or (model,)
         self.keys = Keys(config.api_key or ())
-        self.metrics = Metrics(self.names[0])
+        self.metrics = Metrics(self.names[0], by_tenant=config.metrics_port is None)
         self.handover: Handover | None = None  # The server sets it, if it has a secret to share with peers.
-        self.unparsed_bytes: Counter[str] = Counter()  # of each tenant's HTTP bodies, arriving or waiting to be parsed
         self.state = "starting"
         self.broken = asyncio.Event()
         self._loaded: tuple[Instance, Preparer] | None = None
         self._loop = asyncio.get_running_loop()
         self._calls: dict[tuple[str, str], set[Call]] = {}  # by tenant and label
         self._receivers: dict[int, Call] = {}  # by the engine's id
-        self._queued: Counter[str] = Counter()  # each tenant's sequences, running or waiting
-        # Each tenant has its own, and others for its grammars, so that slow work holds up only its own kind.
-        self._threads: dict[object, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, _THREADS_A_TENANT))
+        tenants, places, mebibytes = len(self.keys.tenants), config.max_num_queued_reqs, config.max_queued_mib
+        self._queued = Quota(places, tenants, f"the server has {places} requests running or waiting")
+        self._memory = Quota(mebibytes << 20, tenants, f"the server's requests hold {mebibytes} MiB of memory")
+        self._workers = Workers(engine_is_busy=lambda: bool(self._receivers))
 
     def start(self, instance: Instance) -> None:
         self._loaded, self.state = (instance, Preparer(instance)), "ready"
@@ -64,46 +72,47 @@ class Service:
         if name and name not in self.names:
             raise UnknownModelError(f"the model {checks.shown(name)} is not served here; use {self.names[0]!r}")
 
-    async def off_loop(self, tenant: str, work: Callable[[], T], refusable: bool = True, slow: bool = False) -> T:
-        """For work whose time grows with what a caller sent. It takes a place in the queue.
+    def ticket(self, tenant: str) -> Ticket:
+        return Ticket(tenant, self._memory)
 
-        Work that frees places, such as writing out an answer, is not `refusable` when the queue is full.
-        """
-        if refusable:
-            self._check_room(tenant)
-        self._queued[tenant] += 1
+    def check_room(self, tenant: str) -> None:
+        self._queued.check(tenant)
+
+    async def off_loop(self, ticket: Ticket, work: Callable[[], T], kind: Kind | None = None) -> T:
+        """For work whose time grows with what a caller sent or asked for. It takes a place in the queue."""
+        kind = kind or ("small" if ticket.body_bytes <= SMALL_BODY_BYTES else "large")
+        self._queued.add(ticket.tenant, 1)
         try:
-            return await self._loop.run_in_executor(self._threads[tenant, slow], work)
+            return await self._workers.run(ticket.tenant, kind, work)
         finally:
-            self._queued[tenant] -= 1
+            self._queued.add(ticket.tenant, -1)
 
     @asynccontextmanager
-    async def call(self, tenant: str, label: str, translate: Callable[[], Sequence[Ask]]) -> AsyncIterator[Call]:
+    async def call(self, ticket: Ticket, label: str, translate: Callable[[], Sequence[Ask]]) -> AsyncIterator[Call]:
         """Runs `translate` off the event loop, and checks and submits all that it asks. Leaving aborts what is left."""
         if self.state != "ready":
             raise UnavailableError(f"the server is {self.state}")
-        call, exchange = Call(self.instance.engine, tenant, label), None
+        tenant, call, exchange = ticket.tenant, Call(self.instance.engine, ticket, label), None
+        self.check_room(tenant)
         self._calls.setdefault((tenant, label), set()).add(call)
         try:
-            asks, transfer = await self.off_loop(tenant, partial(self._translated, translate))
+            asks, transfer = await self.off_loop(ticket, partial(self._translated, translate))
             exchange = Exchange(self.handover, call, transfer) if self.handover and transfer else None
-            slow = any(ask.params.structured_outputs for ask in asks)
-            wanted = takewhile(lambda _: not call.closed, asks)  # A thread cannot be cancelled.
-            prepare = partial(self.preparer.requests, tenant, wanted, transfers=exchange is not None)
-            call.requests = await self.off_loop(tenant, prepare, slow=slow)
-            self._check_room(tenant)  # Those that were prepared beside it may each have brought many sequences.
+            prepare = partial(self.preparer.requests, tenant, asks, transfers=exchange is not None)
+            call.ask, call.requests = asks[0], await self.off_loop(ticket, prepare, _kind(asks))
+            self.check_room(tenant)  # Those that were prepared beside it may each have brought many sequences.
+            ticket.reserve(sum(prompt_bytes(request.sampling, len(request.prompt)) for request in call.requests))
             call.places = sum(request.sampling.n for request in call.requests)
-            self._queued[tenant] += call.places
+            self._queued.add(tenant, call.places)
             if exchange:
                 await exchange.begin()
             self._submit(call)
             yield call
         finally:
             call.abort()
-            call.closed = True
             if exchange:
                 exchange.end()
-            self._queued[tenant] -= call.places
+            self._queued.add(tenant, -call.places)
             for id in call.ids:
                 self._receivers.pop(id, None)
             self._calls[tenant, label].remove(call)
@@ -143,12 +152,6 @@ class Service:
             raise UnavailableError(f"the server is {self.state}")
         return self._loaded
 
-    def _check_room(self, tenant: str) -> None:
-        """One tenant may fill the queue, and each other can then still bring its even share."""
-        limit = self.config.max_num_queued_reqs
-        if self._queued.total() >= limit and self._queued[tenant] >= limit / max(len(self.keys.tenants), 1):
-            raise QueueFullError(f"the server has {limit} requests running or waiting; try again shortly")
-
     def _submit(self, call: Call) -> None:
         engine = self.instance.engine
         call.ids = engine.new_ids(len(call.requests))
@@ -175,5 +178,5 @@ class Service:
                 call.receive(update)
                 if update.finish_reason and call.places > 1:
                     call.places -= 1
-                    self._queued[call.tenant] -= 1
+                    self._queued.add(call.tenant, -1)
         self.metrics.updated(updates)

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
 
 MAX_DEPTH = 16
 MAX_SIZE = 2**20  # values and characters. The page ids of a long prompt take a few tens of thousands.
@@ -49,36 +50,38 @@ def read_transfer(kv_params: object, ec_params: object, is_enabled: bool) -> Tra
 def _id(key: str, value: object) -> str:
     """The error does not show it, since a handle is a secret."""
     if not (isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isascii()):
-        raise ValueError(f"kv_transfer_params.{key} must be the string that the prefill worker returned")
+        name = f"kv_transfer_params.{key}"
+        raise InvalidRequestError(name, f"{name} must be the string that the prefill worker returned")
     return value
 
 
 def _refuse(name: str, params: dict[str, object], condition: str) -> None:
     if asked := [key for key, value in params.items() if value]:
-        raise ValueError(f"{name} sets {checks.shown(asked[0])}, but this server cannot do such a transfer{condition}")
+        message = f"{name} sets {checks.shown(asked[0])}, but this server cannot do such a transfer{condition}"
+        raise InvalidRequestError(name, message)
 
 
 def _checked(name: str, params: object) -> dict[str, object]:
     if params is None:
         return {}
     if not isinstance(params, dict):
-        raise ValueError(f"{name} must be a JSON object, not {checks.shown(params)}")
+        raise InvalidRequestError(name, f"{name} must be a JSON object, not {checks.shown(params)}")
     level: list[object] = [params]
     size = 0
     for _ in range(MAX_DEPTH + 1):
         size += sum(len(value) for value in level if isinstance(value, str | list | dict))
         if size > MAX_SIZE:
-            raise ValueError(f"{name} may hold at most {MAX_SIZE} values and characters")
+            raise InvalidRequestError(name, f"{name} may hold at most {MAX_SIZE} values and characters")
         for value in level:
             if isinstance(value, int) and not checks.INT64_MIN <= value < 2**64:
-                raise ValueError(f"{name} holds an integer beyond 64 bits")
+                raise InvalidRequestError(name, f"{name} holds an integer beyond 64 bits")
             if isinstance(value, float) and not math.isfinite(value):
-                raise ValueError(f"{name} holds a number that is not finite")
+                raise InvalidRequestError(name, f"{name} holds a number that is not finite")
             if isinstance(value, float) and not checks.INT64_MIN <= value <= 2**64:  # how protobuf carries integers
-                raise ValueError(f"{name} holds a number beyond 64 bits")
+                raise InvalidRequestError(name, f"{name} holds a number beyond 64 bits")
         level = [inner for value in level for inner in _inside(value)]
     if level:
-        raise ValueError(f"{name} may be nested at most {MAX_DEPTH} deep")
+        raise InvalidRequestError(name, f"{name} may be nested at most {MAX_DEPTH} deep")
     return params
 
 

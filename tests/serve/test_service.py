@@ -12,11 +12,13 @@ def test_a_call_that_is_never_read_keeps_one_place_once_its_choices_have_ended(r
     service = rig.server.service
 
     async def stall():
-        async with service.call("", "", lambda: [Ask(prompt=PROMPT, params=SamplingParams(n=9, max_tokens=2))]):
-            assert service._queued.total() == 9
+        async with service.call(
+            service.ticket(""), "", lambda: [Ask(prompt=PROMPT, params=SamplingParams(n=9, max_tokens=2))]
+        ):
+            assert service._queued.total == 9
             while service.metrics._timelines:
                 await asyncio.sleep(0.002)
-            assert service._queued.total() == 1
+            assert service._queued.total == 1
 
     asyncio.run_coroutine_threadsafe(stall(), server_loop).result(PATIENCE)
     rig.wait_until_empty()

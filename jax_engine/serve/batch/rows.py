@@ -37,7 +37,7 @@ class Row(NamedTuple):
         }
         if not self.line.place:
             row["job"] = job.as_json()
-        return json.dumps(row, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+        return json.dumps(row, allow_nan=False, separators=(",", ":"), default=list).encode() + b"\n"
 
 
 def opening(job: Identity, place: int) -> bytes:
@@ -48,6 +48,7 @@ def opening(job: Identity, place: int) -> bytes:
 def repeatable(response: Json, label: str) -> Json:
     """Changes what would differ between two runs: the time, the cache's hits and the random ids of tool calls."""
     response["created"] = 0
+    response["choices"] = list(response["choices"])
     del response["usage"]["prompt_tokens_details"]
     calls = (call for choice in response["choices"] for call in choice.get("message", {}).get("tool_calls", ()))
     for index, call in enumerate(calls):

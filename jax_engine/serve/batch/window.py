@@ -5,21 +5,22 @@ They take the server's translation, but not its event loop, which would wake for
 
 import asyncio
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any
 
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.updates import Update, join_by_choice
 from jax_engine.instance import Instance
-from jax_engine.serve.asks import Ask
 from jax_engine.serve.batch.lines import Line, custom_id, route
 from jax_engine.serve.batch.rows import Row, repeatable
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.errors import RequestFailedError, UnknownModelError
+from jax_engine.serve.errors import RequestFailedError
 from jax_engine.serve.openai.bodies import Json
 from jax_engine.serve.openai.refusals import refusal
 from jax_engine.serve.openai.translation import Translation
@@ -73,12 +74,12 @@ class Window:
             body = line.fields()
             id = custom_id(body)
             kind, body = route(body, {"request_id": label, **self._defaults})
-            translation = kind(kind.body_type.model_validate(body), self._service)
+            translation = kind(kind.body_type.read(body), self._service)
             if translation.body.stream:
-                raise ValueError("stream cannot be true in a batch file; leave it out")
-            translation.requests = requests = self._service.preparer.requests("", self._asks(translation, line))
-        except (ValueError, UnknownModelError) as error:
-            self._ended.put(Row(line, id, refusal(error, body)))
+                raise InvalidRequestError("stream", "stream cannot be true in a batch file; leave it out")
+            translation.requests = requests = self._requests(translation, line)
+        except Exception as error:
+            self._ended.put(Row(line, id, refusal(error)))
             return
         opened = _Open(line, id, label, translation, sum(request.sampling.n for request in requests))
         self._sequences, self._bytes = self._sequences + opened.sequences, self._bytes + len(line.raw)
@@ -98,13 +99,15 @@ class Window:
             del self._open[id]
         return Row(ended.line, ended.custom_id, self._body(ended, choices))
 
-    def _asks(self, translation: Translation[Any], line: Line) -> Iterator[Ask]:
+    def _requests(self, translation: Translation[Any], line: Line) -> list[Request]:
         """A seed follows from the line's place, not from how many lines this run has seen."""
-        for index, ask in enumerate(translation.asks()):
-            if self._seed is not None and ask.params.seed in (None, -1):
-                digest = hashlib.sha256(f"{self._seed} {line.place} {index}".encode()).digest()
-                ask = replace(ask, params=replace(ask.params, seed=int.from_bytes(digest[:8], "little") >> 1))
-            yield replace(ask, priority=0)  # A line that others could overtake would hold up all their rows.
+        # A line that others could overtake would hold up all their rows.
+        asks = [replace(ask, priority=0) for ask in translation.asks()]
+        seeds = []
+        if self._seed is not None:
+            digests = (hashlib.sha256(f"{self._seed} {line.place} {index}".encode()) for index in range(len(asks)))
+            seeds = [int.from_bytes(digest.digest()[:8], "little") >> 1 for digest in digests]
+        return self._service.preparer.requests("", asks, seeds=seeds)
 
     def _receive(self, updates: list[Update]) -> None:
         """The sink, on the engine's thread."""
@@ -120,6 +123,6 @@ class Window:
         for choice in choices:
             if choice.finish_reason in ("error", "abort"):
                 self._engine.check_running()  # What the engine's own failure ended has no answer yet, and gets no row.
-                return refusal(choice.refusal or RequestFailedError(choice.stop_reason), {})
+                return refusal(choice.refusal or RequestFailedError(choice.stop_reason))
         answers = [list(each) for _, each in groupby(choices, attrgetter("request_id"))]
         return repeatable(ended.translation.response(answers), ended.label)

@@ -1,8 +1,8 @@
 """Translates vllm.Control, which describes the server and aborts requests for the clients of vllm.Inference."""
 
 import uuid
-from importlib.metadata import version
 
+from jax_engine import __version__
 from jax_engine.serve.generated import vllm_inference_pb2 as pb
 from jax_engine.serve.grpc.fields import abort_ids
 from jax_engine.serve.grpc.gate import Caller
@@ -12,7 +12,7 @@ from jax_engine.serve.service import Service
 class ControlServicer:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._version, self._id = version("jax-engine"), uuid.uuid4().hex
+        self._version, self._id = __version__, uuid.uuid4().hex
 
     async def GetServerInfo(self, given: pb.GetServerInfoRequest, caller: Caller) -> pb.ServerInfo:
         limits, devices = self._service.instance.limits, self._service.instance.config.tensor_parallel_size

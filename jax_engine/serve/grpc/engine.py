@@ -2,15 +2,17 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import cache
-from importlib.metadata import version
 from typing import Any
 
+from jax_engine import __version__
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
 from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.updates import Score, Update, join
+from jax_engine.core.updates import Score, Update
 from jax_engine.serve.asks import Ask
 from jax_engine.serve.call import Call
 from jax_engine.serve.generated import smg_common_pb2 as common
@@ -69,18 +71,19 @@ def _transfer_field(given: pb.GenerateRequest) -> str:
 def _transfer(given: pb.GenerateRequest) -> object:
     if typed := given.kv_transfer_params.ListFields():
         return {field.name: value for field, value in typed}
-    if len(text := given.kv_transfer_params_json) > MAX_SIZE:
-        raise ValueError(f"kv_transfer_params_json may hold at most {MAX_SIZE} characters")
+    name, text = "kv_transfer_params_json", given.kv_transfer_params_json
+    if len(text) > MAX_SIZE:
+        raise InvalidRequestError(name, f"{name} may hold at most {MAX_SIZE} characters")
     try:
         return json.loads(text or "null")
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"kv_transfer_params_json cannot be read as JSON: {error}") from error
+        raise InvalidRequestError(name, f"{name} cannot be read as JSON: {error}") from error
 
 
 def _ask(given: pb.GenerateRequest) -> Ask:
     refuse_unsupported(given, _REFUSED)
     if given.WhichOneof("input") is None:
-        raise ValueError("input is missing: set text or tokenized")
+        raise InvalidRequestError("input", "input is missing: set text or tokenized")
     return Ask(
         prompt=given.text if given.HasField("text") else given.tokenized.input_ids,
         prompt_field="text" if given.HasField("text") else "input_ids",
@@ -90,64 +93,69 @@ def _ask(given: pb.GenerateRequest) -> Ask:
     )
 
 
-def _top(scores: Sequence[Score]) -> list[pb.TopLogProbs]:
-    return [pb.TopLogProbs(token_ids=[id for id, _ in s.top], values=[value for _, value in s.top]) for s in scores]
+def _add_top(message: pb.OutputLogProbs | pb.InputLogProbs, scores: Iterable[Score]) -> None:
+    for score in scores:
+        pause()
+        message.top_logprobs.add(token_ids=[id for id, _ in score.top], values=[value for _, value in score.top])
 
 
-def _shared_fields(request: Request, update: Update) -> dict[str, Any]:
-    """What a chunk and a complete message have in common."""
-    fields: dict[str, Any] = {
-        "index": update.choice,
-        "prompt_tokens": len(request.prompt),
-        "completion_tokens": len(update.token_ids),
-        "cached_tokens": update.cached_tokens,
-    }
+def _fill(message: pb.GenerateStreamChunk | pb.GenerateComplete, request: Request, update: Update) -> None:
+    """What a chunk and a complete message have in common. A message that is filled in place is never copied."""
+    message.index = update.choice
+    message.prompt_tokens = len(request.prompt)
+    message.completion_tokens = len(update.token_ids)
+    message.cached_tokens = update.cached_tokens
     if update.scores:
-        fields["output_logprobs"] = pb.OutputLogProbs(
-            token_ids=update.token_ids,
-            token_logprobs=[score.logprob for score in update.scores],
-            top_logprobs=_top(update.scores) if request.sampling.logprobs else [],
-        )
+        message.output_logprobs.token_ids.extend(update.token_ids)
+        message.output_logprobs.token_logprobs.extend(score.logprob for score in update.scores)
+        if request.sampling.logprobs:
+            _add_top(message.output_logprobs, update.scores)
     if (scores := update.prompt_scores) is not None:
-        fields["input_logprobs"] = pb.InputLogProbs(
-            token_ids=request.prompt,
-            token_logprobs=[pb.InputTokenLogProb(), *(pb.InputTokenLogProb(value=score.logprob) for score in scores)],
-            top_logprobs=[pb.TopLogProbs(), *_top(scores)] if request.sampling.prompt_logprobs else [],
-        )
-    return fields
+        logprobs = message.input_logprobs
+        logprobs.token_ids.extend(request.prompt)
+        logprobs.token_logprobs.add()
+        for score in scores:
+            pause()
+            logprobs.token_logprobs.add(value=score.logprob)
+        if request.sampling.prompt_logprobs:
+            logprobs.top_logprobs.add()
+            _add_top(logprobs, scores)
 
 
 def _chunk(update: Update, request: Request) -> pb.GenerateResponse:
-    return pb.GenerateResponse(chunk={"token_ids": update.token_ids, **_shared_fields(request, update)})
+    response = pb.GenerateResponse()
+    response.chunk.token_ids.extend(update.token_ids)
+    _fill(response.chunk, request, update)
+    return response
 
 
 def _complete(whole: Update, call: Call) -> pb.GenerateResponse:
-    fields = _shared_fields(call.requests[0], whole)
+    fields: dict[str, Any] = {"spec_draft_tokens": whole.drafted, "spec_accepted_tokens": whole.accepted}
     if transfer := call.kv_transfer_params:
         fields["kv_transfer_params_json"] = json.dumps(transfer)
-    fields |= {"spec_draft_tokens": whole.drafted, "spec_accepted_tokens": whole.accepted}
     if whole.stop_reason is not None:
         fields["matched_stop_str" if isinstance(whole.stop_reason, str) else "matched_token_id"] = whole.stop_reason
-    return pb.GenerateResponse(complete={"output_ids": whole.token_ids, "finish_reason": whole.finish_reason, **fields})
+    fields |= {"output_ids": whole.token_ids, "finish_reason": whole.finish_reason}
+    response = pb.GenerateResponse(complete=fields)
+    _fill(response.complete, call.requests[0], whole)
+    return response
 
 
 class EngineServicer:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._version, self._started = version("jax-engine"), time.monotonic()
+        self._version, self._started = __version__, time.monotonic()
         self._tokenizer_chunks = cache(lambda: tokenizer_chunks(service.instance.files))
 
     async def Generate(self, given: pb.GenerateRequest, caller: Caller) -> None:
-        so_far: dict[int, list[Update]] = {}
         with field_names(_NAMES | {"kv_transfer_params": _transfer_field(given)}):
-            async with self._service.call(caller.tenant, given.request_id, lambda: [_ask(given)]) as call:
+            async with self._service.call(caller.ticket, given.request_id, lambda: [_ask(given)]) as call:
                 (request,) = call.requests
                 async for _, update in call.updates():
-                    so_far.setdefault(update.choice, []).append(update)
                     if given.stream and update.token_ids:
                         await caller.send(await caller.built(update, _chunk, request))
-                    if update.finish_reason:
-                        await caller.send(await caller.built(join(so_far.pop(update.choice)), _complete, call))
+                    if whole := call.keep(update):
+                        await caller.send(await caller.built(whole, _complete, call))
 
     async def Abort(self, given: pb.AbortRequest, caller: Caller) -> pb.AbortResponse:
         self._service.abort(caller.tenant, abort_ids(given.request_ids))
@@ -161,12 +169,12 @@ class EngineServicer:
         return pb.HealthCheckResponse(healthy=self._service.state == "ready", message=self._service.state)
 
     async def GetTokenizer(self, given: common.GetTokenizerRequest, caller: Caller) -> None:
-        for chunk in await self._service.off_loop(caller.tenant, self._tokenizer_chunks):
+        for chunk in await self._service.off_loop(caller.ticket, self._tokenizer_chunks, "large"):
             await caller.send(chunk)
 
     async def GetLoads(self, given: pb.GetLoadsRequest, caller: Caller) -> pb.GetLoadsResponse:
         if given.dp_rank:
-            raise ValueError("dp_rank must be 0, since this server has one rank")
+            raise InvalidRequestError("dp_rank", "dp_rank must be 0, since this server has one rank")
         limits, load = self._service.instance.limits, self._service.metrics.load()
         pool = limits.pages * limits.block_size
         ours = pb.SchedulerLoad(

@@ -1,6 +1,5 @@
 """What the two protocols have in common in reading a request."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,8 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
 from jax_engine.core.structure import StructuredOutputsParams
 
 MAX_ABORT_IDS = 65536
@@ -16,7 +17,8 @@ MAX_ABORT_IDS = 65536
 
 def refuse_unknown(message: Message) -> None:
     if unknown := UnknownFieldSet(message):
-        raise ValueError(f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not supported")
+        field = f"field {unknown[0].field_number} of {message.DESCRIPTOR.name}"
+        raise InvalidRequestError(field, f"{field} is not supported")
 
 
 def _messages(field: Any, value: Any) -> Iterable[Message]:
@@ -29,10 +31,11 @@ def _messages(field: Any, value: Any) -> Iterable[Message]:
 
 def refuse_unsupported(message: Message, refused: Mapping[str, object]) -> None:
     """At any depth. `refused` gives each field that is not served the one value that leaves its feature off."""
+    pause()
     refuse_unknown(message)
     for field, value in message.ListFields():
         if field.name in refused and (field.is_repeated or value != refused[field.name]):
-            raise ValueError(f"{field.name} is not supported")
+            raise InvalidRequestError(field.name, f"{field.name} is not supported")
         for inner in _messages(field, value):
             refuse_unsupported(inner, refused)
 
@@ -55,9 +58,10 @@ def abort_ids(ids: Sequence[str]) -> list[Any]:
 
 @contextmanager
 def field_names(names: Mapping[str, str]) -> Iterator[None]:
-    """Rewrites a refusal with the protocol's names for `SamplingParams`' fields, up to the value that it quotes."""
+    """Gives a refusal the protocol's name for its field."""
     try:
         yield
-    except ValueError as error:
-        rule, *value = str(error).partition(", not ")
-        raise ValueError("".join([re.sub(r"[\w.]+", lambda word: names.get(word[0], word[0]), rule), *value])) from None
+    except InvalidRequestError as error:
+        if error.field in names:
+            raise error.renamed(names[error.field]) from None
+        raise

@@ -1,10 +1,13 @@
 """Translates vllm.Inference, the generating half of the protocol of vLLM's Rust front end."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from itertools import chain
 
 from google.protobuf.struct_pb2 import Struct, Value
 
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
 from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.updates import Score, Update
@@ -53,35 +56,36 @@ def _json_object(struct: Struct) -> dict[str, object]:
 def _transfer(name: str, params: Struct) -> object:
     """The parser has bounded its depth."""
     if params.ByteSize() > _MAX_STRUCT_BYTES:
-        raise ValueError(f"{name} may take at most {_MAX_STRUCT_BYTES} bytes")
+        raise InvalidRequestError(name, f"{name} may take at most {_MAX_STRUCT_BYTES} bytes")
     return _json_object(params)
 
 
 def _candidates(name: str, candidates: pb.CandidateTokens) -> int:
     if candidates.all or candidates.token_ids.ids:
-        raise ValueError(f"{name}.{candidates.WhichOneof('select')} is not supported; use top_n")
+        field = f"{name}.{candidates.WhichOneof('select')}"
+        raise InvalidRequestError(field, f"{field} is not supported; use top_n")
     return candidates.top_n
 
 
 def _sampling_params(given: pb.GenerateRequest, defaults: SamplingParams) -> SamplingParams:
     sampling, decoding, stopping, wanted = given.sampling, given.decoding, given.stopping, given.response
     if sampling.num_sequences > 1:
-        raise ValueError("num_sequences above 1 is not supported")
+        raise InvalidRequestError("num_sequences", "num_sequences above 1 is not supported")
     if decoding.HasField("structured_output") and (older := decoding.WhichOneof("kind")):
-        raise ValueError(f"structured_output and {older} cannot both be set")
+        raise InvalidRequestError("structured_output", f"structured_output and {older} cannot both be set")
     return SamplingParams(
         temperature=given.temperature,
         top_k=optional(sampling, "top_k", defaults.top_k),
         top_p=optional(sampling, "top_p", defaults.top_p),
         min_p=optional(sampling, "min_p", defaults.min_p),
         seed=optional(sampling, "seed"),
-        presence_penalty=decoding.presence_penalty,
-        frequency_penalty=decoding.frequency_penalty,
+        presence_penalty=decoding.presence_penalty or defaults.presence_penalty,
+        frequency_penalty=decoding.frequency_penalty or defaults.frequency_penalty,
         repetition_penalty=decoding.repetition_penalty or defaults.repetition_penalty,
         logit_bias=decoding.logit_bias,
         allowed_token_ids=decoding.allowed_token_ids or None,
         structured_outputs=structured_outputs(optional(decoding, "structured_output", decoding), "kind"),
-        max_tokens=stopping.max_new_tokens or None,
+        max_tokens=stopping.max_new_tokens or defaults.max_tokens,
         min_tokens=stopping.min_new_tokens,
         stop_token_ids=stopping.stop_token_ids,
         stop=stopping.stop_strings,
@@ -100,7 +104,7 @@ def _ask(given: pb.GenerateRequest, defaults: SamplingParams) -> Ask:
     ec_transfer = _transfer("ec_transfer_params", given.kv.ec_transfer_params)
     refuse_unsupported(given, _REFUSED)
     if (field := given.WhichOneof("prompt")) is None:
-        raise ValueError("prompt is missing: set text or token_ids")
+        raise InvalidRequestError("prompt", "prompt is missing: set text or token_ids")
     return Ask(
         prompt=given.text if field == "text" else given.token_ids.ids,
         prompt_field=field,
@@ -114,8 +118,9 @@ def _ask(given: pb.GenerateRequest, defaults: SamplingParams) -> Ask:
     )
 
 
-def _add_scores(message: pb.PromptInfo | pb.SequenceOutput, scores: Sequence[Score]) -> None:
+def _add_scores(message: pb.PromptInfo | pb.SequenceOutput, scores: Iterable[Score]) -> None:
     for score in scores:
+        pause()
         message.logprobs.append(score.logprob)
         message.ranks.append(score.rank)
         candidates = message.candidate_tokens.add().tokens
@@ -129,7 +134,7 @@ def _opening(first: Update, request: Request, wanted: pb.ResponseOptions) -> pb.
     if wanted.prompt_token_ids:
         response.prompt_info.token_ids.extend(request.prompt)
     if first.prompt_scores is not None:
-        _add_scores(response.prompt_info, [_FIRST_PROMPT_SCORE, *first.prompt_scores])
+        _add_scores(response.prompt_info, chain([_FIRST_PROMPT_SCORE], first.prompt_scores))
     return response
 
 
@@ -147,9 +152,10 @@ def _finish_info(last: Update, generated: int, call: Call) -> pb.FinishInfo:
     return info
 
 
-def _output(update: Update, generated: int, call: Call, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
+def _output(
+    update: Update, generated: int, call: Call, wanted: pb.ResponseOptions, response: pb.GenerateResponse
+) -> pb.GenerateResponse:
     """It runs for every token, and filling a message in place is cheaper than passing one to another's constructor."""
-    response = pb.GenerateResponse()
     output = response.outputs
     output.num_tokens = len(update.token_ids)
     if update.text and optional(wanted, "output_text", True):
@@ -163,9 +169,7 @@ def _output(update: Update, generated: int, call: Call, wanted: pb.ResponseOptio
 
 
 def _whole(answer: Update, call: Call, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
-    response = _opening(answer, call.requests[0], wanted)
-    response.MergeFrom(_output(answer, len(answer.token_ids), call, wanted))
-    return response
+    return _output(answer, len(answer.token_ids), call, wanted, _opening(answer, call.requests[0], wanted))
 
 
 class InferenceServicer:
@@ -175,9 +179,9 @@ class InferenceServicer:
     @asynccontextmanager
     async def _call(self, given: pb.GenerateRequest, caller: Caller) -> AsyncIterator[Call]:
         self._service.check_model(given.model)
-        defaults = SamplingParams(**self._service.instance.sampling_defaults)
+        defaults = SamplingParams(**{"max_tokens": None, **self._service.instance.sampling_defaults})
         with field_names(_NAMES):
-            async with self._service.call(caller.tenant, given.request_id, lambda: [_ask(given, defaults)]) as call:
+            async with self._service.call(caller.ticket, given.request_id, lambda: [_ask(given, defaults)]) as call:
                 yield call
 
     async def Generate(self, given: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
@@ -192,4 +196,4 @@ class InferenceServicer:
                 if not generated:
                     await caller.send(await caller.built(update, _opening, call.requests[0], wanted))
                 generated += len(update.token_ids)
-                await caller.send(await caller.built(update, _output, generated, call, wanted))
+                await caller.send(await caller.built(update, _output, generated, call, wanted, pb.GenerateResponse()))

@@ -18,7 +18,7 @@ from jax_engine.serve.grpc.engine import EngineServicer
 from jax_engine.serve.grpc.gate import Gate
 from jax_engine.serve.grpc.handover import HandoverServicer
 from jax_engine.serve.grpc.inference import InferenceServicer
-from jax_engine.serve.listening import SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
+from jax_engine.serve.listening import HEADER_SECONDS, SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
 from jax_engine.serve.service import Service
 
 # It holds a prompt of a million tokens. Parsing stalls every thread, and a message can grow thirtyfold in it.
@@ -33,6 +33,11 @@ _OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # gRPC would cancel calls at random once a thousand wait for the event loop. Our own queue decides.
+    ("grpc.server.max_pending_requests", 2**16),
+    ("grpc.server.max_pending_requests_hard_limit", 2**16),
+    ("grpc.server_handshake_timeout_ms", 1000 * HEADER_SECONDS),
+    ("grpc.max_connection_idle_ms", 120_000),  # A client reconnects unseen, and no call is lost.
 ]
 
 
@@ -45,10 +50,11 @@ def _bind(server: grpc.aio.Server, config: ServerConfig) -> int:
 
 
 class GrpcListener:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, connections: int) -> None:
         config, self._service = service.config, service
         self._health = health.aio.HealthServicer()
-        self._grpc = grpc.aio.server(interceptors=[Gate(service)], options=_OPTIONS)
+        options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)]
+        self._grpc = grpc.aio.server(interceptors=[Gate(service)], options=options)
         add_VllmEngineServicer_to_server(EngineServicer(service), self._grpc)
         add_InferenceServicer_to_server(InferenceServicer(service), self._grpc)
         add_ControlServicer_to_server(ControlServicer(service), self._grpc)

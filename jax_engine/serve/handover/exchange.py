@@ -66,11 +66,11 @@ class Exchange:
     async def _pull(self, source: Source) -> None:
         call, metrics, began = self._call, self._handover.metrics, time.monotonic()
         if any(request.sampling.prompt_logprobs is not None for request in call.requests):
-            return metrics.fell_back("prompt_logprobs")
+            return metrics.fell_back(call.tenant, "prompt_logprobs")
         metrics.pulling += call.places
         try:
             if fallback := await self._handover.pulls.pull(call.tenant, source, self._prompts):
-                metrics.fell_back(fallback)
+                metrics.fell_back(call.tenant, fallback)
         finally:
             metrics.pulling -= call.places
             call.seconds_pulling = time.monotonic() - began

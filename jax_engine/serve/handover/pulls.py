@@ -67,5 +67,5 @@ class Pulls:
         finally:
             stream.cancel()
             asyncio.gather(*writes, return_exceptions=True)  # Those that were not awaited may fail unheard.
-            self._metrics.pulled((at - request.first_page) * store.page_size, time.monotonic() - began)
+            self._metrics.pulled(request.tenant, (at - request.first_page) * store.page_size, time.monotonic() - began)
         return "evicted" if at < prompt.count else "no_room" if cached < prompt.count else None

@@ -1,10 +1,13 @@
-"""Who may call. It stands before the router, so no route can be left outside it, and before any body is read."""
+"""Who may call, and what they are told of any exception. It stands before the router, so no route is outside it."""
+
+from collections.abc import Awaitable
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jax_engine.core import checks
-from jax_engine.serve.errors import UnauthenticatedError
+from jax_engine.serve.errors import drop_frames
 from jax_engine.serve.http.replies import error_reply
 from jax_engine.serve.openai.refusals import error_object, refusal
 from jax_engine.serve.service import Service
@@ -14,22 +17,35 @@ OPEN_PATHS = frozenset({"/health", "/ping", "/version"})
 
 class Gate:
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._keys = app, service.keys
+        self._app, self._service = app, service
         self._origins = service.config.allowed_origins or ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._app if scope["path"] in OPEN_PATHS else self._admit(scope)
-        await answer(scope, receive, send)
+        has_begun = False
 
-    def _admit(self, scope: Scope) -> ASGIApp:
-        headers = Headers(scope=scope)
+        def watched(message: Message) -> Awaitable[None]:
+            nonlocal has_begun
+            has_begun = True
+            return send(message)
+
         try:
-            scope["state"]["tenant"] = self._keys.tenant(headers.get("authorization"))
-        except UnauthenticatedError as error:
-            return error_reply(refusal(error, {}))
+            await (self._app if scope["path"] in OPEN_PATHS else self._admit)(scope, receive, watched)
+        except ClientDisconnect as error:
+            drop_frames(error)
+        except Exception as error:
+            reply = error_reply(refusal(error))
+            if not has_begun:  # Otherwise uvicorn closes the connection, which shows that the reply is not whole.
+                await reply(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """No body has been read yet."""
+        headers, keys = Headers(scope=scope), self._service.keys
+        tenant = keys.tenant(headers.get("authorization"))
         # Any web page can reach a loopback port, and CORS only hides the reply. Browsers name the page on every POST.
         origin = headers.get("origin")
-        if origin and not self._keys.tenants and origin not in self._origins and "*" not in self._origins:
+        if origin and not keys.tenants and origin not in self._origins and "*" not in self._origins:
             message = f"pages from {checks.shown(origin)} may not call this server; see --allowed-origins"
-            return error_reply(error_object(403, message))
-        return self._app
+            await error_reply(error_object(403, message))(scope, receive, send)
+            return
+        with self._service.ticket(tenant) as scope["state"]["ticket"]:
+            await self._app(scope, receive, send)

@@ -1,6 +1,6 @@
-"""Runs a translation for one HTTP request, for as long as its caller is there."""
+"""Runs a translation for one HTTP request."""
 
-import asyncio
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,12 @@ from starlette.types import Receive, Scope, Send
 
 from jax_engine.core.updates import Update
 from jax_engine.serve.call import Call
-from jax_engine.serve.http.replies import events, reply
-from jax_engine.serve.openai.refusals import STATUSES, refusal
+from jax_engine.serve.http.reading import while_connected
+from jax_engine.serve.http.replies import events, fragments, send_json, send_text
+from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.openai.refusals import refusal
 from jax_engine.serve.openai.translation import Translation
+from jax_engine.serve.quota import Ticket
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -23,32 +26,23 @@ _STREAM_HEADERS = (
 class Generation(Response):
     """Nothing is sent until the engine has the request, so a refusal keeps its own status even for a stream."""
 
-    def __init__(self, translation: Translation[Any], tenant: str) -> None:
+    def __init__(self, translation: Translation[Any], ticket: Ticket) -> None:
         super().__init__()
-        self._translation, self._tenant = translation, tenant
-        self._off_loop = partial(translation.service.off_loop, tenant, refusable=False)
+        self._translation, self._ticket = translation, ticket
+        self._off_loop = partial(translation.service.off_loop, ticket, kind="reply")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        leaving = asyncio.create_task(_disconnection(receive))
-        try:
-            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            answering.cancel()
-        if answering.done():
-            answering.result()
+        await while_connected(self._answer(send), receive)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, send: Send) -> None:
         translation = self._translation
-        async with translation.service.call(self._tenant, translation.label, translation.asks) as call:
+        async with translation.service.call(self._ticket, translation.label, translation.asks) as call:
             translation.requests = call.requests
             if translation.body.stream:
                 return await self._stream(call, send)
             answers = await call.answers()
             transfer = {"kv_transfer_params": call.kv_transfer_params}
-            response = await self._off_loop(lambda: reply(translation.response(answers) | transfer))
-            return await response(scope, receive, send)
+            return await send_json(lambda: translation.response(answers) | transfer, self._off_loop, send)
 
     async def _stream(self, call: Call, send: Send) -> None:
         translation = self._translation
@@ -56,23 +50,23 @@ class Generation(Response):
         try:
             async for index, update in call.updates():
                 if translation.is_slow(index, update):
-                    body = await self._off_loop(partial(self._event, call, index, update))
+                    await send_text(self._long_event(call, index, update), self._off_loop, send)
                 else:
-                    body = self._event(call, index, update)
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                    body = events([self._chunk(call, index, update)])
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
             last = events(translation.last_chunks())
-        except tuple(STATUSES) as error:
+        except Exception as error:
             call.abort()  # Its other choices must not run on while a slow reader holds up this last message.
-            last = events([refusal(error, {})])
+            last = events([refusal(error)])
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
-    def _event(self, call: Call, index: int, update: Update) -> bytes:
+    def _chunk(self, call: Call, index: int, update: Update) -> Json:
         chunk = self._translation.chunk(index, update)
         if update.finish_reason and (transfer := call.kv_transfer_params):
             chunk["kv_transfer_params"] = transfer
-        return events([chunk])
+        return chunk
 
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        continue
+    def _long_event(self, call: Call, index: int, update: Update) -> Iterator[str]:
+        yield "data: "
+        yield from fragments(self._chunk(call, index, update))
+        yield "\n\n"

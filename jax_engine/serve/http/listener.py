@@ -1,38 +1,23 @@
-"""An HTTP port, served by uvicorn on the server's own event loop."""
+"""An HTTP port on the server's own event loop. We accept the connections, and uvicorn speaks HTTP on them."""
 
 import asyncio
+import errno
 import socket
-from contextlib import nullcontext
+from collections.abc import Coroutine
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.http.connections import Connection, Connections, Protocol
 from jax_engine.serve.listening import SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
 
-MAX_HEADER_BYTES = 64 * 2**10
-
-
-class _BoundedHeaders(HttpToolsProtocol):
-    """httptools keeps headers of any length, and they come before the key is checked."""
-
-    _bytes_since_progress = 0
-
-    def data_received(self, data: bytes) -> None:
-        self._bytes_since_progress += len(data)
-        super().data_received(data)
-        if self._bytes_since_progress > MAX_HEADER_BYTES:
-            self.send_400_response(f"The headers may have at most {MAX_HEADER_BYTES} bytes.")
-
-    def on_headers_complete(self) -> None:
-        self._bytes_since_progress = 0
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._bytes_since_progress = 0
-        super().on_body(body)
+_BACKLOG = 4096
+_ACCEPTED_AT_ONCE = 16
+_SECONDS_BETWEEN_SWEEPS = 0.5
 
 
 class _Uvicorn(uvicorn.Server):
@@ -41,17 +26,42 @@ class _Uvicorn(uvicorn.Server):
         return nullcontext()
 
 
+def _listen(host: str, port: int) -> list[socket.socket]:
+    """On what gRPC listens on: each of a name's addresses that this machine has, and both families for `::`."""
+    found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", port, type=socket.SOCK_STREAM)
+    sockets: list[socket.socket] = []
+    with ExitStack() as opened:
+        for family, _, _, _, (ip, _, *scope) in dict.fromkeys(found):
+            try:
+                own = socket.create_server(
+                    (ip, port, *scope), family=family, backlog=_BACKLOG, dualstack_ipv6=ip == "::"
+                )
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+                continue
+            sockets.append(opened.enter_context(own))
+            own.setblocking(False)
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+            port = own.getsockname()[1]
+        if not sockets:
+            raise OSError(f"{host} is not an address of this machine")
+        opened.pop_all()
+    return sockets
+
+
 class HttpListener:
-    def __init__(self, app: ASGIApp, config: ServerConfig, port: int, secure: bool) -> None:
-        options = uvicorn.Config(
+    def __init__(self, app: ASGIApp, config: ServerConfig, port: int, secure: bool, connections: int) -> None:
+        self._options = options = uvicorn.Config(
             app,
-            http=_BoundedHeaders,
+            http="httptools",
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             server_header=False,
             proxy_headers=False,
+            timeout_keep_alive=config.keep_alive_timeout,
             timeout_graceful_shutdown=SECONDS_FOR_FINAL_MESSAGES,
             ssl_certfile=config.ssl_certfile if secure else None,
             ssl_keyfile=config.ssl_keyfile if secure else None,
@@ -60,18 +70,78 @@ class HttpListener:
             options.load()
         except OSError as error:
             raise ValueError(f"ssl_certfile and ssl_keyfile are not a PEM certificate and its key: {error}") from error
-        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         try:
-            self._socket = socket.create_server((config.host.strip("[]"), port), family=family)
-        except OSError as error:
+            self._sockets = _listen(config.host, port)
+        except (OSError, ValueError) as error:  # The second is for `::` on a machine with no IPv6.
             raise cannot_listen(config.host, port) from error
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-        self.url = f"http{'s' * options.is_ssl}://{address(config.host, self._socket.getsockname()[1])}"
+        self.url = f"http{'s' * options.is_ssl}://{address(config.host, self._sockets[0].getsockname()[1])}"
+        self.connections = Connections(connections)
         self._uvicorn = _Uvicorn(options)
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        self._serving = asyncio.create_task(self._uvicorn.serve([self._socket]))
+        self._serving = asyncio.create_task(self._uvicorn.serve([]))
+        for work in (self._sweep(), *map(self._accept, self._sockets)):
+            self._begin(work)
 
     async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for own in self._sockets:
+            own.close()
         self._uvicorn.should_exit = True
         await self._serving
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)
+            self.connections.drop_late()
+
+    async def _accept(self, listening: socket.socket) -> None:
+        while True:
+            await _readable(listening)  # The connections that were dropped close meanwhile.
+            for _ in range(_ACCEPTED_AT_ONCE):
+                try:
+                    accepted, _ = listening.accept()
+                except BlockingIOError:
+                    break
+                except OSError:  # Its client has left, or the process has no file to spare.
+                    await asyncio.sleep(0.01)
+                    break
+                self._admit(accepted)
+
+    def _admit(self, accepted: socket.socket) -> None:
+        if (connection := self.connections.add(accepted)) is None:
+            accepted.close()
+            return
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if task.cancelled() or task.exception():  # It was dropped, or its TLS handshake failed.
+                connection.closed()
+                accepted.close()
+
+        opening = self._begin(self._open(connection))
+        opening.add_done_callback(ended)
+        connection.drop = opening.cancel
+
+    async def _open(self, connection: Connection) -> None:
+        """A connection gets its buffers only once it has said something."""
+        await _readable(connection.socket)
+        options = {"config": self._options, "server_state": self._uvicorn.server_state, "app_state": {}}
+        protocol = partial(Protocol, connection, **options)
+        await asyncio.get_running_loop().connect_accepted_socket(protocol, connection.socket, ssl=self._options.ssl)
+
+
+async def _readable(watched: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(watched, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(watched)

@@ -1,46 +1,71 @@
 """A request's body, read up to a limit and parsed off the event loop."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
 
-from jax_engine.serve.errors import QueueFullError
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
 from jax_engine.serve.openai.bodies import Json
 from jax_engine.serve.openai.parsing import parse_object
+from jax_engine.serve.quota import Ticket
+from jax_engine.serve.service import SMALL_BODY_BYTES, Service
 
 T = TypeVar("T")
 
-MAX_UNPARSED_BYTES = 16 * MAX_REQUEST_BYTES  # of all one tenant's bodies
-_ALWAYS_READ = 2**16  # uvicorn buffers as much for any connection. So stalled uploads cannot shut out usual requests.
+_PARSED_BYTES_A_BYTE = 4  # Python stores a whole string in four bytes a character if any one needs them.
 
 
-async def read(request: Request, use: Callable[[Json], T], refusable: bool = True) -> T:
-    """What `use` makes of the body. It runs off the event loop too."""
+async def read(request: Request, use: Callable[[Json], T], is_abort: bool = False) -> T:
+    """What `use` makes of the body. It runs off the event loop too. A usual abort is never refused for load."""
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ValueError("the request needs the header `Content-Type: application/json`")
+        raise InvalidRequestError(None, "the request needs the header `Content-Type: application/json`")
     _check_size(int(request.headers.get("content-length", 0)))
-    raw, tenant, service = bytearray(), request.state.tenant, request.app.state.service
+    ticket: Ticket = request.state.ticket
+    service: Service = request.app.state.service
+    raw = bytearray()
+    async for piece in request.stream():
+        raw += piece
+        _check_size(len(raw))
+        count = ticket.hold if is_abort and len(raw) <= SMALL_BODY_BYTES else ticket.reserve
+        count(_PARSED_BYTES_A_BYTE * len(piece))
+    ticket.body_bytes = len(raw)
+    if not is_abort:
+        service.check_room(ticket.tenant)
+        ticket.take(request.app.state.connections)
 
     def parse() -> T:
-        request.state.fields = fields = parse_object(raw)  # An error's `param` is looked for in them.
-        used = use(fields)
-        # A request may wait long in the queue, and what was ignored in it may be large.
-        request.state.fields = dict.fromkeys(fields) | {"sampling_params": fields.get("sampling_params")}
-        return used
+        fields = parse_object(raw)
+        raw.clear()
+        return use(fields)
 
+    if is_abort:  # It counts even if its caller does not wait for the reply.
+        return await service.off_loop(ticket, parse, "abort")
+    return await while_connected(service.off_loop(ticket, parse), request.receive)
+
+
+async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """Cancels the work if the caller leaves. The body must have been read."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.create_task(_disconnection(receive))
     try:
-        async for piece in request.stream():
-            raw += piece
-            service.unparsed_bytes[tenant] += len(piece)
-            _check_size(len(raw))
-            if len(raw) > _ALWAYS_READ and service.unparsed_bytes[tenant] > MAX_UNPARSED_BYTES:
-                raise QueueFullError(f"over {MAX_UNPARSED_BYTES} bytes of bodies are being read; try again shortly")
-        return await service.off_loop(tenant, parse, refusable)
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
     finally:
-        service.unparsed_bytes[tenant] -= len(raw)
+        leaving.cancel()
+        working.cancel()
+    await asyncio.wait([working])  # Its ticket must outlast it.
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        continue
 
 
 def _check_size(size: int) -> None:

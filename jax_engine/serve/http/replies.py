@@ -1,15 +1,23 @@
 """Strict JSON on the wire, in ASCII, so that no character of a model's can end a line of a stream."""
 
-import io
 import json
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
 
 from starlette.responses import Response
+from starlette.types import Send
 
+from jax_engine.core.pacing import pause
 from jax_engine.serve.openai.bodies import Json
 
-_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"))
+OffLoop = Callable[[Callable[[], bytes]], Awaitable[bytes]]
+
+_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"), default=list)
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ITEMS_AT_ONCE = 64
+_PIECE_BYTES = 2**18
 
 
 def events(chunks: Iterable[Json]) -> bytes:
@@ -17,12 +25,77 @@ def events(chunks: Iterable[Json]) -> bytes:
 
 
 def reply(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Written piece by piece: `encode` is one call into C, during which no other thread could run."""
-    text = io.StringIO()
-    text.writelines(_ENCODER.iterencode(body))
-    return Response(text.getvalue(), status, headers, "application/json")
+    """For a body that is small."""
+    return Response(_ENCODER.encode(body), status, headers, "application/json")
 
 
 def error_reply(body: Json, headers: Mapping[str, str] | None = None) -> Response:
     status = body["error"]["code"]
     return reply(body, status, headers or _ERROR_HEADERS.get(status))
+
+
+def fragments(value: object, is_choices: bool = False) -> Iterator[str]:
+    """A value's JSON, a little at a time. An iterator is written as a list, and is read only as far as is asked for."""
+    if isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else ''}{_ENCODER.encode(key)}:"
+            yield from fragments(item, key == "choices")
+        yield "}"
+    elif isinstance(value, list | tuple | array | Iterator):
+        items, comma = iter(value), ""
+        yield "["
+        while some := list(islice(items, 1 if is_choices else _ITEMS_AT_ONCE)):
+            pause()
+            yield comma
+            yield from fragments(some[0]) if is_choices else [_ENCODER.encode(some)[1:-1]]
+            comma = ","
+        yield "]"
+    else:
+        yield _ENCODER.encode(value)
+
+
+def _piece(text: Iterator[str]) -> bytes:
+    """It is short only if it is the last."""
+    piece = bytearray()
+    for fragment in text:
+        piece += fragment.encode()
+        if len(piece) >= _PIECE_BYTES:
+            break
+    return bytes(piece)
+
+
+async def send_text(text: Iterator[str], off_loop: OffLoop, send: Send) -> None:
+    """Adds to a response that has begun. The next piece is made only when the caller has taken the last."""
+    while piece := await off_loop(partial(_piece, text)):
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        if len(piece) < _PIECE_BYTES:
+            return
+
+
+async def send_json(build: Callable[[], Json], off_loop: OffLoop, send: Send) -> None:
+    """A whole response, for a body of any size."""
+
+    def written() -> Iterator[str]:
+        yield from fragments(build())
+
+    text = written()
+    first = await off_loop(partial(_piece, text))
+    is_whole = len(first) < _PIECE_BYTES
+    headers = [(b"content-type", b"application/json"), *([(b"content-length", b"%d" % len(first))] * is_whole)]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": first, "more_body": not is_whole})
+    if not is_whole:
+        await send_text(text, off_loop, send)
+        await send({"type": "http.response.body"})
+
+
+class LongReply(Response):
+    """The reply of a route whose JSON may be large."""
+
+    def __init__(self, build: Callable[[], Json], off_loop: OffLoop) -> None:
+        super().__init__()
+        self._build, self._off_loop = build, off_loop
+
+    async def __call__(self, scope: object, receive: object, send: Send) -> None:
+        await send_json(self._build, self._off_loop, send)

@@ -1,16 +1,16 @@
 """Every HTTP route. A route's docstring is its description in the OpenAPI schema."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import generate_latest
+from pydantic import Field
 
-from jax_engine.core import checks
 from jax_engine.serve.errors import UnavailableError
 from jax_engine.serve.http.generation import Generation
 from jax_engine.serve.http.reading import read
-from jax_engine.serve.http.replies import reply
+from jax_engine.serve.http.replies import LongReply, reply
 from jax_engine.serve.http.schema import Schema
 from jax_engine.serve.openai import tokens
 from jax_engine.serve.openai.bodies import Body, Items, Json
@@ -21,6 +21,7 @@ from jax_engine.serve.openai.translation import Translation
 from jax_engine.serve.service import Service
 
 MAX_ABORTED_IDS = 16384
+METRICS_TYPE = "text/plain; version=0.0.4"
 
 router, metrics_router, schema = APIRouter(), APIRouter(), Schema()
 
@@ -28,11 +29,15 @@ router, metrics_router, schema = APIRouter(), APIRouter(), Schema()
 class AbortBody(Body):
     """Each is the `request_id` that a request was given, or the `id` of its response."""
 
-    request_ids: Items[str]
+    request_ids: Annotated[Items[str], Field(max_length=MAX_ABORTED_IDS)]
 
 
 def _service(request: Request) -> Service:
     return request.app.state.service
+
+
+def _long_reply(request: Request, build: Callable[[], Json]) -> Response:
+    return LongReply(build, partial(_service(request).off_loop, request.state.ticket, kind="reply"))
 
 
 async def _generation(request: Request, kind: type[Translation[Any]] | None) -> Response:
@@ -42,9 +47,9 @@ async def _generation(request: Request, kind: type[Translation[Any]] | None) -> 
         chosen: type[Translation[Any]] = kind or (Completion if fields.get("messages") is None else Chat)
         if fields.get("request_id") is None:
             fields["request_id"] = request.headers.get("x-request-id")
-        return chosen(chosen.body_type.model_validate(fields), _service(request))
+        return chosen(chosen.body_type.read(fields), _service(request))
 
-    return Generation(await read(request, translate), request.state.tenant)
+    return Generation(await read(request, translate), request.state.ticket)
 
 
 @router.post("/v1/completions", **schema.takes(Completion.body_type, streams=True))
@@ -76,18 +81,17 @@ async def abort_requests(request: Request) -> Response:
     """Ends those of the caller's own requests that have these ids. Other ids are ignored."""
 
     def labels(fields: Json) -> set[str]:
-        ids = AbortBody.model_validate(fields).request_ids
-        checks.items("request_ids", ids, MAX_ABORTED_IDS)
+        ids = AbortBody.read(fields).request_ids
         return {id.removeprefix(kind.id_prefix) for id in ids for kind in (Completion, Chat, Generate)}
 
-    _service(request).abort(request.state.tenant, await read(request, labels, refusable=False))
+    _service(request).abort(request.state.ticket.tenant, await read(request, labels, is_abort=True))
     return reply({})
 
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(request: Request) -> Response:
     """Forgets the caller's own cached prompts."""
-    _service(request).flush_cache(request.state.tenant)
+    _service(request).flush_cache(request.state.ticket.tenant)
     return reply({"success": True})
 
 
@@ -95,18 +99,20 @@ async def reset_prefix_cache(request: Request) -> Response:
 async def tokenize(request: Request) -> Response:
     """The token ids of a text or a conversation."""
 
-    def answer(fields: Json) -> Response:
+    def answer(fields: Json) -> Json:
         kind = tokens.TokenizeText if fields.get("messages") is None else tokens.TokenizeChat
-        return reply(tokens.tokenize(kind.model_validate(fields), _service(request)))
+        return tokens.tokenize(kind.read(fields), _service(request))
 
-    return await read(request, answer)
+    body = await read(request, answer)
+    return _long_reply(request, lambda: body)
 
 
 @router.post("/detokenize", **schema.takes(tokens.DetokenizeBody))
 async def detokenize(request: Request) -> Response:
     """The text of token ids, special tokens included."""
     text_of = partial(tokens.detokenize, service=_service(request))
-    return await read(request, lambda fields: reply(text_of(tokens.DetokenizeBody.model_validate(fields))))
+    body = await read(request, lambda fields: text_of(tokens.DetokenizeBody.read(fields)))
+    return _long_reply(request, lambda: body)
 
 
 @router.get("/tokenizer_info")
@@ -142,10 +148,12 @@ async def version(request: Request) -> Response:
 
 @router.get("/openapi.json", include_in_schema=False)
 async def openapi(request: Request) -> Response:
-    return await _service(request).off_loop(request.state.tenant, lambda: reply(schema.of(request.app)))
+    return _long_reply(request, partial(schema.of, request.app))
 
 
 @metrics_router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
-    """Prometheus metrics, under vLLM's names."""
-    return Response(generate_latest(_service(request).metrics.registry), media_type="text/plain; version=0.0.4")
+    """Prometheus metrics, under vLLM's names: the overall load, and the caller's own requests."""
+    service, ticket = _service(request), request.state.ticket
+    text = await service.off_loop(ticket, service.metrics.writer(ticket.tenant), "reply")
+    return Response(text, media_type=METRICS_TYPE)

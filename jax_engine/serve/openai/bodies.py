@@ -1,13 +1,16 @@
 """The fields that request bodies share. Only types are checked here; ranges are the door's, as for every caller."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, model_validator
+from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
 
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.structure import STRUCTURE_KINDS, StructuredOutputsParams
 from jax_engine.serve.asks import Ask
+from jax_engine.serve.openai.validation import as_refusal
 from jax_engine.text.prompt import Prompt
 
 T = TypeVar("T")
@@ -17,6 +20,16 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # Or a million wrong items wo
 TokenIds = Items[StrictInt]
 Unsupported = Mapping[str, tuple[object, ...]]
 
+# What to send in place of an older field. Leaving the field out would lose what it asks for.
+_REPLACEMENTS = {
+    **{f"guided_{name}": f"structured_outputs.{name}" for name in (*STRUCTURE_KINDS, "whitespace_pattern")},
+    "guided_decoding": "structured_outputs",
+    "structural_tag": "structured_outputs.grammar",
+    "functions": "tools",
+    "function_call": "tool_choice, or tool_calls in a message",
+    "chat_template": "the server's --chat-template",
+}
+
 
 class Body(BaseModel):
     """A JSON object from a caller. A null is unset, and an unknown field is ignored."""
@@ -24,14 +37,23 @@ class Body(BaseModel):
     # Fields that would change the answer and that we lack, each with the values that leave it off.
     unsupported: ClassVar[Unsupported] = {}
 
+    @classmethod
+    def read(cls, fields: Json) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise as_refusal(error, fields) from None
+
     @model_validator(mode="before")
     @classmethod
     def _given(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        pause()
         for name, off in cls.unsupported.items():
             if fields.get(name) not in (None, *off):
-                raise ValueError(f"{name} is not supported by this server; leave it out")
+                remedy = f"; use {_REPLACEMENTS[name]}" if name in _REPLACEMENTS else ""
+                raise InvalidRequestError(name, f"{name} is not supported by this server{remedy}")
         return {name: fields[name] for name in fields.keys() & cls._names() if fields[name] is not None}
 
     @classmethod
@@ -75,7 +97,8 @@ class SamplingFields(Body):
         "repetition_detection": ({},),
         "thinking_token_budget": (-1,),
         "routed_experts_prompt_start": (0,),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
+        "structural_tag": (),
+        **{name: (False,) for name in _REPLACEMENTS if name.startswith("guided_")},
     }
 
     n: int | None = None
@@ -149,6 +172,7 @@ class CallFields(Body):
             cache_salt=self.cache_salt,
             kv_transfer_params=self.kv_transfer_params,
             ec_transfer_params=self.ec_transfer_params,
+            streamed=self.stream,
             **own,
         )
 
@@ -168,9 +192,11 @@ class OpenAIFields(CallFields, SamplingFields):
             return structure
         structure = structure or {}
         if any(map(structure.get, STRUCTURE_KINDS)):
-            raise ValueError("response_format and structured_outputs cannot both give the answer's form")
+            message = "response_format and structured_outputs cannot both give the answer's form"
+            raise InvalidRequestError("response_format", message)
         if format.type == "json_object":
             return structure | {"json_object": True}
         if format.json_schema is None:
-            raise ValueError("response_format of type json_schema needs a json_schema that holds a schema")
+            message = "response_format of type json_schema needs a json_schema that holds a schema"
+            raise InvalidRequestError("response_format", message)
         return structure | {"json": format.json_schema.schema_}

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from jax_engine.core import checks
 from jax_engine.core.updates import Score, Update
-from jax_engine.serve.asks import MAX_SEQUENCES, Ask
+from jax_engine.serve.asks import Ask
+from jax_engine.serve.cost import MAX_SEQUENCES
 from jax_engine.serve.openai.bodies import Items, Json, OpenAIFields, TokenIds, Unsupported
 from jax_engine.serve.openai.logprobs import floored, prompt_logprobs
 from jax_engine.serve.openai.translation import Translation

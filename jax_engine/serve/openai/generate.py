@@ -53,9 +53,7 @@ class Generate(Translation[GenerateBody]):
     def asks(self) -> list[Ask]:
         given = self.body.sampling_params
         detokenize = given.detokenize and bool(given.stop)  # Only stop strings need the text.
-        params = given.params(
-            self.defaults, max_tokens=given.max_tokens, logprobs=given.logprobs, detokenize=detokenize
-        )
+        params = given.params({"max_tokens": None, **self.defaults}, logprobs=given.logprobs, detokenize=detokenize)
         bypass = given.skip_reading_prefix_cache
         return [self.body.ask(self.body.token_ids, params, prompt_field="token_ids", bypass_cache=bypass)]
 
@@ -71,7 +69,7 @@ class Generate(Translation[GenerateBody]):
         return {
             "index": answer.choice,
             "token_ids": answer.token_ids,
-            "logprobs": {"content": list(map(_position, answer.scores))} if scored else None,
+            "logprobs": {"content": map(_position, answer.scores)} if scored else None,
             "finish_reason": answer.finish_reason,
             "stop_reason": answer.stop_reason,
         }

@@ -1,6 +1,7 @@
 """Logprobs as JSON, which has no infinity."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from jax_engine.core.updates import Score
 from jax_engine.serve.openai.bodies import Json
@@ -18,7 +19,7 @@ def ranked(score: Score) -> dict[int, tuple[float, int]]:
     return {score.token: (floored(score.logprob), score.rank)} | best
 
 
-def prompt_logprobs(scores: Sequence[Score] | None, text: Callable[[int], str | None]) -> list[Json | None] | None:
+def prompt_logprobs(scores: Iterable[Score] | None, text: Callable[[int], str | None]) -> Iterator[Json | None] | None:
     """vLLM's `prompt_logprobs`. Nothing predicts the first token."""
 
     def position(score: Score) -> Json:
@@ -27,4 +28,4 @@ def prompt_logprobs(scores: Sequence[Score] | None, text: Callable[[int], str | 
             for token, (logprob, rank) in ranked(score).items()
         }
 
-    return None if scores is None else [None, *map(position, scores)]
+    return None if scores is None else chain([None], map(position, scores))

@@ -2,45 +2,73 @@
 
 import json
 import re
+from collections.abc import Iterator
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
 from jax_engine.serve.openai.bodies import Json
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_MARKS = 2**19  # strings and brackets
 MAX_JSON_ITEMS = 2**21  # counted by their commas; each can cost tens of bytes once parsed
 _DIGITS_READ = 400  # An integer this long is already beyond every field's range, and beyond a float's.
+_PIECE_BYTES = 2**16  # No other thread runs during a call into C, so none is given more than this.
+_BRACKET = re.compile(rb"[\[\]{}]")
 
-# A string that is never closed matches too, or each quote in it would start another search to the end.
-_MARK = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[\[\]{}]|\Z', re.DOTALL)
+
+def _integer(digits: str) -> int:
+    pause()
+    return int(digits[:_DIGITS_READ])
 
 
-def parse_object(raw: bytes | bytearray) -> Json:
+def _real(digits: str) -> float:
+    pause()
+    return float(digits)
+
+
+def parse_object(raw: bytes | bytearray, name: str = "the body") -> Json:
     """NaN, infinities and huge integers pass, so that the check of their field can name it."""
-    _check_shape(raw)
+    _check_shape(raw, name)
     try:
-        # A hook written in Python also lets other threads run during a long list of ids.
-        fields = json.loads(raw.decode("utf-8-sig"), parse_int=lambda digits: int(digits[:_DIGITS_READ]))
-    except ValueError as error:
-        raise ValueError(f"the body is not valid JSON: {error}") from None
+        # Hooks written in Python let other threads run during a long list of numbers.
+        fields = json.loads(raw.decode("utf-8-sig"), parse_int=_integer, parse_float=_real)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequestError(None, f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise ValueError(f"the body must be a JSON object, not {checks.shown(fields)}")
+        raise InvalidRequestError(None, f"{name} must be a JSON object, not {checks.shown(fields)}")
     return fields
 
 
-def _check_shape(raw: bytes | bytearray) -> None:
-    depth = items = end = 0
-    field = slice(0)  # the last string of the outermost object, which is the name of any list or object after it
-    for marks, match in enumerate(_MARK.finditer(raw)):
-        start = match.start()
-        items, end, mark = items + raw.count(b",", end, start), match.end(), raw[start : start + 1]
-        if mark != b'"':
-            depth += 1 if mark in (b"[", b"{") else -1
+def _runs(raw: bytes | bytearray) -> Iterator[tuple[int, bytes | bytearray]]:
+    """The text between the quotes that open and close strings, in pieces, each with the count of quotes before it."""
+    quotes, escape = 0, b""
+    for start in range(0, len(raw), _PIECE_BYTES):
+        pause()
+        piece = (escape + raw[start : start + _PIECE_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        runs = piece.split(b'"')
+        yield from enumerate(runs, quotes)
+        quotes += len(runs) - 1
+
+
+def _check_shape(raw: bytes | bytearray, name: str) -> None:
+    depth = items = brackets = 0
+    key: bytes | bytearray = b""  # the last string of the outermost object, which names any list or object after it
+    for quotes, run in _runs(raw):
+        deepest = depth
+        if quotes % 2 == 0:
+            items += run.count(b",")
+            for bracket in _BRACKET.findall(run):
+                depth += 1 if bracket in b"[{" else -1
+                deepest = max(deepest, depth)
+                brackets += 1
         elif depth == 1:
-            field = slice(start + 1, min(end - 1, start + 65))
-        if depth > MAX_JSON_DEPTH or marks > MAX_JSON_MARKS or items > MAX_JSON_ITEMS:
-            name = raw[field].decode(errors="replace") or "the body"
-            raise ValueError(
-                f"{name} takes the JSON past its limits: nesting {MAX_JSON_DEPTH} deep, "
-                f"{MAX_JSON_ITEMS} items, and {MAX_JSON_MARKS} strings and brackets"
+            key = run[:64]
+        if deepest > MAX_JSON_DEPTH or quotes // 2 + brackets > MAX_JSON_MARKS or items > MAX_JSON_ITEMS:
+            field = key.decode(errors="replace")
+            raise InvalidRequestError(
+                field or None,
+                f"{field or name} takes the JSON past its limits: nesting {MAX_JSON_DEPTH} deep, "
+                f"{MAX_JSON_ITEMS} items, and {MAX_JSON_MARKS} strings and brackets",
             )

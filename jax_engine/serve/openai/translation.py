@@ -52,7 +52,7 @@ class Translation(ABC, Generic[B]):
 
     @abstractmethod
     def asks(self) -> Sequence[Ask]:
-        """Runs off the event loop. A `ValueError` is a bad request, whose message names the field."""
+        """Runs off the event loop."""
 
     @abstractmethod
     def choice(self, index: int, answer: Update) -> Json:
@@ -63,13 +63,12 @@ class Translation(ABC, Generic[B]):
         return self.choice(index, update)
 
     def response(self, answers: Sequence[Sequence[Update]]) -> Json:
-        choices = []
-        for index, each in enumerate(answers):
-            for answer in each:
-                choices.append(self.choice(index, answer))
-                self._count(index, answer)
+        """Its choices, and any long list in them, are iterators: a reply is never whole in memory."""
+        choices = (self.choice(index, answer) for index, each in enumerate(answers) for answer in each)
+        generated = sum(len(answer.token_ids) for each in answers for answer in each)
+        used = usage(self._prompt_tokens(), generated, sum(each[0].cached_tokens for each in answers))
         transfers = {"kv_transfer_params": None, "ec_transfer_params": None}
-        return {**self._head, "object": self.response_object, "choices": choices, "usage": self._usage(), **transfers}
+        return {**self._head, "object": self.response_object, "choices": choices, "usage": used, **transfers}
 
     def chunk(self, index: int, update: Update) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": [self.delta(index, update)]}
@@ -89,7 +88,8 @@ class Translation(ABC, Generic[B]):
 
     def last_chunks(self) -> Iterable[Json]:
         if self.body.stream_options.include_usage:
-            yield {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+            used = usage(self._prompt_tokens(), sum(self._generated.values()), sum(self._cached.values()))
+            yield {**self._head, "object": self.chunk_object, "choices": [], "usage": used}
 
     def _count(self, index: int, update: Update) -> int:
         """Returns the tokens of the update's choice so far."""
@@ -98,6 +98,5 @@ class Translation(ABC, Generic[B]):
         self._generated[key] = generated = self._generated.get(key, 0) + len(update.token_ids)
         return generated
 
-    def _usage(self) -> Json:
-        prompt = sum(len(request.prompt) for request in self.requests)
-        return usage(prompt, sum(self._generated.values()), sum(self._cached.values()))
+    def _prompt_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.requests)

@@ -6,7 +6,7 @@ import socket
 import openai
 import pytest
 
-from jax_engine.serve.http.listener import MAX_HEADER_BYTES
+from jax_engine.serve.http.connections import MAX_HEADER_BYTES
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
 from jax_engine.serve.openai.parsing import MAX_JSON_DEPTH, parse_object
 from tests import tiny

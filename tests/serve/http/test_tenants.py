@@ -49,7 +49,7 @@ def test_stalled_uploads_shut_out_only_their_own_tenants_large_bodies(keyed, ten
 
 
 def test_every_route_but_health_ping_and_version_needs_a_key(keyed, connect):
-    routes = iter_route_contexts(make_app(keyed.server.service).routes)
+    routes = iter_route_contexts(make_app(keyed.server.service, 100).routes)
     table = {(method, route.path) for route in routes for method in route.methods}
     assert {("POST", "/invocations"), ("GET", "/metrics"), ("GET", "/openapi.json")} < table
     for key in (None, "eve", "ann bob"):
