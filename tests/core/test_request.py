@@ -15,7 +15,7 @@ NOT_NUMBERS = [math.nan, math.inf, -math.inf, np.float32("inf"), 10**400, "1", N
 BAD = {
     "n": [0, 10**6, 1.0, True, None],
     "temperature": [-0.1, 2.1, *NOT_NUMBERS],
-    "top_p": [0, 1.1, *NOT_NUMBERS],
+    "top_p": [-0.1, 1.1, *NOT_NUMBERS],
     "top_k": [0.01, -2, 2**63, None],
     "min_p": [-0.1, 1.1, *NOT_NUMBERS],
     "presence_penalty": [2.1, *NOT_NUMBERS],

@@ -141,7 +141,7 @@ class Rig(Client):
         """Until no request is left anywhere, and every page is back."""
         service, pool = self.server.service, self.loop.scheduler.pool
         wait_until(lambda: not (self.loop.jobs or service._calls or service._receivers or service._queued.total))
-        wait_until(lambda: not service.metrics._timelines)
+        wait_until(lambda: not (service.metrics._timelines or service._memory.total))
         wait_until(lambda: pool.available == self.instance.limits.pages)
 
     def stop(self):

@@ -221,7 +221,7 @@ BAD_FIELDS = [
     ("prompt is missing", {"token_ids": None}),
     ("truncate_prompt_tokens", {"truncate_prompt_tokens": 513}),
     ("num_sequences", {"sampling": {"num_sequences": 2}}),
-    ("top_p", {"sampling": {"top_p": 0}}),
+    ("top_p", {"sampling": {"top_p": -0.5}}),
     ("bad_words_token_ids", {"decoding": {"bad_words_token_ids": [{"ids": [1]}]}}),
     ("structural_tag", {"decoding": {"structural_tag": ""}}),
     ("structural_tag", {"decoding": {"structured_output": {"structural_tag": "x"}}}),

@@ -1,12 +1,15 @@
 """A request can only fail itself."""
 
 import dataclasses
+import queue
+import threading
 from math import inf, nan
 
 import pytest
 from grpc import StatusCode
 
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
+from jax_engine.serve.grpc import engine, gate
 from jax_engine.serve.grpc.listener import MAX_MESSAGE_BYTES
 from tests.serve.rig import PATIENCE, PROMPT, answer, refusal, request, solo, wait_until
 from tests.tiny import VOCAB
@@ -142,3 +145,50 @@ def test_request_that_fails_in_a_step_ends_alone(rig, tiny_llm):
     assert answer(healthy) == solo(tiny_llm).outputs[0].token_ids
     assert rig.health()[1]
     rig.wait_until_empty()
+
+
+@pytest.mark.parametrize(
+    ("bad", "field"), [(request(temperature=3), "temperature"), (request(ignore_eos=False, regex="("), "regex")]
+)
+def test_refusal_has_its_field_in_the_trailing_metadata(rig, bad, field):
+    call = rig.stub.Generate(bad, timeout=PATIENCE)
+    assert refusal(call)[0] == StatusCode.INVALID_ARGUMENT
+    assert dict(call.trailing_metadata()) == {"param": field}
+
+
+def test_value_error_of_our_own_is_internal_and_is_logged_and_not_shown(rig, monkeypatch, caplog):
+    monkeypatch.setattr(engine, "_complete", lambda *_: int("a secret"))
+    code, details = refusal(rig.generate())
+    assert (code, "secret" in details) == (StatusCode.INTERNAL, False)
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [ValueError]
+    rig.wait_until_empty()
+
+
+def test_call_that_never_sends_its_request_is_ended(rig, monkeypatch):
+    monkeypatch.setattr(gate, "BODY_SECONDS", 0.1)
+    never = queue.SimpleQueue()
+    call = rig.channel.stream_stream("/vllm.grpc.engine.VllmEngine/Generate")(iter(never.get, None), timeout=PATIENCE)
+    assert refusal(call) == (StatusCode.INVALID_ARGUMENT, "the call sent no request within 0.1 s")
+    never.put(None)
+
+
+def test_stream_that_is_never_read_gives_back_its_place(rig, monkeypatch):
+    monkeypatch.setattr(gate, "UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(engine, "_chunk", lambda *_: pb.GenerateResponse(complete={"finish_reason": "a" * 2**21}))
+    call = rig.generate(n=50)
+    next(call)
+    rig.wait_until_empty()
+    call.cancel()
+
+
+def test_burst_of_calls_all_reach_our_queue(make_rig, server_loop):
+    rig, may_go = make_rig(max_num_queued_reqs=1), threading.Event()
+    rig.hold_after(0)
+    first = rig.generate()
+    rig.wait_for_calls(1)
+    server_loop.call_soon_threadsafe(may_go.wait, PATIENCE)  # The calls pile up inside gRPC.
+    generate = rig.channel.unary_unary("/vllm.grpc.engine.VllmEngine/Generate")
+    calls = [generate.future(request().SerializeToString(), timeout=PATIENCE) for _ in range(4000)]
+    may_go.set()
+    assert {call.code() for call in calls} == {StatusCode.RESOURCE_EXHAUSTED}
+    first.cancel()

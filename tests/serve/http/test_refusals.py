@@ -1,17 +1,24 @@
 """A bad request gets a quick 400 that names its field, and harms no other."""
 
+import gc
 import json
 import socket
+import tracemalloc
+from unittest.mock import patch
 
 import openai
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jax_engine.serve.http.connections import MAX_HEADER_BYTES
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
+from jax_engine.serve.openai import parsing
+from jax_engine.serve.openai.completions import Completion
 from jax_engine.serve.openai.parsing import MAX_JSON_DEPTH, parse_object
 from tests import tiny
-from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, error_of, openai_client, streamed_ids
-from tests.serve.rig import PATIENCE, PROMPT
+from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, chunks_of, error_of, openai_client, streamed_ids
+from tests.serve.rig import PATIENCE, PROMPT, wait_until
 
 NAN, INFINITY = float("nan"), float("inf")
 OVERSIZED = {"oversized_integer": 158541820065335999920888242752337176824}
@@ -143,6 +150,60 @@ def test_openai_package_sees_its_own_error_classes(shared_rig):
         with pytest.raises(openai.BadRequestError, match="This model's maximum context length is 512") as caught:
             client.completions.create(model="tiny", prompt=PROMPT * 13, stream=True)
         assert caught.value.param == "prompt"
+
+
+@pytest.mark.parametrize("kind", ["json", "regex", "choice", "grammar", "whitespace_pattern"])
+def test_older_constraint_is_refused_with_its_new_name(shared, kind):
+    message = refused(shared.send_json(CHAT, body_for(CHAT, **{f"guided_{kind}": "a"})), f"guided_{kind}")
+    assert message.endswith(f"use structured_outputs.{kind}")
+
+
+def test_param_is_the_field_at_fault_whatever_else_the_body_names(shared):
+    stray = dict.fromkeys(["This", "context", "length", "tokens", "each", "item"], 1)
+    refused(shared.send_json(COMPLETIONS, stray | {"prompt": PROMPT * 13}), "prompt")
+    refused(shared.send_json(COMPLETIONS, stray | {"prompt": "a", "stop": [""]}), "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("place", ["asks", "choice"])
+def test_value_error_of_our_own_is_500_and_is_logged_and_not_shown(rig, web, monkeypatch, caplog, place, stream):
+    monkeypatch.setattr(Completion, place, lambda *_: int("a secret"))
+    response = web.send_json(COMPLETIONS, body_for(COMPLETIONS, top={"stream": stream}))
+    is_event = stream and place == "choice"
+    error = chunks_of(response.text.split("\n"))[-1]["error"] if is_event else error_of(response)
+    assert (error["code"], error["param"]) == (500, None)
+    assert "secret" not in response.text
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [ValueError]
+    rig.wait_until_empty()
+
+
+def test_refused_body_is_freed_without_the_garbage_collector(shared):
+    gc.collect()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for body in ({"prompt": "a" * 2**22}, {"prompt": "a" * 2**22, "n": "x"}, ["a" * 2**22]):
+            with shared.raw(COMPLETIONS, json.dumps(body).encode()) as connection:
+                assert connection.recv(12) == b"HTTP/1.1 400"
+        del body
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] < 2**21)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+@given(st.recursive(st.text('"\\\\[]{},a'), lambda inner: st.lists(inner) | st.dictionaries(st.text('"\\\\['), inner)))
+def test_depth_of_json_is_found_wherever_its_pieces_are_cut(value):
+    def depth(value):
+        inside = value.values() if isinstance(value, dict) else value
+        return 0 if isinstance(value, str) else 1 + max(map(depth, inside), default=0)
+
+    raw = json.dumps(body := {"a": value}).encode()
+    for piece in (1, 2, 5):
+        with patch.multiple(parsing, _PIECE_BYTES=piece, MAX_JSON_DEPTH=depth(body)):
+            assert parse_object(raw) == body
+        with patch.multiple(parsing, _PIECE_BYTES=piece, MAX_JSON_DEPTH=depth(body) - 1), pytest.raises(ValueError):
+            parse_object(raw)
 
 
 def test_wrong_path_and_method_have_the_same_error_shape(shared):

@@ -10,7 +10,6 @@ import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from jax_engine.serve.http import reading
 from jax_engine.serve.http.app import make_app
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, error_of, streamed_ids
 from tests.serve.rig import wait_until
@@ -34,18 +33,45 @@ def cached(web, path=COMPLETIONS, **top):
     return web.ask(path, body_for(path, top=top))["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_stalled_uploads_shut_out_only_their_own_tenants_large_bodies(keyed, tenants, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_UNPARSED_BYTES", 200_000)
-    (ann, bob), unparsed = tenants, keyed.server.service.unparsed_bytes
+def test_stalled_uploads_shut_out_only_their_own_tenants_large_bodies(make_rig, connect):
+    rig = make_rig(api_key=("ann", "bob"), max_queued_mib=1)
+    ann, bob, memory = connect(rig.url, "ann"), connect(rig.url, "bob"), rig.server.service._memory
 
     def status(web, padding):
         return web.send_json("/tokenize", {"prompt": "a", "padding": " " * padding}).status_code
 
-    with ann.raw(COMPLETIONS, b" " * 200_000, length=300_000):
-        wait_until(lambda: sum(list(unparsed.values())) == 200_000)
+    with ann.raw(COMPLETIONS, b" " * 2**18, length=2**19):
+        wait_until(lambda: memory.total == memory.limit)
         assert [status(ann, 100_000), status(ann, 1000), status(bob, 100_000)] == [429, 200, 200]
-    wait_until(lambda: not any(list(unparsed.values())))
+    wait_until(lambda: not memory.total)
     assert status(ann, 100_000) == 200
+
+
+def test_requests_that_wait_count_against_their_tenants_memory_but_aborts_still_pass(make_rig, connect):
+    rig = make_rig(api_key=("ann", "bob"), max_queued_mib=1)
+    ann, bob = connect(rig.url, "ann"), connect(rig.url, "bob")
+    rig.hold_after(0)
+    many = ann.start(COMPLETIONS, body_for(COMPLETIONS, [[5] * 400] * 100, {"request_id": "many"}))
+    assert "MiB of memory" in error_of(ann.send_json(COMPLETIONS, body_for(COMPLETIONS)))["message"]
+    other = bob.start(COMPLETIONS, body_for(COMPLETIONS))
+    ann.ask(ABORT, {"request_ids": ["many"]})
+    rig.release()
+    assert ann.finish(many)[-1]["choices"][0]["finish_reason"] == "abort"
+    assert bob.finish(other)[-1]["choices"][0]["finish_reason"] == "length"
+    rig.wait_until_empty()
+
+
+def test_metrics_show_a_key_the_overall_load_and_only_its_own_requests(keyed, tenants):
+    def seen(web):
+        return {(sample.name, *sample.labels.values()): sample.value for sample in web.metrics()}
+
+    ann, bob = tenants
+    before = seen(bob)
+    assert [cached(ann), cached(ann)] == [0, 32]
+    keyed.wait_until_empty()
+    changed = {name.removeprefix("vllm:") for name, *_ in dict(seen(bob).items() - before.items())}
+    assert changed == {"prompt_tokens_total", "generation_tokens_total", "request_success_total"}
+    assert seen(ann)["vllm:prefix_cache_hits_total", "0", "tiny"] == 32
 
 
 def test_every_route_but_health_ping_and_version_needs_a_key(keyed, connect):
@@ -119,7 +145,9 @@ def test_allowed_origin_passes_preflight_and_may_read_replies(make_rig, connect,
 def test_metrics_port_takes_metrics_off_the_main_port_and_needs_no_key(make_rig, connect):
     rig = make_rig(api_key="ann", metrics_port=0)
     assert connect(rig.url, "ann").get("/metrics").status_code == 404
-    assert connect(rig.server.metrics.url).metrics()
+    connect(rig.url, "ann").ids()
+    totals = {sample.name: sample.value for sample in connect(rig.server.metrics.url).metrics()}
+    assert totals["vllm:prefix_cache_queries_total"] == 40
 
 
 def test_tls_serves_a_client_that_trusts_the_certificate_and_no_plain_one(
