@@ -1,7 +1,9 @@
 import json
-import logging
+import os
 import shutil
 import signal
+import socket
+import subprocess
 import sys
 import time
 import weakref
@@ -15,7 +17,7 @@ import pytest
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.kernels.choose import choose_backend
-from jax_engine.model import saved
+from jax_engine.model import parts, saved
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.folder import ModelFolder
@@ -122,7 +124,7 @@ def test_a_save_holds_only_a_part_of_the_weights_at_once(tiny_llm, tmp_path, mon
         most_alive.append(sum(array().nbytes for array in written if array() is not None))
 
     monkeypatch.setattr(saved, "_PART_BYTES", 1)
-    monkeypatch.setattr(saved, "_write_orbax", write)
+    monkeypatch.setattr(saved, "write_part", write)
     tiny_llm.save(tmp_path)
     assert max(most_alive) == tiny.VOCAB * tiny.LLAMA["hidden_size"] * 2  # the embedding
 
@@ -137,20 +139,23 @@ def test_a_checkpoint_from_an_earlier_release_gives_its_logprobs(path):
     np.testing.assert_allclose(logprobs[range(len(tokens) - 1), tokens[1:]], expected["logprobs"], atol=1e-3)
 
 
-def test_orbax_itself_restores_the_arrays():
+def test_orbax_itself_restores_the_arrays(tmp_path, monkeypatch):
     import orbax.checkpoint as orbax
 
-    path = FIXTURES / "version-1" / "bfloat16"
-    arrays = orbax.PyTreeCheckpointer().restore(path / "save-1" / "weights" / "0")
-    expected = tiny.random_tensor("model.layers.0.self_attn.k_proj.weight", (16, 24)).astype("bfloat16")
-    np.testing.assert_array_equal(arrays["layers.0.attention.query_key_value.weights.1"], expected)
+    monkeypatch.setattr(parts, "_CHUNK_BYTES", 1000)
+    arrays = {
+        "layers.0.mlp.up.weights.0": tiny.random_tensor("up", (3, 37, 24)).astype("bfloat16"),
+        "embedding.weights.0.codes": np.arange(101 * 32, dtype=np.uint8).reshape(101, 32),
+        "final_norm.biases.0": np.zeros(24, np.float32),
+    }
+    parts.write_part(tmp_path / "0", arrays)
+    assert bits(orbax.PyTreeCheckpointer().restore(tmp_path / "0")) == bits(arrays)
 
 
 SAVE_FOR_EVER = """
 import sys
 from jax_engine import LLM
 llm = LLM(sys.argv[1], kernel_backend="xla")
-assert "orbax.checkpoint" not in sys.modules
 while True:
     llm.save(sys.argv[2])
 """
@@ -211,7 +216,7 @@ def test_a_save_that_fails_leaves_the_earlier_checkpoint_and_the_engine_as_they_
         raise OSError("No space left on device")
 
     before, expected = contents(checkpoint), reply(tiny_llm)
-    monkeypatch.setattr(saved, "_write_orbax", full)
+    monkeypatch.setattr(saved, "write_part", full)
     for path in (checkpoint, checkpoint.with_name("first")):
         with pytest.raises(OSError, match="No space"):
             tiny_llm.save(path)
@@ -223,10 +228,124 @@ def test_a_save_that_fails_leaves_the_earlier_checkpoint_and_the_engine_as_they_
     assert names(path) == ["jax-engine.json", "save-1"]
 
 
-def test_saving_does_not_set_up_the_programs_logging(tiny_llm, tmp_path, monkeypatch):
-    monkeypatch.setattr(logging.root, "handlers", [])
+@pytest.mark.parametrize("copy", ["save-0", "save-2", "save-3"])
+def test_a_copy_of_a_save_stays(tiny_llm, tiny_folder, checkpoint, copy):
+    shutil.copytree(checkpoint / "save-1", checkpoint / copy)
+    shutil.copy(checkpoint / "jax-engine.json", checkpoint / copy)
+    before = contents(checkpoint / copy)
+    for _ in range(3):
+        tiny_llm.save(checkpoint)
+    assert contents(checkpoint / copy) == before and len(list(checkpoint.glob("save-*"))) == 2
+    assert bits(read(checkpoint)) == bits(read(tiny_folder))
+
+
+def test_a_save_that_the_user_put_back_stays(tiny_llm, checkpoint, tmp_path):
+    shutil.copytree(checkpoint / "save-1", tmp_path / "copy")
+    tiny_llm.save(checkpoint)
+    before = contents((tmp_path / "copy").rename(checkpoint / "save-1"))
+    tiny_llm.save(checkpoint)
+    assert contents(checkpoint / "save-1") == before
+
+
+def test_what_the_user_added_to_a_save_or_edited_in_it_stays(tiny_llm, tmp_path):
     tiny_llm.save(tmp_path)
-    assert not logging.root.handlers
+    added = ["notes.txt", "chat_template.jinja", "logs/run.log", "weights/notes", "weights/0/notes", "weights/0/d/mine"]
+    own = {tmp_path / "save-1" / name: b"mine" for name in [*added, "tokenizer_config.json"]}
+    for file, content in own.items():
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(content)
+    tiny_llm.save(tmp_path)
+    tiny_llm.save(tmp_path)
+    assert contents(tmp_path / "save-1") == own
+
+
+@pytest.mark.parametrize("linked", ["save-1", "save-1/weights", "save-1/config.json"])
+def test_a_link_is_neither_followed_nor_removed(tiny_llm, checkpoint, tmp_path, linked):
+    (tmp_path / "disk").mkdir()
+    (checkpoint / linked).symlink_to((checkpoint / linked).rename(tmp_path / "disk" / "moved"))
+    before = contents(tmp_path / "disk")
+    tiny_llm.save(checkpoint)
+    assert contents(tmp_path / "disk") == before and (checkpoint / linked).is_symlink()
+
+
+def test_a_checkpoint_that_was_saved_inside_another_stays(tiny_llm, checkpoint):
+    tiny_llm.save(checkpoint / "save-2")
+    tiny_llm.save(checkpoint / "save-2")
+    before = contents(checkpoint / "save-2")
+    tiny_llm.save(checkpoint)
+    assert contents(checkpoint / "save-2") == before
+
+
+def test_the_next_save_clears_up_after_a_kill_between_any_two_changes(tiny_llm, checkpoint, tmp_path, monkeypatch):
+    states = []
+
+    def copying_first(change):
+        def copy_and_change(*arguments, **options):
+            states.append(shutil.copytree(checkpoint, tmp_path / str(len(states))))
+            return change(*arguments, **options)
+
+        return copy_and_change
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, copying_first(getattr(os, name)))
+        tiny_llm.save(checkpoint)
+    assert len(states) > 10
+    for state in states:
+        ModelFolder.open(str(state))
+        tiny_llm.save(state)
+        assert len(list(state.glob("save-*"))) == 1
+
+
+def test_a_file_in_a_subfolder_is_saved_and_removed_with_its_save(tiny_llm, tmp_path, monkeypatch):
+    name = "additional_chat_templates/tool_use.jinja"
+    monkeypatch.setitem(tiny_llm._instance.files, name, b"{{ tools }}")
+    tiny_llm.save(tmp_path)
+    tiny_llm.save(tmp_path)
+    assert names(tmp_path) == ["jax-engine.json", "save-2"]
+    assert (tmp_path / "save-2" / name).read_text() == "{{ tools }}"
+
+
+@pytest.mark.parametrize("name", ["../saved", "~/saved", "../work/../saved", "link/../saved"])
+def test_a_path_may_be_relative_or_in_the_home(tiny_llm, tiny_folder, tmp_path, monkeypatch, name):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "link").symlink_to(tmp_path / "work")
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tiny_llm.save(name)
+    assert names(tmp_path) == ["saved", "work"]
+    assert bits(read(name)) == bits(read(tiny_folder))
+
+
+TRAINER = """
+import sys
+import jax
+from jax._src.distributed import global_state
+from jax_engine import LLM
+address, rank, source, target = sys.argv[1:]
+where = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+jax.distributed.initialize(address, 2, int(rank), **where)
+jax.devices()
+if rank == "1":
+    with LLM(source, kernel_backend="xla") as llm:
+        llm.save(target)
+global_state.client.wait_at_barrier("saved", 60_000)
+"""
+
+
+def test_one_process_of_a_trainer_saves_alone(tmp_path):
+    source = FIXTURES / "version-1" / "bfloat16"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    variables = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    commands = [[sys.executable, "-c", TRAINER, address, rank, source, tmp_path] for rank in "01"]
+    processes = [subprocess.Popen(command, env=variables) for command in commands]
+    try:
+        assert [process.wait(90) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    assert bits(read(tmp_path)) == bits(read(source))
 
 
 def test_a_path_that_holds_something_else_is_refused_and_untouched(tiny_llm, tiny_folder, checkpoint):

@@ -28,6 +28,6 @@ def run(arguments: argparse.Namespace) -> None:
     with closing(Instance(config)) as instance:
         save(instance, path)
         print(
-            f"Saved {config.model} to {path} in {instance.config.quantization or instance.config.dtype}",
+            f"Saved {config.model} to {arguments.path} in {instance.config.quantization or instance.config.dtype}",
             file=sys.stderr,
         )

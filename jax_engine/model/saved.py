@@ -4,7 +4,6 @@ docs/checkpoints.md describes the format. A change that an earlier release would
 """
 
 import json
-import logging
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -22,10 +21,11 @@ from jax_engine.model.fields import Fields
 from jax_engine.model.folder import ModelFolder
 from jax_engine.model.forms import Weight
 from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.parts import PART_ENTRY, start_reading, write_part
 
 _INDEX = "weights.json"
 _PARTS = "weights"
-_PART_BYTES = 2**24  # Orbax takes a whole tree at once, so a part is written as soon as its modules reach this size.
+_PART_BYTES = 2**24  # A part is held in memory whole, so it is written as soon as its modules reach this size.
 _FLOATS = ("bfloat16", "float32")
 _DTYPES = {name: jnp.dtype(name) for name in (*_FLOATS, "uint8", "int32")}
 _QUANTIZED_ARRAYS = ("codes", "scales", "zeros", "order")
@@ -36,17 +36,10 @@ def _checksum(array: np.ndarray) -> str:
     return f"{zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data):08x}"
 
 
-def _write_orbax(folder: Path, arrays: dict[str, np.ndarray]) -> None:
-    logging.root.addHandler(placeholder := logging.NullHandler())  # Or Orbax sets up the program's logging for good.
-    try:
-        import orbax.checkpoint as orbax  # type: ignore[import-untyped]  # It is slow, and only saving needs it.
-
-        with orbax.PyTreeCheckpointer(use_ocdbt=True, use_zarr3=True, use_compression=False) as checkpointer:
-            checkpointer.save(folder, arrays)
-    except ValueError as error:  # TensorStore's type for a full disk, too
-        raise OSError(f"{folder} could not be written: {str(error).partition(' [')[0]}") from error
-    finally:
-        logging.root.removeHandler(placeholder)
+def is_weights_entry(name: str) -> bool:
+    """Whether `write_weights` makes a file or a folder of this name, which is relative to a save's folder."""
+    top, _, rest = name.partition("/")
+    return name in (_INDEX, _PARTS) or (top == _PARTS and bool(PART_ENTRY.fullmatch(rest)))
 
 
 def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Norm]], quantization: str | None) -> None:
@@ -54,8 +47,8 @@ def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Norm]], qu
     index: dict[str, Any] = {"quantization": quantization, "quantized": {}, "parts": []}
     part: dict[str, np.ndarray] = {}
 
-    def write_part() -> None:
-        _write_orbax(folder.absolute() / _PARTS / str(len(index["parts"])), part)
+    def end_part() -> None:
+        write_part(folder.resolve() / _PARTS / str(len(index["parts"])), part)
         index["parts"].append(
             {name: {"dtype": a.dtype.name, "shape": a.shape, "crc32": _checksum(a)} for name, a in part.items()}
         )
@@ -74,9 +67,9 @@ def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Norm]], qu
             for at, parameter in enumerate(getattr(module, kind)):
                 add(f"{path}.{kind}.{at}", jax.device_get(parameter.get_value()))
         if sum(array.nbytes for array in part.values()) >= _PART_BYTES:
-            write_part()
+            end_part()
     if part:
-        write_part()
+        end_part()
     (folder / _INDEX).write_text(json.dumps(index))
 
 
@@ -88,10 +81,10 @@ class _Entry(NamedTuple):
 
 
 class SavedCheckpoint:
-    """It stands in for a `Checkpoint`. It reads with TensorStore, in which Orbax keeps arrays, to start sooner."""
+    """It stands in for a `Checkpoint`."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        self._folder = folder.path.absolute()
+        self._folder = folder.path.resolve()  # TensorStore refuses a path with ".." in it.
         index = folder.read_json(_INDEX)
         try:
             self.quantization: str | None = index["quantization"]
@@ -181,15 +174,6 @@ class SavedCheckpoint:
         return array
 
     def _start_reading(self, part: int, names: Sequence[str]) -> None:
-        if not names:
-            return
-        import tensorstore
-
-        files = {"driver": "file", "path": f"{self._folder / _PARTS / str(part)}/"}
-        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files}).result()
-        opening = {
-            name: tensorstore.open({"driver": "zarr3"}, kvstore=store / f"{name}/", dtype=dtype, shape=shape, read=True)
-            for name in names
-            for _, dtype, shape, _ in [self._entries[name]]
-        }
-        self._reading |= {name: opened.result().read() for name, opened in opening.items()}
+        if names:
+            forms = {name: (self._entries[name].dtype, self._entries[name].shape) for name in names}
+            self._reading |= start_reading(self._folder / _PARTS / str(part), forms)

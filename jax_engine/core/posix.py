@@ -1,0 +1,21 @@
+"""What Windows lacks. Nothing is imported until it is needed, so the package and `--help` load there."""
+
+from importlib import import_module
+
+
+def require_posix(feature: str) -> None:
+    try:
+        import_module("fcntl")
+    except ImportError:
+        raise OSError(f"{feature} is not supported on Windows; run it on Linux, or under WSL") from None
+
+
+def try_lock(descriptor: int) -> bool:
+    """False if another holds the lock. The system frees it however its holder ends, so none is ever stale."""
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
