@@ -79,7 +79,7 @@ def given(arguments: argparse.Namespace, declaration: Any) -> dict[str, Any]:
 
 
 def engine_config(arguments: argparse.Namespace, **defaults: Any) -> EngineConfig:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax-engine")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax-engine")
     defaults["compilation_cache_dir"] = os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache
     others = {name: getattr(arguments, name) for name in VLLM_SETTINGS if name in arguments}
     return EngineConfig.from_settings(defaults | others | given(arguments, EngineConfig))

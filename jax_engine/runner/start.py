@@ -1,8 +1,6 @@
 """From settings and a model's folder to a runner: the back end, the mesh, the pool's size, then the weights."""
 
 import logging
-import os
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,6 +26,7 @@ from jax_engine.model.source import open_weights
 from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.cluster.mirror import LeadingRunner
+from jax_engine.runner.compilation_cache import use_compilation_cache
 from jax_engine.runner.kernel_shapes import kernel_shapes
 from jax_engine.runner.memory import Memory, Needs, size_pool
 from jax_engine.runner.programs import Programs, pool_shapes
@@ -35,17 +34,6 @@ from jax_engine.runner.runner import Runner
 from jax_engine.runner.weights import WeightStore
 
 logger = logging.getLogger(__name__)
-
-
-def _use_compilation_cache(folder: str) -> None:
-    try:
-        os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        logger.warning("Compiled steps will not be kept, since compilation_cache_dir cannot be written: %s", error)
-        return
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 class _Model:
@@ -143,8 +131,10 @@ def start_runners(
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
     if folder := sources[0][0].compilation_cache_dir:
-        _use_compilation_cache(folder)
+        use_compilation_cache(folder)
     devices = shared_devices(hosts, sources[0][0]) if hosts else [] if mesh is None else list(mesh.devices.flat)
+    if not devices and jax.process_count() > 1:  # In a trainer of several processes, JAX's first may be another's.
+        devices = jax.local_devices()
     own = jax.local_devices() if hosts else devices
     with jax.set_mesh(None):  # The engine has a mesh of its own, even on a trainer's devices.
         models = [_Model(*sources[0], devices, weights), *(_Model(*draft, own) for draft in sources[1:])]
