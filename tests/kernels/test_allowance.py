@@ -23,6 +23,11 @@ V1 = "5:memory:/docker/abc\n4:cpu,cpuacct:/docker/abc\n0::/"
         (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64, ALL),
         (V1, {"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "50000"}, 2, ALL),
         (V1, {"memory/docker/abc/memory.limit_in_bytes": "8192", "memory/memory.limit_in_bytes": 2**63}, 64, 8192),
+        ("0::/", {"memory.max": "1000000", "memory.high": "500000"}, 64, 500000),
+        ("0::/", {"memory.max": "1000000", "memory.high": "max"}, 64, 1000000),
+        ("0::/pod/one", {"pod/memory.high": "4096", "pod/one/memory.max": "max"}, 64, 4096),
+        (V1, {"memory/memory.limit_in_bytes": 2**63, "memory/memory.stat": "hierarchical_memory_limit 4096"}, 64, 4096),
+        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "300000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 3, ALL),
     ],
 )
 def test_a_container_gets_only_what_its_groups_allow(tmp_path, monkeypatch, membership, files, cores, memory):
