@@ -3,10 +3,13 @@
 import importlib.util
 import os
 import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from packaging.tags import platform_tags
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCES = runpy.run_path("jax_engine/kernels/cpu/sources.py")
@@ -44,9 +47,22 @@ class BuildKernels(build_ext):
         self.compiler.link_shared_object(objects, target, extra_postargs=["-pthread"], target_lang="c++")
 
 
+class BuildWheel(bdist_wheel):
+    """Indexes refuse the tag linux_x86_64. This one names the C library that the kernels were linked against."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        python, abi, platform = super().get_tag()
+        architecture = platform.removeprefix("linux")
+        newest_first = (tag for tag in platform_tags() if tag.startswith(("manylinux_", "musllinux_")))
+        return python, abi, next((tag for tag in newest_first if tag.endswith(architecture)), platform)
+
+
+# The library calls nothing of Python's, but each Python below this one may have a JAX that is too old to load it.
+OLDEST_PYTHON = "cp311" if sys.version_info < (3, 15) else "cp315"
+
 setup(
     # Without a compiler the install still succeeds, and the engine warns that it runs on XLA.
     ext_modules=[Extension("jax_engine.kernels.cpu.libkernels", [f"{FOLDER}/ffi.cpp"], optional=True)],
-    cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}, "build_ext": {"force": True}},
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": BuildWheel},
+    options={"bdist_wheel": {"py_limited_api": OLDEST_PYTHON}, "build_ext": {"force": True}},
 )
