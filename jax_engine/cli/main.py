@@ -2,18 +2,21 @@
 
 import argparse
 import difflib
+import dis
 import gc
 import io
 import os
 import re
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from jax_engine import __version__
 from jax_engine.cli import batch, bench, bench_serve, chat, convert, generate, perplexity, serve
 from jax_engine.core.engine import EngineStoppedError
+from jax_engine.core.posix import require_posix
 
 _COMMANDS = {
     "generate": generate,
@@ -25,6 +28,7 @@ _COMMANDS = {
     "bench serve": bench_serve,
     "perplexity": perplexity,
 }
+_POSIX_COMMANDS = ("serve", "batch", "convert")  # They need its signals or its file locks.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,15 +73,36 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def _is_for_the_user(error: Exception) -> bool:
+    """A fault of a flag or a folder is a ValueError that we wrote. One from Python or a library is a bug of ours."""
+    if not isinstance(error, ValueError):
+        return isinstance(error, OSError | EngineStoppedError)
+    origin = error.__traceback__
+    while origin and origin.tb_next:
+        origin = origin.tb_next
+    assert origin, "it was raised"
+    module = origin.tb_frame.f_globals.get("__name__", "")
+    if module.startswith("concurrent.futures"):  # We made it on another thread, and handed it over without raising it.
+        return True
+    instruction = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]]
+    return module.startswith("jax_engine.") and instruction == "RAISE_VARARGS"
+
+
 def run(words: Sequence[str]) -> int:
     """Returns the exit status."""
     arguments = parse(words)
     try:
+        if arguments.command in _POSIX_COMMANDS:
+            require_posix(f"jax-engine {arguments.command}")
         arguments.run(arguments)
     except BrokenPipeError:
         return 141
-    except (ValueError, OSError, EngineStoppedError) as error:
-        print("jax-engine: error:", *str(error).splitlines(), file=sys.stderr)
+    except Exception as error:
+        if _is_for_the_user(error):
+            print("jax-engine: error:", *str(error).splitlines(), file=sys.stderr)
+        else:
+            traceback.print_exc()
+            print("jax-engine: internal error; please report it with the traceback above", file=sys.stderr)
         return 1
     return 0
 

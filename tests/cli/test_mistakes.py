@@ -1,6 +1,9 @@
 """Each mistake is one line that names it."""
 
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -86,3 +89,30 @@ def test_vllms_spellings_and_harmless_flags_are_accepted():
 def test_underscores_in_text_are_kept():
     arguments = parse(["generate", "--stop=--a_b", "--", "my_model", "--c_d"])
     assert (arguments.stop, arguments.model, arguments.prompt) == (["--a_b"], "my_model", "--c_d")
+
+
+@pytest.mark.parametrize("bug", [lambda _: int("x"), lambda _: {}["x"], lambda _: json.loads("x")])
+def test_a_bug_is_not_told_as_a_mistake(bug, command, monkeypatch):
+    monkeypatch.setattr("jax_engine.cli.convert.destination", bug)
+    status, _, errors = command("convert", "model", "path")
+    assert status == 1 and "Traceback" in errors and "internal error" in errors
+
+
+def test_a_value_error_that_python_raises_in_our_code_is_a_bug(command, monkeypatch):
+    monkeypatch.setattr("jax_engine.cli.convert.destination", int)
+    assert "internal error" in command("convert", "model", "path")[2]
+
+
+WITHOUT_POSIX = """
+import sys
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "readline"]))
+from jax_engine.cli.main import run
+print(*(run(words.split()) for words in ["convert model path", "batch model -i in -o out", "serve model"]))
+run(["--help"])
+"""
+
+
+def test_windows_gets_the_help_and_a_refusal_of_what_it_cannot_run():
+    ran = subprocess.run([sys.executable, "-c", WITHOUT_POSIX], capture_output=True, text=True, check=True)
+    assert ran.stdout.startswith("1 1 1\nusage: jax-engine")
+    assert ran.stderr.count("is not supported on Windows") == 3
