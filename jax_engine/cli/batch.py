@@ -1,6 +1,7 @@
 """Answer each line of a JSONL file. Run again, it finishes a job that was stopped."""
 
 import argparse
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -58,8 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
     flags = given(arguments, SamplingParams)
     # --seed is the engine's setting. As a default it would give equal lines equal samples.
     defaults = {name: value for name, value in flags.items() if name != "seed" and value is not None}
-    input = "/dev/stdin" if arguments.input_file == "-" else arguments.input_file
-    output = "/dev/stdout" if arguments.output_file == "-" else arguments.output_file
+    input = "/dev/stdin" if arguments.input_file == "-" else os.path.expanduser(arguments.input_file)
+    output = "/dev/stdout" if arguments.output_file == "-" else os.path.expanduser(arguments.output_file)
     engine, server = engine_config(arguments), ServerConfig(**given(arguments, ServerConfig))
     with on_first_host(engine):
         summary = run_job(input, output, engine, server, defaults)

@@ -9,8 +9,8 @@ from queue import Empty, SimpleQueue
 
 from jax_engine import __version__
 from jax_engine.core.config import HOST_SETTINGS, EngineConfig
-from jax_engine.model.fingerprint import fingerprint
-from jax_engine.model.folder import ModelFolder
+from jax_engine.model.fingerprint import file_digests, sampled_digest
+from jax_engine.model.folder import TOKENIZER_FILES, ModelFolder
 from jax_engine.runner.cluster.hosts import Hosts, in_background
 from jax_engine.runner.cluster.link import Link, address_of
 
@@ -73,6 +73,6 @@ def check_alike(hosts: Hosts, config: EngineConfig, folder: ModelFolder, text_fo
     versions = {"the version of jax-engine": __version__}
     versions |= {f"the version of {package}": version(package) for package in ("jax", "jaxlib")}
     settings = {name: value for name, value in asdict(config).items() if name not in _OWN_SETTINGS}
-    model = fingerprint(folder)
-    tokenizer = model if text_folder is folder else fingerprint(text_folder)
+    model = sampled_digest(folder)
+    tokenizer = file_digests(text_folder, TOKENIZER_FILES)
     hosts.agree(versions | settings | {"the model's files": model, "the tokenizer's files": tokenizer})

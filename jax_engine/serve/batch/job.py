@@ -1,12 +1,13 @@
 """One run of a job: find what is left, answer it, and say how it went."""
 
+import logging
 import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -17,9 +18,12 @@ from jax_engine.instance import Instance
 from jax_engine.serve.batch.identity import Identity
 from jax_engine.serve.batch.lines import Lines, open_lines
 from jax_engine.serve.batch.output import Output, open_output
-from jax_engine.serve.batch.rows import Row
+from jax_engine.serve.batch.rows import Row, opening
+from jax_engine.serve.batch.sources import Sources
 from jax_engine.serve.batch.window import Window
 from jax_engine.serve.config import ServerConfig
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOGS = 10  # for progress that goes to a file
 
@@ -45,16 +49,43 @@ def run_job(
     """`defaults` are fields of a body, for the lines that leave them out. A finished job loads no model."""
     if os.path.isfile(output) and os.path.samefile(input, output):
         raise ValueError(f"the input and the output are the same file, {output}")
-    with open_lines(input) as lines:
-        job = Identity.of(lines.digest, engine, server, defaults)
-        with open_output(output, job) as rows:
-            summary = Summary(lines.count, rows.rows)
-            if rows.rows < lines.count:
-                with closing(Instance(engine)) as instance:
-                    _answer(job, lines, Window(instance, server, defaults, engine.seed), rows, summary)
-            rows.sync()
+    with ExitStack() as files:
+        lines = files.enter_context(open_lines(input))
+        sources = Sources.open(engine)  # A mistake in either leaves no empty output behind.
+        rows = files.enter_context(open_output(output))
+        job = _identify(rows, lines.digest, sources, engine, server, defaults)
+        rows.resume(job)
+        summary = Summary(lines.count, rows.rows)
+        if rows.rows < lines.count:
+            with closing(Instance(engine)) as instance:
+                sources.check_unchanged(engine)
+                rows.begin(job.on_engine(instance))
+                _answer(job, lines, Window(instance, server, defaults, engine.seed), rows, summary)
+        rows.sync()
     summary.errors, summary.first_error = rows.errors, rows.first_error
     return summary
+
+
+def _identify(output: Output, *facts: Any) -> Identity:
+    """A job keeps the format and the date that it began with. `facts` are the arguments of `Identity.of`."""
+    if output.stored_job.get("format") == 1:
+        logger.warning(
+            "jax-engine 0.1.0 began this output. It recorded neither its kernels nor the contents of --tokenizer, so "
+            "those cannot be checked, and CHANGELOG.md lists the lines that this version answers differently"
+        )
+        return Identity.of_format_1(*facts)
+    job = Identity.of(*facts)
+    if output.stored_job:
+        return replace(job, date=output.stored_job.get("date"))
+    if _begins(output, job):
+        return job
+    earlier = Identity.of_format_1(*facts)  # A first row that is torn tells its format only by its label.
+    return earlier if _begins(output, earlier) else job
+
+
+def _begins(output: Output, job: Identity) -> bool:
+    expected = opening(job, 0)
+    return expected.startswith(output.first_row[: len(expected)])
 
 
 def _answer(job: Identity, lines: Lines, window: Window, output: Output, summary: Summary) -> None:

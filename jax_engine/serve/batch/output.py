@@ -3,7 +3,6 @@
 Rows are only appended, and in the input's order. So whenever a run stops, the file is the start of the finished one.
 """
 
-import fcntl
 import json
 import os
 import stat
@@ -12,12 +11,13 @@ from contextlib import contextmanager, suppress
 from io import FileIO
 from typing import NoReturn
 
-from jax_engine.serve.batch.identity import Identity
-from jax_engine.serve.batch.rows import Row, opening
+from jax_engine.core.posix import try_lock
+from jax_engine.serve.batch.identity import FORMAT, Identity
+from jax_engine.serve.batch.rows import ROW_START, Row, opening
 from jax_engine.serve.openai.bodies import Json
 
 MAX_WAITING_BYTES = 2**26  # of rows that are ready before an earlier one is
-_LONGEST_FOREIGN_LINE = 2**26  # What is read of a first line that does not begin like a row.
+_FOREIGN = "was not written by jax-engine batch"
 
 
 def _parsed(raw: bytes) -> Json:
@@ -28,16 +28,46 @@ def _parsed(raw: bytes) -> Json:
 
 
 class Output:
-    def __init__(self, file: FileIO, path: str, job: Identity) -> None:
+    """Nothing in the file changes until `begin`."""
+
+    def __init__(self, file: FileIO, path: str) -> None:
         self.rows = self.errors = 0  # Both count earlier runs too.
         self.first_error: str | None = None
-        self._file, self._path, self._job = file, path, job
+        self.first_row = b""  # of an earlier run, which may have torn it
+        self.stored_job: Json = {}  # from that row, if it is whole
+        self._file, self._path = file, path
         self._waiting: dict[int, tuple[bytes, Json | None]] = {}  # by place, with its error
         self._waiting_bytes = 0
+        self._whole_bytes = 0  # of the rows that earlier runs finished
         self._is_stored = stat.S_ISREG(os.fstat(file.fileno()).st_mode)  # A pipe or a terminal cannot be resumed.
         if self._is_stored:
-            self._lock()
-            self._resume()
+            if not try_lock(file.fileno()):
+                raise ValueError(f"{path} is being written by a run that is still alive")
+            self._read_first_row()
+
+    def resume(self, job: Identity) -> None:
+        """Counts the rows that are there, which must all be this job's."""
+        if not self.first_row:
+            return
+        self._check(job)
+        with open(self._path, "rb") as stored:
+            while start := stored.read(len(expected := opening(job, self.rows))):
+                if not expected.startswith(start):
+                    self._refuse_row()
+                raw = start + stored.readline()
+                if not raw.endswith(b"\n"):
+                    return
+                if not self.stored_job or "error" not in (row := _parsed(raw)):
+                    self._refuse_row()
+                self._count(row["error"])
+                self._whole_bytes += len(raw)
+
+    def begin(self, job: Identity) -> None:
+        """Drops a torn last row. By now `job` says which engine will answer, and that must be the same too."""
+        self._check(job)
+        self._job = job
+        if self._is_stored:
+            self._file.truncate(self._whole_bytes)
 
     @property
     def is_backed_up(self) -> bool:
@@ -74,30 +104,28 @@ class Output:
             self.errors += 1
             self.first_error = self.first_error or error["message"]
 
-    def _lock(self) -> None:
-        """The system frees the lock however its holder ends, so none is ever stale."""
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"{self._path} is being written by a run that is still alive") from None
-
-    def _resume(self) -> None:
-        """Changes nothing unless every row is this job's."""
+    def _read_first_row(self) -> None:
         with open(self._path, "rb") as stored:
-            while start := stored.read(len(expected := opening(self._job, self.rows))):
-                if not expected.startswith(start):
-                    self._refuse(start + stored.readline(_LONGEST_FOREIGN_LINE))
-                raw = start + stored.readline()
-                if not raw.endswith(b"\n"):
-                    self._file.truncate(stored.tell() - len(raw))
-                    return
-                if "error" not in (row := _parsed(raw)):
-                    self._refuse(raw)
-                self._count(row["error"])
+            start = stored.read(len(ROW_START))
+            if not ROW_START.startswith(start):
+                self._refuse(_FOREIGN)
+            self.first_row = start + stored.readline()
+        job = _parsed(self.first_row).get("job")
+        if isinstance(job, dict) and type(job.get("format")) is int:
+            self.stored_job = job
+        if (format := self.stored_job.get("format", FORMAT)) > FORMAT:
+            self._refuse(f"has format {format}, which needs a newer jax-engine than this one, of format {FORMAT}")
 
-    def _refuse(self, raw: bytes) -> NoReturn:
-        if not self.rows and (objection := self._job.objection(_parsed(raw).get("job"))):
-            raise ValueError(f"{self._path} {objection}. It is left as it is; name another output, or delete it")
+    def _check(self, job: Identity) -> None:
+        if self.stored_job and (objection := job.objection(self.stored_job)):
+            self._refuse(objection)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise ValueError(f"{self._path} {reason}. It is left as it is; to start again, name another output")
+
+    def _refuse_row(self) -> NoReturn:
+        if not self.stored_job:
+            self._refuse(_FOREIGN)
         raise ValueError(
             f"row {self.rows + 1} of {self._path} is damaged, or is not the one that this job wrote there. "
             f"The file is left as it is; keep only its first {self.rows} rows, and the same command does the rest"
@@ -105,6 +133,6 @@ class Output:
 
 
 @contextmanager
-def open_output(path: str, job: Identity) -> Iterator[Output]:
+def open_output(path: str) -> Iterator[Output]:
     with open(path, "ab", buffering=0) as file:
-        yield Output(file, path, job)
+        yield Output(file, path)

@@ -8,6 +8,8 @@ from jax_engine.serve.batch.identity import Identity
 from jax_engine.serve.batch.lines import Line
 from jax_engine.serve.openai.bodies import Json
 
+ROW_START = b'{"id":"batch_req_'
+
 
 class Row(NamedTuple):
     line: Line
@@ -42,7 +44,7 @@ class Row(NamedTuple):
 
 def opening(job: Identity, place: int) -> bytes:
     """The bytes that a row begins with, by which even a torn one is known."""
-    return f'{{"id":"batch_req_{job.label(place)}",'.encode()
+    return ROW_START + f'{job.label(place)}",'.encode()
 
 
 def repeatable(response: Json, label: str) -> Json:

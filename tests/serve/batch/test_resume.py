@@ -1,5 +1,6 @@
 """A job that was stopped is finished, and a file that is not the job's is left alone."""
 
+import json
 import os
 import random
 import resource
@@ -7,14 +8,12 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import pytest
 
-from jax_engine.core.config import EngineConfig
-from jax_engine.serve.batch.identity import Identity
-from jax_engine.serve.config import ServerConfig
 from tests import tiny
 from tests.serve.rig import MAIN, PATIENCE, ROOT, environment, wait_until
 
@@ -141,15 +140,86 @@ def test_a_job_may_resume_from_a_moved_model_on_an_engine_of_another_size(batch,
     assert batch.output.read_bytes() == finished
 
 
-def test_a_change_to_one_tensor_of_large_weights_makes_another_model(tmp_path):
-    def model():
-        return Identity.of("", EngineConfig(tmp_path), ServerConfig(), {}).model
+def test_a_change_to_one_byte_of_large_weights_is_refused(batch, tmp_path):
+    batch.model = shutil.copytree(batch.model, tmp_path / "model")
+    with (batch.model / "model.safetensors").open("r+b", buffering=0) as file:
+        file.truncate(2**26 + 2**20)
+        batch.answer(mixed_lines(2))
+        os.pwrite(file.fileno(), b"\1", 50_000_001)
+    assert "another model" in refusal(batch)
 
-    with (tmp_path / "model.safetensors").open("wb", buffering=0) as file:
-        file.truncate(2**27)
-        before = model()
-        os.pwrite(file.fileno(), b"\1" * 2**20, 70_000_001)
-    assert model() != before
+
+EDITED = [
+    ("tokenizer", "tokenizer.json"),
+    ("tokenizer", "tokenizer_config.json"),
+    ("tokenizer", "special_tokens_map.json"),
+    ("tokenizer", "added_tokens.json"),
+    ("tokenizer", "chat_template.jinja"),
+    ("tokenizer", "additional_chat_templates/tool_use.jinja"),
+    ("model", "config.json"),
+    ("model", "generation_config.json"),
+]
+
+
+@pytest.mark.parametrize(("folder", "name"), EDITED)
+def test_a_file_that_was_edited_or_added_is_named(batch, tmp_path, folder, name):
+    flags = ("--tokenizer", shutil.copytree(batch.model, tmp_path / "tokenizer"))
+    batch.model = shutil.copytree(batch.model, tmp_path / "model")
+    batch.answer(mixed_lines(2), *flags)
+    batch.output.write_bytes(batch.output.read_bytes()[:-9])
+    file = tmp_path / folder / name
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | {"edited": True}))
+    assert f"another {folder}: its {name}" in refusal(batch, *flags)
+
+
+def test_a_job_may_resume_with_a_moved_tokenizer_and_with_flags_for_what_the_engine_chose(batch, finished, tmp_path):
+    batch.output.write_bytes(finished[:-9])
+    flags = ("--tokenizer", shutil.copytree(batch.model, tmp_path / "moved"), "--dtype", "bfloat16")
+    assert batch.run(*SEED, *flags, "--max-model-len", 512, "--kernel-backend", "cpu")[0] == 0
+    assert batch.output.read_bytes() == finished
+
+
+@pytest.mark.parametrize("flag", ["--dtype float32", "--max-model-len 64", "--kernel-backend xla", "-tp 2"])
+def test_a_flag_that_changes_rounding_or_the_context_is_refused(batch, finished, flag):
+    name, value = flag.replace("-tp", "--tensor-parallel-size").split()
+    assert f"{name} was" in refusal(batch, *SEED, name, value)
+
+
+@pytest.mark.parametrize(("name", "value"), [("max_model_len", 256), ("kernel_backend", "xla"), ("dtype", "float32")])
+def test_an_engine_that_decides_otherwise_is_refused(batch, finished, loaded, monkeypatch, name, value):
+    batch.output.write_bytes(finished[:-9])
+    monkeypatch.setattr(loaded, "config", replace(loaded.config, **{name: value}))
+    status, said = batch.run(*SEED)
+    assert (status, batch.output.read_bytes()) == (1, finished[:-9])
+    assert f"--{name.replace('_', '-')} was" in said and f"is now {value!r}" in said
+
+
+def test_another_instruction_set_is_refused_with_the_way_back(batch, finished, loaded, monkeypatch):
+    batch.output.write_bytes(finished[:-9])
+    backend = loaded.runner.programs.backend
+    monkeypatch.setattr(loaded.runner.programs, "backend", replace(backend, instruction_set="another"))
+    status, said = batch.run(*SEED)
+    assert (status, batch.output.read_bytes()) == (1, finished[:-9])
+    assert f"JAX_ENGINE_CPU_ISA was {backend.instruction_set!r}" in said
+
+
+def test_a_model_that_is_written_over_while_it_loads_answers_nothing(batch, tmp_path, monkeypatch):
+    def load(config):
+        tiny.write_model(tmp_path / "later").joinpath("model.safetensors").replace(batch.model / "model.safetensors")
+        return batch.load(config)
+
+    batch.model = shutil.copytree(batch.model, tmp_path / "model")
+    batch.write(mixed_lines(2))
+    monkeypatch.setattr("jax_engine.serve.batch.job.Instance", load)
+    status, said = batch.run()
+    assert (status, batch.output.read_bytes()) == (1, b"") and "model.safetensors changed" in said
+
+
+def test_the_files_may_be_named_from_the_home(batch, tmp_path, monkeypatch):
+    batch.write(mixed_lines(2))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert batch.run("--input-file=~/in.jsonl", "--output-file=~/out.jsonl")[0] == 0 and len(batch.rows()) == 2
 
 
 @pytest.mark.parametrize("content", [b"my notes", b"my notes\n", b"\n", b'{"id": "batch_req_1", "error": null}\n'])

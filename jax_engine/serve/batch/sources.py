@@ -1,0 +1,32 @@
+"""The folders that a job's answers come from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from jax_engine.core.config import EngineConfig
+from jax_engine.model.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
+
+
+@dataclass(frozen=True)
+class Sources:
+    model: ModelFolder
+    tokenizer: ModelFolder
+    stamps: dict[Path, tuple[int, int, int]]  # They differ if a file was written, or if a name now means another.
+
+    @classmethod
+    def open(cls, engine: EngineConfig) -> Self:
+        model = ModelFolder.open(engine.model, engine.revision)
+        is_apart = engine.tokenizer and engine.tokenizer != engine.model
+        tokenizer = ModelFolder.open(str(engine.tokenizer)) if is_apart else model
+        weights = () if model.hub_name else ("*.safetensors", "*.safetensors.index.json", "weights.json")
+        files = [file for pattern in (*MODEL_FILES, *weights) for file in model.path.glob(pattern)]
+        files += [file for pattern in TOKENIZER_FILES for file in tokenizer.path.glob(pattern)]
+        statuses = {file: file.stat() for file in files if file.is_file()}
+        stamps = {file: (status.st_ino, status.st_size, status.st_mtime_ns) for file, status in statuses.items()}
+        return cls(model, tokenizer, stamps)
+
+    def check_unchanged(self, engine: EngineConfig) -> None:
+        """Or the output would name one model, and hold the answers of another that a trainer saved meanwhile."""
+        if changed := self.stamps.items() ^ self.open(engine).stamps.items():
+            raise ValueError(f"{min(changed)[0]} changed while the model was loading; run the command again")
