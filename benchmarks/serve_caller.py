@@ -16,6 +16,7 @@ from jax_engine.serve.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from jax_engine.serve.generated.vllm_inference_pb2_grpc import ControlStub, InferenceStub
 
 TRANSPORTS = ("HTTP", "gRPC A", "gRPC B")
+CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
 B_REASONS = {b.FinishInfo.LENGTH: "length", b.FinishInfo.STOP: "stop", b.FinishInfo.ABORTED: "abort"}
 
 
@@ -30,7 +31,8 @@ class RefusedError(Exception):
 
 class Caller:
     def __init__(self, session, channel, key):
-        self.session, self.metadata = session, [("authorization", f"Bearer {key}")]
+        self.session, self.channel = session, channel
+        self.metadata = [("authorization", f"Bearer {key}")]
         self.engine, self.inference, self.control = (
             VllmEngineStub(channel),
             InferenceStub(channel),
@@ -114,7 +116,7 @@ async def caller(server, key):
     connector, headers = aiohttp.TCPConnector(limit=0, keepalive_timeout=2), {"Authorization": f"Bearer {key}"}
     async with (
         aiohttp.ClientSession(server.url, connector=connector, headers=headers) as session,
-        grpc.aio.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
+        grpc.aio.insecure_channel(server.grpc_address, CHANNEL_OPTIONS) as channel,
     ):
         yield Caller(session, channel, key)
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 HOST = "127.0.0.1"
 MAIN = "import sys; from jax_engine.cli.main import main; sys.exit(main())"
@@ -19,6 +19,7 @@ class Server(NamedTuple):
     url: str
     grpc_address: str
     seconds_to_ready: float
+    log: IO[str]
 
 
 def our_command(model, *flags):
@@ -51,7 +52,8 @@ def running(command):
                 if process.poll() is not None or time.perf_counter() > start + SECONDS_TO_START:
                     sys.exit("the server did not become ready")
                 time.sleep(0.05)
-            yield Server(process.pid, f"http://{HOST}:{port}", f"{HOST}:{grpc_port}", time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            yield Server(process.pid, f"http://{HOST}:{port}", f"{HOST}:{grpc_port}", seconds, log)
         except BaseException:
             log.seek(0)
             print(log.read()[-4000:], file=sys.stderr)

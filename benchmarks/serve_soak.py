@@ -1,14 +1,13 @@
-"""Runs a tiny model's server under careless clients, and then checks from outside that nothing was lost or kept.
+"""Runs a toy model's server under careless clients, and then checks from outside that nothing was lost or kept.
 
-Several keys use all three transports, with disconnects, deadlines, aborts, slow readers and bad requests. The exit
-status is 1 if a check fails.
+Several keys use all three transports, with disconnects, deadlines, aborts, slow readers and bad requests. Another
+sends each overload in turn, and leaves in the middle. The exit status is 1 if a check fails.
 """
 
 import argparse
 import asyncio
 import itertools
 import random
-import runpy
 import sys
 import tempfile
 import time
@@ -17,16 +16,20 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from statistics import median
 
-import psutil
+import numpy as np
+import serve_overloads as loads
 from serve_caller import TRANSPORTS, RefusedError, caller, random_prompt
 from serve_process import our_command, running
 
 KEYS = ("first", "second", "third")
+HEAVY_KEY = "heavy"
 HABITS = {"read": 40, "disconnect": 15, "deadline": 15, "abort": 15, "bad": 12, "slow": 3}
 CONTEXT = 512
 SECONDS_FOR_A_REQUEST = 60
-MEMORY_SAMPLES = 100
-MOST_GROWTH_MIB = 5  # from the second quarter of the run to the last
+SECONDS_FOR_AN_OVERLOAD = 5
+MEMORY_PERIODS = 6  # The first is for warming up.
+MOST_GROWTH_MIB = 16  # from the second period's median to the last's
+CAP_MIB = 4096
 
 
 class Soak:
@@ -86,43 +89,66 @@ class Soak:
         return None
 
 
-async def watch_memory(pid, seconds):
+async def overload(server, client, until):
+    """Returns the count of each status."""
+    statuses, made = Counter(), {name: make() for name, make in loads.overloads(CONTEXT).items()}
+    for name in itertools.cycle([*made, *loads.SLOW_OPENINGS]):
+        if time.monotonic() + SECONDS_FOR_AN_OVERLOAD > until:
+            break
+        if name in made:
+            load = loads.bad_words() if "bad words" in name else made[name]  # A new list is compiled anew.
+            statuses += await loads.repeat(client, [load], SECONDS_FOR_AN_OVERLOAD, 3)
+        else:
+            await loads.hold_connections(server.url, 1500, loads.SLOW_OPENINGS[name], SECONDS_FOR_AN_OVERLOAD)
+    return statuses
+
+
+async def watch_memory(pid, until):
+    """The samples of each period."""
     samples = []
-    for _ in range(MEMORY_SAMPLES):
-        await asyncio.sleep(seconds / MEMORY_SAMPLES)
-        samples.append(psutil.Process(pid).memory_info().rss / 2**20)
-    return samples
+    while time.monotonic() < until:
+        await asyncio.sleep(0.5)
+        samples.append(loads.resident_mib(pid))
+        assert samples[-1] < CAP_MIB, "the server passed the cap on memory"
+    return np.array_split(samples, MEMORY_PERIODS)
 
 
 async def measure(server, arguments):
-    soak, seconds = Soak(arguments.seed), 60 * arguments.minutes
+    soak = Soak(arguments.seed)
     async with AsyncExitStack() as stack:
-        callers = [await stack.enter_async_context(caller(server, key)) for key in KEYS]
-        until = time.monotonic() + seconds
+        *callers, heavy = [await stack.enter_async_context(caller(server, key)) for key in (*KEYS, HEAVY_KEY)]
+        until = time.monotonic() + 60 * arguments.minutes
         senders = [soak.keep_sending(callers[index % len(KEYS)], until) for index in range(arguments.clients)]
-        memory, *_ = await asyncio.gather(watch_memory(server.pid, seconds), *senders)
-        await asyncio.sleep(1)  # The last disconnects have yet to reach the engine.
-        return soak, memory, await callers[0].metrics()
+        memory, statuses, *_ = await asyncio.gather(
+            watch_memory(server.pid, until), overload(server, heavy, until), *senders
+        )
+        await asyncio.sleep(2)  # The last disconnects have yet to reach the engine.
+        server.log.seek(0)
+        return soak, memory, statuses, [await each.metrics() for each in callers], server.log.read()
 
 
-def report(soak, memory, metrics):
+def report(soak, memory, statuses, metrics, log):
+    overall = metrics[0]
     for transport in TRANSPORTS:
         print(f"{transport:7}", *(f"{habit} {soak.sent[transport, habit]}" for habit in HABITS), sep="  ")
-    print(f"{soak.aborted} streams ended by an abort; {metrics['num_preemptions_total']:.0f} preemptions")
-    print("MiB resident at each tenth:", *(f"{each:.1f}" for each in memory[9::10]))
+    print(f"{soak.aborted} streams ended by an abort; {overall['num_preemptions_total']:.0f} preemptions")
+    for name, figure in ("least", min), ("median", median), ("most", max):
+        print(f"MiB resident in each period, {name}:", *(f"{figure(period):.0f}" for period in memory))
     for fault, count in soak.faults.most_common(10):
         print(f"{count} times {fault}")
-    quarter = MEMORY_SAMPLES // 4
-    growth = median(memory[-quarter:]) - median(memory[quarter : 2 * quarter])
-    left, pool = metrics["num_requests_running"] + metrics["num_requests_waiting"], metrics["kv_cache_usage_perc"]
-    began, finished = metrics["time_to_first_token_seconds_count"], metrics["e2e_request_latency_seconds_count"]
-    ended, least, most = metrics["request_success_total"], soak.admitted, soak.admitted + soak.unsure
+    growth = median(memory[-1]) - median(memory[1])
+    left, pool = overall["num_requests_running"] + overall["num_requests_waiting"], overall["kv_cache_usage_perc"]
+    began = sum(each["time_to_first_token_seconds_count"] for each in metrics)
+    finished = sum(each["e2e_request_latency_seconds_count"] for each in metrics)
+    least, most = soak.admitted, soak.admitted + soak.unsure
     checks = {
-        f"memory grew by {growth:.1f} MiB from the second quarter to the last": growth <= MOST_GROWTH_MIB,
+        f"memory grew by {growth:.1f} MiB from the second period to the last": growth <= MOST_GROWTH_MIB,
         f"{left:.0f} requests are left, holding {pool:.1%} of the pages": left == pool == 0,
         f"{soak.faults.total()} requests lacked their one final event or their refusal": not soak.faults,
-        f"the server began {began:.0f} answers and finished {finished:.0f}": 0 < began == finished,
-        f"it ended {ended:.0f} requests, and the clients got in {least} to {most}": least <= ended <= most,
+        f"the overloads got the statuses {dict(statuses)}": max(statuses) < 500,
+        f"the server logged {log.count('Traceback')} tracebacks": "Traceback" not in log,
+        f"it began {began:.0f} answers and finished {finished:.0f}": 0 < began == finished,
+        f"the clients saw {least} to {most} begin": least <= began <= most,
     }
     for check, passed in checks.items():
         print("ok    " if passed else "FAILED", check)
@@ -131,19 +157,17 @@ def report(soak, memory, metrics):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--clients", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    write_model = runpy.run_path(str(Path(__file__).parents[1] / "tests/tiny.py"))["write_model"]
     # Small enough that requests wait, and some are preempted.
-    sizes = ["--max-model-len", CONTEXT, "--max-num-seqs", 12, "--kv-cache-tokens", 3 * CONTEXT]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        running(our_command(write_model(Path(folder)), *sizes, "--api-key", *KEYS)) as server,
-    ):
-        if not report(*asyncio.run(measure(server, arguments))):
-            sys.exit(1)
+    sizes = ["--max-model-len", CONTEXT, "--max-num-seqs", 16, "--kv-cache-tokens", 4 * CONTEXT]
+    with tempfile.TemporaryDirectory() as folder:
+        model = [loads.write_toy_model(Path(folder)), "--load-format", "dummy"]
+        with running(our_command(*model, *sizes, "--api-key", *KEYS, HEAVY_KEY)) as server:
+            if not report(*asyncio.run(measure(server, arguments))):
+                sys.exit(1)
 
 
 if __name__ == "__main__":

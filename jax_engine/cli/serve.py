@@ -2,17 +2,19 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import signal
-from functools import partial
+import sys
 from typing import Any
 
 from jax_engine.cli.flags import add_engine_settings, add_settings, engine_config, given
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import on_first_host, show_log
+from jax_engine.instance import Instance, on_first_host, show_log
 from jax_engine.serve.config import ServerConfig
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SWITCH_SECONDS = 0.001
 _VARIABLES = {"api_key": "VLLM_API_KEY", "kv_transfer_secret": "JAX_ENGINE_KV_SECRET"}
 
 
@@ -35,7 +37,13 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
 
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop)
-    await server.run(partial(load_instance, engine, config))
+
+    def load() -> Instance:
+        instance = load_instance(engine, config)
+        gc.freeze()  # Or each full collection would stop every thread while it walks all of JAX's objects.
+        return instance
+
+    await server.run(load)
     if server.service.state == "starting":
         os._exit(0)  # JAX cannot be shut down under a thread that is still loading.
 
@@ -47,5 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     if config.kv_transfer_secret:
         engine.require_one_host("--kv-transfer-secret")
     show_log()
+    # The engine and the event loop each wait this long for a busy thread after every system call. Python waits 5 ms.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with on_first_host(engine):
         asyncio.run(_serve(engine, config))

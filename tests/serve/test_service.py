@@ -11,16 +11,17 @@ from tests.serve.rig import PATIENCE, PROMPT
 def test_a_call_that_is_never_read_keeps_one_place_once_its_choices_have_ended(rig, server_loop):
     service = rig.server.service
 
+    ticket = service.ticket("")
+
     async def stall():
-        async with service.call(
-            service.ticket(""), "", lambda: [Ask(prompt=PROMPT, params=SamplingParams(n=9, max_tokens=2))]
-        ):
+        async with service.call(ticket, "", lambda: [Ask(prompt=PROMPT, params=SamplingParams(n=9, max_tokens=2))]):
             assert service._queued.total == 9
             while service.metrics._timelines:
                 await asyncio.sleep(0.002)
             assert service._queued.total == 1
 
-    asyncio.run_coroutine_threadsafe(stall(), server_loop).result(PATIENCE)
+    with ticket:
+        asyncio.run_coroutine_threadsafe(stall(), server_loop).result(PATIENCE)
     rig.wait_until_empty()
 
 
