@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
 
 MAX_STRUCTURE_LENGTH = 500_000  # characters; a schema or a list of choices counts as its JSON
 MAX_STRUCTURE_CHOICES = 20_000
@@ -29,7 +30,7 @@ class StructuredOutputsParams:
     json_object: bool | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None  # a regex for what may stand between any two of JSON's tokens
-    disable_additional_properties: bool = False  # for objects that list properties and do not say
+    disable_additional_properties: bool = False  # changes nothing, since this is always done
 
 
 class Structure(NamedTuple):
@@ -39,16 +40,19 @@ class Structure(NamedTuple):
     text: str
     compact: bool
     whitespace: str | None
-    closed: bool
+
+
+def _refusal(fault: str) -> InvalidRequestError:
+    return InvalidRequestError("structured_outputs", f"structured_outputs {fault}")
 
 
 def _as_json(name: str, value: object) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except RecursionError:
-        raise ValueError(f"{name} is nested too deeply") from None
+        raise InvalidRequestError(name, f"{name} is nested too deeply") from None
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} cannot be written as JSON: {error}") from None
+        raise InvalidRequestError(name, f"{name} cannot be written as JSON: {error}") from None
 
 
 def _text(kind: str, value: object) -> str:
@@ -61,24 +65,24 @@ def _text(kind: str, value: object) -> str:
     elif kind == "choice":
         choices = checks.items(name, value, MAX_STRUCTURE_CHOICES)
         if not choices or not all(isinstance(choice, str) for choice in choices):
-            raise ValueError(f"{name} must hold one or more strings, not {checks.shown(value)}")
+            raise InvalidRequestError(name, f"{name} must hold one or more strings, not {checks.shown(value)}")
         value = _as_json(name, choices)
     return checks.text(name, value, MAX_STRUCTURE_LENGTH)
 
 
 def check_structure(params: object) -> Structure:
     if not isinstance(params, StructuredOutputsParams):
-        raise ValueError(f"structured_outputs must be a StructuredOutputsParams, not {checks.shown(params)}")
+        raise _refusal(f"must be a StructuredOutputsParams, not {checks.shown(params)}")
     kinds = [kind for kind in STRUCTURE_KINDS if (value := getattr(params, kind)) is not None and value is not False]
     if len(kinds) != 1:
-        raise ValueError(f"structured_outputs must set exactly one of {', '.join(STRUCTURE_KINDS)}, not {len(kinds)}")
+        raise _refusal(f"must set exactly one of {', '.join(STRUCTURE_KINDS)}, not {len(kinds)}")
     compact = checks.flag("structured_outputs.disable_any_whitespace", params.disable_any_whitespace)
-    closed = checks.flag("structured_outputs.disable_additional_properties", params.disable_additional_properties)
+    checks.flag("structured_outputs.disable_additional_properties", params.disable_additional_properties)
     if (whitespace := params.whitespace_pattern) is not None:
         checks.text("structured_outputs.whitespace_pattern", whitespace, MAX_WHITESPACE_PATTERN_LENGTH)
         if compact:
-            raise ValueError("structured_outputs cannot have both whitespace_pattern and disable_any_whitespace")
-    return Structure(kinds[0], _text(kinds[0], getattr(params, kinds[0])), compact, whitespace, closed)
+            raise _refusal("cannot have both whitespace_pattern and disable_any_whitespace")
+    return Structure(kinds[0], _text(kinds[0], getattr(params, kinds[0])), compact, whitespace)
 
 
 def check_bad_words(words: object) -> tuple[str, ...]:

@@ -5,25 +5,45 @@ caught or stopped in the process where it happens. Only a grammar that has passe
 """
 
 import atexit
+import gc
 import json
+import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, Full, LifoQueue
+from typing import TYPE_CHECKING, Any
 
 from llguidance import LLTokenizer
 
 from jax_engine.text.grammar.compiled import Compiled
-from jax_engine.text.grammar.translate import translate
+from jax_engine.text.grammar.lark import without_special_tokens
+from jax_engine.text.grammar.rules import GrammarError
+from jax_engine.text.grammar.translate import as_source, translate
+
+if TYPE_CHECKING:  # These import NumPy, which the trial process does without.
+    from jax_engine.core.structure import Structure
 
 MAX_CPU_SECONDS = 1
-_MEMORY_BYTES = 2 << 30
+MAX_MEMORY_BYTES = 256 << 20  # It also bounds the compiled grammar that our own process then keeps.
+_IDLE_MEMORY_BYTES = 48 << 20  # A process that has grown past this is not kept for the next grammar.
 _STACK_BYTES = 2 << 20  # a quarter of what a thread of ours has
+_MAX_PYTHON_FRAMES = 5000
+_NICENESS = 10
+
+_TOO_LARGE = f"it is too complex: it is nested too deeply, or takes more than {MAX_MEMORY_BYTES >> 20} MiB to compile"
+# A full stack gives SIGSEGV or SIGBUS, and Rust aborts when it gets no memory. No other end is the grammar's doing.
+_CAUSES_OF_DEATH = {
+    "SIGPROF": f"it is too complex: compiling it takes more than {MAX_CPU_SECONDS} s of CPU time",
+    "SIGSEGV": _TOO_LARGE,
+    "SIGBUS": _TOO_LARGE,
+    "SIGABRT": _TOO_LARGE,
+}
 
 # The package's own __init__ is passed over, since it takes ten times as long to import as this module.
 _MAIN = f"""
@@ -37,30 +57,57 @@ serve()
 _idle: "LifoQueue[subprocess.Popen[bytes]]" = LifoQueue(maxsize=4)
 
 
-def _verdict(tokenizer: LLTokenizer, line: bytes) -> dict[str, str]:
+def _source(tokenizer: LLTokenizer, kind: str, text: str, compact: bool, whitespace: str | None) -> str:
+    lark = translate(kind, text, compact, whitespace)
+    trial_source = as_source(without_special_tokens(lark) if kind == "grammar" else lark)
     try:
-        structure = json.loads(line)
-        Compiled(tokenizer, translate(*structure, special_token="<[1]>"))  # The model's own are unknown here.
-        return {"source": translate(*structure)}
+        Compiled(tokenizer, trial_source)
+    except ValueError as error:
+        raise GrammarError(str(error)) from None
+    return as_source(lark)
+
+
+def _verdict(tokenizer: LLTokenizer, line: bytes) -> dict[str, object]:
+    try:
+        return {"source": _source(tokenizer, *json.loads(line))}
+    except GrammarError as error:
+        return {"refusal": str(error)[:500]}
     except RecursionError:
-        return {"fault": "it is nested too deeply"}
-    except Exception as error:  # The GBNF converter raises no narrower type.
-        return {"fault": str(error)[:500] or type(error).__name__}
+        return {"refusal": "it is nested too deeply"}
+    except MemoryError:
+        return {"refusal": _TOO_LARGE}
+    except Exception as error:  # This is logged, so it leaves out the message, which could quote the grammar.
+        return {"bug": f"{type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__, -5))}"}
+
+
+def _resident_bytes() -> int:
+    """Zero where the system does not say. getrusage is no use, since its peak is inherited from the parent."""
+    with suppress(FileNotFoundError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 def serve() -> None:
     """The trial process. It answers each line with a line, or dies of it, and ends when its input does."""
     import resource
 
-    for kind, most in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MEMORY_BYTES):
+    os.nice(_NICENESS)
+    for kind, most in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MAX_MEMORY_BYTES):
         with suppress(ValueError):  # It is lower already, or this system has no such limit.
             resource.setrlimit(kind, (most, most))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    sys.setrecursionlimit(_MAX_PYTHON_FRAMES)
     threading.stack_size(_STACK_BYTES)
-    tokenizer, thread = LLTokenizer("byte"), ThreadPoolExecutor(1)
+    tokenizer = LLTokenizer("byte")
+    thread = ThreadPoolExecutor(1)
+    gc.freeze()
+    gc.disable()  # Collecting as a large grammar grows would take a third of its time.
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
-        print(json.dumps(thread.submit(_verdict, tokenizer, line).result()), flush=True)
+        verdict = thread.submit(_verdict, tokenizer, line).result()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(verdict | {"resident": _resident_bytes()}), flush=True)
+        gc.collect()
 
 
 def _take() -> "subprocess.Popen[bytes]":
@@ -73,7 +120,8 @@ def _take() -> "subprocess.Popen[bytes]":
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # It could quote the grammar.
-        start_new_session=True,  # Ctrl-C is for the program that started it.
+        # Ctrl-C is for the program that started it. A new session would get a full share of the CPU, however nice.
+        process_group=0,
     )
 
 
@@ -88,37 +136,40 @@ def _end_idle() -> None:
         _end(_idle.get())
 
 
-def _refusal(structure: Sequence[object], cause: str) -> ValueError:
-    from jax_engine.core.checks import InvalidRequestError  # It imports NumPy, which the trial process does without.
-
-    field = f"structured_outputs.{structure[0]}"
-    return InvalidRequestError(field, f"{field} is refused: {cause}")
-
-
-def tried(structure: Sequence[object]) -> str:
-    """The grammar for a `Structure`, or a refusal that gives the cause."""
-    process = _take()
+def _ask(process: "subprocess.Popen[bytes]", structure: "Structure") -> dict[str, Any]:
     assert process.stdin and process.stdout
+    with suppress(BrokenPipeError):
+        process.stdin.write(json.dumps(structure).encode() + b"\n")
+        process.stdin.flush()
+    if (line := process.stdout.readline()).endswith(b"\n"):
+        return dict(json.loads(line))
+    status = process.wait()
+    for name, cause in _CAUSES_OF_DEATH.items():
+        if status == -getattr(signal, name):
+            return {"refusal": cause}
+    raise RuntimeError(f"the process that tries grammars exited with status {status}")
+
+
+def tried(structure: "Structure") -> str:
+    """llguidance's source for a structure that it compiles within the limits. Any other is refused with the cause."""
+    from jax_engine.core.checks import InvalidRequestError
+
+    process = _take()
     try:
-        with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(structure).encode() + b"\n")
-            process.stdin.flush()
-        if not (line := process.stdout.readline()).endswith(b"\n"):
-            if process.wait() >= 0:
-                raise RuntimeError(f"the process that tries grammars exited with status {process.returncode}")
-            if process.returncode == -signal.SIGPROF:
-                raise _refusal(
-                    structure, f"it is too complex: compiling it takes more than {MAX_CPU_SECONDS} s of CPU time"
-                )
-            raise _refusal(structure, "it is too complex: its references are nested too deeply, or expand too far")
+        verdict = _ask(process, structure)
     except BaseException:
         _end(process)
         raise
-    try:
-        _idle.put_nowait(process)
-    except Full:
+    if process.returncode is not None or verdict["resident"] > _IDLE_MEMORY_BYTES:
         _end(process)
-    verdict = json.loads(line)
-    if "fault" in verdict:
-        raise _refusal(structure, verdict["fault"])
-    return verdict["source"]
+    else:
+        try:
+            _idle.put_nowait(process)
+        except Full:
+            _end(process)
+    if "bug" in verdict:
+        raise RuntimeError(f"translating a grammar raised {verdict['bug']}")
+    if "refusal" in verdict:
+        field = f"structured_outputs.{structure.kind}"
+        raise InvalidRequestError(field, f"{field} is refused: {verdict['refusal']}")
+    return str(verdict["source"])

@@ -1,0 +1,118 @@
+"""Terminals for JSON strings and keys. llguidance answers the questions about what a regex can match."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from llguidance import LLMatcher, LLTokenizer
+
+from jax_engine.text.grammar.patterns import key_terminal, schema_pattern
+from jax_engine.text.grammar.rules import MAX_REPEATS, NEVER, GrammarError, Repeat, Rules, literal
+from jax_engine.text.grammar.schema import Shape
+
+# A surrogate comes only in a pair, which counts as one character.
+_UNICODE_ESCAPE = r"\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2})"
+_CHARACTER = rf'/[^"\\\x00-\x1f]|\\["\\\x2fbfnrt]|{_UNICODE_ESCAPE}/'
+# A key has one spelling, or an unlisted key could repeat a listed one and replace its value.
+_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))*"/'
+_KEY_WITHOUT_ESCAPES = r'/"[^"\\\x00-\x1f]*"/'
+
+# llguidance's own formats allow the year 0, a 29 February in any year and a 60th second, which parsers refuse.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_MINUTE})"
+_FORMATS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+
+
+def quoted(text: str) -> str:
+    """The Lark for a JSON string that holds this text."""
+    return literal(json.dumps(text, ensure_ascii=False))
+
+
+def _is_satisfiable(schema: dict[str, object]) -> bool:
+    error = LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
+    if error and not error.startswith("Unsatisfiable"):
+        lines = error.strip().splitlines()
+        raise GrammarError(" ".join(dict.fromkeys([lines[0][:300], lines[-1][:100]])))
+    return not error
+
+
+def _keywords(shape: Shape, wide: bool) -> list[dict[str, str]]:
+    """Validators need not check a format, so it has no part in proving that a text does not match."""
+    patterns = [{"pattern": schema_pattern(each, wide)} for each in shape.values("pattern", str, "a string")]
+    formats = [] if wide else shape.values("format", str, "a string")
+    return patterns + [{"pattern": _FORMATS[name]} if name in _FORMATS else {"format": name} for name in formats]
+
+
+def _has_text(keywords: Sequence[object], text: str) -> bool:
+    return not keywords or _is_satisfiable({"type": "string", "allOf": [*keywords, {"const": text}]})
+
+
+def _string_schema(shape: Shape, wide: bool) -> dict[str, object]:
+    least, most = shape.sizes("Length")
+    lengths = {"minLength": least} | ({} if most is None else {"maxLength": min(most, MAX_REPEATS)})
+    return {"type": "string", **lengths, "allOf": _keywords(shape, wide)}
+
+
+def admits_text(shape: Shape, text: str, wide: bool) -> bool:
+    least, most = shape.sizes("Length")
+    return least <= len(text) and (most is None or len(text) <= most) and _has_text(_keywords(shape, wide), text)
+
+
+def may_have_text(shape: Shape) -> bool:
+    return _is_satisfiable(_string_schema(shape, wide=True))
+
+
+def patterns_matching(shape: Shape, name: str, wide: bool) -> list[str]:
+    return [each for each in shape.key_patterns if _has_text([{"pattern": schema_pattern(each, wide)}], name)]
+
+
+@cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+def _matches_a_key(terminal: str) -> bool:
+    matcher = LLMatcher(_bytes(), f"start: KEY\nKEY: {terminal}", log_level=0)
+    if matcher.is_error():
+        raise GrammarError(f"a regex in patternProperties cannot be enforced: {matcher.get_error()[-200:]}")
+    return matcher.validate_tokens([ord('"')]) == 1
+
+
+def unlisted_keys(shape: Shape) -> Iterator[tuple[str, list[str]]]:
+    """Terminals for the keys that a shape does not name, divided by the key patterns that they match."""
+    keys = _KEY_WITHOUT_ESCAPES if shape.key_patterns else _KEY
+    if shape.names:
+        keys += f" & ~({' | '.join(map(quoted, shape.names))})"
+    groups: list[tuple[str, list[str]]] = [(keys, [])]
+    for pattern in shape.key_patterns:
+        inside = [(f"{keys} & {key_terminal(pattern)}", [*matched, pattern]) for keys, matched in groups]
+        outside = [(f"{keys} & ~{key_terminal(pattern, wide=True)}", matched) for keys, matched in groups]
+        groups = [group for group in inside + outside if _matches_a_key(group[0])]
+    for keys, matched in groups:
+        if matched or not shape.is_closed:
+            yield keys, matched
+
+
+class StringWriter:
+    """Adds the terminals for strings to a grammar."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._constrained = cache(self._write_constrained)
+
+    def symbol(self, shape: Shape) -> str:
+        least, most = shape.sizes("Length")
+        if most is not None and least > most:
+            return NEVER
+        if shape.values("pattern") or shape.values("format"):
+            return self._constrained(json.dumps(_string_schema(shape, wide=False)))
+        characters = Repeat(self._rules.terminal(_CHARACTER), least, most)
+        return self._rules.terminal(f'"\\"" {characters} "\\""')
+
+    def _write_constrained(self, text: str) -> str:
+        schema = json.loads(text)
+        return self._rules.embedded(schema) if _is_satisfiable(schema) else NEVER
