@@ -90,4 +90,4 @@ def test_parsing_a_long_list_gives_way_often(monkeypatch, item):
     monkeypatch.setattr(parsing, "pause", lambda: pauses.append(1))
     body = {"ignored": [item] * 100_000}
     assert parsing.parse_object(json.dumps(body).encode()) == body
-    assert len(pauses) >= (10 if isinstance(item, str) else 100_000)
+    assert len(pauses) >= (10 if isinstance(item, str) else 100)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import cycle
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
@@ -14,25 +15,28 @@ MAX_JSON_MARKS = 2**19  # strings and brackets
 MAX_JSON_ITEMS = 2**21  # counted by their commas; each can cost tens of bytes once parsed
 _DIGITS_READ = 400  # An integer this long is already beyond every field's range, and beyond a float's.
 _PIECE_BYTES = 2**16  # No other thread runs during a call into C, so none is given more than this.
+_NUMBERS_AT_ONCE = 256
 _BRACKET = re.compile(rb"[\[\]{}]")
-
-
-def _integer(digits: str) -> int:
-    pause()
-    return int(digits[:_DIGITS_READ])
-
-
-def _real(digits: str) -> float:
-    pause()
-    return float(digits)
 
 
 def parse_object(raw: bytes | bytearray, name: str = "the body") -> Json:
     """NaN, infinities and huge integers pass, so that the check of their field can name it."""
     _check_shape(raw, name)
+    is_due = cycle([False] * (_NUMBERS_AT_ONCE - 1) + [True])
+
+    # Hooks written in Python let other threads run during a long list of numbers.
+    def integer(digits: str) -> int:
+        if next(is_due):
+            pause()
+        return int(digits[:_DIGITS_READ])
+
+    def real(digits: str) -> float:
+        if next(is_due):
+            pause()
+        return float(digits)
+
     try:
-        # Hooks written in Python let other threads run during a long list of numbers.
-        fields = json.loads(raw.decode("utf-8-sig"), parse_int=_integer, parse_float=_real)
+        fields = json.loads(raw.decode("utf-8-sig"), parse_int=integer, parse_float=real)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InvalidRequestError(None, f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
