@@ -43,22 +43,24 @@ def _is_token(stored: object) -> bool:
     return isinstance(stored, str) or (isinstance(stored, dict) and "content" in stored)
 
 
+def _extra_by_name(values: Mapping[str, Any]) -> dict[str, Any]:
+    extra = values.get("extra_special_tokens")
+    return extra if isinstance(extra, dict) else {}
+
+
 def _named(values: Mapping[str, Any]) -> dict[str, Any]:
-    named = {
+    return {
         key: value
         for key, value in values.items()
         if key in STANDARD_NAMES or (key.endswith("_token") and _is_token(value))
     }
-    extra = values.get("extra_special_tokens")
-    return named | extra if isinstance(extra, dict) else named
 
 
 def _own_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings' tokens under names of the model's own, which nothing overrules."""
-    extra = settings.get("extra_special_tokens")
+    """The settings' tokens under names of the model's own. They overrule any other of the same name."""
     keys = (key for key in settings if key.endswith("_token") and key not in STANDARD_NAMES)
     own = {key: settings[key] for key in keys if isinstance(settings[key], str)}
-    own |= extra if isinstance(extra, dict) else {}
+    own |= _extra_by_name(settings)
     grouped = settings.get("model_specific_special_tokens")
     return own or (grouped if isinstance(grouped, dict) else {})
 
@@ -70,8 +72,8 @@ def _listed(values: Mapping[str, Any], key: str, file: Path, **overrides: bool) 
     return [_token(token, f"{key} in {file}", **overrides) for token in stored] if isinstance(stored, list) else []
 
 
-def _named_tokens(named: Mapping[str, Any], settings: Mapping[str, Any], folder: Path) -> dict[str, AddedToken]:
-    stored = {**dict.fromkeys(STANDARD_NAMES), **named, **_own_names(settings)}
+def _named_tokens(named: Mapping[str, Any], folder: Path) -> dict[str, AddedToken]:
+    stored = {**dict.fromkeys(STANDARD_NAMES), **named}
     return {
         name: _token(token, f"{name} of the tokenizer in {folder}", special=True)
         for name, token in stored.items()
@@ -85,7 +87,7 @@ def _from_older_files(
     """special_tokens_map.json overrules tokenizer_config.json on the standard names, and otherwise adds to it."""
     map_file = folder / "special_tokens_map.json"
     older = checks.json_object(map_file)
-    tokens = _named_tokens({**named, **_named(older)}, settings, folder)
+    tokens = _named_tokens({**named, **_named(older), **_own_names(settings), **_extra_by_name(older)}, folder)
     unnamed = unnamed + _listed(older, "extra_special_tokens", map_file, special=True)
 
     special = {token.content for token in unnamed} | {tokens[name].content for name in STANDARD_NAMES if name in tokens}
@@ -110,8 +112,7 @@ def read_declared_tokens(
     file = folder / "tokenizer_config.json"
     own = _own_names(settings)
     named = {name: token for name, token in {**defaults, **_named(settings)}.items() if name not in own}
-    list_key = "extra_special_tokens" if settings.get("extra_special_tokens") else "additional_special_tokens"
-    unnamed = _listed(settings, list_key, file)
+    unnamed = _listed(settings, "extra_special_tokens", file) or _listed(settings, "additional_special_tokens", file)
     if (by_id := settings.get("added_tokens_decoder")) is None:
         older = _from_older_files(folder, settings, named, unnamed)
         return DeclaredTokens({**older.numbered, **stored}, older.named, older.unnamed)
@@ -119,4 +120,4 @@ def read_declared_tokens(
     if not isinstance(by_id, dict):
         raise ValueError(f"{place} must be an object, not {checks.shown(by_id)}")
     numbered = {_id(id, place): _token(token, place) for id, token in by_id.items()}
-    return DeclaredTokens(numbered, _named_tokens(named, settings, folder), unnamed)
+    return DeclaredTokens(numbered, _named_tokens(named | own, folder), unnamed)

@@ -81,6 +81,10 @@ CASES = {
     "extra tokens by name": case(extra_special_tokens={"eot_token": "<turn>", "marker": "<new>"}, eot_token="<more>"),
     "extra tokens in a list": case(extra_special_tokens=["<turn>"], additional_special_tokens=["<new>"]),
     "additional tokens": case(additional_special_tokens=["<turn>", "<end>"], extra_special_tokens={}),
+    "additional tokens beside named ones": case(
+        additional_special_tokens=["<turn>"], extra_special_tokens={"eot_token": "<new>"}
+    ),
+    "the map has extra tokens by name": case({MAP: {"extra_special_tokens": {"eot_token": "<new>"}}}, eot_token="</s>"),
     "grouped names": case(model_specific_special_tokens={"eot_token": "<turn>"}),
     "the map overrules the settings": case({MAP: {"eos_token": token("<turn>", rstrip=True)}}, eos_token="</s>"),
     "the map unsets a token": case({MAP: {"bos_token": None}}, bos_token="<s>"),
