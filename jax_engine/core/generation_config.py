@@ -56,7 +56,7 @@ class GenerationSettings:
             if (value := self.values.get(key)) is None:
                 continue
             try:
-                check_sampling(SamplingParams(**{name: value}), limits, 1, frozenset(), 0)
+                check_sampling(SamplingParams(**{name: value}), limits, frozenset())
             except checks.InvalidRequestError as error:
                 logger.warning("Ignoring %s of %s: %s", key, self.file, error)
             else:
