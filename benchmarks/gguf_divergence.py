@@ -7,12 +7,13 @@ It needs llama-cpp-python.
 
 import argparse
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from llama_cpp import Llama
 
-from jax_engine.cli.perplexity import windows_of
+from jax_engine.cli.perplexity import read_blocks, windows_of
 from jax_engine.core.config import EngineConfig
 from jax_engine.instance import Instance
 from jax_engine.model.quality import Quality
@@ -30,8 +31,7 @@ def main() -> None:
     peers = [Llama(str(file), n_ctx=CONTEXT, logits_all=True, verbose=False) for file in arguments.files]
     qualities = [Quality() for _ in peers]
     with closing(Instance(EngineConfig(model=arguments.model, max_model_len=CONTEXT))) as original:
-        text = arguments.text.read_text(encoding="utf-8-sig")
-        for window in windows_of(text, original.tokenizer, CONTEXT)[: arguments.windows]:
+        for window in islice(windows_of(read_blocks(arguments.text), original.tokenizer, CONTEXT), arguments.windows):
             wanted = np.concatenate(list(original.runner.logits(window[:-1])))
             for peer, quality in zip(peers, qualities, strict=True):
                 peer.reset()

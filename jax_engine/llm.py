@@ -15,8 +15,10 @@ from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.instance import Instance
 from jax_engine.outputs import RequestOutput
-from jax_engine.prompts import Asked, Prompt, Read, ask, listed_prompts, read_prompt
-from jax_engine.text.chat_template import Message
+from jax_engine.prompts import Asked, Prompt, Read, ask, listed_prompts, read_chat, read_prompt
+from jax_engine.text.chat_template import Chat
+from jax_engine.text.messages import Message
+from jax_engine.text.prompt import PromptEncoder
 from jax_engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -102,32 +104,32 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of a list of them."""
-        if chat_template_kwargs is not None and not isinstance(chat_template_kwargs, Mapping):
-            raise ValueError(f"chat_template_kwargs must be a dict, not {checks.shown(chat_template_kwargs)}")
-        tokenizer = self.get_tokenizer()
-        options: dict[str, Any] = {
-            "tools": tools,
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            **(chat_template_kwargs or {}),
-            "tokenize": False,
-        }
-
-        def read(conversation: Sequence[Message]) -> Read:
-            text = tokenizer.apply_chat_template(conversation, **options)
-            return text, tokenizer.encode(text, add_special_tokens=False), None
-
+        """Answers one conversation, or each of a list. With no `sampling_params`, an answer runs to its end."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise checks.InvalidRequestError(
+                "chat_template_kwargs", f"chat_template_kwargs must be a dict, not {checks.shown(chat_template_kwargs)}"
+            )
+        variables = dict(chat_template_kwargs or {})
+        chat = partial(  # As in vLLM, a keyword among the variables overrules the argument.
+            Chat,
+            tools=variables.pop("tools", tools),
+            template=variables.pop("chat_template", chat_template),
+            add_generation_prompt=variables.pop("add_generation_prompt", add_generation_prompt),
+            continue_final_message=variables.pop("continue_final_message", continue_final_message),
+            variables=variables,
+        )
         listed = checks.items("messages", messages, checks.INT64_MAX)
-        conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-        return complete(self._instance, self._asking(conversations, sampling_params, read=read)(), use_tqdm)
+        conversations: list[Any] = listed if listed and isinstance(listed[0], list | tuple) else [listed]
+        chats = [chat(messages=conversation) for conversation in conversations]
+        if sampling_params is None:
+            sampling_params = SamplingParams(**{"max_tokens": None, **self._instance.sampling_defaults})
+        return complete(self._instance, self._asking(chats, sampling_params, read=read_chat)(), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._instance.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call with no `sampling_params` uses: the defaults, changed by the model's generation_config.json."""
+        """What `generate` uses with no `sampling_params`: the defaults, changed by generation_config.json."""
         return SamplingParams(**self._instance.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
@@ -189,10 +191,14 @@ class LLM:
         return self._live
 
     def _asking(
-        self, prompts: Sequence[Any], params: Any, priority: Any = None, read: Callable[[Any], Read] | None = None
+        self,
+        prompts: Sequence[Any],
+        params: Any,
+        priority: Any = None,
+        read: Callable[[PromptEncoder, Any], Read] = read_prompt,
     ) -> Callable[[], list[Asked]]:
         """The call takes its seeds now. What is returned does the slow part, such as tokenising, on any thread."""
         instance = self._instance
         params = self.get_default_sampling_params() if params is None else params
-        read = read or partial(read_prompt, instance.tokenizer)
-        return partial(ask, instance.door, instance.spare_seeds(), prompts, read, params, priority)
+        encoder = PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
+        return partial(ask, instance.door, instance.spare_seeds(), prompts, partial(read, encoder), params, priority)

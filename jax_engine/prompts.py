@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request import Door, Request
-from jax_engine.text.tokenizer import Tokenizer
+from jax_engine.text.chat_template import Chat
+from jax_engine.text.prompt import PromptEncoder
 
 
 class TokensPrompt(TypedDict):
@@ -14,7 +16,15 @@ class TokensPrompt(TypedDict):
 
 
 Prompt = str | TokensPrompt | Mapping[str, Any]
-Read = tuple[str | None, object, object]  # a prompt's text, token ids and cache salt
+
+
+class Read(NamedTuple):
+    """A prompt as token ids, which have not been checked."""
+
+    field: str  # what an error calls it
+    text: str | None
+    tokens: object
+    cache_salt: object = None
 
 
 class Asked(NamedTuple):
@@ -26,46 +36,55 @@ def listed_prompts(prompts: object) -> list[object]:
     return [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, checks.INT64_MAX)
 
 
-def read_prompt(tokenizer: Tokenizer, prompt: object) -> Read:
+def read_prompt(encoder: PromptEncoder, prompt: object) -> Read:
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
-        raise ValueError(f"a prompt is a string or a dict with prompt_token_ids, not {checks.shown(prompt)}")
+        raise InvalidRequestError(
+            "prompt", f"a prompt is a string or a dict with prompt_token_ids, not {checks.shown(prompt)}"
+        )
     if unknown := [key for key in fields if key not in ("prompt", "prompt_token_ids", "cache_salt")]:
-        raise ValueError(f"{checks.shown(unknown[0])} in a prompt is not supported")
-    text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        raise InvalidRequestError(str(unknown[0]), f"{checks.shown(unknown[0])} in a prompt is not supported")
+    text, ids, salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt")
     if text is not None and not isinstance(text, str):
-        raise ValueError(f"prompt must be a string, not {checks.shown(text)}")
-    if text is None and ids is None:
-        raise ValueError("prompt and prompt_token_ids cannot both be None")
-    return text, tokenizer.encode(text or "") if ids is None else ids, fields.get("cache_salt")
+        raise InvalidRequestError("prompt", f"prompt must be a string, not {checks.shown(text)}")
+    if ids is not None:
+        return Read("prompt_token_ids", text, ids, salt)
+    if text is None:
+        raise InvalidRequestError("prompt", "prompt and prompt_token_ids cannot both be None")
+    return Read("prompt", text, encoder.encode(text, "prompt", add_special_tokens=True), salt)
+
+
+def read_chat(encoder: PromptEncoder, chat: Chat) -> Read:
+    prompt = encoder.render(chat)
+    return Read("messages", prompt.text, encoder.encode(prompt, "messages", add_special_tokens=False))
 
 
 def _one_each(name: str, values: Any, count: int) -> list[Any]:
     listed = checks.items(name, values, checks.INT64_MAX)
     if len(listed) != count:
-        raise ValueError(f"{name} has {len(listed)} items for {count} prompts")
+        raise InvalidRequestError(name, f"{name} has {len(listed)} items for {count} prompts")
     return listed
 
 
 def ask(
     door: Door, seeds: Iterator[int], prompts: Sequence[Any], read: Callable[[Any], Read], params: Any, priority: Any
 ) -> list[Asked]:
-    """Raises a ValueError that names the first bad prompt."""
+    """A refusal names the first bad prompt."""
     count, asked = len(prompts), []
     each_params = _one_each("sampling_params", params, count) if isinstance(params, list | tuple) else [params] * count
     priorities = [0] * count if priority is None else _one_each("priority", priority, count)
     for index, seed in zip(range(count), seeds, strict=False):
         try:
-            text, tokens, salt = read(prompts[index])
+            field, text, tokens, salt = read(prompts[index])
             request = door.request(
                 tokens,
                 each_params[index],
                 spare_seed=seed,
                 priority=priorities[index],
                 cache_salt=salt,
-                prompt_field="prompt_token_ids" if text is None else "the prompt",
+                prompt_field=field,
             )
-        except ValueError as error:
-            raise ValueError(f"prompt {index}: {error}") from None
+        except InvalidRequestError as error:
+            raise InvalidRequestError(error.field, f"prompt {index}: {error}") from None
         asked.append(Asked(request, text))
     return asked

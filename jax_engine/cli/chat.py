@@ -45,8 +45,7 @@ def _model(arguments: argparse.Namespace) -> Iterator[Answerer]:
         raise ValueError("--url, --model-name and --api-key are for a server; leave out them or the model")
 
     def answer(messages: Messages, show: Callable[[str], None]) -> str | None:
-        tokens = instance.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        request = local.request_for(instance, tokens, "the conversation", arguments)
+        request = local.request_for(instance, local.rendered(instance, messages), "the conversation", arguments)
         with closing(local.updates(instance, request)) as updates:
             for update in updates:
                 show(update.text)

@@ -18,19 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", help="a system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add_sampling(parser, max_tokens=512)
+    add_sampling(parser, max_tokens=None)
 
 
 def _request(instance: Instance, prompt: str, arguments: argparse.Namespace) -> Request:
     if arguments.raw:
-        tokens = instance.tokenizer.encode(prompt)
-    elif not instance.tokenizer.chat_template:
+        return local.request_for(instance, prompt, "the prompt", arguments)
+    if not instance.tokenizer.chat_template:
         raise ValueError(f"{arguments.model} has no chat template; pass --raw to continue the prompt as it is")
-    else:
-        messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-        messages.append({"role": "user", "content": prompt})
-        tokens = instance.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-    return local.request_for(instance, tokens, "the prompt", arguments)
+    messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    messages.append({"role": "user", "content": prompt})
+    return local.request_for(instance, local.rendered(instance, messages), "the prompt", arguments)
 
 
 def _stream(instance: Instance, request: Request) -> None:

@@ -1,7 +1,7 @@
 """One answer at a time from a model in this process."""
 
 import argparse
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from itertools import chain
 from queue import SimpleQueue
 
@@ -10,16 +10,28 @@ from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.updates import Update
 from jax_engine.instance import Instance
+from jax_engine.text.chat_template import Chat
+from jax_engine.text.prompt import Prompt, PromptEncoder
 
 CUT_SHORT = "cut short by --max-tokens or the context"
 
 
-def request_for(instance: Instance, tokens: Sequence[int], name: str, arguments: argparse.Namespace) -> Request:
-    """`name` is what an error calls the tokens."""
-    options = given(arguments, SamplingParams)
+def _encoder(instance: Instance) -> PromptEncoder:
+    return PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
+
+
+def rendered(instance: Instance, messages: Sequence[Mapping[str, str]]) -> Prompt:
+    return _encoder(instance).render(Chat(messages=messages))
+
+
+def request_for(instance: Instance, prompt: Prompt, name: str, arguments: argparse.Namespace) -> Request:
+    """`name` is what an error calls the prompt."""
+    tokens = _encoder(instance).encode(prompt, name, add_special_tokens=isinstance(prompt, str))
+    options = {option: value for option, value in given(arguments, SamplingParams).items() if value is not None}
     # Asking for a filter or a seed is asking to sample.
     samples = options.keys() & {"top_p", "top_k", "min_p", "seed"}
-    params = SamplingParams(**{"temperature": 1.0 if samples else 0.0, **instance.sampling_defaults, **options})
+    defaults = {"temperature": 1.0 if samples else 0.0, "max_tokens": None, **instance.sampling_defaults}
+    params = SamplingParams(**defaults | options)
     return instance.door.request(tokens, params, spare_seed=next(instance.spare_seeds()), prompt_field=name)
 
 

@@ -2,9 +2,11 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +17,11 @@ from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig
 from jax_engine.instance import Instance
 from jax_engine.model.quality import Quality
+from jax_engine.text.pieces import encode_blocks
 from jax_engine.text.tokenizer import Tokenizer
 
 _FORMATS = {"tokens": "d", "kl_divergence": ".5f", "top_token_agreement": ".2%"}
+_BLOCK = 2**15  # characters read at once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,23 +39,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def windows_of(text: str, tokenizer: Tokenizer, context: int) -> list[list[int]]:
+def windows_of(blocks: Iterable[str], tokenizer: Tokenizer, context: int) -> Iterator[list[int]]:
     """Every token but the text's first is predicted once. Each window begins with a BOS, if the tokenizer adds one."""
-    start = [id for id in tokenizer.encode("")[:1] if id == tokenizer.bos_token_id]
-    tokens, stride = tokenizer.encode(text, add_special_tokens=False), context - 1
-    if start:
-        return [start + tokens[first : first + stride] for first in range(0, len(tokens), stride)]
-    return [tokens[first : first + context] for first in range(0, len(tokens) - 1, stride)]
+    tokens = encode_blocks(tokenizer.encode_piece, blocks)
+    bos = [id for id in tokenizer.added_around[0][:1] if id == tokenizer.bos_token_id]
+    start = bos or list(islice(tokens, 1))
+    while predicted := list(islice(tokens, context - 1)):
+        yield start + predicted
+        start = bos or predicted[-1:]
 
 
-def _read(file: Path) -> str:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text: {error}") from error
-    if not text:
-        raise ValueError(f"{file} is empty")
-    return text
+def read_blocks(file: Path) -> Generator[str, None, None]:
+    with file.open(encoding="utf-8-sig") as text:
+        try:
+            yield from iter(partial(text.read, _BLOCK), "")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{file} is not UTF-8 text: {error}") from error
 
 
 def _logits(instance: Instance, window: list[int], count: int) -> Iterator[np.ndarray]:
@@ -61,9 +64,10 @@ def _logits(instance: Instance, window: list[int], count: int) -> Iterator[np.nd
         yield np.stack([next(rows) for _ in window[first : first + count]])
 
 
-def _score(windows: list[list[int]], instances: list[Instance]) -> Quality:
+def _score(windows: Iterable[list[int]], instances: list[Instance], file: Path, most: int | None) -> Quality:
     quality = Quality()
-    for window in tqdm(windows, desc="Scoring", unit="window", leave=False, disable=None):
+    for window in tqdm(islice(windows, most), total=most, desc="Scoring", unit="window", leave=False, disable=None):
+        checks.token_ids(f"the tokens of {file}", [max(window)], instances[0].limits.vocab_size, 1)
         tiles = zip(*(_logits(instance, window, 32) for instance in instances), strict=True)
         for first, logits in zip(range(1, len(window), 32), tiles, strict=True):
             quality.add(np.array(window[first : first + 32]), *logits)
@@ -84,9 +88,13 @@ def _configs(arguments: argparse.Namespace) -> list[EngineConfig]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    configs, text = _configs(arguments), _read(arguments.file)
+    configs = _configs(arguments)
+    blocks = read_blocks(arguments.file)
+    if not (opening := next(blocks, "")):  # A wrong file is told before the model loads.
+        raise ValueError(f"{arguments.file} is empty")
     most = None if arguments.windows is None else checks.integer("--windows", arguments.windows, 1, checks.INT64_MAX)
     with ExitStack() as stack:
+        stack.callback(blocks.close)
         first, *others = instances = [stack.enter_context(closing(Instance(config))) for config in configs]
         for other in others:
             if (other.limits.vocab_size, other.tokenizer.get_vocab()) != (
@@ -94,11 +102,10 @@ def run(arguments: argparse.Namespace) -> None:
                 first.tokenizer.get_vocab(),
             ):
                 raise ValueError(f"{other.config.model} has another vocabulary than {first.config.model}")
-        windows = windows_of(text, first.tokenizer, arguments.context)[:most]
-        if not windows:
+        windows = windows_of(chain([opening], blocks), first.tokenizer, arguments.context)
+        if not (window := next(windows, None)):
             raise ValueError(f"{arguments.file} is too short to predict anything in")
-        checks.token_ids(f"the tokens of {arguments.file}", [max(map(max, windows))], first.limits.vocab_size, 1)
-        figures = _score(windows, instances).figures(compared=bool(others))
+        figures = _score(chain([window], windows), instances, arguments.file, most).figures(compared=bool(others))
     if arguments.json:
         print(json.dumps(figures))
     else:

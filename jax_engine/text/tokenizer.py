@@ -2,15 +2,23 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from jax_engine.core import checks
-from jax_engine.text.chat_template import Message, render, takes_tools
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.text.chat_template import Chat, RenderedChat, render, sample_frames
+from jax_engine.text.markers import MarkerEncoder, marker_ids
+from jax_engine.text.messages import Message
+from jax_engine.text.template_program import TextLimit
 from jax_engine.text.tokenizer_files import read_tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SEARCHED_AT_ONCE = 2**18
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")  # Qwen3's template reads a user message in these as a result.
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -26,10 +34,38 @@ def _spelt_bytes(spelling: str) -> bytes | None:
     return bytes(_BYTE_OF[letter] for letter in spelling) if set(spelling) <= _BYTE_OF.keys() else None
 
 
+def _is_unicode(text: str) -> bool:
+    """It searches in pieces, between which other threads may run."""
+    starts = range(0, len(text), _SEARCHED_AT_ONCE)
+    return not any(_SURROGATE.search(text, start, start + _SEARCHED_AT_ONCE) for start in starts)
+
+
+def check_unicode(field: str, text: object) -> None:
+    """A Python string may hold half of a surrogate pair, which the library cannot take."""
+    if not isinstance(text, str) or not (text.isascii() or _is_unicode(text)):
+        raise InvalidRequestError(field, f"{field} must be a string of valid Unicode, not {checks.shown(text)}")
+
+
+def _added_around(backend: tokenizers.Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    encoding = backend.encode("a")
+    own = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added] or [len(encoding)]
+    return tuple(encoding.ids[: own[0]]), tuple(encoding.ids[own[-1] + 1 :])
+
+
+def _marker_encoder(backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str], template: str) -> MarkerEncoder:
+    markers = marker_ids(backend, sample_frames(template, named_tokens))
+    unknown = getattr(backend.model, "unk_token", None) or named_tokens.get("unk_token", "<unk>")
+    return MarkerEncoder(backend, markers, backend.token_to_id(unknown))
+
+
 class Tokenizer:
     def __init__(self, name: str, folder: Path) -> None:
-        self._backend, self._special, self._templates = read_tokenizer(name, folder)
-        ids = {key: self._backend.token_to_id(token) for key, token in self._special.items()}
+        self._backend, self.named_tokens, self._templates = read_tokenizer(name, folder)
+        ids = {key: self._backend.token_to_id(token) for key, token in self.named_tokens.items()}
+        self.added_around = _added_around(self._backend)  # what `add_special_tokens` puts before a text, and after it
+        self.marker_encoder = lru_cache(maxsize=4)(partial(_marker_encoder, self._backend, self.named_tokens))
+        tags_are_special = self.special_token_ids() & set(map(self._backend.token_to_id, _RESULT_TAGS))
+        self._result_tags = () if tags_are_special else _RESULT_TAGS
         self.anchor = tuple(self.encode("a", add_special_tokens=False))  # stands for whatever text a token follows
         self.pieces: tuple[dict[int, bytes], ...] = ({}, {})  # `token_bytes` so far, by `skip_special_tokens`
         self.name_or_path = name
@@ -42,24 +78,36 @@ class Tokenizer:
         return self._backend.get_vocab()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if not isinstance(text, str) or _SURROGATE.search(text):
-            raise ValueError(f"text must be a string of valid Unicode, not {checks.shown(text)}")
+        check_unicode("text", text)
         # Unlike `encode`, the batch call lets other threads run.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_piece(self, text: str) -> list[int]:
+        return self.encode(text, add_special_tokens=False)
+
+    def token_spans(self, text: str) -> list[tuple[int, int, int]]:
+        """Each token of a piece of text, with the start and end of its characters."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        return [(token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True)]
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         given = checks.plain(token_ids)
         listed = list(given) if isinstance(given, Iterable) else [given]
         ids = checks.token_ids("token_ids", listed, 2**32, checks.INT64_MAX)
-        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        # Unlike `decode`, the batch call lets other threads run.
+        return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
+
+    def spelt_length(self, token_ids: Iterable[int]) -> int:
+        """About how many characters `decode` would make, found without making them."""
+        return sum(len(self._backend.id_to_token(token) or "") for token in token_ids)
 
     def token_bytes(self, token: int, skip_special_tokens: bool, opens_text: bool = False) -> bytes:
         """What a token adds to a text's UTF-8. SentencePiece drops the space of the token that opens the text."""
         known = {} if opens_text else self.pieces[skip_special_tokens]
         if token not in known:
             before = () if opens_text else self.anchor
-            opening = self.decode(before, skip_special_tokens)
-            known[token] = self._bytes(token, self.decode([*before, token], skip_special_tokens).removeprefix(opening))
+            decode = partial(self._backend.decode, skip_special_tokens=skip_special_tokens)
+            known[token] = self._bytes(token, decode([*before, token]).removeprefix(decode(before)))
         return known[token]
 
     def all_token_bytes(self, count: int) -> list[bytes]:
@@ -74,11 +122,23 @@ class Tokenizer:
         is_partial = "\N{REPLACEMENT CHARACTER}" in text
         return (is_partial and _spelt_bytes(self._backend.id_to_token(token) or "")) or text.encode()
 
-    def token_text(self, token: int) -> str:
-        return self.token_bytes(token, skip_special_tokens=False).decode(errors="replace")
+    def token_text(self, token: int, opens_text: bool = False) -> str:
+        return self.token_bytes(token, False, opens_text).decode(errors="replace")
 
     def template_for(self, tools: bool) -> str | None:
         return self._templates.get("tool_use", self.chat_template) if tools else self.chat_template
+
+    def render(self, chat: Chat, limit: TextLimit | None = None) -> RenderedChat:
+        source = chat.template or self.template_for(bool(chat.tools))
+        if not source:
+            raise InvalidRequestError(
+                "chat_template", f"{self.name_or_path} has no chat template; pass chat_template, or use a plain prompt"
+            )
+        if not isinstance(source, str) or "{" not in source:
+            raise InvalidRequestError(
+                "chat_template", f"chat_template must be the text of a Jinja template, not {checks.shown(source)}"
+            )
+        return render(source, chat, self.named_tokens, limit, self._result_tags)
 
     def apply_chat_template(
         self,
@@ -91,15 +151,22 @@ class Tokenizer:
         tokenize: bool = True,
         **variables: Any,
     ) -> Any:
-        """The conversation's token ids, or its text if `tokenize` is false. Other keywords go to the template."""
-        source = chat_template or self.template_for(bool(tools))
-        if not source:
-            raise ValueError(f"{self.name_or_path} has no chat template; pass chat_template, or use a plain prompt")
-        if not isinstance(source, str) or "{" not in source:
-            raise ValueError(f"chat_template must be the text of a Jinja template, not {checks.shown(source)}")
-        if tools and not takes_tools(source):
-            raise ValueError("tools were given, but the chat template has no place for them")
-        known = {"documents": None, **self._special, "tools": tools, **variables}
-        text = render(source, conversation, known, add_generation_prompt, continue_final_message)
+        """The conversation's token ids, or its text if `tokenize` is false. Other keywords go to the template.
+
+        Only the ids tell the template's special tokens from a message that spells them.
+        """
+        chat = Chat(
+            messages=conversation,
+            tools=tools,
+            template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=variables,
+        )
+        prompt = self.render(chat)
+        if not tokenize:
+            return prompt.text
+        check_unicode("messages", prompt.text)
         # The template writes its own special tokens, so adding them again would double the BOS.
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        encoder = self.marker_encoder(prompt.template)
+        return encoder.encode(encoder.with_stand_ins(prompt.text, prompt.own))

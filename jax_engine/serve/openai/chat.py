@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.updates import Score, Update
 from jax_engine.serve.asks import Ask
@@ -18,9 +19,7 @@ from jax_engine.serve.openai.translation import Translation
 from jax_engine.serve.service import Service
 from jax_engine.text.calls import REASONING_PARSERS, TOOL_PARSERS, ReasoningFormat, ToolFormat, tool_format_of
 from jax_engine.text.calls.splitter import Splitter, ToolCall
-from jax_engine.text.chat_template import text_of
-
-_MOST_ECHOED = 2**24
+from jax_engine.text.messages import text_of
 
 
 def _call_json(call: ToolCall) -> Json:
@@ -42,16 +41,20 @@ class Chat(Translation[ChatBody]):
         self._final_text = ""  # to echo
 
     def asks(self) -> Sequence[Ask]:
-        body, prompt = self.body, self.body.render(self.service)
-        if body.echo and (final := body.messages[-1]).role == "assistant":
-            self._final_text, self._repeats_prompt = text_of(final.content or "", "the last message"), True
-            if len(self._final_text) * (body.n or 1) > _MOST_ECHOED:
-                raise ValueError(f"echo may repeat at most {_MOST_ECHOED} characters, over all n choices")
+        body = self.body
+        prompt = body.render(self.service, self.service.preparer.encoder)
+        final = body.messages[-1]
+        final_text = text_of(final.for_template()["content"], "messages") if final.role == "assistant" else ""
+        if body.echo and final_text:
+            self._final_text, self._repeats_prompt = final_text, True
         params, tools = self._params(), body.callable_tools()
-        reasoning, calls = self._reasoning_format(prompt), self._tool_format() if tools else None
+        reasoning = self._reasoning_format(prompt.text, final_text if body.continue_final_message else "")
+        calls = self._tool_format() if tools else None
         form = reconciled(AnswerForm(params.structured_outputs, reasoning, calls), body, self.tokenizer)
         if form.calls and not form.structure and any(tool.function.strict for tool in body.tools):
-            raise ValueError("tools cannot be strict under tool_choice 'auto'; drop strict, or require or name a tool")
+            raise InvalidRequestError(
+                "tools", "tools cannot be strict under tool_choice 'auto'; drop strict, or require or name a tool"
+            )
         params.structured_outputs = form.structure
         self._splitters = defaultdict(partial(Splitter, form.reasoning, form.calls, tools))
         sources = {
@@ -60,11 +63,12 @@ class Chat(Translation[ChatBody]):
             "tools": form.calls,
         }
         ask = body.ask(
-            prompt + form.prefill,
+            prompt.followed_by(form.prefill),
             params,
             prompt_field="messages",
             structure_field=" with ".join(name for name, given in sources.items() if given),
             add_special_tokens=body.add_special_tokens,
+            echoed_characters=len(self._final_text),
             markers=[marker for format in (form.reasoning, form.calls) if format for marker in format.markers],
         )
         return [ask]
@@ -73,8 +77,8 @@ class Chat(Translation[ChatBody]):
         delta = self._said(answer)
         for call in delta.get("tool_calls", ()):
             del call["index"]
-        message = {"reasoning": None, "tool_calls": [], **delta}
-        if not message["content"] and (message["reasoning"] or message["tool_calls"]):
+        message = {"reasoning": None, **delta}
+        if not message["content"] and (message["reasoning"] or "tool_calls" in message):
             message["content"] = None
         return self._choice(answer, message=message)
 
@@ -93,22 +97,20 @@ class Chat(Translation[ChatBody]):
         body, most = self.body, self.service.instance.limits.max_logprobs
         top = checks.integer("top_logprobs", body.top_logprobs, 0, most)
         if top and not body.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
+            raise InvalidRequestError("top_logprobs", "top_logprobs needs logprobs to be true")
         if body.stream and body.prompt_logprobs is not None:
-            raise ValueError("prompt_logprobs cannot be streamed")
-        longest = body.max_tokens
-        if body.max_completion_tokens is not None:
-            longest = checks.integer("max_completion_tokens", body.max_completion_tokens, 1, checks.INT64_MAX)
+            raise InvalidRequestError("prompt_logprobs", "prompt_logprobs cannot be streamed")
+        limits = (body.max_completion_tokens, body.max_tokens, self.defaults.get("max_tokens"))
+        longest = next((limit for limit in limits if limit is not None), None)
         return body.params(self.defaults, max_tokens=longest, logprobs=top if body.logprobs else None)
 
     def _tool_format(self) -> ToolFormat | None:
         name = self.service.config.tool_call_parser
         return TOOL_PARSERS[name] if name else tool_format_of(self.body.template(self.service))
 
-    def _reasoning_format(self, prompt: str) -> ReasoningFormat | None:
-        if not (name := self.service.config.reasoning_parser):
-            return None
-        return REASONING_PARSERS[name].after(prompt, self._final_text if self.body.continue_final_message else "")
+    def _reasoning_format(self, prompt: str, begun: str) -> ReasoningFormat | None:
+        name = self.service.config.reasoning_parser
+        return REASONING_PARSERS[name].after(prompt, begun) if name else None
 
     def _prompt_ids(self) -> Sequence[int] | None:
         return self.requests[0].prompt if self.body.return_token_ids else None
@@ -117,6 +119,8 @@ class Chat(Translation[ChatBody]):
         """A whole message is the delta of a choice's only update."""
         body, choice = self.body, update.choice
         parts = self._splitters[choice].push(update.text, last=update.finish_reason is not None)
+        if update.finish_reason:
+            del self._splitters[choice]  # It holds the answer's text.
         content = "".join(parts.content)
         delta: Json = {"content": content}
         if self.is_first(0, update):
@@ -138,7 +142,7 @@ class Chat(Translation[ChatBody]):
         return {
             "index": update.choice,
             **said,
-            "logprobs": {"content": list(map(self._position, update.scores))} if body.logprobs else None,
+            "logprobs": {"content": map(self._position, update.scores)} if body.logprobs else None,
             "finish_reason": "tool_calls" if called else update.finish_reason,
             "stop_reason": update.stop_reason,
             "token_ids": update.token_ids if body.return_token_ids else None,

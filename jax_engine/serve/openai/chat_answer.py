@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from typing import NamedTuple
 
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.structure import StructuredOutputsParams, check_structure
 from jax_engine.serve.openai.chat_bodies import ChatBody
 from jax_engine.text.calls import ReasoningFormat, ToolFormat
@@ -24,7 +25,9 @@ def reconciled(asked: AnswerForm, body: ChatBody, tokenizer: Tokenizer) -> Answe
     grammar, tools = AnswerGrammar(tokenizer), body.callable_tools()
     if body.must_call:
         if body.structured_outputs:
-            raise ValueError("structured_outputs cannot be used with a tool_choice that forces a call")
+            raise InvalidRequestError(
+                "structured_outputs", "structured_outputs cannot be used with a tool_choice that forces a call"
+            )
         calls = ToolFormat(calls.openers if calls else (), bare=True)
         grammar.allow_calls(tools, body.parallel_tool_calls and body.tool_choice == "required", calls)
         return AnswerForm(StructuredOutputsParams(grammar=grammar.text(reasoning)), reasoning, calls)
@@ -34,9 +37,11 @@ def reconciled(asked: AnswerForm, body: ChatBody, tokenizer: Tokenizer) -> Answe
         # Only a schema can be nested in our grammar. Any other structure is the whole answer.
         return AnswerForm(structure, None, None, f"{reasoning.closer}\n\n" if reasoning and reasoning.assumed else "")
     try:
-        grammar.allow_json(json.loads(checked.text))
+        schema = json.loads(checked.text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"structured_outputs.json is not valid JSON: {error}") from None
+        field = "structured_outputs.json"
+        raise InvalidRequestError(field, f"{field} is not valid JSON: {error}") from None
+    grammar.allow_json(schema)
     if calls:
         grammar.allow_calls(tools, body.parallel_tool_calls, replace(calls, bare=False))
     return asked._replace(structure=replace(structure, json=None, json_object=None, grammar=grammar.text(reasoning)))

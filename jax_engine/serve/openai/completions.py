@@ -1,20 +1,19 @@
 """/v1/completions."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any, ClassVar
 
 from jax_engine.core import checks
-from jax_engine.core.updates import Score, Update
+from jax_engine.core.updates import Update
 from jax_engine.serve.asks import Ask
 from jax_engine.serve.cost import MAX_SEQUENCES
 from jax_engine.serve.openai.bodies import Items, Json, OpenAIFields, TokenIds, Unsupported
-from jax_engine.serve.openai.logprobs import floored, prompt_logprobs
+from jax_engine.serve.openai.completion_logprobs import ChoiceLogprobs, Echo, echo_of
+from jax_engine.serve.openai.logprobs import prompt_logprobs
 from jax_engine.serve.openai.translation import Translation
 from jax_engine.serve.service import Service
-
-MAX_SCORED_COPIES = 32  # Each choice repeats the prompt's logprobs, which cost the engine nothing more.
 
 
 class CompletionBody(OpenAIFields):
@@ -38,7 +37,9 @@ class Completion(Translation[CompletionBody]):
         given: Any = body.prompt
         self._prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
         self._only_prompt = body.echo and body.max_tokens == 0  # The engine samples one token, which is dropped.
-        self._offsets: dict[tuple[int, int], int] = {}  # by prompt and choice
+        self._echoes: dict[int, Echo] = {}  # by prompt, until each of its choices has had it
+        self._times_echoed: Counter[int] = Counter()
+        self._scored: dict[tuple[int, int], ChoiceLogprobs] = {}  # by prompt and choice, until it ends
         self._repeats_prompt |= body.echo
 
     def asks(self) -> list[Ask]:
@@ -49,11 +50,15 @@ class Completion(Translation[CompletionBody]):
         if body.echo and body.logprobs is not None:
             asked = checks.integer("prompt_logprobs", body.prompt_logprobs or 0, 0, most)
             params.prompt_logprobs = max(asked, body.logprobs)
-        if params.prompt_logprobs is not None:
-            checks.integer("n (with the prompt's logprobs)", params.n, 1, MAX_SCORED_COPIES)
         checks.items("prompt", self._prompts, MAX_SEQUENCES)
         field = "response_format" if body.response_format and body.response_format.type != "text" else ""
-        ask = partial(body.ask, add_special_tokens=body.add_special_tokens, structure_field=field)
+        ask = partial(
+            body.ask,
+            add_special_tokens=body.add_special_tokens,
+            structure_field=field,
+            repeats_prompt=body.return_token_ids,
+            echoed_characters=self._mean_echo_length() if body.echo and params.n != 1 else 0,
+        )
         return [ask(prompt, params) for prompt in self._prompts]
 
     def response(self, answers: Sequence[Sequence[Update]]) -> Json:
@@ -64,17 +69,18 @@ class Completion(Translation[CompletionBody]):
 
     def choice(self, index: int, answer: Update) -> Json:
         body, request, first = self.body, self.requests[index], self.is_first(index, answer)
+        echo = self._echo(index) if first and body.echo else None
         choice: Json = {
             "index": index * request.sampling.n + answer.choice,
-            "text": self._prompt_text(index) + answer.text if first and body.echo else answer.text,
-            "logprobs": None if body.logprobs is None else self._logprobs(index, answer, body.logprobs),
+            "text": echo.text + answer.text if echo else answer.text,
+            "logprobs": None if body.logprobs is None else self._logprobs(index, answer, echo, body.logprobs),
             "finish_reason": answer.finish_reason,
             "stop_reason": answer.stop_reason,
         }
         if body.return_token_ids:
             choice |= {"token_ids": answer.token_ids, "prompt_token_ids": request.prompt if first else None}
         if answer.prompt_scores is not None and body.prompt_logprobs is not None:
-            scores = [score._replace(top=score.top[: body.prompt_logprobs]) for score in answer.prompt_scores]
+            scores = (score._replace(top=score.top[: body.prompt_logprobs]) for score in answer.prompt_scores)
             choice["prompt_logprobs"] = prompt_logprobs(scores, self.tokenizer.token_text)
         return choice
 
@@ -83,31 +89,42 @@ class Completion(Translation[CompletionBody]):
             return update._replace(token_ids=(), text="", scores=(), finish_reason="length", stop_reason=None)
         return update
 
-    def _prompt_text(self, index: int) -> str:
-        given, whole = self._prompts[index], self.body.truncate_prompt_tokens is None
-        return given if isinstance(given, str) and whole else self.tokenizer.decode(self.requests[index].prompt)
+    def _mean_echo_length(self) -> int:
+        """The prompts have not been checked or truncated yet. One token may spell hundreds of characters."""
+        longest, ids = self.service.preparer.encoder.limit.characters, range(self.service.instance.limits.vocab_size)
+        lengths = (
+            min(len(prompt), longest)
+            if isinstance(prompt, str)
+            else self.tokenizer.spelt_length(filter(ids.__contains__, prompt))
+            for prompt in self._prompts
+        )
+        return sum(lengths) // len(self._prompts)
 
-    def _logprobs(self, index: int, update: Update, count: int) -> Json:
-        unscored, scores = [], update.scores
-        if self.body.echo and update.prompt_scores is not None:
-            unscored, scores = [self.requests[index].prompt[0]], [*update.prompt_scores, *scores]
-        tokens = [self._token(token) for token in (*unscored, *(score.token for score in scores))]
+    def _echo(self, index: int) -> Echo:
+        body, given, tokens = self.body, self._prompts[index], self.requests[index].prompt
+        if index not in self._echoes:
+            keep = body.truncate_prompt_tokens
+            may_be_cut = len(tokens) == (self.service.instance.limits.max_model_len - 1 if keep == -1 else keep)
+            is_text = isinstance(given, str)
+            self._echoes[index] = echo_of(
+                self.tokenizer,
+                tokens,
+                given if is_text and not may_be_cut else None,
+                has_added_tokens=is_text and body.add_special_tokens,
+                is_scored=body.logprobs is not None,
+            )
+        self._times_echoed[index] += 1
+        is_last = self._times_echoed[index] == self.requests[index].sampling.n
+        return self._echoes.pop(index) if is_last else self._echoes[index]
+
+    def _logprobs(self, index: int, update: Update, echo: Echo | None, count: int) -> Json:
         key = index, update.choice
-        *offsets, self._offsets[key] = accumulate(map(len, tokens), initial=self._offsets.get(key, 0))
-        nulls = [None] * len(unscored)
-        return {
-            "tokens": tokens,
-            "text_offset": offsets,
-            "token_logprobs": [*nulls, *(floored(score.logprob) for score in scores)],
-            "top_logprobs": [*nulls, *(self._top(score, count) for score in scores)],
-        }
+        if key not in self._scored:
+            echoed = len(echo.text) if echo else 0
+            self._scored[key] = ChoiceLogprobs(self.tokenizer, self.requests[index], echoed, count, self._name)
+        return (self._scored.pop(key) if update.finish_reason else self._scored[key]).push(update, echo)
 
-    def _top(self, score: Score, count: int) -> dict[str, float]:
-        """Best first, so of two tokens that decode alike the better one stays."""
-        top: dict[str, float] = {}
-        for token, logprob in (*score.top[:count], (score.token, score.logprob)):
-            top.setdefault(self._token(token), floored(logprob))
-        return top
-
-    def _token(self, token: int) -> str:
-        return f"token_id:{token}" if self.body.return_tokens_as_token_ids else self.tokenizer.token_text(token)
+    def _name(self, token: int, opens_text: bool) -> str:
+        if self.body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self.tokenizer.token_text(token, opens_text)

@@ -1,11 +1,15 @@
 """/tokenize, /detokenize and /tokenizer_info. The first two may be slow, so they are not for the event loop."""
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.openai.bodies import Body, Json, TokenIds
 from jax_engine.serve.openai.chat_bodies import Conversation
 from jax_engine.serve.service import Service
+from jax_engine.text.prompt import PromptEncoder
 
-MAX_DETOKENIZED = 2**20
+MAX_TOKENS = (
+    2**18
+)  # in either direction, unless the context is longer. A caller may ask by how much a text overflows it.
 
 
 class _Tokenize(Body):
@@ -31,10 +35,17 @@ class DetokenizeBody(Body):
     tokens: TokenIds
 
 
+def _encoder(service: Service) -> PromptEncoder:
+    return PromptEncoder(service.instance.tokenizer, service.instance.limits.max_model_len, MAX_TOKENS)
+
+
 def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
     service.check_model(body.model)
-    text, field = (body.prompt, "prompt") if isinstance(body, TokenizeText) else (body.render(service), "messages")
-    tokens, instance = service.preparer.encoder.encode(text, field, body.add_special_tokens), service.instance
+    instance, encoder = service.instance, _encoder(service)
+    if isinstance(body, TokenizeText):
+        tokens = encoder.encode(body.prompt, "prompt", body.add_special_tokens)
+    else:
+        tokens = encoder.encode(body.render(service, encoder), "messages", body.add_special_tokens)
     return {
         "tokens": tokens,
         "count": len(tokens),
@@ -45,8 +56,13 @@ def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
 
 def detokenize(body: DetokenizeBody, service: Service) -> Json:
     service.check_model(body.model)
-    tokens = checks.token_ids("tokens", body.tokens, service.instance.limits.vocab_size, MAX_DETOKENIZED)
-    return {"prompt": service.instance.tokenizer.decode(tokens)}
+    instance, encoder = service.instance, _encoder(service)
+    tokens = checks.token_ids("tokens", body.tokens, instance.limits.vocab_size, encoder.most_tokens)
+    if instance.tokenizer.spelt_length(tokens) > encoder.limit.characters:
+        raise InvalidRequestError(
+            "tokens", f"tokens may spell at most {encoder.limit.characters} characters; send them in parts"
+        )
+    return {"prompt": instance.tokenizer.decode(tokens)}
 
 
 def tokenizer_info(service: Service) -> Json:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jax_engine.core.checks import shown
+from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.text.calls import ReasoningFormat, ToolFormat
 from jax_engine.text.tokenizer import Tokenizer
 
@@ -33,7 +33,9 @@ class AnswerGrammar:
             head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
             schema = {"type": "object", **(parameters or _NO_ARGUMENTS)}
             if schema["type"] != "object":
-                raise ValueError(f"tools must take an object as parameters, and {shown(name)} does not")
+                raise InvalidRequestError(
+                    "tools", f"tools must take an object as parameters, and {shown(name)} does not"
+                )
             self._rules.append(f'call_{index}: {json.dumps(head)} %json {json.dumps(schema)} "}}"')
 
     def text(self, reasoning: ReasoningFormat | None) -> str:

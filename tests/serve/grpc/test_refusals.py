@@ -113,14 +113,14 @@ def test_flood_of_unknown_fields_is_refused_without_listing_them(rig):
 
 
 def test_text_that_cannot_fit_is_never_tokenised_whole(rig, tiny_llm, monkeypatch):
-    lengths, encode = [], rig.instance.tokenizer.encode
-    monkeypatch.setattr(rig.instance.tokenizer, "encode", lambda text, _: lengths.append(len(text)) or encode(text))
-    text = "x" * 100_000 + "the end"
+    lengths, encode = [], rig.instance.tokenizer.encode_piece
+    monkeypatch.setattr(rig.instance.tokenizer, "encode_piece", lambda text: lengths.append(len(text)) or encode(text))
+    text = "x " * 500_000 + "the end"
     code, details = refusal(rig.generate(text))
     assert code == StatusCode.INVALID_ARGUMENT
     assert "maximum context length is 512" in details
     assert answer(rig.generate(text, truncate_prompt_tokens=7)) == solo(tiny_llm, "the end").outputs[0].token_ids
-    assert max(lengths) <= 512 * len("<|user|>")
+    assert sum(lengths) < len(text) / 10
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(5, 5), (-1, 511)])

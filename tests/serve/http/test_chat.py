@@ -168,8 +168,40 @@ def test_response_format_is_the_python_apis_structure(plain, tiny_llm):
     assert plain.outcome(seed=3, response_format=FORMAT) == ("", expected, [], "stop")
 
 
-def test_automatic_choice_on_a_model_with_no_tool_format_is_a_plain_chat(plain):
-    assert plain.outcome(tools=TOOLS, tool_choice="auto", **SEEDED) == plain.outcome(**SEEDED)
+def test_automatic_choice_is_refused_where_the_template_never_shows_the_tools(plain):
+    with pytest.raises(openai.BadRequestError, match="never see them") as caught:
+        plain.create(tools=TOOLS)
+    assert caught.value.param == "tools"
+    assert plain.outcome(tools=TOOLS, tool_choice="none", **SEEDED) == plain.outcome(**SEEDED)
+
+
+def test_a_reply_with_no_call_has_no_tool_calls_key(thinker):
+    message = thinker.create("Ok", tools=TOOLS).choices[0].message
+    assert message.to_dict() == {"role": "assistant", "content": "Ok", "reasoning": None}
+
+
+@pytest.mark.parametrize("said", [{"content": [{"type": "refusal", "refusal": "No."}]}, {"refusal": "No."}], ids=str)
+def test_a_refusal_in_the_history_is_text(thinker, said):
+    assert thinker.prompt(messages=[USER, {"role": "assistant", **said}, USER]) == "|user:Hi|assistant:No.|user:Hi"
+
+
+@pytest.mark.parametrize("echo", [False, True])
+@pytest.mark.parametrize(
+    ("begun", "says", "reasoning", "content"),
+    [("<think>First,", "hm.</think>Yes", "hm.", "Yes"), ("<think>Hm.</think>It", " is <think>", "", " is <think>")],
+)
+def test_a_continued_message_goes_on_in_the_part_where_it_stopped(thinker, echo, begun, says, reasoning, content):
+    fields = {"messages": [USER, {"role": "assistant", "content": begun}], "add_generation_prompt": False}
+    outcome = thinker.outcome(says, continue_final_message=True, echo=echo, **fields)
+    assert outcome == (reasoning, begun * echo + content, [], "stop")
+
+
+def test_the_models_own_limit_on_new_tokens_holds_unless_the_caller_gives_one(make_rig, loaded):
+    instance = copy.copy(loaded)
+    instance.sampling_defaults = {"max_tokens": 3}
+    create = partial(Chatter(make_rig(instance)).create, ignore_eos=True)
+    limits = [{}, {"max_tokens": 5}, {"max_completion_tokens": 4}]
+    assert [create(**limit).usage.completion_tokens for limit in limits] == [3, 5, 4]
 
 
 def test_reasoning_content_and_calls_are_told_apart(thinker):
@@ -276,6 +308,7 @@ def forcing(parameters):
         ("tools", {"tools": [tool("f"), tool("f")]}),
         ("tools", forcing({"type": "string"})),
         ("tools", forcing({"properties": {"a": {"type": "strung"}}})),
+        ("documents", {"documents": [{"text": "unseen"}]}),
         ("tool_choice", {"tool_choice": "required"}),
         ("tool_choice", {"tools": TOOLS, "tool_choice": naming("other")}),
         ("structured_outputs", forcing({}) | {"structured_outputs": {"regex": "a"}}),

@@ -94,7 +94,7 @@ def test_bad_field_is_named_before_any_stream_starts_and_a_neighbour_is_unharmed
         (COMPLETIONS, {"prompt": ["a"] * 5000}, "prompt"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         (COMPLETIONS, {"prompt": "a", "logprobs": 21, "echo": True}, "logprobs"),
-        (COMPLETIONS, {"prompt": "a", "logprobs": 1, "echo": True, "n": 33}, "n"),
+        (COMPLETIONS, {"prompt": "a" * 500, "logprobs": 20, "echo": True, "n": 1024}, "n"),
         (COMPLETIONS, {"prompt": "a", "response_format": {"type": "json_schema"}}, "response_format"),
         (COMPLETIONS, {"prompt": "a", "response_format": BAD_FORMAT}, "response_format"),
         (CHAT, body_for(CHAT, logprobs=True, top_logprobs=1_000_000), "top_logprobs"),

@@ -1,0 +1,65 @@
+"""Where each token of a prompt or an answer stands in its text."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+
+from jax_engine.core.pacing import pause
+from jax_engine.text import pieces
+from jax_engine.text.detokenizer import TextDecoder
+from jax_engine.text.tokenizer import Tokenizer
+
+_TOKENS_BETWEEN_PAUSES = 1024
+
+
+class Places:
+    """For each token, the index of the character that holds its first byte, and whether it opens the text.
+
+    A token with no text takes no room. One that opens the text has lost the space that SentencePiece put before it.
+    """
+
+    def __init__(self) -> None:
+        self.offsets = array("q")
+        self._opens_text = bytearray()
+
+    def append(self, offset: int, opens_text: bool = False) -> None:
+        self.offsets.append(offset)
+        self._opens_text.append(opens_text)
+
+    def __iter__(self) -> Iterator[tuple[int, bool]]:
+        return zip(self.offsets, map(bool, self._opens_text), strict=True)
+
+
+class PlacingDecoder:
+    """Decodes tokens, and says where they stand in a text of which `length` characters came before."""
+
+    def __init__(self, decoder: TextDecoder, length: int = 0) -> None:
+        self._decoder = decoder
+        self._length = length
+
+    def push(self, tokens: Iterable[int], places: Places) -> str:
+        parts = []
+        for count, token in enumerate(tokens, 1):
+            places.append(self._length + self._decoder.abandoned_by(token), not self._decoder.opened)
+            parts.append(self._decoder.push(token))
+            self._length += len(parts[-1])
+            if count % _TOKENS_BETWEEN_PAUSES == 0:
+                pause()
+        return "".join(parts)
+
+
+def decode_and_place(tokenizer: Tokenizer, tokens: Sequence[int], places: Places) -> str:
+    """A whole text, with its special tokens."""
+    decoder = TextDecoder(tokenizer, (), skip_special=False)
+    return PlacingDecoder(decoder).push(tokens, places) + decoder.flush()
+
+
+def encode_and_place(tokenizer: Tokenizer, text: str, places: Places) -> None:
+    """Decoding a text's tokens would not do, since a tokenizer may normalise, strip and add."""
+    reached = 0
+    for start, end in pieces.spans(tokenizer.encode_piece, text):
+        lead = pieces.lead_of(start)
+        for token, first, last in pieces.read_span(tokenizer.token_spans, text, start, end):
+            offset = min(lead + first, reached)  # Some tokenizers leave a token's leading space out of its span.
+            has_lost_space = tokenizer.token_text(token).startswith(" ") and not text.startswith(" ", offset)
+            places.append(offset, has_lost_space)
+            reached = lead + last

@@ -1,0 +1,167 @@
+"""Runs a chat template in Jinja's sandbox, following what it writes itself and bounding what it costs."""
+
+import json
+import time
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+from jinja2 import filters, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
+from jax_engine.text.authored import Authored, by_template, concatenate, mirrored, safe
+
+MAX_RENDER_SECONDS = 3  # of CPU time. Some templates take time that grows with the square of the messages.
+_TURNS_BETWEEN_CHECKS = 64
+_CLOCK = "loop clock"  # a variable that no template can name
+
+
+class TextLimit(NamedTuple):
+    """The most characters that a prompt may have, and the context that this follows from."""
+
+    characters: int
+    max_model_len: int
+
+    def refusal(self, field: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            field,
+            f"This model's maximum context length is {self.max_model_len} tokens, for which a prompt may have "
+            f"at most {self.characters} characters; shorten {field}",
+        )
+
+
+class _LoopClock:
+    """Each turn of a template's loops calls it."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.thread_time() + seconds
+        self._turns = 0
+
+    def tick(self) -> None:
+        self._turns += 1
+        if self._turns % _TURNS_BETWEEN_CHECKS:
+            return
+        pause()
+        if time.thread_time() > self._deadline:
+            raise InvalidRequestError(
+                "messages",
+                f"messages take the chat template more than {MAX_RENDER_SECONDS} s to render; send fewer of them",
+            )
+
+
+class _GenerationTag(Extension):
+    """Templates mark the assistant's text with {% generation %} for training. Here the tag does nothing."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _filtered(value: nodes.Expr, name: str) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
+class _Instrumenter(NodeTransformer):
+    """Makes a template's literals `Authored`, keeps them so where Jinja would not, and puts a clock in its loops."""
+
+    def visit_Const(self, node: nodes.Const) -> nodes.Expr:
+        return _filtered(node, "_literal") if isinstance(node.value, str) else node
+
+    def visit_TemplateData(self, node: nodes.TemplateData) -> nodes.Expr:
+        return _filtered(nodes.Const(node.data, lineno=node.lineno), "_literal")
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Expr:
+        return _filtered(nodes.List([self.visit(part) for part in node.nodes], lineno=node.lineno), "join")
+
+    def visit_Getattr(self, node: nodes.Getattr) -> nodes.Expr:
+        self.generic_visit(node)
+        return _filtered(node.node, "_format_method") if node.attr == "format" else node
+
+    def visit_For(self, node: nodes.For) -> nodes.For:
+        self.generic_visit(node)
+        clock = _filtered(nodes.Const(_CLOCK, lineno=node.lineno), "_tick")
+        node.body.insert(0, nodes.ExprStmt(clock, lineno=node.lineno))
+        return node
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    concat = staticmethod(concatenate)  # type: ignore[assignment]
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what the models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@jinja2.pass_eval_context
+def _join(context: nodes.EvalContext, value: Iterable[object], d: str = "", attribute: Any = None) -> str:
+    return filters.sync_do_join(context, value, d or Authored(), attribute)
+
+
+@jinja2.pass_environment
+def _format_method(environment: jinja2.Environment, value: object) -> Any:
+    """The sandbox has its own `str.format`, which takes no notice of a subclass's."""
+    if not isinstance(value, Authored):
+        return environment.getattr(value, "format")
+
+    def format(text: str, /, *arguments: object, **keywords: object) -> Any:
+        return environment.getattr(text, "format")(*arguments, **keywords)
+
+    return partial(mirrored, format, value)
+
+
+def _indent(text: str, *arguments: Any, **keywords: Any) -> str:
+    """Lines are given one by one, since the caller's line breaks would be blanked out of the whole."""
+    return mirrored(
+        lambda *lines: filters.do_indent("\n".join(lines), *arguments, **keywords), *(text + "\n").splitlines()
+    )
+
+
+@lru_cache(maxsize=16)
+def compile_template(source: str) -> jinja2.Template:
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    literal = lru_cache(maxsize=None)(by_template)
+    environment.filters.update(
+        # Jinja does not fold a filter that takes the context into a constant, which would be a plain string again.
+        _literal=jinja2.pass_context(lambda _, text: literal(text)),
+        _tick=jinja2.pass_context(lambda context, name: context.parent[name].tick()),
+        _format_method=_format_method,
+        indent=_indent,
+        join=_join,
+        safe=safe,
+        title=partial(mirrored, filters.do_title),
+        tojson=_to_json,
+    )
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    tree = _Instrumenter().visit(environment.parse(source))
+    return environment.from_string(tree.set_environment(environment))
+
+
+def run_template(source: str, variables: Mapping[str, Any], limit: TextLimit | None = None) -> Authored:
+    """With a limit, the time is limited too. A template may repeat its input any number of times."""
+    clock = _LoopClock(MAX_RENDER_SECONDS if limit else float("inf"))
+    parts, length = [], 0
+    try:
+        for part in compile_template(source).generate({**variables, _CLOCK: clock}):
+            parts.append(part)
+            length += len(part)
+            if limit and length > limit.characters:
+                raise limit.refusal("messages")
+    except InvalidRequestError:
+        raise
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise InvalidRequestError("messages", f"the chat template refused these messages: {error}") from error
+    return concatenate(parts)
