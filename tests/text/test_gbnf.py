@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import product
 
 import pytest
@@ -138,7 +139,13 @@ def random_expression(rng, names, depth):
     return f"{left} {right}", lambda rules: joined(left_texts(rules), right_texts(rules))
 
 
-def check_a_grammar(rng):
+def in_lark(gbnf):
+    """With a character to each terminal, so that Lark's greedy terminals change nothing."""
+    lark = re.sub(r'"(\w*)"', lambda word: "(" + (" ".join(f'"{letter}"' for letter in word[1]) or '""') + ")", gbnf)
+    return re.sub(r"\[\w+]", r"/\g<0>/", lark).replace(" ::=", ":") + "\nstart: root"
+
+
+def check_a_grammar(rng, notation=str):
     names = ["root", "one", "two"]
     rules = {name: random_expression(rng, names[rng.randrange(2) :], 3) for name in names}
     grammar = "\n".join(f"{name} ::= {source}" for name, (source, _) in rules.items())
@@ -148,14 +155,15 @@ def check_a_grammar(rng):
         texts = {name: texts_of(before) for name, (_, texts_of) in rules.items()}
     if not texts["root"]:
         return 0
-    language = Language(grammar=grammar)
+    language = Language(grammar=notation(grammar))
     good = sorted(texts["root"])
     for text in rng.sample(good, min(len(good), 60)) + rng.sample(TEXTS[:85], 40) + rng.sample(TEXTS, 20):
         assert (text in language) == (text in texts["root"]), (grammar, text)
-    for text in language.samples(rng, 5, longest=12):
+    for text in language.samples(rng, 5, longest=12) if notation is str else []:  # Lark may lead into an endless rule.
         assert len(text) > LONGEST or text in texts["root"], (grammar, text)
     return 1
 
 
-def test_random_grammars_accept_exactly_their_languages():
-    assert sum(check_a_grammar(random.Random(seed)) for seed in range(200)) > 100
+@pytest.mark.parametrize(("notation", "count"), [(str, 200), (in_lark, 40)], ids=["gbnf", "lark"])
+def test_random_grammars_accept_exactly_their_languages(notation, count):
+    assert sum(check_a_grammar(random.Random(seed), notation) for seed in range(count)) > count / 2

@@ -187,6 +187,7 @@ def listing(*names, **keywords):
         (listing("a", oneOf=[listing("b", required=["b"]), listing("c", required=["c"])]), ["ab", "c"], ["bc"]),
         (listing("a", "b", "c", minProperties=2, maxProperties=2), ["ab", "ac", "bc"], ["a", "abc", "az"]),
         (listing("a", minProperties=2), ["az"], ["a", "zz"]),
+        ({"type": "object", "patternProperties": {"a": False}, "minProperties": 1}, ["z"], ["", "a"]),
         (listing("a", patternProperties={"^[b-c]$": INTEGER}), ["abc"], ["az"]),
         ({"patternProperties": {"^b": STRING, "c$": INTEGER}, "additionalProperties": True}, ["cz"], ["b"]),
         ({"properties": {"a": INTEGER | {"required": True}}}, ["a"], [""]),
@@ -208,6 +209,14 @@ def test_a_length_counts_characters_however_they_are_spelt():
     texts = [json.dumps(value, ensure_ascii=escaped) for value in values for escaped in (False, True)]
     good = [each for each in texts if len(json.loads(each)) == 2]
     assert accepted(text(minLength=2, maxLength=2), *texts, r'"\ud83da"', r'"\udc18\ud83d"') == good
+
+
+def test_an_address_keeps_to_the_limits_of_its_format():
+    hosts = ["a", "a-b", "ab-c", "a--b", "abc--d.example.org", "a" * 63, "a." * 126 + "a"]
+    wrong = ["ab--c", "a-", "a" * 64, "a." * 127 + "a"]
+    assert accepted(text(format="hostname"), *map(json.dumps, hosts + wrong)) == list(map(json.dumps, hosts))
+    addresses = [f'"{name}@example.org"' for name in ("a.b+c", "a" * 64, "a" * 65, "a..b")]
+    assert accepted(text(format="email"), *addresses) == addresses[:2]
 
 
 def test_whitespace_is_only_ever_jsons_own():

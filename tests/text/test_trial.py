@@ -57,6 +57,7 @@ def test_a_trial_gives_way_to_the_engine_and_holds_none_of_its_sockets():
         trial.tried(PLAIN)
     (process,) = trial._idle.queue
     assert sorted(each.name for each in Path(f"/proc/{process.pid}/fd").iterdir()) == ["0", "1", "2"]
+    assert "numpy" not in Path(f"/proc/{process.pid}/maps").read_text()  # Its buffers would count against the limit.
     ours = os.getpriority(os.PRIO_PROCESS, 0)
     assert os.getpriority(os.PRIO_PROCESS, process.pid) == min(ours + 10, 19)
     assert os.getsid(process.pid) == os.getsid(0)  # Linux shares the CPU among sessions before it weighs priorities.

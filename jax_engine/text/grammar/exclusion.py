@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jax_engine.text.grammar.rules import GrammarError
-from jax_engine.text.grammar.schema import Document, Scalar, Schema, Shape
+from jax_engine.text.grammar.schema import Document
+from jax_engine.text.grammar.shapes import Scalar, Schema, Shape
 from jax_engine.text.grammar.strings import admits_text, may_have_text, patterns_matching
 
 _Rivals = dict[str | None, dict[Scalar | None, list[tuple[int, Shape]]]]  # each branch, by a key and its constant
@@ -64,7 +65,8 @@ class Exclusion:
         for index, branch in enumerate(branches):
             for shape in self._document.shapes([branch]):
                 name = next((name for name in shape.required if self._tag(shape, name)), None)
-                for scalar in self._tag(shape, name) or [None]:
+                scalars: Sequence[Scalar | None] | None = self._tag(shape, name)
+                for scalar in scalars or [None]:
                     rivals[name][scalar].append((index, shape))
         return rivals
 

@@ -12,7 +12,8 @@ from jax_engine.text.grammar.exclusion import Exclusion, admits, written_member
 from jax_engine.text.grammar.numbers import NumberWriter, spellings
 from jax_engine.text.grammar.patterns import regex_terminal
 from jax_engine.text.grammar.rules import NEVER, GrammarError, Production, Repeat, Rules, literal
-from jax_engine.text.grammar.schema import Document, Schema, Shape
+from jax_engine.text.grammar.schema import Document
+from jax_engine.text.grammar.shapes import Schema, Shape
 from jax_engine.text.grammar.strings import StringWriter, quoted, unlisted_keys
 
 _EMPTY_BECAUSE = {
@@ -82,7 +83,7 @@ class _Writer:
 
     def _constants(self, shape: Shape) -> str:
         if shape not in self._symbols:
-            options = []
+            options: list[str] = []
             for kind, value in (scalar for scalar in shape.scalars or () if admits(shape, scalar)):
                 texts = (
                     spellings(value, shape.numbers.integer)

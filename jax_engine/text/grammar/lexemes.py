@@ -5,12 +5,8 @@ is greedy and never goes back: it reads on while any lexeme can, and the parses 
 lexeme that might read past the end of another, or of itself, is split into its parts, down to single characters.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
 from functools import cache, reduce
 from itertools import groupby
-from operator import or_
-from typing import NamedTuple
 
 from jax_engine.text.grammar.gbnf import (
     EMPTY,
@@ -26,6 +22,7 @@ from jax_engine.text.grammar.gbnf import (
     concatenation,
     repetition,
 )
+from jax_engine.text.grammar.greediness import Item, Lexeme, Outline, Productions, greedy_lexemes, lead_bytes, union
 from jax_engine.text.grammar.rules import GrammarError, Repeat, Rules, literal
 
 _MAX_ROUNDS = 10  # of splitting. After them every lexeme is one character, which is always safe.
@@ -57,167 +54,6 @@ def _with_loops(body: Expression, name: str) -> Expression:
     return concatenation([repetition(right, 0, None), body, repetition(left, 0, None)])
 
 
-class _Outline(NamedTuple):
-    """What a lexeme can read, or more. Each set is a mask of characters' first bytes, since the lexer reads bytes."""
-
-    nullable: bool
-    first: int = 0
-    later: int = 0  # in any place but the first
-    beyond: int = 0  # straight after a whole match that is not empty
-
-    @property
-    def onward(self) -> int:
-        """Straight after any whole match."""
-        return self.beyond | (self.first if self.nullable else 0)
-
-    def then(self, other: "_Outline") -> "_Outline":
-        later = self.later | other.first | other.later
-        beyond = other.onward | (self.beyond if other.nullable else 0)
-        first = self.first | (other.first if self.nullable else 0)
-        return _Outline(self.nullable and other.nullable, first, later, later if self.onward & other.first else beyond)
-
-    def otherwise(self, other: "_Outline") -> "_Outline":
-        later = self.later | other.later
-        beyond = later if self.first & other.first else self.beyond | other.beyond
-        return _Outline(self.nullable or other.nullable, self.first | other.first, later, beyond)
-
-    def repeated(self, least: int, most: int | None) -> "_Outline":
-        if most == 1:
-            return self._replace(nullable=self.nullable or not least)
-        later = self.first | self.later
-        beyond = self.beyond | (self.first if least != most or self.nullable else 0)
-        return _Outline(self.nullable or not least, self.first, later, later if self.beyond & self.first else beyond)
-
-
-def _lead_bytes(first: int, last: int) -> int:
-    low, high = (chr(code).encode(errors="surrogatepass")[0] for code in (first, last))
-    return (2 << high) - (1 << low)
-
-
-def _union(masks: Iterable[int]) -> int:
-    return reduce(or_, masks, 0)
-
-
-def _bits(mask: int) -> Iterator[int]:
-    while mask:
-        yield (mask & -mask).bit_length() - 1
-        mask &= mask - 1
-
-
-def _propagate(masks: dict[Hashable, int], edges: dict[Hashable, list[Hashable]]) -> None:
-    """Adds each mask to all those that its edges lead to."""
-    changed = dict.fromkeys(masks)
-    while changed:
-        sources, changed = changed, {}
-        for source in sources:
-            for target in edges.get(source, ()):
-                if masks[source] & ~masks[target]:
-                    masks[target] |= masks[source]
-                    changed[target] = None
-
-
-class _Lexeme(NamedTuple):
-    """One place in the grammar where the lexer matches an expression."""
-
-    expression: Expression
-    terminal: str
-    outline: _Outline
-
-
-class _Item(NamedTuple):
-    """A nonterminal, or the number of a lexeme, so many times."""
-
-    symbol: Expression | int
-    least: int = 1
-    most: int | None = 1
-
-
-_Productions = dict[Expression, list[list[_Item]]]
-
-
-def _nullable(productions: _Productions, lexemes: list[_Lexeme]) -> set[Hashable]:
-    nullable: set[Hashable] = {index for index, lexeme in enumerate(lexemes) if lexeme.outline.nullable}
-    known = -1
-    while known < len(nullable):
-        known = len(nullable)
-        for name, options in reversed(productions.items()):
-            if any(all(not item.least or item.symbol in nullable for item in option) for option in options):
-                nullable.add(name)
-    return nullable
-
-
-def _successors(productions: _Productions, lexemes: list[_Lexeme], root: Expression) -> tuple[int, list[int]]:
-    """The lexemes that can come first, and those that can follow each lexeme: the textbook's FIRST and FOLLOW."""
-    nullable = _nullable(productions, lexemes)
-    first: dict[Hashable, int] = defaultdict(int, {index: 1 << index for index in range(len(lexemes))})
-    begins = defaultdict[Hashable, list[Hashable]](list)
-    for name, options in productions.items():
-        for option in options:
-            for item in option:
-                begins[item.symbol].append(name)
-                if item.least and item.symbol not in nullable:
-                    break
-    _propagate(first, begins)
-
-    follow: dict[Hashable, int] = defaultdict(int)
-    ends = defaultdict[Hashable, list[Hashable]](list)
-    for name, options in productions.items():
-        for option in options:
-            after = 0
-            is_last = True
-            for item in reversed(option):
-                follow[item.symbol] |= after | (0 if item.most == 1 else first[item.symbol])
-                if is_last:
-                    ends[name].append(item.symbol)
-                is_optional = not item.least or item.symbol in nullable
-                after = first[item.symbol] | (after if is_optional else 0)
-                is_last &= is_optional
-    _propagate(follow, ends)
-    return first[root], [follow[index] for index in range(len(lexemes))]
-
-
-def _rivals(row: int, lexemes: list[_Lexeme]) -> list[int]:
-    """Groups the lexemes that the lexer starts together, so that those in different groups begin differently."""
-    groups: dict[int, int] = {}  # the members, by their first bytes
-    for index in _bits(row):
-        first = lexemes[index].outline.first
-        joined = [other for other in groups if other & first]
-        members = _union(groups.pop(other) for other in joined)
-        groups[first | _union(joined)] = members | 1 << index
-    return list(groups.values())
-
-
-def _greedy_lexemes(productions: _Productions, lexemes: list[_Lexeme], root: Expression) -> set[Expression]:
-    """Those that might read on where they or a rival should have ended."""
-    start, follow = _successors(productions, lexemes, root)
-    first_bytes = cache(lambda row: _union(lexemes[index].outline.first for index in _bits(row)))
-    greedy = set()
-    rows = [start]
-    seen: set[int] = set()
-    row_after = [0] * len(lexemes)  # It only grows, which keeps the rows few.
-    for row in rows:
-        for group in set(_rivals(row, lexemes)) - seen:
-            seen.add(group)
-            members = list(_bits(group))
-            next_bytes: dict[str, int] = defaultdict(int)
-            for index in members:
-                next_bytes[lexemes[index].terminal] |= first_bytes(follow[index])
-            once = twice = 0
-            for mask in next_bytes.values():
-                twice |= once & mask
-                once |= mask
-            for expression, terminal, outline in (lexemes[index] for index in members):
-                after_rivals = twice | (once & ~next_bytes[terminal])
-                if outline.beyond & next_bytes[terminal] or outline.later & after_rivals:
-                    greedy.add(expression)
-            following = _union(follow[index] | row_after[index] for index in members)
-            if any(row_after[index] != following for index in members):
-                rows.append(following)
-            for index in members:
-                row_after[index] = following
-    return greedy
-
-
 class _Writer:
     def __init__(self, bodies: dict[str, Expression]) -> None:
         self._bodies = bodies
@@ -235,7 +71,7 @@ class _Writer:
         split: set[Expression] = set()
         for _ in range(_MAX_ROUNDS):
             productions, lexemes = self._productions(root, split)
-            if not (greedy := _greedy_lexemes(productions, lexemes, root)):
+            if not (greedy := greedy_lexemes(productions, lexemes, root)):
                 break
             split |= greedy
         else:
@@ -274,20 +110,20 @@ class _Writer:
                 return self._is_regular(item)
         return not isinstance(expression, Reference)
 
-    def _outline_of(self, expression: Expression) -> _Outline:
+    def _outline_of(self, expression: Expression) -> Outline:
         match expression:
             case Characters(ranges):
-                return _Outline(False, _union(_lead_bytes(*each) for each in ranges))
+                return Outline(False, union(lead_bytes(*each) for each in ranges))
             case Text(text):
-                later = _union(_lead_bytes(ord(letter), ord(letter)) for letter in set(text[1:]))
-                return _Outline(False, _lead_bytes(ord(text[0]), ord(text[0])), later)
+                later = union(lead_bytes(ord(letter), ord(letter)) for letter in set(text[1:]))
+                return Outline(False, lead_bytes(ord(text[0]), ord(text[0])), later)
             case Concatenation(items) if items:
-                return reduce(_Outline.then, [self._outline(item) for item in items])
+                return reduce(Outline.then, [self._outline(item) for item in items])
             case Choice(items):
-                return reduce(_Outline.otherwise, [self._outline(item) for item in items])
+                return reduce(Outline.otherwise, [self._outline(item) for item in items])
             case Repetition(item, least, most):
                 return self._outline(item).repeated(least, most)
-        return _Outline(True)
+        return Outline(True)
 
     def _write_terminal(self, expression: Expression) -> str:
         match expression:
@@ -303,38 +139,38 @@ class _Writer:
                 definition = str(Repeat(self._terminal(item), least, most))
         return self._rules.terminal(definition)
 
-    def _options(self, expression: Expression) -> list[list[_Item]]:
+    def _options(self, expression: Expression) -> list[list[Item]]:
         """The productions of an expression that the parser matches."""
         if isinstance(expression, Choice):
-            return [[_Item(item)] if self._is_regular(item) else self._sequence(item) for item in expression.items]
+            return [[Item(item)] if self._is_regular(item) else self._sequence(item) for item in expression.items]
         return [self._sequence(expression)]
 
-    def _sequence(self, expression: Expression) -> list[_Item]:
+    def _sequence(self, expression: Expression) -> list[Item]:
         """Neighbours with no recursion stay together, unless the whole has none and is being split."""
         match expression:
             case Text(text):
-                return [_Item(self._letter(letter)) for letter in text]
+                return [Item(self._letter(letter)) for letter in text]
             case Repetition(item, least, most):
-                return [_Item(item, least, most)]
+                return [Item(item, least, most)]
             case Concatenation(items) if self._is_regular(expression):
-                return [_Item(item) for item in items]
+                return [Item(item) for item in items]
             case Concatenation(items):
                 sequence = []
                 for is_regular, run in groupby(items, self._is_regular):
                     if is_regular:
-                        sequence.append(_Item(self._run(tuple(run))))
+                        sequence.append(Item(self._run(tuple(run))))
                     else:
                         sequence += [part for item in run for part in self._sequence(item)]
                 return sequence
-        return [_Item(expression)]
+        return [Item(expression)]
 
-    def _productions(self, root: Expression, split: set[Expression] | None) -> tuple[_Productions, list[_Lexeme]]:
+    def _productions(self, root: Expression, split: set[Expression] | None) -> tuple[Productions, list[Lexeme]]:
         """With None, all that can be split is."""
-        productions: _Productions = {}
-        lexemes: list[_Lexeme] = []
+        productions: Productions = {}
+        lexemes: list[Lexeme] = []
         waiting = [root]
 
-        def placed(item: _Item) -> _Item:
+        def placed(item: Item) -> Item:
             expression = item.symbol
             assert not isinstance(expression, int)
             if isinstance(expression, Reference):
@@ -342,7 +178,7 @@ class _Writer:
             if expression not in (EMPTY, NOTHING) and self._is_regular(expression):
                 outline = self._outline(expression)
                 if not (outline.later if split is None else expression in split):
-                    lexemes.append(_Lexeme(expression, self._terminal(expression), outline))
+                    lexemes.append(Lexeme(expression, self._terminal(expression), outline))
                     return item._replace(symbol=len(lexemes) - 1)
             waiting.append(expression)
             return item._replace(symbol=expression)

@@ -2,24 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation
-from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
-from jax_engine.text.grammar.numbers import Bound, Number, Range, negated
 from jax_engine.text.grammar.rules import GrammarError
+from jax_engine.text.grammar.shapes import ANY, Scalar, Schema, Shape, checked, checked_number, type_names
 
 MAX_SCHEMA_DEPTH = 100
 MAX_SHAPES = 20_000  # for one value, since each allOf multiplies the branches of its parts
-_MAX_EXPONENT = 400  # of a number that a keyword holds; a double's is smaller
 
-Schema = dict[str, Any] | bool
-Scalar = tuple[str, Any]  # a type and a value, since Python takes True for 1
-
-TYPES = ("null", "boolean", "number", "string", "array", "object")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples")
 _ENFORCED = {
@@ -50,152 +43,14 @@ def read_json(text: str, start: int) -> tuple[Any, int]:
         raise GrammarError(str(error)) from None
 
 
-def _checked(keyword: str, value: Any, kind: Any, expected: str) -> Any:
-    if not isinstance(value, kind):
-        raise GrammarError(f"{keyword} must be {expected}, not {str(value)[:100]}")
-    return value
-
-
-def _number(keyword: str, value: Any) -> Number:
-    number: Number = _checked(keyword, value, () if isinstance(value, bool) else Number, "a number")
-    if abs(Decimal(number).adjusted()) > _MAX_EXPONENT or len(str(number)) > 2 * _MAX_EXPONENT:
-        raise GrammarError(f"{keyword} holds a number that is far beyond a double's range or precision")
-    return number
-
-
 def _scalar(value: Any) -> Scalar:
     if value is None or isinstance(value, bool):
         return "null" if value is None else "boolean", value
-    return ("string", value) if isinstance(value, str) else ("number", _number("const or enum", value))
-
-
-@dataclass(frozen=True, eq=False)
-class Shape:
-    """One way through a schema's branches. A value of this shape satisfies every one of its parts."""
-
-    parts: tuple[dict[str, Any], ...] = ()  # Their references, combinators and constants have been dealt with.
-    types: tuple[str, ...] = TYPES
-    scalars: dict[Scalar, None] | None = None  # if the value must be one of these
-    choices: tuple[tuple[list[Schema], int], ...] = ()  # each oneOf on the way, and the branch that was taken
-
-    def both(self, other: "Shape") -> "Shape":
-        if self is _ANY or other is _ANY:
-            return other if self is _ANY else self
-        parts = tuple({id(part): part for part in self.parts + other.parts}.values())
-        types = tuple(kind for kind in self.types if kind in other.types)
-        scalars = other.scalars if self.scalars is None else self.scalars
-        if self.scalars is not None and other.scalars is not None:
-            scalars = {scalar: None for scalar in self.scalars if scalar in other.scalars}
-        return Shape(parts, () if scalars == {} else types, scalars, self.choices + other.choices)
-
-    def values(self, keyword: str, kind: Any = object, expected: str = "") -> list[Any]:
-        return [_checked(keyword, part[keyword], kind, expected) for part in self.parts if keyword in part]
-
-    def sizes(self, noun: str) -> tuple[int, int | None]:
-        """The least and the most of `Length`, `Items` or `Properties`."""
-        return max(self._counts(f"min{noun}"), default=0), min(self._counts(f"max{noun}"), default=None)
-
-    def _counts(self, keyword: str) -> list[int]:
-        counts = []
-        for part in self.parts:
-            if keyword in part:
-                count = _number(keyword, part[keyword])
-                if count < 0 or count != int(count):
-                    raise GrammarError(f"{keyword} must be a whole number, not {count}")
-                counts.append(int(count))
-        return counts
-
-    @cached_property
-    def numbers(self) -> Range:
-        steps = tuple(_number("multipleOf", step) for step in self.values("multipleOf"))
-        if any(step <= 0 for step in steps):
-            raise GrammarError("multipleOf must be above 0")
-        upper = (Bound(negated(value), exclusive) for value, exclusive in self._bounds("maximum", "exclusiveMaximum"))
-        integer = any("number" not in _type_names(part) for part in self.parts)
-        return Range(tuple(self._bounds("minimum", "exclusiveMinimum")), tuple(upper), steps, integer)
-
-    def _bounds(self, inclusive: str, exclusive: str) -> Iterator[Bound]:
-        for part in self.parts:
-            if inclusive in part:  # In draft 4 the other keyword is a flag on this one.
-                yield Bound(_number(inclusive, part[inclusive]), part.get(exclusive) is True)
-            if not isinstance(part.get(exclusive, False), bool):
-                yield Bound(_number(exclusive, part[exclusive]), True)
-
-    @cached_property
-    def prefix_length(self) -> int:
-        tuples = self.values("prefixItems", list, "a list") + self.values("items")
-        return max((len(each) for each in tuples if isinstance(each, list)), default=0)
-
-    def item(self, index: int) -> list[Schema]:
-        schemas = []
-        for part in self.parts:
-            prefix = _checked("prefixItems", part.get("prefixItems", []), list, "a list")
-            items = part.get("items", True)
-            if isinstance(items, list):  # the spelling of a tuple before draft 2020-12
-                schemas += prefix[index : index + 1]
-                prefix = items
-                items = part.get("additionalItems", True)
-            schemas.append(prefix[index] if index < len(prefix) else items)
-        return schemas
-
-    @cached_property
-    def required(self) -> dict[str, None]:
-        """Draft 3 has `required` as a flag in the property itself."""
-        names = [
-            name for each in self.values("required", list | bool, "a list") if each is not True for name in each or ()
-        ]
-        for properties in self.values("properties", dict, "an object"):
-            names += [
-                name for name, each in properties.items() if isinstance(each, dict) and each.get("required") is True
-            ]
-        return dict.fromkeys(_checked("each name in required", name, str, "a string") for name in names)
-
-    @cached_property
-    def names(self) -> dict[str, None]:
-        listed = [name for properties in self.values("properties", dict, "an object") for name in properties]
-        return dict.fromkeys(listed) | self.required
-
-    @cached_property
-    def key_patterns(self) -> list[str]:
-        return list({pattern: None for each in self.values("patternProperties", dict, "an object") for pattern in each})
-
-    @cached_property
-    def is_closed(self) -> bool:
-        """Whether unlisted keys go unwritten: some part lists keys, and none allows others or needs more of them."""
-        lists_keys = self.values("properties") or self.values("patternProperties")
-        if not lists_keys or self.values("additionalProperties"):
-            return False
-        forbidden = {name for each in self.values("properties") for name, schema in each.items() if schema is False}
-        return bool(self.key_patterns) or self.sizes("Properties")[0] <= len(self.names) - len(forbidden)
-
-    def member(self, name: str | None, surely: Iterable[str], maybe: Iterable[str]) -> list[Schema]:
-        """The schemas for the value of a key, given the key patterns that it surely matches and those that it may."""
-        schemas = []
-        for part in self.parts:
-            listed = part.get("properties", {})
-            patterns = part.get("patternProperties", {})
-            schemas += [patterns[pattern] for pattern in maybe if pattern in patterns]
-            if name in listed:
-                schemas.append(listed[name])
-            elif not any(pattern in patterns for pattern in surely):
-                schemas.append(part.get("additionalProperties", True))
-        return schemas
-
-
-_ANY = Shape()
-
-
-def _type_names(part: dict[str, Any]) -> Sequence[str]:
-    given = part.get("type", list(TYPES))
-    names = given if isinstance(given, list) else [given]
-    for name in names:
-        if name not in (*TYPES, "integer"):
-            raise GrammarError(f"Invalid type: {name}")
-    return names
+    return ("string", value) if isinstance(value, str) else ("number", checked_number("const or enum", value))
 
 
 def _product(left: list[Shape], right: list[Shape]) -> list[Shape]:
-    if left == [_ANY]:
+    if left == [ANY]:
         return right
     if len(left) * len(right) > MAX_SHAPES:
         raise GrammarError(f"it is too complex: its branches combine in more than {MAX_SHAPES} ways")
@@ -254,7 +109,7 @@ class Document:
             self._index(each, resource, depth + 1, inner)
 
     def _target(self, schema: dict[str, Any]) -> Any:
-        reference = _checked("$ref", schema["$ref"], str, "a string")
+        reference = checked("$ref", schema["$ref"], str, "a string")
         if not reference.startswith("#"):
             raise GrammarError("$ref must begin with #, since nothing is fetched")
         target: Any = self._resources[id(schema)]
@@ -272,13 +127,13 @@ class Document:
 
     def shapes(self, schemas: Iterable[Schema]) -> list[Shape]:
         """A value satisfies all these schemas if it has one of the shapes, and matches no other branch of a oneOf."""
-        shapes = [_ANY]
+        shapes = [ANY]
         for schema in schemas:
             if schema is True:
                 continue
             if schema is False:
                 return []
-            if id(_checked("a schema", schema, dict, "an object or a boolean")) not in self._shapes:
+            if id(checked("a schema", schema, dict, "an object or a boolean")) not in self._shapes:
                 self._shapes[id(schema)] = []  # A reference that leads straight back here adds no shape.
                 self._shapes[id(schema)] = self._read(schema)
             shapes = _product(shapes, self._shapes[id(schema)])
@@ -287,14 +142,14 @@ class Document:
     def _read(self, schema: dict[str, Any]) -> list[Shape]:
         """Keys are written in the order in which the keywords bring them."""
         own = "properties" if "properties" in schema else next((key for key in schema if key in _ENFORCED), None)
-        shapes = [_ANY]
+        shapes = [ANY]
         for keyword, value in schema.items():
             if keyword in _UNSUPPORTED and (keyword, value) not in _ASKING_NOTHING:
                 raise GrammarError(f"the keyword {keyword} cannot be enforced")
             if keyword in ("enum", "allOf", "anyOf", "oneOf"):
-                _checked(keyword, value, list, "a list")
+                checked(keyword, value, list, "a list")
             if keyword == own:
-                names = ["number" if name == "integer" else name for name in _type_names(schema)]
+                names = ["number" if name == "integer" else name for name in type_names(schema)]
                 options = [Shape((schema,), tuple(dict.fromkeys(names)))]
             elif keyword in ("const", "enum"):
                 options = _constants(value if keyword == "enum" else [value])

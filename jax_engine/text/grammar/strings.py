@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from jax_engine.text.grammar.patterns import key_terminal, schema_pattern
 from jax_engine.text.grammar.rules import MAX_REPEATS, NEVER, GrammarError, Repeat, Rules, literal
-from jax_engine.text.grammar.schema import Shape
+from jax_engine.text.grammar.shapes import Shape
 
 # A surrogate comes only in a pair, which counts as one character.
 _UNICODE_ESCAPE = r"\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2})"
@@ -24,7 +24,21 @@ _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_MINUTE})"
-_FORMATS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+# Its addresses may be of any length, and a label may have "--" after two characters, where that is kept for Punycode.
+_END = "[0-9A-Za-z]"
+_INNER = "[0-9A-Za-z-]"
+_LABEL = f"{_END}({_INNER}{{0,2}}{_END}|{_INNER}({_END}{_INNER}|-{_END}){_INNER}{{0,58}}{_END})?"
+_HOST = rf"{_LABEL}(\.{_LABEL})*"
+_WORD = r"[0-9A-Za-z!#$%&'*+/=?^_`{|}~-]+"
+_FORMATS = {
+    "date": [f"^{_DATE}$"],
+    "time": [f"^{_TIME}$"],
+    "date-time": [f"^{_DATE}T{_TIME}$"],
+}
+_ADDRESSES = {
+    "hostname": [f"^{_HOST}$", "^.{1,253}$"],
+    "email": [rf"^{_WORD}(\.{_WORD})*@{_HOST}$", "^[!-?A-~]{1,64}@[!-?A-~]{1,189}$"],
+}
 
 
 def quoted(text: str) -> str:
@@ -44,7 +58,10 @@ def _keywords(shape: Shape, wide: bool) -> list[dict[str, str]]:
     """Validators need not check a format, so it has no part in proving that a text does not match."""
     patterns = [{"pattern": schema_pattern(each, wide)} for each in shape.values("pattern", str, "a string")]
     formats = [] if wide else shape.values("format", str, "a string")
-    return patterns + [{"pattern": _FORMATS[name]} if name in _FORMATS else {"format": name} for name in formats]
+    # Beside the caller's pattern, llguidance would give up on proving that our counted addresses match anything.
+    known = _FORMATS if patterns else _FORMATS | _ADDRESSES
+    ours = [{"pattern": pattern} for name in formats for pattern in known.get(name, [])]
+    return patterns + ours + [{"format": name} for name in formats if name not in known]
 
 
 def _has_text(keywords: Sequence[object], text: str) -> bool:
