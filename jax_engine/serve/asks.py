@@ -1,7 +1,7 @@
 """What a transport asks for, and its way through the door. All of it may be slow, so none runs on the event loop."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -47,11 +47,11 @@ class Ask:
         return error.renamed(self.structure_field) if is_ours else error
 
 
-def _most_tokens(prompt: Prompt) -> int:
+def _most_tokens(prompt: Prompt, context: int) -> int:
     """A token has at least one byte, a character has at most four, and a tokenizer adds a few tokens of its own."""
     if isinstance(prompt, str):
         return len(prompt) * (1 if prompt.isascii() else 4) + 4
-    return len(prompt)
+    return len(prompt) if isinstance(prompt, Sized) else context
 
 
 class Preparer:
@@ -97,7 +97,7 @@ class Preparer:
         kept = {token for marker in first.markers for token in tokenizer.encode(marker, add_special_tokens=False)}
         return [replace(request, detokenizer=partial(StreamDetokenizer, tokenizer, kept=kept)) for request in requests]
 
-    def _prompts(self, asks: Sequence[Ask], params: CheckedParams) -> Iterator[Sequence[int]]:
+    def _prompts(self, asks: Sequence[Ask], params: CheckedParams) -> Iterable[Sequence[int]]:
         """Each prompt's ids. The context bounds the work for one prompt; several are estimated first."""
         first, context = asks[0], self._instance.limits.max_model_len
         if (keep := first.truncate_prompt_tokens) is not None:
@@ -107,13 +107,18 @@ class Preparer:
             pause()
             return self.encoder.encode(prompt, first.prompt_field, first.add_special_tokens, keep)
 
-        prompts = [ask.prompt for ask in asks] if len(asks) > 1 else [encode(first.prompt)]
-        lengths, cost = list(map(_most_tokens, prompts)), Cost(context)
-        for length in lengths:
-            tokens = min(length, keep or context)
-            cost.add(params.sampling, tokens, first.repeats_prompt, first.echoed_characters, first.streamed)
-        cost.check(first.prompt_field)
+        def check_cost(lengths: Iterable[int]) -> None:
+            cost = Cost(context)
+            for length in lengths:
+                tokens = min(length, keep or context)
+                cost.add(params.sampling, tokens, first.repeats_prompt, first.echoed_characters, first.streamed)
+            cost.check(first.prompt_field)
+
         if len(asks) == 1:
-            return iter(prompts)
-        encode(prompts[lengths.index(max(lengths))])  # One that does not fit is refused before the others' work.
-        return map(encode, prompts)
+            ids = encode(first.prompt)
+            check_cost([len(ids)])
+            return [ids]
+        lengths = [_most_tokens(ask.prompt, context) for ask in asks]
+        check_cost(lengths)
+        encode(asks[lengths.index(max(lengths))].prompt)  # One that does not fit is refused before the others' work.
+        return (encode(ask.prompt) for ask in asks)

@@ -62,6 +62,6 @@ def field_names(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        if error.field in names:
+        if error.field and error.field in names:
             raise error.renamed(names[error.field]) from None
         raise

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from itertools import chain
 
 from google.protobuf.struct_pb2 import Struct, Value
@@ -179,7 +180,7 @@ class InferenceServicer:
     @asynccontextmanager
     async def _call(self, given: pb.GenerateRequest, caller: Caller) -> AsyncIterator[Call]:
         self._service.check_model(given.model)
-        defaults = SamplingParams(**{"max_tokens": None, **self._service.instance.sampling_defaults})
+        defaults = replace(SamplingParams(max_tokens=None), **self._service.instance.sampling_defaults)
         with field_names(_NAMES):
             async with self._service.call(caller.ticket, given.request_id, lambda: [_ask(given, defaults)]) as call:
                 yield call
