@@ -1,45 +1,92 @@
 """Generation as a stage of Ray Data, with the column names of Ray's own vLLM stage."""
 
+import logging
+import math
 import os
+import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.structure import StructuredOutputsParams
 from jax_engine.llm import LLM
 
 __all__ = ["Generate"]
 
+logger = logging.getLogger(__name__)
+
 _PROMPT_COLUMNS = {"prompt": "prompt", "tokenized_prompt": "prompt_token_ids"}
+_LARGEST_EXACT = 2**53  # A larger integer, such as a seed, may have lost its last digits in a column of floats.
+
+
+class _Answer(NamedTuple):
+    text: str
+    tokens: list[int]
+    error: str = ""
+    field: str = ""
+
+
+def _restored(cell: object) -> Any:
+    """A cell as its writer meant it. A table marks a gap with null, NaN or NA, and may turn integers into floats."""
+    value = checks.plain(cell)
+    if isinstance(value, Mapping):  # Arrow gives a row every key that any row has.
+        return {key: item for key, given in value.items() if (item := _restored(given)) is not None}
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else _restored(item) for item in value]
+    if isinstance(value, float):
+        is_whole = value.is_integer() and abs(value) < _LARGEST_EXACT
+        return None if math.isnan(value) else int(value) if is_whole else value
+    pandas = sys.modules.get("pandas")  # Its gaps can be here only if it has been imported.
+    return None if pandas and (value is pandas.NA or value is pandas.NaT) else value
 
 
 def _given(name: str, cell: object, declaration: type) -> dict[str, Any]:
-    """Arrow gives a row every key that any row has, with a null where it had none."""
-    if not isinstance(cell, Mapping):
-        raise ValueError(f"{name} must be a dict, not {checks.shown(cell)}")
-    given = {key: checks.plain(value) for key, value in cell.items() if value is not None}
-    if unknown := given.keys() - {field.name for field in fields(declaration)}:
-        raise ValueError(f"{checks.shown(min(unknown))} in {name} is not supported")
-    return given
+    if not isinstance(cell, dict):
+        raise InvalidRequestError(name, f"{name} must be a dict, not {checks.shown(cell)}")
+    known = {field.name for field in fields(declaration)}
+    if unknown := [key for key in cell if key not in known]:
+        raise InvalidRequestError(str(unknown[0]), f"{checks.shown(unknown[0])} in {name} is not supported")
+    return cell
+
+
+def _token_id(key: object) -> object:
+    """The keys of an Arrow struct are strings."""
+    with suppress(ValueError):
+        key = float(key) if isinstance(key, str) else key
+    return _restored(key)
+
+
+def _biases(cell: object) -> object:
+    """An Arrow map arrives as a list of pairs."""
+    pairs = list(cell.items()) if isinstance(cell, dict) else cell
+    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        return cell
+    if not all(isinstance(_token_id(id), int) for id, _ in pairs):
+        raise InvalidRequestError("logit_bias", f"the keys of logit_bias must be token ids, not {checks.shown(cell)}")
+    return {_token_id(id): bias for id, bias in pairs if bias is not None}
 
 
 def _params(cell: object, defaults: SamplingParams) -> SamplingParams:
     given = {} if cell is None else _given("sampling_params", cell, SamplingParams)
-    if isinstance(biases := given.get("logit_bias"), Mapping):  # Arrow's keys are strings.
-        given["logit_bias"] = {
-            int(id) if str(id).isdecimal() else id: bias for id, bias in biases.items() if bias is not None
-        }
-    if "structured_outputs" in given:
-        structure = _given("structured_outputs", given["structured_outputs"], StructuredOutputsParams)
+    if "logit_bias" in given:
+        given["logit_bias"] = _biases(given["logit_bias"])
+    if structure := _given("structured_outputs", given.pop("structured_outputs", {}), StructuredOutputsParams):
         if isinstance(structure.get("json"), Mapping):
-            raise ValueError("structured_outputs.json must be a JSON string, since Arrow merges the keys of all rows")
+            raise InvalidRequestError(
+                "structured_outputs.json",
+                "structured_outputs.json must be a JSON string, since Arrow merges the keys of all rows",
+            )
         given["structured_outputs"] = StructuredOutputsParams(**structure)
     params = replace(defaults, **given)
     if params.n != 1:
-        raise ValueError(f"n must be 1, not {checks.shown(params.n)}, since a row has one answer; repeat the row")
+        message = f"n must be 1, not {checks.shown(params.n)}, since a row has one answer; repeat the row"
+        raise InvalidRequestError("n", message)
     return params
 
 
@@ -48,7 +95,7 @@ class Generate:
 
     It reads `prompt` or `tokenized_prompt`, and `sampling_params`, whose keys overrule the argument of that name. It
     adds `generated_text`, `generated_tokens`, `num_generated_tokens` and `__inference_error__`, which says why a row
-    failed and is otherwise empty.
+    failed and is otherwise empty. `__inference_error_param__` then names the field at fault, if there is one.
     """
 
     def __init__(
@@ -69,20 +116,29 @@ class Generate:
             answers = list(threads.map(self._answer, rows))
         return {
             **batch,
-            "generated_text": [text for text, _, _ in answers],
-            "generated_tokens": [tokens for _, tokens, _ in answers],
-            "num_generated_tokens": [len(tokens) for _, tokens, _ in answers],
-            "__inference_error__": [error for _, _, error in answers],
+            "generated_text": [answer.text for answer in answers],
+            "generated_tokens": [answer.tokens for answer in answers],
+            "num_generated_tokens": [len(answer.tokens) for answer in answers],
+            "__inference_error__": [answer.error for answer in answers],
+            "__inference_error_param__": [answer.field for answer in answers],
         }
 
-    def _answer(self, row: Mapping[str, Any]) -> tuple[str, list[int], str]:
-        """The text, the tokens and the error. If the engine itself fails it raises, and Ray fails the task."""
-        prompt = {field: row.get(column) for column, field in _PROMPT_COLUMNS.items()}
+    def _answer(self, cells: Mapping[str, Any]) -> _Answer:
+        """If the engine itself fails it raises, and Ray fails the task."""
         try:
+            row = _restored(cells)
+            prompt = {field: row.get(column) for column, field in _PROMPT_COLUMNS.items()}
             params = _params(row.get("sampling_params"), self._defaults)
             answer = self._llm.generate(prompt, params, use_tqdm=False)[0].outputs[0]
-        except ValueError as error:
-            return "", [], str(error).removeprefix("prompt 0: ")
+        except InvalidRequestError as error:
+            field = "tokenized_prompt" if error.field == "prompt_token_ids" else error.field
+            refusal = error.renamed(field) if field else error
+            return _Answer("", [], refusal.message.removeprefix("prompt 0: "), field or "")
+        except EngineStoppedError:
+            raise
+        except Exception:
+            logger.exception("A row failed by a fault of jax-engine's")
+            return _Answer("", [], "internal error; see the worker's log")
         if answer.finish_reason == "error":
-            return "", [], str(answer.stop_reason)
-        return answer.text, answer.token_ids, ""
+            return _Answer("", [], str(answer.stop_reason))
+        return _Answer(answer.text, answer.token_ids)

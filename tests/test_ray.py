@@ -1,6 +1,7 @@
 """The Ray Data stage on batches as Ray would hand them over. tests/ray/ runs it on a real Ray."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from jax_engine import SamplingParams, StructuredOutputsParams
@@ -38,21 +39,55 @@ def test_rows_of_numpy_values_get_the_python_apis_answers(stage, tiny_llm):
     assert (columns["__inference_error__"], list(columns["id"])) == ([""] * 4, [0, 1, 2, 3])
 
 
+@pytest.mark.parametrize("gap", [None, np.nan, np.float32("nan"), pd.NA, pd.NaT])
+def test_a_gap_is_unset_wherever_it_is(stage, gap):
+    unset = {"max_tokens": gap, "temperature": gap, "stop": gap, "unknown": gap, "logit_bias": {"70": gap}}
+    batch = {
+        "prompt": ["Hi", gap, "Hi", "Hi"],
+        "tokenized_prompt": [gap, [5, 6], gap, gap],
+        "sampling_params": [gap, unset, {"structured_outputs": gap}, {"structured_outputs": {"regex": gap}}],
+    }
+    expected = stage({"prompt": ["Hi", None, "Hi", "Hi"], "tokenized_prompt": [None, [5, 6], None, None]})
+    for columns in map(stage, (batch, pd.DataFrame(batch))):
+        assert (columns["generated_tokens"], columns["__inference_error__"]) == (expected["generated_tokens"], [""] * 4)
+
+
+@pytest.mark.parametrize("biases", [{"70.0": 3.0}, {np.float32(70): 3.0}, [(70.0, 3.0), (71, None)]])
+def test_a_whole_float_is_an_integer_wherever_it_is(stage, tiny_llm, biases):
+    floats = {"n": 1.0, "max_tokens": np.float32(7), "seed": 3.0, "top_k": np.float64(9), "temperature": 1.0}
+    floats |= {"stop_token_ids": np.array([8.0]), "allowed_token_ids": [np.float32(60), 70.0, 80], "logit_bias": biases}
+    columns = stage({"tokenized_prompt": np.array([[5.0, 6.0]]), "sampling_params": [floats]})
+    integers = {"max_tokens": 7, "seed": 3, "top_k": 9, "allowed_token_ids": [60, 70, 80], "logit_bias": {70: 3}}
+    (result,) = tiny_llm.generate({"prompt_token_ids": [5, 6]}, SamplingParams(**integers), use_tqdm=False)
+    assert columns["generated_tokens"] == [result.outputs[0].token_ids]
+
+
 @pytest.mark.parametrize(
-    ("prompt", "params", "named"),
+    ("row", "field", "named"),
     [
-        (None, None, "prompt"),
-        ("x" * 600, None, "maximum context length"),
-        ("Hi", "hot", "must be a dict"),
-        ("Hi", {"best_of": 2}, "best_of"),
-        ("Hi", {"n": 2}, "n must be 1"),
-        ("Hi", {"structured_outputs": {"json": {"type": "object"}}}, "JSON string"),
+        ({"prompt": None}, "prompt", "prompt"),
+        ({"prompt": "x" * 600}, "prompt", "maximum context length"),
+        ({"prompt": None, "tokenized_prompt": [5.5]}, "tokenized_prompt", "tokenized_prompt"),
+        ({"sampling_params": "hot"}, "sampling_params", "must be a dict"),
+        ({"sampling_params": {"best_of": 2}}, "best_of", "best_of"),
+        ({"sampling_params": {"n": 2}}, "n", "n must be 1"),
+        ({"sampling_params": {"max_tokens": 2.5}}, "max_tokens", "integer"),
+        ({"sampling_params": {"seed": float(2**62 + 1)}}, "seed", "integer"),
+        ({"sampling_params": {"logit_bias": {"word": 1}}}, "logit_bias", "token ids"),
+        ({"sampling_params": {"structured_outputs": {"json": {}}}}, "structured_outputs.json", "JSON string"),
     ],
 )
-def test_a_bad_row_fails_alone(stage, prompt, params, named):
-    columns = stage({"prompt": [prompt, "Hi"], "sampling_params": [params, None]})
-    assert named in columns["__inference_error__"][0]
+def test_a_bad_row_fails_alone_and_names_its_field(stage, row, field, named):
+    good = {"prompt": "Hi", "tokenized_prompt": None, "sampling_params": None}
+    columns = stage({name: [row.get(name, cell), cell] for name, cell in good.items()})
+    assert named in columns["__inference_error__"][0] and columns["__inference_error_param__"] == [field, ""]
     assert (columns["__inference_error__"][1], columns["num_generated_tokens"]) == ("", [0, 5])
+
+
+def test_a_bug_is_logged_and_is_not_told_as_the_rows_fault(stage, monkeypatch, caplog):
+    monkeypatch.setattr("jax_engine.ray._params", lambda *_: int("ours"))
+    (error,) = stage({"prompt": ["Hi"]})["__inference_error__"]
+    assert error.startswith("internal error") and "ours" not in error and "ours" in caplog.text
 
 
 def test_what_would_be_wrong_for_every_row_raises(stage):
