@@ -22,6 +22,7 @@ from jax_engine.serve.batch.rows import Row, opening
 from jax_engine.serve.batch.sources import Sources
 from jax_engine.serve.batch.window import Window
 from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.openai.refusals import refusal
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +60,9 @@ def run_job(
         if rows.rows < lines.count:
             with closing(Instance(engine)) as instance:
                 sources.check_unchanged(engine)
-                rows.begin(job.on_engine(instance))
-                _answer(job, lines, Window(instance, server, defaults, engine.seed), rows, summary)
+                job = job.on_engine(instance)
+                rows.begin(job)
+                _answer(job, lines, Window(instance, server, defaults, engine.seed, job.date), rows, summary)
         rows.sync()
     summary.errors, summary.first_error = rows.errors, rows.first_error
     return summary
@@ -91,7 +93,12 @@ def _begins(output: Output, job: Identity) -> bool:
 def _answer(job: Identity, lines: Lines, window: Window, output: Output, summary: Summary) -> None:
     def write_one() -> None:
         row = window.next_row()
-        output.add(row)
+        try:
+            raw = row.encode(job)
+        except Exception as error:  # Parts of a response are made only as they are written.
+            row = row._replace(body=refusal(error))
+            raw = row.encode(job)
+        output.add(row, raw)
         summary.count(row)
         progress.update()
 

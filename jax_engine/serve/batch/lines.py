@@ -11,6 +11,7 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 
 from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
 from jax_engine.serve.openai.bodies import Json
 from jax_engine.serve.openai.chat import Chat
@@ -20,7 +21,7 @@ from jax_engine.serve.openai.translation import Translation
 
 ROUTES: dict[str, type[Translation[Any]]] = {"/v1/chat/completions": Chat, "/v1/completions": Completion}
 # As `jax-engine generate`. OpenAI's 16 would cut most answers short, and a base model may never stop by itself.
-_SIMPLE_PROMPT_DEFAULTS = {"max_tokens": 512}
+SIMPLE_PROMPT_TOKENS = 512
 
 
 class Line(NamedTuple):
@@ -30,35 +31,41 @@ class Line(NamedTuple):
 
     def fields(self) -> Json:
         if len(self.raw) > MAX_REQUEST_BYTES:
-            raise ValueError(f"a line may have at most {MAX_REQUEST_BYTES} bytes")
+            raise InvalidRequestError(None, f"a line may have at most {MAX_REQUEST_BYTES} bytes")
         try:
-            return parse_object(self.raw)
-        except ValueError as error:
-            reason = str(error).replace("the body", "it", 1).replace("line 1 column", "column")
-            raise ValueError(f"{reason}. The file must be JSONL, with one whole object on each line") from None
+            return parse_object(self.raw, "it")
+        except InvalidRequestError as error:
+            reason = error.message.replace("line 1 column", "column")
+            message = f"{reason}. The file must be JSONL, with one whole object on each line"
+            raise InvalidRequestError(error.field, message) from None
 
 
 def custom_id(fields: Json) -> str | int | None:
     if (id := fields.get("custom_id")) is None or type(id) in (str, int):
         return id
-    raise ValueError(f"custom_id must be a string or an integer, not {checks.shown(id)}")
+    raise InvalidRequestError("custom_id", f"custom_id must be a string or an integer, not {checks.shown(id)}")
 
 
-def route(fields: Json, defaults: Mapping[str, Any]) -> tuple[type[Translation[Any]], Json]:
-    """An OpenAI line names its route and holds a body. A simple line is a body. `defaults` fill in either."""
+def route(fields: Json, defaults: Mapping[str, Any], simple_tokens: int) -> tuple[type[Translation[Any]], Json]:
+    """An OpenAI line names its route and holds a body. A simple line is a body. `defaults` fill in either.
+
+    `simple_tokens` is the max_tokens of a simple prompt that gets none from them.
+    """
     fields = _without_nulls(fields)
     if fields.keys() & {"prompt", "messages"} and "body" not in fields:
         if fields.keys() >= {"prompt", "messages"}:
-            raise ValueError("a line may have prompt or messages, but not both")
+            raise InvalidRequestError("prompt", "a line may have prompt or messages, but not both")
         if "messages" in fields:
             return Chat, {**defaults, **fields}
-        return Completion, {**_SIMPLE_PROMPT_DEFAULTS, **defaults, **fields}
+        return Completion, {"max_tokens": simple_tokens, **defaults, **fields}
     if not isinstance(body := fields.get("body"), dict):
-        raise ValueError("a line needs a prompt, or messages, or a url and a body that is a JSON object")
+        missing = "body" if fields.keys() & {"url", "body"} else "prompt"
+        message = "a line needs a prompt, or messages, or a url and a body that is a JSON object"
+        raise InvalidRequestError(missing, message)
     if not isinstance(url := fields.get("url"), str) or url not in ROUTES:
-        raise ValueError(f"url {checks.shown(url)} is not supported; use one of: {', '.join(ROUTES)}")
+        raise InvalidRequestError("url", f"url {checks.shown(url)} is not supported; use one of: {', '.join(ROUTES)}")
     if (method := fields.get("method", "POST")) != "POST":
-        raise ValueError(f"method must be 'POST', not {checks.shown(method)}")
+        raise InvalidRequestError("method", f"method must be 'POST', not {checks.shown(method)}")
     return ROUTES[url], {**defaults, **_without_nulls(body)}
 
 

@@ -65,7 +65,6 @@ class Output:
     def begin(self, job: Identity) -> None:
         """Drops a torn last row. By now `job` says which engine will answer, and that must be the same too."""
         self._check(job)
-        self._job = job
         if self._is_stored:
             self._file.truncate(self._whole_bytes)
 
@@ -73,8 +72,7 @@ class Output:
     def is_backed_up(self) -> bool:
         return self._waiting_bytes > MAX_WAITING_BYTES
 
-    def add(self, row: Row) -> None:
-        raw = row.encode(self._job)
+    def add(self, row: Row, raw: bytes) -> None:
         self._waiting[row.line.place] = raw, row.error
         self._waiting_bytes += len(raw)
         while self.rows in self._waiting:

@@ -7,6 +7,7 @@ import asyncio
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from itertools import groupby
 from operator import attrgetter
 from queue import SimpleQueue
@@ -17,11 +18,12 @@ from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.updates import Update, join_by_choice
 from jax_engine.instance import Instance
-from jax_engine.serve.batch.lines import Line, custom_id, route
+from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS, Line, custom_id, route
 from jax_engine.serve.batch.rows import Row, repeatable
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.errors import RequestFailedError
 from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.openai.chat_bodies import Conversation
 from jax_engine.serve.openai.refusals import refusal
 from jax_engine.serve.openai.translation import Translation
 from jax_engine.serve.service import Service
@@ -50,10 +52,15 @@ async def _service(instance: Instance, config: ServerConfig) -> Service:
 
 
 class Window:
-    def __init__(self, instance: Instance, config: ServerConfig, defaults: Mapping[str, Any], seed: int | None) -> None:
+    def __init__(
+        self, instance: Instance, config: ServerConfig, defaults: Mapping[str, Any], seed: int | None, date: str | None
+    ) -> None:
+        """`date` is what a chat template takes for today, so that the day of the run changes no prompt."""
         instance.door.request([0], SamplingParams(**defaults), spare_seed=0)  # A wrong flag would fail every line.
         self._engine, self._service = instance.engine, asyncio.run(_service(instance, config))
         self._defaults, self._seed = defaults, seed
+        self._simple_tokens = instance.sampling_defaults.get("max_tokens", SIMPLE_PROMPT_TOKENS)
+        self._clock = {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}
         self._most_sequences = _SEQUENCES_A_SEAT * instance.limits.max_num_seqs
         self._open: dict[int, _Open] = {}  # by the engine's ids
         self._ended: SimpleQueue[_Open | Row] = SimpleQueue()
@@ -69,14 +76,16 @@ class Window:
 
     def start(self, line: Line, label: str) -> None:
         self.lines += 1
-        id, body = None, {}
+        id = None
         try:
             body = line.fields()
             id = custom_id(body)
-            kind, body = route(body, {"request_id": label, **self._defaults})
+            kind, body = route(body, {"request_id": label, **self._defaults}, self._simple_tokens)
             translation = kind(kind.body_type.read(body), self._service)
             if translation.body.stream:
                 raise InvalidRequestError("stream", "stream cannot be true in a batch file; leave it out")
+            if isinstance(chat := translation.body, Conversation):
+                chat.chat_template_kwargs = self._clock | chat.chat_template_kwargs
             translation.requests = requests = self._requests(translation, line)
         except Exception as error:
             self._ended.put(Row(line, id, refusal(error)))
@@ -125,4 +134,7 @@ class Window:
                 self._engine.check_running()  # What the engine's own failure ended has no answer yet, and gets no row.
                 return refusal(choice.refusal or RequestFailedError(choice.stop_reason))
         answers = [list(each) for _, each in groupby(choices, attrgetter("request_id"))]
-        return repeatable(ended.translation.response(answers), ended.label)
+        try:
+            return repeatable(ended.translation.response(answers), ended.label)
+        except Exception as error:
+            return refusal(error)

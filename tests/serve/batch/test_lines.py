@@ -64,6 +64,28 @@ def test_a_simple_prompt_is_not_held_to_openais_sixteen_tokens(batch, tiny_llm):
     assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows] == [20, 16]
 
 
+def test_the_models_own_length_comes_before_that_of_a_simple_prompt(batch, loaded, monkeypatch):
+    monkeypatch.setattr(loaded, "sampling_defaults", {"max_tokens": 3})
+    body = {"prompt": "Hi", "ignore_eos": True}
+    rows = batch.answer([body, body | {"max_tokens": 5}]) + batch.answer([body], "--max-tokens", 4)
+    assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows] == [3, 5, 4]
+
+
+@pytest.mark.parametrize(
+    ("method", "faulty"),
+    [
+        ("asks", lambda _: int("ours")),
+        ("response", lambda *_: int("ours")),
+        ("choice", lambda *_: {"logprobs": map(int, ["ours"])}),
+    ],
+)
+def test_a_bug_fails_its_line_with_a_500_and_is_logged(batch, monkeypatch, caplog, method, faulty):
+    monkeypatch.setattr(f"jax_engine.serve.openai.completions.Completion.{method}", faulty)
+    rows = batch.answer([GOOD, {"messages": MESSAGES, "max_tokens": 1}])
+    assert [row["response"]["status_code"] for row in rows] == [500, 200]
+    assert "'ours'" in caplog.text and "ours" not in batch.output.read_text()
+
+
 def test_a_wrong_flag_stops_the_job_and_fails_no_line(batch):
     batch.write([GOOD])
     status, said = batch.run("--temperature", 9)
@@ -72,38 +94,38 @@ def test_a_wrong_flag_stops_the_job_and_fails_no_line(batch):
 
 
 BAD = [
-    (b'{"prompt": ', "not valid JSON"),
-    (b'{"prompt": "caf\xe9"}', "utf-8"),
-    (b'{"prompt": "\\ud800"}', "prompt"),
-    (b"[1]", "JSON object"),
-    (b'{"prompt": "In an array"},', "must be JSONL"),
-    (b"[" * 5000, "nesting"),
-    (b'{"prompt": "' + b"x" * 20_000 + b'"}', "at most 9000 bytes"),
-    (b" " * 9001 + b'{"prompt": "x"}', "at most 9000 bytes"),
-    ({"text": "Hi"}, "needs a prompt"),
-    ({"prompt": "Hi", "messages": MESSAGES}, "not both"),
-    ({"prompt": ""}, "empty"),
-    ({"prompt": "x" * 600}, "maximum context length"),
-    ({"prompt": "Hi", "custom_id": [1]}, "custom_id"),
-    ({"prompt": "Hi", "temperature": float("nan")}, "temperature"),
-    ({"prompt": "Hi", "max_tokens": "many"}, "max_tokens"),
-    (openai_line("/v1/embeddings", {"input": "Hi"}), "/v1/embeddings"),
-    (openai_line([COMPLETIONS], GOOD), "url"),
-    (openai_line(COMPLETIONS, GOOD, method="GET"), "method"),
-    (openai_line(COMPLETIONS, "Hi"), "body"),
-    (openai_line(COMPLETIONS, GOOD | {"stream": True}), "stream"),
-    (openai_line(COMPLETIONS, GOOD | {"model": "gpt-4o"}), "gpt-4o"),
+    (b'{"prompt": ', None, "not valid JSON"),
+    (b'{"prompt": "caf\xe9"}', None, "utf-8"),
+    (b'{"prompt": "\\ud800"}', "prompt", "prompt"),
+    (b"[1]", None, "JSON object"),
+    (b'{"prompt": "In an array"},', None, "must be JSONL"),
+    (b"[" * 5000, None, "nesting"),
+    (b'{"prompt": "' + b"x" * 20_000 + b'"}', None, "at most 9000 bytes"),
+    (b" " * 9001 + b'{"prompt": "x"}', None, "at most 9000 bytes"),
+    ({"text": "Hi"}, "prompt", "needs a prompt"),
+    ({"prompt": "Hi", "messages": MESSAGES}, "prompt", "not both"),
+    ({"prompt": ""}, "prompt", "empty"),
+    ({"prompt": "x" * 600, "context": 1}, "prompt", "maximum context length"),
+    ({"prompt": "Hi", "custom_id": [1]}, "custom_id", "custom_id"),
+    ({"prompt": "Hi", "temperature": float("nan")}, "temperature", "temperature"),
+    ({"prompt": "Hi", "max_tokens": "many"}, "max_tokens", "max_tokens"),
+    (openai_line("/v1/embeddings", {"input": "Hi"}), "url", "/v1/embeddings"),
+    (openai_line([COMPLETIONS], GOOD), "url", "url"),
+    (openai_line(COMPLETIONS, GOOD, method="GET"), "method", "method"),
+    (openai_line(COMPLETIONS, "Hi"), "body", "body"),
+    (openai_line(COMPLETIONS, GOOD | {"stream": True}), "stream", "stream"),
+    (openai_line(COMPLETIONS, GOOD | {"model": "gpt-4o"}), "model", "gpt-4o"),
 ]
 
 
 def test_a_bad_line_gets_an_error_row_with_its_number_and_the_rest_complete(batch, tiny_llm, monkeypatch):
     monkeypatch.setattr("jax_engine.serve.batch.lines.MAX_REQUEST_BYTES", 9000)
-    batch.write(each for line, _ in BAD for each in (b"", line, GOOD))
+    batch.write(each for line, *_ in BAD for each in (b"", line, GOOD))
     status, said = batch.run()
     rows = batch.rows()
     assert texts(rows[1::2]) == [solo(tiny_llm, "Hello").outputs[0].text] * len(BAD)
-    for at, (row, (line, named)) in enumerate(zip(rows[::2], BAD, strict=True)):
-        assert row["line"] == 3 * at + 2
+    for at, (row, (line, field, named)) in enumerate(zip(rows[::2], BAD, strict=True)):
+        assert (row["line"], row["error"]["param"]) == (3 * at + 2, field)
         assert row["error"]["message"].startswith(f"line {3 * at + 2}: ") and named in row["error"]["message"]
         assert row["response"]["status_code"] == (404 if named == "gpt-4o" else 400)
         assert row["custom_id"] == ("a" if isinstance(line, dict) and "url" in line else None)

@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import date
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -214,6 +216,19 @@ def test_a_model_that_is_written_over_while_it_loads_answers_nothing(batch, tmp_
     monkeypatch.setattr("jax_engine.serve.batch.job.Instance", load)
     status, said = batch.run()
     assert (status, batch.output.read_bytes()) == (1, b"") and "model.safetensors changed" in said
+
+
+def test_a_template_that_reads_the_date_gets_the_jobs_first_day(batch, monkeypatch):
+    flags = (*SEED, "--chat-template", "{{ strftime_now('%A %d %B %Y') }} {{ messages[0].content }}")
+    lines = [{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}] * 2
+    expected = batch.answer(lines, *SEED, "--chat-template", "Friday 01 May 2020 {{ messages[0].content }}")
+    with monkeypatch.context() as patch:
+        patch.setattr("jax_engine.serve.batch.identity.date", SimpleNamespace(today=lambda: date(2020, 5, 1)))
+        batch.answer(lines, *flags)
+    batch.output.write_bytes(batch.output.read_bytes()[:-9])
+    assert batch.run(*flags)[0] == 0
+    for row, same in zip(batch.rows(), expected, strict=True):
+        assert row["response"]["body"] | {"id": ""} == same["response"]["body"] | {"id": ""}
 
 
 def test_the_files_may_be_named_from_the_home(batch, tmp_path, monkeypatch):
