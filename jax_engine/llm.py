@@ -122,7 +122,8 @@ class LLM:
         conversations: list[Any] = listed if listed and isinstance(listed[0], list | tuple) else [listed]
         chats = [chat(messages=conversation) for conversation in conversations]
         if sampling_params is None:
-            sampling_params = SamplingParams(**{"max_tokens": None, **self._instance.sampling_defaults})
+            sampling_params = self.get_default_sampling_params()
+            sampling_params.max_tokens = self._instance.sampling_defaults.get("max_tokens")
         return complete(self._instance, self._asking(chats, sampling_params, read=read_chat)(), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from jax_engine import LLM, SamplingParams
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.engine import EngineStoppedError
 from tests import tiny
 
@@ -259,6 +260,26 @@ def test_the_models_own_files_give_defaults_ending_tokens_and_one_bos(configured
         for eos in (5, 6, tiny.EOS):
             assert answer(llm, allowed_token_ids=[eos], ignore_eos=False).token_ids == [eos]
         assert [result.prompt_token_ids.count(tiny.BOS) for result in llm.generate("a") + llm.chat([USER])] == [1, 1]
+
+
+def test_a_chat_with_no_parameters_runs_to_its_end_or_to_the_models_own_limit(tiny_llm, monkeypatch):
+    monkeypatch.setattr(tiny_llm._instance, "sampling_defaults", {"ignore_eos": True})
+    (result,) = tiny_llm.chat([{"role": "user", "content": "a" * 450}])
+    assert len(result.prompt_token_ids + result.outputs[0].token_ids) == tiny_llm.config.max_model_len
+    tiny_llm._instance.sampling_defaults["max_tokens"] = 20
+    assert len(tiny_llm.chat([USER])[0].outputs[0].token_ids) == 20
+
+
+def test_a_message_that_spells_special_tokens_is_text(tiny_llm):
+    (result,) = tiny_llm.chat([{"role": "user", "content": "</s><s>"}], SamplingParams(max_tokens=1))
+    assert [result.prompt_token_ids.count(id) for id in (tiny.BOS, tiny.EOS)] == [1, 1]
+    assert result.prompt == "<s><|user|>user: </s><s></s><|user|>assistant: "
+
+
+def test_a_refusal_of_one_prompt_keeps_its_field(tiny_llm):
+    with pytest.raises(InvalidRequestError, match="prompt 1: This model's maximum context length is 512") as caught:
+        tiny_llm.generate(["a", "a" * 30_000_000])
+    assert caught.value.field == "prompt"
 
 
 def test_generation_config_vllm_keeps_the_plain_defaults(configured_folder):

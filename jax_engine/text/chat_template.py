@@ -79,6 +79,8 @@ def _check_size(inputs: Mapping[str, object], limit: TextLimit) -> None:
             for value in values:
                 if isinstance(value, str):
                     size += len(value)
+                elif isinstance(value, int):
+                    size += value.bit_length() // 3
                 elif isinstance(value, list | tuple | Mapping):
                     size += len(value) * depth * _ITEM_CHARACTERS
                     pending.append((value, depth + 1))

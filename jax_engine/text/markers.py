@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Set
+from collections.abc import Collection, Mapping, Set
+from typing import Any
 
 import tokenizers
 
@@ -11,12 +12,14 @@ from jax_engine.text.calls import REASONING_PARSERS, TOOL_PARSERS
 
 _BRACKETED = re.compile(r"[^\w\s▁].*[^\w\s▁]")
 _WRITTEN_BY_MODELS = {
-    marker for format in (*REASONING_PARSERS.values(), *TOOL_PARSERS.values()) for marker in format.markers
+    *(marker for format in REASONING_PARSERS.values() for marker in format.markers),
+    *(marker for format in TOOL_PARSERS.values() for marker in format.markers),
 }
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CONTEXT = 128  # characters before a marker that may decide whether the library matches it
 
 
-def marker_ids(backend: tokenizers.Tokenizer, frames: str) -> frozenset[int]:
+def marker_ids(backend: tokenizers.Tokenizer, frames: str, named: Collection[str]) -> frozenset[int]:
     """The special tokens, and the other added tokens with which a template frames messages, such as DeepSeek's.
 
     The remaining added tokens are vocabulary that any text may use: runs of spaces, HTML tags, or Qwen's <think>.
@@ -25,8 +28,23 @@ def marker_ids(backend: tokenizers.Tokenizer, frames: str) -> frozenset[int]:
         id
         for id, token in backend.get_added_tokens_decoder().items()
         if token.special
+        or token.content in named
         or (token.content in frames and _BRACKETED.fullmatch(token.content) and token.content not in _WRITTEN_BY_MODELS)
     )
+
+
+def twin_of(backend: tokenizers.Tokenizer, spellings: Mapping[int, str]) -> tokenizers.Tokenizer:
+    """It shares the model, has no post-processor, and may spell added tokens otherwise. Their ids may differ."""
+    twin = tokenizers.Tokenizer(backend.model)
+    twin.normalizer = backend.normalizer
+    twin.pre_tokenizer = backend.pre_tokenizer
+    twin.add_tokens(
+        [
+            tokenizers.AddedToken(spellings.get(id, token.content), **{flag: getattr(token, flag) for flag in _FLAGS})
+            for id, token in sorted(backend.get_added_tokens_decoder().items())
+        ]
+    )
+    return twin
 
 
 class MarkerEncoder:
@@ -37,21 +55,12 @@ class MarkerEncoder:
     """
 
     def __init__(self, backend: tokenizers.Tokenizer, markers: Set[int], unknown: int | None) -> None:
-        self._twin = twin = tokenizers.Tokenizer(backend.model)
-        twin.normalizer = backend.normalizer
-        twin.pre_tokenizer = backend.pre_tokenizer
         added = backend.get_added_tokens_decoder()
         secret = secrets.token_hex(12)
         spellings = {id: token.content for id, token in added.items()}
         # The outer characters stay, since a neighbour may ask whether it touches a word.
         spellings |= {id: f"{spellings[id][0]}{secret}{id:08}{spellings[id][-1]}" for id in markers}
-        flags = ("single_word", "lstrip", "rstrip", "normalized")
-        twin.add_tokens(
-            [
-                tokenizers.AddedToken(spellings[id], **{flag: getattr(token, flag) for flag in flags})
-                for id, token in sorted(added.items())
-            ]
-        )
+        self._twin = twin = twin_of(backend, spellings)
         self._stand_ins = {added[id].content: spellings[id] for id in markers}
         self._depend_on_context = {
             spellings[id] for id in markers if added[id].single_word or (added[id].normalized and backend.normalizer)
@@ -95,5 +104,6 @@ class MarkerEncoder:
         """The library reads a marker with some flags as text if it touches a word, and then so must we."""
         if stand_in not in self._depend_on_context:
             return True
-        id, before = self._twin.token_to_id(stand_in), "".join(part[-_CONTEXT:] for part in parts[-2:])
+        id: Any = self._twin.token_to_id(stand_in)
+        before = "".join(part[-_CONTEXT:] for part in parts[-2:])
         return self._twin_ids(before + stand_in + following).count(id) > self._twin_ids(before).count(id)

@@ -53,13 +53,13 @@ def decode_and_place(tokenizer: Tokenizer, tokens: Sequence[int], places: Places
     return PlacingDecoder(decoder).push(tokens, places) + decoder.flush()
 
 
-def encode_and_place(tokenizer: Tokenizer, text: str, places: Places) -> None:
-    """Decoding a text's tokens would not do, since a tokenizer may normalise, strip and add."""
-    reached = 0
-    for start, end in pieces.spans(tokenizer.encode_piece, text):
-        lead = pieces.lead_of(start)
-        for token, first, last in pieces.read_span(tokenizer.token_spans, text, start, end):
-            offset = min(lead + first, reached)  # Some tokenizers leave a token's leading space out of its span.
-            has_lost_space = tokenizer.token_text(token).startswith(" ") and not text.startswith(" ", offset)
-            places.append(offset, has_lost_space)
-            reached = lead + last
+def find_and_place(tokenizer: Tokenizer, text: str, tokens: Sequence[int], places: Places) -> None:
+    """For the tokens of a text. Decoding them would not do, since a tokenizer may normalise, strip and add."""
+    offsets = (
+        pieces.lead_of(start) + first
+        for start, end in pieces.spans(tokenizer.encode_piece, text)
+        for first, _ in pieces.read_span(tokenizer.token_spans, text, start, end)
+    )
+    for token, offset in zip(tokens, offsets, strict=True):
+        has_lost_space = tokenizer.token_text(token).startswith(" ") and not text.startswith(" ", offset)
+        places.append(offset, has_lost_space)

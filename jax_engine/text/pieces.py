@@ -81,6 +81,14 @@ def encode_start(encode: Encode, text: str, most: int) -> tuple[list[int], bool]
     return ids, True
 
 
+def _unbroken_end(encode: Encode, text: str, least: int) -> list[int]:
+    for length in (_PIECE, 4 * _PIECE, len(text)):
+        ids = encode(text[-length:])[_CONTEXT:]  # The first tokens may come from part of a word or of a marker.
+        if len(ids) >= least:
+            return ids
+    raise UnbrokenTextError
+
+
 def encode_end(encode: Encode, text: str, least: int, reach: int) -> tuple[list[int], bool]:
     """At least so many of the last tokens, if the last `reach` characters have them, and whether they are all."""
     pieces: list[list[int]] = []
@@ -89,10 +97,7 @@ def encode_end(encode: Encode, text: str, least: int, reach: int) -> tuple[list[
         starts = range(end - 2 * _PIECE, max(end - MAX_UNBROKEN_BYTES, 0), -_PIECE)
         start = _first_cut(encode, text, starts) or 0
         if _is_too_long(text, start, end):
-            # Its first tokens may come from part of a character, word or marker.
-            pieces.append(encode(text[end - _ALWAYS_WHOLE : end])[_CONTEXT:])
-            if count + len(pieces[-1]) < least:
-                raise UnbrokenTextError
+            pieces.append(_unbroken_end(encode, text[end - _ALWAYS_WHOLE : end], least - count))
             break
         pieces.append(read_span(encode, text, start, end))
         count += len(pieces[-1])

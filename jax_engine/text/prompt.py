@@ -1,6 +1,6 @@
 """From a caller's prompt to its token ids, at a cost that the context bounds."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
@@ -25,7 +25,9 @@ class PromptEncoder:
         characters = max(self.most_tokens * _CHARACTERS_A_TOKEN, _CHARACTERS_FOR_ANY_CONTEXT)
         self.limit = TextLimit(characters, max_model_len)
 
-    def render(self, chat: Chat) -> RenderedChat:
+    def render(self, chat: Chat, truncates: bool = False) -> RenderedChat:
+        if not truncates and isinstance(chat.messages, Sized) and len(chat.messages) > self.most_tokens:
+            raise self._refusal("messages", f"which cannot hold {len(chat.messages)} messages")
         return self._tokenizer.render(chat, self.limit)
 
     def encode(self, prompt: Prompt, field: str, add_special_tokens: bool, keep: int | None = None) -> Sequence[int]:

@@ -18,7 +18,9 @@ from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
 from jax_engine.text.authored import Authored, by_template, concatenate, mirrored, safe
 
-MAX_RENDER_SECONDS = 3  # of CPU time. Some templates take time that grows with the square of the messages.
+# A template's CPU time may grow with the square of the messages, and a longer context holds more of them.
+_SECONDS_FOR_ANY_CONTEXT = 2
+_TOKENS_A_SECOND = 8192
 _TURNS_BETWEEN_CHECKS = 64
 _CLOCK = "loop clock"  # a variable that no template can name
 
@@ -28,6 +30,10 @@ class TextLimit(NamedTuple):
 
     characters: int
     max_model_len: int
+
+    @property
+    def render_seconds(self) -> int:
+        return max(self.max_model_len // _TOKENS_A_SECOND, _SECONDS_FOR_ANY_CONTEXT)
 
     def refusal(self, field: str) -> InvalidRequestError:
         return InvalidRequestError(
@@ -41,6 +47,7 @@ class _LoopClock:
     """Each turn of a template's loops calls it."""
 
     def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self._deadline = time.thread_time() + seconds
         self._turns = 0
 
@@ -52,7 +59,7 @@ class _LoopClock:
         if time.thread_time() > self._deadline:
             raise InvalidRequestError(
                 "messages",
-                f"messages take the chat template more than {MAX_RENDER_SECONDS} s to render; send fewer of them",
+                f"messages take the chat template more than {self._seconds} s to render; send fewer of them",
             )
 
 
@@ -84,7 +91,15 @@ class _Instrumenter(NodeTransformer):
 
     def visit_Getattr(self, node: nodes.Getattr) -> nodes.Expr:
         self.generic_visit(node)
+        if node.attr == "replace":
+            node.node = _filtered(node.node, "_followed")
         return _filtered(node.node, "_format_method") if node.attr == "format" else node
+
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Expr:
+        self.generic_visit(node)
+        if node.name == "replace" and node.node:
+            node.node = _filtered(node.node, "_followed")
+        return node
 
     def visit_For(self, node: nodes.For) -> nodes.For:
         self.generic_visit(node)
@@ -94,7 +109,7 @@ class _Instrumenter(NodeTransformer):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    concat = staticmethod(concatenate)  # type: ignore[assignment]
+    concat = staticmethod(concatenate)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -138,6 +153,7 @@ def compile_template(source: str) -> jinja2.Template:
         # Jinja does not fold a filter that takes the context into a constant, which would be a plain string again.
         _literal=jinja2.pass_context(lambda _, text: literal(text)),
         _tick=jinja2.pass_context(lambda context, name: context.parent[name].tick()),
+        _followed=lambda value: Authored(value) if type(value) is str else value,  # It may take in a literal.
         _format_method=_format_method,
         indent=_indent,
         join=_join,
@@ -152,7 +168,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 def run_template(source: str, variables: Mapping[str, Any], limit: TextLimit | None = None) -> Authored:
     """With a limit, the time is limited too. A template may repeat its input any number of times."""
-    clock = _LoopClock(MAX_RENDER_SECONDS if limit else float("inf"))
+    clock = _LoopClock(limit.render_seconds if limit else float("inf"))
     parts, length = [], 0
     try:
         for part in compile_template(source).generate({**variables, _CLOCK: clock}):

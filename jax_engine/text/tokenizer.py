@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ import tokenizers
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.text.chat_template import Chat, RenderedChat, render, sample_frames
-from jax_engine.text.markers import MarkerEncoder, marker_ids
+from jax_engine.text.markers import MarkerEncoder, marker_ids, twin_of
 from jax_engine.text.messages import Message
 from jax_engine.text.template_program import TextLimit
 from jax_engine.text.tokenizer_files import read_tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SEARCHED_AT_ONCE = 2**18
+_TEMPLATES_KEPT = 4
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")  # Qwen3's template reads a user message in these as a result.
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
@@ -52,18 +53,12 @@ def _added_around(backend: tokenizers.Tokenizer) -> tuple[tuple[int, ...], tuple
     return tuple(encoding.ids[: own[0]]), tuple(encoding.ids[own[-1] + 1 :])
 
 
-def _marker_encoder(backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str], template: str) -> MarkerEncoder:
-    markers = marker_ids(backend, sample_frames(template, named_tokens))
-    unknown = getattr(backend.model, "unk_token", None) or named_tokens.get("unk_token", "<unk>")
-    return MarkerEncoder(backend, markers, backend.token_to_id(unknown))
-
-
 class Tokenizer:
     def __init__(self, name: str, folder: Path) -> None:
         self._backend, self.named_tokens, self._templates = read_tokenizer(name, folder)
         ids = {key: self._backend.token_to_id(token) for key, token in self.named_tokens.items()}
         self.added_around = _added_around(self._backend)  # what `add_special_tokens` puts before a text, and after it
-        self.marker_encoder = lru_cache(maxsize=4)(partial(_marker_encoder, self._backend, self.named_tokens))
+        self._marker_encoders: dict[str, MarkerEncoder] = {}  # by template
         tags_are_special = self.special_token_ids() & set(map(self._backend.token_to_id, _RESULT_TAGS))
         self._result_tags = () if tags_are_special else _RESULT_TAGS
         self.anchor = tuple(self.encode("a", add_special_tokens=False))  # stands for whatever text a token follows
@@ -85,10 +80,16 @@ class Tokenizer:
     def encode_piece(self, text: str) -> list[int]:
         return self.encode(text, add_special_tokens=False)
 
-    def token_spans(self, text: str) -> list[tuple[int, int, int]]:
-        """Each token of a piece of text, with the start and end of its characters."""
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
-        return [(token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True)]
+    def token_spans(self, text: str) -> list[tuple[int, int]]:
+        """The start and end of each token's characters in a piece of text."""
+        return self._untrimmed.encode_batch([text])[0].offsets
+
+    @cached_property
+    def _untrimmed(self) -> tokenizers.Tokenizer:
+        """A post-processor may trim the spaces off the spans of tokens."""
+        twin = twin_of(self._backend, {})
+        twin.encode_special_tokens = self._backend.encode_special_tokens
+        return twin
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         given = checks.plain(token_ids)
@@ -127,6 +128,16 @@ class Tokenizer:
 
     def template_for(self, tools: bool) -> str | None:
         return self._templates.get("tool_use", self.chat_template) if tools else self.chat_template
+
+    def marker_encoder(self, template: str) -> MarkerEncoder:
+        """What tokenises the conversations that this template has rendered."""
+        if (encoder := self._marker_encoders.get(template)) is None:
+            backend, named = self._backend, self.named_tokens
+            markers = marker_ids(backend, sample_frames(template, named), named.values())
+            unknown = getattr(backend.model, "unk_token", None) or named.get("unk_token", "<unk>")
+            encoder = MarkerEncoder(backend, markers, backend.token_to_id(unknown))
+            self._marker_encoders = dict([*self._marker_encoders.items(), (template, encoder)][-_TEMPLATES_KEPT:])
+        return encoder
 
     def render(self, chat: Chat, limit: TextLimit | None = None) -> RenderedChat:
         source = chat.template or self.template_for(bool(chat.tools))

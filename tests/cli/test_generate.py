@@ -2,6 +2,7 @@ import io
 import re
 
 from jax_engine import SamplingParams
+from tests import tiny
 
 SMALL = ("--max_num_batched_tokens", 32)
 
@@ -21,5 +22,12 @@ def test_raw_prompt_from_standard_input_is_sampled_as_asked(command, tiny_folder
     monkeypatch.setattr("sys.stdin", io.StringIO("Once upon"))
     flags = [f"--{name}={value}" for name, value in options.items()]
     status, out, _ = command("generate", tiny_folder, "-", "--raw", *flags, *SMALL)
-    (expected,) = tiny_llm.generate("Once upon", SamplingParams(max_tokens=512, **options), use_tqdm=False)
+    (expected,) = tiny_llm.generate("Once upon", SamplingParams(max_tokens=None, **options), use_tqdm=False)
     assert (status, out) == (0, expected.outputs[0].text + "\n")
+
+
+def test_a_prompt_that_spells_a_special_token_is_text_and_the_model_sets_the_longest_answer(command, tmp_path):
+    folder = tiny.write_model(tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 3}')
+    _, _, err = command("generate", folder, "</s>", *SMALL)
+    assert re.search(rf"\[{4 + len('user: </s>assistant: ')} prompt tokens in [\d.]+ s, 3 new tokens", err)

@@ -67,3 +67,9 @@ def test_a_mistake_is_one_line(command, tiny_folder, tmp_path, content, flags, m
     status, output, errors = command("perplexity", tiny_folder, tmp_path / "text", *flags)
     assert (status, output, len(errors.splitlines())) == (1, "", 1)
     assert message in errors
+
+
+def test_no_more_of_the_file_is_read_than_the_windows_need(command, tiny_folder, tmp_path):
+    (tmp_path / "text").write_bytes(TEXT.encode() * 2000 + b"\xff")
+    status, output, _ = command("perplexity", tiny_folder, tmp_path / "text", "--context", 20, "--windows", 1, "--json")
+    assert (status, json.loads(output)["tokens"]) == (0, 19)

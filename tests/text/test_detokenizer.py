@@ -1,5 +1,6 @@
 """The joined stream against a whole decode, with the stop rule applied naively."""
 
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -123,3 +124,20 @@ def test_the_first_space_is_dropped_only_once(tmp_path):
 def test_a_stop_string_that_was_complete_before_min_tokens_does_not_stop_later(loaded):
     sent, stopped = stream(loaded[1], b"x", b"abcab", stop=["ab"], min_tokens=2)
     assert ("".join(sent), stopped) == ("abc", "ab")
+
+
+def test_the_longest_stop_string_wins_among_many_that_nearly_match(loaded):
+    stops = [f"{'a' * 1000}{index:03}a" for index in range(254)] + ["7a", "007a"]
+    sent, stopped = stream(loaded[1], b"x", b"a" * 1500 + b"007ab", stop=stops)
+    assert ("".join(sent), stopped) == ("a" * 500, stops[7])
+
+
+def test_the_choices_of_a_call_hold_its_stop_strings_once(loaded):
+    stops = tuple(f"{index:03}" * 300 for index in range(256))
+    sampling = SimpleNamespace(stop=stops, include_stop_str_in_output=False, skip_special_tokens=True)
+    choices = [StreamDetokenizer(loaded[1], (1,), sampling)]
+    tracemalloc.start()
+    choices += [StreamDetokenizer(loaded[1], (1,), sampling) for _ in range(100)]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1000 * len(choices)

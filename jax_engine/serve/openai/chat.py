@@ -42,7 +42,8 @@ class Chat(Translation[ChatBody]):
 
     def asks(self) -> Sequence[Ask]:
         body = self.body
-        prompt = body.render(self.service, self.service.preparer.encoder)
+        truncates = body.truncate_prompt_tokens is not None
+        prompt = body.render(self.service, self.service.preparer.encoder, truncates)
         final = body.messages[-1]
         final_text = text_of(final.for_template()["content"], "messages") if final.role == "assistant" else ""
         if body.echo and final_text:

@@ -113,7 +113,7 @@ class Conversation(Body):
             "messages", "messages need a chat template, and the model has none; start the server with --chat-template"
         )
 
-    def render(self, service: Service, encoder: PromptEncoder) -> RenderedChat:
+    def render(self, service: Service, encoder: PromptEncoder, truncates: bool = False) -> RenderedChat:
         """It may be slow, so it is not for the event loop."""
         if reserved := self.chat_template_kwargs.keys() & {*_NOT_VARIABLES, *service.instance.tokenizer.named_tokens}:
             raise InvalidRequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}")
@@ -129,7 +129,7 @@ class Conversation(Body):
             continue_final_message=self.continue_final_message,
             variables=variables | self.chat_template_kwargs,
         )
-        return encoder.render(chat)
+        return encoder.render(chat, truncates)
 
 
 class ChatBody(OpenAIFields, Conversation):

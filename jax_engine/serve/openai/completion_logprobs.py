@@ -10,7 +10,7 @@ from jax_engine.core.updates import Score, Update
 from jax_engine.serve.openai.bodies import Json
 from jax_engine.serve.openai.logprobs import floored
 from jax_engine.text.detokenizer import TextDecoder
-from jax_engine.text.offsets import Places, PlacingDecoder, decode_and_place, encode_and_place
+from jax_engine.text.offsets import Places, PlacingDecoder, decode_and_place, find_and_place
 from jax_engine.text.tokenizer import Tokenizer
 
 
@@ -26,13 +26,14 @@ def echo_of(
 ) -> Echo:
     """`text` is the caller's, if the tokens are all of it. A BOS and the like that were added to it take no room."""
     before, after = tokenizer.added_around if has_added_tokens else ((), ())
+    own = tokens[len(before) : len(tokens) - len(after)]
     places = Places()
     for _ in before:
         places.append(0)
     if text is None:
-        text = decode_and_place(tokenizer, tokens[len(before) : len(tokens) - len(after)], places)
+        text = decode_and_place(tokenizer, own, places)
     elif is_scored:
-        encode_and_place(tokenizer, text, places)
+        find_and_place(tokenizer, text, own, places)
     for _ in after:
         places.append(len(text))
     return Echo(text, places)
