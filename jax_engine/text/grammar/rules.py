@@ -1,6 +1,7 @@
 """Collects the rules and terminals of a grammar that we write, and prints them in llguidance's Lark."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -37,6 +38,14 @@ Production = Sequence[str | Repeat]
 
 def literal(text: str) -> str:
     return json.dumps(text)
+
+
+def with_unmerged_unions(lark: str) -> str:
+    """The same grammar, for when llguidance panics as it merges branches that spell one text in two ways.
+
+    It leaves alone a branch that is an intersection, which is slower to match.
+    """
+    return re.sub(r"(?m)^T\d+: T\d+( \| T\d+)+$", lambda union: union[0].replace(" |", " & /(?s:.*)/ |"), lark)
 
 
 def _is_terminal(symbol: str) -> bool:

@@ -23,7 +23,7 @@ from llguidance import LLTokenizer
 
 from jax_engine.text.grammar.compiled import Compiled
 from jax_engine.text.grammar.lark import without_special_tokens
-from jax_engine.text.grammar.rules import GrammarError
+from jax_engine.text.grammar.rules import GrammarError, with_unmerged_unions
 from jax_engine.text.grammar.translate import as_source, translate
 
 if TYPE_CHECKING:  # These import NumPy, which the trial process does without.
@@ -57,13 +57,22 @@ serve()
 _idle: "LifoQueue[subprocess.Popen[bytes]]" = LifoQueue(maxsize=4)
 
 
+def _fault(tokenizer: LLTokenizer, kind: str, lark: str) -> str:
+    source = as_source(without_special_tokens(lark) if kind == "grammar" else lark)
+    try:
+        Compiled(tokenizer, source)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
 def _source(tokenizer: LLTokenizer, kind: str, text: str, compact: bool, whitespace: str | None) -> str:
     lark = translate(kind, text, compact, whitespace)
-    trial_source = as_source(without_special_tokens(lark) if kind == "grammar" else lark)
-    try:
-        Compiled(tokenizer, trial_source)
-    except ValueError as error:
-        raise GrammarError(str(error)) from None
+    if (fault := _fault(tokenizer, kind, lark)).startswith("panic"):
+        lark = with_unmerged_unions(lark)
+        fault = _fault(tokenizer, kind, lark)
+    if fault:
+        raise GrammarError(fault)
     return as_source(lark)
 
 
