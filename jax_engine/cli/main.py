@@ -75,8 +75,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 def _is_for_the_user(error: Exception) -> bool:
     """A fault of a flag or a folder is a ValueError that we wrote. One from Python or a library is a bug of ours."""
+    if isinstance(error, OSError | UnicodeDecodeError | EngineStoppedError):  # We decode only what the user gives us.
+        return True
     if not isinstance(error, ValueError):
-        return isinstance(error, OSError | EngineStoppedError)
+        return False
     origin = error.__traceback__
     while origin and origin.tb_next:
         origin = origin.tb_next

@@ -43,6 +43,8 @@ class Line(NamedTuple):
 def custom_id(fields: Json) -> str | int | None:
     if (id := fields.get("custom_id")) is None or type(id) in (str, int):
         return id
+    if isinstance(id, float) and id.is_integer() and abs(id) < 2**53:  # as pandas writes a column that has a gap
+        return int(id)
     raise InvalidRequestError("custom_id", f"custom_id must be a string or an integer, not {checks.shown(id)}")
 
 

@@ -86,6 +86,11 @@ def test_a_bug_fails_its_line_with_a_500_and_is_logged(batch, monkeypatch, caplo
     assert "'ours'" in caplog.text and "ours" not in batch.output.read_text()
 
 
+def test_an_id_that_was_written_as_a_float_is_an_integer(batch):
+    (row,) = batch.answer([GOOD | {"custom_id": 7.0}])
+    assert (repr(row["custom_id"]), row["error"]) == ("7", None)
+
+
 def test_a_wrong_flag_stops_the_job_and_fails_no_line(batch):
     batch.write([GOOD])
     status, said = batch.run("--temperature", 9)
