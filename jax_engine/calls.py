@@ -160,6 +160,7 @@ class Stream:
     @contextmanager
     def _closing_if_interrupted(self) -> Iterator[None]:
         try:
+            self._engine.check_process()
             yield
         except BaseException:
             self.close()

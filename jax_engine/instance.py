@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jax_engine.core import checks
 from jax_engine.core.config import DRAFT_MODEL_KEYS, EngineConfig, SpeculativeConfig
 from jax_engine.core.engine import Engine
+from jax_engine.core.forking import claim_process
 from jax_engine.core.generation_config import GenerationSettings
 from jax_engine.core.loop import Loop
 from jax_engine.core.pages import PagePool
@@ -89,6 +90,7 @@ class Instance:
         weights: object = None,
     ) -> None:
         """Of several hosts, only the first returns. The others follow it here, and exit when it closes."""
+        claim_process()
         show_log()
         if mesh is not None or weights is not None:
             config.require_one_host("giving a mesh or weights")
@@ -155,6 +157,8 @@ class Instance:
 
     def close(self) -> None:
         """Frees the runners' memory even if this instance is still held, as by a notebook's last traceback."""
+        if self.engine.is_forked:  # The devices and the other hosts are the parent's.
+            return
         self.engine.close()
         if self._hosts and self.engine.failure:
             self._hosts.fail(self.engine.failure)

@@ -54,7 +54,7 @@ class LLM:
     def __repr__(self) -> str:
         shown = ("dtype", "quantization", "max_model_len", "tensor_parallel_size", "kernel_backend")
         values = [f"{name}={value!r}" for name in shown if (value := getattr(self.config, name)) is not None]
-        state = "closed" if self._live is None else "asleep" if self.is_sleeping() else "ready"
+        state = "closed" if self._live is None else "asleep" if self._live.runner.asleep else "ready"
         version = "" if self._live is None else f", weight version {self._live.weight_version}"
         return f"<LLM({self.config.model!r}, {', '.join(values)}): {state}{version}>"
 
@@ -189,6 +189,7 @@ class LLM:
     def _instance(self) -> Instance:
         if self._live is None:
             raise EngineStoppedError("this LLM is closed")
+        self._live.engine.check_process()
         return self._live
 
     def _asking(

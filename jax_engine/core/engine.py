@@ -2,15 +2,18 @@
 
 import itertools
 import logging
+import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from jax_engine.core.forking import FORKED
 from jax_engine.core.loop import Loop
 from jax_engine.core.request import Request
 from jax_engine.core.updates import FinishReason, Update
@@ -24,7 +27,7 @@ Sink = Callable[[list[Update]], None]
 
 
 class EngineStoppedError(RuntimeError):
-    """The engine was closed, or a step raised and took the KV pool with it."""
+    """The engine was closed, a step raised and took the KV pool with it, or this is a forked copy of it."""
 
 
 def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
@@ -48,16 +51,28 @@ class Engine:
         self._ids = itertools.count()
         self._gate = threading.RLock()  # Nothing is submitted after the gate has shut.
         self._open = True
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._work, name="jax-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a child's copy. That has no thread, and its gate may be held for ever."""
+        return os.getpid() != self._process
+
+    def check_process(self) -> None:
+        if self.is_forked:
+            raise EngineStoppedError(FORKED)
+
     def check_running(self) -> None:
+        self.check_process()
         if not self._open:
             reason = f"failed: {self.failure!r}" if self.failure else "is closed"
             raise EngineStoppedError(f"the engine {reason}") from self.failure
 
     def new_ids(self, count: int) -> list[int]:
         """Issued before submission, so that a caller who is interrupted at any point knows what to abort."""
+        self.check_process()
         with self._gate:
             return list(itertools.islice(self._ids, count))
 
@@ -72,8 +87,7 @@ class Engine:
                 else:
                     self._admit(id, request)
 
-        with self._gate:
-            self.check_running()
+        with self._while_running():
             if self.refusal:
                 raise RuntimeError(self.refusal)
             self._inbox.put(add)
@@ -89,16 +103,14 @@ class Engine:
     def call(self, work: Callable[[], T]) -> Future[T]:
         """Runs `work` on the engine's thread, between two steps. The earlier step may not have been read yet."""
         future: Future[T] = Future()
-        with self._gate:
-            self.check_running()
+        with self._while_running():
             self._inbox.put(partial(_fulfil, future, work))
         return future
 
     def call_when_idle(self, work: Callable[[], T]) -> Future[T]:
         """As `call`, once the requests submitted before it have ended. Those submitted later wait for it."""
         future: Future[T] = Future()
-        with self._gate:
-            self.check_running()
+        with self._while_running():
             self._inbox.put(partial(self._awaiting_idle.append, (future, work)))
         return future
 
@@ -113,11 +125,22 @@ class Engine:
 
     def close(self) -> None:
         """Aborts the live requests, and waits for the step in progress."""
+        if self.is_forked:
+            return
         self._shut()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    @contextmanager
+    def _while_running(self) -> Iterator[None]:
+        self.check_process()
+        with self._gate:
+            self.check_running()
+            yield
+
     def _send(self, command: Callable[[], None] | None) -> None:
+        if self.is_forked:
+            return
         with self._gate:
             if self._open:
                 self._inbox.put(command)
