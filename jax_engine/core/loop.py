@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
+from jax_engine.core.masks import Masks
 from jax_engine.core.pages import PagePool
 from jax_engine.core.plan import Launch, Launched, StepResult
 from jax_engine.core.planning import Chunk, make_edits, make_plan
@@ -48,11 +49,13 @@ class Loop:
         """With `overlap`, each step is launched before the one before it is read."""
         self.scheduler = Scheduler(limits)
         self.speculator = Speculator(limits, self.scheduler, drafter(self.scheduler.pool) if drafter else None)
+        self.masks = Masks()
         self.jobs: dict[int, Job] = {}
         self._launch = launch
         self._overlap = overlap
         self._page_size = limits.block_size
-        self._unread: tuple[list[Chunk], int, Launched] | None = None
+        self._unread: tuple[list[Chunk], int, Launched, dict[Sequence, int]] | None = None
+        self._last_seconds = 0.0  # of the last step that was read
         self._updates: list[Update] = []
 
     @property
@@ -89,8 +92,11 @@ class Loop:
     def step(self) -> None:
         if self._unread and self.speculator.would_draft():
             self._read()
+        self.masks.begin_step(self.scheduler.running, self._last_seconds, may_wait=not self._unread)
         # A sequence is never preempted with a step unread, so a result always belongs to the pages that it holds.
         if not (chunks := self.scheduler.schedule(may_preempt=not self._unread)):
+            if not self._unread:
+                self.masks.idle()
             self._read()
             return
         with_drafts = None if self._unread else self.speculator.add_drafts(chunks)
@@ -98,22 +104,28 @@ class Loop:
         plan = make_plan(chunks)
         launched = self._launch(plan)
         self._read()  # The device is busy with the forward, which needs no token from the host. The masks may.
-        launched.sample(make_edits(chunks))
-        self._unread = chunks, len(plan.tokens), launched
+        edits, late = make_edits(chunks)
+        launched.sample(edits)
+        for sequence in late:  # Its last token is computed again, to the same bits, when its mask is there.
+            sequence.computed = len(sequence.tokens) - 1
+        self._unread = chunks, len(plan.tokens), launched, late
         if with_drafts or not self._overlap:  # The next step's positions depend on how many drafts are accepted.
             self._read()
 
     def _read(self) -> None:
         if self._unread is None:
             return
-        (chunks, size, launched), self._unread = self._unread, None
+        (chunks, size, launched, late), self._unread = self._unread, None
         result, running, row = launched.read(), self.scheduler.running, 0
         self.speculator.costs.record(size, result.seconds)
+        self._last_seconds = result.seconds
         tokens, valid = result.tokens.tolist(), result.valid.tolist()
         for (sequence, _, position, end), finite in zip(chunks, result.finite.tolist(), strict=True):
             rows = range(row, row := row + end - position)
             if sequence not in running:  # It has ended since the step was launched.
                 continue
+            if late and sequence in late:
+                rows = rows[: -late[sequence]]
             try:
                 if sequence.drafts:
                     rows = self.speculator.verify(sequence, rows, tokens, valid, finite)
@@ -154,6 +166,7 @@ class Loop:
     def _begin(self, job: Job, choices: int) -> None:
         while job.begun < choices:
             sequence = job.sequences[job.begun] = Sequence(job, job.begun)
+            self.masks.defer(sequence)
             self.scheduler.add(sequence)
             job.begun += 1
 
@@ -161,8 +174,16 @@ class Loop:
         """The one way out for a sequence: it frees the pages and sends the final update."""
         del sequence.job.sequences[sequence.choice]
         self.scheduler.remove(sequence)
-        final = final._replace(draft_steps=sequence.draft_steps, drafted=sequence.drafted, accepted=sequence.accepted)
-        self._updates.append(final._replace(scheduled_at=sequence.job.scheduled_at))
+        self.masks.drop(sequence)
+        sequence.deferred, sequence.is_edited = None, False  # It may have a row left in a step, which needs no mask.
+        self._updates.append(
+            final._replace(
+                draft_steps=sequence.draft_steps,
+                drafted=sequence.drafted,
+                accepted=sequence.accepted,
+                scheduled_at=sequence.job.scheduled_at,
+            )
+        )
 
     def _fail(self, job: Job, error: Exception) -> None:
         if isinstance(error, InvalidRequestError):

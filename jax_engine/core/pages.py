@@ -1,7 +1,7 @@
 """Who holds each page of the KV pool. A page is held, idle in the prefix cache, or free."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from jax_engine.core.prefix_cache import PrefixCache
 
@@ -23,6 +23,13 @@ class PagePool:
 
     def count_idle(self, pages: Sequence[int]) -> int:
         return sum(not self._holders[page] for page in pages)
+
+    def freed_by(self, holders: Iterable[Sequence[int]], kept: Sequence[int]) -> Iterator[int]:
+        """How many more pages would be available as each of these let go in turn, if `kept` were held anyway."""
+        let_go = Counter(dict.fromkeys(kept, -1))
+        for pages in holders:
+            let_go.update(pages)
+            yield sum(let_go[page] == self._holders[page] for page in pages)
 
     def take(self) -> int:
         if not self._free:

@@ -4,6 +4,7 @@ from array import array
 
 import numpy as np
 
+from jax_engine.core.masks import LateMaskError, gather
 from jax_engine.core.plan import ROW, Edits, LogitRows, StepPlan
 from jax_engine.core.sequence import Sequence
 
@@ -42,9 +43,15 @@ def make_plan(chunks: list[Chunk]) -> StepPlan:
     )
 
 
-def make_edits(chunks: list[Chunk]) -> Edits:
-    """Call it once every token that the rows follow is known."""
+def make_edits(chunks: list[Chunk]) -> tuple[Edits, dict[Sequence, int]]:
+    """Call it once every token that the rows follow is known.
+
+    It also gives the sequences whose masks were late, each with the number of its last rows that must not be used.
+    """
     edits, next_row = Edits(), 0
+    late: dict[Sequence, int] = {}
+    if deferring := [sequence for sequence, _, first, end in chunks if sequence.deferred and first < end]:
+        gather(deferring)
     for sequence, _, first, end in chunks:
         next_row += end - first
         if not sequence.is_edited:
@@ -53,10 +60,12 @@ def make_edits(chunks: list[Chunk]) -> Edits:
             row = next_row - 1 - (end - position)
             try:
                 mask = sequence.allowed(position)
-            except Exception:  # The row is then not valid, which fails its request unless it follows a bad draft.
+            except Exception as error:  # The row is not valid, which fails its request if the row is used.
                 mask = np.zeros(0, np.uint32)
+                if isinstance(error, LateMaskError):
+                    late.setdefault(sequence, end - position + 1)
             if mask is not None:
                 edits.allowed[row] = mask
             if len(sequence.sampling.bias_ids):
                 edits.bias_ids[row], edits.bias_values[row] = sequence.sampling.bias_ids, sequence.sampling.bias_values
-    return edits
+    return edits, late

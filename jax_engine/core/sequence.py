@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jax_engine.core.masks import Deferred
 from jax_engine.core.plan import PLAIN_ROW
 from jax_engine.core.prefix_cache import page_key
-from jax_engine.core.request import Request
+from jax_engine.core.request import Detokenizer, Request
 from jax_engine.core.sampling import Sampling
-from jax_engine.core.updates import FinishReason, Score, Update
+from jax_engine.core.updates import FinishReason, Score, Scores, Update
 
 _NO_TOTALS = Update(0, 0, 0)[Update._fields.index("stop_reason") + 1 :]
 _ROW_END = struct.Struct("4i")  # the fields of ROW that change from row to row
@@ -26,7 +27,7 @@ class Job:
     begun: int = 0  # Choices after the first begin once the prompt is computed, so that they can share its pages.
     cached_tokens: int = 0
     scheduled_at: float | None = None
-    prompt_scores: list[Score] = field(default_factory=list)
+    prompt_scores: Scores = field(default_factory=Scores)
     prompt_keys: list[bytes] = field(default_factory=list)
 
     def end(self, choice: int, reason: FinishReason, stop_reason: str | None, text: str = "") -> Update:
@@ -62,6 +63,8 @@ def _choosing(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
 
 
 class Sequence:
+    """It holds nothing of its prompt's size until `load`, since thousands may be waiting with one long prompt."""
+
     def __init__(self, job: Job, choice: int) -> None:
         request, sampling = job.request, job.request.sampling
         self.job = job
@@ -70,12 +73,14 @@ class Sequence:
         self.tenant = request.tenant
         self.order = (request.priority, job.id, choice)
         self.prompt_length = len(request.prompt)
-        self.tokens: array[int] = (
-            job.sequences[0].tokens[: self.prompt_length] if choice else array("i", request.prompt)
-        )
+        self.tokens = array("i")
         self.last_position = self.prompt_length + sampling.max_tokens - 1  # Its token is never computed.
         self.constraints = [make() for make in request.constraints]
         self.is_edited = bool(sampling.allowed_early is not None or len(sampling.bias_ids) or self.constraints)
+        self.deferred: Deferred | None = None  # the one of its constraints whose masks come from another thread
+        self.sits_out = False  # It keeps its pages, but has no part in a step until its mask is there.
+        self.ticket: int | None = None  # its place among all sequences, from when it started or first lacked pages
+        self.next_try = 0  # the attempt at admission before which its cached pages are not looked for again
         self.computed = 0  # tokens whose keys and values are in the pool, or will be once the launched steps have run
         self.carry_slot = 0  # where its last step leaves its next token on the device
         self.drafts = 0  # of the last tokens. There are none between steps.
@@ -84,13 +89,25 @@ class Sequence:
         self.draft_steps = self.drafted = self.accepted = 0
         self.pages = array("i")
         self.published = 0  # pages that have been offered to the prefix cache
-        self._choosing, self._penalised = _choosing(sampling, choice, self.prompt_length), sampling.penalised
-        self._keys = list(job.prompt_keys) if choice else job.prompt_keys
-        self._detokenizer = request.detokenizer and request.detokenizer(request.prompt, sampling)
+        self._choosing = b""
+        self._penalised = sampling.penalised
+        self._keys = job.prompt_keys
+        self._detokenizer: Detokenizer | None = None
+
+    def load(self, page_size: int) -> None:
+        if not self.tokens:
+            self.tokens = array("i", self.job.request.prompt)
+            self._choosing = _choosing(self.sampling, self.choice, self.prompt_length)
+            if self.choice:  # The first choice goes on to add the keys of its own answer.
+                self._keys = self.job.prompt_keys[: self.prompt_length // page_size]
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) or self.prompt_length
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        return self.length - self.prompt_length
 
     @property
     def first_needing_logits(self) -> int:
@@ -137,6 +154,8 @@ class Sequence:
     def append(self, token: int, score: Score | None) -> Update:
         """Commits one token. The stream and the whole answer both come from here."""
         sampling, job, position = self.sampling, self.job, len(self.tokens)
+        if position == self.prompt_length and job.request.detokenizer:
+            self._detokenizer = job.request.detokenizer(job.request.prompt, sampling)
         self.tokens.append(token)
         reason: FinishReason | None = None
         stop_reason: int | str | None = None

@@ -136,6 +136,22 @@ class Steps:
         del self.seen[length:]
 
 
+class SlowSteps(Steps):
+    """The same, as a constraint whose masks are computed on another thread."""
+
+    own_bytes = 0
+
+    def __init__(self):
+        super().__init__()
+        self.shared = Steps()
+
+    def memory(self):
+        return self.own_bytes, 0
+
+    def release(self):
+        self.seen = []
+
+
 def solo(prompt, params, choice, max_model_len, constraint=None):
     """The tokens of one choice, and its finish reason."""
     enders = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else [EOS])}
@@ -276,4 +292,4 @@ class Rig:
                 if params.logprobs is not None:
                     assert answer.scores == scores_of(prompt + tokens, len(prompt), params.logprobs)
                 if params.prompt_logprobs is not None and tokens:
-                    assert answer.prompt_scores == scores_of(prompt, 1, params.prompt_logprobs)
+                    assert list(answer.prompt_scores) == scores_of(prompt, 1, params.prompt_logprobs)

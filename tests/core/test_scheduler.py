@@ -1,5 +1,8 @@
 """Who runs when, and who gives way. `Rig.finish` compares every answer with its solo run and counts the pages."""
 
+import tracemalloc
+from collections import Counter
+
 import pytest
 
 from tests.core.fake import PAGE, Rig, numbers
@@ -169,3 +172,70 @@ def test_a_long_prompt_finishes_while_another_tenant_keeps_the_pool_full():
     for id in backlog:
         rig.abort(id)
     rig.finish(cut_short=backlog)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("tenants", ["123", "111", "122", "112"])
+def test_small_requests_pass_one_that_does_not_fit_and_never_delay_it(tenants, overlap):
+    rig = Rig(pages=100, seqs=32, budget=512, overlap=overlap)
+    holder = rig.add(numbers(0, 50 * PAGE), tenant=tenants[0], max_tokens=20)
+    rig.step()
+    large = rig.add(numbers(1, 90 * PAGE), tenant=tenants[1], max_tokens=2)
+    small = []
+    while rig.reasons(holder) != ["length"]:
+        small.append(rig.add([len(small)], tenant=tenants[2], max_tokens=40 if len(small) % 3 else 1))
+        rig.step()
+        assert len(small) > 12 or all(rig.updates[id] for id in small[: len(small) - overlap])
+    assert not rig.updates[large]
+    rig.step(1 + 2 * overlap)
+    assert rig.updates[large]
+    rig.finish()
+
+
+def test_a_request_is_not_starved_by_streams_of_larger_and_smaller_ones():
+    rig = Rig(pages=40, seqs=8, budget=16, scope="off")
+    streams = [
+        rig.add(numbers(seed, length), tenant=tenant, max_tokens=8)
+        for seed in range(60)
+        for tenant, length in [("large", 30 * PAGE), ("small", 3)]
+    ]
+    rig.step(5)
+    medium = rig.add(numbers(0, 20 * PAGE), tenant="medium", max_tokens=8)
+    rig.step(80)
+    assert rig.reasons(medium) == ["length"]
+    for id in streams:
+        rig.abort(id)
+    rig.finish(cut_short=streams)
+
+
+def test_waiting_choices_and_requests_hold_no_copy_of_their_prompt():
+    rig = Rig(pages=3000, seqs=2, budget=8192)
+    request, _ = rig.request(numbers(0, 8000), n=300)
+    tracemalloc.start()
+    for id in range(300):
+        rig.loop.add(id, request)
+    rig.loop._begin(rig.loop.jobs[0], 300)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(rig.scheduler.waiting[""]) == 599 and held < 599 * 8000 * 4 / 8
+
+
+def test_a_step_looks_up_few_cached_pages_however_many_choices_start_or_wait(monkeypatch):
+    rig, lookups = Rig(pages=1300, seqs=64, budget=64), Counter()
+    prompt = numbers(0, 1024 * PAGE + 1)
+    plans, find = rig.runner.plans, rig.scheduler.pool.cache.find
+    rig.cached(prompt, max_tokens=1)
+    monkeypatch.setattr(rig.scheduler.pool.cache, "find", lambda *key: lookups.update([len(plans)]) or find(*key))
+    choices = rig.add(prompt, n=60, max_tokens=99)
+    rig.step(3)
+    assert max(lookups.values()) == 1024
+    rig.abort(choices)
+    holder = rig.add(numbers(1, 150 * PAGE), max_tokens=99)
+    rig.step(11)
+    blocked = rig.add(prompt + numbers(2, 150 * PAGE))
+    lookups.clear()
+    rig.step(16)
+    assert not rig.updates[blocked] and lookups.total() <= 8 * 1025
+    rig.abort(holder)
+    rig.abort(blocked)
+    rig.finish(cut_short=[choices, holder, blocked])

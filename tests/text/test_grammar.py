@@ -5,13 +5,14 @@ import gc
 import json
 import random
 import re
+import tracemalloc
+import weakref
 from array import array
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import pytest
-from llguidance import LLParserLimits
 from tokenizers import normalizers
 
 from jax_engine import SamplingParams
@@ -21,7 +22,7 @@ from jax_engine.core.plan import pack_bits
 from jax_engine.core.request import Door
 from jax_engine.instance import _detokenizer
 from jax_engine.text import constraints
-from jax_engine.text.grammar import compiled, matching, trial
+from jax_engine.text.grammar import lexers, matching, trial
 from tests.text.families import byte_level, sentencepiece
 from tests.text.schemas import INTEGER, SCHEMAS, record, ref
 
@@ -133,7 +134,9 @@ def test_each_token_costs_one_mask_however_long_the_answer(bench, monkeypatch):
 
 @pytest.mark.parametrize("heavy", ["[01]((b{1000}){1000}){1000}", "[01]" + "b?c?" * 3000], ids=["forced", "free"])
 def test_a_draft_that_is_too_much_work_fails_only_its_own_position(bench, heavy, monkeypatch):
-    monkeypatch.setattr(compiled, "_LIMITS", LLParserLimits(max_lexer_states=200, step_lexer_fuel=5000))
+    monkeypatch.setattr(lexers, "MOST_LEXER_STATES", 200)
+    monkeypatch.setattr(lexers, "FIRST_STATES", 200)
+    monkeypatch.setattr(lexers, "PRIVATE_MASK_FUEL", 5000)
     make = bench.request(regex=f"x[yz]+|-[pq]{heavy}").constraints[0]
     constraint, neighbour = make(), make()
     assert allowed(neighbour, [120]) == [121, 122]
@@ -147,8 +150,8 @@ def test_a_draft_that_is_too_much_work_fails_only_its_own_position(bench, heavy,
 
 
 def test_requests_that_together_exhaust_a_lexer_all_get_their_masks(bench, monkeypatch):
-    monkeypatch.setattr(compiled, "_LIMITS", LLParserLimits(max_lexer_states=150))
-    make, rng, lexers = bench.request(regex="([xy]-)*x-([xy]-){12}").constraints[0], random.Random(0), []
+    monkeypatch.setattr(lexers, "FIRST_STATES", 40)
+    make, rng, used = bench.request(regex="([xy]-)*x-([xy]-){12}").constraints[0], random.Random(0), []
     answers = {make(): [] for _ in range(20)}
     for _ in range(30):
         for constraint, answer in answers.items():
@@ -156,16 +159,45 @@ def test_requests_that_together_exhaust_a_lexer_all_get_their_masks(bench, monke
             answer.append(rng.choice(b"xy"))
             assert allowed(constraint, answer) == [45]
             answer.append(45)
-            lexers.append(constraint._compiled)
-    assert len(set(lexers)) > 2
+            used.append(constraint._lexer)
+    assert len(set(used)) > 2
 
 
-def test_a_grammar_that_keeps_the_engine_waiting_fails(bench, monkeypatch):
-    constraint, clock = bench.constraint(regex="[xy]*"), count(step=0.3)
+def test_a_long_answer_goes_on_after_another_request_has_exhausted_its_lexer(bench):
+    """Each 1 adds to every later state of the lexer, so replaying the answer takes more fuel than one mask has."""
+    make = bench.request(regex="[01]*1[01]{3000}|-[pq]((b{1000}){1000}){1000}").constraints[0]
+    constraint, answer = make(), random.Random(0).choices(b"01", k=1500)
+    assert allowed(constraint, answer[:-1]) == [48, 49]
+    with pytest.raises(ValueError, match="too complex"):
+        allowed(make(), list(b"-p"))
+    assert allowed(constraint, answer) == [48, 49]
+
+
+def test_slow_masks_fail_no_request_and_are_the_same_without_the_gil(bench, monkeypatch):
+    make = bench.request(grammar="start: e\ne: /[0-9]/ | e e").constraints[0]
+    clock = count(step=0.3)
     monkeypatch.setattr(matching.time, "thread_time", lambda: next(clock))
-    assert allowed(constraint, [120] * 5)
-    with pytest.raises(ValueError, match="more than 50 ms a token"):
-        bench.walk(bench.constraint(regex="[xy]{99}"))
+    assert allowed(make(), [48] * 40) == [*range(48, 58), bench.bos, bench.eos]
+
+
+def test_a_parser_that_grows_without_end_fails_its_request(bench, monkeypatch):
+    monkeypatch.setattr(matching, "MOST_PARSING_SECONDS", 0.01)
+    constraint = bench.constraint(grammar="start: e\ne: /[0-9]/ | e e")
+    with pytest.raises(ValueError, match="too much memory"):
+        for length in range(2000):
+            allowed(constraint, [48] * length)
+
+
+def test_a_lexer_lives_only_while_a_sequence_runs_and_a_released_one_resumes(bench):
+    make = bench.request(regex="(xy)*z").constraints[0]
+    first, second = make(), make()
+    assert allowed(first, list(b"xyx")) == allowed(second, list(b"x")) == [121]
+    lexer = weakref.ref(first._lexer)
+    first.release()
+    assert lexer() is second._lexer
+    del second
+    assert lexer() is None
+    assert allowed(first, list(b"xyxy")) == [120, 122]
 
 
 @pytest.mark.parametrize(
@@ -294,11 +326,9 @@ def test_a_trial_process_that_has_died_is_replaced(bench):
 def test_one_owner_compiles_a_structure_once_and_owners_share_nothing(bench, monkeypatch):
     tried, trials = trial.tried, []
     monkeypatch.setattr(trial, "tried", lambda structure: trials.append(structure) or tried(structure))
-    monkeypatch.setattr(compiled.Compiled, "fault", lambda _: "")
-    monkeypatch.setattr(
-        compiled.Compiled, "matcher", lambda _: pytest.fail("a sequence that has not run has a matcher")
-    )
-    waiting = [bench.constraint(json=SCHEMAS["person"]) for _ in range(300)]
+    monkeypatch.setattr(lexers, "Lexer", lambda *_: pytest.fail("a sequence that has not run has a lexer"))
+    for _ in range(300):
+        bench.constraint(json=SCHEMAS["person"])
     assert len(trials) == 1
     bench.request(json=SCHEMAS["person"], options={"tenant": "other"})
     assert len(trials) == 2
@@ -306,11 +336,36 @@ def test_one_owner_compiles_a_structure_once_and_owners_share_nothing(bench, mon
     for salt in "a", "a", "b", None, None:
         bench.request(json=SCHEMAS["person"], options={"cache_salt": salt})
     assert len(trials) == 6
-    waiting.clear()
-    for length in range(2 * constraints.RECENT_USES):
-        bench.request(regex=f"a{{{length}}}b")
+
+
+def random_words(seed, count):
+    rng = random.Random(seed)
+    return SamplingParams(bad_words=["".join(rng.choices("abcdefghij", k=128)) for _ in range(count)])
+
+
+def test_bad_words_take_a_few_times_the_memory_of_their_tokens(bench):
+    params = random_words(0, 200)
+    tracemalloc.start()
+    request = bench.request(params)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 2 * (200 * 2 * 128 * 4)
+    assert held < request.constraints[0]().words.size
+
+
+def test_what_outlives_requests_is_bounded_in_bytes_and_no_tenant_pushes_out_anothers(bench, monkeypatch):
+    monkeypatch.setattr(constraints, "KEPT_BYTES", 100_000)
+    bench.door = replace(bench.door, cache_scope="salt")
+
+    def kept(params, **options):
+        return weakref.ref(bench.request(params, options).constraints[0].args[0])
+
+    grammar = SamplingParams(structured_outputs=Structured(regex="a"))
+    quiet = [kept(params, tenant="quiet", cache_salt="s") for params in (random_words(0, 20), grammar)]
+    flood = [kept(random_words(seed, 20), tenant="flood", cache_salt=str(seed)) for seed in range(40)]
     gc.collect(0)
-    assert len(bench.door.compiler._live) == constraints.RECENT_USES
+    assert all(each() for each in quiet)
+    assert [each() is not None for each in flood] == [False] * 37 + [True] * 3
 
 
 def test_bad_words_ban_what_a_search_of_the_whole_list_would(bench):

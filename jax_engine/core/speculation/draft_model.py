@@ -68,7 +68,7 @@ class ModelDrafter:
         for sequence in sequences:
             start, length = self._first_missing(sequence), len(sequence.tokens)
             end = min(length, start + budget)
-            if max([*sequence.tokens[start:end], *sequence.sampling.bias_ids], default=0) >= limits.vocab_size:
+            if max([*sequence.tokens[start:end], sequence.sampling.bias_ids.max(initial=0)]) >= limits.vocab_size:
                 sequence.may_draft = False  # Only the target's padding has such an id.
             elif end > start:
                 chunks.append((sequence, start, end - (end == length), end))
@@ -82,7 +82,8 @@ class ModelDrafter:
         """Returns those that got a draft. One that is far behind only catches up by a step's worth."""
         if not (chunks := self._chunks(sequences)):
             return []
-        plan, edits, bits = make_plan(chunks), make_edits(chunks), self._limits.token_bits
+        plan, bits = make_plan(chunks), self._limits.token_bits
+        edits, _ = make_edits(chunks)  # A row whose mask is late is not valid, and so gives no draft.
         plan.rows.options["wants_logprobs"] = False
         edits.allowed.update({row: mask[: len(bits)] & bits[: len(mask)] for row, mask in edits.allowed.items()})
         result, drafted = self._run(plan, edits), []

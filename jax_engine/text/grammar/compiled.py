@@ -2,8 +2,18 @@
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_LIMITS = LLParserLimits(max_items_in_row=10_000, max_lexer_states=50_000, verbose_errors=False)
+MOST_LEXER_STATES = 50_000
 DEAD_END = "NoExtension"  # how llguidance's error begins when no token can follow
+
+
+def limits(states: int = MOST_LEXER_STATES, mask_fuel: int = 200_000) -> LLParserLimits:
+    """Fuel is llguidance's count of a lexer's work. Each mask that is not forced refuels the lexer."""
+    return LLParserLimits(
+        max_items_in_row=10_000,
+        max_lexer_states=states,
+        step_lexer_fuel=mask_fuel,
+        verbose_errors=False,
+    )
 
 
 def _cause(error: str) -> str:
@@ -16,20 +26,13 @@ def _cause(error: str) -> str:
 
 
 class Compiled:
-    """Its matchers share one lexer, which is built as they run. It speeds them all up, until one takes it too far."""
+    """Proof that a grammar can begin. Making it raises a ValueError that gives the cause if it cannot."""
 
     def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
-        self._start = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
-        mask = int.from_bytes(self._start.compute_bitmask(), "little")
-        self._first_token = (mask & -mask).bit_length() - 1
-        if faults := self.fault() or "\n".join(self._start.get_grammar_warnings()):
+        matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits())
+        mask = int.from_bytes(matcher.compute_bitmask(), "little")
+        warnings = matcher.get_grammar_warnings()
+        self.first_token = (mask & -mask).bit_length() - 1
+        matcher.consume_token(self.first_token)  # llguidance tells of an exhausted lexer only when a token is consumed.
+        if faults := matcher.get_error() or "\n".join(warnings):
             raise ValueError(_cause(faults))
-
-    def matcher(self) -> LLMatcher:
-        return self._start.deep_copy()
-
-    def fault(self) -> str:
-        """Empty until the lexer is exhausted. llguidance tells that only when a token is consumed."""
-        probe = self.matcher()
-        probe.consume_token(self._first_token)
-        return probe.get_error()

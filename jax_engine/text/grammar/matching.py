@@ -1,35 +1,30 @@
 """Follows one sequence through a grammar, drafts included."""
 
+import threading
 import time
 from array import array
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher
 
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.text.grammar.compiled import DEAD_END, Compiled
+from jax_engine.text.grammar.compiled import DEAD_END
+from jax_engine.text.grammar.lexers import Cursor, Grammar, Lexer
 
-# A sequence earns CPU time with each token of its answer, and can save up only so much. Usual masks take about 1 ms.
-SECONDS_A_TOKEN, MOST_SECONDS = 0.05, 2.0
+# A parser's memory grows with its work, which we can measure only as CPU time. Usual answers take a few milliseconds.
+MOST_PARSING_SECONDS = 60
+_BYTES_A_PARSING_SECOND = 8 * 2**20
+
 _KEPT_STATES = 64  # more than a step's drafts, so that accepting them computes nothing again
 _LONGEST_FORCED = 16
+_GIL_SECONDS = 0.005  # as long as Python lets any thread hold it
+_LONGEST_RUN = 64  # tokens consumed in one call
+_TOKENS_A_REFUEL = 256
+_SHARED_FUEL_SECONDS = 0.002  # Its fuel lasts for several times as long.
 
-
-class Grammar:
-    """What the requests with one structure share. After it is made, only the engine's thread uses it."""
-
-    def __init__(self, tokenizer: LLTokenizer, source: str, token_bits: np.ndarray) -> None:
-        self.token_bits = token_bits
-        self.end = tokenizer.eos_token
-        self.compiled = Compiled(tokenizer, source)
-        self._tokenizer, self._source = tokenizer, source
-
-    def renew(self) -> bool:
-        """Compiles it again if its lexer is exhausted, and says whether it did."""
-        if exhausted := bool(self.compiled.fault()):
-            self.compiled = Compiled(self._tokenizer, self._source)
-        return exhausted
+_local = threading.local()
 
 
 class _State(NamedTuple):
@@ -44,24 +39,42 @@ def _holds(mask: np.ndarray, token: int) -> bool:
     return bool(mask[token >> 5] >> (token & 31) & 1)
 
 
+def _consume_without_gil(matcher: LLMatcher, token: int, grammar: Grammar) -> None:
+    """llguidance lets go of the GIL only to feed several matchers, so the second is one that has already failed."""
+    if not hasattr(_local, "executor"):
+        _local.executor = LLExecutor(1)
+    _local.executor.consume_token_par([(matcher, token), (LLMatcher(grammar.tokenizer, "{", log_level=0), token)])
+
+
 class GrammarConstraint:
-    """It costs nothing until its sequence runs."""
+    """A `SlowConstraint`. It costs nothing until its sequence runs."""
 
     def __init__(self, grammar: Grammar, prompt_length: int, enders: frozenset[int]) -> None:
-        self._grammar, self._prompt_length, self._enders = grammar, prompt_length, enders
+        self.shared = grammar
+        self._prompt_length = prompt_length
+        self._enders = enders
         self._path: list[int] = []  # legal tokens: the answer's, and then drafts or forced tokens
         self._agreed = 0  # of the path's tokens, those known to be the sequence's
         self._states: dict[int, _State] = {}  # by the number of the path's tokens before them
-        self._matcher: LLMatcher | None = None
-        self._compiled: Compiled | None = None  # which the matcher came from
-        self._consumed = 0  # of the path's tokens, those that the matcher has taken
+        self._costs = array("f")  # the seconds of the mask before each token, which has tried that token among others
+        self._refuels: list[int] = []  # where a replay computes a mask, since only that gives the lexer more fuel
+        self._lexer: Lexer | None = None  # which holds its matcher
         self._longest = -1
-        self._seconds = MOST_SECONDS
+        self._parsing_seconds = 0.0
+
+    def memory(self) -> tuple[int, int]:
+        return int(self._parsing_seconds * _BYTES_A_PARSING_SECOND), self.shared.lexer_bytes
+
+    def release(self) -> None:
+        if self._lexer:
+            self._lexer.cursors.pop(self, None)
+        self._lexer = None
+        self._states.clear()
 
     def allowed(self, tokens: "array[int]", position: int) -> np.ndarray:
         count = position - self._prompt_length
         if not self._follow(tokens, count):
-            return np.zeros_like(self._grammar.token_bits)
+            return np.zeros_like(self.shared.token_bits)
         state = self._state(count)
         if state.fault:
             raise InvalidRequestError("structured_outputs", f"structured_outputs is too complex: {state.fault}")
@@ -95,50 +108,96 @@ class GrammarConstraint:
             for later in range(count + 1, len(self._path) + 1):
                 self._states.pop(later, None)
             self._path[count:] = [token]
+            del self._costs[count + 1 :]
+            del self._refuels[bisect_right(self._refuels, count) :]
 
     def _roll_back(self, count: int) -> None:
-        if self._matcher and self._consumed > count:
-            self._matcher.rollback(self._consumed - count)
-            self._consumed = count
+        if self._lexer and (cursor := self._lexer.cursors.get(self)) and cursor.consumed > count:
+            cursor.matcher.rollback(cursor.consumed - count)
+            self._lexer.cursors[self] = Cursor(cursor.matcher, count)
 
     def _state(self, count: int) -> _State:
         if count not in self._states:
             self._states.pop(count - _KEPT_STATES, None)
-            if self._seconds < 0:
-                return self._failed(f"its masks take more than {SECONDS_A_TOKEN * 1000:g} ms a token")
-            began = time.thread_time()
+            if self._parsing_seconds > MOST_PARSING_SECONDS:
+                return self._failed("its parser takes too much memory for so long an answer")
             self._states[count] = self._compute(count)
-            if count > self._longest:  # Each position is charged once, so rejected drafts cannot fail a request.
-                self._seconds = min(self._seconds + SECONDS_A_TOKEN, MOST_SECONDS) - (time.thread_time() - began)
-                self._longest = count
         return self._states[count]
 
     def _compute(self, count: int) -> _State:
-        """Others may have exhausted the lexer, so that is this sequence's fault only if the lexer was new."""
-        while True:
-            is_new = False
-            if not (self._matcher and self._compiled):
-                is_new = self._grammar.renew()
-                self._compiled, self._consumed = self._grammar.compiled, 0
-                self._matcher = self._compiled.matcher()
-            self._roll_back(count)
-            self._matcher.consume_tokens(self._path[self._consumed : count])
-            self._consumed = count
-            state, error = self._read(self._matcher.compute_bitmask()), self._matcher.get_error()
-            # An exhausted lexer can take a byte for forced, with no error.
-            exhausted = (error or state.forced is not None) and self._compiled.fault()
-            if not (error or exhausted):
-                return state
-            self._matcher = None  # An error is for ever.
-            if error.startswith(DEAD_END) and not exhausted:
-                return _State(np.zeros_like(state.mask))
-            if is_new or not exhausted:  # llguidance's own words could quote the grammar, and these are logged.
-                return self._failed(f"one mask takes its {'lexer' if exhausted else 'parser'} too much work")
+        self._roll_back(count)
+        lexer = self._lexer = self.shared.shared_lexer()
+        state, error = self._attempt(lexer, count)
+        if error is None:
+            return state
+        if lexer.is_exhausted():
+            self.shared.retire(lexer)
+        lexer = self.shared.private_lexer()
+        state, error = self._attempt(lexer, count)
+        if error is None:
+            return state
+        # llguidance's own words could quote the grammar, and ours are logged.
+        if lexer.is_exhausted():
+            return self._failed("one mask takes its lexer too much work")
+        if error.startswith(DEAD_END):
+            return _State(np.zeros_like(state.mask))
+        return self._failed("one mask takes its parser too much work")
 
-    def _read(self, bitmask: bytes) -> _State:
-        bits, words = self._grammar.token_bits, np.frombuffer(bitmask, "<u4")
+    def _attempt(self, lexer: Lexer, count: int) -> tuple[_State, str | None]:
+        """The state after so many of the path's tokens, which is of no use if there is an error."""
+        matcher, consumed = lexer.cursor(self)
+        find = bisect_right if self in lexer.cursors else bisect_left  # A cursor is left only after a mask.
+        for refuel in self._refuels[find(self._refuels, consumed) : bisect_left(self._refuels, count)]:
+            self._consume(lexer, matcher, consumed, refuel)
+            matcher.compute_bitmask()
+            consumed = refuel
+        last_token_seconds = self._consume(lexer, matcher, consumed, count)
+        began = time.thread_time()
+        state = self._read(matcher)
+        seconds = time.thread_time() - began
+        # An exhausted lexer can take a byte for forced, with no error.
+        if matcher.is_error() or (state.forced is not None and lexer.is_exhausted()):
+            lexer.cursors.pop(self, None)  # An error is for ever.
+            return state, matcher.get_error()
+        lexer.cursors[self] = Cursor(matcher, count)
+        lexer.masks += 1
+        if count == len(self._costs):
+            self._costs.append(seconds)
+            if state.forced is None and (not self._refuels or count >= self._refuels[-1] + _TOKENS_A_REFUEL):
+                self._refuels.append(count)
+        if count > self._longest:  # Each position counts once, however often it is drafted or replayed.
+            self._longest = count
+            # A mask's time is mostly a walk of the vocabulary, unless it is forced.
+            self._parsing_seconds += last_token_seconds + (0 if state.forced is None else seconds)
+        return state, None
+
+    def _consume(self, lexer: Lexer, matcher: LLMatcher, start: int, end: int) -> float:
+        """Feeds it these of the path's tokens, holding the GIL only briefly. Returns the last token's time."""
+        seconds = unfuelled = 0.0
+        while start < end and not matcher.is_error():
+            if lexer is self._lexer and unfuelled > _SHARED_FUEL_SECONDS:  # The clock may affect only a shared lexer.
+                matcher.compute_bitmask()
+                unfuelled = 0
+            stop = start + 1
+            cost = self._costs[start]
+            while stop < min(end - 1, start + _LONGEST_RUN) and (cost := cost + self._costs[stop]) < _GIL_SECONDS:
+                stop += 1
+            if self._costs[start] < _GIL_SECONDS:
+                began = time.thread_time()
+                matcher.consume_tokens(self._path[start:stop])
+                seconds = time.thread_time() - began
+            else:
+                began = time.perf_counter()
+                _consume_without_gil(matcher, self._path[start], self.shared)
+                seconds = min(time.perf_counter() - began, self._costs[start])
+            start = stop
+            unfuelled += seconds
+        return seconds
+
+    def _read(self, matcher: LLMatcher) -> _State:
+        bits, words = self.shared.token_bits, np.frombuffer(matcher.compute_bitmask(), "<u4")
         mask = words[: len(bits)] & bits
-        if _holds(words, self._grammar.end) and self._matcher and self._matcher.is_accepting():
+        if _holds(words, self.shared.tokenizer.eos_token) and matcher.is_accepting():
             for token in self._enders:
                 mask[token >> 5] |= bits[token >> 5] & np.uint32(1 << (token & 31))
         elif np.count_nonzero(mask) == 1 and (word := int(mask.max())).bit_count() == 1:
@@ -147,4 +206,4 @@ class GrammarConstraint:
         return _State(mask)
 
     def _failed(self, fault: str) -> _State:
-        return _State(np.zeros_like(self._grammar.token_bits), fault=fault)
+        return _State(np.zeros_like(self.shared.token_bits), fault=fault)

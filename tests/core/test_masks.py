@@ -1,0 +1,143 @@
+"""Masks that come late. `Rig.finish` compares every answer with its solo run and counts the pages."""
+
+import threading
+from collections import Counter, deque
+from random import Random
+
+import pytest
+
+from jax_engine.core import masks
+from jax_engine.core.mask_threads import MaskThreads
+from tests.core.fake import Rig, SlowSteps, digest, numbers
+
+PATIENCE = 20  # seconds before a hang is reported as one
+
+
+class ScriptedThreads:
+    """Runs the tasks in order, when the test says so or when `is_prompt` does."""
+
+    def __init__(self, rig, is_prompt=lambda: False):
+        self.tasks, self.is_prompt = deque(), is_prompt
+        rig.loop.masks.threads = self
+        rig.runner.seconds = lambda tokens: 1e-9
+
+    def submit(self, tenant, shared, task):
+        self.tasks.append(task)
+        if self.is_prompt():
+            self.run()
+
+    def run(self):
+        while self.tasks:
+            self.tasks.popleft()()
+
+    def finish(self, rig, **options):
+        self.is_prompt = lambda: True
+        self.run()
+        rig.finish(**options)
+        assert not rig.loop.masks.active
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(masks, "LEAST_PATIENCE", 0)
+
+
+def generated(rig, id):
+    return sum(len(update.token_ids) for update in rig.updates[id])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("tenant", ["stuck", "other"])
+def test_a_mask_that_does_not_come_holds_up_no_other_request_and_no_abort(tenant, overlap):
+    opened = threading.Event()
+
+    class Stuck(SlowSteps):
+        def allowed(self, tokens, position):
+            assert opened.wait(PATIENCE)
+            return super().allowed(tokens, position)
+
+    rig = Rig(overlap=overlap)
+    rig.runner.seconds = lambda tokens: 0.001
+    stuck, aborted = (rig.add([1], Stuck, tenant="stuck", n=2) for _ in range(2))
+    plain = rig.add([2], tenant=tenant, max_tokens=10)
+    rig.step(10 + overlap)
+    rig.abort(aborted)
+    assert (rig.reasons(plain), rig.reasons(aborted), rig.updates[stuck]) == (["length"], ["abort"] * 2, [])
+    assert [len(plan.tokens) for plan in rig.runner.plans] == [3] + [1] * 9
+    opened.set()
+    rig.finish(cut_short=[aborted])
+
+
+def test_late_masks_change_no_answer_under_drafts_preemption_and_aborts(impatient, monkeypatch):
+    reached = Counter()
+    for seed in range(40):
+        random = Random(seed)
+        monkeypatch.setattr(masks.Deferred, "is_slow", property(lambda _, random=random: random.random() < 0.2))
+        rig = Rig(random.choice([9, 30]), 4, random.choice([4, 32]), length=32, overlap=random.random() < 0.6)
+        if (drafter := random.choice([None, "ngram", "model"])) == "ngram":
+            rig.ngrams()
+        elif drafter:
+            rig.draft_model(seconds=lambda tokens: 1e-12, errs=lambda context: digest(context) % 4 == 0)
+        threads, aborted = ScriptedThreads(rig, lambda random=random: random.random() < 0.6), []
+        for index in range(5):
+            options = {"n": random.choice([1, 2]), "prompt_logprobs": random.choice([None, 1]), "logprobs": 1}
+            constraint = SlowSteps if index else None
+            id = rig.add(numbers(index, random.randint(1, 9)), constraint, max_tokens=20, seed=seed, **options)
+            for _ in range(random.randrange(12)):
+                rig.step()
+                reached["late"] += any(each.sits_out for each in rig.scheduler.running)
+                if random.random() < 0.5:
+                    threads.run()
+            if random.random() < 0.1:
+                rig.abort(id)
+                aborted.append(id)
+        threads.finish(rig, cut_short=aborted)
+        assert not any("error" in rig.reasons(id) for id in rig.asked)
+        reached[drafter] += sum(answer.accepted for id in rig.asked for answer in rig.answers(id))
+        reached["preemption"] += rig.scheduler.preemptions
+    assert all(reached[event] for event in ["late", None, "ngram", "model", "preemption"]), reached
+
+
+def test_a_plain_request_takes_a_seat_from_its_own_tenants_stalled_choices(impatient):
+    rig = Rig(pages=64, seqs=4, budget=4)
+    threads = ScriptedThreads(rig, lambda: True)
+    rig.add([1], SlowSteps, n=9)
+    rig.step()
+    threads.is_prompt = lambda: False
+    rig.step(2)
+    plain = rig.add([2], max_tokens=3)
+    rig.step(3)
+    assert rig.reasons(plain) == ["length"]
+    threads.finish(rig)
+
+
+def test_a_tenants_large_constraints_take_turns_and_hold_up_no_other(impatient):
+    large = type("Large", (SlowSteps,), {"own_bytes": masks.TENANT_BYTES // 2})
+    rig = Rig(pages=64)
+    threads = ScriptedThreads(rig, lambda: True)
+    ids = [rig.add([1], large, tenant=tenant, max_tokens=30) for tenant in "aaaab"]
+    ids.append(rig.add([1], SlowSteps, tenant="a", max_tokens=30))
+    rig.step(5)
+    assert [generated(rig, id) >= 5 for id in ids] == [True, True, False, False, True, True]
+    assert [not each.constraint.seen for each in rig.loop.masks.active.values()].count(True) == 2
+    threads.finish(rig)
+
+
+def test_a_constraint_that_raises_on_its_thread_fails_only_its_request():
+    class Broken(SlowSteps):
+        def allowed(self, tokens, position):
+            raise SystemExit  # Like a panic in native code, it is no Exception.
+
+    rig = Rig()
+    broken, _ = rig.add([1], Broken), rig.add([1], SlowSteps)
+    rig.finish(cut_short=[broken])
+    assert rig.reasons(broken) == ["error"]
+
+
+def test_one_tenants_endless_task_holds_up_no_other_tenants():
+    threads, opened, done = MaskThreads(), threading.Event(), threading.Event()
+    first, second = SlowSteps(), SlowSteps()
+    threads.submit("stuck", first, lambda: opened.wait(2 * PATIENCE))
+    threads.submit("other", second, done.set)
+    assert done.wait(PATIENCE)
+    opened.set()
