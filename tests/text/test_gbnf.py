@@ -3,6 +3,8 @@
 import json
 import random
 import re
+import subprocess
+import sys
 from itertools import product
 
 import pytest
@@ -85,6 +87,26 @@ def test_a_string_in_a_recursive_grammar_takes_the_parser_no_work():
         matcher = LLMatcher(tokenizer, Language(grammar=grammar).source, log_level=0, limits=limits)
         assert matcher.consume_tokens(list(prefix))
         assert all(matcher.compute_logit_bias()[255:-1]), matcher.get_error()
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ['/a+/ "a"', 'A "a"\nA: "a"+', '%json {"type": "number", "minimum": 0.5, "maximum": 0.5} "0"'],
+)
+def test_a_lark_terminal_that_can_never_end_does_not_hang_the_mask(rest):
+    """In another process, since nothing can stop llguidance in this one."""
+    code = """
+import sys
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+class Bytes:
+    tokens, eos_token_id, bos_token_id = [bytes([byte]) for byte in range(256)], 255, None
+    __call__ = staticmethod(list)
+matcher = LLMatcher(LLTokenizer(TokenizerWrapper(Bytes())), sys.argv[1])
+for _ in range(10):
+    assert matcher.consume_token(matcher.compute_logit_bias().index(200))
+"""
+    source = Language(grammar=f'start: ("x" | "y") {rest}').source
+    assert subprocess.run([sys.executable, "-c", code, source], timeout=20, check=False).returncode == 0
 
 
 @pytest.mark.parametrize(

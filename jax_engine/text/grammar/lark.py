@@ -10,9 +10,12 @@ from jax_engine.text.grammar.schema import read_json
 
 # Strings, comments and regular expressions are matched only so that what they hold is passed over.
 _LARK = re.compile(
-    r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/|(?P<special><[^<>\s]+>)'
+    r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|(?P<regex>/(?:\\.|[^/\\])+/)|(?P<special><[^<>\s]+>)'
     r"|%(?P<directive>json|llguidance|regex)\s*|\b(?P<option>stop|max_tokens|temperature)[ \t]*="
+    r"|(?P<terminal>[A-Z~]|%ignore|%import)"
 )
+_ANY_TEXT = "/(?s:.*)/"
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 
 def _features(text: str) -> Iterator[tuple[re.Match[str], Any, int]]:
@@ -23,9 +26,20 @@ def _features(text: str) -> Iterator[tuple[re.Match[str], Any, int]]:
         yield match, value, end
 
 
+def _may_read_for_ever(match: re.Match[str], value: Any) -> bool:
+    """Whether this may be a terminal that leaves the lexer one byte to take, again and again, as in `/a+/ "a"`.
+
+    llguidance works out all the forced text before it makes a mask, so it would never return.
+    """
+    if match["directive"] == "json":  # A number may go on with zeros.
+        return value.get("type") not in ("object", "array", "string")
+    return bool(match["terminal"]) or match["regex"] not in (None, _ANY_TEXT)
+
+
 def checked_lark(text: str, compact: bool, whitespace: str | None) -> str:
     parts = []
     copied = 0
+    options = ""
     for match, value, end in _features(text):
         if match["option"]:  # llguidance cannot take a draft back after the first two, and we would ignore the third.
             raise GrammarError(f"the rule option {match['option']}= is not supported")
@@ -34,7 +48,9 @@ def checked_lark(text: str, compact: bool, whitespace: str | None) -> str:
         if match["directive"] == "json":
             parts += [text[copied : match.start()], f"%lark {{\n{json_grammar(value, compact, whitespace)}\n}}"]
             copied = end
-    return "".join(parts) + text[copied:]
+        if _may_read_for_ever(match, value):
+            options = _NO_FORCING
+    return "".join(parts) + text[copied:] + options
 
 
 def without_special_tokens(text: str) -> str:
