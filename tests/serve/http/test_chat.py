@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 import jsonschema
-import numpy as np
 import openai
 import pytest
 
@@ -17,7 +16,7 @@ from jax_engine.text.constraints import TextCompiler
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
 from tests import tiny
-from tests.serve.http.web import openai_client
+from tests.serve.http.web import openai_client, saying
 from tests.serve.rig import Rig
 
 USER = {"role": "user", "content": "Hi"}
@@ -57,10 +56,7 @@ class Chatter:
         """With `says`, that is what the model writes. A grammar that forbids it fails the request."""
         self.rig.after_step = lambda plan, result: result
         if says is not None:
-            tokens = iter([*self.rig.instance.tokenizer.encode(says), tiny.EOS])
-            self.rig.after_step = lambda _, result: replace(
-                result, tokens=np.array([next(tokens) for _ in result.tokens])
-            )
+            self.rig.after_step = saying([*self.rig.instance.tokenizer.encode(says), tiny.EOS])
         return self.client.chat.completions.create(model="tiny", messages=[USER], stream=stream, extra_body=fields)
 
     def outcome(self, says=None, **fields):

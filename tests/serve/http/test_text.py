@@ -4,13 +4,12 @@ import copy
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pytest
 
 from jax_engine.serve.openai.tokens import MAX_TOKENS
 from jax_engine.text.detokenizer import StreamDetokenizer
 from tests import tiny
-from tests.serve.http.web import CHAT, COMPLETIONS, Web, error_of
+from tests.serve.http.web import CHAT, COMPLETIONS, Web, error_of, saying
 from tests.serve.rig import Rig
 from tests.text.families import byte_level, sentencepiece
 
@@ -30,10 +29,9 @@ class Speaker:
 
     def complete(self, prompt, says, **fields):
         """The text, tokens and offsets, which must be the same streamed and not."""
+        self.rig.after_step = saying(says)
         outcomes = []
         for stream in (False, True):
-            tokens = iter(says)
-            self.rig.after_step = partial(self._say, tokens)
             body = {"prompt": prompt, "logprobs": 1, "max_tokens": len(says), "ignore_eos": True, "stream": stream}
             reply = self.web.ask(COMPLETIONS, body | fields)
             choices = [chunk["choices"][0] for chunk in (reply if stream else [reply])]
@@ -43,13 +41,6 @@ class Speaker:
             outcomes.append(("".join(choice["text"] for choice in choices), *lists[:2]))
         assert outcomes[0] == outcomes[1]
         return outcomes[0]
-
-    @staticmethod
-    def _say(tokens, plan, result):
-        """Rows that score the prompt come first, and keep their tokens."""
-        said = np.array(result.tokens)
-        said[-1] = next(tokens, 0)
-        return replace(result, tokens=said)
 
 
 @pytest.fixture(scope="module", params=[byte_level, sentencepiece])

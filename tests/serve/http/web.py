@@ -3,8 +3,10 @@
 import json
 import socket
 from contextlib import contextmanager
+from dataclasses import replace
 
 import httpx
+import numpy as np
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -40,6 +42,17 @@ def chunks_of(lines):
 def streamed_ids(chunks, index=0):
     choices = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
     return [token for choice in choices for token in choice["token_ids"]]
+
+
+def saying(tokens):
+    """For a rig's `after_step`: each answer is these tokens. It goes by position, since a row may be computed twice."""
+
+    def after_step(plan, result):
+        answered = plan.rows.options["position"] - plan.rows.options["prompt_length"]
+        said = np.take(tokens, answered, mode="clip")
+        return replace(result, tokens=np.where(plan.rows.options["is_given"], result.tokens, said))
+
+    return after_step
 
 
 def error_of(response):
