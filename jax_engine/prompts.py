@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.request import Door, Request
+from jax_engine.core.request import CheckedParams, Door, Request
 from jax_engine.text.chat_template import Chat
 from jax_engine.text.prompt import PromptEncoder
 
@@ -73,12 +73,16 @@ def ask(
     count, asked = len(prompts), []
     each_params = _one_each("sampling_params", params, count) if isinstance(params, list | tuple) else [params] * count
     priorities = [0] * count if priority is None else _one_each("priority", priority, count)
+    checked: dict[int, CheckedParams] = {}  # by identity, so that prompts share one check and one mask
     for index, seed in zip(range(count), seeds, strict=False):
         try:
             field, text, tokens, salt = read(prompts[index])
+            own = each_params[index]
+            if id(own) not in checked:
+                checked[id(own)] = door.check(own)
             request = door.request(
                 tokens,
-                each_params[index],
+                checked[id(own)],
                 spare_seed=seed,
                 priority=priorities[index],
                 cache_salt=salt,

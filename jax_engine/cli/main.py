@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import dis
 import gc
 import io
 import os
@@ -73,23 +72,6 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _is_for_the_user(error: Exception) -> bool:
-    """A fault of a flag or a folder is a ValueError that we wrote. One from Python or a library is a bug of ours."""
-    if isinstance(error, OSError | UnicodeDecodeError | EngineStoppedError):  # We decode only what the user gives us.
-        return True
-    if not isinstance(error, ValueError):
-        return False
-    origin = error.__traceback__
-    while origin and origin.tb_next:
-        origin = origin.tb_next
-    assert origin, "it was raised"
-    module = origin.tb_frame.f_globals.get("__name__", "")
-    if module.startswith("concurrent.futures"):  # We made it on another thread, and handed it over without raising it.
-        return True
-    instruction = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]]
-    return module.startswith("jax_engine.") and instruction == "RAISE_VARARGS"
-
-
 def run(words: Sequence[str]) -> int:
     """Returns the exit status."""
     arguments = parse(words)
@@ -99,12 +81,12 @@ def run(words: Sequence[str]) -> int:
         arguments.run(arguments)
     except BrokenPipeError:
         return 141
-    except Exception as error:
-        if _is_for_the_user(error):
-            print("jax-engine: error:", *str(error).splitlines(), file=sys.stderr)
-        else:
-            traceback.print_exc()
-            print("jax-engine: internal error; please report it with the traceback above", file=sys.stderr)
+    except (ValueError, OSError, EngineStoppedError) as error:  # a fault of a flag, a file or a model's folder
+        print("jax-engine: error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except Exception:
+        traceback.print_exc()
+        print("jax-engine: internal error; please report it with the traceback above", file=sys.stderr)
         return 1
     return 0
 

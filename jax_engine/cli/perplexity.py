@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -50,7 +51,7 @@ def windows_of(blocks: Iterable[str], tokenizer: Tokenizer, context: int) -> Ite
 
 
 def read_blocks(file: Path) -> Generator[str, None, None]:
-    with file.open(encoding="utf-8-sig") as text:
+    with open(os.path.expanduser(file), encoding="utf-8-sig") as text:
         try:
             yield from iter(partial(text.read, _BLOCK), "")
         except UnicodeDecodeError as error:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import random
 from itertools import accumulate, cycle, islice
 from pathlib import Path
@@ -54,7 +55,7 @@ def _prompt(line: bytes, place: str) -> str:
 
 
 def _file_prompts(path: Path, count: int) -> list[str]:
-    with path.open("rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         found = (_prompt(line, f"line {number} of {path}") for number, line in enumerate(file, 1) if line.strip())
         prompts = list(islice(cycle(found), count))
     if not prompts:

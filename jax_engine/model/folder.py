@@ -1,6 +1,7 @@
 """Finds a model's files, in a local folder or on the Hugging Face Hub."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -70,7 +71,7 @@ class ModelFolder:
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "ModelFolder":
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         if path.is_file():
             raise ValueError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
         if name.startswith((".", "/", "~")) and not path.is_dir():

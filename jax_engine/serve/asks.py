@@ -12,8 +12,10 @@ from jax_engine.core.pacing import pause
 from jax_engine.core.request import CheckedParams, Request
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.core.structure import STRUCTURE_KINDS
+from jax_engine.core.updates import Update
 from jax_engine.instance import Instance
 from jax_engine.serve.cost import Cost
+from jax_engine.serve.errors import RequestFailedError
 from jax_engine.serve.transfer import read_transfer
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.prompt import Prompt, PromptEncoder
@@ -45,6 +47,10 @@ class Ask:
         """A refusal of a structure that the transport made names the fields that it was made from."""
         is_ours = self.structure_field and error.field in _STRUCTURE_FIELDS
         return error.renamed(self.structure_field) if is_ours else error
+
+    def failure(self, last: Update) -> Exception:
+        """Why its request ended in the engine with no answer."""
+        return self.in_own_words(last.refusal) if last.refusal else RequestFailedError(last.stop_reason)
 
 
 def _most_tokens(prompt: Prompt, context: int) -> int:

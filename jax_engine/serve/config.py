@@ -30,13 +30,18 @@ def _keys(name: str, value: Any) -> tuple[str, ...]:
 def _origins(name: str, value: Any) -> tuple[str, ...]:
     """vLLM takes one JSON list."""
     first, *_ = texts = _texts(name, value)
-    return _texts(name, json.loads(first)) if len(texts) == 1 and first.startswith("[") else texts
+    if len(texts) > 1 or not first.startswith("["):
+        return texts
+    try:
+        return _texts(name, json.loads(first))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{name} {checks.shown(first)} is not a JSON list: {error}") from None
 
 
 def _file(name: str, value: Any) -> str:
-    if not os.path.isfile(value):
+    if not os.path.isfile(path := os.path.expanduser(value)):
         raise ValueError(f"{name} {checks.shown(value)} is not a file")
-    return os.fspath(value)
+    return path
 
 
 def _secret(name: str, value: Any) -> str:

@@ -48,7 +48,8 @@ class RenderedChat:
 
 def load_template(name: str, given: Any) -> str:
     """The text of a template that compiles, from that text or from its file."""
-    source = Path(given).read_text(encoding="utf-8-sig") if os.path.isfile(given) else str(given)
+    path = os.path.expanduser(given)
+    source = Path(path).read_text(encoding="utf-8-sig") if os.path.isfile(path) else str(given)
     if "{" not in source:
         raise ValueError(f"{name} {shown(given)} is neither a Jinja template nor a file that holds one")
     try:

@@ -41,7 +41,7 @@ class Summary:
 
     def count(self, row: Row) -> None:
         self.tokens.update(row.body.get("usage"))
-        self.cut_short += sum(choice["finish_reason"] == "length" for choice in row.body.get("choices", ()))
+        self.cut_short += row.cut_short
 
 
 def run_job(
@@ -94,11 +94,13 @@ def _answer(job: Identity, lines: Lines, window: Window, output: Output, summary
     def write_one() -> None:
         row = window.next_row()
         try:
-            raw = row.encode(job)
+            encoded = row.encode(job)
+        except OSError:  # The temporary folder is full. The line has no row yet, so a later run answers it.
+            raise
         except Exception as error:  # Parts of a response are made only as they are written.
-            row = row._replace(body=refusal(error))
-            raw = row.encode(job)
-        output.add(row, raw)
+            row = Row(row.line, row.custom_id, refusal(error))
+            encoded = row.encode(job)
+        output.add(row, encoded)
         summary.count(row)
         progress.update()
 

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from jax_engine.core.posix import try_lock
 from jax_engine.serve.batch.identity import FORMAT, Identity
@@ -17,6 +17,7 @@ from jax_engine.serve.batch.rows import ROW_START, Row, opening
 from jax_engine.serve.openai.bodies import Json
 
 MAX_WAITING_BYTES = 2**26  # of rows that are ready before an earlier one is
+_PIECE_BYTES = 2**20
 _FOREIGN = "was not written by jax-engine batch"
 
 
@@ -36,7 +37,7 @@ class Output:
         self.first_row = b""  # of an earlier run, which may have torn it
         self.stored_job: Json = {}  # from that row, if it is whole
         self._file, self._path = file, path
-        self._waiting: dict[int, tuple[bytes, Json | None]] = {}  # by place, with its error
+        self._waiting: dict[int, tuple[IO[bytes], Json | None]] = {}  # by place, with its error
         self._waiting_bytes = 0
         self._whole_bytes = 0  # of the rows that earlier runs finished
         self._is_stored = stat.S_ISREG(os.fstat(file.fileno()).st_mode)  # A pipe or a terminal cannot be resumed.
@@ -72,15 +73,17 @@ class Output:
     def is_backed_up(self) -> bool:
         return self._waiting_bytes > MAX_WAITING_BYTES
 
-    def add(self, row: Row, raw: bytes) -> None:
-        self._waiting[row.line.place] = raw, row.error
-        self._waiting_bytes += len(raw)
+    def add(self, row: Row, encoded: IO[bytes]) -> None:
+        self._waiting[row.line.place] = encoded, row.error
+        self._waiting_bytes += encoded.tell()
         while self.rows in self._waiting:
-            raw, error = self._waiting.pop(self.rows)
-            self._waiting_bytes -= len(raw)
-            with self._writing():
-                while raw:
-                    raw = raw[os.write(self._file.fileno(), raw) :]
+            encoded, error = self._waiting.pop(self.rows)
+            self._waiting_bytes -= encoded.tell()
+            encoded.seek(0)
+            with encoded, self._writing():
+                while raw := encoded.read(_PIECE_BYTES):
+                    while raw:
+                        raw = raw[os.write(self._file.fileno(), raw) :]
             self._count(error)
 
     def sync(self) -> None:

@@ -1,20 +1,25 @@
 """The output's rows, in OpenAI's form. Nothing in one depends on the clock, the load or chance, except its answer."""
 
 import hashlib
-import json
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import count
+from tempfile import SpooledTemporaryFile
+from typing import IO, NamedTuple
 
 from jax_engine.serve.batch.identity import Identity
 from jax_engine.serve.batch.lines import Line
 from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.openai.writing import fragments
 
 ROW_START = b'{"id":"batch_req_'
+_BYTES_IN_MEMORY = 2**24
 
 
 class Row(NamedTuple):
     line: Line
     custom_id: str | int | None
     body: Json  # what the server would have sent: a response, or an error object
+    cut_short: int = 0  # the choices that ended at their limit of tokens
 
     @property
     def error(self) -> Json | None:
@@ -26,8 +31,8 @@ class Row(NamedTuple):
             "param": error["param"],
         }
 
-    def encode(self, job: Identity) -> bytes:
-        """In ASCII, so that no reader can take a character of an answer for the end of a line."""
+    def encode(self, job: Identity) -> IO[bytes]:
+        """A file of its bytes, at its end. A long row waits on disk, since it may be hundreds of megabytes."""
         label, error = job.label(self.line.place), self.error
         status = self.body["error"]["code"] if error else 200
         row = {
@@ -39,7 +44,11 @@ class Row(NamedTuple):
         }
         if not self.line.place:
             row["job"] = job.as_json()
-        return json.dumps(row, allow_nan=False, separators=(",", ":"), default=list).encode() + b"\n"
+        file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        for fragment in fragments(row):
+            file.write(fragment.encode())
+        file.write(b"\n")
+        return file
 
 
 def opening(job: Identity, place: int) -> bytes:
@@ -49,10 +58,13 @@ def opening(job: Identity, place: int) -> bytes:
 
 def repeatable(response: Json, label: str) -> Json:
     """Changes what would differ between two runs: the time, the cache's hits and the random ids of tool calls."""
-    response["created"] = 0
-    response["choices"] = list(response["choices"])
+
+    def choices(given: Iterator[Json]) -> Iterator[Json]:
+        numbers = count()
+        for choice in given:
+            for call in choice.get("message", {}).get("tool_calls", ()):
+                call["id"] = hashlib.sha256(f"{label} {next(numbers)}".encode()).hexdigest()[: len(call["id"])]
+            yield choice
+
     del response["usage"]["prompt_tokens_details"]
-    calls = (call for choice in response["choices"] for call in choice.get("message", {}).get("tool_calls", ()))
-    for index, call in enumerate(calls):
-        call["id"] = hashlib.sha256(f"{label} {index}".encode()).hexdigest()[: len(call["id"])]
-    return response
+    return response | {"created": 0, "choices": choices(response["choices"])}

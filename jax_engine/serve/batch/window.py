@@ -5,6 +5,7 @@ They take the server's translation, but not its event loop, which would wake for
 
 import asyncio
 import hashlib
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -16,12 +17,12 @@ from typing import Any
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.updates import Update, join_by_choice
+from jax_engine.core.updates import Answer, Update
 from jax_engine.instance import Instance
+from jax_engine.serve.asks import Ask
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS, Line, custom_id, route
 from jax_engine.serve.batch.rows import Row, repeatable
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.errors import RequestFailedError
 from jax_engine.serve.openai.bodies import Json
 from jax_engine.serve.openai.chat_bodies import Conversation
 from jax_engine.serve.openai.refusals import refusal
@@ -39,8 +40,9 @@ class _Open:
     label: str
     translation: Translation[Any]
     sequences: int
-    ended: int = 0
-    updates: list[Update] = field(default_factory=list)
+    first: Ask
+    unfinished: dict[tuple[int, int], Answer] = field(default_factory=lambda: defaultdict(Answer))
+    answers: list[Update] = field(default_factory=list)
 
 
 async def _service(instance: Instance, config: ServerConfig) -> Service:
@@ -86,11 +88,13 @@ class Window:
                 raise InvalidRequestError("stream", "stream cannot be true in a batch file; leave it out")
             if isinstance(chat := translation.body, Conversation):
                 chat.chat_template_kwargs = self._clock | chat.chat_template_kwargs
-            translation.requests = requests = self._requests(translation, line)
+            # A line that others could overtake would hold up all their rows.
+            asks = [replace(ask, priority=0) for ask in translation.asks()]
+            translation.requests = requests = self._requests(asks, line)
         except Exception as error:
             self._ended.put(Row(line, id, refusal(error)))
             return
-        opened = _Open(line, id, label, translation, sum(request.sampling.n for request in requests))
+        opened = _Open(line, id, label, translation, sum(request.sampling.n for request in requests), asks[0])
         self._sequences, self._bytes = self._sequences + opened.sequences, self._bytes + len(line.raw)
         ids = self._engine.new_ids(len(requests))
         self._open.update(dict.fromkeys(ids, opened))
@@ -103,15 +107,15 @@ class Window:
         if isinstance(ended, Row):
             return ended
         self._sequences, self._bytes = self._sequences - ended.sequences, self._bytes - len(ended.line.raw)
-        choices = join_by_choice(ended.updates)
+        choices = sorted(ended.answers, key=attrgetter("request_id", "choice"))
         for id in {choice.request_id for choice in choices}:
             del self._open[id]
-        return Row(ended.line, ended.custom_id, self._body(ended, choices))
+        body = self._body(ended, choices)
+        cut_short = 0 if "error" in body else sum(choice.finish_reason == "length" for choice in choices)
+        return Row(ended.line, ended.custom_id, body, cut_short)
 
-    def _requests(self, translation: Translation[Any], line: Line) -> list[Request]:
+    def _requests(self, asks: list[Ask], line: Line) -> list[Request]:
         """A seed follows from the line's place, not from how many lines this run has seen."""
-        # A line that others could overtake would hold up all their rows.
-        asks = [replace(ask, priority=0) for ask in translation.asks()]
         seeds = []
         if self._seed is not None:
             digests = (hashlib.sha256(f"{self._seed} {line.place} {index}".encode()) for index in range(len(asks)))
@@ -122,17 +126,18 @@ class Window:
         """The sink, on the engine's thread."""
         for update in updates:
             opened = self._open[update.request_id]
-            opened.updates.append(update)
-            if update.finish_reason:
-                opened.ended += 1
-                if opened.ended == opened.sequences:
+            key = update.request_id, update.choice
+            if whole := opened.unfinished[key].add(update):
+                del opened.unfinished[key]
+                opened.answers.append(whole)
+                if len(opened.answers) == opened.sequences:
                     self._ended.put(opened)
 
     def _body(self, ended: _Open, choices: list[Update]) -> Json:
         for choice in choices:
             if choice.finish_reason in ("error", "abort"):
                 self._engine.check_running()  # What the engine's own failure ended has no answer yet, and gets no row.
-                return refusal(choice.refusal or RequestFailedError(choice.stop_reason))
+                return refusal(ended.first.failure(choice))
         answers = [list(each) for _, each in groupby(choices, attrgetter("request_id"))]
         try:
             return repeatable(ended.translation.response(answers), ended.label)

@@ -10,10 +10,11 @@ from starlette.types import Receive, Scope, Send
 from jax_engine.core.updates import Update
 from jax_engine.serve.call import Call
 from jax_engine.serve.http.reading import while_connected
-from jax_engine.serve.http.replies import events, fragments, send_json, send_text
+from jax_engine.serve.http.replies import events, send_json, send_text
 from jax_engine.serve.openai.bodies import Json
 from jax_engine.serve.openai.refusals import refusal
 from jax_engine.serve.openai.translation import Translation
+from jax_engine.serve.openai.writing import fragments
 from jax_engine.serve.quota import Ticket
 
 _STREAM_HEADERS = (

@@ -1,58 +1,32 @@
-"""Strict JSON on the wire, in ASCII, so that no character of a model's can end a line of a stream."""
+"""JSON as HTTP responses and events. A long one is sent in pieces."""
 
-import json
-from array import array
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import islice
 
 from starlette.responses import Response
 from starlette.types import Send
 
-from jax_engine.core.pacing import pause
 from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.openai.writing import as_json, fragments
 
 OffLoop = Callable[[Callable[[], bytes]], Awaitable[bytes]]
 
-_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"), default=list)
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_ITEMS_AT_ONCE = 64
 _PIECE_BYTES = 2**18
 
 
 def events(chunks: Iterable[Json]) -> bytes:
-    return "".join([f"data: {_ENCODER.encode(chunk)}\n\n" for chunk in chunks]).encode()
+    return "".join([f"data: {as_json(chunk)}\n\n" for chunk in chunks]).encode()
 
 
 def reply(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """For a body that is small."""
-    return Response(_ENCODER.encode(body), status, headers, "application/json")
+    return Response(as_json(body), status, headers, "application/json")
 
 
 def error_reply(body: Json, headers: Mapping[str, str] | None = None) -> Response:
     status = body["error"]["code"]
     return reply(body, status, headers or _ERROR_HEADERS.get(status))
-
-
-def fragments(value: object, is_choices: bool = False) -> Iterator[str]:
-    """A value's JSON, a little at a time. An iterator is written as a list, and is read only as far as is asked for."""
-    if isinstance(value, dict):
-        yield "{"
-        for index, (key, item) in enumerate(value.items()):
-            yield f"{',' if index else ''}{_ENCODER.encode(key)}:"
-            yield from fragments(item, key == "choices")
-        yield "}"
-    elif isinstance(value, list | tuple | array | Iterator):
-        items, comma = iter(value), ""
-        yield "["
-        while some := list(islice(items, 1 if is_choices else _ITEMS_AT_ONCE)):
-            pause()
-            yield comma
-            yield from fragments(some[0]) if is_choices else [_ENCODER.encode(some)[1:-1]]
-            comma = ","
-        yield "]"
-    else:
-        yield _ENCODER.encode(value)
 
 
 def _piece(text: Iterator[str]) -> bytes:
