@@ -216,7 +216,7 @@ class Scheduler:
             passer = next((each for each in behind if each.prompt_length <= longest and each.length <= longest), None)
         else:
             return None
-        return passer and self._room(passer, seats)
+        return self._room(passer, seats) if passer else None
 
     def _is_stalled(self, tenant: str, seats: Counter[str]) -> bool:
         """Whether most of its seats are taken by sequences that wait for their masks."""

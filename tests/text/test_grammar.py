@@ -129,7 +129,7 @@ def test_each_token_costs_one_mask_however_long_the_answer(bench, monkeypatch):
         for position in 2 * list(range(known, known + 4)):
             allowed(constraint, [120] * (known + 3), position)
         constraint.rewind(len(PROMPT) + known)
-    assert counts == list(range(400)) and len(constraint._states) <= 64
+    assert counts == list(range(400)) and len(constraint._states) <= 4
 
 
 @pytest.mark.parametrize("heavy", ["[01]((b{1000}){1000}){1000}", "[01]" + "b?c?" * 3000], ids=["forced", "free"])

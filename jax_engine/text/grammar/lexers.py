@@ -79,7 +79,7 @@ class Grammar:
         return self._compiled_bytes + self._states * _BYTES_A_STATE
 
     def shared_lexer(self) -> Lexer:
-        lexer = self._shared and self._shared()
+        lexer = self._shared() if self._shared else None
         if lexer is None or lexer.is_discarded:
             lexer = self._lexer(states=self._states)
             self._shared = ref(lexer)

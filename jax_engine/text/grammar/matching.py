@@ -17,7 +17,6 @@ from jax_engine.text.grammar.lexers import Cursor, Grammar, Lexer
 MOST_PARSING_SECONDS = 60
 _BYTES_A_PARSING_SECOND = 8 * 2**20
 
-_KEPT_STATES = 64  # more than a step's drafts, so that accepting them computes nothing again
 _LONGEST_FORCED = 16
 _GIL_SECONDS = 0.005  # as long as Python lets any thread hold it
 _LONGEST_RUN = 64  # tokens consumed in one call
@@ -91,6 +90,8 @@ class GrammarConstraint:
 
     def rewind(self, length: int) -> None:
         self._agreed = min(self._agreed, length - self._prompt_length)
+        # The later states stay, so that accepting drafts computes nothing again.
+        self._states = {count: state for count, state in self._states.items() if count >= self._agreed}
 
     def _follow(self, tokens: "array[int]", count: int) -> bool:
         """Makes the path begin with so many of the answer's tokens, if they are legal."""
@@ -118,7 +119,6 @@ class GrammarConstraint:
 
     def _state(self, count: int) -> _State:
         if count not in self._states:
-            self._states.pop(count - _KEPT_STATES, None)
             if self._parsing_seconds > MOST_PARSING_SECONDS:
                 return self._failed("its parser takes too much memory for so long an answer")
             self._states[count] = self._compute(count)
