@@ -89,6 +89,7 @@ def overloads(context):
             structured_outputs={"regex": "[a-z ]*a[a-z ]{14}"}, max_tokens=100
         ),
         "detokenize a million ids": lambda: post("/detokenize", tokens=ids(10**6)),
+        "detokenize 262,144 ids": lambda: post("/detokenize", tokens=ids(2**18)),
         "1.9 million ignored floats": lambda: complete(ignored=[round(_random.random(), 13) for _ in range(1_900_000)]),
     }
 
@@ -126,7 +127,10 @@ def costliest():
         "170,000 ignored objects and wide text": lambda: complete(
             ignored=[{"a": 1.5}] * 170_000, more=wide + "a" * 30 * 10**6
         ),
-        "detokenize a million ids": overloads(longest)["detokenize a million ids"],
+        "detokenize 262,144 ids": overloads(longest)["detokenize 262,144 ids"],
+        "tokenize 262,144 tokens": lambda: post(
+            "/tokenize", prompt=letters(2**18, string.digits), return_token_strs=True
+        ),
         "4,096 bad words": bad_words,
         "3,000 prompts with every id allowed": overloads(longest)["3,000 prompts with every id allowed"],
         "256 long stop strings, n 1,024": lambda: complete(

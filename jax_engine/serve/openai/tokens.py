@@ -7,9 +7,8 @@ from jax_engine.serve.openai.chat_bodies import Conversation
 from jax_engine.serve.service import Service
 from jax_engine.text.prompt import PromptEncoder
 
-MAX_TOKENS = (
-    2**18
-)  # in either direction, unless the context is longer. A caller may ask by how much a text overflows it.
+# In either direction, unless the context is longer. A caller may ask by how much a text overflows it.
+MAX_TOKENS = 2**18
 
 
 class _Tokenize(Body):
