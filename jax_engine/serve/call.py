@@ -10,7 +10,7 @@ from jax_engine.core.request import Request
 from jax_engine.core.updates import Answer, Update, join_by_choice
 from jax_engine.serve.asks import Ask
 from jax_engine.serve.cost import MAX_CALL_BYTES, too_much_output
-from jax_engine.serve.errors import SlowReaderError, UnavailableError
+from jax_engine.serve.errors import EngineUnavailableError, SlowReaderError
 from jax_engine.serve.quota import Ticket
 
 MAX_UNREAD_TOKENS = 16384
@@ -106,6 +106,6 @@ class Call:
         try:
             self._engine.check_running()
         except EngineStoppedError as error:
-            raise UnavailableError(str(error)) from error
+            raise EngineUnavailableError from error
         assert self.ask, "it was submitted"
         raise self.ask.failure(update)

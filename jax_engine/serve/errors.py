@@ -25,6 +25,11 @@ class UnavailableError(Exception):
     """The server is starting, stopping or broken."""
 
 
+class EngineUnavailableError(UnavailableError):
+    def __init__(self) -> None:
+        super().__init__("the engine has stopped; the server's log has the cause")  # which could tell of another caller
+
+
 class SlowReaderError(Exception):
     """The caller left too much output unread, so its request was aborted."""
 

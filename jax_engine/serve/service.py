@@ -14,7 +14,7 @@ from jax_engine.serve.asks import Ask, Preparer
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.cost import prompt_bytes
-from jax_engine.serve.errors import UnavailableError, UnknownModelError
+from jax_engine.serve.errors import EngineUnavailableError, UnavailableError, UnknownModelError
 from jax_engine.serve.handover.exchange import Exchange, Handover
 from jax_engine.serve.keys import Keys
 from jax_engine.serve.metrics import Metrics
@@ -158,7 +158,7 @@ class Service:
         try:
             engine.submit(call.ids, call.requests, self._post)
         except EngineStoppedError as error:
-            raise UnavailableError(str(error)) from error
+            raise EngineUnavailableError from error
         for id, request in zip(call.ids, call.requests, strict=True):
             self._receivers[id] = call
             self.metrics.arrived(id, request, call.seconds_pulling)

@@ -11,7 +11,7 @@ from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.prompt_pages import Arrivals, PromptPages
 from jax_engine.core.request import Request
 from jax_engine.instance import Instance
-from jax_engine.serve.errors import UnavailableError
+from jax_engine.serve.errors import EngineUnavailableError
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Store:
         try:
             return asyncio.wrap_future(self._instance.engine.call(partial(work, *arguments)))
         except EngineStoppedError as error:
-            raise UnavailableError(str(error)) from error
+            raise EngineUnavailableError from error
 
     async def pages_of(self, requests: Sequence[Request]) -> list[PromptPages]:
         return await asyncio.to_thread(lambda: [PromptPages(each, self.page_size, self._pool) for each in requests])

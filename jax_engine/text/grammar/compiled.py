@@ -12,6 +12,7 @@ def limits(states: int = MOST_LEXER_STATES, mask_fuel: int = 200_000) -> LLParse
         max_items_in_row=10_000,
         max_lexer_states=states,
         step_lexer_fuel=mask_fuel,
+        step_max_items=2_000_000,  # GBNF that is matched a character at a time takes about ten for each of the tokens.
         verbose_errors=False,
     )
 

@@ -162,7 +162,9 @@ def _ask(process: "subprocess.Popen[bytes]", structure: "Structure") -> dict[str
 def tried(structure: "Structure") -> str:
     """llguidance's source for a structure that it compiles within the limits. Any other is refused with the cause."""
     from jax_engine.core.checks import InvalidRequestError
+    from jax_engine.core.posix import require_posix
 
+    require_posix("structured output")
     process = _take()
     try:
         verdict = _ask(process, structure)
