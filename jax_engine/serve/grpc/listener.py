@@ -37,7 +37,7 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", 2**16),
     ("grpc.server.max_pending_requests_hard_limit", 2**16),
     ("grpc.server_handshake_timeout_ms", 1000 * HEADER_SECONDS),
-    ("grpc.max_connection_idle_ms", 120_000),  # A client reconnects unseen, and no call is lost.
+    ("grpc.max_connection_idle_ms", 300_000),  # A client reconnects unseen, and no call is lost.
 ]
 
 

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from jax_engine import StructuredOutputsParams
+from jax_engine import InvalidRequestError, StructuredOutputsParams
 from jax_engine.serve.generated import vllm_inference_pb2 as pb
 from jax_engine.serve.grpc import inference
 from tests import tiny
@@ -317,9 +317,9 @@ def test_control_describes_the_server_and_the_model(caller, tiny_folder):
 
 def test_long_refusal_is_cut_so_that_the_client_still_gets_its_status(rig, monkeypatch):
     def refuse(*_):
-        raise ValueError("it is bad: \ud800" + "%\N{SNOWMAN}" * 9999)
+        raise InvalidRequestError("text", "it is bad: \ud800" + "%\N{SNOWMAN}" * 9999)
 
-    monkeypatch.setattr(rig.instance.tokenizer, "encode", refuse)
+    monkeypatch.setattr(rig.server.service.preparer.encoder, "encode", refuse)
     code, details = refusal(Caller(rig).stream("a"))
     assert code == StatusCode.INVALID_ARGUMENT
     assert "is bad" in details

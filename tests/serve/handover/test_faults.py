@@ -88,7 +88,7 @@ def test_real_prefill_worker_refuses_wrong_handles_and_its_death_in_mid_transfer
         transfer = hold(prefill, key="ann")
         assert resume(decode, transfer, key="bob") == (right, 0)
         assert resume(decode, transfer | {"remote_request_id": "0" * 64}, key="ann") == (right, 0)
-        assert fallbacks(decode, "ann") == {"unknown_handle": 2}
+        assert fallbacks(decode, "ann") == fallbacks(decode, "bob") == {"unknown_handle": 1}
 
         other = [*LONG[:-1], 1]
         assert resume(decode, hold(prefill, key="ann"), other, "ann") == (solo(tiny_llm, other).outputs[0].token_ids, 0)
@@ -98,7 +98,7 @@ def test_real_prefill_worker_refuses_wrong_handles_and_its_death_in_mid_transfer
         assert resume(decode, transfer, key="ann") == (right, FIRST_CHUNK)
         assert process.wait(PATIENCE) == -9
         assert resume(decode, spare, key="ann") == (right, 0)
-        assert fallbacks(decode, "ann") == {"unknown_handle": 2, "mismatch": 1, "peer_failed": 2}
+        assert fallbacks(decode, "ann") == {"unknown_handle": 1, "mismatch": 1, "peer_failed": 2}
         assert SECRET not in log.read_text()
     wait_until_free(decode)
 
