@@ -47,7 +47,12 @@ class Constraint(Protocol):
         """The tokens from this position on were drafts, and may be replaced. It never raises."""
 
 
-ConstraintFactory = Callable[[], Constraint]
+class ConstraintFactory(Protocol):
+    @property
+    def bytes(self) -> int:
+        """The memory that it holds."""
+
+    def __call__(self) -> Constraint: ...
 
 
 class Compiler(Protocol):

@@ -1,15 +1,14 @@
 """One caller's requests, from before they are checked until their last update is read."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from jax_engine.core.engine import Engine, EngineStoppedError
 from jax_engine.core.request import Request
-from jax_engine.core.updates import Answer, Update, join_by_choice
+from jax_engine.core.updates import Update, join_by_choice
 from jax_engine.serve.asks import Ask
-from jax_engine.serve.cost import MAX_CALL_BYTES, too_much_output
+from jax_engine.serve.cost import MAX_CALL_BYTES, Answers
 from jax_engine.serve.errors import EngineUnavailableError, SlowReaderError
 from jax_engine.serve.quota import Ticket
 
@@ -31,8 +30,9 @@ class Call:
         self.places = 0  # in the queue: one for each choice that has not ended, and the last until it is closed
         self._engine = engine
         self._ticket = ticket
-        self._open: dict[tuple[int, int], Answer] = defaultdict(Answer)  # by the engine's id and choice
-        self._unread_bytes = self._kept_bytes = 0
+        self._kept = Answers()
+        self._unread_bytes = 0
+        self._late_tokens = 0  # of the unread ones, those that came while it was the caller's turn and not ours
         self._answered = 0  # choices
         self._unread: list[Update] | None = []  # None once it has overflowed
         self._filled = asyncio.Event()
@@ -57,7 +57,8 @@ class Call:
             size = _UPDATE_BYTES + (len(update.scores[0].top) * _ALTERNATIVE_BYTES if update.scores else 0)
             self._unread_bytes += size
             self._ticket.hold(size)
-            if len(self._unread) > MAX_UNREAD_TOKENS or self._unread_bytes > MAX_CALL_BYTES:
+            self._late_tokens += not self._ticket.is_with_workers
+            if self._late_tokens > MAX_UNREAD_TOKENS or self._unread_bytes > MAX_CALL_BYTES:
                 self._unread = None
                 self.abort()
         self._filled.set()
@@ -72,7 +73,7 @@ class Call:
                 raise SlowReaderError(f"the stream was aborted with too many tokens unread; {MAX_UNREAD_TOKENS} may be")
             unread, self._unread = self._unread, []
             self._ticket.hold(-self._unread_bytes)
-            self._unread_bytes = 0
+            self._unread_bytes = self._late_tokens = 0
             for update in unread if len(unread) == 1 else join_by_choice(unread):
                 if update.finish_reason == "error":
                     self._raise(update)
@@ -83,15 +84,10 @@ class Call:
 
     def keep(self, update: Update) -> Update | None:
         """Adds an update to its choice's answer, and returns the whole answer if it was the last."""
-        key = update.request_id, update.choice
-        answer = self._open[key]
-        before, whole = answer.bytes, answer.add(update)
-        self._ticket.hold(answer.bytes - before)
-        self._kept_bytes += answer.bytes - before
-        if self._kept_bytes > MAX_CALL_BYTES:
-            raise too_much_output(f"over {MAX_CALL_BYTES >> 20} MiB")
-        if whole:
-            del self._open[key]
+        before = self._kept.bytes
+        whole = self._kept.add(update)
+        self._ticket.hold(self._kept.bytes - before)
+        self._kept.check()
         return whole
 
     async def answers(self) -> list[list[Update]]:

@@ -1,10 +1,11 @@
 """What one call may cost. Limits on single fields multiply, so the whole is estimated before any of the work."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from jax_engine.core.checks import INT64_MAX, InvalidRequestError
 from jax_engine.core.sampling import Sampling
-from jax_engine.core.updates import Scores
+from jax_engine.core.updates import Answer, Scores, Update
 
 MAX_SEQUENCES = 4096  # of one call: its prompts times their n
 MAX_CALL_BYTES = 192 * 2**20  # of its prompts and answers in memory
@@ -15,7 +16,7 @@ _ANSWER_TOKEN_BYTES = 16  # with its text
 _SEQUENCE_BYTES = 4096
 _WRITTEN_TOKEN_BYTES = 8
 _WRITTEN_LOGPROB_BYTES = 64
-_OPEN_ENDED_TOKENS = 4096  # what is expected of an answer with no max_tokens. `Call` ends one that takes too much.
+_OPEN_ENDED_TOKENS = 4096  # what is expected of an answer with no max_tokens. `Answers` ends one that takes too much.
 
 
 def prompt_bytes(sampling: Sampling, tokens: int) -> int:
@@ -27,7 +28,7 @@ def _score_bytes(alternatives: int | None) -> int:
     return 0 if alternatives is None else Scores.bytes_a_position(alternatives)
 
 
-def too_much_output(estimate: str) -> InvalidRequestError:
+def _too_much_output(estimate: str) -> InvalidRequestError:
     return InvalidRequestError(
         "max_tokens",
         f"max_tokens times n and the prompts, with any logprobs, takes {estimate} of memory, and a call may hold "
@@ -66,10 +67,32 @@ class Cost:
                 f"may hold {MAX_CALL_BYTES >> 20} MiB; send fewer prompts in each call, or ask for fewer logprobs",
             )
         if (held := self.prompts + self.answers) > MAX_CALL_BYTES:
-            raise too_much_output(f"up to {held >> 20} MiB")
+            raise _too_much_output(f"up to {held >> 20} MiB")
         if self.repeats > MAX_REPEATED_BYTES:
             raise InvalidRequestError(
                 "n",
                 f"n choices that each repeat the prompt or its logprobs would add {self.repeats >> 20} MiB to the "
                 f"reply, and may add {MAX_REPEATED_BYTES >> 20} MiB; lower n, or ask for the prompt in another call",
             )
+
+
+class Answers:
+    """Adds up a call's updates, within its limit."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._unfinished: dict[tuple[int, int], Answer] = defaultdict(Answer)  # by the engine's id and choice
+
+    def add(self, update: Update) -> Update | None:
+        """Returns a choice's whole answer if this update is its last."""
+        key = update.request_id, update.choice
+        answer = self._unfinished[key]
+        before = answer.bytes
+        if whole := answer.add(update):
+            del self._unfinished[key]
+        self.bytes += answer.bytes - before
+        return whole
+
+    def check(self) -> None:
+        if self.bytes > MAX_CALL_BYTES:
+            raise _too_much_output(f"over {MAX_CALL_BYTES >> 20} MiB")

@@ -1,5 +1,6 @@
 """What the requests in the server hold, counted against their tenants."""
 
+import time
 from collections import Counter
 
 from jax_engine.serve.errors import QueueFullError
@@ -17,7 +18,7 @@ class Quota:
         self._complaint = complaint
         self._used: Counter[str] = Counter()
 
-    def check(self, tenant: str, slack: int = 1) -> None:
+    def check(self, tenant: str, slack: float = 1) -> None:
         limit = slack * self.limit
         if self.total >= limit and self._used[tenant] >= limit / self._tenants:
             raise QueueFullError(f"{self._complaint}; try again shortly")
@@ -32,14 +33,16 @@ class Ticket:
 
     def __init__(self, tenant: str, memory: Quota) -> None:
         self.tenant = tenant
+        self.arrival = time.monotonic_ns()
         self.body_bytes = 0
+        self.is_with_workers = False
         self._memory = memory
         self._held = 0
         self._taken: list[Quota] = []
 
-    def take(self, quota: Quota) -> None:
+    def take(self, quota: Quota, slack: float = 1) -> None:
         """Takes one of something else, for as long as the memory, or refuses."""
-        quota.check(self.tenant)
+        quota.check(self.tenant, slack)
         quota.add(self.tenant, 1)
         self._taken.append(quota)
 

@@ -1,6 +1,8 @@
 """The engine for asynchronous callers of many tenants. The transports only translate to and from it."""
 
 import asyncio
+import time
+from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -26,6 +28,7 @@ T = TypeVar("T")
 
 SMALL_BODY_BYTES = 2**16
 _FEW_PROMPTS = 16
+_REMEMBERED_ABORTS = 2**14  # of each tenant
 
 
 def _kind(asks: Sequence[Ask]) -> Kind | None:
@@ -49,6 +52,8 @@ class Service:
         self._loaded: tuple[Instance, Preparer] | None = None
         self._loop = asyncio.get_running_loop()
         self._calls: dict[tuple[str, str], set[Call]] = {}  # by tenant and label
+        # An abort may overtake a request that is still being read. So the last ones are kept, with their times.
+        self._aborts: dict[str, OrderedDict[int, int]] = defaultdict(OrderedDict)  # by the hash of the label
         self._receivers: dict[int, Call] = {}  # by the engine's id
         tenants, places, mebibytes = len(self.keys.tenants), config.max_num_queued_reqs, config.max_queued_mib
         self._queued = Quota(places, tenants, f"the server has {places} requests running or waiting")
@@ -82,9 +87,11 @@ class Service:
         """For work whose time grows with what a caller sent or asked for. It takes a place in the queue."""
         kind = kind or ("small" if ticket.body_bytes <= SMALL_BODY_BYTES else "large")
         self._queued.add(ticket.tenant, 1)
+        ticket.is_with_workers = True
         try:
             return await self._workers.run(ticket.tenant, kind, work)
         finally:
+            ticket.is_with_workers = False
             self._queued.add(ticket.tenant, -1)
 
     @asynccontextmanager
@@ -94,6 +101,7 @@ class Service:
             raise UnavailableError(f"the server is {self.state}")
         tenant, call, exchange = ticket.tenant, Call(self.instance.engine, ticket, label), None
         self.check_room(tenant)
+        call.aborted = self._aborts[tenant].get(hash(label), 0) > ticket.arrival
         self._calls.setdefault((tenant, label), set()).add(call)
         try:
             asks, transfer = await self.off_loop(ticket, partial(self._translated, translate))
@@ -101,7 +109,8 @@ class Service:
             prepare = partial(self.preparer.requests, tenant, asks, transfers=exchange is not None)
             call.ask, call.requests = asks[0], await self.off_loop(ticket, prepare, _kind(asks))
             self.check_room(tenant)  # Those that were prepared beside it may each have brought many sequences.
-            ticket.reserve(sum(prompt_bytes(request.sampling, len(request.prompt)) for request in call.requests))
+            prompts = sum(prompt_bytes(request.sampling, len(request.prompt)) for request in call.requests)
+            ticket.reserve(prompts + sum(factory.bytes for factory in call.requests[0].constraints))
             call.places = sum(request.sampling.n for request in call.requests)
             self._queued.add(tenant, call.places)
             if exchange:
@@ -122,7 +131,12 @@ class Service:
     def abort(self, tenant: str, labels: Iterable[str]) -> None:
         """An empty label names no call, or it would reach those of every caller who gave none."""
         named = set(labels) - {""}
+        recent, now = self._aborts[tenant], time.monotonic_ns()
         for label in named:
+            recent[hash(label)] = now
+            recent.move_to_end(hash(label))
+            if len(recent) > _REMEMBERED_ABORTS:
+                recent.popitem(last=False)
             for call in self._calls.get((tenant, label), ()):
                 call.abort()
         if self.handover:

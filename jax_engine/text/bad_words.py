@@ -12,7 +12,7 @@ import numpy as np
 from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.core.config import Limits
 from jax_engine.core.pacing import pause
-from jax_engine.text.tokenizer import Tokenizer
+from jax_engine.text.tokenizer import Tokenizer, check_unicode
 
 _TOKEN_BYTES = array("i").itemsize
 
@@ -27,6 +27,7 @@ def _bans_by_stem(tokenizer: Tokenizer, words: Sequence[str], vocab_size: int) -
     bans: dict[bytes, array[int]] = defaultdict(lambda: array("i"))
     for word in words:
         pause()
+        check_unicode("bad_words", word)
         for space in ("", " "):
             if not (ids := tokenizer.encode(space + word.lstrip(), add_special_tokens=False)):
                 rule = "each item of bad_words must have a token beside its leading spaces"

@@ -4,13 +4,14 @@ import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
-from jax_engine.core.request import ConstraintFactory
+from jax_engine.core.request import Constraint, ConstraintFactory
 from jax_engine.core.structure import Structure
 from jax_engine.text.bad_words import BadWords, BadWordsConstraint
 from jax_engine.text.tokenizer import Tokenizer
@@ -21,6 +22,15 @@ if TYPE_CHECKING:
 KEPT_BYTES = 16 * 2**20  # of what each tenant has compiled most recently, which outlives its requests
 _ENTRY_BYTES = 4096  # for the objects around an entry's text and arrays
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Factory:
+    make: Callable[[], Constraint]
+    bytes: int
+
+    def __call__(self) -> Constraint:
+        return self.make()
 
 
 class _Recent:
@@ -69,13 +79,14 @@ class TextCompiler:
                 raise InvalidRequestError(field, f"{field} is refused: {error}") from None
 
         grammar = self._shared((owner, Grammar, structure), make)
-        self._keep(owner, grammar, sys.getsizeof(structure.text) + sys.getsizeof(grammar.source))
-        return partial(GrammarConstraint, grammar, prompt_length, enders)
+        size = sys.getsizeof(structure.text) + sys.getsizeof(grammar.source)
+        self._keep(owner, grammar, size)
+        return _Factory(partial(GrammarConstraint, grammar, prompt_length, enders), size)
 
     def bad_words(self, words: tuple[str, ...], owner: Hashable, prompt_length: int) -> ConstraintFactory:
         bans = self._shared((owner, BadWords, words), partial(BadWords, self._tokenizer, words, self._limits))
         self._keep(owner, bans, bans.size)
-        return partial(BadWordsConstraint, bans, prompt_length)
+        return _Factory(partial(BadWordsConstraint, bans, prompt_length), bans.size)
 
     def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """Threads that race may each make one, which is better than making one wait for another's."""

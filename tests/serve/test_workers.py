@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import pytest
 
 from jax_engine.core.pacing import pause
 from jax_engine.serve import workers
+from jax_engine.serve.http import reading
 from jax_engine.serve.openai import parsing
 from jax_engine.serve.openai.completions import Completion
 from tests.serve.http.web import COMPLETIONS, GENERATE, Web, body_for
@@ -91,3 +93,25 @@ def test_parsing_a_long_list_gives_way_often(monkeypatch, item):
     body = {"ignored": [item] * 100_000}
     assert parsing.parse_object(json.dumps(body).encode()) == body
     assert len(pauses) >= (10 if isinstance(item, str) else 100)
+
+
+def test_abort_reaches_a_request_that_still_waits_to_be_parsed_and_no_later_one(rig, monkeypatch):
+    may_go, entered, parse = threading.Event(), threading.Event(), reading.parse_and_measure
+    body = body_for(GENERATE, top={"request_id": "it"})
+
+    def slow(raw):
+        if b"token_ids" in raw:
+            entered.set()
+            may_go.wait(PATIENCE)
+        return parse(raw)
+
+    monkeypatch.setattr(reading, "parse_and_measure", slow)
+    with Web(rig.url) as web, ThreadPoolExecutor() as pool:
+        rig.hold_after(3)
+        doomed = pool.submit(web.ask, GENERATE, body)
+        assert entered.wait(PATIENCE)
+        web.ask("/inference/v1/abort_requests", {"request_ids": ["it"]})
+        may_go.set()
+        assert doomed.result()["choices"][0]["finish_reason"] == "abort"
+        rig.release()
+        assert web.ask(GENERATE, body)["choices"][0]["finish_reason"] == "length"

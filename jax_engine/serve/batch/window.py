@@ -5,7 +5,6 @@ They take the server's translation, but not its event loop, which would wake for
 
 import asyncio
 import hashlib
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -17,12 +16,13 @@ from typing import Any
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request import Request
 from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.updates import Answer, Update
+from jax_engine.core.updates import Update
 from jax_engine.instance import Instance
 from jax_engine.serve.asks import Ask
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS, Line, custom_id, route
 from jax_engine.serve.batch.rows import Row, repeatable
 from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.cost import Answers
 from jax_engine.serve.openai.bodies import Json
 from jax_engine.serve.openai.chat_bodies import Conversation
 from jax_engine.serve.openai.refusals import refusal
@@ -41,7 +41,9 @@ class _Open:
     translation: Translation[Any]
     sequences: int
     first: Ask
-    unfinished: dict[tuple[int, int], Answer] = field(default_factory=lambda: defaultdict(Answer))
+    ids: list[int]
+    kept: Answers = field(default_factory=Answers)
+    refusal: InvalidRequestError | None = None  # if its answers outgrew the limit
     answers: list[Update] = field(default_factory=list)
 
 
@@ -94,9 +96,9 @@ class Window:
         except Exception as error:
             self._ended.put(Row(line, id, refusal(error)))
             return
-        opened = _Open(line, id, label, translation, sum(request.sampling.n for request in requests), asks[0])
-        self._sequences, self._bytes = self._sequences + opened.sequences, self._bytes + len(line.raw)
         ids = self._engine.new_ids(len(requests))
+        opened = _Open(line, id, label, translation, sum(request.sampling.n for request in requests), asks[0], ids)
+        self._sequences, self._bytes = self._sequences + opened.sequences, self._bytes + len(line.raw)
         self._open.update(dict.fromkeys(ids, opened))
         self._engine.submit(ids, requests, self._receive)
 
@@ -108,7 +110,7 @@ class Window:
             return ended
         self._sequences, self._bytes = self._sequences - ended.sequences, self._bytes - len(ended.line.raw)
         choices = sorted(ended.answers, key=attrgetter("request_id", "choice"))
-        for id in {choice.request_id for choice in choices}:
+        for id in ended.ids:
             del self._open[id]
         body = self._body(ended, choices)
         cut_short = 0 if "error" in body else sum(choice.finish_reason == "length" for choice in choices)
@@ -126,14 +128,20 @@ class Window:
         """The sink, on the engine's thread."""
         for update in updates:
             opened = self._open[update.request_id]
-            key = update.request_id, update.choice
-            if whole := opened.unfinished[key].add(update):
-                del opened.unfinished[key]
+            whole = opened.kept.add(update)
+            try:
+                opened.kept.check()
+            except InvalidRequestError as error:
+                opened.refusal = error
+                self._engine.abort(opened.ids)
+            if whole:
                 opened.answers.append(whole)
                 if len(opened.answers) == opened.sequences:
                     self._ended.put(opened)
 
     def _body(self, ended: _Open, choices: list[Update]) -> Json:
+        if ended.refusal:
+            return refusal(ended.refusal)
         for choice in choices:
             if choice.finish_reason in ("error", "abort"):
                 self._engine.check_running()  # What the engine's own failure ended has no answer yet, and gets no row.

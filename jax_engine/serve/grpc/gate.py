@@ -1,7 +1,8 @@
 """What every RPC passes through: its key on the way in, and its error's status on the way out."""
 
 import asyncio
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -12,9 +13,10 @@ from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.updates import Update
 from jax_engine.serve import errors
 from jax_engine.serve.grpc.fields import refuse_unknown
+from jax_engine.serve.grpc.readers import Readers
 from jax_engine.serve.keys import Keys
-from jax_engine.serve.listening import BODY_SECONDS, UNREAD_SECONDS
-from jax_engine.serve.quota import Ticket
+from jax_engine.serve.listening import UNREAD_SECONDS
+from jax_engine.serve.quota import Quota, Ticket
 from jax_engine.serve.service import SMALL_BODY_BYTES, Service
 from jax_engine.serve.transfer import MAX_DEPTH
 
@@ -27,6 +29,11 @@ _OPEN_RPCS = (
     "/vllm.grpc.engine.VllmEngine/HealthCheck",
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
 )
+_OPEN_MESSAGE_BYTES = 1024
+_OPEN_STREAMS = 4096
+# The seconds that a message may take to arrive while others wait. A probe often has only one second in all.
+_PATIENCE = 5
+_OPEN_PATIENCE = 0.5
 _PEER_RPCS = "/jax_engine.Handover/"  # They take the workers' secret in place of an API key.
 _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -67,7 +74,7 @@ class Caller(NamedTuple):
     async def built(self, update: Update, build: Callable[..., M], *arguments: Any) -> M:
         """`build(update, *arguments)`, off the loop if it has many logprobs: a long prompt's would stall others."""
         if len(update.scores) + len(update.prompt_scores or ()) > _SCORES_BUILT_ON_THE_LOOP:
-            return await self.service.off_loop(self.ticket, partial(build, update, *arguments), "large")
+            return await self.service.off_loop(self.ticket, partial(build, update, *arguments), "reply")
         return build(update, *arguments)
 
 
@@ -103,18 +110,12 @@ def _parse(handler: Any, data: bytes) -> Message:
     return message
 
 
-async def _request(handler: Any, caller: Caller, is_abort: bool) -> Message:
-    """gRPC takes in a large message only once it is asked for, so until then the call holds little."""
+async def _request(handler: Any, caller: Caller, readers: Readers, is_abort: bool) -> Message:
     service, ticket, context = caller
     if dict(context.invocation_metadata() or ()).get(_RANK, "0") != "0":
         raise InvalidRequestError(_RANK, f"{_RANK} must be 0, since this server has one rank")
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            data = await context.read()
-    except TimeoutError:
-        data = None
-    if not isinstance(data, bytes):
-        raise InvalidRequestError(None, f"the call sent no request within {BODY_SECONDS} s")
+    if (data := await readers.read(context)) is None:
+        raise InvalidRequestError(None, "the call sent no request")
     ticket.body_bytes = len(data)
     if len(data) > SMALL_BODY_BYTES:
         ticket.reserve(_PARSED_BYTES_A_BYTE * len(data))
@@ -122,36 +123,66 @@ async def _request(handler: Any, caller: Caller, is_abort: bool) -> Message:
     return _parse(handler, data)
 
 
-async def _serve(handler: Any, is_abort: bool, service: Service, tenant: str, _: object, context: Context) -> Any:
-    with service.ticket(tenant) as ticket:
-        caller = Caller(service, ticket, context)
-        try:
-            rpc = handler.unary_stream or handler.unary_unary
-            return await rpc(await _request(handler, caller, is_abort), caller)
-        except Exception as error:
-            if context.done():  # It was cancelled, which fails a read or a write.
-                return None
-            status = _status(error)
-    return await context.abort(*status)
+async def _open_requests(handler: Any, readers: Readers, context: Context) -> AsyncIterator[Message]:
+    while (data := await readers.read(context)) is not None:
+        if len(data) > _OPEN_MESSAGE_BYTES:
+            raise InvalidRequestError(None, f"a request with no key may have at most {_OPEN_MESSAGE_BYTES} bytes")
+        yield _parse(handler, data)
 
 
 class Gate(grpc.aio.ServerInterceptor):
+    """Its handlers read their own requests, as for a stream of them, so that gRPC does not take in all at once."""
+
     def __init__(self, service: Service) -> None:
         self._service, secret = service, service.config.kv_transfer_secret
         self._peer_keys = Keys([secret] if secret else [], "kv_transfer_secret")  # With none, they are not served.
+        self._readers: dict[tuple[str, bool], Readers] = defaultdict(partial(Readers, _PATIENCE))
+        self._open_readers = {method: Readers(_OPEN_PATIENCE) for method in _OPEN_RPCS}
+        self._open_streams = Quota(_OPEN_STREAMS, 1, f"{_OPEN_STREAMS} streams with no key are open")
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         handler = await continuation(details)
         # Clients try RPCs to learn which a server has, so one that is not served is UNIMPLEMENTED, key or no key.
-        if handler is None or details.method in _OPEN_RPCS:
-            return handler
-        keys = self._peer_keys if details.method.startswith(_PEER_RPCS) else self._service.keys
-        try:
-            tenant = keys.tenant(dict(details.invocation_metadata).get("authorization"))
-        except errors.UnauthenticatedError as error:
-            # This kind of handler suits any RPC, and answers without reading the request.
-            return grpc.stream_stream_rpc_method_handler(partial(_fail, error))
-        # As for a stream of requests, the handler reads the request itself.
-        kind = grpc.stream_stream_rpc_method_handler if handler.unary_stream else grpc.stream_unary_rpc_method_handler
-        serve = partial(_serve, handler, details.method.endswith("/Abort"), self._service, tenant)
-        return kind(serve, response_serializer=handler.response_serializer)
+        if handler is None:
+            return None
+        if details.method in _OPEN_RPCS:
+            serve = partial(self._serve_open, handler, self._open_readers[details.method])
+        else:
+            keys = self._peer_keys if details.method.startswith(_PEER_RPCS) else self._service.keys
+            try:
+                tenant = keys.tenant(dict(details.invocation_metadata).get("authorization"))
+            except errors.UnauthenticatedError as error:
+                # This kind of handler suits any RPC, and answers without reading the request.
+                return grpc.stream_stream_rpc_method_handler(partial(_fail, error))
+            serve = partial(self._serve, handler, tenant, details.method.endswith("/Abort"))
+        kind = grpc.stream_unary_rpc_method_handler if handler.unary_unary else grpc.stream_stream_rpc_method_handler
+        return kind(partial(_with_status, serve), response_serializer=handler.response_serializer)
+
+    async def _serve(self, handler: Any, tenant: str, is_abort: bool, context: Context) -> Any:
+        with self._service.ticket(tenant) as ticket:
+            caller = Caller(self._service, ticket, context)
+            request = await _request(handler, caller, self._readers[tenant, is_abort], is_abort)
+            return await (handler.unary_stream or handler.unary_unary)(request, caller)
+
+    async def _serve_open(self, handler: Any, readers: Readers, context: Context) -> Any:
+        with self._service.ticket("") as ticket:
+            if handler.response_streaming:
+                ticket.take(self._open_streams)
+            requests = _open_requests(handler, readers, context)
+            if handler.stream_stream:
+                async for response in handler.stream_stream(requests, context):
+                    await Caller(self._service, ticket, context).send(response)
+                return None
+            if (request := await anext(requests, None)) is None:
+                raise InvalidRequestError(None, "the call sent no request")
+            return await (handler.unary_stream or handler.unary_unary)(request, context)
+
+
+async def _with_status(serve: Callable[[Context], Awaitable[Any]], _: object, context: Context) -> Any:
+    try:
+        return await serve(context)
+    except Exception as error:
+        if context.done():  # It was cancelled, which fails a read or a write.
+            return None
+        status = _status(error)
+    return await context.abort(*status)

@@ -36,6 +36,7 @@ _OPTIONS = [
     # gRPC would cancel calls at random once a thousand wait for the event loop. Our own queue decides.
     ("grpc.server.max_pending_requests", 2**16),
     ("grpc.server.max_pending_requests_hard_limit", 2**16),
+    ("grpc.http2.bdp_probe", 0),  # It would let each call send megabytes before we ask for them.
     ("grpc.server_handshake_timeout_ms", 1000 * HEADER_SECONDS),
     ("grpc.max_connection_idle_ms", 300_000),  # A client reconnects unseen, and no call is lost.
 ]

@@ -13,7 +13,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from jax_engine.serve.listening import BODY_SECONDS, HEADER_SECONDS, UNREAD_SECONDS
 
 MAX_HEADER_BYTES = 64 * 2**10
+MAX_HEADERS = 128
 MAX_PIPELINED = 16
+MAX_TINY_CHUNKS = 2**15  # Each chunk of a body takes the event loop's time, however little it holds.
+_TINY_BYTES = 64
 BODY_RATE = 2**13  # A body gets a second more for each so many bytes that arrive.
 
 
@@ -74,7 +77,7 @@ class Protocol(HttpToolsProtocol):
     def __init__(self, connection: Connection, **options: Any) -> None:
         super().__init__(**options)
         self._connection = connection
-        self._header_bytes = 0
+        self._header_bytes = self._tiny_chunks = 0
         self._is_new = True
         self._is_receiving = False
         self._unanswered: list[RequestResponseCycle] = []
@@ -98,7 +101,7 @@ class Protocol(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
-            self.send_400_response("The request is not valid HTTP, or too many are pipelined.")
+            self.send_400_response("The request is not valid HTTP, or has too many headers, chunks or successors.")
         if self._header_bytes > MAX_HEADER_BYTES:
             self.send_400_response(f"The headers may have at most {MAX_HEADER_BYTES} bytes.")
 
@@ -107,9 +110,15 @@ class Protocol(HttpToolsProtocol):
             raise httptools.HttpParserError
         super().on_message_begin()
         self._is_receiving = True
+        self._tiny_chunks = 0
         if not (self._is_new or self._unanswered):
             self._connection.wait(HEADER_SECONDS)
         self._is_new = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) == MAX_HEADERS:
+            raise httptools.HttpParserError
+        super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
@@ -122,7 +131,11 @@ class Protocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
-        self._connection.extend(len(body) / BODY_RATE)
+        self._tiny_chunks += len(body) < _TINY_BYTES
+        if self._tiny_chunks > MAX_TINY_CHUNKS:
+            raise httptools.HttpParserError
+        if self._unanswered:
+            self._connection.extend(len(body) / BODY_RATE)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -150,8 +163,12 @@ class Protocol(HttpToolsProtocol):
             self._connection.wait(UNREAD_SECONDS)
         elif len(self._unanswered) > self._is_receiving:  # The next move is ours.
             self._connection.stop_waiting()
+        elif (
+            self._is_receiving
+        ):  # The rest of a body that has been refused is read only so that the reply gets through.
+            self._connection.wait(BODY_SECONDS if self._unanswered else HEADER_SECONDS)
         else:
-            self._connection.wait(BODY_SECONDS if self._is_receiving else self.timeout_keep_alive)
+            self._connection.wait(self.timeout_keep_alive)
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 in a header, and httptools then skips the body. So the request is read again."""

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import socket
+from asyncio import sslproto
 from collections.abc import Coroutine
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -18,6 +19,7 @@ from jax_engine.serve.listening import SECONDS_FOR_FINAL_MESSAGES, address, cann
 _BACKLOG = 4096
 _ACCEPTED_AT_ONCE = 16
 _SECONDS_BETWEEN_SWEEPS = 0.5
+_TLS_BUFFER_BYTES = 2**15  # It holds a whole record. asyncio gives each connection 256 KiB, and has no option for it.
 
 
 class _Uvicorn(uvicorn.Server):
@@ -74,6 +76,8 @@ class HttpListener:
             self._sockets = _listen(config.host, port)
         except (OSError, ValueError) as error:  # The second is for `::` on a machine with no IPv6.
             raise cannot_listen(config.host, port) from error
+        if options.is_ssl:
+            sslproto.SSLProtocol.max_size = _TLS_BUFFER_BYTES
         self.url = f"http{'s' * options.is_ssl}://{address(config.host, self._sockets[0].getsockname()[1])}"
         self.connections = Connections(connections)
         self._uvicorn = _Uvicorn(options)

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from jax_engine.serve.errors import UnavailableError
 from jax_engine.serve.http.generation import Generation
-from jax_engine.serve.http.reading import read
+from jax_engine.serve.http.reading import SLACK, read
 from jax_engine.serve.http.replies import LongReply, reply
 from jax_engine.serve.http.schema import Schema
 from jax_engine.serve.openai import tokens
@@ -148,6 +148,7 @@ async def version(request: Request) -> Response:
 
 @router.get("/openapi.json", include_in_schema=False)
 async def openapi(request: Request) -> Response:
+    request.state.ticket.take(request.app.state.connections, SLACK)
     return _long_reply(request, partial(schema.of, request.app))
 
 
@@ -155,5 +156,6 @@ async def openapi(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, under vLLM's names: the overall load, and the caller's own requests."""
     service, ticket = _service(request), request.state.ticket
+    ticket.take(request.app.state.connections, SLACK)
     text = await service.off_loop(ticket, service.metrics.writer(ticket.tenant), "reply")
     return Response(text, media_type=METRICS_TYPE)

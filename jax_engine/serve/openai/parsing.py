@@ -15,13 +15,22 @@ MAX_JSON_MARKS = 2**19  # strings and brackets
 MAX_JSON_ITEMS = 2**21  # counted by their commas; each can cost tens of bytes once parsed
 _DIGITS_READ = 400  # An integer this long is already beyond every field's range, and beyond a float's.
 _PIECE_BYTES = 2**16  # No other thread runs during a call into C, so none is given more than this.
+_MARK_BYTES = 100
+_ITEM_BYTES = 40
 _NUMBERS_AT_ONCE = 256
 _BRACKET = re.compile(rb"[\[\]{}]")
 
 
 def parse_object(raw: bytes | bytearray, name: str = "the body") -> Json:
-    """NaN, infinities and huge integers pass, so that the check of their field can name it."""
-    _check_shape(raw, name)
+    return parse_and_measure(raw, name)[0]
+
+
+def parse_and_measure(raw: bytes | bytearray, name: str = "the body") -> tuple[Json, int]:
+    """The object, and the bytes that it takes beside its text.
+
+    NaN, infinities and huge integers pass, so that the check of their field can name it.
+    """
+    size = _check_shape(raw, name)
     is_due = cycle([False] * (_NUMBERS_AT_ONCE - 1) + [True])
 
     # Hooks written in Python let other threads run during a long list of numbers.
@@ -41,7 +50,7 @@ def parse_object(raw: bytes | bytearray, name: str = "the body") -> Json:
         raise InvalidRequestError(None, f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequestError(None, f"{name} must be a JSON object, not {checks.shown(fields)}")
-    return fields
+    return fields, size
 
 
 def _runs(raw: bytes | bytearray) -> Iterator[tuple[int, bytes | bytearray]]:
@@ -56,8 +65,8 @@ def _runs(raw: bytes | bytearray) -> Iterator[tuple[int, bytes | bytearray]]:
         quotes += len(runs) - 1
 
 
-def _check_shape(raw: bytes | bytearray, name: str) -> None:
-    depth = items = brackets = 0
+def _check_shape(raw: bytes | bytearray, name: str) -> int:
+    depth = items = brackets = quotes = 0
     key: bytes | bytearray = b""  # the last string of the outermost object, which names any list or object after it
     for quotes, run in _runs(raw):
         deepest = depth
@@ -76,3 +85,4 @@ def _check_shape(raw: bytes | bytearray, name: str) -> None:
                 f"{field or name} takes the JSON past its limits: nesting {MAX_JSON_DEPTH} deep, "
                 f"{MAX_JSON_ITEMS} items, and {MAX_JSON_MARKS} strings and brackets",
             )
+    return (quotes // 2 + brackets) * _MARK_BYTES + items * _ITEM_BYTES

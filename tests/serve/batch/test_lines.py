@@ -191,6 +191,14 @@ def test_few_lines_are_with_the_engine_at_once(batch):
     assert 4 < max(live) <= 16
 
 
+def test_line_whose_answers_outgrow_the_limit_is_refused_alone(batch, monkeypatch):
+    monkeypatch.setattr("jax_engine.serve.cost.MAX_CALL_BYTES", 30_000)
+    monkeypatch.setattr("jax_engine.serve.cost._OPEN_ENDED_TOKENS", 1)
+    endless = {"messages": [{"role": "user", "content": "a"}], "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    first, second = batch.answer([endless, GOOD])
+    assert (first["error"]["param"], second["error"]) == ("max_tokens", None)
+
+
 def test_few_rows_wait_for_a_slow_line(batch, monkeypatch):
     def note_how_far_it_has_read(result):
         if 0 in (jobs := batch.loop.jobs):

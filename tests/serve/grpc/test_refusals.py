@@ -7,11 +7,12 @@ from math import inf, nan
 
 import pytest
 from grpc import StatusCode
+from grpc_health.v1 import health_pb2
 
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
-from jax_engine.serve.grpc import engine, gate
+from jax_engine.serve.grpc import engine, gate, readers
 from jax_engine.serve.grpc.listener import MAX_MESSAGE_BYTES
-from tests.serve.rig import PATIENCE, PROMPT, answer, refusal, request, solo, wait_until
+from tests.serve.rig import PATIENCE, PROMPT, answer, completes, refusal, request, solo, wait_until
 from tests.tiny import VOCAB
 
 
@@ -165,7 +166,7 @@ def test_value_error_of_our_own_is_internal_and_is_logged_and_not_shown(rig, mon
 
 
 def test_call_that_never_sends_its_request_is_ended(rig, monkeypatch):
-    monkeypatch.setattr(gate, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(readers, "BODY_SECONDS", 0.1)
     never = queue.SimpleQueue()
     call = rig.channel.stream_stream("/vllm.grpc.engine.VllmEngine/Generate")(iter(never.get, None), timeout=PATIENCE)
     assert refusal(call) == (StatusCode.INVALID_ARGUMENT, "the call sent no request within 0.1 s")
@@ -192,3 +193,31 @@ def test_burst_of_calls_all_reach_our_queue(make_rig, server_loop):
     may_go.set()
     assert {call.code() for call in calls} == {StatusCode.RESOURCE_EXHAUSTED}
     first.cancel()
+
+
+def test_stalled_calls_give_up_their_turns_to_be_read(make_rig, tiny_llm, monkeypatch):
+    monkeypatch.setattr(gate, "_PATIENCE", 0.1)
+    monkeypatch.setattr(readers, "READS_AT_ONCE", 2)
+    rig, never = make_rig(), queue.SimpleQueue()
+    start = rig.channel.stream_stream("/vllm.grpc.engine.VllmEngine/Generate")
+    stalled = [start(iter(never.get, None), timeout=PATIENCE) for _ in range(6)]
+    wait_until(lambda: sum(call.done() for call in stalled) >= 4)
+    assert answer(rig.generate()) == solo(tiny_llm).outputs[0].token_ids
+    assert {call.code() for call in stalled if call.done()} == {StatusCode.RESOURCE_EXHAUSTED}
+    for call in stalled:
+        call.cancel()
+        never.put(None)
+
+
+@pytest.mark.parametrize("rpc", [rpc for rpc in gate._OPEN_RPCS if "List" not in rpc])
+def test_rpc_that_needs_no_key_takes_only_small_messages(rig, rpc):
+    large = health_pb2.HealthCheckRequest(service="a" * 2000).SerializeToString()
+    code, details = refusal(rig.channel.unary_stream(rpc)(large, timeout=PATIENCE))
+    assert (code, "1024 bytes" in details) == (StatusCode.INVALID_ARGUMENT, True)
+
+
+def test_prompt_reader_is_not_blamed_for_the_servers_own_delay(rig, monkeypatch):
+    monkeypatch.setattr("jax_engine.serve.call.MAX_UNREAD_TOKENS", 100)
+    complete = engine._complete
+    monkeypatch.setattr(engine, "_complete", lambda *given: wait_until(lambda: not rig.loop.jobs) or complete(*given))
+    assert len(completes(rig.generate(stream=False, n=8, max_tokens=70, logprobs=1))) == 8

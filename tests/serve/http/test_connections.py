@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from contextlib import ExitStack, suppress
 
 import grpc
@@ -147,3 +148,27 @@ def test_ipv6_wildcard_answers_ipv4_clients_on_both_transports(make_rig, connect
     rig = make_rig(host="::", api_key="ann")
     assert rig.health()[1]
     assert connect(rig.url.replace("[::]", "127.0.0.1")).get("/health").status_code == 200
+
+
+def test_too_many_headers_or_tiny_chunks_are_refused(rig):
+    chunked = b"GET /health HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+    for data in (HEALTH[:-2] + b"a: b\r\n" * 200 + b"\r\n", chunked + b"1\r\na\r\n" * (2**15 + 1)):
+        with opened(rig.url, data) as connection:
+            assert b"HTTP/1.1 400" in until_closed(connection)
+
+
+def test_length_with_thousands_of_zeros_is_read(rig):
+    with opened(rig.url, post("{}", "0" * 5000 + "2", "Connection: close\r\n")) as connection:
+        assert b"token_ids" in until_closed(connection)
+
+
+def test_readers_of_metrics_cannot_take_every_connection(cramped, connect, monkeypatch):
+    may_go, service = threading.Event(), cramped.server.service
+    monkeypatch.setattr(service.metrics, "writer", lambda _: lambda: b"" * may_go.wait(PATIENCE))
+    monkeypatch.setattr("jax_engine.serve.http.routes.SLACK", 1)  # A twentieth of ten connections is none.
+    with ExitStack() as stack:
+        stack.callback(may_go.set)
+        for _ in range(9):
+            stack.enter_context(opened(cramped.url, HEALTH.replace(b"health", b"metrics")))
+        wait_until(lambda: service._queued.total == 9)
+        assert [connect(cramped.url).get(path).status_code for path in ("/metrics", "/health")] == [429, 200]

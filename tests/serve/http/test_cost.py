@@ -1,11 +1,12 @@
 """A call's cost is bounded as a whole, before any of its work."""
 
+import json
 import tracemalloc
 
 import pytest
 
 from jax_engine.core import request
-from jax_engine.serve import call, cost
+from jax_engine.serve import cost
 from jax_engine.serve.http import replies
 from tests import tiny
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, error_of
@@ -33,7 +34,8 @@ def test_call_whose_fields_multiply_past_the_limit_is_refused_before_it_is_token
 
 
 def test_answer_with_no_max_tokens_is_ended_when_it_outgrows_the_limit(rig, web, monkeypatch):
-    monkeypatch.setattr(call, "MAX_CALL_BYTES", 50_000)
+    monkeypatch.setattr(cost, "MAX_CALL_BYTES", 50_000)
+    monkeypatch.setattr(cost, "_OPEN_ENDED_TOKENS", 1)
     error = error_of(web.send_json(GENERATE, body_for(GENERATE, max_tokens=None, logprobs=20, n=2)))
     assert (error["code"], error["param"]) == (400, "max_tokens")
     rig.wait_until_empty()
@@ -97,3 +99,16 @@ def test_prompts_of_one_call_share_one_check_and_one_mask(rig, web, monkeypatch)
 
 def test_top_p_of_0_gives_the_best_token(shared, tiny_llm):
     assert shared.ids(top_p=0, temperature=2) == solo(tiny_llm, temperature=0).outputs[0].token_ids
+
+
+def test_waiting_request_is_charged_at_least_what_its_parsed_body_holds(rig, web):
+    nested = json.dumps([json.loads("[" * 100 + "]" * 100)] * 200)
+    tracemalloc.start()
+    schema = {"a": json.loads(nested)}
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    rig.hold_after(0)
+    format = {"type": "text", "json_schema": {"schema": schema}}
+    stream = web.start(COMPLETIONS, body_for(COMPLETIONS, top={"response_format": format}))
+    assert rig.server.service._memory.total > held > 2**20
+    stream.close()

@@ -56,7 +56,7 @@ def test_reader_that_never_reads_is_aborted_and_holds_up_nobody(rig, web, health
     rig.wait_until_empty()
 
 
-@pytest.mark.parametrize(("owner", "name"), [(reading, "parse_object"), (Completion, "response")])
+@pytest.mark.parametrize(("owner", "name"), [(reading, "parse_and_measure"), (Completion, "response")])
 def test_slow_parsing_or_writing_of_one_body_stalls_no_other(rig, web, healthy, monkeypatch, owner, name):
     entered, may_go, original = threading.Event(), threading.Event(), getattr(owner, name)
 

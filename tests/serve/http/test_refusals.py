@@ -45,6 +45,7 @@ BAD_SAMPLING = [
     ("logits_processors", ["mine"]),
     ("guided_json", {}),
     ("bad_words", [""]),
+    ("bad_words", ["\ud800"]),
     ("structured_outputs", {"regex": "(a"}),
     ("structured_outputs", {"json": {"type": "novel"}}),
     ("structured_outputs", {"structural_tag": "{}"}),
