@@ -30,7 +30,7 @@ from serve_caller import caller, random_prompt
 from serve_process import our_command, running
 
 MOST_MIB, MOST_SECONDS_TO_REFUSE, MOST_SLOWDOWN = 512, 1, 3
-CAP_MIB, CAP_SECONDS = 4096, 600
+CAP_MIB, CAP_SECONDS = 4096, 1200
 CONNECTIONS = 10_000
 
 

@@ -178,6 +178,9 @@ def run_template(source: str, variables: Mapping[str, Any], limit: TextLimit | N
                 raise limit.refusal("messages")
     except InvalidRequestError:
         raise
+    except jinja2.TemplateSyntaxError as error:
+        message = f"chat_template has a fault in line {error.lineno}: {error.message}"
+        raise InvalidRequestError("chat_template", message) from error
     except Exception as error:  # A template is a program, and may raise anything.
         raise InvalidRequestError("messages", f"the chat template refused these messages: {error}") from error
     return concatenate(parts)

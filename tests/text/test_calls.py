@@ -124,6 +124,7 @@ def test_reasoning_is_split_from_the_answer(parser, text, reasoning, content):
         ("assistant\n<think>\n", "", ("a", "b")),
         ("assistant\n<think>\n\n</think>\n\n", "", ("", "a</think>b")),
         ("user\nWhat is <think>?\nassistant\n", "", ("", "a</think>b")),
+        ("assistant\nThe tag <think>", "The tag <think>", ("", "a</think>b")),
         ("assistant\n<think>Well,", "<think>Well,", ("a", "b")),
         ("assistant\n<think>Well.</think>It", "<think>Well.</think>It", ("", "a</think>b")),
     ],

@@ -358,7 +358,7 @@ def test_what_outlives_requests_is_bounded_in_bytes_and_no_tenant_pushes_out_ano
     bench.door = replace(bench.door, cache_scope="salt")
 
     def kept(params, **options):
-        return weakref.ref(bench.request(params, options).constraints[0].args[0])
+        return weakref.ref(bench.request(params, options).constraints[0].make.args[0])
 
     grammar = SamplingParams(structured_outputs=Structured(regex="a"))
     quiet = [kept(params, tenant="quiet", cache_salt="s") for params in (random_words(0, 20), grammar)]

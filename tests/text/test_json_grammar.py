@@ -54,12 +54,18 @@ def accepted(schema, *texts):
 
 def test_an_excluded_bound_is_not_written_in_any_spelling():
     above_two = NUMBER | {"exclusiveMinimum": 2, "maximum": 2.75}
-    good = ["2.1", "2.7", "2.75", "2.750", "2.000001", "2.5e0"]
+    good = ["2.1", "2.7", "2.75", "2.750", "2.000001"]
     assert accepted(above_two, *good, "2", "2.0", "2e0", "2.00000000000000000001", "2.751", "2.5e1") == good
     positive = NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 0.9}
-    good = ["0.5", "1e-07", "5e-324", "0.899"]
+    good = ["0.5", "0.0000001", "0." + "0" * 323 + "5", "0.899"]
     zeros = ["0", "0.0", "-0", "-0.0", "1e-400", "0." + "0" * 400 + "1"]
     assert accepted(positive, *good, *zeros, "0.9", "0.89999999999999999999") == good
+
+
+def test_a_number_cannot_begin_outside_its_range_in_hope_of_an_exponent():
+    assert accepted(NUMBER | {"minimum": 0, "maximum": 1}, "0.8", "8e-1", "8.0e-1") == ["0.8"]
+    assert accepted(NUMBER | {"minimum": 1e20}, "8e20", "8e19") == ["8e20"]
+    assert accepted(NUMBER | {"minimum": 0, "maximum": 1e-20}, "8e-21", "8e-20") == ["8e-21"]
 
 
 def test_draft_4_excludes_a_bound_with_a_flag():
@@ -104,6 +110,8 @@ def check_a_range(rng):
     near += [round((end // step + more) * step, 3) for end in (low, high, (low + high) / 2) for more in (0, 1)]
     for number in near:
         written = json.dumps(int(number) if number == int(number) and rng.random() < 0.8 else number + 0)
+        if schema.keys() & set(BOUNDS):
+            written = f"{Decimal(written):f}"
         is_plain = "integer" not in schema.values() and "multipleOf" not in schema
         is_laid_out = is_plain or ("e" not in written and ("." not in written or schema["type"] == "number"))
         if language and written in language:

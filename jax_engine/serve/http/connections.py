@@ -163,9 +163,7 @@ class Protocol(HttpToolsProtocol):
             self._connection.wait(UNREAD_SECONDS)
         elif len(self._unanswered) > self._is_receiving:  # The next move is ours.
             self._connection.stop_waiting()
-        elif (
-            self._is_receiving
-        ):  # The rest of a body that has been refused is read only so that the reply gets through.
+        elif self._is_receiving:  # The rest of a refused body is read only so that the reply gets through.
             self._connection.wait(BODY_SECONDS if self._unanswered else HEADER_SECONDS)
         else:
             self._connection.wait(self.timeout_keep_alive)

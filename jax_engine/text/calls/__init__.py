@@ -33,9 +33,12 @@ class ReasoningFormat:
 
         Nothing earlier in the prompt counts, since a user may write these markers too.
         """
-        if begun.rfind(self.opener) > begun.rfind(self.closer) or prompt.rstrip().endswith(self.opener):
+        if begun:
+            is_open = begun.lstrip().startswith(self.opener) and self.closer not in begun
+            return replace(self, assumed=True) if is_open else None
+        if prompt.rstrip().endswith(self.opener):
             return replace(self, assumed=True)
-        return None if begun or prompt.rstrip().endswith(self.closer) else self
+        return None if prompt.rstrip().endswith(self.closer) else self
 
 
 _HERMES = ToolFormat(("<tool_call>",), "</tool_call>", signs=("</tool_call>", '"name'))

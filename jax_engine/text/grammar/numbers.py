@@ -18,6 +18,9 @@ _LARGEST = Fraction(10**308)  # A little more is infinite as a double.
 _SMALLEST = Fraction("5e-324")
 _SIGNIFICANT_DIGITS = 40  # A bound with more is rounded inwards.
 _EXACT_DIGITS = 15  # A double holds every decimal with so many.
+# Only a range that is all beyond this, or all below its inverse, gets exponents. In a range such as 0 to 1 they are a
+# trap: 8 begins 8e-1, and a model that has written it adds digits for ever rather than the exponent.
+_LONGEST_PLAIN = Fraction(10**15)
 _MAX_REMAINDERS = 50  # The automaton for a step has a state for each remainder at each digit.
 _ANY_FLOAT = (
     r"/-?((0|[1-9][0-9]{0,307})(\.[0-9]+)?"
@@ -237,9 +240,10 @@ class NumberWriter:
         if max(low, _SMALLEST) > high:
             return
         for first, last, bottom, top in _decades(max(low, _SMALLEST), high):
-            up = r"/[eE]\+?0?/ " + self._naturals(max(first, 0), last)
-            down = "/[eE]-0?/ " + self._naturals(max(-last, 1), -first)
-            yield f"{self._digits(_mantissas(bottom, top, 1, True))} {self._any([up, down])}"
+            if high < 1 / _LONGEST_PLAIN or low > _LONGEST_PLAIN:
+                up = r"/[eE]\+?0?/ " + self._naturals(max(first, 0), last)
+                down = "/[eE]-0?/ " + self._naturals(max(-last, 1), -first)
+                yield f"{self._digits(_mantissas(bottom, top, 1, True))} {self._any([up, down])}"
             if first < 0:
                 zeros = rf"/0\.0{{{max(-last - 1, 0)},{-first - 1}}}/"
                 yield f"{zeros} {self._digits(_mantissas(bottom, top, -1, True))}"
