@@ -18,9 +18,10 @@ class Quota:
         self._complaint = complaint
         self._used: Counter[str] = Counter()
 
-    def check(self, tenant: str, slack: float = 1) -> None:
+    def check(self, tenant: str, slack: float = 1, own: int = 0) -> None:
+        """`own` is what the asking request holds. It is left out, or a large one could never be served."""
         limit = slack * self.limit
-        if self.total >= limit and self._used[tenant] >= limit / self._tenants:
+        if self.total - own >= limit and self._used[tenant] - own >= limit / self._tenants:
             raise QueueFullError(f"{self._complaint}; try again shortly")
 
     def add(self, tenant: str, amount: int) -> None:
@@ -53,7 +54,7 @@ class Ticket:
 
     def reserve(self, size: int) -> None:
         """As `hold`, or refuses. Small requests have more room, so that a few large ones cannot shut them out."""
-        self._memory.check(self.tenant, slack=2 if self._held + size <= _SMALL_BYTES else 1)
+        self._memory.check(self.tenant, slack=2 if self._held + size <= _SMALL_BYTES else 1, own=self._held)
         self.hold(size)
 
     def __enter__(self) -> "Ticket":

@@ -7,7 +7,7 @@ import pytest
 from grpc import StatusCode
 
 from jax_engine.serve import call
-from tests.serve.rig import PROMPT, Client, answer, completes, refusal, solo, wait_until
+from tests.serve.rig import PATIENCE, PROMPT, Client, answer, completes, refusal, solo, wait_until
 
 LONG = {"max_tokens": 400}
 STATES = ["waiting", "prefill", "decode"]

@@ -182,7 +182,7 @@ async def _with_status(serve: Callable[[Context], Awaitable[Any]], _: object, co
     try:
         return await serve(context)
     except Exception as error:
-        if context.done():  # It was cancelled, which fails a read or a write.
+        if context.done() or isinstance(error, grpc.aio.InternalError):  # The caller left during a read or a write.
             return None
         status = _status(error)
     return await context.abort(*status)
