@@ -39,7 +39,7 @@ def test_jinja_in_a_message_stays_text(tokenizer):
     "source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{% if %}", "{{ 1 / 0 }}"]
 )
 def test_a_template_that_is_broken_or_leaves_the_sandbox_is_a_value_error(tokenizer, source):
-    with pytest.raises(ValueError, match="chat.template"):
+    with pytest.raises(ValueError, match=r"chat.template"):
         text(tokenizer, USER, chat_template=source)
 
 

@@ -80,7 +80,7 @@ def test_a_dense_model_gives_one_hosts_tokens_and_killing_the_follower_ends_ever
     streams = serving(cluster, tiny.write_model(tmp_path / "model", DENSE))
     cluster.hosts[1].process.kill()
     running, _ = errors(streams)
-    assert "the engine failed" in running
+    assert "the engine has stopped" in running
     assert cluster.statuses() == [1, -signal.SIGKILL]
 
 
