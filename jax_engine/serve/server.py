@@ -1,6 +1,7 @@
 """The server's life: listen, load and compile, serve, drain."""
 
 import asyncio
+import ctypes
 import logging
 import threading
 from collections.abc import Callable
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOGS = 10
+_SECONDS_BETWEEN_TRIMS = 5
 
 
 def load_instance(engine: EngineConfig, config: ServerConfig) -> Instance:
@@ -50,6 +52,14 @@ def _in_background(load: Callable[[], T]) -> asyncio.Future[T]:
 
     threading.Thread(target=work, name="jax-engine-load", daemon=True).start()
     return asyncio.wrap_future(loaded)
+
+
+async def _return_freed_memory() -> None:
+    """glibc keeps what large requests have freed, so resident memory would only ever rise. Other C libraries do not."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        await asyncio.sleep(_SECONDS_BETWEEN_TRIMS)
+        await asyncio.to_thread(trim, 0)
 
 
 async def _first_of(*futures: asyncio.Future[Any]) -> None:
@@ -98,10 +108,11 @@ class Server:
         await self.grpc.report()
         metrics = f", metrics on {self.metrics.url}/metrics" if self.metrics else ""
         logger.info("Ready: gRPC on %s and HTTP on %s%s", self.grpc.address, self.http.url, metrics)
-        broken, logging_load = asyncio.create_task(service.broken.wait()), asyncio.create_task(self._log_load())
+        broken = asyncio.create_task(service.broken.wait())
+        chores = [asyncio.create_task(chore) for chore in (self._log_load(), _return_freed_memory())]
         await _first_of(broken, stopped)
-        broken.cancel()
-        logging_load.cancel()
+        for task in (broken, *chores):
+            task.cancel()
         if service.state != "broken":
             service.state = "stopping"
             logger.info("Stopping: running requests have %g s to finish", seconds)

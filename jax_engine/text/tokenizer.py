@@ -19,6 +19,8 @@ from jax_engine.text.tokenizer_files import read_tokenizer
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SEARCHED_AT_ONCE = 2**18
 _TEMPLATES_KEPT = 4
+# Each thread keeps the first words that it tokenises for ever. The usual 10,000 can take 40 MiB, and save only a tenth.
+_CACHED_WORDS = 256
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")  # Qwen3's template reads a user message in these as a result.
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
@@ -56,6 +58,8 @@ def _added_around(backend: tokenizers.Tokenizer) -> tuple[tuple[int, ...], tuple
 class Tokenizer:
     def __init__(self, name: str, folder: Path) -> None:
         self._backend, self.named_tokens, self._templates = read_tokenizer(name, folder)
+        if hasattr(self._backend.model, "_resize_cache"):  # BPE and Unigram have one.
+            self._backend.model._resize_cache(_CACHED_WORDS)
         ids = {key: self._backend.token_to_id(token) for key, token in self.named_tokens.items()}
         self.added_around = _added_around(self._backend)  # what `add_special_tokens` puts before a text, and after it
         self._marker_encoders: dict[str, MarkerEncoder] = {}  # by template

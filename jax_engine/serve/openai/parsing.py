@@ -45,7 +45,9 @@ def parse_and_measure(raw: bytes | bytearray, name: str = "the body") -> tuple[J
         return float(digits)
 
     try:
-        fields = json.loads(raw.decode("utf-8-sig"), parse_int=integer, parse_float=real)
+        text = raw.decode("utf-8-sig")
+        pause()
+        fields = json.loads(text, parse_int=integer, parse_float=real)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InvalidRequestError(None, f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
