@@ -92,7 +92,7 @@ def test_parsing_a_long_list_gives_way_often(monkeypatch, item):
     monkeypatch.setattr(parsing, "pause", lambda: pauses.append(1))
     body = {"ignored": [item] * 100_000}
     assert parsing.parse_object(json.dumps(body).encode()) == body
-    assert len(pauses) >= (10 if isinstance(item, str) else 100)
+    assert len(pauses) >= (100 if isinstance(item, float) else 10)
 
 
 def test_abort_reaches_a_request_that_still_waits_to_be_parsed_and_no_later_one(rig, monkeypatch):

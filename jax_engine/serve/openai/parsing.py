@@ -13,7 +13,8 @@ from jax_engine.serve.openai.bodies import Json
 MAX_JSON_DEPTH = 128
 MAX_JSON_MARKS = 2**19  # strings and brackets
 MAX_JSON_ITEMS = 2**21  # counted by their commas; each can cost tens of bytes once parsed
-_DIGITS_READ = 400  # An integer this long is already beyond every field's range, and beyond a float's.
+MAX_JSON_DIGITS = 1000  # Python is slow to read an integer of thousands of digits, and then refuses to.
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _PIECE_BYTES = 2**16  # No other thread runs during a call into C, so none is given more than this.
 _MARK_BYTES = 100
 _ITEM_BYTES = 40
@@ -33,12 +34,7 @@ def parse_and_measure(raw: bytes | bytearray, name: str = "the body") -> tuple[J
     size = _check_shape(raw, name)
     is_due = cycle([False] * (_NUMBERS_AT_ONCE - 1) + [True])
 
-    # Hooks written in Python let other threads run during a long list of numbers.
-    def integer(digits: str) -> int:
-        if next(is_due):
-            pause()
-        return int(digits[:_DIGITS_READ])
-
+    # Floats are slow to read, and a hook written in Python lets other threads run during a long list of them.
     def real(digits: str) -> float:
         if next(is_due):
             pause()
@@ -47,7 +43,7 @@ def parse_and_measure(raw: bytes | bytearray, name: str = "the body") -> tuple[J
     try:
         text = raw.decode("utf-8-sig")
         pause()
-        fields = json.loads(text, parse_int=integer, parse_float=real)
+        fields = json.loads(text, parse_float=real)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InvalidRequestError(None, f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -71,20 +67,21 @@ def _check_shape(raw: bytes | bytearray, name: str) -> int:
     depth = items = brackets = quotes = 0
     key: bytes | bytearray = b""  # the last string of the outermost object, which names any list or object after it
     for quotes, run in _runs(raw):
-        deepest = depth
+        deepest, is_long = depth, False
         if quotes % 2 == 0:
             items += run.count(b",")
+            is_long = len(run) > MAX_JSON_DIGITS and b"0" * (MAX_JSON_DIGITS + 1) in run.translate(_DIGITS_AS_ZEROS)
             for bracket in _BRACKET.findall(run):
                 depth += 1 if bracket in b"[{" else -1
                 deepest = max(deepest, depth)
                 brackets += 1
         elif depth == 1:
             key = run[:64]
-        if deepest > MAX_JSON_DEPTH or quotes // 2 + brackets > MAX_JSON_MARKS or items > MAX_JSON_ITEMS:
+        if is_long or deepest > MAX_JSON_DEPTH or quotes // 2 + brackets > MAX_JSON_MARKS or items > MAX_JSON_ITEMS:
             field = key.decode(errors="replace")
             raise InvalidRequestError(
                 field or None,
-                f"{field or name} takes the JSON past its limits: nesting {MAX_JSON_DEPTH} deep, "
+                f"{field or name} takes the JSON past its limits: nesting {MAX_JSON_DEPTH} deep, {MAX_JSON_DIGITS} digits, "
                 f"{MAX_JSON_ITEMS} items, and {MAX_JSON_MARKS} strings and brackets",
             )
     return (quotes // 2 + brackets) * _MARK_BYTES + items * _ITEM_BYTES
