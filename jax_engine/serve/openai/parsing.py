@@ -81,7 +81,7 @@ def _check_shape(raw: bytes | bytearray, name: str) -> int:
             field = key.decode(errors="replace")
             raise InvalidRequestError(
                 field or None,
-                f"{field or name} takes the JSON past its limits: nesting {MAX_JSON_DEPTH} deep, {MAX_JSON_DIGITS} digits, "
-                f"{MAX_JSON_ITEMS} items, and {MAX_JSON_MARKS} strings and brackets",
+                f"{field or name} takes the JSON past its limits: nesting {MAX_JSON_DEPTH} deep, "
+                f"{MAX_JSON_DIGITS} digits, {MAX_JSON_ITEMS} items, and {MAX_JSON_MARKS} strings and brackets",
             )
     return (quotes // 2 + brackets) * _MARK_BYTES + items * _ITEM_BYTES
