@@ -42,7 +42,7 @@ def read(path, dtype="bfloat16", quantization=None):
     """The canonical decoder in any kind of folder, on the host."""
     folder = ModelFolder.open(str(path))
     model = Decoder(read_architecture(folder.read_json("config.json")), np.dtype(dtype))
-    source, backend = open_weights(folder, model, quantization, False), choose_backend("cpu", "cpu")
+    source, backend = open_weights(folder, model, quantization, False), choose_backend("cpu", jax.devices()[0])
     quantizer = source.bits and Quantizer(source.bits, backend, make_mesh(model.architecture, 1))
     return load(model, source.checkpoint, lambda module: module, quantizer)
 

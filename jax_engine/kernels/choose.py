@@ -1,54 +1,60 @@
 """Picks the back end once, at start-up."""
 
 import logging
+from platform import python_version
 
 import jax
 
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.cpu.library import LibraryError
+from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.xla.backend import XlaBackend
 
 logger = logging.getLogger(__name__)
 
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
-_OLDEST_GPU = 8.0  # Earlier cards cannot multiply bfloat16.
+_OLDEST_GPU = (8, 0)  # Earlier cards cannot multiply bfloat16.
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)  # Before that, Mosaic GPU lacks some of what the kernels use.
 
 
 class _UnsupportedGpuError(Exception):
     pass
 
 
-def _check_gpu(device: jax.Device) -> None:
+def _supported_card(device: jax.Device) -> Card:
     if "rocm" in device.client.platform_version.lower():
         raise _UnsupportedGpuError(f"the GPU kernels are for NVIDIA's cards, and {device.device_kind} runs on ROCm")
-    if float(device.compute_capability) < _OLDEST_GPU:
+    if (card := Card.of(device)).capability < _OLDEST_GPU:
         raise _UnsupportedGpuError(
-            f"the GPU kernels need compute capability {_OLDEST_GPU} (Ampere) or later, "
+            "the GPU kernels need compute capability 8.0 (Ampere) or later, "
             f"and {device.device_kind} has {device.compute_capability}"
         )
+    if not HAS_MOSAIC:
+        raise _UnsupportedGpuError(
+            "the GPU kernels need JAX 0.11.2 or later, and so Python 3.12 or later; "
+            f"this is JAX {jax.__version__} on Python {python_version()}"
+        )
+    return card
 
 
-def _native_backend(platform: str, device: jax.Device | None) -> Backend:
+def _native_backend(device: jax.Device, batch_invariant: bool) -> Backend:
     # Importing Pallas is slow, so only the platforms that use it do.
-    if platform == "gpu":
-        if device is not None:
-            _check_gpu(device)
+    if device.platform == "gpu":
+        card = _supported_card(device)
         from jax_engine.kernels.gpu.backend import GpuBackend
 
-        return GpuBackend()
-    if platform == "tpu":
+        return GpuBackend(card, batch_invariant)
+    if device.platform == "tpu":
         from jax_engine.kernels.tpu.backend import TpuBackend
 
         return TpuBackend()
-    return CpuBackend.from_environment() if platform == "cpu" else XlaBackend()
+    return CpuBackend.from_environment() if device.platform == "cpu" else XlaBackend()
 
 
-def choose_backend(name: str, platform: str, device: jax.Device | None = None) -> Backend:
-    """A named back end that cannot run is an error. `auto` warns and takes XLA instead.
-
-    Without `device`, a GPU is taken to be one that the kernels support.
-    """
+def choose_backend(name: str, device: jax.Device, batch_invariant: bool = False) -> Backend:
+    """A named back end that cannot run is an error. `auto` warns and takes XLA instead."""
+    platform = device.platform
     if name == "xla":
         return XlaBackend()
     if name not in ("auto", platform):
@@ -57,7 +63,7 @@ def choose_backend(name: str, platform: str, device: jax.Device | None = None) -
             f"or set JAX_PLATFORMS={_JAX_PLATFORMS[name]} on a machine that has such a device"
         )
     try:
-        return _native_backend(platform, device)
+        return _native_backend(device, batch_invariant)
     except (LibraryError, _UnsupportedGpuError, ImportError) as error:  # A later JAX may drop a part of Pallas.
         if name != "auto":
             raise ValueError(f"kernel_backend={name!r} is unavailable: {error}") from error

@@ -1,7 +1,8 @@
 """One signature for each operation. A back end is one folder that implements `Backend`.
 
-Activations pass between operations in float32. Rows at or after `live` are padding: an operation may skip them and
-leave anything in their place.
+An operation computes in float32, and gives activations in the type of those that it took: the back end's
+`activation_dtype`, or float32. Rows at or after `live` are padding: an operation may skip them and leave anything in
+their place.
 """
 
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int, UInt8, UInt32
@@ -34,6 +36,16 @@ class Normalization:
     centred: bool = False
     weight_offset: float = 0
     update_scale: float = 1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class HeadNorms:
+    """The weights of a norm of each query head and of each key head. It comes before RoPE, and has no bias."""
+
+    query: Float[Array, " head_size"]
+    key: Float[Array, " head_size"]
+    kind: Normalization = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +78,15 @@ class Dispatch(NamedTuple):
 
     rows: Int[Array, " rows"]
     counts: Int[Array, " experts"]
+
+
+class Routing(NamedTuple):
+    """What `Backend.route` gives, and then what `Backend.sort_by_expert` makes of it."""
+
+    choices: Int[Array, "tokens top"]
+    weights: Float[Array, "tokens top"]
+    dispatch: Dispatch
+    served: Bool[Array, "tokens top"]
 
 
 class Batch(NamedTuple):
@@ -132,6 +153,10 @@ class Backend(ABC):
     def describe(self) -> str:
         """Words for the start-up log."""
 
+    def activation_dtype(self, model_dtype: DTypeLike) -> jnp.dtype:
+        """The type of the hidden states between operations."""
+        return jnp.dtype(jnp.float32)
+
     @abstractmethod
     def quantize(
         self,
@@ -153,7 +178,7 @@ class Backend(ABC):
 
     @abstractmethod
     def embed(self, tokens: Int[Array, " tokens"], table: Packed) -> Float[Array, "tokens inputs"]:
-        """Rows of a single packed matrix, so that a tied embedding is stored once."""
+        """Rows of a single packed matrix, in float32, so that a tied embedding is stored once."""
 
     @abstractmethod
     def linear(
@@ -177,6 +202,19 @@ class Backend(ABC):
         self, choices: Int[Array, "tokens top"], experts: int, live: Int[Array, ""]
     ) -> tuple[Dispatch, Bool[Array, "tokens top"]]:
         """A choice is a row, in row-major order. Also returns which are served: a live token's, of a real expert."""
+
+    def route_and_sort(
+        self,
+        logits: Float[Array, "tokens experts"],
+        top: int,
+        renormalized: bool,
+        first: Int[Array, ""] | int,
+        held: int,
+        live: Int[Array, ""],
+    ) -> Routing:
+        """Both steps, which a back end may fuse. This device has `held` experts, from expert `first` on."""
+        choices, weights = self.route(logits, top, renormalized, live)
+        return Routing(choices, weights, *self.sort_by_expert(choices - first, held, live))
 
     @abstractmethod
     def combine(
@@ -223,6 +261,25 @@ class Backend(ABC):
         window: int,
     ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
         """Applies RoPE, writes the keys and values, and attends to the last `window` positions. Also gives the pool."""
+
+    def norm_and_attend(
+        self,
+        norms: HeadNorms | None,
+        queries: Float[Array, "tokens heads head_size"],
+        keys: Float[Array, "tokens kv_heads head_size"],
+        values: Float[Array, "tokens kv_heads head_size"],
+        rotation: Float[Array, "tokens 2 half"],
+        pool: Array,
+        batch: Batch,
+        scale: float,
+        window: int,
+    ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
+        """Both steps, which a back end may fuse."""
+        if norms is not None:
+            live = batch.starts[-1]
+            queries, _ = self.norm(queries, None, norms.query, None, norms.kind, live)
+            keys, _ = self.norm(keys, None, norms.key, None, norms.kind, live)
+        return self.attend(queries, keys, values, rotation, pool, batch, scale=scale, window=window)
 
     @abstractmethod
     def sample(

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
+from jax_engine.kernels.interface import HeadNorms
 from jax_engine.model.architecture import Architecture, Experts, LayerKind
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.operations import DenseOperations, Hidden, Operations
@@ -33,8 +34,13 @@ class Attention(nnx.Module):
         tokens = inputs.shape[:-1]
         projected = ops.linear(inputs, self.query_key_value)
         queries, keys, values = (part.reshape(*tokens, -1, self.head_size) for part in projected)
-        attended = ops.attend(_normed(queries, self.query_norm, ops), _normed(keys, self.key_norm, ops), values, layer)
+        attended = ops.attend(queries, keys, values, self._head_norms(), layer)
         return ops.linear(attended.reshape(*tokens, -1), self.output)[0]
+
+    def _head_norms(self) -> HeadNorms | None:
+        if self.query_norm is None or self.key_norm is None:
+            return None
+        return HeadNorms(self.query_norm.operands()[0], self.key_norm.operands()[0], self.query_norm.kind)
 
 
 class Mlp(nnx.Module):
@@ -56,8 +62,8 @@ class Mixture(nnx.Module):
         self.shared_gate = Linear(spec.width, [1], "none", dtype) if kind.shared_width else None
 
     def __call__(self, inputs: Hidden, ops: Operations) -> Hidden:
-        choices, weights = ops.route(ops.linear(inputs, self.router)[0], self.kind)
-        routed = ops.experts(inputs, choices, weights, self.experts.up, self.experts.down)
+        (logits,) = ops.linear(inputs.astype(jnp.float32), self.router)  # Rounded logits would tie far more often.
+        routed = ops.experts(inputs, logits, self.kind, self.experts.up, self.experts.down)
         if self.shared is None:
             return routed
         return routed + jax.nn.sigmoid(ops.linear(inputs, self.shared_gate)[0]) * self.shared(inputs, ops)
@@ -104,7 +110,7 @@ class Decoder(nnx.Module):
         ops: Operations,
         after_layer: Callable[[int, Hidden], Hidden] | None = None,
     ) -> Hidden:
-        """What the unembedding turns into logits. `after_layer` sees the residual stream, and may replace it."""
+        """What the unembedding makes logits of, in float32. `after_layer` sees the residual stream and may replace it."""
         hidden, update = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale, None
         if self.position_embedding is not None:
             hidden += ops.embed(positions, self.position_embedding)
@@ -112,7 +118,7 @@ class Decoder(nnx.Module):
             hidden, update = layer(hidden, update, index, ops)
             if after_layer:
                 hidden, update = after_layer(index, hidden + update * self.architecture.norm.update_scale), None
-        return ops.norm(hidden, update, self.final_norm)[0] * self.architecture.logit_scale
+        return ops.norm(hidden, update, self.final_norm)[0].astype(jnp.float32) * self.architecture.logit_scale
 
     def __call__(self, tokens: Int[Array, "*batch length"]) -> Float[Array, "*batch length vocabulary"]:
         """The logits at every position, with no cache."""

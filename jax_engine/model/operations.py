@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jax_engine.kernels.interface import Matrices
+from jax_engine.kernels.interface import HeadNorms, Matrices
 from jax_engine.kernels.quantized import values_of
 from jax_engine.kernels.xla.layers import contract, fuse, normalize, rotate
 from jax_engine.kernels.xla.routing import route
@@ -19,7 +19,6 @@ from jax_engine.model.layers import Linear, Norm
 
 Hidden = Float[Array, "*tokens width"]
 Heads = Float[Array, "*tokens heads head_size"]
-Choices = Int[Array, "*tokens top"]
 
 
 class Operations(Protocol):
@@ -29,17 +28,13 @@ class Operations(Protocol):
 
     def linear(self, inputs: Hidden, module: Any) -> tuple[Hidden, ...]: ...
 
-    def route(self, logits: Hidden, kind: Experts) -> tuple[Choices, Float[Array, "*tokens top"]]: ...
-
-    def experts(
-        self, inputs: Hidden, choices: Choices, weights: Float[Array, "*tokens top"], up: Any, down: Any
-    ) -> Hidden:
-        """The weighted sum of each token's chosen experts."""
+    def experts(self, inputs: Hidden, logits: Hidden, kind: Experts, up: Any, down: Any) -> Hidden:
+        """The weighted sum of the experts that each token's router logits choose."""
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         """The norm of hidden + update, and that sum."""
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads: ...
+    def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads: ...
 
 
 def _multiply(inputs: Hidden, matrices: Matrices) -> tuple[Hidden, ...]:
@@ -68,13 +63,9 @@ class DenseOperations:
     def linear(self, inputs: Hidden, module: Linear) -> tuple[Hidden, ...]:
         return _multiply(inputs, module.matrices())
 
-    def route(self, logits: Hidden, kind: Experts) -> tuple[Choices, Float[Array, "*tokens top"]]:
-        return route(logits, kind.per_token, kind.renormalized)
-
-    def experts(
-        self, inputs: Hidden, choices: Choices, weights: Float[Array, "*tokens top"], up: Linear, down: Linear
-    ) -> Hidden:
+    def experts(self, inputs: Hidden, logits: Hidden, kind: Experts, up: Linear, down: Linear) -> Hidden:
         """Every expert runs on every token, which needs no dispatch."""
+        choices, weights = route(logits, kind.per_token, kind.renormalized)
 
         def add_expert(total: Hidden, expert: tuple[Array, Matrices, Matrices]) -> tuple[Hidden, None]:
             index, first, second = expert
@@ -87,8 +78,11 @@ class DenseOperations:
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         return normalize(hidden, update, *module.operands())
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
+    def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads:
         spec, (length, kv_heads, head_size) = self.architecture, keys.shape[-3:]
+        if norms is not None:
+            queries, _ = normalize(queries, None, norms.query, None, norms.kind)
+            keys, _ = normalize(keys, None, norms.key, None, norms.kind)
         positions = self.positions(length)
         rotation = jnp.asarray(spec.layers[layer].rope.table(length))[positions]
         turn = jnp.vectorize(rotate, signature="(t,h,d),(t,two,half)->(t,h,d)")  # Each row may have its own positions.

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.indices import checked_index
-from jax_engine.kernels.interface import Backend, Batch, Packed
+from jax_engine.kernels.interface import Backend, Batch, HeadNorms, Packed
 from jax_engine.kernels.xla.layers import fuse
 from jax_engine.model.architecture import Architecture, Experts
 from jax_engine.model.layers import Norm
-from jax_engine.model.operations import Choices, Heads, Hidden
+from jax_engine.model.operations import Heads, Hidden
 from jax_engine.model.rope import Rope
 from jax_engine.model.sharding import AXIS, PlacedLinear
 
@@ -41,33 +42,26 @@ class PagedOperations:
     live: Int[Array, ""]
     rotations: dict[Rope, Float[Array, "tokens 2 half"]]
     pools: list[Array]
+    dtype: DTypeLike = jnp.float32  # of the hidden states
 
     def embed(self, ids: Int[Array, " tokens"], module: PlacedLinear) -> Hidden:
         (table,) = module.packs
         if module.split == "none":
-            return self.backend.embed(ids, table)
+            return self.backend.embed(ids, table).astype(self.dtype)
         (share,) = table.outputs
         local, mine = checked_index(ids - lax.axis_index(AXIS) * share, share)
-        return _sum_over_devices(jnp.where(mine[:, None], self.backend.embed(local, table), 0))
+        return _sum_over_devices(jnp.where(mine[:, None], self.backend.embed(local, table), 0).astype(self.dtype))
 
     def linear(self, inputs: Hidden, module: PlacedLinear) -> tuple[Hidden, ...]:
         outputs = _apply(module, inputs, lambda rows, packed: self.backend.linear(rows, packed, self.live))
         return tuple(map(_sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
-    def route(self, logits: Hidden, kind: Experts) -> tuple[Choices, Float[Array, "tokens top"]]:
-        return self.backend.route(logits, kind.per_token, kind.renormalized, self.live)
-
-    def experts(
-        self,
-        inputs: Hidden,
-        choices: Choices,
-        weights: Float[Array, "tokens top"],
-        up: PlacedLinear,
-        down: PlacedLinear,
-    ) -> Hidden:
+    def experts(self, inputs: Hidden, logits: Hidden, kind: Experts, up: PlacedLinear, down: PlacedLinear) -> Hidden:
         held = up.experts // lax.axis_size(AXIS) if up.split == "experts" else up.experts
-        local = choices - lax.axis_index(AXIS) * held if held < up.experts else choices
-        dispatch, served = self.backend.sort_by_expert(local, held, self.live)
+        first = lax.axis_index(AXIS) * held if held < up.experts else 0
+        choices, weights, dispatch, served = self.backend.route_and_sort(
+            logits, kind.per_token, kind.renormalized, first, held, self.live
+        )
 
         def by_expert(rows: Hidden, packed: Packed) -> tuple[Array]:
             return (self.backend.grouped_linear(rows, packed, dispatch),)
@@ -75,18 +69,18 @@ class PagedOperations:
         (inner,) = _apply(up, inputs, by_expert)
         outputs = _apply(down, inner, by_expert)[0].reshape(*choices.shape, -1)
         if held < up.experts:  # Another device's expert adds nothing here. One that no device has stays unserved.
-            elsewhere = checked_index(choices, up.experts)[1] & ~checked_index(local, held)[1]
+            elsewhere = checked_index(choices, up.experts)[1] & ~checked_index(choices - first, held)[1]
             outputs, served = jnp.where(elsewhere[..., None], 0, outputs), served | elsewhere
         return _sum_over_devices(self.backend.combine(outputs, weights, served, self.live))
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         return self.backend.norm(hidden, update, *module.operands(), self.live)
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
+    def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads:
         spec, pool = self.architecture, self.pools[layer]
         rotation = self.rotations[spec.layers[layer].rope]
-        attended, self.pools[layer] = self.backend.attend(
-            queries, keys, values, rotation, pool, self.batch, spec.attention_scale, spec.window(layer)
+        attended, self.pools[layer] = self.backend.norm_and_attend(
+            norms, queries, keys, values, rotation, pool, self.batch, spec.attention_scale, spec.window(layer)
         )
         return attended
 

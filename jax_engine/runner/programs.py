@@ -42,6 +42,7 @@ class Programs:
         self.architecture = spec = model.architecture
         self.backend, self.mesh, self.limits = backend, mesh, limits
         self.buckets = choose_buckets(limits, mesh.devices.flat[0].platform, backend.padding_is_free)
+        self.dtype = dtype
         self.pool_shares = pool_shapes(spec, dtype, backend, mesh.size, limits.pages + 1, limits.block_size)
         self.executables: dict[tuple[str | int, ...], jax.stages.Compiled] = {}
         self._processed_logprobs = processed_logprobs
@@ -58,7 +59,9 @@ class Programs:
             def forward(weights: list[jax.Array], tables: Any, pools: Any, carry: Any, upload: jax.Array) -> Any:
                 model, inputs = jax.tree.unflatten(self._structure, weights), split_upload(upload, self.limits, bucket)
                 tile = self.buckets.tile(bucket)
-                return step.forward(model, tables, pools, carry, inputs, backend=self.backend, tile=tile)
+                return step.forward(
+                    model, tables, pools, carry, inputs, backend=self.backend, dtype=self.dtype, tile=tile
+                )
 
             shapes = [(self.limits.max_model_len, rope.table(1).size) for rope in self.architecture.ropes]
             tables = [self._everywhere(shape, jnp.float32) for shape in shapes]

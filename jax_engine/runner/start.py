@@ -51,7 +51,7 @@ class _Model:
         self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
         self.device = self.mesh.local_devices[0]
-        self.backend = choose_backend(config.kernel_backend, self.device.platform, self.device)
+        self.backend = choose_backend(config.kernel_backend, self.device)
         self._given = None if weights is None else read_given(self.decoder, weights)
         if self._given:
             check_complete(self.decoder, self._given)

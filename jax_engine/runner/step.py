@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int, UInt32
 
 from jax_engine.core.plan import ROW
@@ -45,6 +46,7 @@ def forward(
     inputs: Inputs,
     *,
     backend: Backend,
+    dtype: DTypeLike,
     tile: int,
 ) -> tuple[Pools, list[Tile], Sequences]:
     """Returns the pools, and what the head needs: the logit rows in tiles, and their sequences."""
@@ -54,7 +56,9 @@ def forward(
         rope: table[batch.positions].reshape(len(tokens), 2, -1)
         for rope, table in zip(spec.ropes, rope_tables, strict=True)
     }
-    ops = PagedOperations(backend, spec, batch, batch.starts[-1], rotations, list(pools.layers))
+    ops = PagedOperations(
+        backend, spec, batch, batch.starts[-1], rotations, list(pools.layers), backend.activation_dtype(dtype)
+    )
     hidden = model.hidden_states(tokens, batch.positions, ops)
     written = pools.tokens.at[inputs.pages, batch.positions % pools.tokens.shape[1]].set(tokens)
     places = jnp.arange(len(tokens))

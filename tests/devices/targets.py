@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jax_engine.core.config import Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.kernels.choose import choose_backend
+from jax_engine.kernels.tpu.backend import TpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.placing import placed_shapes
@@ -47,7 +48,7 @@ class Target:
         """The placed model's shapes, and its programs under the default settings."""
         config = json.loads((Path(__file__).parent / "configs" / f"{self.model}.json").read_text())
         spec, dtype = read_architecture(config | {"num_hidden_layers": LAYERS}), jnp.dtype(jnp.bfloat16)
-        backend = choose_backend(self.platform, self.platform)
+        backend = choose_backend("gpu", devices[0]) if self.platform == "gpu" else TpuBackend()
         mesh = Mesh(np.array(devices), (AXIS,))
         page = pool_shapes(spec, dtype, backend, self.count, 1, PAGE_SIZE).layers[0]
         limits = Limits(

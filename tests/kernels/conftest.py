@@ -2,29 +2,31 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jax_engine.kernels.choose import HAS_MOSAIC
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.cpu.library import supported_instruction_sets
-from jax_engine.kernels.gpu.backend import GpuBackend
 from jax_engine.kernels.xla.backend import XlaBackend
-from tests.kernels.ranges import range_check
+from tests.kernels.cards import GPUS
 
 NATIVE = supported_instruction_sets() if jax.default_backend() == "cpu" else ()
-GPU = GpuBackend(interpret=jax.default_backend() != "gpu")
+collect_ignore = [] if HAS_MOSAIC else ["gpu"]
 
 
-@pytest.fixture(params=["xla", *NATIVE, "gpu"])
+def backend_named(name):
+    return {"xla": XlaBackend(), **GPUS}.get(name) or CpuBackend(name, threads=3)
+
+
+@pytest.fixture(params=["xla", *NATIVE, *GPUS])
 def backend(request):
     if request.param != "xla":  # Only there are the kernels that users run made by XLA's compiler for CPUs.
         request.getfixturevalue("quick_compilation")
-    with range_check():
-        yield {"xla": XlaBackend(), "gpu": GPU}.get(request.param) or CpuBackend(request.param, threads=3)
+    return backend_named(request.param)
 
 
-@pytest.fixture(params=["gpu"])
+@pytest.fixture(params=GPUS)
 def gpu(request, quick_compilation):
-    """Compiled on a GPU. Anywhere else it is interpreted, and the test fails if an index is out of range."""
-    with range_check():
-        yield GPU
+    """Compiled on a GPU. Anywhere else it is interpreted, and a bad index or a race raises."""
+    return GPUS[request.param]
 
 
 @pytest.fixture(params=NATIVE)
@@ -37,7 +39,7 @@ def dtype(request):
     return jnp.dtype(request.param)
 
 
-@pytest.fixture(params=["xla", "cpu"] if NATIVE else ["xla"])
+@pytest.fixture(params=["xla", *NATIVE[-1:], *[*GPUS][:1]])
 def layout(request):
-    """A back end for each layout of weights. The instruction sets share one, and the GPU has XLA's."""
-    return XlaBackend() if request.param == "xla" else CpuBackend(NATIVE[-1], threads=3)
+    """A back end for each layout of weights. The instruction sets share one, and so do the cards."""
+    return backend_named(request.param)

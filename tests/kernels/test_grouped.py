@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from jax_engine.kernels.gpu.linear import Tiles
 from scipy.special import expit
 
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.cpu.library import supported_instruction_sets
 from jax_engine.kernels.dispatch import pad_to_tiles, sort_by_expert
-from jax_engine.kernels.gpu.linear import Tiles
 from jax_engine.kernels.xla.backend import XlaBackend
 from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, plain, quantized
 

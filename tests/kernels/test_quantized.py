@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax_engine.kernels.gpu.linear import Tiles
 from scipy.special import expit
 
-from jax_engine.kernels.gpu.linear import Tiles
 from jax_engine.kernels.interface import Fusion, Packed
 from jax_engine.kernels.quantized import Quantized, dequantize
 from jax_engine.kernels.xla.backend import XlaBackend

@@ -42,7 +42,7 @@ def mesh_of(devices):
 
 @pytest.mark.parametrize(("backend", "bits", "expert_parallel"), [("cpu", 4, False), ("xla", None, True)])
 def test_the_shapes_foretell_what_loading_places(backend, bits, expert_parallel):
-    model, backend, mesh = unfilled(MIXTURE), choose_backend(backend, "cpu"), mesh_of(4)
+    model, backend, mesh = unfilled(MIXTURE), choose_backend(backend, jax.devices()[0]), mesh_of(4)
     shapes = placed_shapes(model, backend, mesh, bits, expert_parallel)
     quantizer = Quantizer(bits, backend, mesh) if bits else None
     loaded = load(model, DummyCheckpoint(), placer(backend, mesh, expert_parallel), quantizer)
@@ -60,7 +60,7 @@ def test_the_shapes_foretell_what_loading_places(backend, bits, expert_parallel)
 def test_each_of_eight_absent_devices_holds_only_its_share(expert_parallel, up, down):
     sizes = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
     config = MIXTURE | sizes | {"moe_intermediate_size": 768, "shared_expert_intermediate_size": 256}
-    mesh, backend = jax.sharding.AbstractMesh((8,), (AXIS,)), choose_backend("xla", "cpu")
+    mesh, backend = jax.sharding.AbstractMesh((8,), (AXIS,)), choose_backend("xla", jax.devices()[0])
     model = placed_shapes(unfilled(config), backend, mesh, 4, expert_parallel)
     attention, mlp = model.layers[0].attention, model.layers[0].mlp
 
@@ -76,7 +76,7 @@ def test_each_of_eight_absent_devices_holds_only_its_share(expert_parallel, up, 
 
 
 def test_no_device_is_sent_more_than_its_share(monkeypatch):
-    model, backend, mesh = unfilled(MIXTURE), choose_backend("cpu", "cpu"), mesh_of(4)
+    model, backend, mesh = unfilled(MIXTURE), choose_backend("cpu", jax.devices()[0]), mesh_of(4)
     sent, device_put = [], jax.device_put
 
     def recorded(tree, sharding):
@@ -109,7 +109,7 @@ def test_a_quantised_matrix_divided_by_inputs_keeps_its_values(form):
         matrix = replace(matrix, codes=matrix.codes.copy())
         matrix.codes[:, inputs // 2 :] = matrix.zeros[:, -1:] * 0x11
     module = holding(Linear(inputs, [5], "inputs", jnp.float32), [matrix])
-    backend, rows = choose_backend("cpu", "cpu"), random.normal(size=(3, inputs)).astype(np.float32)
+    backend, rows = choose_backend("cpu", jax.devices()[0]), random.normal(size=(3, inputs)).astype(np.float32)
 
     def product_and_values(placed, rows):
         (product,) = PagedOperations(backend, None, None, jnp.int32(3), {}, []).linear(rows, placed)
@@ -145,7 +145,7 @@ def test_a_size_that_cannot_divide_the_model_is_refused_with_those_that_can(chan
 
 @pytest.mark.parametrize("bits", [None, 4])
 def test_dummy_rows_all_differ_and_keep_activations_near_unit_size(bits):
-    module, backend = Linear(128, [70, 70], "outputs", jnp.float32, experts=3), choose_backend("cpu", "cpu")
+    module, backend = Linear(128, [70, 70], "outputs", jnp.float32, experts=3), choose_backend("cpu", jax.devices()[0])
     convert = Quantizer(bits, backend, mesh_of(1)).converter(bits, None) if bits else np.asarray
     weights = DummyCheckpoint().claim("up", module)[0](convert)
     rows = np.concatenate([jax.jit(jax.vmap(dequantize))(each) if bits else each for each in weights]).reshape(420, 128)

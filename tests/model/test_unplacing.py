@@ -44,6 +44,6 @@ def test_unplacing_gives_back_what_was_placed_on_four_devices(case, backend):
         else random.normal(size=parameter.shape).astype(parameter.dtype)
         for parameter, form in zip([*unfilled.weights, *unfilled.biases], forms + [None] * 3, strict=False)
     ]
-    module, backend, mesh = holding(unfilled, values), choose_backend(backend, "cpu"), mesh_of(4)
+    module, backend, mesh = holding(unfilled, values), choose_backend(backend, jax.devices()[0]), mesh_of(4)
     back = unplacer(backend, mesh)(placer(backend, mesh, expert_parallel)(module), unfilled)
     jax.tree.map(lambda got, given: np.testing.assert_array_equal(np.asarray(got), given, strict=True), back, module)

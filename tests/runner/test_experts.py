@@ -3,12 +3,13 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.runner.paged import PagedOperations
+from jax_engine.kernels.choose import choose_backend
 from tests.answers import all_pages_are_back, answer, complete
 from tests.oracle import cases
 
@@ -45,13 +46,15 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.usefixtures("quick_compilation")
 def test_a_planted_routing_fault_fails_only_its_request(tmp_path, monkeypatch, backend, fault):
-    def faulty(ops, logits, kind, route=PagedOperations.route):
-        """Strikes one choice of the step's sixth token, which only the second of two prompts reaches."""
-        hit = (jnp.arange(len(logits)) == 5)[:, None] & (jnp.arange(kind.per_token) == 0)
-        choices, weights = route(ops, jnp.where(hit[:, :1], jnp.nan, logits) if "NaN" in fault else logits, kind)
-        return jnp.where(hit, FAULTS[fault](choices, kind.count), choices), weights
+    kernels = type(choose_backend(backend, jax.devices()[0]))
 
-    monkeypatch.setattr(PagedOperations, "route", faulty)
+    def faulty(self, logits, top, *rest, route=kernels.route):
+        """Strikes one choice of the step's sixth token, which only the second of two prompts reaches."""
+        hit = (jnp.arange(len(logits)) == 5)[:, None] & (jnp.arange(top) == 0)
+        choices, weights = route(self, jnp.where(hit[:, :1], jnp.nan, logits) if "NaN" in fault else logits, top, *rest)
+        return jnp.where(hit, FAULTS[fault](choices, logits.shape[1]), choices), weights
+
+    monkeypatch.setattr(kernels, "route", faulty)
     with LLM(cases.write_tiny(tmp_path, "mixtral"), quantization="int4", kernel_backend=backend) as llm:
         healthy, struck = complete(llm, [[1, 2, 3], [4, 5, 6, 7]], PARAMS)
         assert (struck.outputs[0].finish_reason, healthy.outputs[0].finish_reason) == ("error", "length")

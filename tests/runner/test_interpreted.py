@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.stages import Lowered
+from tests.kernels.ranges import range_check
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.kernels.gpu import attention
@@ -17,7 +18,6 @@ from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.runner import start
 from tests.answers import complete
 from tests.kernels.matrices import EVERY_ROUNDING
-from tests.kernels.ranges import range_check
 from tests.oracle import cases
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

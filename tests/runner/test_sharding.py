@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +69,7 @@ def test_several_devices_give_the_greedy_tokens_of_one(tmp_path, name):
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_an_expert_that_no_device_has_spoils_only_its_token(monkeypatch, backend):
-    random, backend = np.random.default_rng(0), choose_backend(backend, "cpu")
+    random, backend = np.random.default_rng(0), choose_backend(backend, jax.devices()[0])
     mesh = Mesh(np.array(jax.devices()[:4]), (AXIS,))
     up, down, bias, inputs, weights = (
         random.normal(size=shape).astype("f") for shape in [(8, 6, 5), (8, 5, 6), (8, 5), (7, 5), (7, 2)]
@@ -87,8 +88,9 @@ def test_an_expert_that_no_device_has_spoils_only_its_token(monkeypatch, backend
 
     def experts(*modules):
         ops = PagedOperations(backend, None, None, jnp.int32(7), {}, [])
-        return ops.experts(*map(jnp.asarray, (inputs, choices, weights)), *modules)
+        return ops.experts(jnp.asarray(inputs), None, SimpleNamespace(per_token=2, renormalized=False), *modules)
 
+    monkeypatch.setattr(type(backend), "route", lambda *_: (jnp.asarray(choices), jnp.asarray(weights)))
     monkeypatch.setattr(type(backend), "grouped_linear", with_unserved_rows_spoilt)
     outputs = jax.jit(jax.shard_map(experts, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False))(*modules)
     expected = np.full((7, 5), np.nan)

@@ -1,1 +1,1 @@
-"""Pallas kernels for NVIDIA GPUs, lowered through Triton. They share the XLA back end's layouts of weights and pool."""
+"""Pallas kernels for NVIDIA GPUs, written in Mosaic GPU. One source serves each card from Ampere to Blackwell."""

@@ -1,35 +1,79 @@
 """The GPU back end."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from jax_engine.kernels.gpu import attention, linear, sample
-from jax_engine.kernels.gpu.write import write
-from jax_engine.kernels.interface import Batch, Dispatch, LogitEdits, Packed, Samples, SamplingOptions
+from jax_engine.kernels.gpu import norm, routing
+from jax_engine.kernels.gpu.attention import attend
+from jax_engine.kernels.gpu.card import Card
+from jax_engine.kernels.gpu.matmul import multiply, packing
+from jax_engine.kernels.gpu.sampler import sample
+from jax_engine.kernels.interface import (
+    Batch,
+    Dispatch,
+    HeadNorms,
+    LogitEdits,
+    Matrices,
+    Normalization,
+    Packed,
+    Routing,
+    Samples,
+    SamplingOptions,
+)
 from jax_engine.kernels.xla.backend import XlaBackend
-from jax_engine.kernels.xla.layers import rotate
 
 
 @dataclass(frozen=True)
 class GpuBackend(XlaBackend):
-    """If `interpret` is set, the kernels run as plain JAX on any device, which is slow and only good for tests."""
+    """If `batch_invariant` is set, no sum's order depends on the bucket."""
 
     name = "gpu"
 
-    interpret: bool = False
-    attention_tiles: attention.Tiles = field(default_factory=attention.Tiles)
-    linear_tiles: linear.Tiles = field(default_factory=linear.Tiles)
-    sample_tiles: sample.Tiles = field(default_factory=sample.Tiles)
+    card: Card
+    batch_invariant: bool = False
 
     def describe(self) -> str:
-        return "gpu (Pallas, interpreted)" if self.interpret else "gpu (Pallas, Triton)"
+        return f"gpu (Mosaic, {self.card.generation} tiles{', batch invariant' if self.batch_invariant else ''})"
+
+    def activation_dtype(self, model_dtype: DTypeLike) -> jnp.dtype:
+        return jnp.dtype(model_dtype)
+
+    def pack(self, matrices: Matrices) -> Packed:
+        return packing.pack(matrices)
+
+    def unpack(self, packed: Packed) -> Matrices:
+        return packing.unpack(packed)
+
+    def embed(self, tokens: Array, table: Packed) -> Array:
+        return packing.rows(tokens, table)
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
-        return linear.multiply(inputs, packed, live, self.linear_tiles, self.interpret)
+        return multiply.multiply(self.card, self.batch_invariant, inputs, packed, live)
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
-        return linear.multiply_grouped(inputs, experts, dispatch, self.linear_tiles, self.interpret)
+        return multiply.multiply_grouped(self.card, self.batch_invariant, inputs, experts, dispatch)
+
+    def route_and_sort(
+        self, logits: Array, top: int, renormalized: bool, first: Array | int, held: int, live: Array
+    ) -> Routing:
+        return routing.route_and_sort(self.card, logits, top, renormalized, first, held, live)
+
+    def combine(self, outputs: Array, weights: Array, served: Array, live: Array) -> Array:
+        return routing.combine(self.card, outputs, weights, served, live)
+
+    def norm(
+        self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array
+    ) -> tuple[Array, Array]:
+        return norm.normalize(self.card, inputs, update, weight, bias, kind, live)
+
+    def pool_shape(
+        self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
+    ) -> jax.ShapeDtypeStruct:
+        return attend.pool_shape(pages, kv_heads, page_size, head_size, dtype)
 
     def attend(
         self,
@@ -42,9 +86,22 @@ class GpuBackend(XlaBackend):
         scale: float,
         window: int,
     ) -> tuple[Array, Array]:
-        pool = write(rotate(keys, rotation), values, pool, batch, self.interpret)
-        queries = rotate(queries, rotation) * scale
-        return attention.attend(queries, pool, batch, window, self.attention_tiles, self.interpret), pool
+        return self.norm_and_attend(None, queries, keys, values, rotation, pool, batch, scale, window)
+
+    def norm_and_attend(
+        self,
+        norms: HeadNorms | None,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        rotation: Array,
+        pool: Array,
+        batch: Batch,
+        scale: float,
+        window: int,
+    ) -> tuple[Array, Array]:
+        arguments = norms, queries, keys, values, rotation, pool, batch, scale, window
+        return attend.attend(self.card, self.batch_invariant, *arguments)
 
     def sample(
         self,
@@ -55,5 +112,4 @@ class GpuBackend(XlaBackend):
         top_count: int,
         processed_logprobs: bool,
     ) -> Samples:
-        tiles = self.sample_tiles
-        return sample.sample(logits, options, edits, live, top_count, processed_logprobs, tiles, self.interpret)
+        return sample.sample(self.card, logits, options, edits, live, top_count, processed_logprobs)

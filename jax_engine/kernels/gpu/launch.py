@@ -1,63 +1,79 @@
-"""What every GPU kernel is built from. A kernel sees whole arrays, and indexes them from its block's ids."""
+"""What every GPU kernel is built from. A kernel sees whole arrays, and indexes them from its block's place in the grid.
 
-from collections.abc import Callable, Mapping
+A thread, in Mosaic's words, is a warpgroup of 128 lanes.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
-from jaxtyping import Float
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jax_engine.kernels.gpu.card import Card
 
 Ref = Any  # An array in the device's memory, as a kernel sees it. The supported JAX versions share no type for it.
-Index = tuple[Array | int, ...]  # One entry for each axis. They broadcast against each other and against a mask.
+
+LANES = 128
+_RESERVED_BYTES = 3 * 1024  # of shared memory, for Mosaic's barriers, its alignment and its reductions across warps
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, row_bytes: int = 128) -> Any:
+    """Shared memory that the tensor cores read with no bank conflict. Its tiles are 8 rows of 32, 64 or 128 bytes."""
+    tiling = plgpu.TilingTransform((8, row_bytes // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))
+
+
+def free_shared_bytes(card: Card, scratch: Any = ()) -> int:
+    """What a block may still take beside this scratch."""
+    arrays = [each for each in jax.tree.leaves(scratch) if getattr(each, "memory_space", None) == plgpu.SMEM]
+    used = sum(math.prod(array.shape) * jax.dtypes.itemsize_bits(array.dtype) // 8 for array in arrays)
+    return card.shared_memory_bytes - _RESERVED_BYTES - used
 
 
 def launch(
     kernel: Callable[..., None],
+    card: Card,
     *,
     name: str,
-    grid: tuple[int, ...],
-    out_shape: Any,
-    warps: int,
-    stages: int,
-    interpret: bool,
-    aliases: Mapping[int, int] | None = None,
+    grid: Mapping[str, int],
+    outputs: Any,
+    scratch: Sequence[Any] = (),
+    threads: int = 1,
+    **compiler_options: Any,
 ) -> Callable[..., Any]:
-    """The kernel as a function of arrays. `aliases` gives the output that each input's memory becomes."""
-    return pl.pallas_call(
+    """The kernel as a function of arrays. It takes a reference to each of them, to each output and to its scratch.
+
+    `lax.axis_index` gives the block's place on each axis of the grid, and the thread's on the axis "thread".
+    """
+    if (free := free_shared_bytes(card, scratch)) < 0:  # Mosaic allows every card as much as an H100 has.
+        raise ValueError(f"the {name} kernel needs {-free} more bytes of shared memory than {card.generation} has")
+    return plgpu.kernel(
         kernel,
-        name=name,
-        grid=grid,
-        out_shape=out_shape,
-        input_output_aliases=aliases or {},
-        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
-        interpret=interpret,
+        out_type=outputs,
+        scratch_types=scratch,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        num_threads=threads,
+        thread_name="thread",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(**compiler_options),
     )
 
 
-def _view(ref: Ref, index: Index) -> Ref:
-    """Triton broadcasts only between equal ranks."""
-    rank = max(map(jnp.ndim, index))
-    return ref.at[tuple(lax.broadcast_to_rank(axis, rank) if jnp.ndim(axis) else axis for axis in index)]
+def start_copy(card: Card, source: Ref, target: Ref, barrier: Ref | None) -> None:
+    """Starts to copy from global to shared memory. TMA then arrives on the barrier, and `cp.async` takes none."""
+    if card.has_tma:
+        plgpu.copy_gmem_to_smem(source, target, barrier)
+    else:
+        plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
-def load(ref: Ref, index: Index, mask: Array | None = None, other: float = 0) -> Array:
-    """Masked lanes touch no memory, and give `other`."""
-    return triton.load(_view(ref, index), mask=mask, other=None if mask is None else jnp.asarray(other, ref.dtype))
-
-
-def store(ref: Ref, index: Index, value: Array, mask: Array | None = None) -> None:
-    """A masked lane must not share its address with a live one: the interpreter writes the old value back there."""
-    triton.store(_view(ref, index), value, mask=mask)
-
-
-def dot(left: Float[Array, "rows depth"], right: Float[Array, "depth columns"]) -> Float[Array, "rows columns"]:
-    """A product in the right operand's type, summed in float32. By default, Triton rounds float32 operands to TF32."""
-    precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return lax.dot(left.astype(right.dtype), right, precision=precision, preferred_element_type=jnp.float32)
-
-
-def padded(size: int) -> int:
-    """The lanes that hold an axis of this size: Triton's axes are powers of two, and at least 16 in a product."""
-    return max(16, pl.next_power_of_2(size))
+def wait_for_copies(card: Card, barrier: Ref | None, later_copies: int) -> None:
+    """Waits for the copies that share a barrier. `cp.async` instead waits for all but the last `later_copies`."""
+    if card.has_tma:
+        plgpu.barrier_wait(barrier)
+    else:
+        plgpu.wait_gmem_to_smem(later_copies)

@@ -46,10 +46,10 @@ class XlaBackend(Backend):
         return linear.rows(tokens, table)
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
-        return linear.multiply(inputs, packed)
+        return tuple(part.astype(inputs.dtype) for part in linear.multiply(inputs, packed))
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
-        return linear.multiply_grouped(inputs, experts, dispatch)
+        return linear.multiply_grouped(inputs.astype(jnp.float32), experts, dispatch).astype(inputs.dtype)
 
     def route(self, logits: Array, top: int, renormalized: bool, live: Array) -> tuple[Array, Array]:
         return routing.route(logits, top, renormalized)
@@ -58,12 +58,14 @@ class XlaBackend(Backend):
         return sort_by_expert(choices, experts, live)
 
     def combine(self, outputs: Array, weights: Array, served: Array, live: Array) -> Array:
-        return routing.combine(outputs, weights, served)
+        return routing.combine(outputs, weights, served).astype(outputs.dtype)
 
     def norm(
         self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array
     ) -> tuple[Array, Array]:
-        return normalize(inputs, update, weight, bias, kind)
+        wide_update = None if update is None else update.astype(jnp.float32)
+        normed, total = normalize(inputs.astype(jnp.float32), wide_update, weight, bias, kind)
+        return normed.astype(inputs.dtype), total.astype(inputs.dtype)
 
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
@@ -83,7 +85,7 @@ class XlaBackend(Backend):
         window: int,
     ) -> tuple[Array, Array]:
         pool = attention.write(rotate(keys, rotation), values, pool, batch)
-        return attention.attend(rotate(queries, rotation) * scale, pool, batch, window), pool
+        return attention.attend(rotate(queries, rotation) * scale, pool, batch, window).astype(queries.dtype), pool
 
     def sample(
         self,

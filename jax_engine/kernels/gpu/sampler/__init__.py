@@ -1,1 +1,1 @@
-"""The kernels that gpu/sample.py launches."""
+"""The sampler."""
