@@ -110,7 +110,7 @@ class Decoder(nnx.Module):
         ops: Operations,
         after_layer: Callable[[int, Hidden], Hidden] | None = None,
     ) -> Hidden:
-        """What the unembedding makes logits of, in float32. `after_layer` sees the residual stream and may replace it."""
+        """The unembedding's input, in float32. `after_layer` sees the residual stream, and may replace it."""
         hidden, update = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale, None
         if self.position_embedding is not None:
             hidden += ops.embed(positions, self.position_embedding)
