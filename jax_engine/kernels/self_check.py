@@ -2,33 +2,39 @@
 
 import logging
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 
 from jax_engine.kernels.check.attention import attention_trial
 from jax_engine.kernels.check.fallback import Fallback
 from jax_engine.kernels.check.products import grouped_trial, linear_trial
+from jax_engine.kernels.check.rows import combine_trial, norm_trial, routing_trial
 from jax_engine.kernels.check.sampling import sampling_trial
-from jax_engine.kernels.check.shapes import AttentionShape, Shapes
+from jax_engine.kernels.check.shapes import AttentionShape, RouterShape, Shapes
 from jax_engine.kernels.check.trial import Trial
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.xla.backend import XlaBackend
 
-__all__ = ["AttentionShape", "Shapes", "checked"]
+__all__ = ["AttentionShape", "RouterShape", "Shapes", "checked"]
 
 logger = logging.getLogger(__name__)
 
 
-def _first_fault(backend: Backend, trials: Iterable[Trial]) -> str | None:
-    for case, run, judge in trials:
-        expected = run(XlaBackend())  # If this raises, there is nothing to fall back on.
-        try:
-            fault = judge(run(backend), expected)
-        except Exception as error:  # Tracing, lowering, the compiler and the driver each have their own types.
-            logger.debug("A kernel raised in the self-check", exc_info=True)
-            fault = f"{type(error).__name__}: {error}"
-        if fault:
-            return f"for {case}, {fault}"
+def _first_fault(backend: XlaBackend, operation: str, trials: Iterable[Trial], device: jax.Device) -> str | None:
+    if getattr(type(backend), operation) is getattr(XlaBackend, operation):
+        return None
+    with jax.default_device(device), jax.enable_x64(False):
+        for case, run, judge in trials:
+            expected = run(Fallback(backend, (operation,)))  # If this raises, there is nothing to fall back on.
+            try:
+                fault = judge(run(backend), expected)
+            except Exception as error:  # Tracing, lowering, the compiler and the driver each have their own types.
+                logger.debug("A kernel raised in the self-check", exc_info=True)
+                fault = f"{type(error).__name__}: {error}"
+            if fault:
+                return f"for {case}, {fault}"
     return None
 
 
@@ -36,18 +42,19 @@ def checked(backend: Backend, shapes: Shapes, device: jax.Device, strict: bool) 
     """The back end to use, from `pool_shape` on. A kernel that fails is an error if `strict`, and XLA's otherwise."""
     if not isinstance(backend, XlaBackend):
         return backend  # XLA cannot read its weights.
-    trials: dict[str, Iterable[Trial]] = {  # They are lazy, so that one trial's inputs are held at a time.
+    trials: dict[str, Iterable[Trial]] = {  # They are lazy, so that an operation holds one trial's inputs at a time.
         "linear": (linear_trial(packed, shapes) for packed in shapes.dense),
         "grouped_linear": (grouped_trial(experts, shapes) for experts in shapes.experts),
+        "route_and_sort": (routing_trial(router, shapes) for router in shapes.routers),
+        "combine": (combine_trial(router, shapes) for router in shapes.routers),
+        "norm": map(norm_trial, [shapes]),
         "attend": (attention_trial(shape, shapes) for shape in shapes.attention),
         "sample": map(sampling_trial, [shapes]),
     }
+    with ThreadPoolExecutor(len(trials)) as threads:  # Most of their time goes to compiling.
+        faults = threads.map(partial(_first_fault, backend, device=device), trials, trials.values())
     failed = []
-    for operation, its_trials in trials.items():
-        if getattr(type(backend), operation) is getattr(XlaBackend, operation):
-            continue
-        with jax.default_device(device), jax.enable_x64(False):
-            fault = _first_fault(backend, its_trials)
+    for operation, fault in zip(trials, faults, strict=True):
         if fault is None:
             continue
         failure = f"The {backend.name} kernel for {operation} failed its self-check on {device.device_kind}: {fault}"

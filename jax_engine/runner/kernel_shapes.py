@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jax_engine.core.config import Limits
 from jax_engine.kernels.interface import Packed
-from jax_engine.kernels.self_check import AttentionShape, Shapes
+from jax_engine.kernels.self_check import AttentionShape, RouterShape, Shapes
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.sharding import PlacedLinear, kv_heads_per_device
 
@@ -23,13 +23,19 @@ def kernel_shapes(model: Decoder, dtype: DTypeLike, devices: int, limits: Limits
     modules = [node for node in nodes if isinstance(node, PlacedLinear)]
     heads = spec.heads // devices, kv_heads_per_device(spec, devices), spec.head_size
     windows = sorted(set(map(spec.window, range(len(spec.layers)))))
+    mixtures = dict.fromkeys(layer.experts for layer in spec.layers if layer.experts)
+    sharers = devices if any(module.split == "experts" for module in modules) else 1
     return Shapes(
         dense=_distinct(module for module in modules if not module.experts),
         experts=_distinct(module for module in modules if module.experts),
-        experts_per_token=max(layer.experts.per_token if layer.experts else 0 for layer in spec.layers),
-        attention=tuple(AttentionShape(*heads, window, spec.attention_scale) for window in windows),
+        routers=tuple(
+            RouterShape(kind.count, kind.count // sharers, kind.per_token, kind.renormalized) for kind in mixtures
+        ),
+        attention=tuple(AttentionShape(*heads, window, spec.attention_scale, spec.qk_norm) for window in windows),
+        width=spec.width,
+        norm=spec.norm,
         page_size=limits.block_size,
-        pool_dtype=dtype,
+        dtype=dtype,
         vocabulary=spec.vocabulary,
         top_count=limits.top_count,
         processed_logprobs=processed_logprobs,

@@ -5,22 +5,40 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_engine.kernels.check.fallback import Fallback
 from jax_engine.kernels.check.trial import judge_matrix
-from jax_engine.kernels.interface import Fusion, Matrices
-from jax_engine.kernels.self_check import AttentionShape, Shapes, checked
+from jax_engine.kernels.interface import Fusion, Matrices, Normalization
+from jax_engine.kernels.self_check import AttentionShape, RouterShape, Shapes, checked
 from jax_engine.kernels.xla.backend import XlaBackend
+from tests.kernels.matrices import pack, quantized
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-OPERATIONS = ("linear", "grouped_linear", "attend", "sample")
+OPERATIONS = ("linear", "grouped_linear", "route_and_sort", "combine", "norm", "attend", "sample")
 XLA = XlaBackend()
+
+
+def shapes_for(backend):
+    weights = jnp.asarray(np.random.default_rng(0).normal(size=(4, 2, 64, 64)) / 8, jnp.bfloat16)
+    experts = jax.vmap(lambda pair: backend.pack(Matrices(tuple(pair), (), Fusion("silu", gated=True))))(weights)
+    return Shapes(
+        dense=(jax.tree.map(lambda array: array[0], experts),),
+        experts=(experts,),
+        routers=(RouterShape(4, 4, 2, True),),
+        attention=(AttentionShape(4, 2, 64, 20, 0.125, True),),
+        width=64,
+        norm=Normalization(1e-6),
+        page_size=16,
+        dtype=jnp.bfloat16,
+        vocabulary=600,
+        top_count=3,
+        processed_logprobs=True,
+        step_tokens=8,
+    )
 
 
 @pytest.fixture(scope="module")
 def shapes():
-    weights = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32, 32)) / 6, jnp.bfloat16)
-    dense = XLA.pack(Matrices(tuple(weights), (), Fusion("silu", gated=True)))
-    experts = replace(dense, weights=jnp.stack([jnp.roll(dense.weights, shift, 0) for shift in range(4)]))
-    return Shapes((dense,), (experts,), 2, (AttentionShape(4, 2, 16, 20, 0.25),), 4, jnp.bfloat16, 600, 3, True, 8)
+    return shapes_for(XLA)
 
 
 def check(backend, shapes, strict=False):
@@ -43,6 +61,19 @@ def the_last_expert_is_the_first(self, inputs, experts, dispatch):
     return XLA.grouped_linear(
         inputs, replace(experts, weights=experts.weights.at[-1].set(experts.weights[0])), dispatch
     )
+
+
+def the_order_is_reversed(self, *arguments):
+    routing = XLA.route_and_sort(*arguments)
+    return routing._replace(dispatch=routing.dispatch._replace(rows=routing.dispatch.rows[::-1]))
+
+
+def the_last_choice_is_lost(self, outputs, weights, served, live):
+    return XLA.combine(outputs, weights.at[:, -1].set(0), served, live)
+
+
+def the_update_is_lost(self, inputs, update, *arguments, **settings):
+    return XLA.norm(inputs, None, *arguments, **settings)
 
 
 def the_window_is_one_too_long(self, *arguments, scale, window):
@@ -72,21 +103,40 @@ def overflow(self, *arguments, **settings):
     raise RuntimeError("out of shared memory")
 
 
-WRONG = (one_output_is_lost, the_last_expert_is_the_first, the_window_is_one_too_long, min_p_is_ignored)
+WRONG = (
+    one_output_is_lost,
+    the_last_expert_is_the_first,
+    the_order_is_reversed,
+    the_last_choice_is_lost,
+    the_update_is_lost,
+    the_window_is_one_too_long,
+    min_p_is_ignored,
+)
 
 
-def test_the_gpu_kernels_pass(gpu, shapes):
-    assert check(gpu, shapes, strict=True) is gpu
+def test_the_gpu_kernels_pass(gpu):
+    assert check(gpu, shapes_for(gpu), strict=True) is gpu
+
+
+def test_xla_multiplies_weights_that_the_failed_kernels_packed(layout):
+    random = np.random.default_rng(0)
+    (matrix, values), inputs = quantized(random, (40, 64)), random.normal(size=(8, 64)).astype("f")
+    (product,) = jax.jit(Fallback(layout, ("linear",)).linear)(inputs, pack(layout, [matrix]), np.int32(8))
+    np.testing.assert_allclose(product, inputs @ values().T, atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("faults", "cause"),
-    [(WRONG, "XLA's, whose length"), ([*map(with_nan, OPERATIONS)], "not finite"), ([overflow] * 4, "shared memory")],
+    [
+        (WRONG, "XLA's, whose length"),
+        ([*map(with_nan, OPERATIONS)], "not finite"),
+        ([overflow] * len(OPERATIONS), "shared memory"),
+    ],
     ids=["wrong", "nan", "raises"],
 )
 def test_each_faulty_kernel_is_replaced_with_a_warning(shapes, faults, cause, caplog):
     backend = check(planted(**dict(zip(OPERATIONS, faults, strict=True))), shapes)
-    assert "planted, but xla for linear, grouped_linear, attend, sample," in backend.describe()
+    assert f"planted, but xla for {', '.join(OPERATIONS)}," in backend.describe()
     warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert all(f"kernel for {name} failed" in warning for name, warning in zip(OPERATIONS, warnings, strict=True))
     assert cause in warnings[0]
@@ -98,7 +148,7 @@ def test_only_the_faulty_kernel_is_replaced(shapes):
     backend = check(kernels, shapes)
     assert (backend.name, backend.describe()) == ("planted", "planted, but xla for linear, which failed the self-check")
     assert backend.pool_shape(5, 2, 4, 16, jnp.float32).shape[0] == 6
-    arguments = jnp.ones((8, 32)), shapes.dense[0], jnp.int32(8)
+    arguments = jnp.ones((8, 64)), shapes.dense[0], jnp.int32(8)
     np.testing.assert_array_equal(jax.jit(backend.linear)(*arguments), jax.jit(XLA.linear)(*arguments))
 
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jax_engine.kernels.check.shapes import AttentionShape, Shapes
-from jax_engine.kernels.check.trial import SMALL_STEP, Trial, judge_matrix, large_step, unit_noise
-from jax_engine.kernels.interface import Backend, Batch
+from jax_engine.kernels.check.trial import SMALL_STEP, Trial, activations, judge_matrix, step_sizes, unit_noise
+from jax_engine.kernels.interface import Backend, Batch, HeadNorms
 
 _CONTEXT = 4500  # tokens. It passes several splits of a context, and the usual sliding windows.
 _MOST_CHUNKS = 8
@@ -23,7 +23,7 @@ def _schedule(size: int) -> list[tuple[int, list[int]]]:
 
 def attention_trial(shape: AttentionShape, shapes: Shapes) -> Trial:
     random, head_size = np.random.default_rng(0), shape.head_size
-    schedule = _schedule(large_step(shapes.step_tokens, 2 * shape.heads * head_size))
+    schedule = _schedule(step_sizes(shapes, 2 * shape.heads * head_size)[-1])
     page_counts = -(-np.sum([counts for _, counts in schedule], axis=0) // shapes.page_size)
     owned = np.arange(page_counts.max()) < page_counts[:, None]
     page_table = np.zeros(owned.shape, np.int32)
@@ -38,15 +38,20 @@ def attention_trial(shape: AttentionShape, shapes: Shapes) -> Trial:
         keys, values = unit_noise(random, 2, size, shape.kv_heads, head_size)
         angles = 2 * unit_noise(random, size, head_size // 2)
         rotation = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        steps.append(((queries, keys, values, rotation), Batch(*places, page_table)))  # type: ignore[call-arg]
+        steps.append(((queries, keys, values), rotation, Batch(*places, page_table)))  # type: ignore[call-arg]
+
+    # They bring the scores back to the spread that the queries had.
+    gains = (1 + unit_noise(random, 2, head_size) / 8) * (_SCORE_SPREAD / shape.scale / head_size**0.5) ** 0.5
+    norms = HeadNorms(gains[0], gains[1], shapes.norm) if shape.has_norms else None
 
     def run(backend: Backend) -> np.ndarray:
-        attend = jax.jit(partial(backend.attend, scale=shape.scale, window=shape.window), donate_argnums=4)
+        attend = jax.jit(partial(backend.norm_and_attend, scale=shape.scale, window=shape.window), donate_argnums=5)
         pages = 1 + int(owned.sum())
-        pool_shape = backend.pool_shape(pages, shape.kv_heads, shapes.page_size, head_size, shapes.pool_dtype)
+        pool_shape = backend.pool_shape(pages, shape.kv_heads, shapes.page_size, head_size, shapes.dtype)
         pool, outputs = jax.jit(partial(backend.new_pool, pool_shape))(), []
-        for inputs, batch in steps:
-            attended, pool = attend(*inputs, pool, batch)
+        for heads, rotation, batch in steps:
+            inputs = (activations(backend, shapes, part) for part in heads)
+            attended, pool = attend(norms, *inputs, rotation, pool, batch)
             outputs.append(np.asarray(attended)[: batch.starts[-1]].reshape(-1, shape.heads * head_size))
         return np.vstack(outputs)
 

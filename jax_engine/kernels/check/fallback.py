@@ -1,14 +1,30 @@
 """A back end with some of its operations handed to XLA."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+from jax import Array
+
+from jax_engine.kernels.interface import Dispatch, Packed
 from jax_engine.kernels.xla.backend import XlaBackend
+
+_XLA = XlaBackend()
+
+
+def _forwarded(method: str, operation: str | None = None) -> Callable[..., Any]:
+    """A method that runs XLA's code if the operation failed, and otherwise the kernels'."""
+
+    def call(self: "Fallback", *arguments: Any, **named: Any) -> Any:
+        return getattr(_XLA if operation in self.failed else self.kernels, method)(*arguments, **named)
+
+    return call
 
 
 @dataclass(frozen=True)
 class Fallback(XlaBackend):
-    """`kernels` packs weights as XLA does, so either can multiply them. A pool belongs to whichever attends."""
+    """Weights stay as `kernels` packs them, so XLA repacks each at every use. A pool belongs to whichever attends."""
 
     kernels: XlaBackend
     failed: tuple[str, ...]
@@ -16,26 +32,31 @@ class Fallback(XlaBackend):
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.kernels.name)
 
-    def _for(self, operation: str) -> XlaBackend:
-        return XlaBackend() if operation in self.failed else self.kernels
-
     def describe(self) -> str:
         return f"{self.kernels.describe()}, but xla for {', '.join(self.failed)}, which failed the self-check"
 
-    def linear(self, *arguments: Any, **named: Any) -> Any:
-        return self._for("linear").linear(*arguments, **named)
+    def _repacked(self, packed: Packed) -> Packed:
+        return _XLA.pack(self.kernels.unpack(packed))
 
-    def grouped_linear(self, *arguments: Any, **named: Any) -> Any:
-        return self._for("grouped_linear").grouped_linear(*arguments, **named)
+    def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
+        if "linear" in self.failed:
+            return _XLA.linear(inputs, self._repacked(packed), live)
+        return self.kernels.linear(inputs, packed, live)
 
-    def pool_shape(self, *arguments: Any, **named: Any) -> Any:
-        return self._for("attend").pool_shape(*arguments, **named)
+    def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
+        if "grouped_linear" in self.failed:
+            return _XLA.grouped_linear(inputs, jax.vmap(self._repacked)(experts), dispatch)
+        return self.kernels.grouped_linear(inputs, experts, dispatch)
 
-    def new_pool(self, *arguments: Any, **named: Any) -> Any:
-        return self._for("attend").new_pool(*arguments, **named)
-
-    def attend(self, *arguments: Any, **named: Any) -> Any:
-        return self._for("attend").attend(*arguments, **named)
-
-    def sample(self, *arguments: Any, **named: Any) -> Any:
-        return self._for("sample").sample(*arguments, **named)
+    activation_dtype = _forwarded("activation_dtype")
+    pack = _forwarded("pack")
+    unpack = _forwarded("unpack")
+    embed = _forwarded("embed")
+    route_and_sort = _forwarded("route_and_sort", "route_and_sort")
+    combine = _forwarded("combine", "combine")
+    norm = _forwarded("norm", "norm")
+    pool_shape = _forwarded("pool_shape", "attend")
+    new_pool = _forwarded("new_pool", "attend")
+    attend = _forwarded("attend", "attend")
+    norm_and_attend = _forwarded("norm_and_attend", "attend")
+    sample = _forwarded("sample", "sample")

@@ -4,31 +4,36 @@ import jax
 import numpy as np
 
 from jax_engine.kernels.check.shapes import Shapes
-from jax_engine.kernels.check.trial import SMALL_STEP, Trial, judge_matrix, large_step, unit_noise
+from jax_engine.kernels.check.trial import Trial, activations, judge_matrix, step_sizes, unit_noise
 from jax_engine.kernels.interface import Backend, Dispatch, Packed
 from jax_engine.kernels.quantized import Quantized
 
 
 def _case(packed: Packed) -> str:
     form = f"int{packed.weights.bits}" if isinstance(packed.weights, Quantized) else packed.weights.dtype
-    return f"{form} weights of shape {packed.weights.shape}"
+    return f"{form} weights from {packed.inputs} inputs to {sum(packed.outputs)} outputs"
 
 
 def linear_trial(packed: Packed, shapes: Shapes) -> Trial:
     random = np.random.default_rng(0)
-    sizes = sorted({SMALL_STEP, large_step(shapes.step_tokens, max(packed.inputs, sum(packed.outputs)))})
+    sizes = step_sizes(shapes, max(packed.inputs, sum(packed.outputs)))
     steps = [(unit_noise(random, size, packed.inputs), np.int32(size - 1)) for size in sizes]
 
     def run(backend: Backend) -> np.ndarray:
         linear = jax.jit(backend.linear)
-        return np.vstack([np.hstack(linear(inputs, packed, live))[:live] for inputs, live in steps])
+        products = [linear(activations(backend, shapes, inputs), packed, live) for inputs, live in steps]
+        return np.vstack([np.hstack(parts)[:-1] for parts in products])
 
     return Trial(_case(packed), run, judge_matrix)
 
 
 def grouped_trial(experts: Packed, shapes: Shapes) -> Trial:
-    random, count, top = np.random.default_rng(0), experts.weights.shape[0], shapes.experts_per_token
-    sizes = sorted({SMALL_STEP, large_step(shapes.step_tokens, top * max(experts.inputs, sum(experts.outputs)))})
+    random, count, top = (
+        np.random.default_rng(0),
+        experts.weights.shape[0],
+        max(router.top for router in shapes.routers),
+    )
+    sizes = step_sizes(shapes, top * max(experts.inputs, sum(experts.outputs)))
 
     def step(size: int) -> tuple[np.ndarray, Dispatch]:
         # The last experts are the most popular, so that some fill several tiles and some get few rows or none.
@@ -43,6 +48,7 @@ def grouped_trial(experts: Packed, shapes: Shapes) -> Trial:
 
     def run(backend: Backend) -> np.ndarray:
         grouped = jax.jit(backend.grouped_linear)
-        return np.vstack([np.asarray(grouped(inputs, experts, dispatch))[:-top] for inputs, dispatch in steps])
+        products = [grouped(activations(backend, shapes, inputs), experts, dispatch) for inputs, dispatch in steps]
+        return np.vstack([np.asarray(product)[:-top] for product in products])
 
     return Trial(_case(experts), run, judge_matrix)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jax.typing import DTypeLike
 
-from jax_engine.kernels.interface import Packed
+from jax_engine.kernels.interface import Normalization, Packed
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,15 @@ class AttentionShape:
     head_size: int
     window: int
     scale: float
+    has_norms: bool
+
+
+@dataclass(frozen=True)
+class RouterShape:
+    experts: int
+    held: int  # by one device
+    top: int
+    renormalized: bool
 
 
 @dataclass(frozen=True)
@@ -22,10 +31,12 @@ class Shapes:
 
     dense: tuple[Packed, ...]
     experts: tuple[Packed, ...]
-    experts_per_token: int
+    routers: tuple[RouterShape, ...]
     attention: tuple[AttentionShape, ...]
+    width: int
+    norm: Normalization
     page_size: int
-    pool_dtype: DTypeLike
+    dtype: DTypeLike  # the model's
     vocabulary: int
     top_count: int
     processed_logprobs: bool

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_engine.kernels.check.shapes import Shapes
 from jax_engine.kernels.interface import Backend
 
 SMALL_STEP = 8  # tokens. Kernels choose other tiles for a few decoding rows than for a prompt.
@@ -20,14 +21,20 @@ class Trial(NamedTuple):
     judge: Callable[[Any, Any], str | None]
 
 
-def large_step(step_tokens: int, values_per_token: int) -> int:
+def step_sizes(shapes: Shapes, values_per_token: int) -> list[int]:
+    """The small step, and then the largest that is quick to check, if that is another."""
     fitting = 2 ** int(np.log2(_MOST_VALUES / values_per_token))
-    return max(SMALL_STEP, min(step_tokens, fitting))
+    return sorted({SMALL_STEP, max(SMALL_STEP, min(shapes.step_tokens, fitting))})
 
 
 def unit_noise(random: np.random.Generator, *shape: int) -> np.ndarray:
     """Mean 0 and variance 1. It is uniform because that is several times quicker to draw than normal."""
     return (random.random(shape, np.float32) - 0.5) * 12**0.5
+
+
+def activations(backend: Backend, shapes: Shapes, values: np.ndarray) -> np.ndarray:
+    """The values in the type that the step passes between operations."""
+    return values.astype(backend.activation_dtype(shapes.dtype))
 
 
 def judge_matrix(got: np.ndarray, expected: np.ndarray) -> str | None:
@@ -37,6 +44,7 @@ def judge_matrix(got: np.ndarray, expected: np.ndarray) -> str | None:
     """
     if got.shape != expected.shape:
         return f"its shape is {got.shape}, not {expected.shape}"
+    got, expected = got.astype(np.float32), expected.astype(np.float32)
     known = np.isfinite(expected)  # A weight that is not finite is no fault of a kernel's.
     got, expected = np.where(known, got, 0), np.where(known, expected, 0)
     if not np.isfinite(got).all():

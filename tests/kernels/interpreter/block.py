@@ -18,6 +18,10 @@ _HINTS = {"async_prefetch", "griddepcontrol_launch_dependents", "griddepcontrol_
 _ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum, "or": np.bitwise_or, "and": np.bitwise_and}
 
 
+def _place(equation):
+    return source_info_util.summarize(equation.source_info, num_frames=2).replace("\n", " > ")
+
+
 def _unflatten(leaves, *trees):
     """The transforms of each tree, and then the predicate if there is one."""
     leaves = iter(leaves)
@@ -45,7 +49,7 @@ class Thread:
         self.groups = {"cp.async": deque(), "TMA store": deque(), "wgmma": deque()}
 
     def place(self):
-        return source_info_util.summarize(self.equation.source_info, num_frames=2)
+        return _place(self.equation)
 
     def evaluate(self, jaxpr, *arguments):
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
@@ -128,8 +132,7 @@ class Thread:
 
     def _begin(self, kind):
         """The arguments that `Buffer` takes with an access."""
-        place = partial(source_info_util.summarize, self.equation.source_info, num_frames=2)
-        return self.history.add(kind, self.block, self.number, place), self.clock, self.history
+        return self.history.add(kind, self.block, self.number, partial(_place, self.equation)), self.clock, self.history
 
     def _end(self, event):
         event.ends.append((self.number, self.clock[self.number]))

@@ -1,0 +1,68 @@
+"""Trials of the operations on single rows: the norm, routing, and the sum of a token's experts."""
+
+import jax
+import numpy as np
+
+from jax_engine.kernels.check.shapes import RouterShape, Shapes
+from jax_engine.kernels.check.trial import Trial, activations, judge_matrix, step_sizes, unit_noise
+from jax_engine.kernels.interface import Backend, Routing
+
+
+def norm_trial(shapes: Shapes) -> Trial:
+    random, width = np.random.default_rng(0), shapes.width
+    weight, bias = unit_noise(random, 2, width)
+    steps = [1 + unit_noise(random, 2, size, width) for size in step_sizes(shapes, width)]
+
+    def run(backend: Backend) -> np.ndarray:
+        norm = jax.jit(backend.norm, static_argnums=4)
+        operands = weight, bias if shapes.norm.centred else None, shapes.norm
+        results = [norm(*activations(backend, shapes, step), *operands, np.int32(step.shape[1] - 1)) for step in steps]
+        return np.vstack([np.hstack(parts)[:-1] for parts in results])
+
+    return Trial(f"a width of {width}", run, judge_matrix)
+
+
+def _judge_routings(got: list[Routing], expected: list[Routing]) -> str | None:
+    """The last token of each step is padding."""
+    for routing, (choices, weights, (rows, counts), served) in zip(got, expected, strict=True):
+        exact = {
+            "choices": (routing.choices[:-1], choices[:-1]),
+            "served choices": (routing.served[:-1], served[:-1]),
+            "counts": (routing.dispatch.counts, counts),
+            "sorted rows": (routing.dispatch.rows[: counts.sum()], rows[: counts.sum()]),
+        }
+        for name, pair in exact.items():
+            if not np.array_equal(*pair):
+                return f"its {name} are not XLA's"
+        if fault := judge_matrix(routing.weights[:-1], weights[:-1]):
+            return fault
+    return None
+
+
+def routing_trial(router: RouterShape, shapes: Shapes) -> Trial:
+    random = np.random.default_rng(0)
+    steps = [3 * unit_noise(random, size, router.experts) for size in step_sizes(shapes, router.experts)]
+
+    def run(backend: Backend) -> list[Routing]:
+        route = jax.jit(backend.route_and_sort, static_argnums=(1, 2, 4))
+        settings = router.top, router.renormalized, np.int32(router.experts - router.held), router.held
+        return jax.device_get([route(logits, *settings, np.int32(len(logits) - 1)) for logits in steps])
+
+    return Trial(str(router), run, _judge_routings)
+
+
+def combine_trial(router: RouterShape, shapes: Shapes) -> Trial:
+    random, top = np.random.default_rng(0), router.top
+
+    def step(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.int32]:
+        outputs = unit_noise(random, size, top, shapes.width)
+        return outputs, random.random((size, top), np.float32), np.ones((size, top), bool), np.int32(size - 1)
+
+    steps = [step(size) for size in step_sizes(shapes, top * shapes.width)]
+
+    def run(backend: Backend) -> np.ndarray:
+        combine = jax.jit(backend.combine)
+        sums = [combine(activations(backend, shapes, outputs), *rest) for outputs, *rest in steps]
+        return np.vstack([np.asarray(rows)[:-1] for rows in sums])
+
+    return Trial(f"{top} experts of width {shapes.width}", run, judge_matrix)
