@@ -58,7 +58,8 @@ class Thread:
             return np.asarray(var.val, var.aval.dtype) if isinstance(var, core.Literal) else values[var]
 
         for equation in jaxpr.eqns:
-            name, operands, self.equation = equation.primitive.name, [*map(read, equation.invars)], equation
+            name = equation.primitive.name.removesuffix("_p")
+            operands, self.equation = [*map(read, equation.invars)], equation
             if name in RULES:
                 results = RULES[name](*operands, **equation.params)
                 results = results if equation.primitive.multiple_results else [results]
@@ -71,7 +72,7 @@ class Thread:
             elif enter := getattr(self, f"enter_{name}", None):
                 results = yield from enter(*operands, **equation.params)
             else:
-                results = getattr(self, f"on_{name.removesuffix('_p')}")(*operands, **equation.params)
+                results = getattr(self, f"on_{name}")(*operands, **equation.params)
             values.update(zip(equation.outvars, results or [], strict=True))
         return [*map(read, jaxpr.outvars)]
 
