@@ -60,7 +60,9 @@ class Thread:
         for equation in jaxpr.eqns:
             name = equation.primitive.name.removesuffix("_p")
             operands, self.equation = [*map(read, equation.invars)], equation
-            if name in RULES:
+            if name == "inline_mgpu" and equation.params["mgpu_fn"].__name__ == "synchronize_block":
+                results = yield from self._synchronize()
+            elif name in RULES:
                 results = RULES[name](*operands, **equation.params)
                 results = results if equation.primitive.multiple_results else [results]
                 results = [
@@ -190,6 +192,11 @@ class Thread:
             if copy:
                 self._end(copy)
 
+    def _synchronize(self):
+        """The block's own barrier, which every thread arrives on and then waits for."""
+        self._arrive(self.everyone, ())
+        return self.enter_barrier_wait(self.everyone, transforms_treedef=None)
+
     def on_copy_gmem_to_smem(self, source, target, *leaves, has_barrier, **trees):
         barriers, *leaves = leaves if has_barrier else (None, *leaves)
         names = ("src_transforms_treedef", "dst_transforms_treedef", "barrier_transforms_treedef")
@@ -247,6 +254,9 @@ def run_block(jaxpr, mesh, block, buffers, history):
     count, scopes, first_event = mesh.num_threads or 1, [], len(history.events)
     axes = dict(zip(mesh.grid_names, block, strict=False))
     threads = [Thread(each, count, block, axes | {mesh.thread_name: each}, scopes, history) for each in range(count)]
+    everyone = np.array(Barrier(count))
+    for thread in threads:
+        thread.everyone = everyone
     running = {thread: (thread.evaluate(jaxpr, *buffers), lambda: True) for thread in threads}
     while running:
         thread = next((thread for thread, (_, is_ready) in running.items() if is_ready()), None)
