@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_engine.kernels.gpu import norm, routing
+from jax_engine.kernels.gpu import norm
 from jax_engine.kernels.gpu.attention import attend
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.matmul import multiply, packing
+from jax_engine.kernels.gpu.routing import combine, route
 from jax_engine.kernels.gpu.sampler import sample
 from jax_engine.kernels.interface import (
     Batch,
@@ -60,10 +61,10 @@ class GpuBackend(XlaBackend):
     def route_and_sort(
         self, logits: Array, top: int, renormalized: bool, first: Array | int, held: int, live: Array
     ) -> Routing:
-        return routing.route_and_sort(self.card, logits, top, renormalized, first, held, live)
+        return route.route_and_sort(self.card, logits, top, renormalized, first, held, live)
 
     def combine(self, outputs: Array, weights: Array, served: Array, live: Array) -> Array:
-        return routing.combine(self.card, outputs, weights, served, live)
+        return combine.combine(self.card, outputs, weights, served, live)
 
     def norm(
         self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array

@@ -1,0 +1,1 @@
+"""Which experts each token takes, the tokens of each expert, and the sum of their outputs."""
