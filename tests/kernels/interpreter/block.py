@@ -11,6 +11,7 @@ import numpy as np
 from jax._src import core, source_info_util
 from jax._src.state import types
 
+from tests.kernels.interpreter import indexed
 from tests.kernels.interpreter.arithmetic import RULES
 from tests.kernels.interpreter.memory import Barrier, Buffer, KernelFaultError, view
 
@@ -62,6 +63,8 @@ class Thread:
             operands, self.equation = [*map(read, equation.invars)], equation
             if name == "inline_mgpu" and equation.params["mgpu_fn"].__name__ == "synchronize_block":
                 results = yield from self._synchronize()
+            elif name == "inline_mgpu" and equation.params["mgpu_fn"].__name__ in indexed.TWINS:
+                results = indexed.run(operands, self._now, **equation.params)
             elif name in RULES:
                 results = RULES[name](*operands, **equation.params)
                 results = results if equation.primitive.multiple_results else [results]
