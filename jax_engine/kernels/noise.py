@@ -35,7 +35,22 @@ def noise_bits(options: SamplingOptions, vocabulary: int) -> UInt32[Array, "rows
     return token_bits(jnp.arange(vocabulary), *(key[:, None] for key in row_keys(options)))
 
 
+def _uniform(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
+    # With more than 23 bits it could round to 1, and infinite noise would lift a masked token.
+    return ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
 def gumbel(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
-    # With more than 23 bits the uniform could round to 1, and infinite noise would lift a masked token.
-    uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
-    return -jnp.log(-jnp.log(uniform))
+    return -jnp.log(-jnp.log(_uniform(bits)))
+
+
+def quick_gumbel(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`gumbel` to within 1e-5, for a GPU's one-instruction logarithm.
+
+    Near 1 that logarithm's error is about 2**-22 however small the result, and the likeliest winners lie just there. So
+    a series takes its place.
+    """
+    uniform = _uniform(bits)
+    gap = 1 - uniform
+    series = gap * (1 + gap * (1 / 2 + gap * (1 / 3 + gap * (1 / 4))))
+    return -jnp.log(jnp.where(gap < 1 / 16, series, -jnp.log(uniform)))

@@ -1,0 +1,132 @@
+"""The two kernels for rows with filters, which spread top-k, top-p and min-p over many blocks.
+
+A histogram of depths tells in which bin the filter cuts. Tokens above that bin are surely kept, and are drawn from
+where they lie. Those in it are the band. They are copied to a list, which is short enough for one block to search.
+
+The grid is (row, part), and a row's splits are dealt out to its parts. No result depends on how many parts there are.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.sampler.indexed import append, bitcast_scalar, scatter_add
+from jax_engine.kernels.gpu.sampler.rows import MIN_P, SEARCHED, Row, bits_of
+from jax_engine.kernels.gpu.sampler.search import WHOLE_WEIGHT, Integer, Weighted, fixed_weights, top_p_target
+from jax_engine.kernels.gpu.sampler.splits import Logits, Masses, Splits, merge_masses
+from jax_engine.kernels.gpu.sampler.vectors import Vector, best, each_chosen
+
+BINS = Vector(1024)
+_BIN_BITS = 17  # of a depth's 23 bits of mantissa. That makes 64 bins an octave, for 16 octaves.
+
+
+class Band(NamedTuple):
+    """The tokens whose depths' bits are from `low` to `high`. The list's length is kept apart."""
+
+    depths: Ref  # [rows, room for the vocabulary], as is the next
+    ids: Ref
+    low: Ref  # [rows], as are the rest
+    high: Ref
+    target: Ref  # what the first filter needs from the band: top-k's count, or else top-p's weight
+
+
+class SureTokens(NamedTuple):
+    """The best and the weight of a split's tokens above the band, if it has any, measured from the row's peak."""
+
+    scores: Ref  # [rows, splits], as are the rest
+    ids: Ref
+    totals: Ref
+
+
+def histogram_kernel(
+    splits: Splits, table: Ref, logits: Logits, masses: Masses, histogram: Ref, band_lengths: Ref, own_histogram: Ref
+) -> None:
+    """Adds to each bin how many tokens it has, in a row with top-k, and what they weigh in any other."""
+    row, part = lax.axis_index("row"), lax.axis_index("part")
+    options = Row.read(table, row)
+
+    @pl.when(options.kind == SEARCHED)
+    def tally() -> None:
+        peak, total = merge_masses(splits, masses, row, options.sharpness)
+        own_histogram[...] = BINS.full(0)
+
+        @pl.loop(part, splits.count, step=lax.axis_size("part"))
+        def tally_split(split: Array) -> None:
+            depths = options.depths(logits.read(splits, row, split), peak)
+            amounts = lax.cond(
+                options.top_k > 0, lambda: splits.tokens.full(1), lambda: fixed_weights(depths, WHOLE_WEIGHT / total)
+            )
+            amounts = jnp.where(bits_of(depths) <= options.min_p_limit, amounts, 0)
+            bins = lax.clamp(0, (bits_of(depths) - options.histogram_origin) >> _BIN_BITS, BINS.size - 1)
+            scatter_add(splits.tokens, own_histogram, bins, amounts)
+
+        scatter_add(BINS, histogram.at[row], BINS.places(), BINS.load(own_histogram))
+
+        @pl.when(part == 0)
+        def clear_band() -> None:
+            band_lengths[row, 0] = jnp.int32(0)
+
+
+def _find_band(histogram: Ref, options: Row) -> tuple[Integer, Integer, Integer]:
+    """Its `low`, `high` and `target`."""
+    amounts = BINS.load(histogram)
+    bins = Weighted(BINS, 1, lambda _: (BINS.places(), amounts))
+    has_top_k = options.top_k > 0
+    target = jnp.where(has_top_k, options.top_k, top_p_target(options.top_p, amounts.sum()))
+    cut_bin = bins.cut(jnp.int32(0), jnp.int32(BINS.size - 1), target)
+    start = options.histogram_origin + (cut_bin << _BIN_BITS)
+    end = jnp.where(cut_bin < BINS.size - 1, start + (1 << _BIN_BITS) - 1, options.min_p_limit)
+    # Top-p's target depends on all that top-k keeps, so under top-k no token is sure.
+    sure_bins = jnp.where(has_top_k, 0, cut_bin)
+    low = jnp.where(sure_bins > 0, start, 0)
+    return low, jnp.minimum(end, options.min_p_limit), target - bins.weight_up_to(sure_bins - 1)
+
+
+def band_kernel(
+    splits: Splits,
+    table: Ref,
+    logits: Logits,
+    masses: Masses,
+    histogram: Ref,
+    band_lengths: Ref,
+    sure: SureTokens,
+    band: Band,
+) -> None:
+    """Lists the band, and draws from the tokens above it. It reads no split whose peak lies below the band."""
+    row, part = lax.axis_index("row"), lax.axis_index("part")
+    options = Row.read(table, row)
+
+    @pl.when(options.kind >= MIN_P)
+    def separate() -> None:
+        peaks = splits.across(masses.peaks, row, -jnp.inf)
+        peak = peaks.max()
+        no_band = options.min_p_limit + 1, options.min_p_limit, jnp.int32(0)
+        low, high, target = lax.cond(
+            options.kind == SEARCHED, lambda: _find_band(histogram.at[row], options), lambda: no_band
+        )
+
+        @pl.when(part == 0)
+        def describe_band() -> None:
+            band.low[row] = low
+            band.high[row] = high
+            band.target[row] = target
+
+        def separate_split(split: Array, _: None) -> None:
+            ids = splits.ids(split)
+            depths = options.depths(logits.read(splits, row, split), peak)
+            in_band = (bits_of(depths) >= low) & (bits_of(depths) <= high)
+            lists = band.depths.at[row], band.ids.at[row]
+            append(splits.tokens, band_lengths.at[row], in_band, lists, (depths, ids))
+
+            @pl.when(bitcast_scalar(options.depths(masses.peaks[row, split], peak), jnp.int32) < low)
+            def draw() -> None:
+                sure_depths = jnp.where(bits_of(depths) < low, depths, jnp.inf)
+                sure.scores[row, split], sure.ids[row, split] = best(options.noise(ids) - sure_depths, ids)
+                sure.totals[row, split] = jnp.exp(-sure_depths).sum()
+
+        places = splits.shares.places()
+        is_own = lax.rem(places, lax.axis_size("part")) == part
+        each_chosen(places, is_own & (bits_of(options.depths(peaks, peak)) <= high), separate_split, None)

@@ -1,0 +1,135 @@
+"""The last kernel. A row's one block cuts the band exactly, picks the best of all winners, and reports logprobs."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float, Int
+
+from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.sampler.filters import Band, SureTokens
+from jax_engine.kernels.gpu.sampler.indexed import bitcast_scalar
+from jax_engine.kernels.gpu.sampler.report import Ranking
+from jax_engine.kernels.gpu.sampler.rows import GIVEN, MIN_P, PADDING, SEARCHED, Row, bits_of
+from jax_engine.kernels.gpu.sampler.search import WHOLE_WEIGHT, Weighted, fixed_weights, top_p_target
+from jax_engine.kernels.gpu.sampler.splits import Logits, Masses, Splits, Winners, merge_masses
+from jax_engine.kernels.gpu.sampler.vectors import Vector, best
+from jax_engine.kernels.indices import checked_index
+from jax_engine.kernels.interface import Samples
+
+BAND_STEP = Vector(1024)
+
+
+class Draw(NamedTuple):
+    """The best token of some set. The last two fields are of what the filters keep, and are set only under one."""
+
+    score: Float[Array, ""]
+    token: Int[Array, ""]
+    limit: Int[Array, ""]  # on the bits of a depth
+    total: Float[Array, ""]
+
+    def improved(self, score: Array, token: Array) -> "Draw":
+        wins = (score > self.score) | ((score == self.score) & (token < self.token))
+        return self._replace(score=jnp.where(wins, score, self.score), token=jnp.where(wins, token, self.token))
+
+
+def _draw_from_band(band: Band, row: Array, options: Row, length: Array, row_total: Array, sure: Draw) -> Draw:
+    steps = pl.cdiv(length, BAND_STEP.size)
+    has_top_k = options.top_k > 0
+    # Without top-k this is the histogram's unit. With it, all that counts is in the band, which allows a finer one.
+    peak_weight = WHOLE_WEIGHT / jnp.where(has_top_k, jnp.minimum(row_total, length.astype(jnp.float32)), row_total)
+
+    def read_depths(step: Array) -> Array:
+        is_listed = step * BAND_STEP.size + BAND_STEP.places() < length
+        return jnp.where(is_listed, BAND_STEP.load(band.depths.at[row], step * BAND_STEP.size), jnp.inf)
+
+    def read_counts(step: Array) -> tuple[Array, Array]:
+        return bits_of(read_depths(step)), BAND_STEP.full(1)
+
+    def read_weights(step: Array) -> tuple[Array, Array]:
+        depths = read_depths(step)
+        return bits_of(depths), fixed_weights(depths, peak_weight)
+
+    counts = Weighted(BAND_STEP, steps, read_counts)
+    weights = Weighted(BAND_STEP, steps, read_weights)
+    low, target = band.low[row], band.target[row]
+
+    def apply_top_k() -> tuple[Array, Array]:
+        limit = counts.cut(low, sure.limit, target)
+        return limit, top_p_target(options.top_p, weights.weight_up_to(limit))
+
+    limit, weight_target = lax.cond(has_top_k, apply_top_k, lambda: (sure.limit, target))
+    limit = weights.cut(jnp.where(options.top_p < 1, low, limit), limit, weight_target)
+
+    def improve(step: Array, draw: Draw) -> Draw:
+        depths = read_depths(step)
+        ids = BAND_STEP.load(band.ids.at[row], step * BAND_STEP.size)
+        return draw.improved(*best(jnp.where(bits_of(depths) <= limit, options.noise(ids) - depths, -jnp.inf), ids))
+
+    total = sure.total + weights.weight_up_to(limit).astype(jnp.float32) / peak_weight
+    return lax.fori_loop(0, steps, improve, sure._replace(limit=limit, total=total))
+
+
+def finish_kernel(
+    splits: Splits,
+    top_count: int,
+    processed_logprobs: bool,
+    table: Ref,
+    logits: Logits,
+    masses: Masses,
+    raw_masses: Masses,
+    winners: Winners,
+    sure_tokens: SureTokens,
+    band: Band,
+    band_lengths: Ref,
+    samples: Samples,
+) -> None:
+    """In a padding row it reads memory that nothing has written, and still gives a token in range."""
+    row = lax.axis_index("row")
+    options = Row.read(table, row)
+    peaks = splits.across(masses.peaks, row, -jnp.inf)
+    scores = splits.across(winners.scores, row, -jnp.inf)
+    ids = splits.across(winners.ids, row, splits.vocabulary)
+    peak, total = merge_masses(splits, masses, row, options.sharpness)
+
+    def draw_unfiltered() -> Draw:
+        return Draw(*best(scores - options.depths(peaks, peak), ids), options.min_p_limit, total)
+
+    def draw_filtered() -> Draw:
+        has_sure = bits_of(options.depths(peaks, peak)) < band.low[row]
+        sure_scores, sure_ids, sure_totals = (splits.shares.load(ref.at[row]) for ref in sure_tokens)
+        winner = best(jnp.where(has_sure, sure_scores, -jnp.inf), sure_ids)
+        sure = Draw(*winner, band.high[row], jnp.where(has_sure, sure_totals, 0).sum())
+        length = jnp.where(options.kind == SEARCHED, band_lengths[row, 0], 0)
+        return lax.cond(length > 0, lambda: _draw_from_band(band, row, options, length, total, sure), lambda: sure)
+
+    draw = lax.cond(options.kind >= MIN_P, draw_filtered, draw_unfiltered)
+    token = jnp.where(options.kind == GIVEN, options.given_token, draw.token)
+    token, in_range = checked_index(token, splits.vocabulary)
+    valid = (options.kind > PADDING) & in_range & (jnp.abs(peak) < jnp.inf)
+    samples.tokens[row] = jnp.where(valid, token, 0)
+    samples.valid[row] = valid.astype(jnp.int32)
+
+    def raw_report() -> tuple[Ranking, Array, object]:
+        raw_peak, raw_total = merge_masses(splits, raw_masses, row, 1.0)
+        raw_peaks = splits.across(raw_masses.peaks, row, -jnp.inf)
+        ranking = Ranking(splits, lambda split: splits.read(logits.raw.at[row], split), raw_peaks)
+        return ranking, logits.raw[row, token], lambda logit: logit - raw_peak - jnp.log(raw_total)
+
+    def processed_report() -> tuple[Ranking, Array, object]:
+        def logprob_of(logit: Array) -> Array:
+            depth = options.depths(logit, peak)
+            return jnp.where(bitcast_scalar(depth, jnp.int32) <= draw.limit, -depth - jnp.log(draw.total), -jnp.inf)
+
+        split = lax.div(token, splits.size)
+        edited = logits.edited[row, split, token - splits.start(split)]
+        logit = jnp.where(logits.touched[row, split] > 0, edited, logits.raw[row, token])
+        return Ranking(splits, lambda split: logits.read(splits, row, split), peaks), logit, logprob_of
+
+    @pl.when(valid & (options.wants_logprobs > 0))
+    def report() -> None:
+        ranking, logit, logprob_of = processed_report() if processed_logprobs else raw_report()
+        samples.logprobs[row] = logprob_of(logit)
+        samples.ranks[row] = ranking.rank(token, logit)
+        ranking.list_best(top_count, samples.top_ids.at[row], samples.top_logprobs.at[row], logprob_of)
