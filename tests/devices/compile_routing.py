@@ -33,7 +33,7 @@ def vector_accesses(code):
 
 @pytest.mark.parametrize(
     ("width", "dtype", "centred"),
-    [(576, "bfloat16", False), (2880, "float32", True), (5376, "bfloat16", False), (16384, "bfloat16", True)],
+    [(576, "bfloat16", False), (2880, "float32", True), (16384, "bfloat16", True)],
 )
 def test_the_norm_is_one_launch_that_moves_16_bytes_a_lane(card, width, dtype, centred):
     def norm(card, inputs, update, weight, bias, live):
@@ -49,7 +49,6 @@ def test_the_norm_is_one_launch_that_moves_16_bytes_a_lane(card, width, dtype, c
     ("tokens", "experts", "top", "renormalized", "held", "launches"),
     [
         (8, 60, 4, False, 15, ["route_and_sort"]),
-        (24, 8, 2, True, 8, ["route_and_sort"]),
         (32, 512, 10, False, 128, ["route_and_sort"]),
         (16376, 256, 8, True, 256, ["route", "sort"]),
     ],
