@@ -61,6 +61,14 @@ def load(ref: Ref, layout: Layout) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
+def store(ref: Ref, values: Array) -> None:
+    """From JAX 0.12, an assignment refuses to write part of a 32-byte sector of global memory."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, values, optimized=False)
+    else:
+        ref[...] = values
+
+
 def indices(shape: tuple[int, int], axis: int, layout: Layout) -> Int[Array, "rows columns"]:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
@@ -112,7 +120,7 @@ class Strips:
 
     def store(self, part: Ref, windows: list[Array]) -> None:
         for start, window in zip(self.starts, windows, strict=True):
-            part[:, pl.ds(start, self.window)] = window.astype(part.dtype)
+            store(part.at[:, pl.ds(start, self.window)], window.astype(part.dtype))
 
     def sum(self, windows: list[Array]) -> Array:
         """Each strip's sum, in which a repeated column counts once."""

@@ -1,4 +1,4 @@
-"""Routes the tokens and sorts their choices: in one launch for up to 32 tokens, and in two for more. XLA takes 14.
+"""Routes the tokens and sorts their choices: in one launch for up to 32 tokens, and in two for more. XLA takes 7.
 
 Sorting needs every token's choices, and only a block's own threads can wait for each other. So one block does it all
 for a small bucket. A larger one is cut into runs of tokens, which one kernel routes and a second sorts.
@@ -19,7 +19,7 @@ from jaxtyping import Float, Int
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import Ref, launch
 from jax_engine.kernels.gpu.routing import sort, top_k
-from jax_engine.kernels.gpu.warps import WARPS, column_layout, indices, load, row_layout, synchronize
+from jax_engine.kernels.gpu.warps import WARPS, column_layout, indices, load, row_layout, store, synchronize
 from jax_engine.kernels.interface import Dispatch, Routing
 from jax_engine.kernels.xla.backend import XlaBackend
 
@@ -81,8 +81,9 @@ class Router:
         def _() -> None:
             layout = row_layout(self.top)
             is_live = indices((WARPS, self.top), 0, layout) < live - token
-            routed.choices[in_bucket] = jnp.where(is_live, load(best.choices.at[in_run, : self.top], layout), 0)
-            routed.weights[in_bucket] = load(best.weights.at[in_run, : self.top], layout)
+            choices = load(best.choices.at[in_run, : self.top], layout)
+            store(routed.choices.at[in_bucket], jnp.where(is_live, choices, 0))
+            store(routed.weights.at[in_bucket], load(best.weights.at[in_run, : self.top], layout))
 
     def _route_kernel(self, logits: Ref, live_ref: Ref, routed: _Routed, masks: Ref, best: top_k.Best) -> None:
         self._route_run(logits, jnp.minimum(live_ref[0], self.tokens), routed, masks, best)

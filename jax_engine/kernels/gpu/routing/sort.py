@@ -17,7 +17,7 @@ from jaxtyping import Int
 
 from jax_engine.kernels.gpu.launch import LANES, Ref
 from jax_engine.kernels.gpu.routing.top_k import padded
-from jax_engine.kernels.gpu.warps import WARPS, column_layout, indices, load, row_layout, synchronize
+from jax_engine.kernels.gpu.warps import WARPS, column_layout, indices, load, row_layout, store, synchronize
 
 LONGEST_RUN = 32
 _RADIX = 16  # Each pass of the running sum adds this many terms.
@@ -153,4 +153,4 @@ def sort_run(choices: Ref, masks: Ref, first: Array, live: Array, outputs: Sorte
     def _() -> None:
         (held,) = outputs.counts.shape
         totals = tally.sums.at[0, pl.ds(padded(experts), experts)]
-        outputs.counts[...] = load(totals.at[pl.ds(first, held)], row_layout(held).reduce(0))
+        store(outputs.counts, load(totals.at[pl.ds(first, held)], row_layout(held).reduce(0)))
