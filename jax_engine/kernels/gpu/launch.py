@@ -42,11 +42,13 @@ def launch(
     outputs: Any,
     scratch: Sequence[Any] = (),
     threads: int = 1,
+    cluster: Mapping[str, int] | None = None,
     **compiler_options: Any,
 ) -> Callable[..., Any]:
     """The kernel as a function of arrays. It takes a reference to each of them, to each output and to its scratch.
 
-    `lax.axis_index` gives the block's place on each axis of the grid, and the thread's on the axis "thread".
+    `lax.axis_index` gives the block's place on each axis of the grid, and the thread's on the axis "thread". With a
+    `cluster`, which needs TMA, each place in the grid has those blocks, which can write to each other's shared memory.
     """
     if (free := free_shared_bytes(card, scratch)) < 0:  # Mosaic allows every card as much as an H100 has.
         raise ValueError(f"the {name} kernel needs {-free} more bytes of shared memory than {card.generation} has")
@@ -56,6 +58,8 @@ def launch(
         scratch_types=scratch,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
+        cluster=tuple((cluster or {}).values()),
+        cluster_names=tuple(cluster or {}),
         num_threads=threads,
         thread_name="thread",
         kernel_name=name,

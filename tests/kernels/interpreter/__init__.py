@@ -19,6 +19,7 @@ from jax._src.interpreters import mlir
 from jax._src.pallas import mpmd
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from tests.kernels.interpreter import indexed, matmul
 from tests.kernels.interpreter.block import run_block
 from tests.kernels.interpreter.memory import Buffer, History
 
@@ -50,6 +51,7 @@ def install():
     def multiply(total, left, right):
         return total + jnp.dot(left, right, preferred_element_type=total.dtype)
 
+    indexed.TWINS.update(matmul.TWINS)
     mlir.register_lowering(mpmd.mpmd_map_p, _lower, platform="cpu")
     mlir.register_lowering(mma_p, mlir.lower_fun(multiply, multiple_results=False), platform="cpu")  # JAX's lacks it.
 

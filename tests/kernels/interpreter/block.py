@@ -1,11 +1,13 @@
-"""Runs one block of a kernel. Each thread, which is a warpgroup, runs until it must wait for another.
+"""Runs one block of a kernel, or one cluster of them. Each thread, which is a warpgroup, runs until it must wait for another.
 
 Data moves as soon as a copy or a product is issued, but its event ends only when a thread has waited for it. So a
 missing wait shows as a race, in whichever order the threads happen to run.
 """
 
+import math
 from collections import deque
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from jax._src import core, source_info_util
@@ -43,10 +45,11 @@ def _allocate(aval, transforms):
 class Thread:
     """A method named `on_` and a primitive runs it. One named `enter_` is a generator, which yields to wait."""
 
-    def __init__(self, number, count, block, axes, scopes, history):
+    def __init__(self, number, count, block, axes, scopes, cluster, history):
         self.number, self.block, self.axes, self.scopes, self.history = number, block, axes, scopes, history
         self.clock = [int(other == number) for other in range(count)]  # the last tick of each that it has heard of
         self.scopes_entered, self.uncommitted, self.ungrouped, self.equation = 0, [], [], None
+        self.cluster = cluster  # the scopes of each block in its cluster
         self.groups = {"cp.async": deque(), "TMA store": deque(), "wgmma": deque()}
 
     def place(self):
@@ -146,7 +149,10 @@ class Thread:
 
     def _now(self, kind="access"):
         access = self._begin(kind)
-        self._end(access[0])
+        if kind == "cp.async":
+            self.groups[kind].append([access[0]])
+        else:
+            self._end(access[0])
         return access
 
     def _wait(self, kind, left):
@@ -173,8 +179,8 @@ class Thread:
         while self.uncommitted:
             self.uncommitted.pop().commits.append((self.number, self.clock[self.number]))
 
-    def _arrive(self, barriers, transforms, copy=None):
-        view(barriers, transforms).item().arrive(self.clock, copy)
+    def _arrive(self, barriers, transforms, *copies):
+        view(barriers, transforms).item().arrive(self.clock, copies)
         self.clock[self.number] += 1
 
     def on_barrier_arrive(self, barriers, *leaves, transforms_treedef, **_):
@@ -190,9 +196,9 @@ class Thread:
         if len(barrier.phases) > phase + 1:
             raise KernelFaultError("the barrier finished a later phase before this wait, which could then hang")
         barrier.waits[self.number] = phase + 1
-        for clock, copy in barrier.phases[phase]:
+        for clock, copies in barrier.phases[phase]:
             self.clock[:] = map(max, self.clock, clock)
-            if copy:
+            for copy in filter(None, copies):
                 self._end(copy)
 
     def _synchronize(self):
@@ -215,6 +221,18 @@ class Thread:
 
     def on_wait_gmem_to_smem(self, *, n):
         self._wait("cp.async", n)
+
+    def on_arrive_after_copies(self, barriers, index):
+        groups = self.groups["cp.async"]
+        self._arrive(barriers, [(index,)], *chain.from_iterable(groups))
+        groups.clear()
+
+    def on_async_store_smem(self, values, target, barriers, block, *leaves, atomic, **trees):
+        written, which, _ = _unflatten(leaves, trees["ref_transforms_treedef"], trees["barrier_transforms_treedef"])
+        theirs = dict(zip(map(id, chain(*self.scopes)), chain(*self.cluster[int(block)]), strict=True))
+        access = self._begin("store to another block")
+        theirs[id(target)].write(written, values, *access, _ATOMICS.get(atomic))
+        self._arrive(theirs[id(barriers)], which, access[0])
 
     def on_copy_smem_to_gmem(self, source, target, *leaves, commit_group, reduction_op, **trees):
         read, written, predicate = _unflatten(leaves, trees["src_transforms_treedef"], trees["dst_transforms_treedef"])
@@ -252,14 +270,17 @@ class Thread:
 
 
 def run_block(jaxpr, mesh, block, buffers, history):
-    if mesh.cluster:
-        raise NotImplementedError("the interpreter has no clusters")
-    count, scopes, first_event = mesh.num_threads or 1, [], len(history.events)
-    axes = dict(zip(mesh.grid_names, block, strict=False))
-    threads = [Thread(each, count, block, axes | {mesh.thread_name: each}, scopes, history) for each in range(count)]
-    everyone = np.array(Barrier(count))
-    for thread in threads:
-        thread.everyone = everyone
+    if len(mesh.cluster) > 1:
+        raise NotImplementedError("the interpreter's clusters have one axis")
+    size, first_event = math.prod(mesh.cluster), len(history.events)
+    places = list(np.ndindex(size, mesh.num_threads or 1))
+    cluster, threads = {member: [] for member in range(size)}, []
+    everyone = np.array([Barrier(mesh.num_threads or 1) for _ in range(size)])
+    for number, (member, thread) in enumerate(places):
+        axes = dict(zip(mesh.grid_names, block, strict=False)) | dict.fromkeys(mesh.cluster_names, member)
+        axes[mesh.thread_name] = thread
+        threads.append(Thread(number, len(places), block, axes, cluster[member], cluster, history))
+        threads[-1].everyone = everyone[member, ...]
     running = {thread: (thread.evaluate(jaxpr, *buffers), lambda: True) for thread in threads}
     while running:
         thread = next((thread for thread, (_, is_ready) in running.items() if is_ready()), None)

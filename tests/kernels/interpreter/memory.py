@@ -65,6 +65,8 @@ def view(array, transforms):
     for transform in transforms:
         if isinstance(transform, indexing.NDIndexer):
             array = array[(*map(_checked, transform.indices, array.shape), ...)]
+        elif isinstance(transform, tuple):  # an index that a rule has worked out
+            array = array[(*map(_checked, transform, array.shape), ...)]
         elif isinstance(transform, types.TransposeTransform):
             array = array.transpose(transform.permutation)
         elif isinstance(transform, types.ReshapeTransform):
@@ -150,8 +152,8 @@ class Barrier:
     arrived: list = field(default_factory=list)
     waits: dict = field(default_factory=dict)  # how many times each thread has waited
 
-    def arrive(self, clock, copy=None):
-        self.arrived.append((list(clock), copy))
+    def arrive(self, clock, copies):
+        self.arrived.append((list(clock), copies))
         if len(self.arrived) == self.arrivals:
             self.phases.append(self.arrived)
             self.arrived = []
