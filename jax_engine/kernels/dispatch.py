@@ -40,3 +40,10 @@ def pad_to_tiles(dispatch: Dispatch, height: int) -> Tiles:
     sorted_places, inside = checked_index((jnp.cumsum(counts) - counts)[experts, None] + places, len(rows))
     valid = live[:, None] & inside & (places < counts[experts, None])
     return Tiles(experts, rows[sorted_places], valid, tile_ends[-1])
+
+
+def expert_of_each_row(dispatch: Dispatch) -> Int[Array, " rows"]:
+    """In the rows' own order. One that has no expert is given the first."""
+    rows, counts = dispatch
+    experts, _ = checked_index((jnp.cumsum(counts) <= jnp.arange(len(rows))[:, None]).sum(1), len(counts))
+    return jnp.zeros_like(rows).at[rows].set(experts, unique_indices=True)

@@ -15,7 +15,7 @@ EVERY_ROUNDING = {"xla_allow_excess_precision": False}
 def quantized(random, shape, bits=4, group=32, zeros=False, order=None, scales=jnp.bfloat16, backend=None):
     """Returns the matrix and a function from an expert's index (or ...) to its float32 values.
 
-    The values are those that `backend` multiplies. The GPU rounds each to bfloat16, and a 4-bit code's scale before it.
+    The values are those that `backend` multiplies. The GPU rounds each to bfloat16, and its scale before it.
     """
     rounding = jnp.bfloat16 if backend and backend.name == "gpu" else "f"
     *outer, inputs = shape
@@ -31,7 +31,7 @@ def quantized(random, shape, bits=4, group=32, zeros=False, order=None, scales=j
             codes = np.stack([codes % 16, codes // 16], -1).reshape(len(codes), columns)
         owner = np.arange(columns) // group
         middle = zero[expert][:, owner] if zeros else 2 ** (bits - 1)
-        factor = scale[expert].astype(rounding if bits == 4 else "f").astype("f")
+        factor = scale[expert].astype(rounding).astype("f")
         by_column = (
             ((codes.astype("f") - middle) * factor[:, owner]).astype(rounding, copy=False).astype("f", copy=False)
         )

@@ -5,16 +5,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from jax_engine.kernels.gpu.linear import Tiles
-from scipy.special import expit
 
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.cpu.library import supported_instruction_sets
 from jax_engine.kernels.dispatch import pad_to_tiles, sort_by_expert
 from jax_engine.kernels.xla.backend import XlaBackend
-from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, plain, quantized
+from tests.kernels.cards import INTERPRETED
+from tests.kernels.matrices import EVERY_ROUNDING, exact_inputs, pack, plain, quantized
 
 
 @cache
@@ -65,23 +64,11 @@ def test_each_expert_takes_its_inputs_in_its_own_order(backend):
     check(backend, pack(backend, [weight], stacked=True), values, 8, ROUTINGS["2 tokens at top 4"], x=x)
 
 
-def test_float32_experts_are_gated_with_their_own_biases_and_a_row_ignores_its_neighbours(gpu):
-    """The inputs and weights need all of float32's bits, so TF32 would fail."""
-    backend, random = replace(gpu, linear_tiles=Tiles(rows=16, outputs=32, depth=32)), np.random.default_rng(0)
-    (gate, _), (up, _) = (plain(random, (3, 21, 75), np.float32) for _ in "gu")
-    biases, x = random.normal(size=(2, 3, 21)).astype("f"), random.normal(size=(30, 75)).astype("f")
-    packed, choices = pack(backend, [gate, up], GATED, True, biases), random.integers(0, 3, (30, 2), np.int32)
-    gates, ups = np.einsum("ti,mtcoi->mtco", x, np.array([gate, up], np.float64)[:, choices]) + biases[:, choices]
-    together = np.asarray(grouped(backend, 3)(x, packed, choices, np.int32(30))[0])
-    np.testing.assert_allclose(together, gates * expit(gates) * ups, atol=2e-5)
-    for token in (0, 13, 29):
-        alone = np.arange(30)[:, None] == token
-        others = np.where(alone, x, np.nan), packed, np.where(alone, choices, 1), np.int32(token + 1)
-        assert np.asarray(grouped(backend, 3)(*others)[0])[token].tobytes() == together[token].tobytes()
-
-
 def test_60_experts_of_2816_by_2048_in_groups_of_128(layout):
-    weight, values = quantized(np.random.default_rng(0), (60, 2816, 2048), group=128, zeros=True, scales=np.float32)
+    if layout.name == "gpu" and INTERPRETED:
+        pytest.skip("too slow to interpret")
+    form = {"group": 128, "zeros": True, "scales": np.float32, "backend": layout}
+    weight, values = quantized(np.random.default_rng(0), (60, 2816, 2048), **form)
     choices = [[59, 0, 31, 58], [30, 59, 1, 0]]
     check(layout, pack(layout, [weight], stacked=True), values, 60, choices, tolerance=1e-3)
 
@@ -119,13 +106,6 @@ def check_shape(backend, seed, experts, outputs, inputs, tokens, top):
 def test_any_shape_matches_the_dense_reference(data, seed, shape):
     sets = supported_instruction_sets()
     check_shape(data.draw(st.sampled_from([*(CpuBackend(name, 3) for name in sets), XlaBackend()])), seed, *shape)
-
-
-# Each example compiles, so shrinking a failure would take minutes.
-@settings(max_examples=5, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.builds(Tiles, *[st.sampled_from([32, 64])] * 3, blocks=st.integers(1, 99)), st.integers(0, 99), SHAPES)
-def test_any_shape_in_any_tiles_matches_the_dense_reference(gpu, tiles, seed, shape):
-    check_shape(replace(gpu, linear_tiles=tiles), seed, *shape)
 
 
 @pytest.mark.parametrize(("tokens", "top", "experts"), [(2, 4, 60), (17, 1, 8), (129, 1, 8), (33, 3, 1)])

@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax_engine.kernels.gpu.linear import Tiles
 from scipy.special import expit
 
-from jax_engine.kernels.interface import Fusion, Packed
 from jax_engine.kernels.quantized import Quantized, dequantize
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.model.quantize import quantize
@@ -38,50 +36,6 @@ def test_products_match_the_dequantised_matrix(backend, depth, form):
     run = multiplier(backend, pack(backend, weights))
     for live in (0, 1, 2, 3, 13, 70):
         np.testing.assert_allclose(run(x, live), expected[:live], atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        {"group": 96, "zeros": True, "scales": np.float32},
-        {"bits": 8, "group": 352, "scales": np.float32},
-    ],
-    ids=["groups that straddle the steps", "one scale a row"],
-)
-def test_shared_out_columns_add_up_and_a_row_ignores_its_neighbours(gpu, form):
-    """Three tiles of rows, three runs of outputs and two shares of three steps. The last of each is short."""
-    backend = replace(gpu, linear_tiles=Tiles(rows=16, outputs=32, depth=64, blocks=18))
-    random = np.random.default_rng(0)
-    (gate, gate_values), (up, up_values) = (quantized(random, (41, 330), **form, backend=gpu) for _ in "gu")
-    biases, x = random.normal(size=(2, 41)).astype("f"), exact_inputs(random, 40, 330) / 4
-    run = multiplier(backend, pack(backend, [gate, up], GATED, biases=biases))
-    together, gates = run(x, 40), x @ gate_values().T + biases[0]
-    np.testing.assert_allclose(together, gates * expit(gates) * (x @ up_values().T + biases[1]), atol=1e-4)
-    for row, place in ((0, 0), (17, 3), (39, 16)):
-        among_nans = np.full_like(x, np.nan)
-        among_nans[place] = x[row]
-        assert run(among_nans, place + 1)[place].tobytes() == together[row].tobytes()
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_every_code_is_within_two_roundings_to_bfloat16_of_its_weight(gpu, bits):
-    """Rounding to 8 significant bits is off by at most 2**-8. A weight is rounded once, and its scale at most once."""
-    matrix, values = quantized(np.random.default_rng(0), (256, 32), bits, zeros=True, scales=np.float32)
-    assert len(np.unique(matrix.codes)) == 256
-    got = multiplier(gpu, pack(gpu, [matrix]))(np.eye(32, dtype="f"), 32)
-    np.testing.assert_allclose(got, values().T, rtol=(1 + 2**-8) ** 2 - 1)
-
-
-def test_codes_that_32_bit_offsets_would_wrap_on_are_refused(gpu):
-    def trace(outputs):
-        codes, scales = jax.ShapeDtypeStruct((outputs, 2**14), "uint8"), jax.ShapeDtypeStruct((outputs, 1), "f")
-        packed = Packed(Quantized(codes, scales, None, None, 8, 2**14, 2**14), None, 2**14, (outputs,), Fusion())
-        return jax.eval_shape(gpu.linear, np.zeros((1, 2**14), "f"), packed, np.int32(1))[0].shape
-
-    assert [trace(2**17), trace(2**18 + 1)] == [(1, 2**17), (1, 2**18 + 1)]
-    for outputs in (2**17 + 1, 2**18):
-        with pytest.raises(ValueError, match="between 2 and 4 GiB"):
-            trace(outputs)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

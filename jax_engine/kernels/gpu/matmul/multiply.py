@@ -1,11 +1,87 @@
+"""Dense and grouped matrix products on packed weights. Each goes to our kernel, unless cuBLAS does it as well."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from jax_engine.kernels.dispatch import expert_of_each_row
+from jax_engine.kernels.gpu.card import Card
+from jax_engine.kernels.gpu.matmul import kernel, packing
+from jax_engine.kernels.gpu.matmul.integers import Integers
+from jax_engine.kernels.gpu.matmul.panels import BLOCK, Plain, padded
+from jax_engine.kernels.gpu.matmul.plan import Product, choose_plan
+from jax_engine.kernels.interface import Dispatch, Fusion, Packed
+from jax_engine.kernels.quantized import Quantized
 from jax_engine.kernels.xla.backend import XlaBackend
+from jax_engine.kernels.xla.layers import fuse
 
-X = XlaBackend()
-
-
-def multiply(card, batch_invariant, *arguments):
-    return X.linear(*arguments)
+_FEW_ROWS = 64  # Up to here, a product takes only as long as reading its weights.
+_VECTOR = 8  # The kernel reads and writes this many elements of a row at once.
 
 
-def multiply_grouped(card, batch_invariant, *arguments):
-    return X.grouped_linear(*arguments)
+def _widths(packed: Packed) -> tuple[int, ...]:
+    """Of the results."""
+    return packed.outputs[:1] if packed.fusion.gated else packed.outputs
+
+
+def _by_kernel(card: Card, batch_invariant: bool, inputs: Array, stack: Packed, rows: Dispatch | Array) -> Array:
+    """The inputs are in the order of the weights' columns. Gives the results side by side."""
+    weights, width = stack.weights, sum(_widths(stack))
+    product = Product(
+        Integers.of(weights) if isinstance(weights, Quantized) else Plain(weights.shape[-1]),
+        stack.fusion,
+        rows=len(rows.rows if isinstance(rows, Dispatch) else inputs),
+        outputs=width + -width % _VECTOR,
+        dtype=inputs.dtype,
+        experts=len(rows.counts) if isinstance(rows, Dispatch) else 0,
+    )
+    plan = choose_plan(card, product, batch_invariant)
+    weights = replace(weights, order=None) if isinstance(weights, Quantized) else weights
+    outputs: Array = kernel.run(plan, padded(inputs.astype(jnp.bfloat16), 1, _VECTOR), weights, stack.bias, rows)
+    return outputs[:, :width]
+
+
+def _by_cublas(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Array, ...]:
+    columns = padded(inputs.astype(jnp.bfloat16), 1, BLOCK)
+    product = jnp.einsum("ri,oi->ro", columns, packed.weights, preferred_element_type=inputs.dtype)
+    if packed.bias is None and packed.fusion == Fusion():
+        return tuple(product[:, span] for span in packing.spans(packed))
+    product = product.astype(jnp.float32) + (0 if packed.bias is None else packed.bias)
+    return tuple(
+        part.astype(inputs.dtype) for part in fuse([product[:, span] for span in packing.spans(packed)], packed.fusion)
+    )
+
+
+def multiply(
+    card: Card, batch_invariant: bool, inputs: Float[Array, "rows inputs"], packed: Packed, live: Int[Array, ""]
+) -> tuple[Array, ...]:
+    weights = packed.weights
+    if packing.keeps_xla_form(weights):
+        return XlaBackend().linear(inputs, packed, live)
+    if isinstance(weights, Quantized):
+        inputs = inputs if weights.order is None else inputs[:, weights.order]
+    elif not batch_invariant:
+        # After cuBLAS, a bias or an activation is another launch. That matters only beside a short product.
+        has_epilogue = packed.bias is not None or packed.fusion != Fusion()
+        if not has_epilogue or len(inputs) > _FEW_ROWS:
+            return _by_cublas(inputs, packed)
+    stack = jax.tree.map(lambda array: array[None], packed)
+    joined = _by_kernel(card, batch_invariant, inputs, stack, jnp.reshape(live, 1))
+    widths = _widths(packed)
+    return tuple(joined[:, end - width : end] for end, width in zip(accumulate(widths), widths, strict=True))
+
+
+def multiply_grouped(
+    card: Card, batch_invariant: bool, inputs: Float[Array, "sources inputs"], experts: Packed, dispatch: Dispatch
+) -> Float[Array, "rows outputs"]:
+    weights = experts.weights
+    if packing.keeps_xla_form(weights):
+        return XlaBackend().grouped_linear(inputs, experts, dispatch)
+    if isinstance(weights, Quantized) and weights.order is not None:
+        by_row = jnp.repeat(inputs, len(dispatch.rows) // len(inputs), axis=0)
+        inputs = jnp.take_along_axis(by_row, weights.order[expert_of_each_row(dispatch)], axis=1)
+    return _by_kernel(card, batch_invariant, inputs, experts, dispatch)

@@ -1,0 +1,160 @@
+"""Memory accesses in which each lane has its own address. Pallas has none, and TMA gathers rows only from sm_100 on.
+
+A masked element's address is never read or written.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax._src.pallas.mosaic_gpu import core, lowering
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+from jaxtyping import Bool, Int
+
+from jax_engine.kernels.gpu.launch import LANES, Ref
+
+SCALAR = plgpu.Layout.WG_SPLAT(())
+# JAX 0.11 takes every reference to be written, and does not mind.
+_SOURCE = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
+_TARGET = plgpu.RefType()
+_SWIZZLED_TARGET = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+# Its address is worked out in place. LLVM would do that once, before the loop over tasks, and keep it in a register.
+_MASKED_LOAD = "{ .reg .b64 at; mad.wide.u32 at, $2, 4, $1; mov.b32 $0, 0; @$3 ld.global.b32 $0, [at]; }"
+
+
+def tiled_layout(tiles: tuple[tuple[int, ...], ...], warps: tuple[Any, ...], lanes: tuple[Any, ...]) -> Any:
+    """A register runs along the last axis."""
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warps, lanes, -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def row_layout(rows: int) -> Any:
+    """Neighbouring lanes share 64 columns of a row. Each has eight of them, or four if the rows are too few for that."""
+    height = 16 if rows % 16 == 0 else 8
+    return tiled_layout(((height, 64), (height // 4, 64), (height // 2,)), (-5,), (-3, -2))
+
+
+def _integer(bits: int) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def _first(register: Any) -> Any:
+    return llvm.extractelement(register, mgpu.c(0, _integer(32)))
+
+
+def _address(array: Any, *indices: Any) -> Any:
+    """Of an element of a row-major array, in 64 bits."""
+    strides, _ = array.type.get_strides_and_offset()
+    address = llvm.ptrtoint(_integer(64), mgpu.utils.memref_ptr(array))
+    for index, stride in zip(indices, strides[len(strides) - len(indices) :], strict=True):
+        size = mgpu.c(stride * mgpu.bytewidth(array.type.element_type), _integer(64))
+        address = arith.addi(address, arith.muli(arith.extui(_integer(64), index), size))
+    return address
+
+
+def _emit(instruction: str, constraints: str, *operands: Any) -> None:
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), instruction, constraints, has_side_effects=True)
+
+
+def _places(array: Any, rows: Any, mask: Any, column: Any, shape: tuple[int, int]) -> tuple[Any, Any, Any]:
+    """The row and column of each element of a tile, and whether it is wanted and within the array's width."""
+    layout = row_layout(shape[0]).to_mgpu()
+    columns = mgpu.FragmentedArray.broadcasted_iota(_integer(32), shape, 1, layout, is_signed=True)
+    columns += column.registers.item()
+    inside = mask.broadcast_in_dim(shape, (0,), layout) & (columns < array.type.shape[1])
+    return rows.broadcast_in_dim(shape, (0,), layout), columns, inside
+
+
+def gather(source: Ref, indices: Int[Array, " count"], mask: Bool[Array, " count"], layout: Any) -> Array:
+    """source[indices] of int32 values, and zero where the mask is false. The layout has one element in a register."""
+    result = plgpu.ShapeDtypeStruct(indices.shape, jnp.int32, layout)
+
+    @plgpu.inline_mgpu(arg_types=(_SOURCE, layout, layout), return_type=result)
+    def gather_elements(_: Any, source: Any, indices: Any, mask: Any) -> Any:
+        values = indices.copy()
+        for place, index in enumerate(indices.registers.flat):
+            operands = [_address(source), _first(index), _first(mask.registers.flat[place])]
+            value = llvm.inline_asm(_integer(32), operands, _MASKED_LOAD, "=&r,l,r,b", has_side_effects=True)
+            values.registers.flat[place] = mgpu.utils.bitcast(value, index.type)
+        return values
+
+    values: Array = gather_elements(source, indices, mask)
+    return values
+
+
+def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, target: Ref) -> None:
+    """Starts to copy source[rows, column:] to swizzled shared memory, with zeros for masked rows and past the width.
+
+    The source is bfloat16, and its width is a multiple of eight.
+    """
+    shape, by_row = target.shape, row_layout(len(rows)).reduce(1)
+
+    @plgpu.inline_mgpu(arg_types=(_SOURCE, by_row, by_row, SCALAR, _SWIZZLED_TARGET))
+    def copy_rows(_: Any, source: Any, rows: Any, mask: Any, column: Any, target: Any) -> None:
+        places = _places(source, rows, mask, column, shape)
+        layout = places[0].layout
+        size = 2 * layout.vector_length
+        instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+        for pick, *_, pointer in mgpu.FragmentedArray.transfer_tiled(target, 128, layout, shape, optimized=False):
+            row, start, inside = (_first(pick(each.registers)) for each in places)
+            read = arith.select(inside, mgpu.c(size, _integer(32)), mgpu.c(0, _integer(32)))
+            _emit(instruction, "r,l,r", llvm.ptrtoint(_integer(32), pointer), _address(source, row, start), read)
+
+    copy_rows(source, rows, mask, column, target)
+
+
+def start_small_copy(source: Ref, target: Ref) -> None:
+    """Starts to copy any multiple of 16 contiguous bytes. Pallas's least is 128 with TMA, and 512 without."""
+    size = math.prod(target.shape) * target.dtype.itemsize
+
+    @plgpu.inline_mgpu(arg_types=(_SOURCE, _TARGET))
+    def copy_bytes(_: Any, source: Any, target: Any) -> None:
+        i32 = _integer(32)
+        first = arith.muli(arith.remui(mgpu.thread_idx(), mgpu.c(LANES, i32)), mgpu.c(16, i32))
+        for start in range(0, size, 16 * LANES):
+            offset = arith.addi(first, mgpu.c(start, i32))
+            inside = arith.cmpi(arith.CmpIPredicate.ult, offset, mgpu.c(size, i32))
+            written = arith.addi(arith.trunci(i32, _address(target)), offset)
+            read = arith.addi(_address(source), arith.extui(_integer(64), offset))
+            _emit("@$2 cp.async.cg.shared.global [$0], [$1], 16;", "r,l,b", written, read, inside)
+
+    copy_bytes(source, target)
+
+
+def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Array) -> None:
+    """target[rows, column:] = values, but for masked rows and past the width, which is a multiple of eight."""
+    layout = row_layout(len(rows))
+
+    @plgpu.inline_mgpu(arg_types=(_TARGET, layout.reduce(1), layout.reduce(1), SCALAR, layout))
+    def scatter_rows(_: Any, target: Any, rows: Any, mask: Any, column: Any, values: Any) -> None:
+        places = _places(target, rows, mask, column, values.shape)
+        for place, register in enumerate(values.registers.flat):
+            row, start, inside = (_first(each.registers.flat[place]) for each in places)
+            pointer = llvm.inttoptr(llvm.PointerType.get(address_space=1), _address(target, row, start))
+            with mgpu.when(inside):
+                llvm.store(register, pointer, alignment=min(16, mgpu.bytewidth(register.type)))
+
+    scatter_rows(target, rows, mask, column, values)
+
+
+# `inline_mgpu` takes no barrier, so this is a primitive.
+_arrive_p = Primitive("arrive_after_copies")
+_arrive_p.multiple_results = True
+_arrive_p.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect}))
+
+
+@lowering.register_lowering_rule(_arrive_p, plgpu.LoweringSemantics.Lane)
+def _lower_arrival(_: Any, barriers: Any, index: Any) -> tuple[()]:
+    address = llvm.ptrtoint(_integer(32), barriers[index.registers.item()].get_ptr())
+    _emit("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", address)
+    return ()
+
+
+def arrive_after_copies(barriers: Ref, index: Int[Array, ""]) -> None:
+    """Has barriers[index] count one arrival when every `cp.async` that this thread has started is done."""
+    _arrive_p.bind(barriers, index)

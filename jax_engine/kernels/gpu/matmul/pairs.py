@@ -1,0 +1,81 @@
+"""Arithmetic on registers that hold two 16-bit numbers, for decoding weights. Pallas would take each pair apart."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Float, UInt16
+
+from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.matmul.copies import SCALAR, tiled_layout
+
+
+class Field(NamedTuple):
+    """The bfloat16 numbers whose bits are (words >> shift) & mask."""
+
+    words: UInt16[Array, "outputs columns"]
+    shift: int
+    mask: int
+
+
+def multiply_add(field: Field, factors: Array, addends: Array, layout: Any) -> Float[Array, "outputs columns"]:
+    """field * factors + addends, rounded once. Subnormal numbers keep their value, at full speed."""
+    result = plgpu.ShapeDtypeStruct(factors.shape, jnp.bfloat16, layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout, SCALAR, SCALAR, layout, layout), return_type=result)
+    def multiply_add_field(_: Any, words: Any, shift: Any, mask: Any, factors: Any, addends: Any) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        both_masks = (
+            mask * 0x10001
+        ).registers.item()  # They also drop what the shift moves from one word to the other.
+        registers = np.empty_like(factors.registers)
+        for place in np.ndindex(registers.shape):
+            pair, factor, addend = (
+                mgpu.utils.bitcast(each.registers[place], i32) for each in (words, factors, addends)
+            )
+            masked = arith.andi(arith.shrui(pair, shift.registers.item()), both_masks)
+            total = llvm.inline_asm(i32, [masked, factor, addend], "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r")
+            registers[place] = mgpu.utils.bitcast(total, factors.registers[place].type)
+        return mgpu.FragmentedArray(_registers=registers, _layout=factors.layout, _is_signed=None)
+
+    total: Array = multiply_add_field(field.words, np.int32(field.shift), np.int32(field.mask), factors, addends)
+    return total
+
+
+def _by_output(width: int) -> Any:
+    """Each lane holds the whole of the two rows that it has a part of in the tensor cores' left operand."""
+    return tiled_layout(((64, width), (16, width), (8, width)), (-6,), (-2, plgpu.Replicated(4)))
+
+
+def load_by_output(source: Ref) -> Float[Array, "64 width"]:
+    """A few values for each output of a panel, as bfloat16."""
+    values = plgpu.load(source, layout=_by_output(source.shape[1]), optimized=False)
+    if jnp.issubdtype(values.dtype, jnp.integer):
+        values = values.astype(jnp.int32).astype(jnp.float32)
+    return values.astype(jnp.bfloat16)
+
+
+def broadcast_column(values: Float[Array, "64 width"], column: int, count: int, layout: Any) -> Array:
+    """One column of what `load_by_output` gave, repeated `count` times."""
+    result = plgpu.ShapeDtypeStruct(values.shape[:1], values.dtype, layout.reduce(1))
+
+    @plgpu.inline_mgpu(arg_types=(_by_output(values.shape[1]), SCALAR), return_type=result)
+    def take_column(_: Any, values: Any, column: Any) -> Any:
+        by_row = result.layout.to_mgpu()
+        registers = np.empty(by_row.registers_shape(result.shape), object)
+        for place, row in zip(np.ndindex(registers.shape), values.registers.flat, strict=True):
+            value = llvm.extractelement(row, column.registers.item())
+            registers[place] = vector.broadcast(ir.VectorType.get((1,), value.type), value)
+        return mgpu.FragmentedArray(_registers=registers, _layout=by_row, _is_signed=None)
+
+    return across_columns(take_column(values, np.int32(column)), count, layout)
+
+
+def across_columns(by_row: Array, count: int, layout: Any) -> Array:
+    spread: Array = plgpu.layout_cast(lax.broadcast_in_dim(by_row, (len(by_row), count), (0,)), layout)
+    return spread

@@ -1,0 +1,85 @@
+"""How a kernel finds its rows. A tile holds up to `height` rows of one expert, and a dense layer is a single expert."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Bool, Int
+
+from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.matmul import copies
+
+_WARP = 32  # lanes
+
+
+class RowTile(NamedTuple):
+    """The expert is in range, and so is each valid row."""
+
+    expert: Int[Array, ""]
+    rows: Int[Array, " height"]
+    valid: Bool[Array, " height"]
+
+
+def _count_up(size: int, layout: object) -> Int[Array, " size"]:
+    numbers: Array = plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
+    return numbers
+
+
+@dataclass
+class DenseTiles:
+    """The first `live` rows, in order."""
+
+    live: Int[Array, ""]
+    height: int
+
+    @classmethod
+    def read(cls, live: Ref, rows: int, height: int) -> "DenseTiles":
+        # A single tile takes its padding too, so that its first copies wait for no load.
+        return cls(jnp.int32(rows) if rows <= height else jnp.clip(live[0], 0, rows), height)
+
+    @property
+    def count(self) -> Int[Array, ""]:
+        return lax.div(self.live + (self.height - 1), self.height)
+
+    def find(self, tile: Int[Array, ""]) -> RowTile:
+        rows = tile * self.height + _count_up(self.height, copies.row_layout(self.height).reduce(1))
+        return RowTile(jnp.int32(0), rows, rows < self.live)
+
+
+class ExpertTiles:
+    """The rows of a `Dispatch`. Every warp loads all of its counts, so a sum of them needs no barrier."""
+
+    def __init__(self, rows: Ref, counts: Ref, height: int) -> None:
+        self.rows = rows
+        self.counts = counts
+        self.height = height
+        self.count = self._load()[2].sum()
+
+    def _load(self) -> tuple[Array, Array, Array]:
+        """Each expert's number, rows and tiles. Keeping them between tasks would take registers from the sums."""
+        layout = copies.tiled_layout(((_WARP,), (1,)), (plgpu.Replicated(4),), (-2,))
+        experts = _count_up(pl.cdiv(self.counts.shape[0], _WARP) * _WARP, layout)
+        counts = copies.gather(self.counts, experts, experts < self.counts.shape[0], layout)
+        counts = jnp.minimum(jnp.maximum(counts, 0), self.rows.shape[0])
+        return experts, counts, lax.div(counts + (self.height - 1), self.height)
+
+    def find(self, tile: Int[Array, ""]) -> RowTile:
+        """The tile is below `count`, so the last expert with at most `tile` tiles before it is a real one."""
+        experts, counts, tile_counts = self._load()
+
+        def before(expert: Int[Array, ""], values: Int[Array, " experts"]) -> Int[Array, ""]:
+            return jnp.where(experts < expert, values, 0).sum()
+
+        expert = jnp.int32(0)
+        for bit in reversed(range((self.counts.shape[0] - 1).bit_length())):
+            later = expert + 2**bit
+            expert = jnp.where(before(later, tile_counts) <= tile, later, expert)
+        first = before(expert, counts) + (tile - before(expert, tile_counts)) * self.height
+        end = jnp.minimum(before(expert + 1, counts), self.rows.shape[0])
+        layout = copies.row_layout(self.height).reduce(1)
+        places = first + _count_up(self.height, layout)
+        rows = copies.gather(self.rows, places, places < end, layout)
+        return RowTile(expert, rows, (places < end) & (rows >= 0) & (rows < self.rows.shape[0]))
