@@ -1,4 +1,4 @@
-"""Runs one block of a kernel, or one cluster of them. Each thread, which is a warpgroup, runs until it must wait for another.
+"""Runs one block or cluster of a kernel. Each thread, which is a warpgroup, runs until it must wait for another.
 
 Data moves as soon as a copy or a product is issued, but its event ends only when a thread has waited for it. So a
 missing wait shows as a race, in whichever order the threads happen to run.

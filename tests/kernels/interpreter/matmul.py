@@ -1,4 +1,4 @@
-"""NumPy's form of each function that kernels/gpu/matmul inlines. They take their arguments as those in indexed.py do."""
+"""NumPy's form of each function that kernels/gpu/matmul inlines. They are called as those in indexed.py are."""
 
 import numpy as np
 from jax._src.state import indexing

@@ -34,7 +34,7 @@ def tiled_layout(tiles: tuple[tuple[int, ...], ...], warps: tuple[Any, ...], lan
 
 
 def row_layout(rows: int) -> Any:
-    """Neighbouring lanes share 64 columns of a row. Each has eight of them, or four if the rows are too few for that."""
+    """Neighbouring lanes share 64 columns of a row. Each has eight of them, or four if the rows are too few."""
     height = 16 if rows % 16 == 0 else 8
     return tiled_layout(((height, 64), (height // 4, 64), (height // 2,)), (-5,), (-3, -2))
 

@@ -3,7 +3,7 @@
 XLA would expand quantised weights into memory before multiplying them, run the experts one after another, and launch
 again for a bias or an activation. This kernel reads each weight once as it is stored, and is the product's only launch.
 
-A block's last thread only copies. It fills a ring of stages with weights and gathered rows, and runs ahead into the next
+A block's last thread only copies. It fills a ring of stages with weights and gathered rows, and runs on into the next
 task. The other threads decode and multiply. The weights are the tensor cores' left operand, so eight rows fill a tile.
 """
 

@@ -1,4 +1,4 @@
-"""Fits the table's tiles to one product. The plan depends on shapes alone, so no row's result depends on another row."""
+"""Fits the table's tiles to one product. The plan depends on shapes alone, so no row's result depends on another's."""
 
 import math
 from dataclasses import dataclass, replace

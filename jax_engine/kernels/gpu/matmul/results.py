@@ -49,7 +49,8 @@ def weight_panels(plan: Plan, run: Array, thread: Array | int) -> list[Array]:
 def add_shares(plan: Plan, scratch: Scratch, share: Array, sums: Sums, then: Callable[[Sums], None]) -> None:
     """The cluster's first block adds the others' sums to its own, in order, and goes on alone."""
     if plan.shares == 1:
-        return then(sums)
+        then(sums)
+        return
     thread, joined = lax.axis_index("thread"), jnp.concatenate(sums)
 
     def send() -> None:
