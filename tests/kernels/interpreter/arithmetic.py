@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 # For each function that a kernel passes to `plgpu.inline_mgpu`, by its name: NumPy's form of it.
-INLINE = {}
+INLINE = {"relabel_as_left_operand": lambda array: [array]}
 
 
 def _is_integer(array):
@@ -58,8 +58,13 @@ def _slice(array, *, start_indices, limit_indices, strides):
     return array[tuple(map(slice, start_indices, limit_indices, strides or [1] * array.ndim))]
 
 
+def product(left, right, dtype):
+    """BLAS rounds a row by its place in the matrix, and tensor cores do not. Summing in float64 hides that."""
+    return (left.astype(np.float64) @ right.astype(np.float64)).astype(dtype)
+
+
 def _multiply(total, left, right):
-    return total + left.astype(total.dtype) @ right.astype(total.dtype)
+    return total + product(left, right, total.dtype)
 
 
 _ELEMENTWISE = {

@@ -14,7 +14,7 @@ from jax._src import core, source_info_util
 from jax._src.state import types
 
 from tests.kernels.interpreter import indexed
-from tests.kernels.interpreter.arithmetic import RULES
+from tests.kernels.interpreter.arithmetic import RULES, product
 from tests.kernels.interpreter.memory import Barrier, Buffer, KernelFaultError, view
 
 _HINTS = {"async_prefetch", "griddepcontrol_launch_dependents", "griddepcontrol_wait", "set_max_registers"}
@@ -254,7 +254,7 @@ class Thread:
         of_total, of_left, of_right, _ = _unflatten(leaves, acc_transforms_tree, a_transforms_tree, b_transforms_tree)
         access, dtype = self._begin("wgmma"), total.values.dtype
         left = left.read(of_left, *access) if isinstance(left, Buffer) else left
-        total.write(of_total, left.astype(dtype) @ right.read(of_right, *access).astype(dtype), *access, np.add)
+        total.write(of_total, product(left, right.read(of_right, *access), dtype), *access, np.add)
         self.groups["wgmma"].append([access[0]])
 
     def on_wgmma_wait(self, *, n):
