@@ -9,7 +9,7 @@ from scipy.special import expit
 from jax_engine.kernels.tpu import attention, linear
 from jax_engine.kernels.tpu.backend import TpuBackend
 from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, plain, quantized
-from tests.kernels.test_attention import Case
+from tests.kernels.sequences import Case
 from tests.kernels.test_grouped import ROUTINGS, check, grouped
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -49,6 +49,8 @@ def _attend_tile(
     pages: Int[Array, " pages"],
     pool: Array,
     window: int,
+    soft_cap: float | None,
+    sinks: Float[Array, " heads"] | None,
 ) -> Float[Array, "tile kv_heads group head_size"]:
     page_size = pool.shape[3]
     span_pages = max(1, _SPAN_TOKENS // page_size)
@@ -64,7 +66,10 @@ def _attend_tile(
         keys, values = lax.bitcast_convert_type(written, value_dtype(pool.dtype)).astype(jnp.float32)
         distance = positions[:, None] - columns
         visible = ((distance >= 0) & (distance < window))[:, None, None]
-        scores = jnp.where(visible, contract("thgd,hcd->thgc", queries, keys), -jnp.inf)
+        scores = contract("thgd,hcd->thgc", queries, keys)
+        if soft_cap is not None:
+            scores = soft_cap * jnp.tanh(scores / soft_cap)
+        scores = jnp.where(visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         fade, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
         total = total * fade + weights.sum(-1, keepdims=True)
@@ -72,15 +77,25 @@ def _attend_tile(
 
     zeros = jnp.zeros_like(queries[..., :1])
     first = jnp.maximum(positions.min() - window + 1, 0)
-    nothing = (zeros + LOWEST, zeros, jnp.zeros_like(queries))
-    _, total, mixed = lax.fori_loop(first // span, last // span + 1, add_span, nothing)
+    peak, total = (zeros + LOWEST, zeros) if sinks is None else (zeros + sinks.reshape(zeros.shape[1:]), zeros + 1)
+    _, total, mixed = lax.fori_loop(first // span, last // span + 1, add_span, (peak, total, jnp.zeros_like(queries)))
     return mixed / total
 
 
 def attend(
-    queries: Float[Array, "tokens heads head_size"], pool: Array, batch: Batch, window: int
+    queries: Float[Array, "tokens heads head_size"],
+    pool: Array,
+    batch: Batch,
+    window: int,
+    *,
+    soft_cap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "tokens heads head_size"]:
-    """The queries are already rotated and scaled, and the pool already holds their keys."""
+    """The queries are already rotated and scaled, and the pool already holds their keys.
+
+    A soft cap turns each score into soft_cap * tanh(score / soft_cap). A head's sink is the score of one more key,
+    which every token sees. It is not capped, and its value is zero.
+    """
     tokens, _, head_size = queries.shape
     grouped = queries.reshape(tokens, pool.shape[1], -1, head_size)
     tile = min(_TILE_TOKENS, tokens)
@@ -91,7 +106,8 @@ def attend(
         end = jnp.minimum(first + tile, batch.starts[1:][sequence])
         # A short tile repeats its last token, whose result is then written more than once.
         rows, _ = checked_index(jnp.minimum(first + jnp.arange(tile), end - 1), tokens)
-        attended = _attend_tile(grouped[rows], batch.positions[rows], batch.page_table[sequence], pool, window)
+        pages = batch.page_table[sequence]
+        attended = _attend_tile(grouped[rows], batch.positions[rows], pages, pool, window, soft_cap, sinks)
         return end, outputs.at[rows].set(attended)
 
     start = (jnp.int32(0), jnp.zeros_like(grouped))

@@ -1,0 +1,74 @@
+"""How the attention kernels lay arrays out in registers."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.mosaic import gpu as mosaic
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_engine.kernels.gpu import launch as launching
+from jax_engine.kernels.gpu.launch import LANES, Ref
+
+Layout = Any  # Pallas exports no common type for its layouts.
+
+# That of a product of 64 rows, from `wgmma` or from `mma`. A row lies in four lanes of one warp.
+PRODUCT = plgpu.Layout.WGMMA
+
+# These kernels name every layout themselves. Mosaic's search for layouts is slow, and finds none for `spread`'s.
+launch = partial(launching.launch, lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+_WARP_LANES = 32
+_WARPS = LANES // _WARP_LANES
+
+
+def spread(shape: tuple[int, ...]) -> Layout:
+    """A layout for any shape, in which neighbouring lanes hold neighbouring elements.
+
+    Where the shape does not divide among all the lanes or warps, some of them hold copies.
+    """
+    candidates = [_deal(shape, vector) for vector in (8, 4, 2, 1) if shape[-1] % vector == 0]
+    vector, lanes, warps = max(candidates, key=lambda dealt: math.prod(dealt[1]) * math.prod(dealt[2]))
+    warp_tile = (*lanes[:-1], lanes[-1] * vector)
+    whole_tile = tuple(count * size for count, size in zip(warps, warp_tile, strict=True))
+    rank = len(shape)
+    layout = mosaic.TiledLayout(
+        plgpu.Tiling((whole_tile, warp_tile, (vector,))),
+        warp_dims=(*_copies(_WARPS // math.prod(warps)), *range(-2 * rank - 1, -rank - 1)),
+        lane_dims=(*_copies(_WARP_LANES // math.prod(lanes)), *range(-rank - 1, -1)),
+        vector_dim=-1,
+        _check_canonical=False,
+    ).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def _copies(count: int) -> list[Any]:
+    return [plgpu.Replicated(count)] if count > 1 else []
+
+
+def _deal(shape: tuple[int, ...], vector: int) -> tuple[int, list[int], list[int]]:
+    """The vector's length, and the lanes and the warps along each axis. The last axis takes as many as it can."""
+    lanes: list[int] = []
+    warps: list[int] = []
+    for size in reversed((*shape[:-1], shape[-1] // vector)):
+        lanes.insert(0, math.gcd(size, _WARP_LANES // math.prod(lanes)))
+        warps.insert(0, math.gcd(size // lanes[0], _WARPS // math.prod(warps)))
+    return vector, lanes, warps
+
+
+def load(ref: Ref, layout: Layout | None = None) -> Array:
+    """The layout is `spread` unless one is given."""
+    if layout is None and math.prod(ref.shape) == 1:  # Mosaic can store one element only if it is a scalar.
+        return jnp.full(ref.shape, ref[(0,) * len(ref.shape)])
+    return plgpu.load(ref, layout=layout or spread(ref.shape), optimized=False)
+
+
+def full(shape: tuple[int, ...], value: float, layout: Layout, dtype: Any = jnp.float32) -> Array:
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
+
+
+def across(per_row: Array, like: Array, layout: Layout = PRODUCT) -> Array:
+    """Repeats each row's value along the last axis."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, like.shape, tuple(range(per_row.ndim))), layout)

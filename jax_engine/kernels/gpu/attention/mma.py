@@ -1,0 +1,102 @@
+"""The attention kernel for cards without `wgmma`.
+
+A block is one thread, which copies a few steps ahead of its own products. The other blocks on its multiprocessor keep
+the memory and the tensor cores busy while it starts or finishes a tile.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mosaic
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_engine.kernels.gpu.attention.layouts import PRODUCT, full, launch, load
+from jax_engine.kernels.gpu.attention.plan import ROWS, Plan
+from jax_engine.kernels.gpu.attention.results import Results, Staging, store_results
+from jax_engine.kernels.gpu.attention.splits import Task, for_each_task
+from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES, Inputs, Softmax, Tile, copy_tokens
+from jax_engine.kernels.gpu.launch import Ref, swizzled, wait_for_copies
+
+_LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
+_RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
+
+
+def _as_left_operand(weights: Array) -> Array:
+    """Each lane already holds the elements that it needs, but Mosaic knows no cast between the two layouts."""
+    layout = _LEFT.to_mgpu()
+
+    @plgpu.inline_mgpu(arg_types=(PRODUCT,), return_type=plgpu.ShapeDtypeStruct(weights.shape, weights.dtype, _LEFT))
+    def relabel_as_left_operand(_: Any, product: Any) -> Any:
+        registers = product.registers.reshape(layout.registers_shape(weights.shape))
+        return mosaic.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return relabel_as_left_operand(weights)  # type: ignore[no-any-return]
+
+
+def _attend(
+    plan: Plan, inputs: Inputs, results: Results, keys: Ref, values: Ref, staging: Staging, filled: Ref | None = None
+) -> None:
+    ahead = plan.stages - 1
+    step_copies = 2 * plan.splits.keys // copy_tokens(plan, inputs.pool)
+
+    def attend_task(task: Task, share: Array, _: None) -> None:
+        tile = Tile(plan, inputs, task, share)
+        start, stop = tile.steps()
+
+        def barrier(step: Array) -> Ref | None:
+            return None if filled is None else filled.at[lax.rem(step, plan.stages)]
+
+        def fetch(step: Array, pages: list[tuple[Array, Array | int]]) -> None:
+            for kind, stages in ((KEYS, keys), (VALUES, values)):
+                tile.start_copies(kind, pages, stages.at[lax.rem(step, plan.stages)], barrier(step))
+
+        def add_step(step: Array, carry: tuple[Softmax, Any]) -> tuple[Softmax, Any]:
+            so_far, pages = carry
+            stage = lax.rem(step, plan.stages)
+
+            def fetch_and_wait() -> None:
+                fetch(step + ahead, pages)
+                wait_for_copies(plan.card, barrier(step), ahead * step_copies)
+
+            lax.cond(step + ahead < stop, fetch_and_wait, lambda: wait_for_copies(plan.card, barrier(step), 0))
+            next_pages = tile.find_pages(step + ahead + 1)  # The products hide the wait for them.
+            zeros = full((ROWS, plan.splits.keys), 0, PRODUCT)
+            scores = plgpu.mma(zeros, queries, load(keys.at[stage].transpose((1, 0)), _RIGHT))
+            weights, so_far = tile.weigh(step, scores, so_far)
+            pl.when(tile.has_stale_values(step))(lambda: tile.clear_stale_values(step, values.at[stage]))
+            mixed = plgpu.mma(so_far.mixed, _as_left_operand(weights), load(values.at[stage], _RIGHT))
+            if plan.card.has_tma:
+                plgpu.commit_smem()  # These reads come before the next copy into the stage.
+            return so_far._replace(mixed=mixed), next_pages
+
+        pl.loop(start, jnp.minimum(start + ahead, stop))(lambda step: fetch(step, tile.find_pages(step)))
+        queries = load(tile.queries(), _LEFT)
+        softmax, _ = lax.fori_loop(start, stop, add_step, (tile.start_softmax(), tile.find_pages(start + ahead)))
+        store_results(tile, softmax, results, staging, 0)
+
+    for_each_task(inputs.tasks, plan.shares, plan.blocks, attend_task, None)
+
+
+def attend_tasks(plan: Plan, inputs: Inputs, results: Results) -> Results:
+    def stages(columns: int) -> Any:
+        # `cp.async` takes a page only if it is an even number of tiles wide.
+        return swizzled((plan.stages, plan.splits.keys, columns), inputs.pool.dtype, 2 * math.gcd(columns // 2, 64))
+
+    scratch = [stages(plan.heads.width), stages(plan.part_width), Staging.scratch(plan)]
+    if plan.card.has_tma:
+        step_copies = 2 * plan.splits.keys // copy_tokens(plan, inputs.pool)
+        scratch.append(plgpu.Barrier(num_arrivals=step_copies, num_barriers=plan.stages))
+    kernel = launch(
+        partial(_attend, plan),
+        plan.card,
+        name="attend",
+        grid={"block": plan.blocks},
+        outputs=[results],
+        scratch=scratch,
+        approx_math=True,
+    )
+    return kernel(inputs)[0]  # type: ignore[no-any-return]

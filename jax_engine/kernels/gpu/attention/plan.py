@@ -1,0 +1,122 @@
+"""The static shape of one launch of attention: the table's tiles, fitted to a model, a bucket and a card."""
+
+import math
+from dataclasses import dataclass, replace
+
+from jax.experimental import pallas as pl
+
+from jax_engine.kernels.gpu.attention.splits import Splits
+from jax_engine.kernels.gpu.card import Card
+from jax_engine.kernels.gpu.launch import free_shared_bytes
+
+ROWS = 64  # of queries, in one thread. A row is one token's query for one head.
+SMALLEST_PAGE = 16
+STAGING_COLUMNS = 64
+
+_PREFILL_FROM = 256  # A bucket of this many tokens is mostly prompts.
+_SPAN_PER_TOKEN = 8  # A larger bucket has more tiles to fill the card with, so it can afford longer tasks.
+_MOST_SPLITS = 128
+_MOST_PARTIALS = 16384  # tokens times splits. It bounds the memory for the splits' results.
+_INVARIANT_SPAN = 1024
+_INVARIANT_BLOCKS = 64  # that one long request spreads over, which is about the fewest that keep the memory busy
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Decoding's span is the shortest in any bucket, and prefill's is the longest."""
+
+    threads: int  # that multiply, in a block: 1, or 2 with `wgmma`
+    keys: int  # in a step, at a head size of 128. It is a power of two from 16, and shrinks for larger heads.
+    stages: int  # the steps that shared memory holds, from 2
+    blocks: int  # on each multiprocessor
+    span: int  # a power of two
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A group is the query heads that share a tile. They read one KV head, which serves several groups if need be."""
+
+    count: int
+    kv_count: int
+    size: int
+
+    @property
+    def width(self) -> int:
+        """A head's size in the pool. The tensor cores read rows in pieces of 32."""
+        return pl.cdiv(self.size, 32) * 32
+
+    @property
+    def group(self) -> int:
+        return max(group for group in range(1, ROWS + 1) if self.count // self.kv_count % group == 0)
+
+    @property
+    def groups(self) -> int:
+        return self.count // self.group
+
+    @property
+    def thread_tokens(self) -> int:
+        return ROWS // self.group
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A wide head's sums do not fit a thread's registers, so its values are cut into `parts`, for different blocks."""
+
+    card: Card
+    heads: Heads
+    splits: Splits
+    parts: int
+    threads: int
+    stages: int
+    blocks: int
+    soft_cap: float | None
+
+    @property
+    def part_width(self) -> int:
+        return self.heads.width // self.parts
+
+    @property
+    def shares(self) -> int:
+        """Of a task: there is one for each part of each group."""
+        return self.heads.groups * self.parts
+
+    @property
+    def shared_bytes(self) -> int:
+        stage = self.splits.keys * (self.heads.width + self.part_width)
+        queries = ROWS * self.heads.width if self.card.has_wgmma else 0
+        staging = ROWS * (STAGING_COLUMNS + 16)
+        return 2 * (self.stages * stage + self.threads * (queries + staging))
+
+
+def _choose_splits(
+    card: Card, batch_invariant: bool, heads: Heads, tiles: Tiles, tokens: int, positions: int, window: int
+) -> Splits:
+    decode = card.tiles(Tiles, "attention_decode")
+    prefill = card.tiles(Tiles, "attention_prefill")
+    if batch_invariant:
+        keys = prefill.keys
+        span = min(max(_INVARIANT_SPAN, decode.span), prefill.span)
+        count = _INVARIANT_BLOCKS // heads.groups
+    else:
+        keys = tiles.keys
+        span = min(max(pl.next_power_of_2(_SPAN_PER_TOKEN * tokens), decode.span), prefill.span)
+        count = min(card.multiprocessors * tiles.blocks // heads.groups, _MOST_SPLITS, _MOST_PARTIALS // tokens)
+    keys = max(keys // pl.next_power_of_2(pl.cdiv(heads.width, 128)), SMALLEST_PAGE)
+    span = math.lcm(span, keys)
+    spans_seen = min(pl.cdiv(positions, span), pl.cdiv(window - 1, span) + 1)
+    return Splits(max(min(count, spans_seen), 1), span, keys, window if window < positions else None)
+
+
+def choose_plan(
+    card: Card, batch_invariant: bool, heads: Heads, tokens: int, positions: int, window: int, soft_cap: float | None
+) -> Plan:
+    """`positions` is how many a page table has room for. Only the splits decide the order of a token's sums."""
+    tiles = card.tiles(Tiles, "attention_prefill" if tokens >= _PREFILL_FROM else "attention_decode")
+    splits = _choose_splits(card, batch_invariant, heads, tiles, tokens, positions, window)
+    widest = 256 if card.has_wgmma else 192  # `mma` also keeps the queries in registers.
+    parts = next(parts for parts in (1, 2, 3, 4) if heads.width % (32 * parts) == 0 and heads.width <= parts * widest)
+    threads = tiles.threads if card.has_wgmma else 1
+    plan = Plan(card, heads, splits, parts, threads, tiles.stages, card.multiprocessors * tiles.blocks, soft_cap)
+    while plan.shared_bytes > free_shared_bytes(card) and (plan.stages > 2 or plan.threads > 1):
+        plan = replace(plan, stages=plan.stages - 1) if plan.stages > 2 else replace(plan, threads=1)
+    return plan

@@ -1,0 +1,154 @@
+"""Stores a tile's results, and merges those of the tokens that see several splits."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Float
+
+from jax_engine.kernels.gpu.attention.layouts import across, full, launch, load, spread
+from jax_engine.kernels.gpu.attention.plan import ROWS, STAGING_COLUMNS, Plan
+from jax_engine.kernels.gpu.attention.tile import LOG2_E, Softmax, Tile
+from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.interface import Batch
+from jax_engine.kernels.xla.attention import LOWEST
+
+_SPLITS_AT_ONCE = 16  # whose loads are in flight together while merging
+_MERGED_ELEMENTS = 1024  # in one block
+
+
+class Results(NamedTuple):
+    """A token that sees one split has its result in `final`. Any other has a result for each split that it sees.
+
+    Those are numbered from the split of its oldest key. A log total is the base 2 logarithm of a softmax's denominator.
+    """
+
+    final: Any  # [tokens, heads, head_size]
+    partials: Any = None  # [splits, tokens, heads, head_size]
+    log_totals: Any = None  # [splits, tokens, heads]
+
+    @classmethod
+    def shapes(cls, plan: Plan, tokens: int) -> "Results":
+        final = jax.ShapeDtypeStruct((tokens, plan.heads.count, plan.heads.size), jnp.bfloat16)
+        if plan.splits.count == 1:
+            return cls(final)
+        partials = jax.ShapeDtypeStruct((plan.splits.count, *final.shape), final.dtype)
+        return cls(final, partials, jax.ShapeDtypeStruct(partials.shape[:-1], jnp.float32))
+
+
+class Staging(NamedTuple):
+    """Shared memory for each thread, through which its rows are regrouped by token."""
+
+    columns: Ref
+    log_totals: Ref
+
+    @classmethod
+    def scratch(cls, plan: Plan) -> "Staging":
+        # The 8 more columns start each of 8 rows in another bank.
+        columns = plgpu.SMEM((plan.threads, ROWS, STAGING_COLUMNS + 8), jnp.bfloat16)
+        return cls(columns, plgpu.SMEM((plan.threads, ROWS), jnp.float32))
+
+
+def _store_rows(tile: Tile, staged: Ref, final: Ref | None, partials: Ref | None) -> None:
+    """Copies each real token's rows to where they belong. The targets are cut to the tile's heads and columns."""
+    splits, group, most = tile.plan.splits, tile.plan.heads.group, tile.plan.heads.thread_tokens
+    length = jnp.minimum(tile.task.length - tile.offset, most)
+
+    def store(index: Array | int, count: int) -> None:
+        rows = staged.at[pl.ds(index * group, count * group)].reshape(count, group, *staged.shape[1:])
+        values = load(rows if final is None else rows.at[..., : final.shape[-1]])
+        tokens = pl.ds(tile.task.token + tile.offset + index, count)
+        first_span, seen = splits.seen(tile.first + index, tile.first + index)
+        number = lax.rem(tile.task.split + splits.count - lax.rem(first_span, splits.count), splits.count)
+        if final is not None:
+
+            @pl.when((number < seen) & (seen == 1))
+            def _() -> None:
+                final[tokens] = values
+
+        if partials is not None:
+
+            @pl.when((number < seen) & (seen > 1))
+            def _() -> None:
+                partials[number, tokens] = values
+
+    def store_all() -> None:
+        """In powers of two, which divide among the lanes."""
+        for bit in range(most.bit_length()):
+            if most & 1 << bit:
+                store(most % (1 << bit), 1 << bit)
+
+    # Nearly every tile of a prompt is full, and all its tokens see the same splits.
+    first_span, seen = splits.seen(tile.first, tile.first)
+    last_first_span, last_seen = splits.seen(tile.first + most - 1, tile.first + most - 1)
+    is_uniform = (length == most) & (first_span == last_first_span) & (seen == last_seen)
+    lax.cond(is_uniform, store_all, lambda: pl.loop(0, length)(lambda index: store(index, 1)))
+
+
+def store_results(tile: Tile, softmax: Softmax, results: Results, staging: Staging, thread: Array | int) -> None:
+    heads, staged = tile.plan.heads, staging.columns.at[thread]
+    own_heads = pl.ds(tile.group * heads.group, heads.group)
+    attended = (softmax.mixed * across(1 / softmax.total, softmax.mixed)).astype(staged.dtype)
+    real_columns = heads.size // tile.plan.parts
+    for start in range(0, real_columns, STAGING_COLUMNS):
+        stop = min(start + STAGING_COLUMNS, tile.plan.part_width)
+        staged[:, : stop - start] = attended[:, start:stop]
+        columns = pl.ds(tile.first_column + start, min(stop, real_columns) - start)
+        partials = None if results.partials is None else results.partials.at[:, :, own_heads, columns]
+        _store_rows(tile, staged, results.final.at[:, own_heads, columns], partials)
+    if results.log_totals is not None:
+
+        @pl.when(tile.first_column == 0)
+        def _() -> None:
+            staging.log_totals[thread] = softmax.peak + jnp.log(softmax.total) * LOG2_E
+            _store_rows(tile, staging.log_totals.at[thread], None, results.log_totals.at[:, :, own_heads])
+
+
+def _merge_heads(counts: Ref, partials: Ref, log_totals: Ref, final: Ref, *, height: int) -> None:
+    token, heads = lax.axis_index("token"), pl.ds(lax.axis_index("heads") * height, height)
+    count, at_once = counts[token], min(partials.shape[0], _SPLITS_AT_ONCE)
+    shape = (height, final.shape[-1])
+    layout = spread(shape)
+    per_head = layout.reduce(1)
+
+    def add_splits(turn: Array, so_far: Softmax) -> Softmax:
+        numbers = [turn * at_once + index for index in range(at_once)]
+        places = [(jnp.minimum(number, count - 1), token, heads) for number in numbers]
+        logs = [load(log_totals.at[place], per_head) for place in places]
+        parts = [load(partials.at[place], layout) for place in places]
+        peak = so_far.peak
+        for log in logs:
+            peak = jnp.maximum(peak, log)
+        fade = jnp.exp2(so_far.peak - peak)
+        total, mixed = so_far.total * fade, so_far.mixed * across(fade, so_far.mixed, layout)
+        for number, log, part in zip(numbers, logs, parts, strict=True):
+            weight = jnp.exp2(log - peak - jnp.where(number < count, 0, jnp.inf))  # The last split is read again.
+            total += weight
+            mixed += part.astype(jnp.float32) * across(weight, mixed, layout)
+        return Softmax(peak, total, mixed)
+
+    @pl.when(count > 1)
+    def _() -> None:
+        nothing = Softmax(full((height,), LOWEST, per_head), full((height,), 0, per_head), full(shape, 0, layout))
+        _, total, mixed = lax.fori_loop(0, lax.div(count + at_once - 1, at_once), add_splits, nothing)
+        final[token, heads] = (mixed * across(1 / total, mixed, layout)).astype(final.dtype)
+
+
+def merge(plan: Plan, results: Results, batch: Batch) -> Float[Array, "tokens heads head_size"]:
+    """Fills in the final results that are missing, in place."""
+    if results.partials is None:
+        return results.final  # type: ignore[no-any-return]
+    tokens, heads, size = results.final.shape
+    _, seen = plan.splits.seen(batch.positions, batch.positions)
+    counts = jnp.where(jnp.arange(tokens) < batch.starts[-1], seen, 0)
+    height = math.gcd(heads, pl.next_power_of_2(pl.cdiv(_MERGED_ELEMENTS, size)))
+    final = jax.new_ref(results.final)
+    grid = {"token": tokens, "heads": heads // height}
+    kernel = launch(partial(_merge_heads, height=height), plan.card, name="merge_splits", grid=grid, outputs=())
+    kernel(counts, results.partials, results.log_totals, final)
+    return jax.freeze(final)

@@ -1,0 +1,166 @@
+"""What one thread does with its share of a task, on any card: the pages that it reads, its masks and its softmax."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Float, Int
+
+from jax_engine.kernels.gpu.attention.layouts import PRODUCT, across, full, load
+from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, Plan
+from jax_engine.kernels.gpu.attention.splits import Task
+from jax_engine.kernels.gpu.launch import Ref, start_copy
+from jax_engine.kernels.xla.attention import LOWEST
+
+KEYS, VALUES = 0, 1  # their places on the pool's third axis
+LOG2_E = math.log2(math.e)  # Scores are kept in base 2, whose exponential is one instruction.
+
+_PER_ROW = PRODUCT.reduce(1)
+_PIECE = 8  # the columns after which the layout of a product repeats
+
+
+class Inputs(NamedTuple):
+    tasks: Ref
+    page_table: Ref
+    queries: Ref  # [groups, rows, width], as `write` gives them
+    pool: Ref
+    sinks: Ref | None  # [groups, ROWS]: each row's, in base 2
+
+
+class Softmax(NamedTuple):
+    """The highest score so far, the total weight and the weighted sum of the values."""
+
+    peak: Float[Array, " rows"]
+    total: Float[Array, " rows"]
+    mixed: Float[Array, "rows part_width"]
+
+
+def copy_tokens(plan: Plan, pool: Ref) -> int:
+    """The positions in one copy. It never crosses the end of a page."""
+    return math.gcd(pool.shape[3], plan.splits.keys)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The threads of a block share a task's keys. This one has the tokens from the `offset`th on, if there are any."""
+
+    plan: Plan
+    inputs: Inputs
+    task: Task
+    share: Array
+    offset: Array | int = 0
+
+    @property
+    def group(self) -> Array:
+        return lax.div(self.share, self.plan.parts)
+
+    @property
+    def first_column(self) -> Array:
+        return lax.rem(self.share, self.plan.parts) * self.plan.part_width
+
+    @property
+    def first(self) -> Array:
+        """The position of the first row."""
+        return self.task.first + self.offset
+
+    def _positions(self) -> Int[Array, " rows"]:
+        rows = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=_PER_ROW)
+        return self.first + lax.div(rows, self.plan.heads.group)
+
+    def steps(self) -> tuple[Array, Array]:
+        return self.plan.splits.steps(self.task.split, self.task.first, self.task.last)
+
+    def queries(self) -> Ref:
+        return self.inputs.queries.at[self.group, pl.ds((self.task.token + self.offset) * self.plan.heads.group, ROWS)]
+
+    def find_pages(self, step: Array) -> list[tuple[Array, Array | int]]:
+        """The page of each of a step's copies, and its place there.
+
+        Pages that the task does not see may belong to no one, so the nearest that it sees stands in for them.
+        """
+        splits, page_size, size = self.plan.splits, self.inputs.pool.shape[3], copy_tokens(self.plan, self.inputs.pool)
+        start = lax.div(splits.first_key(self.task.split, step), size)
+        lowest, highest = lax.div(splits.oldest(self.task.first), size), lax.div(self.task.last, size)
+        found = []
+        for index in range(splits.keys // size):
+            piece = jnp.minimum(jnp.maximum(start + index, lowest), highest)
+            place = lax.rem(piece, page_size // size) * size if size < page_size else 0
+            found.append((self.inputs.page_table[self.task.sequence, lax.div(piece, page_size // size)], place))
+        return found
+
+    def start_copies(self, kind: int, pages: list[tuple[Array, Array | int]], target: Ref, barrier: Ref | None) -> None:
+        heads, size = self.plan.heads, copy_tokens(self.plan, self.inputs.pool)
+        kv_head = lax.div(self.group, heads.groups // heads.kv_count)
+        columns = pl.ds(self.first_column if target.shape[1] < heads.width else 0, target.shape[1])
+        for index, (page, place) in enumerate(pages):
+            source = self.inputs.pool.at[page, kv_head, kind, pl.ds(place, size), columns]
+            start_copy(self.plan.card, source, target.at[pl.ds(index * size, size)], barrier)
+
+    def has_stale_values(self, step: Array) -> Array:
+        start = self.plan.splits.first_key(self.task.split, step)
+        return (start < self.plan.splits.oldest(self.task.first)) | (start + self.plan.splits.keys - 1 > self.task.last)
+
+    def clear_stale_values(self, step: Array, values: Ref) -> None:
+        """A slot that the task does not see may hold NaN, which a weight of zero would not hide."""
+        start, oldest = self.plan.splits.first_key(self.task.split, step), self.plan.splits.oldest(self.task.first)
+        layout = plgpu.Layout.MMA_ACC(values.dtype, m_warps=1)
+
+        @pl.loop(0, values.shape[0] // SMALLEST_PAGE)
+        def _(index: Array) -> None:
+            first = start + index * SMALLEST_PAGE
+
+            @pl.when((first < oldest) | (first + SMALLEST_PAGE - 1 > self.task.last))
+            def _() -> None:
+                rows = values.at[pl.ds(index * SMALLEST_PAGE, SMALLEST_PAGE)]
+                position = first + plgpu.broadcasted_iota(jnp.int32, rows.shape, 0, layout=layout)
+                rows[...] = jnp.where((position >= oldest) & (position <= self.task.last), load(rows, layout), 0)
+
+    def start_softmax(self) -> Softmax:
+        """A sink is a key with no value. It joins the split that holds the row's own position."""
+        peak, total = full((ROWS,), LOWEST, _PER_ROW), full((ROWS,), 0, _PER_ROW)
+        if self.inputs.sinks is not None:
+            spans = lax.div(self._positions(), self.plan.splits.span)
+            joins = lax.rem(spans, self.plan.splits.count) == self.task.split
+            peak = jnp.where(joins, load(self.inputs.sinks.at[self.group], _PER_ROW), peak)
+            total = jnp.where(joins, 1, total)
+        return Softmax(peak, total, full((ROWS, self.plan.part_width), 0, PRODUCT))
+
+    def _mask(self, step: Array, scores: Array) -> Array:
+        """Most steps are wholly in view of every row, and skip the comparisons."""
+        splits = self.plan.splits
+        start = splits.first_key(self.task.split, step)
+
+        def masked() -> Array:
+            # A piece's columns are compared with constants. Whole rows of column numbers would take 32 registers.
+            columns = plgpu.broadcasted_iota(jnp.int32, (ROWS, _PIECE), 1, layout=PRODUCT)
+            distances = across(self._positions() - start, columns) - columns
+            hidden = full(columns.shape, -math.inf, PRODUCT)
+            pieces = []
+            for column in range(0, splits.keys, _PIECE):
+                visible = distances >= column
+                if splits.window is not None:
+                    visible &= distances < column + splits.window
+                pieces.append(lax.select(visible, scores[:, column : column + _PIECE], hidden))
+            return jnp.concatenate(pieces, axis=1)
+
+        is_edge = (start + splits.keys - 1 > self.first) | (start < splits.oldest(self.task.last))
+        return lax.cond(is_edge, masked, lambda: scores)
+
+    def weigh(self, step: Array, scores: Array, so_far: Softmax) -> tuple[Float[Array, "rows keys"], Softmax]:
+        """The step's weights, and the softmax that lacks only their product with the values.
+
+        A row that sees none of the step's keys keeps its bits, so they do not depend on the tile that it is in.
+        """
+        if self.plan.soft_cap is not None:
+            cap = self.plan.soft_cap * LOG2_E
+            scores = jnp.tanh(scores * (1 / cap)) * cap
+        scores = self._mask(step, scores)
+        peak = jnp.maximum(so_far.peak, scores.max(1))
+        fade = jnp.exp2(so_far.peak - peak)
+        weights = jnp.exp2(scores - across(peak, scores))
+        faded = Softmax(peak, so_far.total * fade + weights.sum(1), so_far.mixed * across(fade, so_far.mixed))
+        return weights.astype(self.inputs.pool.dtype), faded

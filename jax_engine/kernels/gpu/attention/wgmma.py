@@ -1,0 +1,145 @@
+"""Hopper's form of the attention kernel.
+
+One thread only copies. It runs ahead of the others from one task into the next, so the memory stays busy while they
+finish a tile. With two multiplying threads, one has the tensor cores while the other takes its softmax.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_engine.kernels.gpu.attention.layouts import PRODUCT, launch, load
+from jax_engine.kernels.gpu.attention.plan import ROWS, Plan
+from jax_engine.kernels.gpu.attention.results import Results, Staging, store_results
+from jax_engine.kernels.gpu.attention.splits import Task, for_each_task
+from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES, Inputs, Softmax, Tile, copy_tokens
+from jax_engine.kernels.gpu.launch import Ref, swizzled
+
+# Three threads start with 168 registers a lane, and the one that copies hands most of its own to the others.
+_COPYING_REGISTERS = 40
+_MULTIPLYING_REGISTERS = 232
+
+
+class _Ring(NamedTuple):
+    """Stages of keys, or of values. The barriers say that a stage has been filled, and that it has been read."""
+
+    stages: Ref
+    filled: Ref
+    emptied: Ref
+
+
+def _copy(plan: Plan, inputs: Inputs, keys: _Ring, values: _Ring) -> None:
+    def copy_task(task: Task, share: Array, steps_done: Array) -> Array:
+        tile = Tile(plan, inputs, task, share)
+
+        def copy_step(step: Array, steps_done: Array) -> Array:
+            pages, stage = tile.find_pages(step), lax.rem(steps_done, plan.stages)
+            for kind, ring in ((KEYS, keys), (VALUES, values)):
+                pl.when(steps_done >= plan.stages)(partial(plgpu.barrier_wait, ring.emptied.at[stage]))
+                tile.start_copies(kind, pages, ring.stages.at[stage], ring.filled.at[stage])
+            return steps_done + 1
+
+        return lax.fori_loop(*tile.steps(), copy_step, steps_done)  # type: ignore[no-any-return]
+
+    for_each_task(inputs.tasks, plan.shares, plan.blocks, copy_task, jnp.int32(0))
+
+
+def _multiply(
+    plan: Plan, inputs: Inputs, results: Results, keys: _Ring, values: _Ring, queries: Ref, staging: Staging, turn: Ref
+) -> None:
+    thread = lax.axis_index("thread")
+
+    def swap_roles() -> None:
+        """The second thread is one call behind the first."""
+        if plan.threads > 1:
+            plgpu.barrier_arrive(turn)
+            plgpu.barrier_wait(turn)
+
+    def attend_task(task: Task, share: Array, steps_done: Array) -> Array:
+        tile = Tile(plan, inputs, task, share, thread * plan.heads.thread_tokens)
+
+        def add_step(step: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
+            so_far, steps_done = carry
+            stage = lax.rem(steps_done, plan.stages)
+
+            def score(scores: Ref) -> Array:
+                plgpu.wgmma(scores, queries.at[thread], keys.stages.at[stage].transpose((1, 0)))
+                swap_roles()
+                return scores[...]  # type: ignore[no-any-return]
+
+            plgpu.barrier_wait(keys.filled.at[stage])
+            scores = pl.run_scoped(score, plgpu.ACC((ROWS, plan.splits.keys), jnp.float32))
+            plgpu.barrier_arrive(keys.emptied.at[stage])
+            # Without the barrier, the compiler would move part of the softmax into the turn at the tensor cores.
+            weights, so_far = lax.optimization_barrier(tile.weigh(step, scores, so_far))
+            plgpu.barrier_wait(values.filled.at[stage])
+
+            @pl.when((thread == 0) & tile.has_stale_values(step))
+            def _() -> None:
+                tile.clear_stale_values(step, values.stages.at[stage])
+                plgpu.commit_smem()
+
+            swap_roles()
+            add_values = pl.run_state(lambda mixed: plgpu.wgmma(mixed, weights, values.stages.at[stage]))
+            mixed = add_values(plgpu.ACC.init(so_far.mixed))
+            plgpu.barrier_arrive(values.emptied.at[stage])
+            return so_far._replace(mixed=mixed), steps_done + 1
+
+        # A tile starts at any row, and TMA fills swizzled memory only from a multiple of 8.
+        queries[thread] = load(tile.queries(), PRODUCT)
+        plgpu.commit_smem()
+        pl.when(thread == 1)(swap_roles)
+        softmax, steps_done = lax.fori_loop(*tile.steps(), add_step, (tile.start_softmax(), steps_done))
+        pl.when(thread == 0)(swap_roles)
+        store_results(tile, softmax, results, staging, thread)
+        return steps_done
+
+    for_each_task(inputs.tasks, plan.shares, plan.blocks, attend_task, jnp.int32(0))
+
+
+def _attend(plan: Plan, inputs: Inputs, results: Results, keys: _Ring, values: _Ring, *scratch: Any) -> None:
+    def multiply() -> None:
+        if plan.threads > 1:
+            plgpu.set_max_registers(_MULTIPLYING_REGISTERS, action="increase")
+        _multiply(plan, inputs, results, keys, values, *scratch)
+
+    def copy() -> None:
+        if plan.threads > 1:
+            plgpu.set_max_registers(_COPYING_REGISTERS, action="decrease")
+        _copy(plan, inputs, keys, values)
+
+    lax.cond(lax.axis_index("thread") < plan.threads, multiply, copy)
+
+
+def attend_tasks(plan: Plan, inputs: Inputs, results: Results) -> Results:
+    width, keys, dtype = plan.heads.width, plan.splits.keys, inputs.pool.dtype
+    row_bytes = 2 * math.gcd(width, 64)
+
+    def ring(columns: int, row_bytes: int) -> _Ring:
+        filled = plgpu.Barrier(num_arrivals=keys // copy_tokens(plan, inputs.pool), num_barriers=plan.stages)
+        emptied = plgpu.Barrier(num_arrivals=plan.threads, num_barriers=plan.stages)
+        return _Ring(swizzled((plan.stages, keys, columns), dtype, row_bytes), filled, emptied)
+
+    scratch = [
+        ring(width, row_bytes),
+        ring(plan.part_width, 2 * math.gcd(plan.part_width, keys, 64)),
+        swizzled((plan.threads, ROWS, width), dtype, row_bytes),
+        Staging.scratch(plan),
+        plgpu.Barrier(num_arrivals=plan.threads),
+    ]
+    kernel = launch(
+        partial(_attend, plan),
+        plan.card,
+        name="attend",
+        grid={"block": plan.blocks},
+        outputs=[results],
+        scratch=scratch,
+        threads=plan.threads + 1,
+        approx_math=True,
+    )
+    return kernel(inputs)[0]  # type: ignore[no-any-return]

@@ -1,0 +1,116 @@
+"""Normalises and rotates the queries and keys, and writes the keys and values into the pool, a token to a block.
+
+XLA takes several fusions and a scatter for this, and runs them on padding too.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Float
+
+from jax_engine.kernels.gpu.attention.layouts import across, full, launch, load, spread
+from jax_engine.kernels.gpu.attention.plan import ROWS, Heads
+from jax_engine.kernels.gpu.card import Card
+from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
+from jax_engine.kernels.xla.attention import slots
+
+
+def _halves(ref: Ref, size: int) -> list[Ref]:
+    """RoPE pairs each element of a head's first half with one of its second half."""
+    return [ref.at[..., pl.ds(start, size // 2)] for start in (0, size // 2)]
+
+
+def _for_each_head(ref: Ref, like: Array) -> Array:
+    layout, last_axis = spread(like.shape), like.ndim - 1
+    vector = load(ref, layout.reduce(tuple(range(last_axis)))).astype(jnp.float32)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, (last_axis,)), layout)
+
+
+def _normalize(low: Array, high: Array, weight: Ref, kind: Normalization) -> list[Array]:
+    size, layout = weight.shape[0], spread(low.shape)
+    if kind.centred:
+        mean = across((low + high).sum(-1) / size, low, layout)
+        low, high = low - mean, high - mean
+    factor = across(lax.rsqrt((low * low + high * high).sum(-1) / size + kind.epsilon), low, layout)
+    gains = [_for_each_head(half, low) + kind.weight_offset for half in _halves(weight, size)]
+    return [half * factor * gain for half, gain in zip((low, high), gains, strict=True)]
+
+
+def _rotate(low: Array, high: Array, rotation: Ref) -> list[Array]:
+    cosine, sine = (_for_each_head(rotation.at[index], low) for index in range(2))
+    return [low * cosine - high * sine, high * cosine + low * sine]
+
+
+def _store(target: Ref, halves: list[Array]) -> None:
+    size = 2 * halves[0].shape[-1]
+    for place, half in zip(_halves(target, size), halves, strict=True):
+        place[...] = half.astype(target.dtype)
+    if size < target.shape[-1]:
+        padding = target.at[..., size:]
+        padding[...] = full(padding.shape, 0, spread(padding.shape), target.dtype)
+
+
+def _write_token(
+    live: Ref,
+    pages: Ref,
+    places: Ref,
+    projected: Ref,
+    rotation: Ref,
+    norms: HeadNorms | None,
+    pool: Ref,
+    rotated: Ref,
+    *,
+    heads: Heads,
+    scale: float,
+) -> None:
+    token = lax.axis_index("token")
+
+    def read(start: int, *counts: int) -> list[Array]:
+        chosen = projected.at[token, pl.ds(start, heads.count if start == 0 else heads.kv_count)]
+        return [load(half).astype(jnp.float32) for half in _halves(chosen.reshape(*counts, heads.size), heads.size)]
+
+    @pl.when(token < live[0])
+    def _() -> None:
+        # Every load comes before the first store, so that they are all in flight together.
+        page, place = pages[token], places[token]
+        queries = read(0, heads.groups, heads.group)
+        keys = read(heads.count, heads.kv_count)
+        values = read(heads.count + heads.kv_count, heads.kv_count)
+        if norms is not None:
+            queries = _normalize(*queries, norms.query, norms.kind)
+            keys = _normalize(*keys, norms.key, norms.kind)
+        queries = [half * scale for half in _rotate(*queries, rotation.at[token])]
+        keys = _rotate(*keys, rotation.at[token])
+        _store(rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)
+        _store(pool.at[page, :, 0, place], keys)
+        _store(pool.at[page, :, 1, place], values)
+
+
+def write(
+    card: Card,
+    heads: Heads,
+    projected: Float[Array, "tokens all_heads head_size"],
+    rotation: Float[Array, "tokens 2 half"],
+    norms: HeadNorms | None,
+    pool: Array,
+    batch: Batch,
+    scale: float,
+) -> tuple[Float[Array, "groups rows width"], Array]:
+    """Takes each token's query heads, key heads and value heads in a run. Gives the scaled queries, and the pool.
+
+    The queries end with rows that are never written, so that a tile at the end of the batch stays in range.
+    """
+    tokens = len(projected)
+    rotated = jax.ShapeDtypeStruct((heads.groups, tokens * heads.group + 2 * ROWS, heads.width), pool.dtype)
+    kernel = partial(_write_token, heads=heads, scale=scale)
+    pool_ref = jax.new_ref(pool)
+    # The kernel only stores to global memory that it never reads, which needs no barrier.
+    queries = launch(
+        kernel, card, name="write_kv", grid={"token": tokens}, outputs=rotated, unsafe_no_auto_barriers=True
+    )(batch.starts[-1:], *slots(batch, pool.shape[3]), projected, rotation, norms, pool_ref)
+    return queries, jax.freeze(pool_ref)

@@ -1,0 +1,89 @@
+"""Random sequences for a back end to attend to in chunks, and dense attention over them in float64."""
+
+from functools import cache
+
+import jax
+import numpy as np
+from scipy.special import softmax
+
+from jax_engine.kernels.interface import Batch
+
+BUCKET, SCALE = 128, 0.3
+
+
+@cache
+def compiled(backend, window):
+    return jax.jit(lambda *arrays: backend.attend(*arrays, SCALE, window))
+
+
+def random_chunks(seed):
+    random = np.random.default_rng(seed)
+    return lambda: int(random.choice([1, 1, 2, 7, 16, 33, 40]))
+
+
+def _normalize(heads, weight, kind):
+    spread = heads - heads.mean(-1, keepdims=True) if kind.centred else heads
+    return spread / np.sqrt((spread**2).mean(-1, keepdims=True) + kind.epsilon) * (weight + kind.weight_offset)
+
+
+class Case:
+    """Sequences with random queries, keys and values, on shuffled pages of a pool that starts full of NaN."""
+
+    def __init__(self, lengths, heads, kv_heads, head_size, page_size, window=9999):
+        self.window = window
+        random = np.random.default_rng(sum(lengths))
+        self.lengths, self.shape = lengths, (kv_heads, page_size, head_size)
+        self.data = [
+            [random.normal(size=(n, h, head_size)).astype("f") for h in (heads, kv_heads, kv_heads)] for n in lengths
+        ]
+        self.angles = random.uniform(0, 6.3, (max(lengths), head_size // 2))
+        width = -(-max(lengths) // page_size)
+        self.table = 1 + random.permutation(len(lengths) * width).reshape(len(lengths), width).astype(np.int32)
+
+    def expected(self, sequence, norms=None, soft_cap=None, sinks=None):
+        def rotate(x):
+            low, high = np.split(x, 2, -1)
+            turned = (low + 1j * high) * np.exp(1j * self.angles[: len(x), None])
+            return np.concatenate([turned.real, turned.imag], -1).swapaxes(0, 1)
+
+        queries, keys, values = (part.astype(np.float64) for part in self.data[sequence])
+        if norms is not None:
+            queries = _normalize(queries, norms.query, norms.kind)
+            keys = _normalize(keys, norms.key, norms.kind)
+        tokens, heads, _ = queries.shape
+        keys, values = (np.repeat(x, heads // len(x), 0) for x in (rotate(keys), values.swapaxes(0, 1)))
+        scores = rotate(queries) @ keys.swapaxes(1, 2) * SCALE
+        if soft_cap is not None:
+            scores = soft_cap * np.tanh(scores / soft_cap)
+        scores = np.where(np.tri(tokens) - np.tri(tokens, k=-self.window), scores, -np.inf)
+        sink_scores = np.broadcast_to(-np.inf if sinks is None else sinks[:, None, None], (heads, tokens, 1))
+        return (softmax(np.concatenate([scores, sink_scores], -1), -1)[..., :-1] @ values).swapaxes(0, 1)
+
+    def run(self, backend, dtype, chunk, attend=None, bucket=BUCKET):
+        """Each step takes up to `chunk()` more tokens of each sequence. Returns each sequence's outputs.
+
+        `attend` takes the place of the back end's own, with its scale and its window already given.
+        """
+        shape = backend.pool_shape(self.table.size + 1, *self.shape, dtype)
+        pool = np.empty(shape.shape, shape.dtype)
+        pool.view(np.uint8)[:] = 255
+        attend = attend or compiled(backend, self.window)
+        outputs = [[] for _ in self.lengths]
+        while any(len(done) < length for done, length in zip(outputs, self.lengths, strict=True)):
+            spans = [
+                range(len(done), min(len(done) + chunk(), n)) for done, n in zip(outputs, self.lengths, strict=True)
+            ]
+            order = sorted(range(len(spans)), key=lambda sequence: not spans[sequence])
+            tokens = [(sequence, position) for sequence in order for position in spans[sequence]]
+            arrays = [np.full((bucket, *part.shape[1:]), np.nan, "f") for part in self.data[0]]
+            positions = np.zeros(bucket, np.int32)
+            for row, (sequence, position) in enumerate(tokens):
+                positions[row] = position
+                for array, part in zip(arrays, self.data[sequence], strict=True):
+                    array[row] = part[position]
+            starts = np.cumsum([0] + [len(spans[sequence]) for sequence in order], dtype=np.int32)
+            rotation = np.stack([np.cos(self.angles[positions]), np.sin(self.angles[positions])], 1).astype("f")
+            attended, pool = attend(*arrays, rotation, pool, Batch(positions, starts, self.table[order]))
+            for (sequence, _), row in zip(tokens, np.asarray(attended), strict=False):
+                outputs[sequence].append(row)
+        return [np.array(done) for done in outputs]
