@@ -21,6 +21,7 @@ from jax_engine.core.request import Door
 from jax_engine.core.sampling import SamplingParams
 from jax_engine.model.folder import ModelFolder
 from jax_engine.runner.inputs import padded_plan
+from jax_engine.runner.upload import UploadLayout
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
 
@@ -54,9 +55,10 @@ def measure(tokenizer, context, detokenize):
     engine.close()
     assert len(launches) == STEPS and engine.failure is None
     steps, padding = np.diff(launches[2:]) * 1000, []  # The first two launch and commit the prompts.
+    layout = UploadLayout(REQUESTS, REQUESTS, REQUESTS, limits.pages_per_sequence, is_compact=False)
     for _ in range(20):
         start = time.perf_counter()
-        padded_plan(plans[0], limits, REQUESTS)
+        padded_plan(plans[0], limits, layout)
         padding.append((time.perf_counter() - start) * 1000)
     return steps.mean(), median(steps), median(padding)
 

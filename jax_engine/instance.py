@@ -51,9 +51,9 @@ def _detokenizer(tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampli
 def _draft_source(
     config: EngineConfig, speculation: SpeculativeConfig, tokenizer: Tokenizer
 ) -> tuple[EngineConfig, ModelFolder]:
-    """A draft model is small, so it runs whole on the first device."""
+    """A draft model is small, so it runs whole on the first device. Its rounding changes no answer."""
     own = {name: getattr(speculation, name) for name in DRAFT_MODEL_KEYS}
-    draft = replace(config, **own, tensor_parallel_size=1, max_logprobs=0)
+    draft = replace(config, **own, tensor_parallel_size=1, max_logprobs=0, batch_invariant=False)
     folder = ModelFolder.open(draft.model, draft.revision)
     if (folder.path / "tokenizer.json").exists():
         ours, theirs = tokenizer.get_vocab(), Tokenizer(draft.model, folder.path).get_vocab()
@@ -145,7 +145,8 @@ class Instance:
             self.warm_up()
         drafter = partial(self._drafter, speculation) if speculation else None
         overlap = config.async_scheduling
-        self.engine = Engine(Loop(self.limits, lambda plan: self.runner.launch(plan), overlap, drafter))
+        fit = self.runner.programs.buckets.fitting
+        self.engine = Engine(Loop(self.limits, lambda plan: self.runner.launch(plan), overlap, drafter, fit))
 
     @property
     def runner(self) -> "Runner":

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import closing
 
 from jax_engine.cli import local
@@ -31,6 +32,14 @@ def _request(instance: Instance, prompt: str, arguments: argparse.Namespace) -> 
     return local.request_for(instance, local.rendered(instance, messages), "the prompt", arguments)
 
 
+def _chunk_sizes(instance: Instance, length: int) -> Iterator[int]:
+    """The steps that a prompt takes when it runs alone."""
+    while length:
+        size = instance.runner.programs.buckets.fitting(min(length, instance.limits.max_num_batched_tokens))
+        yield size
+        length -= size
+
+
 def _stream(instance: Instance, request: Request) -> None:
     start, times, shown = time.perf_counter(), [], printable if sys.stdout.isatty() else str
     for update in local.updates(instance, request):
@@ -53,7 +62,5 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("the prompt is empty")
     with closing(Instance(config)) as instance:
         request = _request(instance, prompt, arguments)
-        # Compiling first keeps it out of the speeds. The steps are whole chunks, the rest of the prompt, and one token.
-        length, chunk = len(request.prompt), instance.limits.max_num_batched_tokens
-        instance.warm_up([min(length, chunk), length % chunk, 1])
+        instance.warm_up([*_chunk_sizes(instance, len(request.prompt)), 1])  # This keeps compiling out of the speeds.
         _stream(instance, request)

@@ -108,7 +108,7 @@ class EngineConfig(Settings):
     revision: str | None = setting(None, "the model's branch, tag or commit on the Hub", str)
     dtype: str = setting(
         "auto",
-        "bfloat16 or float32, for the weights and the KV pool; auto is bfloat16 for a 16-bit checkpoint",
+        "bfloat16 or float32, for the weights and the KV pool; auto is bfloat16 on a GPU or for a 16-bit checkpoint",
         str,
         one_of("auto", "bfloat16", "float32", float="float32"),
     )
@@ -168,6 +168,9 @@ class EngineConfig(Settings):
     async_scheduling: bool = setting(True, "launch each step before the last is read", bool)
     kernel_backend: str = setting(
         "auto", "cpu (native), gpu (Pallas), tpu, xla or auto", str, one_of("auto", "cpu", "gpu", "tpu", "xla")
+    )
+    batch_invariant: bool = setting(
+        False, "make a request's bits independent of all others on a GPU, as they are on the native CPU kernels", bool
     )
     compilation_cache_dir: str | None = setting(None, "where JAX keeps compiled steps, for the whole process", str)
     nnodes: int = setting(1, "the hosts that the model is divided over; each runs the same command", int)

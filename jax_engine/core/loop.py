@@ -9,7 +9,7 @@ from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
 from jax_engine.core.masks import Masks
 from jax_engine.core.pages import PagePool
-from jax_engine.core.plan import Launch, Launched, StepResult
+from jax_engine.core.plan import Fit, Launch, Launched, StepResult, whole_step
 from jax_engine.core.planning import Chunk, make_edits, make_plan
 from jax_engine.core.request import Request
 from jax_engine.core.scheduler import Scheduler
@@ -45,10 +45,11 @@ class Loop:
         launch: Launch,
         overlap: bool = False,
         drafter: Callable[[PagePool], Drafter] | None = None,
+        fit: Fit = whole_step,
     ) -> None:
         """With `overlap`, each step is launched before the one before it is read."""
-        self.scheduler = Scheduler(limits)
-        self.speculator = Speculator(limits, self.scheduler, drafter(self.scheduler.pool) if drafter else None)
+        self.scheduler = Scheduler(limits, fit)
+        self.speculator = Speculator(limits, self.scheduler, drafter(self.scheduler.pool) if drafter else None, fit)
         self.masks = Masks()
         self.jobs: dict[int, Job] = {}
         self._launch = launch

@@ -100,3 +100,12 @@ class Launched(Protocol):
 
 
 Launch = Callable[[StepPlan], Launched]
+
+# Takes the tokens that a step could compute, and gives how many it should, so that the runner pads it little. That is
+# never fewer than one for each sequence, and never less for a larger step.
+Fit = Callable[[int], int]
+
+
+def whole_step(tokens: int) -> int:
+    """The `Fit` of a runner whose padding is free."""
+    return tokens

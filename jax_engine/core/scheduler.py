@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from jax_engine.core.config import Limits
 from jax_engine.core.pages import PagePool
+from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
 from jax_engine.core.sequence import Sequence
 
@@ -48,12 +49,13 @@ def _gap(sequence: Sequence) -> int:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, fit: Fit) -> None:
         self.pool = PagePool(limits.pages)
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.waiting: dict[str, list[Sequence]] = {}  # by tenant, sorted; no list is empty
         self.preemptions = 0
         self._budget = limits.max_num_batched_tokens
+        self._fit = fit
         self._seats = min(limits.max_num_seqs, self._budget)  # so that each has a token in every step
         self._page_size = limits.block_size
         self._tickets = itertools.count()
@@ -89,11 +91,12 @@ class Scheduler:
             elif start < sequence.last_position:  # It is decoding, and its token may be known only to the device.
                 chunks.append((sequence, start, start, start + 1))
                 sequence.computed = start + 1
+        needs = {tenant: sum(map(_gap, sequences)) for tenant, sequences in behind.items()}
+        budget = self._fit(min(len(chunks) + sum(needs.values()), self._budget)) - len(chunks)
         # The tenants share the rest evenly. Those who need least go first, so that what they leave is not lost.
-        budget = self._budget - len(chunks)
-        for served, sequences in enumerate(sorted(behind.values(), key=lambda each: sum(map(_gap, each)))):
+        for served, tenant in enumerate(sorted(needs, key=needs.__getitem__)):
             share = budget // (len(behind) - served)
-            for sequence in sequences:
+            for sequence in behind[tenant]:
                 if count := min(share, _gap(sequence)):
                     start, end = sequence.computed, sequence.computed + count
                     chunks.append((sequence, start, min(max(start, sequence.first_needing_logits), end), end))

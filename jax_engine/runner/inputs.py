@@ -11,7 +11,7 @@ import numpy as np
 from jax_engine.core.config import Limits
 from jax_engine.core.plan import MAX_LOGIT_BIASES, PLAIN_ROW, Edits, StepPlan
 from jax_engine.runner.step import TileEdits
-from jax_engine.runner.transfer import split_upload, upload_size
+from jax_engine.runner.upload import Inputs, RowColumns, UploadLayout
 
 _PLAIN_BITS = PLAIN_ROW.view(np.int32)
 
@@ -23,31 +23,51 @@ def _in_range(name: str, indices: np.ndarray, size: int, lowest: int = 0) -> np.
     return indices
 
 
-def padded_plan(plan: StepPlan, limits: Limits, bucket: int) -> np.ndarray:
+def _list_pages(plan: StepPlan, inputs: Inputs, width: int, owners: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Writes the pages end to end. Returns the page in each token's column of its owner's row."""
+    counts = _in_range("page counts", plan.page_counts, width + 1)
+    inputs.page_starts[1 : len(counts) + 1] = counts.cumsum()
+    inputs.page_starts[len(counts) :] = total = inputs.page_starts[len(counts)]
+    inputs.pages[:total] = plan.pages
+    _in_range("pages left after a token's", counts[owners] - 1 - columns, width)
+    return np.asarray(inputs.pages[inputs.page_starts[owners] + columns])
+
+
+def _tabulate_pages(plan: StepPlan, inputs: Inputs, width: int, owners: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """As `_list_pages`, but it writes the whole table."""
+    table = inputs.pages.reshape(-1, width)
+    used = np.arange(max(plan.page_counts.tolist(), default=0), dtype=np.int32) < plan.page_counts[:, None]
+    table[: len(used), : used.shape[1]][used] = plan.pages
+    return np.asarray(table[owners, columns])
+
+
+def padded_plan(plan: StepPlan, limits: Limits, layout: UploadLayout) -> np.ndarray:
     """The step's upload. Padding is token 0 at position 0 of page 0, which is the null page."""
-    upload = np.zeros(upload_size(limits, bucket), np.int32)
-    inputs = split_upload(upload, limits, bucket)
+    upload = np.zeros(layout.length_for(len(plan.pages)), np.int32)
+    inputs = layout.split(upload)
     count, starts, ends = len(plan.tokens), plan.starts[:-1], plan.starts[1:]
     inputs.tokens[:count] = _in_range("tokens", plan.tokens, limits.vocab_size)
     inputs.positions[:count] = _in_range("positions", plan.positions, limits.max_model_len)
     inputs.carry_slots[starts] = _in_range("carry slots", plan.carry_slots, limits.max_num_seqs + 1)
     inputs.starts[: len(starts)], inputs.starts[len(starts) :] = starts, count
 
-    used = np.arange(max(plan.page_counts.tolist(), default=0), dtype=np.int32) < plan.page_counts[:, None]
-    inputs.page_table[: len(used), : used.shape[1]][used] = _in_range("pages", plan.pages, limits.pages + 1, lowest=1)
+    _in_range("pages", plan.pages, limits.pages + 1, lowest=1)
     owners = np.arange(len(starts)).repeat(ends - starts)
-    written = inputs.page_table[owners, plan.positions // limits.block_size]
-    inputs.pages[:count] = _in_range("written pages", written, limits.pages + 1, lowest=1)
+    write_pages = _list_pages if layout.is_compact else _tabulate_pages
+    written = write_pages(plan, inputs, layout.table_width, owners, plan.positions // limits.block_size)
+    inputs.written_pages[:count] = _in_range("written pages", written, limits.pages + 1, lowest=1)
 
     tokens, options = _in_range("logit rows", plan.rows.tokens, count), plan.rows.options
     _in_range("given tokens", options["given_token"], limits.vocab_size)
     _in_range("tokens beyond the history", plan.positions[tokens] - options["history_length"], 2**31, lowest=-1)
     _in_range("bias counts", options["bias_count"], MAX_LOGIT_BIASES + 1)
-    inputs.logit_tokens[: len(tokens)] = tokens
-    live, owner = inputs.rows[: len(tokens)], owners[tokens]
-    live[:, 0], live[:, 1], live[:, 2] = True, owner, (owner + 1) * (tokens + 1 == ends[owner])  # Slot 0 is never read.
-    live[:, 3:] = np.frombuffer(options, np.int32).reshape(-1, len(_PLAIN_BITS))
-    inputs.rows[len(tokens) :, 3:] = _PLAIN_BITS
+    rows, live, owner = RowColumns.of(inputs.rows), len(tokens), owners[tokens]
+    inputs.logit_tokens[:live] = tokens
+    rows.is_live[:live] = True
+    rows.sequence[:live] = owner
+    rows.carry_slot[:live] = (owner + 1) * (tokens + 1 == ends[owner])
+    rows.options[:live] = np.frombuffer(options, np.int32).reshape(-1, len(_PLAIN_BITS))
+    rows.options[live:] = _PLAIN_BITS
     return upload
 
 

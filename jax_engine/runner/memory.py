@@ -1,5 +1,6 @@
 """Sizes the KV pool, and with it the longest sequence."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,12 @@ from jax_engine.kernels.cpu.allowance import usable_memory
 
 _GIB = 2**30
 _SHORTEST_DEFAULT = 1024  # tokens. A default pool any smaller would start an engine that is of no use.
+_POOL_BITS = 7  # Rounding a pool's pages down to this many leading bits gives up less than a 64th of them.
+
+
+def _live_bytes(device: jax.Device) -> int:
+    arrays = (array for array in jax.live_arrays(device.client.platform) if device in array.sharding.device_set)
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
 
 @dataclass(frozen=True)
@@ -17,16 +24,22 @@ class Memory:
     """One device's bytes. Of several devices, it is the one with the least room."""
 
     kind: str
-    total: int
+    total: float  # infinite if JAX does not tell
     taken: int  # by arrays that are not the engine's
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device]) -> "Memory":
         if devices[0].platform == "cpu":
             return cls("cpu", usable_memory() // len(devices), 0)
-        each = [(device.device_kind, device.memory_stats()) for device in devices]
-        memories = [cls(kind, stats["bytes_limit"], stats["bytes_in_use"]) for kind, stats in each]
-        return min(memories, key=lambda memory: memory.total - memory.taken)
+        return min(map(cls._of_accelerator, devices), key=lambda memory: memory.total - memory.taken)
+
+    @classmethod
+    def _of_accelerator(cls, device: jax.Device) -> "Memory":
+        """Some of JAX's allocators keep no statistics, and others keep only a few."""
+        stats = device.memory_stats() or {}
+        total = stats["bytes_limit"] if stats.get("bytes_limit", 0) > 0 else math.inf
+        taken = stats["bytes_in_use"] if "bytes_in_use" in stats else _live_bytes(device)
+        return cls(device.device_kind, total, taken)
 
 
 @dataclass(frozen=True)
@@ -57,22 +70,45 @@ def _too_large(config: EngineConfig, memory: Memory, needs: Needs, pages: int) -
     )
 
 
+def _fewest_pages(config: EngineConfig, model_length: int) -> int:
+    tokens = config.kv_cache_tokens or config.max_model_len or min(model_length, _SHORTEST_DEFAULT)
+    return -(-tokens // config.block_size)
+
+
+def _spent(needs: Needs, memory: Memory) -> int:
+    """On all but the pool's usable pages. The null page is not one."""
+    return memory.taken + needs.weights + needs.step + needs.page
+
+
+def _default_pages(config: EngineConfig, pages_a_sequence: int, needs: Needs, memory: Memory) -> int:
+    if memory.kind == "cpu":
+        return min(min(int(memory.total) // 8, 4 * _GIB) // needs.page, pages_a_sequence * config.max_num_seqs)
+    if math.isinf(memory.total):
+        raise ValueError(
+            f"JAX does not report how much memory it may use on the {memory.kind}, so the KV pool cannot be sized; "
+            "set kv_cache_tokens, or unset XLA_PYTHON_CLIENT_ALLOCATOR"
+        )
+    pages = (int(memory.total * config.gpu_memory_utilization) - _spent(needs, memory)) // needs.page
+    # The pool's size is a part of every program, so a few bytes more or less in use must not miss JAX's cache.
+    dropped = max(pages.bit_length() - _POOL_BITS, 0)
+    return pages >> dropped << dropped
+
+
+def spare_bytes(config: EngineConfig, model_length: int, needs: Needs, memory: Memory) -> float:
+    """What is left beside the smallest pool that the settings allow."""
+    return memory.total - _spent(needs, memory) - _fewest_pages(config, model_length) * needs.page
+
+
 def size_pool(config: EngineConfig, model_length: int, needs: Needs, memory: Memory) -> tuple[int, int]:
     """Returns the pages and max_model_len. A sequence of that length always fits in the pool alone."""
     length, page_size = config.max_model_len or model_length, config.block_size
     if length > model_length:
         raise ValueError(f"max_model_len {length} is more than the model's max_position_embeddings, {model_length}")
-    needed, spent = -(-length // page_size), memory.taken + needs.weights + needs.step + needs.page  # The null page.
-    share = int(memory.total * config.gpu_memory_utilization) - spent
-    default = (min(memory.total // 8, 4 * _GIB) if memory.kind == "cpu" else share) // needs.page
-    if config.kv_cache_tokens:
-        pages = -(-config.kv_cache_tokens // page_size)
-    else:
-        pages = max(
-            min(default, needed * config.max_num_seqs) if memory.kind == "cpu" else default,
-            -(-min(length, config.max_model_len or _SHORTEST_DEFAULT) // page_size),
-        )
-    if spent + pages * needs.page > memory.total:
+    needed = -(-length // page_size)
+    pages = _fewest_pages(config, model_length)
+    if not config.kv_cache_tokens:
+        pages = max(pages, _default_pages(config, needed, needs, memory))
+    if _spent(needs, memory) + pages * needs.page > memory.total:
         raise _too_large(config, memory, needs, pages)
     if pages >= needed:
         return pages, length

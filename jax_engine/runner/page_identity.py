@@ -33,18 +33,24 @@ def _digest(data: bytes) -> str:
 def page_identity(runner: Runner) -> dict[str, str]:
     """It reads every weight once, on its own device. The weights come last, since most other differences move them."""
     programs, backend, layers = runner.programs, runner.programs.backend, runner.pools.layers
+    is_invariant = getattr(backend, "batch_invariant", False)  # The native CPU kernels ignore the setting.
     identity = {
         "the version of jaxlib": version("jaxlib"),
         "kernel_backend": backend.name,
         "the kernels that failed the self-check": str(list(getattr(backend, "failed", ()))),
+        "batch_invariant": str(is_invariant),
         "tensor_parallel_size": str(programs.mesh.size),
         "block_size": str(programs.limits.block_size),
         "architecture": _digest(repr(programs.architecture).encode()),
         "page layout": f"{len(layers)} x {layers[0].shape[1:]} of {layers[0].dtype}",
     }
-    if isinstance(backend, CpuBackend):  # Only these promise the same bits, so other workers may mix kinds of device.
-        ropes = [rope.table(_ROPE_POSITIONS) for rope in programs.architecture.ropes]
+    # Workers that do not promise the same bits may mix kinds of device.
+    if is_invariant:
+        identity["the kind of device"] = programs.mesh.devices.flat[0].device_kind
+    if isinstance(backend, CpuBackend):
         identity["JAX_ENGINE_CPU_ISA"] = backend.instruction_set
         identity["the native kernels' source"] = source_hash()[:16]
+    if is_invariant or isinstance(backend, CpuBackend):
+        ropes = [rope.table(_ROPE_POSITIONS) for rope in programs.architecture.ropes]
         identity["NumPy's rounding of RoPE"] = _digest(b"".join(table.tobytes() for table in ropes))
     return identity | {"weights": _digest(repr([int(_checksum(weight)) for weight in runner.weights]).encode())}

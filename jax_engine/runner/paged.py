@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,10 +19,6 @@ from jax_engine.model.rope import Rope
 from jax_engine.model.sharding import AXIS, PlacedLinear
 
 
-def _sum_over_devices(partial: Array) -> Array:
-    return lax.psum(partial, AXIS) if lax.axis_size(AXIS) > 1 else partial
-
-
 def _apply(
     module: PlacedLinear, inputs: Hidden, kernel: Callable[[Hidden, Packed], tuple[Array, ...]]
 ) -> tuple[Array, ...]:
@@ -29,7 +26,8 @@ def _apply(
         inputs = lax.all_gather(inputs, AXIS, axis=1, tiled=True)
     if len(module.packs) == 1:
         return kernel(inputs, module.packs[0])
-    return fuse([kernel(inputs, packed)[0] for packed in module.packs], module.fusion)
+    products = [kernel(inputs, packed)[0].astype(jnp.float32) for packed in module.packs]
+    return tuple(output.astype(inputs.dtype) for output in fuse(products, module.fusion))
 
 
 @dataclass
@@ -50,11 +48,12 @@ class PagedOperations:
             return self.backend.embed(ids, table).astype(self.dtype)
         (share,) = table.outputs
         local, mine = checked_index(ids - lax.axis_index(AXIS) * share, share)
-        return _sum_over_devices(jnp.where(mine[:, None], self.backend.embed(local, table), 0).astype(self.dtype))
+        rows = jnp.where(mine[:, None], self.backend.embed(local, table), 0).astype(self.dtype)
+        return lax.psum(rows, AXIS) if lax.axis_size(AXIS) > 1 else rows  # Zeros add alike in any order.
 
     def linear(self, inputs: Hidden, module: PlacedLinear) -> tuple[Hidden, ...]:
         outputs = _apply(module, inputs, lambda rows, packed: self.backend.linear(rows, packed, self.live))
-        return tuple(map(_sum_over_devices, outputs)) if module.split == "inputs" else outputs
+        return tuple(map(self._sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
     def experts(self, inputs: Hidden, logits: Hidden, kind: Experts, up: PlacedLinear, down: PlacedLinear) -> Hidden:
         held = up.experts // lax.axis_size(AXIS) if up.split == "experts" else up.experts
@@ -71,7 +70,7 @@ class PagedOperations:
         if held < up.experts:  # Another device's expert adds nothing here. One that no device has stays unserved.
             elsewhere = checked_index(choices, up.experts)[1] & ~checked_index(choices - first, held)[1]
             outputs, served = jnp.where(elsewhere[..., None], 0, outputs), served | elsewhere
-        return _sum_over_devices(self.backend.combine(outputs, weights, served, self.live))
+        return self._sum_over_devices(self.backend.combine(outputs, weights, served, self.live))
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         return self.backend.norm(hidden, update, *module.operands(), self.live)
@@ -83,6 +82,14 @@ class PagedOperations:
             norms, queries, keys, values, rotation, pool, self.batch, spec.attention_scale, spec.window(layer)
         )
         return attended
+
+    def _sum_over_devices(self, share: Hidden) -> Hidden:
+        if lax.axis_size(AXIS) == 1:
+            return share
+        if not getattr(self.backend, "batch_invariant", False):
+            return lax.psum(share, AXIS)
+        # An all-reduce's order of addition depends on the array's size, and on the row's place in it.
+        return reduce(jnp.add, lax.all_gather(share, AXIS).astype(jnp.float32)).astype(share.dtype)
 
 
 def unembed(

@@ -1,6 +1,6 @@
 """Compiles the step for each bucket from shapes alone, so it needs no weights, no pool and no real device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 
 from jax_engine.core.config import Limits
@@ -18,8 +19,11 @@ from jax_engine.model.placing import shapes_of
 from jax_engine.model.sharding import AXIS, kv_heads_per_device
 from jax_engine.runner import step
 from jax_engine.runner.buckets import choose_buckets
+from jax_engine.runner.compiling import GPU_OPTIONS, compile_side_by_side
 from jax_engine.runner.inputs import no_edits
-from jax_engine.runner.transfer import split_upload, upload_size
+from jax_engine.runner.upload import ROW_WORDS, UploadLayout
+
+Key = tuple[str | int, ...]  # names an executable
 
 
 def pool_shapes(
@@ -41,10 +45,12 @@ class Programs:
         """`model` is a placed decoder, or its shapes and shardings."""
         self.architecture = spec = model.architecture
         self.backend, self.mesh, self.limits = backend, mesh, limits
-        self.buckets = choose_buckets(limits, mesh.devices.flat[0].platform, backend.padding_is_free)
+        self._platform = mesh.devices.flat[0].platform
+        self.buckets = choose_buckets(limits, self._platform, backend.padding_is_free)
+        self.layouts = {bucket: UploadLayout.of(limits, self.buckets, bucket) for bucket in self.buckets.sizes}
         self.dtype = dtype
         self.pool_shares = pool_shapes(spec, dtype, backend, mesh.size, limits.pages + 1, limits.block_size)
-        self.executables: dict[tuple[str | int, ...], jax.stages.Compiled] = {}
+        self.executables: dict[Key, Compiled] = {}
         self._processed_logprobs = processed_logprobs
         # Walking a tree of modules on every step would cost more than a small model's arithmetic.
         weights, self._structure = jax.tree.flatten(model)
@@ -52,67 +58,96 @@ class Programs:
         self._pools = jax.tree.map(self._end_to_end, self.pool_shares)
         self._carry = self._everywhere((limits.max_num_seqs + 1,))
 
-    def forward(self, bucket: int) -> jax.stages.Compiled:
-        """Takes the flat weights, the RoPE tables, the pools, the carry and the upload."""
+    def compile(self, buckets: Iterable[int]) -> None:
+        """Compiles whatever steps in these buckets still lack."""
+        lowerings: dict[Key, Callable[[], Lowered]] = {}
+        for bucket in buckets:
+            lowerings["forward", bucket] = partial(self._lower_forward, bucket)
+            lowerings[self._head_key(bucket)] = partial(self._lower_head, bucket)
+        self._compile(lowerings)
+
+    def forward(self, bucket: int) -> Compiled:
+        """Takes the flat weights, the RoPE tables, the pools, the carry and an upload of each length."""
         if (key := ("forward", bucket)) not in self.executables:
-
-            def forward(weights: list[jax.Array], tables: Any, pools: Any, carry: Any, upload: jax.Array) -> Any:
-                model, inputs = jax.tree.unflatten(self._structure, weights), split_upload(upload, self.limits, bucket)
-                tile = self.buckets.tile(bucket)
-                return step.forward(
-                    model, tables, pools, carry, inputs, backend=self.backend, dtype=self.dtype, tile=tile
-                )
-
-            shapes = [(self.limits.max_model_len, rope.table(1).size) for rope in self.architecture.ropes]
-            tables = [self._everywhere(shape, jnp.float32) for shape in shapes]
-            upload = self._everywhere((upload_size(self.limits, bucket),))
-            arguments = (self._weights, tables, self._pools, self._carry, upload)
-            self.executables[key] = self._compile(forward, arguments, (P(AXIS), P(), P()))
+            self._compile({key: partial(self._lower_forward, bucket)})
         return self.executables[key]
 
-    def head(self, bucket: int) -> jax.stages.Compiled:
+    def head(self, bucket: int) -> Compiled:
         """Takes the unembedding, the pool of tokens, the carry, a tile and the sequences, and the tile's edits."""
-        rows = self.buckets.tile(bucket)
-        if (key := ("head", rows, min(bucket, self.limits.max_num_seqs))) not in self.executables:
-            head = partial(
-                step.head,
-                backend=self.backend,
-                vocabulary=self.architecture.vocabulary,
-                top_count=self.limits.top_count,
-                processed_logprobs=self._processed_logprobs,
-            )
-            _, (tile, *_), sequences = self.forward(bucket).out_info
-            given = (tile, sequences, no_edits(self.limits, rows))
-            shapes = jax.tree.map(lambda array: self._everywhere(array.shape, array.dtype), given)
-            arguments = (self._unembedding, self._pools.tokens, self._carry, *shapes)
-            self.executables[key] = self._compile(head, arguments, P())
+        if (key := self._head_key(bucket)) not in self.executables:
+            self._compile({key: partial(self._lower_head, bucket)})
         return self.executables[key]
 
-    def allocator(self, share: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+    def step(self, bucket: int) -> tuple[Compiled, Compiled]:
+        """The forward and the head. On first use they compile side by side."""
+        if ("forward", bucket) not in self.executables:
+            self.compile([bucket])
+        return self.forward(bucket), self.head(bucket)
+
+    def allocator(self, share: jax.ShapeDtypeStruct) -> Compiled:
         """Makes a pool with this share on each device."""
         return jax.jit(self.on_each_device(partial(self.backend.new_pool, share), (), P(AXIS))).lower().compile()
 
-    def step_bytes(self) -> int:
-        """What the largest step takes on each device, beside the weights and the pools."""
-        bucket = self.buckets.sizes[-1]
-        needs: list[Any] = [program(bucket).memory_analysis() for program in (self.forward, self.head)]
-        own = sum(need.temp_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes for need in needs)
-        tables = sum(rope.table(1).nbytes * self.limits.max_model_len for rope in self.architecture.ropes)
-        return own + tables + 2 * 4 * upload_size(self.limits, bucket)  # Two steps may be on their way.
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit`, for a function whose bits reach a user."""
+        return jax.jit(function, compiler_options=GPU_OPTIONS if self._platform == "gpu" else None, **options)
 
     def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def _everywhere(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> jax.ShapeDtypeStruct:
+    def _everywhere(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, P()))
 
     def _end_to_end(self, share: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         shape = (share.shape[0] * self.mesh.size, *share.shape[1:])
         return jax.ShapeDtypeStruct(shape, share.dtype, sharding=NamedSharding(self.mesh, P(AXIS)))
 
-    def _compile(self, function: Callable[..., Any], arguments: Any, out_specs: Any) -> jax.stages.Compiled:
+    def _head_key(self, bucket: int) -> Key:
+        return "head", self.buckets.tile(bucket), self.layouts[bucket].sequences
+
+    def _compile(self, lowerings: Mapping[Key, Callable[[], Lowered]]) -> None:
+        if missing := [key for key in lowerings if key not in self.executables]:
+            compiled = compile_side_by_side(lowerings[key]() for key in missing)
+            self.executables.update(zip(missing, compiled, strict=True))
+
+    def _lower_forward(self, bucket: int) -> Lowered:
+        layout = self.layouts[bucket]
+        run = partial(
+            step.forward, layout=layout, backend=self.backend, dtype=self.dtype, tile=self.buckets.tile(bucket)
+        )
+
+        def forward(weights: list[jax.Array], *others: Any) -> Any:
+            return run(jax.tree.unflatten(self._structure, weights), *others)
+
+        shapes = [(self.limits.max_model_len, rope.table(1).size) for rope in self.architecture.ropes]
+        tables = [self._everywhere(shape, jnp.float32) for shape in shapes]
+        uploads = [self._everywhere((length,)) for length in layout.lengths]
+        return self._lower(forward, (self._weights, tables, self._pools, self._carry, uploads), (P(AXIS), P(), P()))
+
+    def _lower_head(self, bucket: int) -> Lowered:
+        head = partial(
+            step.head,
+            backend=self.backend,
+            vocabulary=self.architecture.vocabulary,
+            top_count=self.limits.top_count,
+            processed_logprobs=self._processed_logprobs,
+        )
+        rows, layout = self.buckets.tile(bucket), self.layouts[bucket]
+        tile = step.Tile(
+            hidden=self._everywhere((rows, self.architecture.width), jnp.float32),
+            rows=self._everywhere((rows, ROW_WORDS)),
+        )
+        sequences = step.Sequences(
+            page_table=self._everywhere((layout.sequences, layout.table_width)),
+            finite=self._everywhere((layout.sequences,)),
+        )
+        edits = jax.tree.map(lambda array: self._everywhere(array.shape, array.dtype), no_edits(self.limits, rows))
+        return self._lower(head, (self._unembedding, self._pools.tokens, self._carry, tile, sequences, edits), P())
+
+    def _lower(self, function: Callable[..., Any], arguments: Any, out_specs: Any) -> Lowered:
         """The third argument is donated: the pools for the forward, and the carry for the head."""
         mapped = self.on_each_device(function, jax.tree.map(lambda shape: shape.sharding.spec, arguments), out_specs)
         # The step is written for 32-bit defaults, whatever the program has chosen.
         with jax.enable_x64(False), jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.jit(mapped, donate_argnums=2).lower(*arguments).compile()
+            lowered: Lowered = self.jit(mapped, donate_argnums=2).lower(*arguments)
+        return lowered

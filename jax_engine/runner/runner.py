@@ -14,10 +14,10 @@ from jax_engine.core.plan import Edits, StepPlan, StepResult
 from jax_engine.model.given import Given
 from jax_engine.model.sharding import AXIS, upload
 from jax_engine.runner import paged
+from jax_engine.runner.download import unpack_result
 from jax_engine.runner.inputs import no_edits, padded_edits, padded_plan
 from jax_engine.runner.programs import Programs
 from jax_engine.runner.step import Sequences, Tile
-from jax_engine.runner.transfer import unpack_result
 from jax_engine.runner.weights import WeightStore
 
 
@@ -35,21 +35,25 @@ class Runner:
         tables = [rope.table(limits.max_model_len) for rope in programs.architecture.ropes]
         self.rope_tables = [to_all(table.reshape(len(table), -1)) for table in tables]
         self.carry = to_all(np.zeros(limits.max_num_seqs + 1, np.int32))
-        # Uploaded once and never written, so a step with no edits pays for none.
+        # These two are uploaded once and never written, so a step pays only for the arrays that it fills.
         self.no_edits = cache(lambda tile: jax.tree.map(to_all, no_edits(limits, tile)))
+        self._zeros = cache(lambda length: to_all(np.zeros(length, np.int32)))
         allocator = cache(programs.allocator)
         self._new_pools = partial(jax.tree.map, lambda share: allocator(share)(), programs.pool_shares)
         self.pools = self._new_pools()
         self.asleep = False
         self.last_read = 0.0
         unembed = partial(paged.unembed, backend=backend, vocabulary=programs.architecture.vocabulary)
-        self._unembed = jax.jit(programs.on_each_device(unembed, (P(AXIS), P(), P()), P()))
+        self._unembed = programs.jit(programs.on_each_device(unembed, (P(AXIS), P(), P()), P()))
 
     def launch(self, plan: StepPlan, bucket: int | None = None) -> "Step":
         bucket = bucket or self.programs.buckets.holding(len(plan.tokens))
-        forward, head = self.programs.forward(bucket), self.programs.head(bucket)
-        began, padded = time.perf_counter(), padded_plan(plan, self.programs.limits, bucket)
-        self.pools, tiles, sequences = forward(self.weights, self.rope_tables, self.pools, self.carry, padded)
+        forward, head = self.programs.step(bucket)
+        began = time.perf_counter()
+        layout = self.programs.layouts[bucket]
+        padded = padded_plan(plan, self.programs.limits, layout)
+        uploads = [padded if length == len(padded) else self._zeros(length) for length in layout.lengths]
+        self.pools, tiles, sequences = forward(self.weights, self.rope_tables, self.pools, self.carry, uploads)
         return Step(self, plan, head, self.programs.buckets.tile(bucket), tiles, sequences, began)
 
     def update(self, given: Given) -> None:
@@ -77,10 +81,15 @@ class Runner:
             model = self.store.placed()
             self.weights, self.unembedding = jax.tree.leaves(model), model.unembedding
 
+    def compile(self, buckets: list[int]) -> None:
+        self.programs.compile(buckets)
+
     def warm_up(self, step_sizes: Sequence[int] = ()) -> None:
         """Compiles and runs what steps of these many tokens call, or else everything that a step can call."""
         buckets = self.programs.buckets
-        for bucket in sorted(set(map(buckets.holding, step_sizes or buckets.sizes))):
+        wanted = sorted(set(map(buckets.holding, step_sizes or buckets.sizes)))
+        self.compile(wanted)
+        for bucket in wanted:
             step = self.launch(StepPlan.empty(), bucket)
             step.sample(Edits())
             step.read()

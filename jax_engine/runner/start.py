@@ -27,13 +27,27 @@ from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.cluster.mirror import LeadingRunner
 from jax_engine.runner.compilation_cache import use_compilation_cache
+from jax_engine.runner.invariance import require_batch_invariance
 from jax_engine.runner.kernel_shapes import kernel_shapes
-from jax_engine.runner.memory import Memory, Needs, size_pool
+from jax_engine.runner.memory import Memory, Needs, size_pool, spare_bytes
 from jax_engine.runner.programs import Programs, pool_shapes
 from jax_engine.runner.runner import Runner
+from jax_engine.runner.step_memory import compiled_step_bytes, estimated_step_bytes
 from jax_engine.runner.weights import WeightStore
 
 logger = logging.getLogger(__name__)
+
+
+def _choose_dtype(config: EngineConfig, folder: ModelFolder, device: jax.Device) -> str:
+    if config.dtype != "auto":
+        return config.dtype
+    if (folder.config.get("dtype") or folder.config.get("torch_dtype")) not in (None, "float32"):
+        return "bfloat16"
+    if device.platform != "gpu":
+        return "float32"
+    advice = "Set dtype to float32 to keep all of their bits."
+    logger.info("Running %s's float32 weights in bfloat16, which a GPU multiplies far faster. %s", config.model, advice)
+    return "bfloat16"
 
 
 class _Model:
@@ -44,14 +58,12 @@ class _Model:
     ) -> None:
         described = folder.config
         self.config, self.architecture = config, read_architecture(described)
-        stored = described.get("dtype") or described.get("torch_dtype")
-        self.dtype = (
-            config.dtype if config.dtype != "auto" else "float32" if stored in (None, "float32") else "bfloat16"
-        )
-        self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
         self.device = self.mesh.local_devices[0]
-        self.backend = choose_backend(config.kernel_backend, self.device)
+        self.dtype = _choose_dtype(config, folder, self.device)
+        self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
+        self.backend = choose_backend(config.kernel_backend, self.device, config.batch_invariant)
+        self._check_invariance()
         self._given = None if weights is None else read_given(self.decoder, weights)
         if self._given:
             check_complete(self.decoder, self._given)
@@ -68,6 +80,11 @@ class _Model:
             placing = self.backend, self.mesh, self.source.bits, expert_parallel
             self.weight_bytes = bytes_per_device(placed_shapes(self.decoder, *placing))  # exact, but slower to find
         self._processed = config.logprobs_mode == "processed_logprobs"
+        self._programs: dict[tuple[int, int], Programs] = {}
+
+    def _check_invariance(self) -> None:
+        if self.config.batch_invariant:
+            require_batch_invariance(self.backend, self.dtype, self.mesh)
 
     @property
     def page_bytes(self) -> int:
@@ -85,9 +102,23 @@ class _Model:
     def check_kernels(self, limits: Limits) -> None:
         shapes = kernel_shapes(self.decoder, jnp.dtype(self.dtype), self.mesh.size, limits, self._processed)
         self.backend = checked(self.backend, shapes, self.device, self.config.kernel_backend != "auto")
+        self._check_invariance()
 
     def programs(self, limits: Limits) -> Programs:
-        return Programs(self.decoder, jnp.dtype(self.dtype), self.backend, self.mesh, limits, self._processed)
+        """What was compiled to check a pool's size serves the runner that gets that pool."""
+        if (pool := (limits.pages, limits.max_model_len)) not in self._programs:
+            dtype = jnp.dtype(self.dtype)
+            self._programs[pool] = Programs(self.decoder, dtype, self.backend, self.mesh, limits, self._processed)
+        return self._programs[pool]
+
+    def step_bytes(self, limits: Limits) -> int:
+        try:
+            return compiled_step_bytes(self.programs(limits))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+        # The compiler refuses a pool that leaves the step no room, but the step's needs do not depend on the pool.
+        return compiled_step_bytes(self.programs(replace(limits, pages=1)))
 
     def limits(self, token_ids: Collection[int], pages: int, length: int) -> Limits:
         config, spec, on_cpu = self.config, self.architecture, self.device.platform == "cpu"
@@ -148,9 +179,11 @@ def _start(
     target, memory = models[0], Memory.of(models[0].mesh.local_devices)
     ids, longest = [id for id in token_ids if id < target.architecture.vocabulary], target.architecture.max_length
 
+    def needs(step_bytes: int) -> Needs:
+        return Needs(sum(model.weight_bytes for model in models), sum(model.page_bytes for model in models), step_bytes)
+
     def fitting(step_bytes: int) -> tuple[int, int]:
-        weights, page = sum(model.weight_bytes for model in models), sum(model.page_bytes for model in models)
-        fits = size_pool(config, longest, Needs(weights, page, step_bytes), memory)
+        fits = size_pool(config, longest, needs(step_bytes), memory)
         return agreed_pool(hosts, target.backend, target.device, fits) if hosts else fits
 
     pages, length = fitting(step_bytes=0)  # What cannot fit is refused before any weight is read.
@@ -159,8 +192,12 @@ def _start(
     if memory.kind != "cpu":
         for model in models:
             model.check_kernels(model.limits(ids, pages, length))
-        # The step's needs do not depend on the pool's size, and the compiler refuses a pool that leaves them no room.
-        pages, length = fitting(sum(model.programs(model.limits(ids, 1, length)).step_bytes() for model in models))
+        # The pool's size is a part of every program. So it follows an estimate, which the real programs then check.
+        estimate = sum(estimated_step_bytes(model.programs(model.limits(ids, pages, length))) for model in models)
+        reserved = int(min(estimate, max(spare_bytes(config, longest, needs(0), memory), 0)))
+        pages, length = fitting(reserved)
+        compiled = sum(model.step_bytes(model.limits(ids, pages, length)) for model in models)
+        pages, length = fitting(max(reserved, compiled))
     if length < (config.max_model_len or longest):
         advice = "Set max_model_len or kv_cache_tokens for more."
         logger.warning("max_model_len is %d, not the model's %d, to fit the KV pool. %s", length, longest, advice)

@@ -11,8 +11,9 @@ from jax_engine.core.plan import ROW
 from jax_engine.kernels.interface import Backend, Batch, LogitEdits, SamplingOptions
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.sharding import PlacedLinear
+from jax_engine.runner.download import pack_result
 from jax_engine.runner.paged import PagedOperations, unembed
-from jax_engine.runner.transfer import Inputs, pack_result
+from jax_engine.runner.upload import RowColumns, UploadLayout
 
 
 class Pools(NamedTuple):
@@ -24,7 +25,7 @@ class Pools(NamedTuple):
 
 class Tile(NamedTuple):
     hidden: Float[Array, "rows width"]
-    rows: Int[Array, "rows fields"]  # as in `Inputs`
+    rows: Int[Array, "rows fields"]  # as in `RowColumns`
 
 
 class Sequences(NamedTuple):
@@ -43,14 +44,17 @@ def forward(
     rope_tables: list[Float[Array, "length head_size"]],
     pools: Pools,
     carry: Int[Array, " slots"],
-    inputs: Inputs,
+    uploads: list[Int[Array, " _length"]],
     *,
+    layout: UploadLayout,
     backend: Backend,
     dtype: DTypeLike,
     tile: int,
 ) -> tuple[Pools, list[Tile], Sequences]:
     """Returns the pools, and what the head needs: the logit rows in tiles, and their sequences."""
-    spec, batch = model.architecture, Batch(inputs.positions, inputs.starts, inputs.page_table)
+    spec = model.architecture
+    inputs = layout.read(uploads)
+    batch = Batch(inputs.positions, inputs.starts, layout.page_table(inputs))
     tokens = jnp.where(inputs.carry_slots > 0, carry[inputs.carry_slots], inputs.tokens)
     rotations = {
         rope: table[batch.positions].reshape(len(tokens), 2, -1)
@@ -60,11 +64,11 @@ def forward(
         backend, spec, batch, batch.starts[-1], rotations, list(pools.layers), backend.activation_dtype(dtype)
     )
     hidden = model.hidden_states(tokens, batch.positions, ops)
-    written = pools.tokens.at[inputs.pages, batch.positions % pools.tokens.shape[1]].set(tokens)
+    written = pools.tokens.at[inputs.written_pages, batch.positions % pools.tokens.shape[1]].set(tokens)
     places = jnp.arange(len(tokens))
     owned = (places >= batch.starts[:-1, None]) & (places < batch.starts[1:, None])
     finite = (jnp.isfinite(hidden).all(-1) | ~owned).all(-1).astype(jnp.int32)
-    cuts = [slice(first, first + tile) for first in range(0, len(tokens), tile)]
+    cuts = [slice(first, first + tile) for first in range(0, layout.logit_rows, tile)]
     tiles = [Tile(hidden[inputs.logit_tokens[cut]], inputs.rows[cut]) for cut in cuts]
     return Pools(ops.pools, written), tiles, Sequences(batch.page_table, finite)
 
@@ -83,10 +87,11 @@ def head(
     processed_logprobs: bool,
 ) -> tuple[Int[Array, " download"], Int[Array, " slots"]]:
     """Returns the packed result, and the carry with each token in its slot for the next step to read."""
-    is_live, owners, slots, *fields = tile.rows.T
-    live, named = is_live.sum(), zip(ROW.names or (), fields, strict=True)
+    rows = RowColumns.of(tile.rows)
+    live = rows.is_live.sum()
+    named = zip(ROW.names or (), rows.options.T, strict=True)
     options = SamplingOptions(**{name: lax.bitcast_convert_type(field, ROW[name]) for name, field in named})
     logits = unembed(unembedding, tile.hidden, live, backend=backend, vocabulary=vocabulary)
-    all_edits = LogitEdits(*edits, history, sequences.page_table[owners])
+    all_edits = LogitEdits(*edits, history, sequences.page_table[rows.sequence])
     samples = backend.sample(logits, options, all_edits, live, top_count, processed_logprobs)
-    return pack_result(samples, sequences.finite), carry.at[slots].set(samples.tokens)
+    return pack_result(samples, sequences.finite), carry.at[rows.carry_slot].set(samples.tokens)

@@ -1,7 +1,10 @@
+import gc
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
@@ -51,7 +54,47 @@ def card(total, used):
 def test_a_gpus_pool_is_its_share_of_the_fullest_card_less_the_weights_and_the_step():
     memory, needs = Memory.of([card(80, 1), card(80, 10)]), Needs(weights=16 * GIB, page=GIB // 512, step=2 * GIB)
     pages, length = size_pool(EngineConfig("m", gpu_memory_utilization=0.5), 131072, needs, memory)
-    assert (pages, length) == ((40 - 10 - 16 - 2) * 512 - 1, 12 * 512 * 16 - 16)
+    room = (40 - 10 - 16 - 2) * 512 - 1
+    assert room * 63 / 64 < pages <= room and length == pages * 16
+
+
+def test_a_few_more_arrays_on_the_card_leave_the_pool_and_so_the_programs_as_they_were():
+    needs, config = Needs(weights=16 * GIB, page=GIB // 512), EngineConfig("m")
+    pools = {size_pool(config, 8192, needs, Memory("H100", 80 * GIB, taken * 2**20)) for taken in range(1, 100)}
+    assert len(pools) == 1
+
+
+class Accelerator:
+    """A CPU device that reports these statistics."""
+
+    platform, device_kind = "gpu", "H100"
+
+    def __init__(self, stats):
+        self._device = jax.devices()[-1]
+        self.client = self._device.client
+        self.memory_stats = lambda: stats
+
+    def __hash__(self):
+        return hash(self._device)
+
+    def __eq__(self, other):
+        return other is self._device
+
+
+@pytest.mark.parametrize("stats", [None, {}, {"bytes_in_use": 0}, {"bytes_limit": -1, "bytes_in_use": 0}])
+def test_a_card_that_reports_no_limit_needs_kv_cache_tokens(stats):
+    memory, needs = Memory.of([Accelerator(stats)]), Needs(weights=16 * GIB, page=GIB // 512, step=GIB)
+    assert size_pool(EngineConfig("m", kv_cache_tokens=1600), 8192, needs, memory) == (100, 1600)
+    with pytest.raises(ValueError, match=r"does not report .* H100.* set kv_cache_tokens"):
+        size_pool(EngineConfig("m"), 8192, needs, memory)
+
+
+def test_the_live_arrays_stand_in_for_a_card_that_does_not_report_its_use():
+    gc.collect()
+    device = Accelerator({"bytes_limit": GIB})
+    before = Memory.of([device])
+    arrays = [jax.device_put(np.zeros(1000, np.int32), each) for each in (jax.devices()[0], jax.devices()[-1])]
+    assert Memory.of([device]) == Memory("H100", GIB, before.taken + arrays[-1].nbytes)
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_numbers_and_what_would_help():

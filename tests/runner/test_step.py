@@ -7,7 +7,6 @@ import pytest
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.core.plan import PLAIN_ROW, Edits, LogitRows, StepPlan
-from jax_engine.runner.buckets import Buckets
 from tests import tiny
 from tests.answers import all_pages_are_back, answer, complete
 
@@ -124,12 +123,3 @@ def test_nothing_compiles_after_warming_up(tiny_folder, backend):
         finally:
             jax.monitoring.unregister_event_duration_listener(count)
     assert compilations == []
-
-
-@pytest.mark.parametrize("steps", [(8, 2), (2, 4), (32, 16)])
-@pytest.mark.parametrize(("budget", "tile"), [(1, 32), (7, 32), (33, 32), (512, 32), (1000, 32), (8192, 128)])
-def test_few_executables_cover_every_step(budget, tile, steps):
-    buckets = Buckets.up_to(budget, *steps, tile)
-    assert len(buckets.sizes) + len({buckets.tile(size) for size in buckets.sizes}) <= 16
-    assert all(size % buckets.tile(size) == 0 for size in buckets.sizes)
-    assert all(buckets.holding(tokens) >= tokens for tokens in range(1, budget + 1))

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jax_engine.core.config import Limits
+from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
 from jax_engine.core.scheduler import Scheduler
 from jax_engine.core.sequence import Sequence
@@ -46,9 +47,10 @@ class _Candidate(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, limits: Limits, scheduler: Scheduler, drafter: Drafter | None) -> None:
+    def __init__(self, limits: Limits, scheduler: Scheduler, drafter: Drafter | None, fit: Fit) -> None:
         self.costs = StepCosts()
         self._budget = limits.max_num_batched_tokens
+        self._fit = fit
         self._scheduler = scheduler
         self._drafters: list[Drafter] = [ForcedDrafter(), *([drafter] if drafter else [])]
         self._records: WeakKeyDictionary[Sequence, dict[str | int, _Record]] = WeakKeyDictionary()
@@ -124,4 +126,5 @@ class Speculator:
             drafting.append(drafting[-1] + more_rounds + offer.seconds_a_token + offer.seconds_once * (depth == 1))
         yields = np.cumsum([tokens, *(candidate.chance for candidate in candidates)])
         rates = yields / (self.costs.seconds(tokens + np.arange(len(yields))) + drafting)
-        return candidates[: rates.argmax()] if rates.max() > rates[0] * _LEAST_GAIN else []
+        count = max(self._fit(tokens + int(rates.argmax())) - tokens, 0)
+        return candidates[:count] if rates[count] > rates[0] * _LEAST_GAIN else []

@@ -22,6 +22,9 @@ class LeadingRunner(Runner):
         message = ["launch", vars(plan) | {"rows": vars(plan.rows)}, bucket]
         return _LeadingStep(**vars(self.hosts.order(message, partial(super().launch, plan, bucket))))
 
+    def compile(self, buckets: list[int]) -> None:
+        self.hosts.order(["compile", buckets], partial(super().compile, buckets))
+
     def sleep(self, level: int) -> None:
         self.hosts.order(["sleep", level], partial(super().sleep, level))
 
@@ -51,6 +54,8 @@ def follow(hosts: Hosts, runner: Runner) -> NoReturn:
                 unread[-1].sample(Edits(*map(dict, edits)))
             case ["read"]:
                 unread.popleft().read()
+            case ["compile", buckets]:
+                runner.compile(buckets)
             case ["sleep", level]:
                 runner.sleep(level)
             case ["wake_up"]:

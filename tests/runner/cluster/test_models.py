@@ -25,11 +25,10 @@ from jax_engine import LLM, SamplingParams
 from jax_engine.model.placing import bytes_per_device
 from jax_engine.runner import programs, start
 
-def told(self, *arguments, compile=programs.Programs._compile):
-    program = compile(self, *arguments)
-    if self.mesh.size > 1:
-        print("Compiled", hashlib.sha256(program.as_text().encode()).hexdigest(), file=sys.stderr)
-    return program
+def told(self, lowerings, compile=programs.Programs._compile):
+    compile(self, lowerings)
+    for key in lowerings if self.mesh.size > 1 else ():
+        print("Compiled", hashlib.sha256(self.executables[key].as_text().encode()).hexdigest(), file=sys.stderr)
 
 programs.Programs._compile = told
 settings, params = map(ast.literal_eval, sys.argv[1:])

@@ -1,0 +1,59 @@
+"""How XLA compiles the step: with which options, and several programs at once."""
+
+import threading
+from collections.abc import Iterable
+
+from jax.stages import Compiled, Lowered
+
+from jax_engine.kernels.cpu.allowance import usable_cores, usable_memory
+
+# With these, a program's bits follow from its source and the card, and not from timings taken while it compiles.
+GPU_OPTIONS: dict[str, bool | int | str] = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    "xla_gpu_enable_triton_gemm": False,  # Untuned, XLA's own products have one tile size. cuBLAS chooses by shape.
+    "xla_gpu_shard_autotuning": False,  # Or a host could wait for the others, which may be compiling another program.
+    "xla_allow_excess_precision": False,  # Or a fusion may drop a rounding to bfloat16.
+}
+
+_MOST_THREADS = 8  # One thread lowers the programs, and it cannot keep more of them busy.
+_BYTES_A_THREAD = 2 * 2**30  # of the host's memory
+
+
+def _thread_count() -> int:
+    return max(min(_MOST_THREADS, usable_cores(), usable_memory() // _BYTES_A_THREAD), 1)
+
+
+def compile_side_by_side(programs: Iterable[Lowered]) -> list[Compiled]:
+    """Give it an iterator that lowers as it goes. Lowering holds Python's lock, so it stays on the caller's thread.
+
+    After an error or Ctrl-C it starts no more, and waits for those that have begun, since XLA cannot be interrupted.
+    Unlike an executor's, its threads do not hold up a server that is told to stop meanwhile.
+    """
+    idle = threading.Semaphore(_thread_count())
+    threads: list[threading.Thread] = []
+    compiled: dict[int, Compiled] = {}
+    errors: list[BaseException] = []
+
+    def work(index: int, program: Lowered) -> None:
+        try:
+            compiled[index] = program.compile()
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            idle.release()
+
+    try:
+        for index, program in enumerate(programs):
+            idle.acquire()
+            if errors:
+                break
+            thread = threading.Thread(target=work, args=(index, program), name="jax-engine-compile", daemon=True)
+            thread.start()
+            threads.append(thread)
+    finally:
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors[0]
+    return [compiled[index] for index in range(len(threads))]

@@ -1,0 +1,77 @@
+"""Programs compile side by side. Barriers show it, so no test needs a clock."""
+
+import signal
+import threading
+from types import SimpleNamespace
+
+import pytest
+from jax.stages import Lowered
+
+from jax_engine import LLM
+from jax_engine.runner import compiling
+from jax_engine.runner.compiling import compile_side_by_side
+
+PATIENCE = 60  # seconds, after which a test that would hang fails
+
+
+def machine(monkeypatch, cores, gibibytes=64):
+    monkeypatch.setattr(compiling, "usable_cores", lambda: cores)
+    monkeypatch.setattr(compiling, "usable_memory", lambda: gibibytes * 2**30)
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_warming_up_compiles_all_the_programs_at_once(tiny_folder, monkeypatch):
+    machine(monkeypatch, cores=4)
+    barrier, usual = threading.Barrier(4, timeout=PATIENCE), Lowered.compile
+
+    def together(lowered):
+        barrier.wait()
+        return usual(lowered)
+
+    with LLM(tiny_folder, kernel_backend="cpu", max_num_seqs=64) as llm:
+        monkeypatch.setattr(Lowered, "compile", together)
+        llm._instance.warm_up()
+        assert len(llm._instance.runner.programs.executables) == 4
+
+
+@pytest.mark.parametrize(("cores", "gibibytes", "threads"), [(3, 64, 3), (64, 4, 2), (64, 1, 1), (64, 512, 8)])
+def test_the_cores_and_the_memory_bound_how_many_programs_are_held_at_once(monkeypatch, cores, gibibytes, threads):
+    machine(monkeypatch, cores, gibibytes)
+    barrier, finished = threading.Barrier(threads, timeout=PATIENCE), []
+
+    def lower(index):
+        def compile():
+            barrier.wait()
+            finished.append(index)
+            return index
+
+        assert index - len(finished) <= threads
+        return SimpleNamespace(compile=compile)
+
+    assert compile_side_by_side(map(lower, range(3 * threads))) == list(range(3 * threads))
+
+
+def test_an_error_reaches_the_caller_and_no_later_program_is_compiled(monkeypatch):
+    machine(monkeypatch, cores=1)
+    later = []
+    programs = [SimpleNamespace(compile=lambda: 1 / 0), SimpleNamespace(compile=lambda: later.append(1))]
+    with pytest.raises(ZeroDivisionError):
+        compile_side_by_side(programs)
+    assert later == []
+
+
+def test_ctrl_c_starts_no_more_and_leaves_no_compilation_running(monkeypatch):
+    machine(monkeypatch, cores=2)
+    interrupted, finished = threading.Event(), []
+
+    def programs():
+        yield SimpleNamespace(compile=lambda: finished.append(interrupted.wait(PATIENCE)))
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            interrupted.set()
+        yield SimpleNamespace(compile=lambda: finished.append("a later one"))
+
+    with pytest.raises(KeyboardInterrupt):
+        compile_side_by_side(programs())
+    assert finished == [True] and "jax-engine-compile" not in [thread.name for thread in threading.enumerate()]
