@@ -50,3 +50,27 @@ def test_every_import_runs_downwards():
 def test_a_mistake_on_the_command_line_is_told_before_the_slow_imports():
     code = "import sys, jax_engine.cli.main; print(*{'jax', 'orbax', 'fastapi', 'grpc', 'aiohttp'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+BARE_MACHINE = """
+import importlib.metadata, pathlib, sys
+
+# Importing a module that is None here fails, as it does when its package is not installed.
+sys.modules.update(dict.fromkeys(["beartype", "grpc_health", "llguidance", "pydantic", "fastapi"]))
+find = importlib.metadata.Distribution.from_name
+importlib.metadata.Distribution.from_name = lambda name: find(name.replace("engine", "engine-uninstalled"))
+
+from jax_engine import LLM, SamplingParams
+from jax_engine.kernels.cpu import library
+
+library._PATH = pathlib.Path(sys.argv[1], "absent.so")
+llm = LLM(sys.argv[1], load_format="dummy", max_num_batched_tokens=8)
+params = SamplingParams(max_tokens=3, ignore_eos=True, logprobs=1)
+(result,) = llm.generate({"prompt_token_ids": [1, 2]}, params, use_tqdm=False)
+print(llm.config.kernel_backend, len(result.outputs[0].token_ids))
+"""
+
+
+def test_a_checkout_generates_with_no_installation_native_library_or_serving_package(tiny_folder):
+    output = subprocess.check_output([sys.executable, "-c", BARE_MACHINE, tiny_folder], text=True, cwd=PACKAGE.parent)
+    assert output.split() == ["xla", "3"]

@@ -8,12 +8,17 @@ from jax.stages import Compiled, Lowered
 from jax_engine.kernels.cpu.allowance import usable_cores, usable_memory
 
 # With these, a program's bits follow from its source and the card, and not from timings taken while it compiles.
+# Two options are left out on purpose:
+# - `xla_gpu_exclude_nondeterministic_ops` would put a sort before each scatter. Ours do not depend on their order: they
+#   add only zeros and ones to one place, and overwrite one place twice only for padding.
+# - Collectives stay outside CUDA graphs, as is XLA's default, since its users report that they can hang inside one.
 GPU_OPTIONS: dict[str, bool | int | str] = {
     "xla_gpu_autotune_level": 0,
-    "xla_gpu_exclude_nondeterministic_ops": True,
     "xla_gpu_enable_triton_gemm": False,  # Untuned, XLA's own products have one tile size. cuBLAS chooses by shape.
     "xla_gpu_shard_autotuning": False,  # Or a host could wait for the others, which may be compiling another program.
     "xla_allow_excess_precision": False,  # Or a fusion may drop a rounding to bfloat16.
+    # XLA takes a card whose weights and pool fill 80% of it to be full, and would compute values twice to save room.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 
 _MOST_THREADS = 8  # One thread lowers the programs, and it cannot keep more of them busy.

@@ -4,6 +4,8 @@ import signal
 import threading
 from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 from jax.stages import Lowered
 
@@ -75,3 +77,10 @@ def test_ctrl_c_starts_no_more_and_leaves_no_compilation_running(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         compile_side_by_side(programs())
     assert finished == [True] and "jax-engine-compile" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_this_jax_knows_every_option_that_gpu_programs_are_given():
+    """XLA has one list of options for all platforms, and refuses a name that is not in it."""
+    assert jax.jit(lambda x: x + 1, compiler_options=compiling.GPU_OPTIONS)(np.int32(1)) == 2
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_no_such_option"):
+        jax.jit(lambda x: x + 1, compiler_options={"xla_gpu_no_such_option": True})(np.int32(1))
