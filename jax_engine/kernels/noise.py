@@ -7,11 +7,19 @@ from jaxtyping import Float, Int, UInt32
 from jax_engine.kernels.interface import SamplingOptions
 
 
+def _fold(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """It is its own inverse, and distributes over xor."""
+    return bits ^ (bits >> 16)
+
+
+def _scramble(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    bits = bits * jnp.uint32(0x85EBCA6B)
+    return (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+
+
 def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """MurmurHash3's finaliser, a bijection in which each input bit flips half of the output bits."""
-    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+    return _fold(_scramble(_fold(bits)))
 
 
 def _key(options: SamplingOptions, start: int) -> UInt32[Array, " rows"]:
@@ -28,7 +36,8 @@ def row_keys(options: SamplingOptions) -> tuple[UInt32[Array, " rows"], UInt32[A
 def token_bits(
     ids: Int[Array, "*#shape"], first_key: UInt32[Array, "*#shape"], second_key: UInt32[Array, "*#shape"]
 ) -> UInt32[Array, "*shape"]:
-    return _mix(_mix(ids.astype(jnp.uint32) + first_key) ^ second_key)
+    """It is mix(mix(id + first key) ^ second key), without the two folds in the middle that cancel."""
+    return _fold(_scramble(_scramble(_fold(ids.astype(jnp.uint32) + first_key)) ^ _fold(second_key)))
 
 
 def noise_bits(options: SamplingOptions, vocabulary: int) -> UInt32[Array, "rows vocabulary"]:

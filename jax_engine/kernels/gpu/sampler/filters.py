@@ -13,13 +13,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.sampler.indexed import append, bitcast_scalar, scatter_add
+from jax_engine.kernels.gpu.sampler.indexed import append, scatter_add
 from jax_engine.kernels.gpu.sampler.rows import MIN_P, SEARCHED, Row, bits_of
 from jax_engine.kernels.gpu.sampler.search import WHOLE_WEIGHT, Integer, Weighted, fixed_weights, top_p_target
 from jax_engine.kernels.gpu.sampler.splits import Logits, Masses, Splits, merge_masses
 from jax_engine.kernels.gpu.sampler.vectors import Vector, best, each_chosen
 
-BINS = Vector(1024)
+BINS = Vector(1024, run=4)
 _BIN_BITS = 17  # of a depth's 23 bits of mantissa. That makes 64 bins an octave, for 16 octaves.
 
 
@@ -50,7 +50,7 @@ def histogram_kernel(
 
     @pl.when(options.kind == SEARCHED)
     def tally() -> None:
-        peak, total = merge_masses(splits, masses, row, options.sharpness)
+        _, peak, total = merge_masses(splits, masses, row, options.sharpness)
         own_histogram[...] = BINS.full(0)
 
         @pl.loop(part, splits.count, step=lax.axis_size("part"))
@@ -121,7 +121,7 @@ def band_kernel(
             lists = band.depths.at[row], band.ids.at[row]
             append(splits.tokens, band_lengths.at[row], in_band, lists, (depths, ids))
 
-            @pl.when(bitcast_scalar(options.depths(masses.peaks[row, split], peak), jnp.int32) < low)
+            @pl.when(bits_of(options.depths(masses.peaks[row, split], peak)) < low)
             def draw() -> None:
                 sure_depths = jnp.where(bits_of(depths) < low, depths, jnp.inf)
                 sure.scores[row, split], sure.ids[row, split] = best(options.noise(ids) - sure_depths, ids)

@@ -9,8 +9,7 @@ from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.sampler.filters import Band, SureTokens
-from jax_engine.kernels.gpu.sampler.indexed import bitcast_scalar
-from jax_engine.kernels.gpu.sampler.report import Ranking
+from jax_engine.kernels.gpu.sampler.report import Softmax
 from jax_engine.kernels.gpu.sampler.rows import GIVEN, MIN_P, PADDING, SEARCHED, Row, bits_of
 from jax_engine.kernels.gpu.sampler.search import WHOLE_WEIGHT, Weighted, fixed_weights, top_p_target
 from jax_engine.kernels.gpu.sampler.splits import Logits, Masses, Splits, Winners, merge_masses
@@ -18,7 +17,7 @@ from jax_engine.kernels.gpu.sampler.vectors import Vector, best
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Samples
 
-BAND_STEP = Vector(1024)
+BAND_STEP = Vector(1024, run=4)
 
 
 class Draw(NamedTuple):
@@ -67,7 +66,8 @@ def _draw_from_band(band: Band, row: Array, options: Row, length: Array, row_tot
         ids = BAND_STEP.load(band.ids.at[row], step * BAND_STEP.size)
         return draw.improved(*best(jnp.where(bits_of(depths) <= limit, options.noise(ids) - depths, -jnp.inf), ids))
 
-    total = sure.total + weights.weight_up_to(limit).astype(jnp.float32) / peak_weight
+    band_total = weights.weight_up_to(limit).astype(jnp.float32) / peak_weight
+    total = jnp.maximum(sure.total + band_total, 1)  # Rounding must not lift the peak's logprob above zero.
     return lax.fori_loop(0, steps, improve, sure._replace(limit=limit, total=total))
 
 
@@ -88,10 +88,9 @@ def finish_kernel(
     """In a padding row it reads memory that nothing has written, and still gives a token in range."""
     row = lax.axis_index("row")
     options = Row.read(table, row)
-    peaks = splits.across(masses.peaks, row, -jnp.inf)
     scores = splits.across(winners.scores, row, -jnp.inf)
     ids = splits.across(winners.ids, row, splits.vocabulary)
-    peak, total = merge_masses(splits, masses, row, options.sharpness)
+    peaks, peak, total = merge_masses(splits, masses, row, options.sharpness)
 
     def draw_unfiltered() -> Draw:
         return Draw(*best(scores - options.depths(peaks, peak), ids), options.min_p_limit, total)
@@ -111,25 +110,13 @@ def finish_kernel(
     samples.tokens[row] = jnp.where(valid, token, 0)
     samples.valid[row] = valid.astype(jnp.int32)
 
-    def raw_report() -> tuple[Ranking, Array, object]:
-        raw_peak, raw_total = merge_masses(splits, raw_masses, row, 1.0)
-        raw_peaks = splits.across(raw_masses.peaks, row, -jnp.inf)
-        ranking = Ranking(splits, lambda split: splits.read(logits.raw.at[row], split), raw_peaks)
-        return ranking, logits.raw[row, token], lambda logit: logit - raw_peak - jnp.log(raw_total)
-
-    def processed_report() -> tuple[Ranking, Array, object]:
-        def logprob_of(logit: Array) -> Array:
-            depth = options.depths(logit, peak)
-            return jnp.where(bitcast_scalar(depth, jnp.int32) <= draw.limit, -depth - jnp.log(draw.total), -jnp.inf)
-
-        split = lax.div(token, splits.size)
-        edited = logits.edited[row, split, token - splits.start(split)]
-        logit = jnp.where(logits.touched[row, split] > 0, edited, logits.raw[row, token])
-        return Ranking(splits, lambda split: logits.read(splits, row, split), peaks), logit, logprob_of
-
     @pl.when(valid & (options.wants_logprobs > 0))
     def report() -> None:
-        ranking, logit, logprob_of = processed_report() if processed_logprobs else raw_report()
-        samples.logprobs[row] = logprob_of(logit)
-        samples.ranks[row] = ranking.rank(token, logit)
-        ranking.list_best(top_count, samples.top_ids.at[row], samples.top_logprobs.at[row], logprob_of)
+        if processed_logprobs:
+            softmax = Softmax(splits, logits, row, peaks, peak, draw.total, options.sharpness, draw.limit)
+        else:
+            softmax = Softmax(splits, Logits(logits.raw), row, *merge_masses(splits, raw_masses, row, 1.0))
+        logit = softmax.logits.read_one(splits, row, token)
+        samples.logprobs[row] = softmax.logprob(logit)
+        samples.ranks[row] = softmax.rank(token, logit)
+        softmax.list_best(top_count, samples.top_ids.at[row], samples.top_logprobs.at[row])

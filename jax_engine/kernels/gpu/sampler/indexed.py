@@ -22,6 +22,8 @@ from jaxtyping import Bool, Int
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.sampler.vectors import Vector
 
+_GLOBAL = 1  # LLVM's number for that state space
+
 
 def _elements(*arrays: Any) -> Iterator[tuple[Any, ...]]:
     """For each element that a lane holds, its value in each array."""
@@ -47,10 +49,10 @@ def _is_nonzero(value: Any) -> Any:
     return arith.cmpi(arith.CmpIPredicate.ne, value, mgpu.c(0, value.type))
 
 
-def _fetch_and_add(ref: Any, index: Any, amount: Any) -> Any:
-    """It is relaxed: only a barrier or the end of the kernel orders it with other accesses."""
-    address = utils.getelementptr(utils.memref_ptr(ref), [index], amount.type)
-    return llvm.atomicrmw(llvm.AtomicBinOp.add, address, amount, llvm.AtomicOrdering.monotonic, syncscope="device")
+def _address(ref: Any, index: Any) -> Any:
+    """Of an element of a one-dimensional array, in its own state space."""
+    address = utils.getelementptr(utils.memref_ptr(ref), [index], ref.type.element_type)
+    return address if utils.is_smem_ref(ref) else llvm.addrspacecast(llvm.PointerType.get(_GLOBAL), address)
 
 
 def gather(
@@ -72,10 +74,12 @@ def scatter_add(vector: Vector, ref: Ref, indices: Int[Array, " size"], amounts:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), vector.layout, vector.layout))
     def add_each(_: Any, target: Any, indices: Any, amounts: Any) -> None:
+        space, constraints = ("shared", "b,r,r") if utils.is_smem_ref(target) else ("global", "b,l,r")
+        instruction = f"@$0 red.{space}.add.s32 [$1], $2;"
         mgpu.warpgroup_barrier()
         for index, amount in _elements(indices, amounts):
-            with mgpu.when(_is_nonzero(amount)):
-                _fetch_and_add(target, index, amount)
+            operands = [_is_nonzero(amount), _address(target, index), amount]
+            llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, instruction, constraints, has_side_effects=True)
         mgpu.warpgroup_barrier()
 
     add_each(ref, indices, amounts)
@@ -97,7 +101,9 @@ def append(
             needed = arith.addi(needed, take)
         mgpu.warpgroup_barrier()
         with mgpu.when(_is_nonzero(needed)):
-            slot = _fetch_and_add(length, zero, needed)
+            operands = [_address(length, zero), needed]
+            instruction = "atom.global.add.s32 $0, [$1], $2;"
+            slot = llvm.inline_asm(needed.type, operands, instruction, "=r,l,r", has_side_effects=True)
             for take, *entry in _elements(takes, *values):
                 with mgpu.when(_is_nonzero(take)):
                     for value, target in zip(entry, lists, strict=True):
@@ -106,15 +112,3 @@ def append(
         mgpu.warpgroup_barrier()
 
     append_each(length, mask.astype(jnp.int32), list(lists), list(values))
-
-
-def bitcast_scalar(value: Array, dtype: DTypeLike) -> Array:
-    """Pallas lowers `bitcast_convert_type` only for vectors."""
-    splat = plgpu.Layout.WG_SPLAT(())
-
-    @plgpu.inline_mgpu(arg_types=(splat,), return_type=plgpu.ShapeDtypeStruct((), dtype, splat))
-    def reinterpret(_: Any, value: Any) -> Any:
-        bits = arith.bitcast(utils.dtype_to_ir_type(dtype), value.registers.item())
-        return mgpu.FragmentedArray.splat(bits, (), is_signed=utils.is_signed(dtype))
-
-    return reinterpret(value)

@@ -7,7 +7,6 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.sampler.indexed import bitcast_scalar
 from jax_engine.kernels.interface import SamplingOptions
 from jax_engine.kernels.noise import quick_gumbel, row_keys, token_bits
 
@@ -46,14 +45,18 @@ class Row(NamedTuple):
     @classmethod
     def read(cls, table: Ref, row: Array) -> "Row":
         fields = {name: table[row, column] for column, name in enumerate(cls._fields)}
-        return cls(**fields | {name: bitcast_scalar(fields[name], jnp.float32) for name in _FLOAT_FIELDS})
+        return cls(**fields | {name: lax.bitcast_convert_type(fields[name], jnp.float32) for name in _FLOAT_FIELDS})
 
     def depths(self, logits: Array, peak: Float[Array, ""]) -> Array:
-        """`abs` clears the sign of a zero or a NaN."""
-        return jnp.abs((peak - logits) * self.sharpness)
+        return depths_below(peak, logits, self.sharpness)
 
     def noise(self, ids: Int[Array, " size"]) -> Float[Array, " size"]:
         return quick_gumbel(token_bits(ids, self.first_key.astype(jnp.uint32), self.second_key.astype(jnp.uint32)))
+
+
+def depths_below(peak: Float[Array, ""], logits: Array, sharpness: Array | float) -> Array:
+    """`abs` clears the sign of a zero or a NaN."""
+    return jnp.abs((peak - logits) * sharpness)
 
 
 def bits_of(values: Array) -> Array:

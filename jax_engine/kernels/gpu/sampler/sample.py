@@ -59,7 +59,8 @@ def sample(
     split_floats, split_ints = _floats(rows, splits.shares.size), _ints(rows, splits.shares.size)
 
     def stage(name: str, kernel: Callable[..., None], **settings: Any) -> Callable[..., Any]:
-        return launch(kernel, card, name=f"sample_{name}", approx_math=True, **settings)
+        lane = plgpu.LoweringSemantics.Lane  # The default infers the layouts, which takes longer than all the rest.
+        return launch(kernel, card, name=f"sample_{name}", approx_math=True, lowering_semantics=lane, **settings)
 
     edited, touched, masses, raw_masses, winners, empty_histogram = stage(
         "scan",

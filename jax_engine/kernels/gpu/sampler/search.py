@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jax_engine.kernels.gpu.sampler.vectors import Vector
+from jax_engine.kernels.gpu.sampler.vectors import Vector, least
 
 Integer = Int[Array, ""]
 
@@ -63,6 +63,6 @@ class Weighted:
 
             start = self.vector.full(0), self.vector.full(low), self.vector.full(high)
             sums, below, above = lax.fori_loop(0, self.steps, add, start)
-            return lax.cond(sums.sum() >= target, lambda: (low, below.max()), lambda: (above.min(), high))
+            return lax.cond(sums.sum() >= target, lambda: (low, below.max()), lambda: (least(above), high))
 
         return lax.while_loop(lambda bounds: bounds[0] < bounds[1], halve, (low, high))[1]

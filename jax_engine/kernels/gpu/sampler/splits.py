@@ -63,19 +63,29 @@ class Splits:
 
 
 class Logits(NamedTuple):
-    """`edited` is written only in the splits that `touched` marks, so a row with no edits is never copied."""
+    """`edited` is written only in the splits that `touched` marks, so a row with no edits is never copied.
+
+    Without those two, it stands for the raw logits.
+    """
 
     raw: Ref  # [rows, vocabulary], padded with zeros if that is less than a split
-    edited: Ref  # [rows, splits, size]
-    touched: Ref  # [rows, splits]
+    edited: Ref = None  # [rows, splits, size]
+    touched: Ref = None  # [rows, splits]
 
     def read(self, splits: Splits, row: Array, split: Array) -> Float[Array, " size"]:
-        """A split of the logits as they are after edits."""
-        return lax.cond(
-            self.touched[row, split] > 0,
-            lambda: splits.tokens.load(self.edited.at[row, split]),
-            lambda: splits.read(self.raw.at[row], split),
-        )
+        def raw() -> Array:
+            return splits.read(self.raw.at[row], split)
+
+        if self.touched is None:
+            return raw()
+        return lax.cond(self.touched[row, split] > 0, lambda: splits.tokens.load(self.edited.at[row, split]), raw)
+
+    def read_one(self, splits: Splits, row: Array, token: Array) -> Float[Array, ""]:
+        if self.touched is None:
+            return self.raw[row, token]
+        split = lax.div(token, splits.size)
+        edited = self.edited[row, split, token - splits.start(split)]
+        return jnp.where(self.touched[row, split] > 0, edited, self.raw[row, token])
 
 
 class Masses(NamedTuple):
@@ -94,9 +104,9 @@ class Winners(NamedTuple):
 
 def merge_masses(
     splits: Splits, masses: Masses, row: Array, sharpness: Array | float
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The row's peak and total."""
+) -> tuple[Float[Array, " splits"], Float[Array, ""], Float[Array, ""]]:
+    """Each split's peak, and the row's peak and total."""
     peaks = splits.across(masses.peaks, row, -jnp.inf)
     totals = splits.across(masses.totals, row, 0)
     peak = peaks.max()
-    return peak, (totals * jnp.exp((peaks - peak) * sharpness)).sum()
+    return peaks, peak, (totals * jnp.exp((peaks - peak) * sharpness)).sum()

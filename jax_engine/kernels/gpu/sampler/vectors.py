@@ -31,7 +31,7 @@ class Vector:
 
     @property
     def layout(self) -> Any:
-        """Mosaic's strided layout is the same, but does not reduce integers with `redux`."""
+        """Mosaic's strided layout puts elements in the same lanes, but is slower to reduce."""
         tiling = plgpu.Tiling(((LANES * self.run,), (_WARP * self.run,), (self.run,)))
         return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
@@ -46,10 +46,15 @@ class Vector:
         return plgpu.load(ref.at[pl.ds(start, self.size)], layout=self.layout, optimized=False)
 
 
+def least(integers: Int[Array, " size"]) -> Int[Array, ""]:
+    """Mosaic takes a warp's maximum in one instruction, but its minimum in five shuffles."""
+    return ~(~integers).max()
+
+
 def best(scores: Float[Array, " size"], ids: Int[Array, " size"]) -> tuple[Float[Array, ""], Int[Array, ""]]:
     """The highest score and the lowest id that has it. If a score is NaN, the id is `NO_ID`."""
     peak = scores.max()
-    return peak, jnp.where(scores == peak, ids, NO_ID).min()
+    return peak, least(jnp.where(scores == peak, ids, NO_ID))
 
 
 def each_chosen(
@@ -61,6 +66,6 @@ def each_chosen(
     def advance(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         place, carry = state
         carry = visit(place, carry)
-        return jnp.where(candidates > place, candidates, NO_ID).min(), carry
+        return least(jnp.where(candidates > place, candidates, NO_ID)), carry
 
-    return lax.while_loop(lambda state: state[0] < NO_ID, advance, (candidates.min(), carry))[1]
+    return lax.while_loop(lambda state: state[0] < NO_ID, advance, (least(candidates), carry))[1]
