@@ -1,4 +1,4 @@
-from functools import cache, partial
+from functools import partial
 
 import jax
 import numpy as np
@@ -6,84 +6,25 @@ import pytest
 from scipy import stats
 from scipy.special import log_softmax, softmax
 
-from jax_engine.core.plan import ROW, pack_bits
-from jax_engine.kernels.interface import LogitEdits, SamplingOptions
-from jax_engine.kernels.noise import gumbel, noise_bits
+from jax_engine.core.plan import ROW
+from jax_engine.kernels.interface import SamplingOptions
+from jax_engine.kernels.noise import gumbel, noise_bits, quick_gumbel
+from tests.kernels import sampling
+from tests.kernels.cards import GPUS, INTERPRETED
+from tests.kernels.sampling import TOP, assert_matches_reference, make_options, reference_bits, reference_logits
 
-TOP, PAGE = 5, 12
 # The tests share these sizes, since an interpreted sampler is slow to compile. The last id has a GPU block to itself.
 ROWS, VOCAB, HISTORY, BIASES = 70, 8193, 96, 40
 PINNED = [0xE1011BB0, 0x69D32B86, 0x56827C52]  # A change would alter every seeded answer.
 
-
-def reference_bits(seed, choice, position, token):
-    """The noise in Python's own integers, or for an array of uint64 tokens."""
-
-    def mix(bits):
-        bits = bits & 0xFFFFFFFF
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-            bits = (bits ^ bits >> shift) * factor & 0xFFFFFFFF
-        return bits
-
-    first, second = 0x9E3779B9, 0x7F4A7C15
-    for part in (seed, seed >> 32, choice, position):
-        first, second = mix(first + part), mix(second + part)
-    return mix(mix(token + first) ^ second)
+sample = partial(sampling.sample, rows=ROWS, history_size=HISTORY, bias_size=BIASES)
 
 
-def make_options(rows, **fields):
-    options = np.zeros(rows, ROW)
-    for name, values in ({"temperature": 1, "top_p": 1, "repetition_penalty": 1, "wants_logprobs": 1} | fields).items():
-        options[name] = values
-    return options
-
-
-@cache
-def compiled(backend, processed):
-    return jax.jit(partial(backend.sample, top_count=TOP, processed_logprobs=processed))
-
-
-def sample(backend, logits, options, allowed=None, history=None, biases=None, processed=False):
-    """Adds padding rows of NaN up to ROWS, and checks that they too get a token in range."""
-    live, vocab = logits.shape
-
-    def padded(array):
-        return np.pad(array, [(0, max(ROWS - live, 0))] + [(0, 0)] * (array.ndim - 1), "edge")
-
-    masks = np.stack([pack_bits(ids, vocab) for ids in allowed or [range(vocab)]])
-    masks, nothing = np.broadcast_to(masks, (live, masks.shape[1])), np.zeros((live, BIASES), np.int32)
-    history = np.zeros((live, HISTORY), np.int32) if history is None else history
-    known = padded(np.where(np.arange(HISTORY) < options["history_length"][:, None], history, np.int32(2**31 - 1)))
-    pages = np.arange(known.size // PAGE, dtype=np.int32)[::-1].reshape(len(known), -1)
-    biases = map(padded, biases or (nothing, nothing.astype("f")))
-    edits = LogitEdits(padded(masks), *biases, known.reshape(-1, PAGE)[::-1], pages)
-    fields = SamplingOptions(**{name: padded(options[name]) for name in ROW.names})
-    logits = padded(logits.astype("f"))
-    logits[live:] = np.nan
-    got = jax.device_get(compiled(backend, processed)(logits, fields, edits, np.int32(live)))
-    assert ((got.tokens >= 0) & (got.tokens < vocab)).all()
-    return jax.tree.map(lambda part: part[:live], got)
-
-
-def reference_logits(logits, option, allowed, history, bias_ids, bias_values):
-    """One row's processed logits, by sorting, in float64."""
-    logits = np.where(np.isin(np.arange(len(logits)), allowed), logits, -np.inf)
-    logits[bias_ids[: option["bias_count"]]] += bias_values[: option["bias_count"]]
-    known = history[: option["history_length"]].tolist()
-    for token in set(known):
-        logits[token] *= option["repetition_penalty"] ** (-1 if logits[token] > 0 else 1)
-        if count := known[option["prompt_length"] :].count(token):
-            logits[token] -= option["frequency_penalty"] * count + option["presence_penalty"]
-    if option["temperature"] == 0:
-        return logits
-    logits /= option["temperature"]
-    logits[softmax(logits) < option["min_p"] * softmax(logits).max()] = -np.inf
-    order = np.argsort(-logits)
-    logits[order[option["top_k"] or len(order) :]] = -np.inf
-    if option["top_p"] < 1:
-        sorted_probabilities = softmax(logits)[order]
-        logits[order[sorted_probabilities.cumsum() - sorted_probabilities >= option["top_p"]]] = -np.inf
-    return logits
+@pytest.fixture
+def backend(backend):
+    if backend in [*GPUS.values()][1:]:
+        pytest.skip("every card runs the same sampler")
+    return backend
 
 
 def test_the_noise_is_pinned():
@@ -95,6 +36,12 @@ def test_the_noise_is_pinned():
 
 def test_the_noise_is_finite_at_both_ends():
     np.testing.assert_allclose(jax.jit(gumbel)(np.array([0, 2**32 - 1], np.uint32)), [-2.8115, 16.6355], atol=1e-3)
+
+
+def test_the_quick_noise_is_close_from_the_highest_uniform_down():
+    steps = 2**23 - np.geomspace(1, 2**23, 100_000).astype(np.uint32)
+    exact = -np.log(-np.log((steps + 0.5) / 2**23))
+    assert np.abs(jax.jit(quick_gumbel)(steps << 9) - exact).max() < 1e-5
 
 
 @pytest.mark.parametrize("processed", [False, True])
@@ -125,24 +72,12 @@ def test_mixed_rows_match_a_sorting_sampler(backend, processed):
     bias_ids = random.permuted(likely, axis=1)[:, :BIASES]
     bias_values = random.uniform(-9, 3, (rows, BIASES)).astype("f")
     got = sample(backend, logits, options, allowed, history, (bias_ids, bias_values), processed)
-    assert got.valid.all()
-    for row, option in enumerate(options):
-        final = reference_logits(logits[row], option, allowed[row], history[row], bias_ids[row], bias_values[row])
-        key = int(option["seed_high"]) << 32 | int(option["seed_low"]), int(option["choice"]), int(option["position"])
-        uniform = ((reference_bits(*key, np.arange(vocab, dtype=np.uint64)) >> 9) + 0.5) / 2**23
-        token = np.argmax(final - (option["temperature"] > 0) * np.log(-np.log(uniform)))
-        logprobs = log_softmax(final if processed else logits[row])
-        order = np.argsort(-logprobs, kind="stable").tolist()
-        assert (got.tokens[row], got.ranks[row]) == (token, order.index(token) + 1)
-        np.testing.assert_allclose(got.logprobs[row], logprobs[token], atol=1e-4)
-        np.testing.assert_allclose(got.top_logprobs[row], logprobs[order[:TOP]], atol=1e-4)
-        possible = np.isfinite(logprobs[order[:TOP]])
-        np.testing.assert_array_equal(got.top_ids[row][possible], np.array(order[:TOP])[possible])
+    assert_matches_reference(got, logits, options, allowed, history, (bias_ids, bias_values), processed)
 
 
 @pytest.mark.parametrize("varied", ["seed_low", "seed_high", "choice", "position"])
 def test_samples_follow_the_softmax(backend, varied):
-    if getattr(backend, "interpret", False):
+    if INTERPRETED and backend in GPUS.values():
         pytest.skip("too slow to interpret; the mixed rows show that it draws the same tokens as the others")
     rows, logits = 20_000, np.linspace(0, 3, 21)
     got = sample(backend, np.tile(logits, (rows, 1)), make_options(rows, temperature=0.8, **{varied: np.arange(rows)}))
