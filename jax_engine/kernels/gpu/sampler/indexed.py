@@ -23,6 +23,8 @@ from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.sampler.vectors import Vector
 
 _GLOBAL = 1  # LLVM's number for that state space
+# JAX 0.11 takes every reference to be written, and does not mind.
+_READ_ONLY = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
 
 
 def _elements(*arrays: Any) -> Iterator[tuple[Any, ...]]:
@@ -61,7 +63,7 @@ def gather(
     """ref[*indices] where the mask is set. Elsewhere it is `other`, and the indices are not used."""
     result_type = plgpu.ShapeDtypeStruct((vector.size,), ref.dtype, vector.layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[vector.layout] * len(indices)), return_type=result_type)
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[vector.layout] * len(indices)), return_type=result_type)
     def load_each(_: Any, source: Any, *indices: Any) -> Any:
         values = [memref.load(source, [_index(index) for index in place]) for place in _elements(*indices)]
         return _from_elements(values, indices[0], result_type.dtype)
