@@ -69,7 +69,7 @@ def store(ref: Ref, values: Array) -> None:
         ref[...] = values
 
 
-def indices(shape: tuple[int, int], axis: int, layout: Layout) -> Int[Array, "rows columns"]:
+def indices(shape: tuple[int, ...], axis: int, layout: Layout) -> Int[Array, "rows columns"]:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 

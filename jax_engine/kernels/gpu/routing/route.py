@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.card import Card
-from jax_engine.kernels.gpu.launch import Ref, launch
+from jax_engine.kernels.gpu.launch import LANES, Ref, launch
 from jax_engine.kernels.gpu.routing import sort, top_k
 from jax_engine.kernels.gpu.warps import WARPS, column_layout, indices, load, row_layout, store, synchronize
 from jax_engine.kernels.interface import Dispatch, Routing
@@ -54,6 +54,10 @@ class Router:
     def runs(self) -> int:
         return pl.cdiv(self.tokens, self.length)
 
+    @property
+    def threads(self) -> int:
+        return self.length // WARPS
+
     def _first_token(self) -> Array:
         """The first of this thread's tokens."""
         return lax.axis_index("run") * self.length + lax.axis_index("thread") * WARPS
@@ -71,11 +75,13 @@ class Router:
 
         synchronize()
 
-        @pl.when(thread == 0)
-        def _() -> None:
-            bit = indices(best.taken.shape, 0, column_layout())
-            bits = load(best.taken, column_layout()) << bit
-            masks[run] = jnp.where(bit < live - run * self.length, bits, 0).sum(0)
+        def gather_masks(experts: Any) -> None:
+            bit = indices((self.length, LANES), 0, column_layout())
+            bits = load(best.taken.at[:, experts], column_layout()) << bit
+            masks[run, experts] = jnp.where(bit < live - run * self.length, bits, 0).sum(0)
+
+        for part in range(pl.cdiv(self.experts, LANES)):
+            pl.when(thread == part % self.threads)(partial(gather_masks, pl.ds(part * LANES, LANES)))
 
         @pl.when(token < self.tokens)
         def _() -> None:
@@ -126,7 +132,7 @@ class Router:
             grid={"run": self.runs},
             outputs=outputs,
             scratch=scratch,
-            threads=self.length // WARPS,
+            threads=self.threads,
             unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,  # Under the default, a single warp cannot load.
         )
@@ -144,9 +150,10 @@ class Router:
             routed, ordered = both(logits, first, live)
         else:
             routed, masks = self._launch(self._route_kernel, "route", [routed, masks], [best])(logits, live)
-            scratch = plgpu.SMEM((self.length, self.top), jnp.int32), tally
-            (ordered,) = self._launch(self._sort_kernel, "sort", [ordered], scratch)(routed.choices, masks, first, live)
-        return Routing(*routed, Dispatch(ordered.rows, ordered.counts), ordered.served)
+            own = plgpu.SMEM((self.length, self.top), jnp.int32)
+            sort_all = self._launch(self._sort_kernel, "sort", [ordered], [own, tally])
+            (ordered,) = sort_all(routed.choices, masks, first, live)
+        return Routing(routed.choices, routed.weights, Dispatch(ordered.rows, ordered.counts), ordered.served)
 
 
 @partial(jax.jit, static_argnames=("card", "top", "renormalized", "held"))
