@@ -21,7 +21,7 @@ BAND_STEP = Vector(1024, run=4)
 
 
 class Draw(NamedTuple):
-    """The best token of some set. The last two fields are of what the filters keep, and are set only under one."""
+    """The best token so far, with the limit and the total weight of the tokens that the filters keep."""
 
     score: Float[Array, ""]
     token: Int[Array, ""]
@@ -34,6 +34,7 @@ class Draw(NamedTuple):
 
 
 def _draw_from_band(band: Band, row: Array, options: Row, length: Array, row_total: Array, sure: Draw) -> Draw:
+    """Cuts the band by top-k and then by top-p, and lets what is left compete with the tokens above it."""
     steps = pl.cdiv(length, BAND_STEP.size)
     has_top_k = options.top_k > 0
     # Without top-k this is the histogram's unit. With it, all that counts is in the band, which allows a finer one.

@@ -61,20 +61,19 @@ def gather(
     vector: Vector, ref: Ref, indices: Sequence[Int[Array, " size"]], mask: Bool[Array, " size"], other: float
 ) -> Array:
     """ref[*indices] where the mask is set. Elsewhere it is `other`, and the indices are not used."""
-    result_type = plgpu.ShapeDtypeStruct((vector.size,), ref.dtype, vector.layout)
+    result = plgpu.ShapeDtypeStruct((vector.size,), ref.dtype, vector.layout)
 
-    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[vector.layout] * len(indices)), return_type=result_type)
     def load_each(_: Any, source: Any, *indices: Any) -> Any:
         values = [memref.load(source, [_index(index) for index in place]) for place in _elements(*indices)]
-        return _from_elements(values, indices[0], result_type.dtype)
+        return _from_elements(values, indices[0], result.dtype)
 
-    return jnp.where(mask, load_each(ref, *(jnp.where(mask, index, 0) for index in indices)), other)
+    load = plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[vector.layout] * len(indices)), return_type=result)(load_each)
+    return jnp.where(mask, load(ref, *(jnp.where(mask, index, 0) for index in indices)), other)
 
 
 def scatter_add(vector: Vector, ref: Ref, indices: Int[Array, " size"], amounts: Int[Array, " size"]) -> None:
     """ref[indices] += amounts, atomically. An index is not used where its amount is zero."""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), vector.layout, vector.layout))
     def add_each(_: Any, target: Any, indices: Any, amounts: Any) -> None:
         space, constraints = ("shared", "b,r,r") if utils.is_smem_ref(target) else ("global", "b,l,r")
         instruction = f"@$0 red.{space}.add.s32 [$1], $2;"
@@ -84,7 +83,7 @@ def scatter_add(vector: Vector, ref: Ref, indices: Int[Array, " size"], amounts:
             llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, instruction, constraints, has_side_effects=True)
         mgpu.warpgroup_barrier()
 
-    add_each(ref, indices, amounts)
+    plgpu.inline_mgpu(arg_types=(plgpu.RefType(), vector.layout, vector.layout))(add_each)(ref, indices, amounts)
 
 
 def append(
@@ -94,9 +93,7 @@ def append(
 
     `length` holds one integer. Each lane reserves all the slots that it needs with one atomic addition to it.
     """
-    ref_type, layout = plgpu.RefType(), vector.layout
 
-    @plgpu.inline_mgpu(arg_types=(ref_type, layout, [ref_type] * len(lists), [layout] * len(lists)))
     def append_each(_: Any, length: Any, takes: Any, lists: Any, values: Any) -> None:
         zero = needed = mgpu.c(0, takes.mlir_dtype)
         for (take,) in _elements(takes):
@@ -105,7 +102,7 @@ def append(
         with mgpu.when(_is_nonzero(needed)):
             operands = [_address(length, zero), needed]
             instruction = "atom.global.add.s32 $0, [$1], $2;"
-            slot = llvm.inline_asm(needed.type, operands, instruction, "=r,l,r", has_side_effects=True)
+            slot: Any = llvm.inline_asm(needed.type, operands, instruction, "=r,l,r", has_side_effects=True)
             for take, *entry in _elements(takes, *values):
                 with mgpu.when(_is_nonzero(take)):
                     for value, target in zip(entry, lists, strict=True):
@@ -113,4 +110,5 @@ def append(
                 slot = arith.addi(slot, take)
         mgpu.warpgroup_barrier()
 
-    append_each(length, mask.astype(jnp.int32), list(lists), list(values))
+    types = plgpu.RefType(), vector.layout, [plgpu.RefType()] * len(lists), [vector.layout] * len(lists)
+    plgpu.inline_mgpu(arg_types=types)(append_each)(length, mask.astype(jnp.int32), list(lists), list(values))

@@ -1,4 +1,4 @@
-"""The first kernel, and the only one that reads a row with no filters and no logprobs."""
+"""The first kernel. If a row has no filter and wants no logprobs, no other kernel reads its logits."""
 
 import jax.numpy as jnp
 from jax import Array, lax

@@ -89,14 +89,14 @@ class Logits(NamedTuple):
 
 
 class Masses(NamedTuple):
-    """Each split's share of a softmax: its highest logit, and the sum of its tokens' weights beside that one's."""
+    """Each split's share of a softmax: its highest logit, and its tokens' total weight if that one weighs 1."""
 
     peaks: Ref  # [rows, splits], as is the other
     totals: Ref
 
 
 class Winners(NamedTuple):
-    """Each split's best token after noise."""
+    """Each split's best token in a row with no filter."""
 
     scores: Ref  # [rows, splits], as is the other
     ids: Ref
