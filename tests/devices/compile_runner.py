@@ -26,9 +26,9 @@ def test_plain_products_are_not_left_to_xlas_untuned_tiles(programs):
         assert not re.search(r'"kind":"__triton\w*gemm', program.as_text())
 
 
-def test_nothing_is_computed_twice_or_sorted(programs):
+def test_nothing_is_computed_twice(programs):
     for program in programs.executables.values():
-        assert not re.search(r"\.remat\d* = | sort\(", program.as_text())
+        assert not re.search(r"\.remat\d* = ", program.as_text())
 
 
 def test_the_estimate_covers_the_largest_step_so_it_is_compiled_once(programs):

@@ -16,6 +16,7 @@ from jax_engine import LLM, SamplingParams
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.model.sharding import AXIS
 from jax_engine.runner import start
+from jax_engine.runner.page_identity import page_identity
 from jax_engine.runner.paged import PagedOperations
 from tests import tiny
 from tests.answers import answer, complete
@@ -125,3 +126,13 @@ def test_with_batch_invariant_the_devices_shares_add_in_their_order_and_round_on
     assert (expected != (first + third + second + fourth).astype(jnp.bfloat16)).any()
     np.testing.assert_array_equal(np.asarray(add(shares))[0].view(np.uint16), expected.view(np.uint16))
     assert "all_reduce" not in add.lower(shares).as_text()
+
+
+def test_workers_that_hand_pages_over_must_agree_on_batch_invariant_and_then_on_the_card(tiny_folder, monkeypatch):
+    identities = []
+    for batch_invariant in (False, True):
+        with engine(monkeypatch, tiny_folder, LikeAGpu(batch_invariant=batch_invariant)) as llm:
+            identities.append(page_identity(llm._instance.runner))
+    plain, invariant = identities
+    assert [name for name in plain if plain[name] != invariant[name]] == ["batch_invariant"]
+    assert "the kind of device" in invariant.keys() - plain.keys()
