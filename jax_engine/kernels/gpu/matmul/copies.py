@@ -33,10 +33,15 @@ def tiled_layout(tiles: tuple[tuple[int, ...], ...], warps: tuple[Any, ...], lan
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
-def row_layout(rows: int) -> Any:
-    """Neighbouring lanes share 64 columns of a row. Each has eight of them, or four if the rows are too few."""
+def row_layout(rows: int, itemsize: int = 2) -> Any:
+    """Neighbouring lanes share 128 bytes of a row. Each has 16 of them, or 8 if the rows are too few.
+
+    Mosaic silently misplaces a wider register in swizzled memory.
+    """
     height = 16 if rows % 16 == 0 else 8
-    return tiled_layout(((height, 64), (height // 4, 64), (height // 2,)), (-5,), (-3, -2))
+    return tiled_layout(
+        ((height, 128 // itemsize), (height // 4, 128 // itemsize), (height // itemsize,)), (-5,), (-3, -2)
+    )
 
 
 def _integer(bits: int) -> Any:
@@ -63,7 +68,7 @@ def _emit(instruction: str, constraints: str, *operands: Any) -> None:
 
 def _places(array: Any, rows: Any, mask: Any, column: Any, shape: tuple[int, int]) -> tuple[Any, Any, Any]:
     """The row and column of each element of a tile, and whether it is wanted and within the array's width."""
-    layout = row_layout(shape[0]).to_mgpu()
+    layout = row_layout(shape[0], mgpu.bytewidth(array.type.element_type)).to_mgpu()
     columns = mgpu.FragmentedArray.broadcasted_iota(_integer(32), shape, 1, layout, is_signed=True)
     columns += column.registers.item()
     inside = mask.broadcast_in_dim(shape, (0,), layout) & (columns < array.type.shape[1])
@@ -128,7 +133,7 @@ def start_small_copy(source: Ref, target: Ref) -> None:
 
 def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Array) -> None:
     """target[rows, column:] = values, but for masked rows and past the width, which is a multiple of eight."""
-    layout = row_layout(len(rows))
+    layout = row_layout(len(rows), values.dtype.itemsize)
 
     @plgpu.inline_mgpu(arg_types=(_TARGET, layout.reduce(1), layout.reduce(1), SCALAR, layout))
     def scatter_rows(_: Any, target: Any, rows: Any, mask: Any, column: Any, values: Any) -> None:
@@ -137,7 +142,7 @@ def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Arr
             row, start, inside = (_first(each.registers.flat[place]) for each in places)
             pointer = llvm.inttoptr(llvm.PointerType.get(address_space=1), _address(target, row, start))
             with mgpu.when(inside):
-                llvm.store(register, pointer, alignment=min(16, mgpu.bytewidth(register.type)))
+                llvm.store(register, pointer, alignment=mgpu.bytewidth(register.type))
 
     scatter_rows(target, rows, mask, column, values)
 

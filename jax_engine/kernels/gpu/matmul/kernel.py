@@ -159,16 +159,13 @@ def _kernel(plan: Plan, inputs: Ref, weights: Any, bias: Ref | None, rows: Any, 
     tiles = ExpertTiles(*rows, height) if plan.product.experts else DenseTiles.read(rows, plan.product.rows, height)
     block = _Block(plan, inputs, weights, bias, outputs, scratch, tiles)
 
-    # Three threads start with 168 registers a lane, which is too few for the largest sums.
-    moves_registers = plan.tiles.threads == 2 and plan.card.generation in ("sm_90", "sm_100")
-
     def copy() -> None:
-        if moves_registers:
+        if plan.moves_registers:
             plgpu.set_max_registers(72, action="decrease")
         block.copy()
 
     def multiply() -> None:
-        if moves_registers:
+        if plan.moves_registers:
             plgpu.set_max_registers(216, action="increase")
         block.each_task(block.multiply_task)
 
@@ -196,5 +193,6 @@ def run(
         threads=plan.tiles.threads + 1,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         approx_math=True,
+        reduction_scratch_bytes=0,  # No sum crosses warps.
     )(inputs, weights, bias, rows)
     return outputs

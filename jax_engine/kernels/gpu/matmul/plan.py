@@ -1,7 +1,9 @@
 """Fits the table's tiles to one product. The plan depends on shapes alone, so no row's result depends on another's."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -91,6 +93,11 @@ class Plan:
         return min(self.most_tasks, self.card.multiprocessors * self.tiles.blocks // self.shares)
 
     @property
+    def moves_registers(self) -> bool:
+        """From the thread that copies to the others. Three threads start with 168 a lane, too few for the largest sums."""
+        return self.tiles.threads == 2 and self.card.has_wgmma
+
+    @property
     def cycles(self) -> float:
         """A rough time for the busiest multiprocessor, to choose between plans by. Its rates are an H100's."""
         rows, encoding, panels = self.tiles.rows, self.product.encoding, self.tiles.threads * self.tiles.panels
@@ -140,26 +147,30 @@ def _height(product: Product, most: int) -> int:
     return pl.cdiv(product.rows, pl.cdiv(product.rows, most) * 16) * 16
 
 
-def _candidates(card: Card, product: Product, may_share: bool) -> list[Plan]:
-    """From the largest tasks, which read the least, to the smallest."""
+def _task_sizes(card: Card, product: Product) -> Iterator[Tiles]:
+    """From the largest, which read the least, to the smallest."""
     table = [card.tiles(Tiles, use) for use in USES]
     wanted = _height(product, most=product.rows + 16)
     largest = sum(tiles.rows < wanted for tiles in table[:-1])
-    plans = []
     for tiles in table[largest::-1]:
         for panels in [2] if product.fusion.gated else range(tiles.panels, 0, -1):
-            whole = Plan(card, product, replace(tiles, rows=_height(product, tiles.rows), panels=panels))
-            # A cluster takes one task at most. Two multiprocessors are the most that are sure to be free together.
-            counts = [count for count in (4, 2) if may_share and count <= 2 * tiles.blocks]
-            shared = [replace(whole, shares=count) for count in counts]
-            plans += [plan for plan in shared if plan.clusters == plan.most_tasks] + [whole]
-    return plans
+            for rows in range(tiles.rows, 0, -32):
+                yield replace(tiles, rows=_height(product, rows), panels=panels)
 
 
+def _sharings(whole: Plan) -> list[Plan]:
+    """A cluster takes one task at most. It fits on two multiprocessors, the most that are sure to be neighbours."""
+    plans = [replace(whole, shares=shares) for shares in (4, 2) if shares <= 2 * whole.tiles.blocks]
+    return [plan for plan in plans if plan.clusters == plan.most_tasks]
+
+
+@cache
 def choose_plan(card: Card, product: Product, batch_invariant: bool) -> Plan:
     """Only sharing the columns changes the order of an output's sum."""
     may_share = card.has_tma and not batch_invariant and not product.experts
-    plans = [fitted for plan in _candidates(card, product, may_share) if (fitted := _fitted(plan))]
-    if not plans:
-        raise ValueError(f"no tiles of the matmul fit the shared memory of {card.generation} for {product}")
-    return min(plans, key=lambda plan: plan.cycles)
+    wholes = [Plan(card, product, tiles) for tiles in _task_sizes(card, product)]
+    plans = [plan for whole in wholes for plan in [*(_sharings(whole) if may_share else ()), whole]]
+    for plan in sorted(plans, key=lambda plan: plan.cycles):
+        if fitted := _fitted(plan):
+            return fitted
+    raise ValueError(f"no tiles of the matmul fit the shared memory of {card.generation} for {product}")

@@ -80,7 +80,9 @@ def finish(plan: Plan, scratch: Scratch, bias: Ref | None, outputs: Ref, tile: R
     activate = _ACTIVATIONS[product.fusion.activation]
     finished = [activate(sums[0]) * sums[1]] if product.fusion.gated else map(activate, sums)
     by_row = scratch.results.at[thread]
+    # `stmatrix` transposes 16-bit values as it stores them. Otherwise the lanes must exchange them first.
+    stored = _SUMS if plan.card.has_tma and product.dtype.itemsize == 2 else plgpu.Layout.WGMMA_TRANSPOSED
     for values, panel in zip(finished, _output_panels(plan, run, thread), strict=True):
-        by_row.transpose((1, 0))[...] = plgpu.layout_cast(values.astype(product.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-        transposed = plgpu.load(by_row, layout=copies.row_layout(rows), optimized=False)
+        by_row.transpose((1, 0))[...] = plgpu.layout_cast(values.astype(product.dtype), stored)
+        transposed = plgpu.load(by_row, layout=copies.row_layout(rows, product.dtype.itemsize), optimized=False)
         copies.store_rows(outputs, tile.rows, tile.valid, panel * PANEL, transposed)
