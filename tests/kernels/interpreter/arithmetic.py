@@ -105,6 +105,7 @@ _ELEMENTWISE = {
     "rem": np.fmod,
     "reshape": lambda array: array,
     "round": np.rint,
+    "reshard": lambda array: array,
     "rsqrt": lambda array: 1 / np.sqrt(array),
     "select_n": _select,
     "shift_left": _shift(np.left_shift),

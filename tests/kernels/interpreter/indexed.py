@@ -29,17 +29,17 @@ class Memory(NamedTuple):
         return self.buffer.write(self._at((indices,)), amounts, *self.now("atomic"), np.add)
 
 
-def load_each(source, *indices):
+def load_each(_, source, *indices):
     return [source.read(*indices)]
 
 
-def add_each(target, indices, amounts):
+def add_each(_, target, indices, amounts):
     if (used := amounts != 0).any():
         distinct, places = np.unique(indices[used], return_inverse=True)
         target.fetch_and_add(distinct, np.bincount(places, amounts[used]).astype(np.int32))
 
 
-def append_each(length, takes, lists, values):
+def append_each(_, length, takes, lists, values):
     """A GPU appends in no fixed order, so this one's is not that of the ids."""
     if len(taken := np.flatnonzero(takes)[::-1]):
         slots = length.fetch_and_add(np.zeros(1, int), len(taken)) + np.arange(len(taken))
@@ -50,8 +50,8 @@ def append_each(length, takes, lists, values):
 TWINS = {twin.__name__: twin for twin in (load_each, add_each, append_each)}
 
 
-def run(leaves, now, *, mgpu_fn, pytree_args, pytree_ref_transforms, **_):
+def run(leaves, now, *, mgpu_fn, flat_ret_ty, pytree_args, pytree_ref_transforms, **_):
     count = pytree_args.num_leaves
     operands = zip(leaves[:count], pytree_ref_transforms.unflatten(leaves[count:]), strict=True)
     arguments = [value if transforms is None else Memory(value, transforms, now) for value, transforms in operands]
-    return TWINS[mgpu_fn.__name__](*pytree_args.unflatten(arguments))
+    return TWINS[mgpu_fn.__name__](flat_ret_ty, *pytree_args.unflatten(arguments))
