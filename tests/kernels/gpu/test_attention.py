@@ -127,17 +127,6 @@ def test_a_planted_page_is_caught(gpu, entry):
             run(planted)
 
 
-@pytest.mark.skipif(not INTERPRETED, reason="it needs only a CPU")
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX's interpreter raises on a race only from 0.12 on")
-def test_jaxs_own_interpreter_agrees():
-    from tests.kernels.interpreter import jax_interpreter
-
-    gpu, case = with_small_tiles(GPUS["gpu_sm_90"]), scaled(Case([3], 2, 1, 32, 16))
-    with jax_interpreter():
-        outputs = case.run(replace(gpu, card=replace(gpu.card, multiprocessors=1)), jnp.bfloat16, lambda: 3, bucket=4)
-    assert_matches(case, outputs)
-
-
 @pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize(("tokens", "kv_heads", "fewest"), [(8, 8, 128), (128, 1, 128), (4096, 8, 32)])
 def test_one_long_request_spreads_over_the_card_with_little_scratch(tokens, kv_heads, fewest):

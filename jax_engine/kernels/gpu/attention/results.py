@@ -15,6 +15,7 @@ from jax_engine.kernels.gpu.attention.layouts import across, full, launch, load,
 from jax_engine.kernels.gpu.attention.plan import ROWS, STAGING_COLUMNS, Plan
 from jax_engine.kernels.gpu.attention.tile import LOG2_E, Softmax, Tile
 from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.warps import store
 from jax_engine.kernels.interface import Batch
 from jax_engine.kernels.xla.attention import LOWEST
 
@@ -59,35 +60,28 @@ def _store_rows(tile: Tile, staged: Ref, final: Ref | None, partials: Ref | None
     splits, group, most = tile.plan.splits, tile.plan.heads.group, tile.plan.heads.thread_tokens
     length = jnp.minimum(tile.task.length - tile.offset, most)
 
-    def store(index: Array | int, count: int) -> None:
+    def store_tokens(index: Array | int, count: int) -> None:
         rows = staged.at[pl.ds(index * group, count * group)].reshape(count, group, *staged.shape[1:])
         values = load(rows if final is None else rows.at[..., : final.shape[-1]])
         tokens = pl.ds(tile.task.token + tile.offset + index, count)
         first_span, seen = splits.seen(tile.first + index, tile.first + index)
         number = lax.rem(tile.task.split + splits.count - lax.rem(first_span, splits.count), splits.count)
         if final is not None:
-
-            @pl.when((number < seen) & (seen == 1))
-            def _() -> None:
-                final[tokens] = values
-
+            pl.when((number < seen) & (seen == 1))(lambda: store(final.at[tokens], values))
         if partials is not None:
-
-            @pl.when((number < seen) & (seen > 1))
-            def _() -> None:
-                partials[number, tokens] = values
+            pl.when((number < seen) & (seen > 1))(lambda: store(partials.at[number, tokens], values))
 
     def store_all() -> None:
         """In powers of two, which divide among the lanes."""
         for bit in range(most.bit_length()):
             if most & 1 << bit:
-                store(most % (1 << bit), 1 << bit)
+                store_tokens(most % (1 << bit), 1 << bit)
 
     # Nearly every tile of a prompt is full, and all its tokens see the same splits.
     first_span, seen = splits.seen(tile.first, tile.first)
     last_first_span, last_seen = splits.seen(tile.first + most - 1, tile.first + most - 1)
     is_uniform = (length == most) & (first_span == last_first_span) & (seen == last_seen)
-    lax.cond(is_uniform, store_all, lambda: pl.loop(0, length)(lambda index: store(index, 1)))
+    lax.cond(is_uniform, store_all, lambda: pl.loop(0, length)(lambda index: store_tokens(index, 1)))
 
 
 def store_results(tile: Tile, softmax: Softmax, results: Results, staging: Staging, thread: Array | int) -> None:
@@ -136,7 +130,7 @@ def _merge_heads(counts: Ref, partials: Ref, log_totals: Ref, final: Ref, *, hei
     def _() -> None:
         nothing = Softmax(full((height,), LOWEST, per_head), full((height,), 0, per_head), full(shape, 0, layout))
         _, total, mixed = lax.fori_loop(0, lax.div(count + at_once - 1, at_once), add_splits, nothing)
-        final[token, heads] = (mixed * across(1 / total, mixed, layout)).astype(final.dtype)
+        store(final.at[token, heads], (mixed * across(1 / total, mixed, layout)).astype(final.dtype))
 
 
 def merge(plan: Plan, results: Results, batch: Batch) -> Float[Array, "tokens heads head_size"]:

@@ -21,8 +21,8 @@ from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES, Inputs, Softmax,
 from jax_engine.kernels.gpu.launch import Ref, swizzled
 
 # Three threads start with 168 registers a lane, and the one that copies hands most of its own to the others.
-_COPYING_REGISTERS = 40
-_MULTIPLYING_REGISTERS = 232
+_COPYING_REGISTERS = 24
+_MULTIPLYING_REGISTERS = 240
 
 
 class _Ring(NamedTuple):

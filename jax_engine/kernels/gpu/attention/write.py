@@ -16,6 +16,7 @@ from jax_engine.kernels.gpu.attention.layouts import across, full, launch, load,
 from jax_engine.kernels.gpu.attention.plan import ROWS, Heads
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.warps import store
 from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
 from jax_engine.kernels.xla.attention import slots
 
@@ -46,13 +47,13 @@ def _rotate(low: Array, high: Array, rotation: Ref) -> list[Array]:
     return [low * cosine - high * sine, high * cosine + low * sine]
 
 
-def _store(target: Ref, halves: list[Array]) -> None:
+def _store_heads(target: Ref, halves: list[Array]) -> None:
     size = 2 * halves[0].shape[-1]
     for place, half in zip(_halves(target, size), halves, strict=True):
-        place[...] = half.astype(target.dtype)
+        store(place, half.astype(target.dtype))
     if size < target.shape[-1]:
         padding = target.at[..., size:]
-        padding[...] = full(padding.shape, 0, spread(padding.shape), target.dtype)
+        store(padding, full(padding.shape, 0, spread(padding.shape), target.dtype))
 
 
 def _write_token(
@@ -86,9 +87,9 @@ def _write_token(
             keys = _normalize(*keys, norms.key, norms.kind)
         queries = [half * scale for half in _rotate(*queries, rotation.at[token])]
         keys = _rotate(*keys, rotation.at[token])
-        _store(rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)
-        _store(pool.at[page, :, 0, place], keys)
-        _store(pool.at[page, :, 1, place], values)
+        _store_heads(rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)
+        _store_heads(pool.at[page, :, 0, place], keys)
+        _store_heads(pool.at[page, :, 1, place], values)
 
 
 def write(
