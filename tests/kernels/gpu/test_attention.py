@@ -5,8 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_engine.kernels.gpu.attention.attend import attend
+from jax_engine.kernels.gpu.attention.layouts import PRODUCT
 from jax_engine.kernels.gpu.attention.plan import Heads, choose_plan
 from jax_engine.kernels.gpu.attention.results import Results
 from jax_engine.kernels.gpu.attention.splits import Task, list_tasks
@@ -136,3 +138,16 @@ def test_one_long_request_spreads_over_the_card_with_little_scratch(tokens, kv_h
     tasks = Task(*np.asarray(jax.jit(list_tasks, static_argnums=(1, 2))(batch, 16, plan.splits)).T)
     assert fewest <= np.count_nonzero(tasks.length) * plan.shares <= H100.multiprocessors
     assert 2 * Results.shapes(plan, tokens).partials.size <= 128 * 2**20
+
+
+def test_a_product_is_laid_out_in_registers_as_a_left_operand_is():
+    """The `mma` form relabels one as the other, which the interpreter cannot check."""
+
+    def owners(layout):
+        """The elements in the order of warp, lane, register and place in the register."""
+        places = np.array([layout.tiling.tile_indices(index) for index in np.ndindex(64, 32)])
+        spread_over = [axis % places.shape[1] for axis in layout.partitioned_warp_dims + layout.partitioned_lane_dims]
+        axes = [*spread_over, *(axis for axis in range(places.shape[1]) if axis not in spread_over)]
+        return np.lexsort(places.T[axes[::-1]])
+
+    np.testing.assert_array_equal(owners(PRODUCT.to_mgpu()), owners(plgpu.Layout.MMA_LHS(jnp.bfloat16).to_mgpu()))

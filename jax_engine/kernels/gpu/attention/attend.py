@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jax_engine.kernels.gpu.attention import mma, wgmma
-from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, Heads, choose_plan
+from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, Heads, choose_plan, padded_width
 from jax_engine.kernels.gpu.attention.results import Results, merge
 from jax_engine.kernels.gpu.attention.splits import list_tasks
 from jax_engine.kernels.gpu.attention.tile import LOG2_E, Inputs
@@ -35,7 +35,7 @@ def pool_shape(pages: int, kv_heads: int, page_size: int, head_size: int, dtype:
     """What the kernels cannot take gets XLA's pool, which is never of bfloat16, and so runs in XLA's form."""
     if dtype != jnp.bfloat16 or page_size % SMALLEST_PAGE or head_size not in _HEAD_SIZES:
         return XlaBackend().pool_shape(pages, kv_heads, page_size, head_size, dtype)
-    return jax.ShapeDtypeStruct((pages, kv_heads, 2, page_size, Heads(kv_heads, kv_heads, head_size).width), dtype)
+    return jax.ShapeDtypeStruct((pages, kv_heads, 2, page_size, padded_width(head_size)), dtype)
 
 
 @partial(jax.jit, static_argnames=("card", "batch_invariant", "scale", "window", "soft_cap"))

@@ -1,7 +1,6 @@
 """How the attention kernels lay arrays out in registers."""
 
 import math
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,19 +8,11 @@ from jax import Array, lax
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_engine.kernels.gpu import launch as launching
-from jax_engine.kernels.gpu.launch import LANES, Ref
-
-Layout = Any  # Pallas exports no common type for its layouts.
+from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.warps import WARP_LANES, WARPS, Layout
 
 # That of a product of 64 rows, from `wgmma` or from `mma`. A row lies in four lanes of one warp.
 PRODUCT = plgpu.Layout.WGMMA
-
-# These kernels name every layout themselves. Mosaic's search for layouts is slow, and finds none for `spread`'s.
-launch = partial(launching.launch, lowering_semantics=plgpu.LoweringSemantics.Lane)
-
-_WARP_LANES = 32
-_WARPS = LANES // _WARP_LANES
 
 
 def spread(shape: tuple[int, ...]) -> Layout:
@@ -33,11 +24,13 @@ def spread(shape: tuple[int, ...]) -> Layout:
     vector, lanes, warps = max(candidates, key=lambda dealt: math.prod(dealt[1]) * math.prod(dealt[2]))
     warp_tile = (*lanes[:-1], lanes[-1] * vector)
     whole_tile = tuple(count * size for count, size in zip(warps, warp_tile, strict=True))
+    # Lanes come in pairs, or Mosaic would read four neighbours with `ldmatrix`, which needs aligned rows.
+    pair_tile = (min(lanes[-1], 2) * vector,)
     rank = len(shape)
     layout = mosaic.TiledLayout(
-        plgpu.Tiling((whole_tile, warp_tile, (vector,))),
-        warp_dims=(*_copies(_WARPS // math.prod(warps)), *range(-2 * rank - 1, -rank - 1)),
-        lane_dims=(*_copies(_WARP_LANES // math.prod(lanes)), *range(-rank - 1, -1)),
+        plgpu.Tiling((whole_tile, warp_tile, pair_tile, (vector,))),
+        warp_dims=(*_copies(WARPS // math.prod(warps)), *range(-2 * rank - 2, -rank - 2)),
+        lane_dims=(*_copies(WARP_LANES // math.prod(lanes)), *range(-rank - 2, -1)),
         vector_dim=-1,
         _check_canonical=False,
     ).canonicalize()
@@ -53,8 +46,8 @@ def _deal(shape: tuple[int, ...], vector: int) -> tuple[int, list[int], list[int
     lanes: list[int] = []
     warps: list[int] = []
     for size in reversed((*shape[:-1], shape[-1] // vector)):
-        lanes.insert(0, math.gcd(size, _WARP_LANES // math.prod(lanes)))
-        warps.insert(0, math.gcd(size // lanes[0], _WARPS // math.prod(warps)))
+        lanes.insert(0, math.gcd(size, WARP_LANES // math.prod(lanes)))
+        warps.insert(0, math.gcd(size // lanes[0], WARPS // math.prod(warps)))
     return vector, lanes, warps
 
 

@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_engine.kernels.gpu.attention.layouts import PRODUCT, full, launch, load
+from jax_engine.kernels.gpu.attention.chain import launch_in_chain
+from jax_engine.kernels.gpu.attention.layouts import PRODUCT, full, load
 from jax_engine.kernels.gpu.attention.plan import ROWS, Plan
 from jax_engine.kernels.gpu.attention.results import Results, Staging, store_results
 from jax_engine.kernels.gpu.attention.splits import Task, for_each_task
@@ -90,7 +91,7 @@ def attend_tasks(plan: Plan, inputs: Inputs, results: Results) -> Results:
     if plan.card.has_tma:
         step_copies = 2 * plan.splits.keys // copy_tokens(plan, inputs.pool)
         scratch.append(plgpu.Barrier(num_arrivals=step_copies, num_barriers=plan.stages))
-    kernel = launch(
+    kernel = launch_in_chain(
         partial(_attend, plan),
         plan.card,
         name="attend",

@@ -21,6 +21,11 @@ _INVARIANT_SPAN = 1024
 _INVARIANT_BLOCKS = 64  # that one long request spreads over, which is about the fewest that keep the memory busy
 
 
+def padded_width(head_size: int) -> int:
+    """A head's size in the pool. The tensor cores read rows in pieces of 32."""
+    return pl.cdiv(head_size, 32) * 32
+
+
 @dataclass(frozen=True)
 class Tiles:
     """Decoding's span is the shortest in any bucket, and prefill's is the longest."""
@@ -42,8 +47,7 @@ class Heads:
 
     @property
     def width(self) -> int:
-        """A head's size in the pool. The tensor cores read rows in pieces of 32."""
-        return pl.cdiv(self.size, 32) * 32
+        return padded_width(self.size)
 
     @property
     def group(self) -> int:
@@ -115,7 +119,7 @@ def choose_plan(
     splits = _choose_splits(card, batch_invariant, heads, tiles, tokens, positions, window)
     widest = 256 if card.has_wgmma else 192  # `mma` also keeps the queries in registers.
     parts = next(parts for parts in (1, 2, 3, 4) if heads.width % (32 * parts) == 0 and heads.width <= parts * widest)
-    threads = tiles.threads if card.has_wgmma else 1
+    threads = min(tiles.threads, 2 if card.has_wgmma else 1)
     plan = Plan(card, heads, splits, parts, threads, tiles.stages, card.multiprocessors * tiles.blocks, soft_cap)
     while plan.shared_bytes > free_shared_bytes(card) and (plan.stages > 2 or plan.threads > 1):
         plan = replace(plan, stages=plan.stages - 1) if plan.stages > 2 else replace(plan, threads=1)

@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float
 
-from jax_engine.kernels.gpu.attention.layouts import across, full, launch, load, spread
+from jax_engine.kernels.gpu.attention.chain import launch_in_chain
+from jax_engine.kernels.gpu.attention.layouts import across, full, load, spread
 from jax_engine.kernels.gpu.attention.plan import ROWS, STAGING_COLUMNS, Plan
 from jax_engine.kernels.gpu.attention.tile import LOG2_E, Softmax, Tile
 from jax_engine.kernels.gpu.launch import Ref
@@ -143,6 +144,8 @@ def merge(plan: Plan, results: Results, batch: Batch) -> Float[Array, "tokens he
     height = math.gcd(heads, pl.next_power_of_2(pl.cdiv(_MERGED_ELEMENTS, size)))
     final = jax.new_ref(results.final)
     grid = {"token": tokens, "heads": heads // height}
-    kernel = launch(partial(_merge_heads, height=height), plan.card, name="merge_splits", grid=grid, outputs=())
+    kernel = launch_in_chain(
+        partial(_merge_heads, height=height), plan.card, name="merge_splits", grid=grid, outputs=()
+    )
     kernel(counts, results.partials, results.log_totals, final)
     return jax.freeze(final)

@@ -113,7 +113,7 @@ def for_each_task(
 
     def run(state: tuple[Task, Array, Array, Carry]) -> tuple[Task, Array, Array, Carry]:
         task, share, turn, carry = state
-        following = take(turn + 1)  # It is read early, so that the work hides the wait for it.
-        return *following, turn + 1, body(task, share, carry)
+        carry = body(task, share, carry)
+        return *take(turn + 1), turn + 1, carry
 
     lax.while_loop(lambda state: state[0].length > 0, run, (*take(jnp.int32(0)), jnp.int32(0), carry))

@@ -13,7 +13,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_engine.kernels.gpu.attention.layouts import PRODUCT, launch, load
+from jax_engine.kernels.gpu.attention.chain import launch_in_chain
+from jax_engine.kernels.gpu.attention.layouts import PRODUCT, load
 from jax_engine.kernels.gpu.attention.plan import ROWS, Plan
 from jax_engine.kernels.gpu.attention.results import Results, Staging, store_results
 from jax_engine.kernels.gpu.attention.splits import Task, for_each_task
@@ -21,8 +22,7 @@ from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES, Inputs, Softmax,
 from jax_engine.kernels.gpu.launch import Ref, swizzled
 
 # Three threads start with 168 registers a lane, and the one that copies hands most of its own to the others.
-_COPYING_REGISTERS = 24
-_MULTIPLYING_REGISTERS = 240
+_REGISTERS = 3 * 168
 
 
 class _Ring(NamedTuple):
@@ -103,14 +103,16 @@ def _multiply(
 
 
 def _attend(plan: Plan, inputs: Inputs, results: Results, keys: _Ring, values: _Ring, *scratch: Any) -> None:
+    copying_registers = 40 if plan.part_width <= 128 else 24  # A wider head has fewer pages in a step.
+
     def multiply() -> None:
         if plan.threads > 1:
-            plgpu.set_max_registers(_MULTIPLYING_REGISTERS, action="increase")
+            plgpu.set_max_registers((_REGISTERS - copying_registers) // 2, action="increase")
         _multiply(plan, inputs, results, keys, values, *scratch)
 
     def copy() -> None:
         if plan.threads > 1:
-            plgpu.set_max_registers(_COPYING_REGISTERS, action="decrease")
+            plgpu.set_max_registers(copying_registers, action="decrease")
         _copy(plan, inputs, keys, values)
 
     lax.cond(lax.axis_index("thread") < plan.threads, multiply, copy)
@@ -132,7 +134,7 @@ def attend_tasks(plan: Plan, inputs: Inputs, results: Results) -> Results:
         Staging.scratch(plan),
         plgpu.Barrier(num_arrivals=plan.threads),
     ]
-    kernel = launch(
+    kernel = launch_in_chain(
         partial(_attend, plan),
         plan.card,
         name="attend",

@@ -3,6 +3,7 @@
 XLA takes several fusions and a scatter for this, and runs them on padding too.
 """
 
+import math
 from functools import partial
 
 import jax
@@ -12,7 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float
 
-from jax_engine.kernels.gpu.attention.layouts import across, full, launch, load, spread
+from jax_engine.kernels.gpu.attention.chain import launch_in_chain
+from jax_engine.kernels.gpu.attention.layouts import across, full, load, spread
 from jax_engine.kernels.gpu.attention.plan import ROWS, Heads
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import Ref
@@ -71,9 +73,9 @@ def _write_token(
 ) -> None:
     token = lax.axis_index("token")
 
-    def read(start: int, *counts: int) -> list[Array]:
-        chosen = projected.at[token, pl.ds(start, heads.count if start == 0 else heads.kv_count)]
-        return [load(half).astype(jnp.float32) for half in _halves(chosen.reshape(*counts, heads.size), heads.size)]
+    def read(first_head: int, *counts: int) -> list[Array]:
+        chosen = projected.at[token, pl.ds(first_head, math.prod(counts))].reshape(*counts, heads.size)
+        return [load(half).astype(jnp.float32) for half in _halves(chosen, heads.size)]
 
     @pl.when(token < live[0])
     def _() -> None:
@@ -111,7 +113,7 @@ def write(
     kernel = partial(_write_token, heads=heads, scale=scale)
     pool_ref = jax.new_ref(pool)
     # The kernel only stores to global memory that it never reads, which needs no barrier.
-    queries = launch(
+    queries = launch_in_chain(
         kernel, card, name="write_kv", grid={"token": tokens}, outputs=rotated, unsafe_no_auto_barriers=True
     )(batch.starts[-1:], *slots(batch, pool.shape[3]), projected, rotation, norms, pool_ref)
     return queries, jax.freeze(pool_ref)

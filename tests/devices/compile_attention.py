@@ -1,0 +1,76 @@
+"""Compiles attention for abstract cards, in the shapes and forms that the steps of compile_step.py do not have."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jax_engine.kernels.gpu.attention.attend import attend, pool_shape
+from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
+from tests.devices import abstract
+
+SEQUENCES = 8
+POSITIONS = 32768
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def compile_layers(name, layers, tokens, heads, kv_heads, size, page_size, window=POSITIONS, has_extras=False):
+    """Each layer cuts its heads from one array, as from a product. Its pool is too large for 32-bit offsets."""
+
+    def run(card, products, pools, rotation, batch, gains, sinks):
+        norms = HeadNorms(gains, gains, Normalization(1e-6)) if has_extras else None
+        extras = {"soft_cap": 50.0, "sinks": sinks} if has_extras else {}
+        results = []
+        for product, pool in zip(products, pools, strict=True):
+            parts = jnp.split(product, [heads * size, (heads + kv_heads) * size], axis=1)
+            arrays = *(part.reshape(tokens, -1, size) for part in parts), rotation, pool, batch
+            results.append(attend(card, False, norms, *arrays, 0.1, window, **extras))
+        return results
+
+    product = array(tokens, (heads + 2 * kv_heads) * size)
+    pool = pool_shape(5 * 2**30 // (4 * kv_heads * page_size * size), kv_heads, page_size, size, jnp.bfloat16)
+    table = array(SEQUENCES, POSITIONS // page_size, dtype=jnp.int32)
+    batch = Batch(array(tokens, dtype=jnp.int32), array(SEQUENCES + 1, dtype=jnp.int32), table)
+    shapes = [product] * layers, [pool] * layers, array(tokens, 2, size // 2, dtype=jnp.float32), batch
+    executable, kernels = abstract.compile_for(name, run, *shapes, array(size), array(heads), donate_argnums=1)
+    assert executable.memory_analysis().temp_size_in_bytes < 2**30, "the pool is copied"
+    return executable.as_text(), {kernel.name: kernel for kernel in kernels if kernel.is_mosaic}
+
+
+@pytest.mark.parametrize("name", abstract.GPUS)
+def test_a_layer_adds_three_kernels_and_nothing_else(name):
+    text, kernels = compile_layers(name, 2, 8, 32, 32, 80, 16)
+    entry = text[text.index("\nENTRY") :]
+    launches = re.findall(r"^ +(?:ROOT )?%\S+ = (.*?) (fusion|custom-call|copy|sort|while)\((.*)", entry, re.MULTILINE)
+    ours = [rest for _, _, rest in launches if "mosaic_gpu" in rest]
+    others = [result for result, _, rest in launches if "mosaic_gpu" not in rest]
+    assert len(ours) == 6
+    assert not [result for result in others if re.search(r"bf16|f32", result)], "XLA copies some heads"
+    assert len(re.findall(r" sort\(", text)) == 1, "each layer lists its own tasks"
+    assert " while(" not in text
+    assert {kernel.spilled_bytes for kernel in kernels.values()} == {0}
+
+
+# The tokens, the query heads, the KV heads, the head size, the page size, the window and whether there are extras.
+SHAPES = {
+    "64-with-norms-a-cap-sinks-and-a-window": (512, 15, 5, 64, 48, 4096, True),
+    "256": (512, 14, 2, 256, 16),
+    "512-in-one-split": (8, 8, 1, 512, 32, 1),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", abstract.GPUS)
+def test_other_heads_compile_and_fit_their_registers(name, shape, capfd):
+    _, kernels = compile_layers(name, 1, *SHAPES[shape])
+    assert set(kernels) == {"write_kv", "attend"} | (set() if "one-split" in shape else {"merge_splits"})
+    # With `mma`, half of the registers hold the queries of a head of 512. Not spilling would take twice the products.
+    allowed = 128 if shape.startswith("512") and name != "H100" else 0
+    assert max(kernel.spilled_bytes for kernel in kernels.values()) <= allowed
+    assert "Performance Loss" not in capfd.readouterr().err
+    if name == "H100" and SHAPES[shape][0] == 512:
+        assert kernels["attend"].registers == 168, "a thread would wait for ever for registers that the block lacks"
