@@ -118,8 +118,8 @@ def test_a_lane_unpacks_128_int4_weights_in_at_most_200_instructions(card):
     """In the inner loop of Llama-3.1-8B's down product at decode, whose steps are the shortest. Its groups are of 32.
 
     Unpacking is every instruction but the tensor cores', those that wait or branch, and those of the uniform datapath,
-    which work out descriptors and barriers. So it takes in the loads from shared memory, their addresses and the scaling.
-    The whole loop has a bound too. The copying thread's loop is in neither count.
+    which work out descriptors and barriers. So it takes in the scaling, and the loads from shared memory with their
+    addresses. The whole loop has a bound too. The copying thread's loop is in neither count.
     """
     _, (kernel,) = compile_product(card, 8, packed("int4", (4096,), 14336), disassemble=True)
     assert "UTMALDG" in kernel.code

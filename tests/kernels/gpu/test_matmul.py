@@ -116,6 +116,23 @@ def test_gated_experts_have_their_own_biases_and_a_row_ignores_its_neighbours(gp
     assert run(np.where(alone, x, np.nan), np.where(alone, choices, 1))[29].tobytes() == together[29].tobytes()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_any_shape_in_any_tiles_matches_the_dense_reference(seed, quick_compilation):
+    random, backend = np.random.default_rng(seed), [*GPUS.values()][seed % len(GPUS)]
+    fields = {"rows": [16, 32, 48], "threads": [1, 2], "panels": [1, 2], "depth": [128, 256], "blocks": [1]}
+    card = backend.card
+    for use in USES:
+        card = card.with_tiles(use, **{name: random.choice(values).item() for name, values in fields.items()})
+    backend = replace(backend, card=card)
+    experts, outputs, inputs, tokens, top = map(int, random.integers(1, [40, 200, 300, 40, 4]))
+    form = {"bits": random.choice([4, 8]).item(), "group": 32 * random.integers(1, 5).item(), "zeros": seed == 1}
+    weight, values = quantized(random, (experts, outputs, inputs), **form, backend=backend)
+    x, choices = exact_inputs(random, tokens, inputs), random.choice(random.integers(0, experts, 5), tokens * top)
+    dispatch = Dispatch(np.argsort(choices, stable=True), np.bincount(choices, minlength=experts))
+    got = jax.jit(backend.grouped_linear)(x, pack(backend, [weight], stacked=True), dispatch)
+    np.testing.assert_allclose(got, [values(expert) @ x[row // top] for row, expert in enumerate(choices)], atol=1e-4)
+
+
 def test_a_bad_row_or_count_is_never_used_as_an_index(one_gpu):
     """The interpreter would raise. The rows that the dispatch does name properly are still right."""
     random = np.random.default_rng(0)

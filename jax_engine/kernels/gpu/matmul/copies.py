@@ -4,6 +4,7 @@ A masked element's address is never read or written.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +26,12 @@ _TARGET = plgpu.RefType()
 _SWIZZLED_TARGET = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
 # Its address is worked out in place. LLVM would do that once, before the loop over tasks, and keep it in a register.
 _MASKED_LOAD = "{ .reg .b64 at; mad.wide.u32 at, $2, 4, $1; mov.b32 $0, 0; @$3 ld.global.b32 $0, [at]; }"
+
+
+def inline(*arguments: Any, result: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes a function that emits MLIR callable in a kernel. The tests' interpreter finds its twin by its name."""
+    decorator: Callable[..., Callable[..., Any]] = plgpu.inline_mgpu(arg_types=arguments, return_type=result)
+    return decorator
 
 
 def tiled_layout(tiles: tuple[tuple[int, ...], ...], warps: tuple[Any, ...], lanes: tuple[Any, ...]) -> Any:
@@ -79,12 +86,12 @@ def gather(source: Ref, indices: Int[Array, " count"], mask: Bool[Array, " count
     """source[indices] of int32 values, and zero where the mask is false. The layout has one element in a register."""
     result = plgpu.ShapeDtypeStruct(indices.shape, jnp.int32, layout)
 
-    @plgpu.inline_mgpu(arg_types=(_SOURCE, layout, layout), return_type=result)
+    @inline(_SOURCE, layout, layout, result=result)
     def gather_elements(_: Any, source: Any, indices: Any, mask: Any) -> Any:
         values = indices.copy()
         for place, index in enumerate(indices.registers.flat):
             operands = [_address(source), _first(index), _first(mask.registers.flat[place])]
-            value = llvm.inline_asm(_integer(32), operands, _MASKED_LOAD, "=&r,l,r,b", has_side_effects=True)
+            value: Any = llvm.inline_asm(_integer(32), operands, _MASKED_LOAD, "=&r,l,r,b", has_side_effects=True)
             values.registers.flat[place] = mgpu.utils.bitcast(value, index.type)
         return values
 
@@ -99,7 +106,7 @@ def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, targe
     """
     shape, by_row = target.shape, row_layout(len(rows)).reduce(1)
 
-    @plgpu.inline_mgpu(arg_types=(_SOURCE, by_row, by_row, SCALAR, _SWIZZLED_TARGET))
+    @inline(_SOURCE, by_row, by_row, SCALAR, _SWIZZLED_TARGET)
     def copy_rows(_: Any, source: Any, rows: Any, mask: Any, column: Any, target: Any) -> None:
         places = _places(source, rows, mask, column, shape)
         layout = places[0].layout
@@ -117,7 +124,7 @@ def start_small_copy(source: Ref, target: Ref) -> None:
     """Starts to copy any multiple of 16 contiguous bytes. Pallas's least is 128 with TMA, and 512 without."""
     size = math.prod(target.shape) * target.dtype.itemsize
 
-    @plgpu.inline_mgpu(arg_types=(_SOURCE, _TARGET))
+    @inline(_SOURCE, _TARGET)
     def copy_bytes(_: Any, source: Any, target: Any) -> None:
         i32 = _integer(32)
         first = arith.muli(arith.remui(mgpu.thread_idx(), mgpu.c(LANES, i32)), mgpu.c(16, i32))
@@ -135,7 +142,7 @@ def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Arr
     """target[rows, column:] = values, but for masked rows and past the width, which is a multiple of eight."""
     layout = row_layout(len(rows), values.dtype.itemsize)
 
-    @plgpu.inline_mgpu(arg_types=(_TARGET, layout.reduce(1), layout.reduce(1), SCALAR, layout))
+    @inline(_TARGET, layout.reduce(1), layout.reduce(1), SCALAR, layout)
     def scatter_rows(_: Any, target: Any, rows: Any, mask: Any, column: Any, values: Any) -> None:
         places = _places(target, rows, mask, column, values.shape)
         for place, register in enumerate(values.registers.flat):
@@ -147,17 +154,17 @@ def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Arr
     scatter_rows(target, rows, mask, column, values)
 
 
-# `inline_mgpu` takes no barrier, so this is a primitive.
-_arrive_p = Primitive("arrive_after_copies")
-_arrive_p.multiple_results = True
-_arrive_p.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect}))
-
-
-@lowering.register_lowering_rule(_arrive_p, plgpu.LoweringSemantics.Lane)
 def _lower_arrival(_: Any, barriers: Any, index: Any) -> tuple[()]:
     address = llvm.ptrtoint(_integer(32), barriers[index.registers.item()].get_ptr())
     _emit("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", address)
     return ()
+
+
+# `inline_mgpu` takes no barrier, so this is a primitive.
+_arrive_p = Primitive("arrive_after_copies")
+_arrive_p.multiple_results = True
+_arrive_p.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect}))
+lowering.register_lowering_rule(_arrive_p, plgpu.LoweringSemantics.Lane)(_lower_arrival)
 
 
 def arrive_after_copies(barriers: Ref, index: Int[Array, ""]) -> None:

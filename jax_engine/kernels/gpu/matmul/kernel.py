@@ -29,6 +29,11 @@ from jax_engine.kernels.interface import Dispatch
 _BAND = 8  # tiles of rows. Tasks go down a band before they go across, so those that run together share what they read.
 
 
+def _is_ref(value: Any) -> bool:
+    """A swizzled one is itself a tree."""
+    return hasattr(value, "at")
+
+
 @dataclass
 class _Block:
     """One block's arrays and work. Steps are counted across its tasks, and step n goes through stage n % stages."""
@@ -64,7 +69,7 @@ class _Block:
 
     def buffers(self, stage: Array, thread: Array | int, panel: int) -> Any:
         index = (stage * self.plan.tiles.threads + thread) * self.plan.tiles.panels + panel
-        return jax.tree.map(lambda ring: ring.at[index], self.scratch.weights, is_leaf=lambda each: hasattr(each, "at"))
+        return jax.tree.map(lambda ring: ring.at[index], self.scratch.weights, is_leaf=_is_ref)
 
     def copy_task(self, tile: RowTile, run: Array, done: Array) -> None:
         plan, scratch, depth = self.plan, self.scratch, self.plan.tiles.depth
@@ -156,7 +161,7 @@ class _Block:
 
 def _kernel(plan: Plan, inputs: Ref, weights: Any, bias: Ref | None, rows: Any, outputs: Ref, scratch: Scratch) -> None:
     height = plan.tiles.rows
-    tiles = ExpertTiles(*rows, height) if plan.product.experts else DenseTiles.read(rows, plan.product.rows, height)
+    tiles = ExpertTiles(rows, height) if plan.product.experts else DenseTiles.read(rows, plan.product.rows, height)
     block = _Block(plan, inputs, weights, bias, outputs, scratch, tiles)
 
     def copy() -> None:

@@ -51,9 +51,8 @@ def _by_cublas(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Arr
     if packed.bias is None and packed.fusion == Fusion():
         return tuple(product[:, span] for span in packing.spans(packed))
     product = product.astype(jnp.float32) + (0 if packed.bias is None else packed.bias)
-    return tuple(
-        part.astype(inputs.dtype) for part in fuse([product[:, span] for span in packing.spans(packed)], packed.fusion)
-    )
+    parts = fuse([product[:, span] for span in packing.spans(packed)], packed.fusion)
+    return tuple(part.astype(inputs.dtype) for part in parts)
 
 
 def multiply(

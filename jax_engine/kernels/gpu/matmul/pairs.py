@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Float, UInt16
 
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.matmul.copies import SCALAR, tiled_layout
+from jax_engine.kernels.gpu.matmul.copies import SCALAR, inline, tiled_layout
 
 
 class Field(NamedTuple):
@@ -24,22 +24,19 @@ class Field(NamedTuple):
 
 
 def multiply_add(field: Field, factors: Array, addends: Array, layout: Any) -> Float[Array, "outputs columns"]:
-    """field * factors + addends, rounded once. Subnormal numbers keep their value, at full speed."""
+    """field * factors + addends, rounded once. Subnormal numbers keep their value."""
     result = plgpu.ShapeDtypeStruct(factors.shape, jnp.bfloat16, layout)
 
-    @plgpu.inline_mgpu(arg_types=(layout, SCALAR, SCALAR, layout, layout), return_type=result)
+    @inline(layout, SCALAR, SCALAR, layout, layout, result=result)
     def multiply_add_field(_: Any, words: Any, shift: Any, mask: Any, factors: Any, addends: Any) -> Any:
         i32 = ir.IntegerType.get_signless(32)
-        both_masks = (
-            mask * 0x10001
-        ).registers.item()  # They also drop what the shift moves from one word to the other.
+        # The masks also drop what the shift moves from one word into the other.
+        both_masks = (mask * 0x10001).registers.item()
         registers = np.empty_like(factors.registers)
         for place in np.ndindex(registers.shape):
-            pair, factor, addend = (
-                mgpu.utils.bitcast(each.registers[place], i32) for each in (words, factors, addends)
-            )
+            pair, *terms = (mgpu.utils.bitcast(each.registers[place], i32) for each in (words, factors, addends))
             masked = arith.andi(arith.shrui(pair, shift.registers.item()), both_masks)
-            total = llvm.inline_asm(i32, [masked, factor, addend], "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r")
+            total: Any = llvm.inline_asm(i32, [masked, *terms], "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r")
             registers[place] = mgpu.utils.bitcast(total, factors.registers[place].type)
         return mgpu.FragmentedArray(_registers=registers, _layout=factors.layout, _is_signed=None)
 
@@ -64,7 +61,7 @@ def broadcast_column(values: Float[Array, "64 width"], column: int, count: int, 
     """One column of what `load_by_output` gave, repeated `count` times."""
     result = plgpu.ShapeDtypeStruct(values.shape[:1], values.dtype, layout.reduce(1))
 
-    @plgpu.inline_mgpu(arg_types=(_by_output(values.shape[1]), SCALAR), return_type=result)
+    @inline(_by_output(values.shape[1]), SCALAR, result=result)
     def take_column(_: Any, values: Any, column: Any) -> Any:
         by_row = result.layout.to_mgpu()
         registers = np.empty(by_row.registers_shape(result.shape), object)

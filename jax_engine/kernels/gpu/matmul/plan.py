@@ -94,7 +94,7 @@ class Plan:
 
     @property
     def moves_registers(self) -> bool:
-        """From the thread that copies to the others. Three threads start with 168 a lane, too few for the largest sums."""
+        """From the copying thread to the others. Three threads start with 168 a lane, too few for the largest sums."""
         return self.tiles.threads == 2 and self.card.has_wgmma
 
     @property

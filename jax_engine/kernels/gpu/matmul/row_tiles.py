@@ -52,9 +52,8 @@ class DenseTiles:
 class ExpertTiles:
     """The rows of a `Dispatch`. Every warp loads all of its counts, so a sum of them needs no barrier."""
 
-    def __init__(self, rows: Ref, counts: Ref, height: int) -> None:
-        self.rows = rows
-        self.counts = counts
+    def __init__(self, dispatch: Ref, height: int) -> None:
+        self.rows, self.counts = dispatch
         self.height = height
         self.count = self._load()[2].sum()
 
