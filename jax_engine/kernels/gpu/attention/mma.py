@@ -30,12 +30,12 @@ def _as_left_operand(weights: Array) -> Array:
     """Each lane already holds the elements that it needs, but Mosaic knows no cast between the two layouts."""
     layout = _LEFT.to_mgpu()
 
-    @plgpu.inline_mgpu(arg_types=(PRODUCT,), return_type=plgpu.ShapeDtypeStruct(weights.shape, weights.dtype, _LEFT))
     def relabel_as_left_operand(_: Any, product: Any) -> Any:
         registers = product.registers.reshape(layout.registers_shape(weights.shape))
         return mosaic.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
-    return relabel_as_left_operand(weights)  # type: ignore[no-any-return]
+    result = plgpu.ShapeDtypeStruct(weights.shape, weights.dtype, _LEFT)
+    return plgpu.inline_mgpu(arg_types=(PRODUCT,), return_type=result)(relabel_as_left_operand)(weights)
 
 
 def _attend(
@@ -100,4 +100,4 @@ def attend_tasks(plan: Plan, inputs: Inputs, results: Results) -> Results:
         scratch=scratch,
         approx_math=True,
     )
-    return kernel(inputs)[0]  # type: ignore[no-any-return]
+    return kernel(inputs)[0]

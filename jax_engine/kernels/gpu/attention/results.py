@@ -137,7 +137,7 @@ def _merge_heads(counts: Ref, partials: Ref, log_totals: Ref, final: Ref, *, hei
 def merge(plan: Plan, results: Results, batch: Batch) -> Float[Array, "tokens heads head_size"]:
     """Fills in the final results that are missing, in place."""
     if results.partials is None:
-        return results.final  # type: ignore[no-any-return]
+        return results.final
     tokens, heads, size = results.final.shape
     _, seen = plan.splits.seen(batch.positions, batch.positions)
     counts = jnp.where(jnp.arange(tokens) < batch.starts[-1], seen, 0)

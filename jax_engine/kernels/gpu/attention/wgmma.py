@@ -44,7 +44,7 @@ def _copy(plan: Plan, inputs: Inputs, keys: _Ring, values: _Ring) -> None:
                 tile.start_copies(kind, pages, ring.stages.at[stage], ring.filled.at[stage])
             return steps_done + 1
 
-        return lax.fori_loop(*tile.steps(), copy_step, steps_done)  # type: ignore[no-any-return]
+        return lax.fori_loop(*tile.steps(), copy_step, steps_done)
 
     for_each_task(inputs.tasks, plan.shares, plan.blocks, copy_task, jnp.int32(0))
 
@@ -70,12 +70,12 @@ def _multiply(
             def score(scores: Ref) -> Array:
                 plgpu.wgmma(scores, queries.at[thread], keys.stages.at[stage].transpose((1, 0)))
                 swap_roles()
-                return scores[...]  # type: ignore[no-any-return]
+                return scores[...]
 
             plgpu.barrier_wait(keys.filled.at[stage])
             scores = pl.run_scoped(score, plgpu.ACC((ROWS, plan.splits.keys), jnp.float32))
             plgpu.barrier_arrive(keys.emptied.at[stage])
-            # Without the barrier, the compiler would move part of the softmax into the turn at the tensor cores.
+            # The barrier keeps LLVM from moving the softmax past the next swap. The branch below does so for ptxas.
             weights, so_far = lax.optimization_barrier(tile.weigh(step, scores, so_far))
             plgpu.barrier_wait(values.filled.at[stage])
 
@@ -144,4 +144,4 @@ def attend_tasks(plan: Plan, inputs: Inputs, results: Results) -> Results:
         threads=plan.threads + 1,
         approx_math=True,
     )
-    return kernel(inputs)[0]  # type: ignore[no-any-return]
+    return kernel(inputs)[0]

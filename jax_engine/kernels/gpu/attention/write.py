@@ -34,7 +34,8 @@ def _for_each_head(ref: Ref, like: Array) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, (last_axis,)), layout)
 
 
-def _normalize(low: Array, high: Array, weight: Ref, kind: Normalization) -> list[Array]:
+def _normalize(halves: list[Array], weight: Ref, kind: Normalization) -> list[Array]:
+    low, high = halves
     size, layout = weight.shape[0], spread(low.shape)
     if kind.centred:
         mean = across((low + high).sum(-1) / size, low, layout)
@@ -44,7 +45,8 @@ def _normalize(low: Array, high: Array, weight: Ref, kind: Normalization) -> lis
     return [half * factor * gain for half, gain in zip((low, high), gains, strict=True)]
 
 
-def _rotate(low: Array, high: Array, rotation: Ref) -> list[Array]:
+def _rotate(halves: list[Array], rotation: Ref) -> list[Array]:
+    low, high = halves
     cosine, sine = (_for_each_head(rotation.at[index], low) for index in range(2))
     return [low * cosine - high * sine, high * cosine + low * sine]
 
@@ -85,10 +87,10 @@ def _write_token(
         keys = read(heads.count, heads.kv_count)
         values = read(heads.count + heads.kv_count, heads.kv_count)
         if norms is not None:
-            queries = _normalize(*queries, norms.query, norms.kind)
-            keys = _normalize(*keys, norms.key, norms.kind)
-        queries = [half * scale for half in _rotate(*queries, rotation.at[token])]
-        keys = _rotate(*keys, rotation.at[token])
+            queries = _normalize(queries, norms.query, norms.kind)
+            keys = _normalize(keys, norms.key, norms.kind)
+        queries = [half * scale for half in _rotate(queries, rotation.at[token])]
+        keys = _rotate(keys, rotation.at[token])
         _store_heads(rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)
         _store_heads(pool.at[page, :, 0, place], keys)
         _store_heads(pool.at[page, :, 1, place], values)
