@@ -1,66 +1,91 @@
-"""Tests and times the GPU kernels and two whole models, in under 10 minutes and with no download.
+"""Checks, times, profiles and tunes the GPU kernels, from the working tree and with no network.
 
-    pip install -e ".[cuda,test]"
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py kernels models
+    python benchmarks/gpu.py timings
+    python benchmarks/gpu.py profile sweep
 
-Each part is a process of its own with a deadline, so one that hangs or aborts does not cost the others their turn.
+Each command ends within 9 minutes, and writes its results as it goes. docs/gpu-trial.md describes them.
 """
 
 import argparse
 import os
 import signal
-import subprocess
 import sys
+import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-# The share of the time by which each part must have ended. What one leaves over goes to the next.
-ENDS = {"tests": 0.27, "kernels": 0.62, "llama": 0.83, "qwen": 1}
+STARTED = time.monotonic()
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[0] = str(ROOT)  # The project need not be installed.
+
+from benchmarks.gpu_trial import summary  # noqa: E402
+from benchmarks.gpu_trial.jobs import run_wave  # noqa: E402
+from benchmarks.gpu_trial.journal import FAULTS, Journal  # noqa: E402
+from benchmarks.gpu_trial.sizes import REAL, TOY  # noqa: E402
+from benchmarks.gpu_trial.stages import MACHINE, STAGES  # noqa: E402
+from benchmarks.gpu_trial.trial import Trial  # noqa: E402
+
+OPERATIONS = sorted({workload.operation for workload in REAL.workloads})
+_SECONDS_TO_FINISH = 10  # for ending the last processes, and for the summary
 
 
-def arguments_of(part: str, seconds: float, smoke: bool) -> list[str]:
-    if part == "tests":
-        chosen = "gpu and every_code" if smoke else "gpu or test_interpreted"
-        workers = 0 if smoke else min(8, os.cpu_count() or 1)
-        folders = ["tests/kernels", "tests/runner"]
-        return ["pytest", "-q", "--tb=short", f"-n{workers}", "--dist=load", "-k", chosen, *folders]
-    module = ["benchmarks.gpu_sweep", f"--seconds={seconds}"] if part == "kernels" else ["benchmarks.gpu_models", part]
-    return module + ["--smoke"] * smoke
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)}, in the order to run them [all]")
+    add("--out", type=Path, default=os.environ.get("OUT"), help="the folder for results [$OUT, or under build/gpu]")
+    add("--without", nargs="+", default=[], choices=OPERATIONS, help="operations for which models use XLA")
+    add("--minutes", type=float, default=9, help="the time for the whole command [9]")
+    add("--processes", type=int, default=min(8, os.cpu_count() or 1), help="that share the card [8, or the cores]")
+    add("--rehearse", action="store_true", help="interpret the kernels on a CPU, at toy sizes; the times mean nothing")
+    options = parser.parse_args()
+    if unknown := set(options.stages) - set(STAGES):
+        parser.error(f"there is no stage {unknown.pop()!r}; use any of {', '.join(STAGES)}")
+    if options.processes < 1 or not options.minutes > 0:
+        parser.error("--processes and --minutes must be above 0")
+    options.stages = options.stages or list(STAGES)
+    options.out = options.out or ROOT / "build" / "gpu" / "-".join(options.stages)
+    return options
 
 
-def run(arguments: list[str], seconds: float) -> str:
-    """Says how it ended."""
-    # The test workers share the card, so none may take most of its memory at the start.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1"}
-    child = subprocess.Popen([sys.executable, "-um", *arguments], cwd=ROOT, env=environment, start_new_session=True)
-    try:
-        return f"failed with status {status}" if (status := child.wait(seconds)) else "ok"
-    except subprocess.TimeoutExpired:
-        return "ran out of time"
-    finally:
-        if child.poll() is None:
-            os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+def run_stages(trial: Trial, stages: list[str], end: float) -> None:
+    run_wave(replace(trial, stage="machine"), MACHINE, end)
+    if not trial.journal.figures("machine", "versions"):
+        return
+    for name in stages:
+        staged = replace(trial, stage=name)
+        # A stage keeps to its minutes only for the sake of those after it.
+        is_limited = name != stages[-1] and not trial.is_rehearsal
+        deadline = min(end, time.monotonic() + 60 * STAGES[name].minutes) if is_limited else end
+        for wave in STAGES[name].waves(staged):
+            run_wave(staged, wave, deadline)
+        print(f"The stage {name} ended at {time.monotonic() - STARTED:.0f} s.", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=ENDS, default=list(ENDS))
-    parser.add_argument("--seconds", type=float, default=585, help="the time for all the parts together [585]")
-    parser.add_argument("--smoke", action="store_true", help="tiny sizes, interpreted on a CPU: the times mean nothing")
-    options, start = parser.parse_args(), time.monotonic()
-    if options.smoke:
-        os.environ["JAX_PLATFORMS"] = "cpu"
-    elif subprocess.call([sys.executable, "-c", "import jax, sys; sys.exit(jax.default_backend() != 'gpu')"]):
-        sys.exit("JAX finds no GPU. Install jax-engine[cuda], or pass --smoke to try this script on a CPU.")
-    outcomes = {}
-    for part in filter(options.parts.__contains__, ENDS):
-        print(f"\n== {part} ==", flush=True)
-        seconds = start + ENDS[part] * options.seconds - time.monotonic()
-        outcomes[part] = run(arguments_of(part, seconds, options.smoke), seconds)
-    print(f"\nAfter {time.monotonic() - start:.0f} s:", "; ".join(f"{part} {how}" for part, how in outcomes.items()))
-    sys.exit(set(outcomes.values()) != {"ok"})
+    options = parse_arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # The jobs must not outlive the command.
+    options.out.mkdir(parents=True, exist_ok=True)
+    for name in ("journal.jsonl", "summary.txt", "log.txt", "tiles.json"):
+        (options.out / name).unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = Trial(
+            sizes=TOY if options.rehearse else REAL,
+            is_rehearsal=options.rehearse,
+            processes=options.processes,
+            without=tuple(options.without),
+            journal=Journal(options.out / "journal.jsonl"),
+            out=options.out,
+            scratch=Path(scratch),
+            cache=ROOT / "build" / "gpu-compiled",
+        )
+        run_stages(trial, options.stages, STARTED + 60 * options.minutes - _SECONDS_TO_FINISH)
+    summary.write(trial)
+    print(f"\n{summary.brief(trial)}\nThe results are in {options.out}.")
+    unwanted = {*FAULTS, "unfinished"} if options.rehearse else FAULTS
+    sys.exit(any(case["outcome"] in unwanted for case in trial.journal.cases()))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,99 @@
+"""Times work on the device, without the host's cost of launching it."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.gpu_trial.trial import Trial
+from benchmarks.gpu_trial.workloads.workload import Workload
+from jax_engine.kernels.interface import Backend
+from jax_engine.model.loading import weight_bytes
+
+_LONG_SECONDS = 0.005  # beside which a launch costs nothing
+_QUEUED_RUNS = 10  # few enough that JAX lets them all be in flight
+_BEYOND_CACHE_BYTES = 400e6  # three times the L2 cache of a B200
+_FLOPS_PER_BYTE = 300  # Above about this, arithmetic sets the time, and the cache matters little.
+_MOST_COPIED_BYTES = 2e9
+
+
+@cache
+def _delay(elements: int) -> Callable[[], jax.Array]:
+    """About 10 ms on an H100. It is bound by memory, so it does not lower the clock as a matrix product would."""
+    passes = jax.jit(lambda array: jax.lax.fori_loop(0, 64, lambda step, array: array * 0.5 + step, array)[0])
+    array = jnp.ones(elements, jnp.float32)
+    return partial(passes.lower(array).compile(), array)
+
+
+def _plain_seconds(run: Callable[[], Any], runs: int) -> float:
+    start = time.perf_counter()
+    for _ in range(runs):
+        last = run()
+    jax.block_until_ready(last)
+    return (time.perf_counter() - start) / runs
+
+
+def _queued_seconds(run: Callable[[], Any], delay: Callable[[], jax.Array]) -> float:
+    """The runs are launched while the device is still busy, so it then goes through them without the host."""
+    delayed = delay()
+    for _ in range(_QUEUED_RUNS):
+        last = run()
+    if delayed.is_ready():  # The launch waited for the device, as a loop in XLA does. That wait is its real cost.
+        jax.block_until_ready(last)
+        return _plain_seconds(run, _QUEUED_RUNS)
+    delayed.block_until_ready()
+    start = time.perf_counter()
+    jax.block_until_ready(last)
+    return (time.perf_counter() - start) / _QUEUED_RUNS
+
+
+def seconds_of(trial: Trial, run: Callable[[], Any]) -> float:
+    """The least of several timings, since other jobs make their inputs on the card meanwhile."""
+    delay = _delay(trial.sizes.square**2)
+    with trial.turn():
+        jax.block_until_ready(run())
+        plain = _plain_seconds(run, 1)
+        if plain > _LONG_SECONDS:
+            return min([plain, *(_plain_seconds(run, 1) for _ in range(1, trial.sizes.repeats) if plain < 0.1)])
+        return min(_queued_seconds(run, delay) for _ in range(trial.sizes.repeats))
+
+
+class Layers:
+    """Copies of a workload's arrays in one program, so that each call reads memory and not the cache, as in a step."""
+
+    def __init__(self, trial: Trial, workload: Workload, backend: Backend) -> None:
+        self._trial, self._workload = trial, workload
+        self._shared, *own = workload.arrays(trial, backend)
+        work = max(workload.bytes, workload.flops / _FLOPS_PER_BYTE)
+        wanted = min(_BEYOND_CACHE_BYTES / work, _MOST_COPIED_BYTES / weight_bytes(own))
+        count = min(math.ceil(wanted), trial.sizes.most_layers)
+        copies = [own, *(jax.tree.map(jnp.copy, own) for _ in range(1, count))]
+        self._layers = [layer for layer, _ in copies]
+        self._states = [state for _, state in copies]
+
+    def compile(self, backend: Backend) -> Callable[..., Any]:
+        """The back end must lay arrays out as the one that made them does."""
+        call = jax.jit(partial(self._workload.call, backend))
+
+        def through_layers(shared: Any, layers: list[Any], states: list[Any]) -> tuple[list[Any], list[Any]]:
+            outcomes = [call(shared, layer, state) for layer, state in zip(layers, states, strict=True)]
+            return [result for result, _ in outcomes], [state for _, state in outcomes]
+
+        return jax.jit(through_layers, donate_argnums=2).lower(self._shared, self._layers, self._states).compile()
+
+    def result(self, program: Callable[..., Any]) -> Any:
+        """The last layer's."""
+        with self._trial.turn():
+            return jax.block_until_ready(self._run(program))
+
+    def seconds(self, program: Callable[..., Any]) -> float:
+        """Of one layer."""
+        return seconds_of(self._trial, partial(self._run, program)) / len(self._layers)
+
+    def _run(self, program: Callable[..., Any]) -> Any:
+        results, self._states = program(self._shared, self._layers, self._states)
+        return results[-1]

@@ -1,0 +1,89 @@
+"""The jobs that take one kernel on one workload: its check, its run under the sanitizer, and its timing."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.gpu_trial.clock import Layers
+from benchmarks.gpu_trial.trial import Trial, WrongResultError
+from benchmarks.gpu_trial.workloads.workload import XLA, Workload
+from jax_engine.kernels.gpu.card import Card
+
+_BAD_ACCESS_STATUS = 86
+
+
+def _poison_free_memory(trial: Trial) -> None:
+    """Free blocks of every size come to hold NaN, and not XLA's answer, so that an output left unwritten shows."""
+    sizes = [4 * trial.sizes.square**2 >> shift for shift in range(20)]
+    jax.block_until_ready(jax.jit(lambda: [jnp.full(size, -1, jnp.int32) for size in sizes])())
+
+
+def check_kernel(workload: Workload, trial: Trial) -> None:
+    expected = workload.expected(trial)  # It is outside the case, since a failure here is no fault of the kernel's.
+    with trial.case("against XLA", operation=workload.operation) as figures:
+        backend = trial.kernels()
+        arrays = workload.arrays(trial, backend)
+        call, runs = workload.compile(backend, arrays), []
+        for _ in range(2):
+            _poison_free_memory(trial)
+            with trial.turn():
+                result, state = jax.block_until_ready(call(*arrays))
+            arrays = arrays._replace(state=state)
+            figures["relative_error"] = workload.judge(result, expected)
+            runs.append(jax.device_get(jax.jit(workload.compared)(result)))
+        if differing := [name for name in expected if not np.array_equal(runs[0][name], runs[1][name])]:
+            raise WrongResultError(f"two runs differ in {', '.join(differing)}, so there is a race")
+
+
+def sanitize_kernel(operation: str, trial: Trial) -> None:
+    """A rehearsal with no sanitizer runs the bare program."""
+    folders = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
+    sanitizer = shutil.which("compute-sanitizer", path=folders)
+    if not sanitizer and not trial.is_rehearsal:
+        trial.record("memcheck", "skipped", error="compute-sanitizer is not installed")
+        return
+    # XLA makes some CUDA calls that it expects to fail.
+    watcher = [sanitizer, "--report-api-errors", "no", "--error-exitcode", str(_BAD_ACCESS_STATUS)] if sanitizer else []
+    program = [sys.executable, "-m", "benchmarks.gpu_trial.sanitized", operation, *["rehearse"] * trial.is_rehearsal]
+    with trial.case("memcheck") as figures:
+        # Each array gets an allocation of its own. In one large block, an address past an array would look valid.
+        environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+        options: dict[str, Any] = {"cwd": Path(__file__).parents[2], "env": environment, "text": True}
+        ran = subprocess.run(watcher + program, stdout=subprocess.PIPE, check=False, **options)
+        print(ran.stdout)
+        if faults := [line for line in ran.stdout.splitlines() if " Invalid __" in line]:
+            figures["operation"] = operation  # Any other failure may be the sanitizer's own.
+            raise WrongResultError(faults[0])
+        ran.check_returncode()
+
+
+@dataclass(frozen=True)
+class _WatchedCard(Card):
+    """It notes which entries of the tile table are read."""
+
+    uses: set[str] = field(default_factory=set, compare=False)
+
+    def tiles(self, kind: Any, use: str) -> Any:
+        self.uses.add(use)
+        return super().tiles(kind, use)
+
+
+def time_kernel(workload: Workload, with_baselines: bool, trial: Trial) -> None:
+    with trial.case("kernel", bytes=workload.bytes, flops=workload.flops) as figures:
+        backend = trial.kernels()
+        layers, card = Layers(trial, workload, backend), _WatchedCard(**vars(backend.card))
+        figures["seconds"] = layers.seconds(layers.compile(replace(backend, card=card)))
+        figures["uses"] = sorted(card.uses)
+    for name, baseline in workload.baselines().items() if with_baselines else ():
+        layers = None  # Its memory is needed.
+        with trial.case(name, on_error="skipped") as figures:
+            layers = Layers(trial, baseline, XLA)
+            figures["seconds"] = layers.seconds(layers.compile(XLA))

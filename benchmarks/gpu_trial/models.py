@@ -1,0 +1,148 @@
+"""The jobs that check whole models. Each engine saves its scores, and a last job compares the engines."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from benchmarks.gpu_trial.engines import (
+    Model,
+    edited_steps,
+    generate,
+    only_buckets,
+    random_prompts,
+    runner_of,
+    start_engine,
+)
+from benchmarks.gpu_trial.trial import Trial, WrongResultError
+from benchmarks.gpu_trial.workloads.workload import XLA
+from jax_engine import LLM
+from jax_engine.core.plan import StepPlan
+from jax_engine.kernels.interface import Backend
+
+_LAYERS = 2  # Several engines then fit on the card, and compile quickly.
+_SMALL_STEP = 8
+_RUN = 8  # positions. One token may fairly be far off, where a rounding has chosen another expert.
+_TOLERANCE = 0.1  # in nats
+
+Scores = np.ndarray  # [positions, 2]: each position's token and its logprob
+
+
+def _by_noise_alone(plan: StepPlan) -> StepPlan:
+    """At this temperature, which no request may ask for, every back end draws the same tokens."""
+    plan.rows.options["temperature"] = 1e6
+    return plan
+
+
+def _with_wrong_page(plan: StepPlan) -> StepPlan:
+    """The planted fault: the first sequence's second page is taken for its first."""
+    pages = plan.pages.copy()
+    pages[0] = pages[min(1, plan.page_counts[0] - 1)]
+    return replace(plan, pages=pages)
+
+
+def _scores(trial: Trial, llm: LLM, prompts: list[list[int]]) -> list[Scores]:
+    """Of each prompt and its answer."""
+    with edited_steps(llm, _by_noise_alone):
+        results = generate(llm, prompts, trial.sizes.checked_answer, temperature=1, logprobs=0, prompt_logprobs=0)
+    every = [result.prompt_logprobs[1:] + result.outputs[0].logprobs for result in results]
+    return [np.array([(token, at[token].logprob) for at in positions for token in at]) for positions in every]
+
+
+def _start(trial: Trial, model: Model, backend: Backend, **settings: bool) -> LLM:
+    longest = max(trial.sizes.checked_prompts) + trial.sizes.checked_answer
+    settings |= {"max_model_len": longest, "kv_cache_tokens": 4 * longest, "enable_prefix_caching": False}
+    settings |= {"max_num_batched_tokens": trial.sizes.checked_step}
+    shallow = model._replace(changes=(("num_hidden_layers", _LAYERS), *model.changes))
+    return start_engine(trial, shallow, backend, **settings)
+
+
+def _file(trial: Trial, model: Model, run: str) -> Path:
+    return trial.scratch / f"{model.name} {run}.npy"
+
+
+def _score_all(trial: Trial, llm: LLM, model: Model, run: str) -> None:
+    prompts = random_prompts(llm, trial.sizes.checked_prompts, seed=0)
+    np.save(_file(trial, model, run), np.concatenate(_scores(trial, llm, prompts)))
+
+
+def _require_same_bits(first: Scores, second: Scores) -> None:
+    if differing := np.flatnonzero((first != second).any(axis=1)).tolist():
+        apart = np.abs(first - second)[:, 1].max()
+        raise WrongResultError(f"{len(differing)} positions differ, from {differing[0]} on, by up to {apart:.3g}")
+
+
+def score_on_xla(model: Model, trial: Trial) -> None:
+    with trial.case("scores"):
+        llm = _start(trial, model, XLA)
+        with only_buckets(llm, _SMALL_STEP):
+            _score_all(trial, llm, model, "xla")
+
+
+def score_on_kernels(model: Model, trial: Trial) -> None:
+    with trial.case("start") as figures:
+        llm = _start(trial, model, trial.working_backend())
+        figures["backend"] = runner_of(llm).programs.backend.describe()
+    if not figures:
+        return
+    with trial.case("scores"), only_buckets(llm, _SMALL_STEP):
+        _score_all(trial, llm, model, "kernels")
+        with edited_steps(llm, _with_wrong_page):
+            _score_all(trial, llm, model, "planted")
+    # A prompt's first step is in the large bucket and the rest are in the small one, with or without its neighbours.
+    with trial.case("bits across neighbours"), only_buckets(llm, _SMALL_STEP):
+        step = trial.sizes.checked_step
+        before, own, after = random_prompts(llm, [step // 8 + 1, step * 5 // 8, 1], seed=1)
+        _require_same_bits(_scores(trial, llm, [own])[0], _scores(trial, llm, [before, own, after])[1])
+
+
+def score_in_another_process(model: Model, trial: Trial) -> None:
+    replace(trial, cache=None).start_jax()  # It must compile for itself.
+    with trial.case("scores"):
+        llm = _start(trial, model, trial.working_backend())
+        with only_buckets(llm, _SMALL_STEP):
+            _score_all(trial, llm, model, "again")
+
+
+def check_batch_invariance(model: Model, trial: Trial) -> None:
+    """Among its neighbours, the prompt is cut into other chunks, and it decodes in larger buckets than alone."""
+    with trial.case("bits across buckets"):
+        llm = _start(trial, model, trial.working_backend(batch_invariant=True), batch_invariant=True)
+        step = trial.sizes.checked_step
+        before, own, after = random_prompts(llm, [step // 2, step - 3, step + 1], seed=1)
+        with only_buckets(llm, _SMALL_STEP):
+            (alone,) = _scores(trial, llm, [own])
+        with only_buckets(llm, 4 * _SMALL_STEP):
+            _require_same_bits(alone, _scores(trial, llm, [before, own, after])[1])
+
+
+def distance(got: Scores, expected: Scores) -> float:
+    """The root mean square of the logprobs' differences, in the worst run of positions."""
+    if differing := np.flatnonzero(got[:, 0] != expected[:, 0]).tolist():
+        raise WrongResultError(f"the same noise drew another token at position {differing[0]}")
+    return float(np.sqrt(sliding_window_view((got - expected)[:, 1] ** 2, _RUN).mean(axis=1).max()))
+
+
+def compare_engines(model: Model, trial: Trial) -> None:
+    files = {run: _file(trial, model, run) for run in ("xla", "kernels", "planted", "again")}
+    scores = {run: np.load(file) for run, file in files.items() if file.exists()}
+
+    def have(name: str, *runs: str) -> bool:
+        if missing := [run for run in runs if run not in scores]:
+            trial.record(name, "skipped", error=f"there are no scores from the run {missing[0]!r}")
+        return not missing
+
+    if have(name := "logprobs against XLA", "xla", "kernels"):
+        with trial.case(name) as figures:
+            figures["distance"] = distance(scores["kernels"], scores["xla"])
+            if not figures["distance"] <= _TOLERANCE:
+                raise WrongResultError(f"they are {figures['distance']:.3g} apart, and {_TOLERANCE} is allowed")
+    if have(name := "a planted fault is noticed", "xla", "planted"):
+        with trial.case(name) as figures:
+            figures["distance"] = distance(scores["planted"], scores["xla"])
+            if figures["distance"] <= _TOLERANCE:
+                raise WrongResultError(f"a wrong page moved the logprobs by only {figures['distance']:.3g}")
+    if have(name := "bits across processes", "kernels", "again"):
+        with trial.case(name):
+            _require_same_bits(scores["kernels"], scores["again"])

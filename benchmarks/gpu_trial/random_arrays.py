@@ -1,0 +1,95 @@
+"""Random activations and weights, made on the device, where 60 GB of them take a second."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_engine.kernels.quantized import Quantized
+from jax_engine.model.checkpoint import Convert, Reader
+from jax_engine.model.layers import Linear, Norm
+
+SCORE_SPREAD = 2.5  # With flat attention, every query would get nearly the same answer.
+
+
+def _mixed(bits: Array) -> Array:
+    for multiplier in (0x7FEB352D, 0x846CA68B):
+        bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
+    return bits ^ (bits >> 16)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _draw(shape: tuple[int, ...], dtype: DTypeLike, seed: Array, mean: Array, spread: Array) -> Array:
+    """A hash of each element's place. JAX's own generator takes far longer to compile."""
+    bits = _mixed(_mixed(jnp.arange(math.prod(shape), dtype=jnp.uint32)) + seed).reshape(shape)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return bits.astype(dtype)
+    return (mean + spread * math.sqrt(2) * jax.lax.erf_inv(((bits >> 9) + 0.5) / 2**22 - 1)).astype(dtype)
+
+
+def noise(name: str, *shape: int, dtype: DTypeLike = jnp.bfloat16, mean: float = 0, spread: float = 1) -> Array:
+    """Normal values, or any bits if the type is an integer. They follow from the name."""
+    return _draw(shape, jnp.dtype(dtype), np.uint32(zlib.crc32(name.encode())), np.float32(mean), np.float32(spread))
+
+
+def activations(name: str, live: int, *shape: int, **options: Any) -> Array:
+    """The rows from `live` on are padding, and hold NaN."""
+    return _padded(noise(name, *shape, **options), live)
+
+
+@jax.jit
+def _padded(array: Array, live: int) -> Array:
+    return jnp.where(jax.lax.broadcasted_iota(jnp.int32, array.shape, 0) < live, array, jnp.nan)
+
+
+def matrix(name: str, outer: tuple[int, ...], like: Any, spread: float) -> Array | Quantized:
+    """Weights of the same form and inputs as another matrix, with these outputs or these experts and outputs."""
+    if not isinstance(like, Quantized):
+        return noise(name, *outer, like.shape[-1], dtype=like.dtype, spread=spread)
+    groups, code_spread = like.scales.shape[-1], 2**like.bits / math.sqrt(12)
+    zeros = None if like.zeros is None else noise(f"{name} zeros", *outer, groups, dtype=jnp.uint8) >> (8 - like.bits)
+    codes = noise(f"{name} codes", *outer, like.codes.shape[-1], dtype=jnp.uint8)
+    scales = noise(f"{name} scales", *outer, groups, dtype=like.scales.dtype, spread=spread / code_spread)
+    return replace(like, codes=codes, scales=scales, zeros=zeros)
+
+
+@dataclass(frozen=True)
+class DeviceCheckpoint:
+    """It stands in for `DummyCheckpoint`, which copies every weight on the host.
+
+    With that one's small embeddings and flat attention, all of a prompt's tokens also come to have nearly one hidden
+    state, and so choose the same experts. Here the embeddings weigh about as much as all the layers' updates.
+    """
+
+    layers: int
+
+    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
+        def weight(place: int, shape: tuple[int, ...], convert: Convert) -> Any:
+            name = f"{path} {place}"
+            if isinstance(module, Norm):
+                gain = SCORE_SPREAD if path.endswith("query_norm") else 1
+                gains = np.random.default_rng(zlib.crc32(name.encode())).normal(gain, 0.1, shape)
+                return convert(gains - module.kind.weight_offset)
+            *outer, inputs = shape
+            spread = 1 if path == "embedding" else self._gain(path, place) / math.sqrt(inputs)
+            return matrix(name, tuple(outer), convert(np.ones((1, inputs), np.float32)), spread)
+
+        def weights(convert: Convert) -> list[Any]:
+            return [weight(place, each.shape, convert) for place, each in enumerate(module.weights)]
+
+        return weights, lambda convert: [convert(np.zeros(bias.shape)) for bias in module.biases]
+
+    def finish(self) -> None:
+        """No tensor can be left over."""
+
+    def _gain(self, path: str, place: int) -> float:
+        if path.endswith((".output", ".down")):
+            return self.layers**-0.5
+        return SCORE_SPREAD if path.endswith("query_key_value") and place == 0 else 1

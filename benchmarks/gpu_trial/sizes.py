@@ -1,0 +1,149 @@
+"""What is run: on a card, the shapes of Llama-3.1-8B and Qwen3-30B-A3B, and in a rehearsal, toys."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
+from benchmarks.gpu_trial.engines import Model
+from benchmarks.gpu_trial.workloads.attention import Attention, Heads
+from benchmarks.gpu_trial.workloads.products import (
+    AWQ,
+    BF16,
+    INT4,
+    INT8,
+    ORDERED_INT4,
+    ORDERED_INT8,
+    Dense,
+    Grouped,
+)
+from benchmarks.gpu_trial.workloads.rows import Combine, Norm, Route, Sample
+from benchmarks.gpu_trial.workloads.workload import Workload
+
+
+@dataclass(frozen=True)
+class Sizes:
+    tuned: Sequence[Workload]  # They are checked and timed, and the sweep chooses its tiles by them.
+    timed: Sequence[Workload]  # They are checked and timed.
+    checked: Sequence[Workload]
+    sanitized: Sequence[str]  # operations
+    models: Sequence[Model]
+    settings: Mapping[str, Any]  # of every engine
+    checked_prompts: Sequence[int]
+    checked_answer: int
+    checked_step: int  # the most tokens in a step
+    decodes: Sequence[tuple[int, int]]  # requests, and the context of each
+    timed_answer: int
+    long_prompt: int
+    profiled_steps: int
+    repeats: int  # of each timing
+    square: int  # the side of the product that measures the ceiling
+    most_layers: int  # in the program that times a kernel
+    most_candidates: int  # for one entry of the tile table
+
+    @property
+    def workloads(self) -> list[Workload]:
+        return [*self.tuned, *self.timed, *self.checked]
+
+
+_LLAMA, _QWEN = "Llama-3.1-8B", "Qwen3-30B-A3B"
+_LLAMA_HEADS, _QWEN_HEADS = Heads(32, 8, 128), Heads(32, 4, 128, are_normed=True)
+_QKV, _OUTPUT = (4096, (4096, 1024, 1024)), (4096, (4096,))
+_UP, _DOWN, _HEAD = (4096, (14336, 14336)), (14336, (4096,)), (4096, (128256,), jnp.float32)
+_EXPERTS_UP, _EXPERTS_DOWN = (128, 8, 2048, (768, 768)), (128, 8, 768, (2048,))
+_MIXED = [(1, 9001), (1, 16), (700, 700), (1, 1), (5, 2051), (1, 17), (1203, 4999)]
+
+LONG_DECODE = Attention.of(_LLAMA_HEADS, [(1, 2048)] * 32)
+EXPERTS_AT_32 = Grouped(32, BF16, *_EXPERTS_UP), Grouped(32, BF16, *_EXPERTS_DOWN)
+
+REAL = Sizes(
+    tuned=[
+        LONG_DECODE,
+        *EXPERTS_AT_32,
+        Dense(1, ORDERED_INT4, *_UP),
+        Dense(1, INT4, *_DOWN),
+        Dense(1, BF16, *_QKV),
+        Dense(1, BF16, *_UP),
+        Attention.of(_LLAMA_HEADS, [(1, 200)]),
+        Attention.of(_LLAMA_HEADS, [(4096, 4096)]),
+        Dense(32, ORDERED_INT4, *_UP),
+        Dense(4090, ORDERED_INT4, *_UP),
+        Dense(4090, BF16, *_UP),
+        Grouped(4090, BF16, *_EXPERTS_UP),
+        Grouped(30, INT4, *_EXPERTS_UP),
+        Sample(1, 128256, "greedy"),
+        Sample(32, 128256, "top-k and top-p"),
+        *(Route(tokens, 128, 8) for tokens in (30, 4090)),
+        *(Combine(tokens, 8, 2048) for tokens in (30, 4090)),
+        *(Norm(tokens, 4096) for tokens in (1, 4090)),
+    ],
+    timed=[
+        Attention.of(_LLAMA_HEADS, [(1, 32768)]),
+        Attention.of(_LLAMA_HEADS, [(4096, 8192)]),
+        Attention.of(_QWEN_HEADS, [(1, 1100)] * 30),
+        Dense(1, BF16, *_OUTPUT),
+        Dense(1, BF16, *_DOWN),
+        Dense(1, ORDERED_INT4, *_QKV),
+        Dense(1, ORDERED_INT8, *_HEAD),
+        Dense(250, AWQ, *_DOWN),
+        Grouped(1, BF16, *_EXPERTS_UP),
+        Grouped(4090, INT4, *_EXPERTS_DOWN),
+        Sample(125, 151936, "every option"),
+    ],
+    checked=[
+        Attention.of(_QWEN_HEADS, _MIXED),
+        Attention.of(Heads(15, 5, 64), _MIXED, window=1000),
+        Attention.of(Heads(8, 4, 256), [(1, 3000), (100, 1100), (1, 33)], window=1024),
+        Attention.of(_LLAMA_HEADS, [(1, 500), (3, 77)], pool_offset=2**32),
+        Dense(100, INT8, 960, (2560, 2560)),
+        Dense(30, BF16, 2048, (128,), jnp.float32),
+        Grouped(500, AWQ, *_EXPERTS_UP),
+    ],
+    sanitized=["attend", "linear", "grouped_linear", "sample", "route_and_sort", "combine", "norm"],
+    models=[Model(_LLAMA), Model(_LLAMA, "int4"), Model(_QWEN)],
+    settings={},
+    checked_prompts=[3000, 700, 100, 33, 17, 2],
+    checked_answer=32,
+    checked_step=2048,
+    decodes=[(1, 128), (32, 1024)],
+    timed_answer=128,
+    long_prompt=8192,
+    profiled_steps=16,
+    repeats=3,
+    square=8192,
+    most_layers=16,
+    most_candidates=1000,
+)
+
+_TOY_CONFIG = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
+_TOY_CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "num_hidden_layers": 1}
+_TOY_CONFIG |= {"vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 64}
+
+TOY = Sizes(
+    tuned=[
+        Attention.of(Heads(2, 1, 64, are_normed=True), [(1, 40)] * 2),
+        Dense(3, ORDERED_INT4, 256, (128, 128)),
+        Grouped(3, BF16, 4, 2, 128, (128,)),
+        Sample(8, 1000, "every option"),
+        Route(3, 8, 2),
+        Combine(3, 2, 128),
+        Norm(3, 128),
+    ],
+    timed=[],
+    checked=[],
+    sanitized=["norm"],
+    models=[Model(_QWEN, "int4", tuple(_TOY_CONFIG.items()))],
+    settings={"max_num_batched_tokens": 16, "kv_cache_tokens": 256, "max_num_seqs": 8},
+    checked_prompts=[30, 2],
+    checked_answer=3,
+    checked_step=16,
+    decodes=[(2, 16)],
+    timed_answer=3,
+    long_prompt=24,
+    profiled_steps=2,
+    repeats=1,
+    square=64,
+    most_layers=2,
+    most_candidates=1,
+)

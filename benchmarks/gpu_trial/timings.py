@@ -1,0 +1,89 @@
+"""The jobs that time whole models, with all their layers and at the default settings."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
+
+from benchmarks.gpu_trial.engines import Model, generate, only_buckets, random_prompts, runner_of, start_engine
+from benchmarks.gpu_trial.trial import Trial
+from jax_engine import LLM
+from jax_engine.model.layers import Linear
+from jax_engine.model.loading import modules_of, weight_bytes
+
+
+def least_work(llm: LLM, requests: int, new: int, length: int) -> dict[str, float]:
+    """The bytes and operations that take each request to this length, with these many new tokens, in one pass."""
+    store, spec = runner_of(llm).store, runner_of(llm).programs.architecture
+    placed, tokens = modules_of(store.placed()), requests * new
+    top = max(layer.experts.per_token if layer.experts else 0 for layer in spec.layers)
+    per_key = 4 * spec.head_size * len(spec.layers) * requests
+    read, flops = per_key * spec.kv_heads * length, per_key * spec.heads * new * (length - (new - 1) / 2)
+    for path, module in modules_of(store.unfilled).items():
+        if not isinstance(module, Linear) or (path == "embedding" and not spec.tied_head):
+            continue
+        used = top / module.experts if module.experts else 1  # by one token, if the routing is even
+        read += weight_bytes(placed[path]) * (1 - (1 - used) ** tokens)
+        rows = requests if module.split == "vocabulary" else tokens
+        flops += 2 * rows * used * sum(math.prod(weight.shape) for weight in module.weights)
+    return {"bytes": read, "flops": flops}
+
+
+def decoding(trial: Trial, llm: LLM, requests: int, context: int) -> Callable[[int], float]:
+    """A function that decodes these many steps, and gives the seconds of one.
+
+    Each prompt ends one token after a page that the prefix cache has, so that the first step only decodes too.
+    """
+    prompts = random_prompts(llm, [context + 1] * requests, seed=requests)
+    with only_buckets(llm, requests):
+        generate(llm, prompts, 1)
+
+    def decode(steps: int) -> float:
+        times = [result.metrics for result in generate(llm, prompts, steps)]
+        return (max(each.finished_time for each in times) - max(each.first_token_time for each in times)) / (steps - 1)
+
+    return decode
+
+
+def prefill_seconds(trial: Trial, llm: LLM, seed: int) -> float:
+    (result,) = generate(llm, random_prompts(llm, [trial.sizes.long_prompt], 1000 + seed), 1)
+    return result.metrics.first_token_time - result.metrics.arrival_time
+
+
+def started_engine(trial: Trial, model: Model, batch_invariant: bool = False) -> LLM | None:
+    """The buckets that are timed compile side by side."""
+    with trial.case("start") as figures:
+        began, settings = time.perf_counter(), {"batch_invariant": True} if batch_invariant else {}
+        llm = start_engine(trial, model, trial.working_backend(batch_invariant), **settings)
+        runner = runner_of(llm)
+        figures |= {"seconds_to_load": time.perf_counter() - began, "backend": runner.programs.backend.describe()}
+        figures |= {"kv_cache_tokens": llm.config.kv_cache_tokens, "max_model_len": llm.config.max_model_len}
+        runner.warm_up([*(requests for requests, _ in trial.sizes.decodes), runner.programs.buckets.sizes[-1]])
+        figures["seconds"] = time.perf_counter() - began
+        return llm
+    return None
+
+
+def time_model(model: Model, batch_invariant: bool, trial: Trial) -> None:
+    sizes = trial.sizes
+    if not (llm := started_engine(trial, model, batch_invariant)):
+        return
+    for requests, context in sizes.decodes:
+        with trial.case(f"decode, {requests} at {context}") as figures:
+            decode = decoding(trial, llm, requests, context)
+            figures["seconds"] = median(decode(sizes.timed_answer) for _ in range(sizes.repeats))
+            figures |= least_work(llm, requests, 1, context + sizes.timed_answer // 2)
+    with trial.case(f"prefill of {sizes.long_prompt}") as figures:
+        figures["seconds"] = median(prefill_seconds(trial, llm, seed) for seed in range(sizes.repeats))
+        figures |= least_work(llm, 1, sizes.long_prompt, sizes.long_prompt)
+
+
+def time_server_start(model: Model, trial: Trial) -> None:
+    """A server compiles every bucket. The first of these jobs finds the cache empty, and fills it for the second."""
+    replace(trial, cache=trial.scratch / "server").start_jax()
+    with trial.case("start") as figures:
+        began = time.perf_counter()
+        llm = start_engine(trial, model, trial.working_backend())
+        runner_of(llm).warm_up()
+        figures |= {"seconds": time.perf_counter() - began, "programs": len(runner_of(llm).programs.executables)}

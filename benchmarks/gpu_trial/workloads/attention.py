@@ -1,0 +1,137 @@
+"""Workloads of attention, with its norms, RoPE and write. Only a back end knows its pool, so it writes the context."""
+
+import math
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from benchmarks.gpu_trial.random_arrays import SCORE_SPREAD, activations, noise
+from benchmarks.gpu_trial.trial import Trial
+from benchmarks.gpu_trial.workloads.workload import XLA, Arrays, Workload
+from jax_engine.kernels.interface import Backend, Batch, HeadNorms, Normalization
+
+PAGE = 16
+_MOST_SEQUENCES = 128  # in a step, at the default settings
+_CHUNK = 4096  # tokens of context that are written at once
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+    are_normed: bool = False
+
+
+@dataclass(frozen=True)
+class Attention(Workload):
+    operation = "attend"
+
+    heads: Heads
+    sequences: tuple[tuple[int, int], ...]  # each one's new tokens, and its length with them
+    window: int = 2**17
+    pool_offset: int = 0  # bytes of a kernel's pool that come before the pages in use
+
+    @classmethod
+    def of(cls, heads: Heads, sequences: list[tuple[int, int]], **options: int) -> "Attention":
+        return cls(sum(new for new, _ in sequences), heads, tuple(sequences), **options)
+
+    @property
+    def name(self) -> str:
+        (new, length), heads = self.sequences[0], self.heads
+        is_even = len(set(self.sequences)) == 1
+        batch = f"{len(self.sequences)} x {new} at {length}" if is_even else f"{self.tokens} mixed tokens"
+        window = f", window {self.window}" if self.window < max(length for _, length in self.sequences) else ""
+        return f"attention, {heads.queries}/{heads.keys} x {heads.size}, {batch}{window}"
+
+    @property
+    def bytes(self) -> float:
+        keys = sum(min(length, self.window + new) for new, length in self.sequences)
+        return 4 * self.heads.size * (keys * self.heads.keys + self.tokens * self.heads.queries)
+
+    @property
+    def flops(self) -> float:
+        return 4 * self.heads.queries * self.heads.size * int(np.minimum(self._positions() + 1, self.window).sum())
+
+    def _positions(self) -> np.ndarray:
+        return np.concatenate([np.arange(length - new, length) for new, length in self.sequences])
+
+    def _inputs(self, name: str, live: int, rows: int) -> tuple[tuple[Array, ...], Array]:
+        """The queries, keys and values, and the rotation."""
+        heads = self.heads
+        queries = activations(f"{name} queries", live, rows, heads.queries, heads.size, spread=SCORE_SPREAD)
+        keys, values = (activations(f"{name} {part}", live, rows, heads.keys, heads.size) for part in "kv")
+        rotation = noise(f"{name} rotation", rows, 2, heads.size // 2, dtype=jnp.float32, spread=math.sqrt(0.5))
+        return (queries, keys, values), rotation
+
+    def _page_table(self, first_page: int) -> np.ndarray:
+        counts = np.zeros(max(min(self.rows, _MOST_SEQUENCES), len(self.sequences)), int)
+        counts[: len(self.sequences)] = [-(-length // PAGE) for _, length in self.sequences]
+        owned = np.arange(counts.max()) < counts[:, None]
+        table = np.zeros(owned.shape, np.int32)
+        table[owned] = first_page + np.random.default_rng(0).permutation(owned.sum())
+        return table
+
+    def _pool(self, trial: Trial, backend: Backend, table: np.ndarray) -> Array:
+        shape = backend.pool_shape(int(table.max()) + 1, self.heads.keys, PAGE, self.heads.size, jnp.bfloat16)
+        not_a_number = np.nan if jnp.issubdtype(shape.dtype, jnp.floating) else np.iinfo(shape.dtype).max
+        pool = jnp.full(shape.shape, np.array(not_a_number, shape.dtype))
+        contexts = [length - new for new, length in self.sequences]
+        rows, write = min(_CHUNK, max(self.rows, 1 << max(contexts).bit_length())), None
+        for sequence, context in enumerate(contexts):
+            for start in range(0, context, rows):
+                live = min(rows, context - start)
+                inputs, rotation = self._inputs(f"{sequence} {start}", live, rows)
+                batch = _batch(start + np.arange(live), rows, [live], table[sequence : sequence + 1])
+                if write is None:  # The short window spares XLA most of an answer that nothing reads.
+                    attend = jax.jit(partial(backend.attend, scale=1.0, window=PAGE), donate_argnums=4)
+                    write = attend.lower(*inputs, rotation, pool, batch).compile()
+                with trial.turn(may_hang=backend != XLA):
+                    _, pool = jax.block_until_ready(write(*inputs, rotation, pool, batch))
+        return pool
+
+    def arrays(self, trial: Trial, backend: Backend) -> Arrays:
+        page_bytes = 4 * self.heads.keys * PAGE * self.heads.size
+        table = self._page_table(1 if backend == XLA else 1 + self.pool_offset // page_bytes)
+        batch = _batch(self._positions(), self.rows, [new for new, _ in self.sequences], table)
+        inputs, rotation = self._inputs("step", self.tokens, self.rows)
+        norms = None
+        if self.heads.are_normed:
+            query, key = (noise(f"gain {mean}", self.heads.size, mean=mean, spread=0.1) for mean in (SCORE_SPREAD, 1))
+            norms = HeadNorms(query, key, Normalization(1e-6))
+        return Arrays((rotation, batch), (norms, *inputs), self._pool(trial, backend, table))
+
+    def call(self, backend: Backend, shared: Any, layer: Any, state: Array) -> tuple[Array, Array]:
+        rotation, batch = shared
+        return backend.norm_and_attend(*layer, rotation, state, batch, self.heads.size**-0.5, self.window)
+
+    def compared(self, result: Array) -> dict[str, Array]:
+        return {"attended": result[: self.tokens].reshape(-1, self.heads.size)}
+
+    def baselines(self) -> dict[str, Workload]:
+        (new, length), *others = set(self.sequences)
+        suits_cudnn = not others and new in (1, length) and length <= self.window
+        return {"XLA": self} | ({"cuDNN": UnpagedAttention(*astuple(self))} if suits_cudnn else {})
+
+
+class UnpagedAttention(Attention):
+    """cuDNN's attention, which has no pages to follow, no RoPE and no write."""
+
+    def arrays(self, trial: Trial, backend: Backend) -> Arrays:
+        (new, length), count, heads = self.sequences[0], len(self.sequences), self.heads
+        keys, values = (noise(part, count, length, heads.keys, heads.size) for part in "kv")
+        return Arrays(None, (noise("queries", count, new, heads.queries, heads.size), keys, values))
+
+    def call(self, backend: Backend, shared: None, layer: Any, state: None) -> tuple[Array, None]:
+        library = "cudnn" if jax.default_backend() == "gpu" else "xla"
+        return jax.nn.dot_product_attention(*layer, is_causal=self.sequences[0][0] > 1, implementation=library), None
+
+
+def _batch(positions: np.ndarray, rows: int, counts: list[int], table: np.ndarray) -> Batch:
+    starts = np.cumsum(np.pad(counts, (1, len(table) - len(counts))))
+    parts = np.pad(positions, (0, rows - len(positions))), starts, table
+    return Batch(*(jax.device_put(part.astype(np.int32)) for part in parts))

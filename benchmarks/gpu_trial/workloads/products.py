@@ -1,0 +1,132 @@
+"""Workloads of the dense and the grouped matrix products."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from benchmarks.gpu_trial.random_arrays import activations, matrix
+from benchmarks.gpu_trial.trial import Trial
+from benchmarks.gpu_trial.workloads.workload import Arrays, Workload
+from jax_engine.kernels.interface import Backend, Dispatch, Fusion, Matrices
+from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
+
+
+class Form(NamedTuple):
+    """How weights are stored."""
+
+    name: str
+    bits: int
+    group: int = GROUP_MULTIPLE
+    has_zeros: bool = False
+    has_order: bool = False
+
+    def bytes(self, weights: float) -> float:
+        return weights * (self.bits / 8 + (0 if self.bits == 16 else (2 + self.has_zeros) / self.group))
+
+    def matrices(self, inputs: int, outputs: tuple[int, ...], *experts: int) -> Matrices:
+        """Two outputs are a gate and what it gates."""
+        like: Any = np.empty((1, inputs), jnp.bfloat16)
+        if self.bits < 16:
+            codes, scales = np.empty((1, inputs * self.bits // 8)), like[:, :: self.group]
+            order = np.random.default_rng(0).permutation(inputs).astype(np.int32) if self.has_order else None
+            like = Quantized(codes, scales, scales if self.has_zeros else None, order, self.bits, self.group, inputs)
+        shapes = [(*experts, width) for width in outputs]
+        weights = tuple(matrix(f"weights {place}", shape, like, inputs**-0.5) for place, shape in enumerate(shapes))
+        return Matrices(weights, (), Fusion("silu", gated=True) if len(outputs) == 2 else Fusion())
+
+
+BF16 = Form("bf16", 16)
+INT8 = Form("int8", 8)
+INT4 = Form("int4", 4)
+# The engine's own quantisation reorders the inputs of the matrices that follow a norm.
+ORDERED_INT8 = Form("ordered int8", 8, has_order=True)
+ORDERED_INT4 = Form("ordered int4", 4, has_order=True)
+AWQ = Form("AWQ", 4, group=128, has_zeros=True)
+
+
+@dataclass(frozen=True)
+class Dense(Workload):
+    operation = "linear"
+
+    form: Form
+    inputs: int
+    outputs: tuple[int, ...]
+    dtype: DTypeLike = jnp.bfloat16  # of the activations
+
+    @property
+    def name(self) -> str:
+        return f"linear, {self.form.name} {self.inputs} x {sum(self.outputs)}, {self.tokens} tokens"
+
+    @property
+    def bytes(self) -> float:
+        written = self.outputs[0] if len(self.outputs) == 2 else sum(self.outputs)
+        moved = self.tokens * (self.inputs + written) * jnp.dtype(self.dtype).itemsize
+        return self.form.bytes(self.inputs * sum(self.outputs)) + moved
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.tokens * self.inputs * sum(self.outputs)
+
+    def arrays(self, trial: Trial, backend: Backend) -> Arrays:
+        inputs = activations("inputs", self.tokens, self.rows, self.inputs, dtype=self.dtype)
+        packed = jax.jit(backend.pack)(self.form.matrices(self.inputs, self.outputs))
+        return Arrays(jnp.int32(self.tokens), (inputs, packed))
+
+    def call(self, backend: Backend, shared: Any, layer: Any, state: None) -> tuple[Any, None]:
+        return backend.linear(*layer, shared), None
+
+    def baselines(self) -> dict[str, Workload]:
+        return {"cuBLAS in bf16": replace(self, form=BF16)} | ({} if self.form == BF16 else {"XLA": self})
+
+
+@dataclass(frozen=True)
+class Grouped(Workload):
+    """Every expert is as likely as any other. On the way down, each of a token's choices has its own input."""
+
+    operation = "grouped_linear"
+
+    form: Form
+    experts: int
+    top: int
+    inputs: int
+    outputs: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"experts, {self.form.name} {self.inputs} x {sum(self.outputs)}, {self.tokens} tokens"
+
+    @property
+    def bytes(self) -> float:
+        weights = np.count_nonzero(self._dispatch().counts) * self.inputs * sum(self.outputs)
+        moved = 2 * self.tokens * (self._sources_of_token * self.inputs + self.top * self.outputs[0])
+        return float(self.form.bytes(weights) + moved)
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.tokens * self.top * self.inputs * sum(self.outputs)
+
+    @property
+    def _sources_of_token(self) -> int:
+        return 1 if len(self.outputs) == 2 else self.top
+
+    def _dispatch(self) -> Dispatch:
+        choices = np.random.default_rng(0).random((self.tokens, self.experts)).argsort()[:, : self.top].ravel()
+        rows = np.concatenate([np.argsort(choices, kind="stable"), np.arange(len(choices), self.rows * self.top)])
+        return Dispatch(rows.astype(np.int32), np.bincount(choices, minlength=self.experts).astype(np.int32))
+
+    def arrays(self, trial: Trial, backend: Backend) -> Arrays:
+        each = self._sources_of_token
+        inputs = activations("inputs", self.tokens * each, self.rows * each, self.inputs)
+        packed = jax.jit(jax.vmap(backend.pack))(self.form.matrices(self.inputs, self.outputs, self.experts))
+        return Arrays(None, (inputs, packed, jax.device_put(self._dispatch())))
+
+    def call(self, backend: Backend, shared: None, layer: Any, state: None) -> tuple[Any, None]:
+        return backend.grouped_linear(*layer), None
+
+    def compared(self, result: Array) -> dict[str, Array]:
+        return {"outputs": result[: self.tokens * self.top]}
