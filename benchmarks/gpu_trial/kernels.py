@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.gpu_trial import CUDA_TOOLKIT
 from benchmarks.gpu_trial.clock import Layers
 from benchmarks.gpu_trial.trial import Trial, WrongResultError
 from benchmarks.gpu_trial.workloads.workload import XLA, Workload
-from jax_engine.kernels.gpu.card import Card
+from jax_engine.kernels.interface import Backend
 
 _BAD_ACCESS_STATUS = 86
 
@@ -45,7 +45,7 @@ def check_kernel(workload: Workload, trial: Trial) -> None:
 
 def sanitize_kernel(operation: str, trial: Trial) -> None:
     """A rehearsal with no sanitizer runs the bare program."""
-    folders = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
+    folders = os.pathsep.join([os.environ.get("PATH", ""), str(CUDA_TOOLKIT / "bin")])
     sanitizer = shutil.which("compute-sanitizer", path=folders)
     if not sanitizer and not trial.is_rehearsal:
         trial.record("memcheck", "skipped", error="compute-sanitizer is not installed")
@@ -65,25 +65,14 @@ def sanitize_kernel(operation: str, trial: Trial) -> None:
         ran.check_returncode()
 
 
-@dataclass(frozen=True)
-class _WatchedCard(Card):
-    """It notes which entries of the tile table are read."""
+def time_kernel(workload: Workload, trial: Trial) -> None:
+    def seconds(work: Workload, backend: Backend) -> float:
+        layers = Layers(trial, work, backend)
+        return layers.seconds(layers.compile(backend))
 
-    uses: set[str] = field(default_factory=set, compare=False)
-
-    def tiles(self, kind: Any, use: str) -> Any:
-        self.uses.add(use)
-        return super().tiles(kind, use)
-
-
-def time_kernel(workload: Workload, with_baselines: bool, trial: Trial) -> None:
     with trial.case("kernel", bytes=workload.bytes, flops=workload.flops) as figures:
-        backend = trial.kernels()
-        layers, card = Layers(trial, workload, backend), _WatchedCard(**vars(backend.card))
-        figures["seconds"] = layers.seconds(layers.compile(replace(backend, card=card)))
-        figures["uses"] = sorted(card.uses)
-    for name, baseline in workload.baselines().items() if with_baselines else ():
-        layers = None  # Its memory is needed.
-        with trial.case(name, on_error="skipped") as figures:
-            layers = Layers(trial, baseline, XLA)
-            figures["seconds"] = layers.seconds(layers.compile(XLA))
+        figures["seconds"] = seconds(workload, trial.kernels())
+    for name, baseline in workload.baselines().items():
+        # A library may refuse a shape. A rehearsal uses none.
+        with trial.case(name, on_error="failed" if trial.is_rehearsal else "skipped") as figures:
+            figures["seconds"] = seconds(baseline, XLA)

@@ -15,6 +15,7 @@ from benchmarks.gpu_trial.engines import (
     runner_of,
     start_engine,
 )
+from benchmarks.gpu_trial.journal import Case
 from benchmarks.gpu_trial.trial import Trial, WrongResultError
 from benchmarks.gpu_trial.workloads.workload import XLA
 from jax_engine import LLM
@@ -90,11 +91,13 @@ def score_on_kernels(model: Model, trial: Trial) -> None:
         _score_all(trial, llm, model, "kernels")
         with edited_steps(llm, _with_wrong_page):
             _score_all(trial, llm, model, "planted")
-    # A prompt's first step is in the large bucket and the rest are in the small one, with or without its neighbours.
+    step = trial.sizes.checked_step
+    own, *others = random_prompts(llm, [step * 5 // 8, step * 3 // 8, step // 8 + 1, step // 4 - 1], seed=1)
+    # Either group of prompts just fills the large bucket, and then decodes in the small one.
     with trial.case("bits across neighbours"), only_buckets(llm, _SMALL_STEP):
-        step = trial.sizes.checked_step
-        before, own, after = random_prompts(llm, [step // 8 + 1, step * 5 // 8, 1], seed=1)
-        _require_same_bits(_scores(trial, llm, [own])[0], _scores(trial, llm, [before, own, after])[1])
+        _require_same_bits(_scores(trial, llm, [own, others[0]])[0], _scores(trial, llm, [*others[1:], own])[2])
+    with trial.case("bits across chunks"), only_buckets(llm):
+        _require_same_bits(_scores(trial, llm, [own])[0], _scores(trial, llm, [*others, own])[3])
 
 
 def score_in_another_process(model: Model, trial: Trial) -> None:
@@ -112,6 +115,7 @@ def check_batch_invariance(model: Model, trial: Trial) -> None:
         step = trial.sizes.checked_step
         before, own, after = random_prompts(llm, [step // 2, step - 3, step + 1], seed=1)
         with only_buckets(llm, _SMALL_STEP):
+            _score_all(trial, llm, model, "invariant")
             (alone,) = _scores(trial, llm, [own])
         with only_buckets(llm, 4 * _SMALL_STEP):
             _require_same_bits(alone, _scores(trial, llm, [before, own, after])[1])
@@ -124,25 +128,28 @@ def distance(got: Scores, expected: Scores) -> float:
     return float(np.sqrt(sliding_window_view((got - expected)[:, 1] ** 2, _RUN).mean(axis=1).max()))
 
 
+def _require_near(got: Scores, expected: Scores, figures: Case) -> None:
+    figures["distance"] = distance(got, expected)
+    if not figures["distance"] <= _TOLERANCE:
+        raise WrongResultError(f"the logprobs are {figures['distance']:.3g} apart, and {_TOLERANCE} is allowed")
+
+
+def _require_far(got: Scores, expected: Scores, figures: Case) -> None:
+    figures["distance"] = distance(got, expected)
+    if figures["distance"] <= _TOLERANCE:
+        raise WrongResultError(f"a wrong page moved the logprobs by only {figures['distance']:.3g}")
+
+
 def compare_engines(model: Model, trial: Trial) -> None:
-    files = {run: _file(trial, model, run) for run in ("xla", "kernels", "planted", "again")}
-    scores = {run: np.load(file) for run, file in files.items() if file.exists()}
-
-    def have(name: str, *runs: str) -> bool:
-        if missing := [run for run in runs if run not in scores]:
-            trial.record(name, "skipped", error=f"there are no scores from the run {missing[0]!r}")
-        return not missing
-
-    if have(name := "logprobs against XLA", "xla", "kernels"):
+    comparisons = {
+        "logprobs against XLA": (_require_near, "kernels", "xla"),
+        "batch-invariant logprobs against XLA": (_require_near, "invariant", "xla"),
+        "a planted fault is noticed": (_require_far, "planted", "xla"),
+        "bits across processes": (lambda first, second, _: _require_same_bits(first, second), "kernels", "again"),
+    }
+    for name, (require, *runs) in comparisons.items():
+        if missing := [run for run in runs if not _file(trial, model, run).exists()]:
+            trial.record(name, "skipped", error=f"the run {missing[0]!r} left no scores")
+            continue
         with trial.case(name) as figures:
-            figures["distance"] = distance(scores["kernels"], scores["xla"])
-            if not figures["distance"] <= _TOLERANCE:
-                raise WrongResultError(f"they are {figures['distance']:.3g} apart, and {_TOLERANCE} is allowed")
-    if have(name := "a planted fault is noticed", "xla", "planted"):
-        with trial.case(name) as figures:
-            figures["distance"] = distance(scores["planted"], scores["xla"])
-            if figures["distance"] <= _TOLERANCE:
-                raise WrongResultError(f"a wrong page moved the logprobs by only {figures['distance']:.3g}")
-    if have(name := "bits across processes", "kernels", "again"):
-        with trial.case(name):
-            _require_same_bits(scores["kernels"], scores["again"])
+            require(*(np.load(_file(trial, model, run)) for run in runs), figures)

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -41,20 +42,20 @@ def _kernels(trial: Trial, run: Callable[[], Any], steps: int) -> dict[str, Any]
     return {"kernel_seconds": seconds.total(), "launches": launches.total(), "kernels": kernels}
 
 
-def _host_share(run: Callable[[], float]) -> dict[str, float]:
+def _host_share(decode: Callable[[], float]) -> dict[str, float]:
     """The share of the time for which the engine's thread is not waiting for a result. At 1, the host sets the pace."""
     read, waits = Step.read, []
 
     def timed_read(step: Step) -> Any:
         began = time.perf_counter()
         jax.block_until_ready(step.downloads)
-        waits.append(time.perf_counter() - began)
+        waits.append((began, time.perf_counter()))
         return read(step)
 
-    began = time.perf_counter()
     with mock.patch.object(Step, "read", timed_read):
-        seconds = run()
-    return {"seconds": seconds, "host_share": 1 - sum(waits) / (time.perf_counter() - began)}
+        seconds = decode()
+    waited = sum(end - began for began, end in waits[1:])
+    return {"seconds": seconds, "host_share": 1 - waited / (waits[-1][1] - waits[0][1])}
 
 
 def profile_model(model: Model, trial: Trial) -> None:
@@ -66,12 +67,11 @@ def profile_model(model: Model, trial: Trial) -> None:
     for requests, context in sizes.decodes:
         with trial.case(name := f"decode, {requests} at {context}") as figures:
             decode = decoding(trial, llm, requests, context)
-            figures |= _host_share(lambda decode=decode: decode(sizes.timed_answer))
-            runs[name] = (lambda decode=decode: decode(sizes.profiled_steps)), sizes.profiled_steps
+            figures |= _host_share(partial(decode, sizes.timed_answer))
+            runs[name] = partial(decode, sizes.profiled_steps), sizes.profiled_steps
     with trial.case(name := f"prefill of {sizes.long_prompt}") as figures:
-        prefill_seconds(trial, llm, seed=0)
-        figures |= _host_share(lambda: prefill_seconds(trial, llm, seed=1))
-        runs[name] = (lambda: prefill_seconds(trial, llm, seed=2)), 1
+        figures["seconds"] = prefill_seconds(trial, llm, seed=0)
+        runs[name] = partial(prefill_seconds, trial, llm, seed=1), 1
     for name, (run, steps) in runs.items():
         with trial.case(f"kernels of {name}") as figures:
             figures |= _kernels(trial, run, steps)

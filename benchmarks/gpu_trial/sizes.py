@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,9 +25,9 @@ from benchmarks.gpu_trial.workloads.workload import Workload
 
 @dataclass(frozen=True)
 class Sizes:
-    tuned: Sequence[Workload]  # They are checked and timed, and the sweep chooses its tiles by them.
-    timed: Sequence[Workload]  # They are checked and timed.
-    checked: Sequence[Workload]
+    tuned: Mapping[str, Sequence[Workload]]  # for each use in the tile table, the costliest first
+    only_timed: Sequence[Workload]
+    only_checked: Sequence[Workload]
     sanitized: Sequence[str]  # operations
     models: Sequence[Model]
     settings: Mapping[str, Any]  # of every engine
@@ -43,55 +44,53 @@ class Sizes:
     most_candidates: int  # for one entry of the tile table
 
     @property
+    def timed(self) -> list[Workload]:
+        return [*chain.from_iterable(self.tuned.values()), *self.only_timed]
+
+    @property
     def workloads(self) -> list[Workload]:
-        return [*self.tuned, *self.timed, *self.checked]
+        """All of them are checked."""
+        return [*self.timed, *self.only_checked]
 
 
 _LLAMA, _QWEN = "Llama-3.1-8B", "Qwen3-30B-A3B"
 _LLAMA_HEADS, _QWEN_HEADS = Heads(32, 8, 128), Heads(32, 4, 128, are_normed=True)
-_QKV, _OUTPUT = (4096, (4096, 1024, 1024)), (4096, (4096,))
-_UP, _DOWN, _HEAD = (4096, (14336, 14336)), (14336, (4096,)), (4096, (128256,), jnp.float32)
-_EXPERTS_UP, _EXPERTS_DOWN = (128, 8, 2048, (768, 768)), (128, 8, 768, (2048,))
+_QKV = 4096, (4096, 1024, 1024)
+_UP = 4096, (14336, 14336)
+_DOWN = 14336, (4096,)
+_HEAD = 4096, (128256,), jnp.float32
+_EXPERTS_UP = 128, 8, 2048, (768, 768)
+_EXPERTS_DOWN = 128, 8, 768, (2048,)
 _MIXED = [(1, 9001), (1, 16), (700, 700), (1, 1), (5, 2051), (1, 17), (1203, 4999)]
 
 LONG_DECODE = Attention.of(_LLAMA_HEADS, [(1, 2048)] * 32)
 EXPERTS_AT_32 = Grouped(32, BF16, *_EXPERTS_UP), Grouped(32, BF16, *_EXPERTS_DOWN)
 
 REAL = Sizes(
-    tuned=[
-        LONG_DECODE,
-        *EXPERTS_AT_32,
-        Dense(1, ORDERED_INT4, *_UP),
-        Dense(1, INT4, *_DOWN),
+    tuned={
+        "matmul_decode": [Dense(1, ORDERED_INT4, *_UP), Dense(1, INT4, *_DOWN), Dense(1, BF16, *_UP), *EXPERTS_AT_32],
+        "matmul_prefill": [Dense(4090, ORDERED_INT4, *_UP), Grouped(4090, BF16, *_EXPERTS_UP)],
+        "attention_decode": [LONG_DECODE, *(Attention.of(_LLAMA_HEADS, [(1, length)]) for length in (200, 32768))],
+        "attention_prefill": [Attention.of(_LLAMA_HEADS, [(4096, length)]) for length in (4096, 8192)],
+        "matmul_batch": [Dense(32, ORDERED_INT4, *_UP), Dense(32, INT4, *_DOWN), Dense(32, BF16, *_UP)],
+        "sampler": [Sample(1, 128256, "greedy"), Sample(32, 128256, "top-k and top-p")],
+    },
+    only_timed=[
+        Attention.of(_QWEN_HEADS, [(1, 1100)] * 30),
         Dense(1, BF16, *_QKV),
-        Dense(1, BF16, *_UP),
-        Attention.of(_LLAMA_HEADS, [(1, 200)]),
-        Attention.of(_LLAMA_HEADS, [(4096, 4096)]),
-        Dense(32, ORDERED_INT4, *_UP),
-        Dense(4090, ORDERED_INT4, *_UP),
+        Dense(1, ORDERED_INT4, *_QKV),
+        Dense(1, ORDERED_INT8, *_HEAD),
+        Dense(250, AWQ, *_DOWN),
         Dense(4090, BF16, *_UP),
-        Grouped(4090, BF16, *_EXPERTS_UP),
+        Grouped(1, BF16, *_EXPERTS_UP),
         Grouped(30, INT4, *_EXPERTS_UP),
-        Sample(1, 128256, "greedy"),
-        Sample(32, 128256, "top-k and top-p"),
+        Grouped(4090, INT4, *_EXPERTS_DOWN),
+        Sample(125, 151936, "every option"),
         *(Route(tokens, 128, 8) for tokens in (30, 4090)),
         *(Combine(tokens, 8, 2048) for tokens in (30, 4090)),
         *(Norm(tokens, 4096) for tokens in (1, 4090)),
     ],
-    timed=[
-        Attention.of(_LLAMA_HEADS, [(1, 32768)]),
-        Attention.of(_LLAMA_HEADS, [(4096, 8192)]),
-        Attention.of(_QWEN_HEADS, [(1, 1100)] * 30),
-        Dense(1, BF16, *_OUTPUT),
-        Dense(1, BF16, *_DOWN),
-        Dense(1, ORDERED_INT4, *_QKV),
-        Dense(1, ORDERED_INT8, *_HEAD),
-        Dense(250, AWQ, *_DOWN),
-        Grouped(1, BF16, *_EXPERTS_UP),
-        Grouped(4090, INT4, *_EXPERTS_DOWN),
-        Sample(125, 151936, "every option"),
-    ],
-    checked=[
+    only_checked=[
         Attention.of(_QWEN_HEADS, _MIXED),
         Attention.of(Heads(15, 5, 64), _MIXED, window=1000),
         Attention.of(Heads(8, 4, 256), [(1, 3000), (100, 1100), (1, 33)], window=1024),
@@ -121,20 +120,19 @@ _TOY_CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 
 _TOY_CONFIG |= {"vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 64}
 
 TOY = Sizes(
-    tuned=[
-        Attention.of(Heads(2, 1, 64, are_normed=True), [(1, 40)] * 2),
-        Dense(3, ORDERED_INT4, 256, (128, 128)),
-        Grouped(3, BF16, 4, 2, 128, (128,)),
-        Sample(8, 1000, "every option"),
-        Route(3, 8, 2),
-        Combine(3, 2, 128),
-        Norm(3, 128),
-    ],
-    timed=[],
-    checked=[],
+    tuned={
+        "matmul_decode": [Grouped(3, BF16, 4, 2, 128, (128,))],
+        "matmul_prefill": [Dense(60, AWQ, 128, (128,))],
+        "attention_decode": [Attention.of(Heads(2, 1, 64, are_normed=True), [(1, 40)] * 2)],
+        "attention_prefill": [Attention.of(Heads(1, 1, 64), [(130, 130)])],
+        "matmul_batch": [Dense(30, ORDERED_INT4, 256, (64, 64))],
+        "sampler": [Sample(8, 1000, "every option")],
+    },
+    only_timed=[],
+    only_checked=[Route(3, 8, 2), Combine(3, 2, 128), Norm(3, 128)],
     sanitized=["norm"],
     models=[Model(_QWEN, "int4", tuple(_TOY_CONFIG.items()))],
-    settings={"max_num_batched_tokens": 16, "kv_cache_tokens": 256, "max_num_seqs": 8},
+    settings={"max_num_batched_tokens": 8, "kv_cache_tokens": 256, "max_num_seqs": 8},
     checked_prompts=[30, 2],
     checked_answer=3,
     checked_step=16,

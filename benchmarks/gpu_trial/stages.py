@@ -1,7 +1,6 @@
 """The five stages, the most valuable first. Each yields its waves, and may read what the earlier ones found."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from benchmarks.gpu_trial.trial import Trial
 from benchmarks.gpu_trial.workloads.workload import Workload
 
 _KERNEL_SECONDS = 120
+_TIMING_SECONDS = 200  # with the waits for its turns
 _ENGINE_SECONDS = 240
 
 MACHINE = Wave([Job("machine", describe_machine, 90)], autotunes=False)
@@ -39,8 +39,9 @@ def _models(trial: Trial) -> Iterator[Wave]:
         "kernels": models.score_on_kernels,
         "XLA": models.score_on_xla,
         "another process": models.score_in_another_process,
-        "batch invariant": models.check_batch_invariance,
     }
+    if not trial.failed_operations():
+        engines["batch invariant"] = models.check_batch_invariance
     every = trial.sizes.models
     jobs = [
         Job(f"{model.name}, {engine}", partial(work, model), _ENGINE_SECONDS)
@@ -51,24 +52,21 @@ def _models(trial: Trial) -> Iterator[Wave]:
     yield Wave([Job(model.name, partial(models.compare_engines, model), 60) for model in every], shares_card=True)
 
 
-def _kernel_timings(workloads: Iterable[Workload], with_baselines: bool) -> Wave:
-    jobs = [Job(each.name, partial(time_kernel, each, with_baselines), _KERNEL_SECONDS) for each in workloads]
-    return Wave(jobs, shares_card=True, takes_turns=True, autotunes=False)
-
-
 def _timings(trial: Trial) -> Iterator[Wave]:
-    sizes = trial.sizes
+    """A start-up takes far longer than its timings, so the order is that of what the answers are worth."""
+    sizes, first = trial.sizes, trial.sizes.models[0]
     yield Wave([Job(model.name, partial(time_model, model, False), _ENGINE_SECONDS) for model in sizes.models])
     invariant = [
         Job(f"{model.name}, batch invariant", partial(time_model, model, True), _ENGINE_SECONDS)
         for model in sizes.models
+        if not trial.failed_operations()  # XLA's forms are not batch invariant.
     ]
     yield Wave(invariant[:1])
-    yield _kernel_timings(_working(trial, [*sizes.tuned, *sizes.timed]), with_baselines=True)
+    jobs = [Job(each.name, partial(time_kernel, each), _TIMING_SECONDS) for each in _working(trial, sizes.timed)]
+    yield Wave(jobs, shares_card=True, takes_turns=True, autotunes=False)
+    server = partial(time_server_start, first)
+    yield Wave([Job(f"{first.name}, server, {cache} cache", server, _ENGINE_SECONDS) for cache in ("empty", "full")])
     yield Wave(invariant[1:])
-    model = sizes.models[0]
-    server = partial(time_server_start, model)
-    yield Wave([Job(f"{model.name}, server, {cache} cache", server, _ENGINE_SECONDS) for cache in ("empty", "full")])
 
 
 def _profile(trial: Trial) -> Iterator[Wave]:
@@ -76,18 +74,8 @@ def _profile(trial: Trial) -> Iterator[Wave]:
 
 
 def _sweep(trial: Trial) -> Iterator[Wave]:
-    """Timing a workload also finds which uses of the table it reads. The costliest use takes longest for a token."""
-    workloads = _working(trial, trial.sizes.tuned)
-    untimed = [workload for workload in workloads if not trial.journal.figures(workload.name, "kernel")]
-    yield _kernel_timings(untimed, with_baselines=False)
-    readers, costs = defaultdict(list), defaultdict(float)
-    for workload in workloads:
-        timing = trial.journal.figures(workload.name, "kernel")
-        for use in timing.get("uses", ()):
-            readers[use].append(workload)
-            costs[use] += timing["seconds"] / workload.tokens
-    uses = sorted(costs, key=lambda use: -costs[use])
-    jobs = [Job(use, partial(sweep_use, use, readers[use]), math.inf, resumes=True) for use in uses]
+    tuned = [(use, workloads) for use, workloads in trial.sizes.tuned.items() if _working(trial, workloads)]
+    jobs = [Job(use, partial(sweep_use, use, _working(trial, each)), math.inf, resumes=True) for use, each in tuned]
     yield Wave(jobs, shares_card=True, takes_turns=True, autotunes=False)
 
 

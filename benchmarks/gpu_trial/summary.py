@@ -119,15 +119,15 @@ def brief(trial: Trial) -> str:
 def write(trial: Trial) -> None:
     report, lines = _Report(trial.journal), [brief(trial)]
     stages = list(dict.fromkeys(case["stage"] for case in report.cases))
-    jobs = list(dict.fromkeys(case["job"] for case in report.cases))
     for stage in stages:
         lines.append(f"\n== {stage} ==")
         own = [case for case in report.cases if case["stage"] == stage]
+        jobs = [case["job"] for case in own]
         for case in sorted(own, key=lambda case: jobs.index(case["job"])):
             lines.append(report.line(case))
             for kernel in case.get("kernels", ())[:_KERNELS_SHOWN]:
-                share = kernel["seconds"] / case["kernel_seconds"]
-                lines.append(f"  {_time(kernel['seconds']):>10} {share:4.0%} {kernel['launches']:5.0f} x {kernel['name']}")
+                time, share = _time(kernel["seconds"]), kernel["seconds"] / case["kernel_seconds"]
+                lines.append(f"  {time:>10} {share:4.0%} {kernel['launches']:5.0f} x {kernel['name']}")
     (trial.out / "summary.txt").write_text("\n".join(lines) + "\n")
     if "sweep" in stages:
         (trial.out / "tiles.json").write_text(_tile_table(report))

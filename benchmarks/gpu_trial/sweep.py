@@ -1,4 +1,4 @@
-"""The job that tunes one entry of the tile table, a field at a time, on the workloads whose kernels read it."""
+"""The job that tunes one use in the tile table, a field at a time, by the geometric mean of its workloads' times."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -9,22 +9,22 @@ from statistics import median
 from benchmarks.gpu_trial.engines import Model, generate, only_buckets, random_prompts, runner_of, start_engine
 from benchmarks.gpu_trial.trial import Trial
 from jax_engine import LLM
+from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear
 from jax_engine.model.loading import modules_of, weight_bytes
 
 
-def least_work(llm: LLM, requests: int, new: int, length: int) -> dict[str, float]:
+def least_work(unfilled: Decoder, placed: Decoder, requests: int, new: int, length: int) -> dict[str, float]:
     """The bytes and operations that take each request to this length, with these many new tokens, in one pass."""
-    store, spec = runner_of(llm).store, runner_of(llm).programs.architecture
-    placed, tokens = modules_of(store.placed()), requests * new
+    spec, stored, tokens = unfilled.architecture, modules_of(placed), requests * new
     top = max(layer.experts.per_token if layer.experts else 0 for layer in spec.layers)
     per_key = 4 * spec.head_size * len(spec.layers) * requests
     read, flops = per_key * spec.kv_heads * length, per_key * spec.heads * new * (length - (new - 1) / 2)
-    for path, module in modules_of(store.unfilled).items():
+    for path, module in modules_of(unfilled).items():
         if not isinstance(module, Linear) or (path == "embedding" and not spec.tied_head):
             continue
         used = top / module.experts if module.experts else 1  # by one token, if the routing is even
-        read += weight_bytes(placed[path]) * (1 - (1 - used) ** tokens)
+        read += weight_bytes(stored[path]) * (1 - (1 - used) ** tokens)
         rows = requests if module.split == "vocabulary" else tokens
         flops += 2 * rows * used * sum(math.prod(weight.shape) for weight in module.weights)
     return {"bytes": read, "flops": flops}
@@ -69,14 +69,15 @@ def time_model(model: Model, batch_invariant: bool, trial: Trial) -> None:
     sizes = trial.sizes
     if not (llm := started_engine(trial, model, batch_invariant)):
         return
+    store = runner_of(llm).store
     for requests, context in sizes.decodes:
         with trial.case(f"decode, {requests} at {context}") as figures:
             decode = decoding(trial, llm, requests, context)
             figures["seconds"] = median(decode(sizes.timed_answer) for _ in range(sizes.repeats))
-            figures |= least_work(llm, requests, 1, context + sizes.timed_answer // 2)
+            figures |= least_work(store.unfilled, store.placed(), requests, 1, context + sizes.timed_answer // 2)
     with trial.case(f"prefill of {sizes.long_prompt}") as figures:
         figures["seconds"] = median(prefill_seconds(trial, llm, seed) for seed in range(sizes.repeats))
-        figures |= least_work(llm, 1, sizes.long_prompt, sizes.long_prompt)
+        figures |= least_work(store.unfilled, store.placed(), 1, sizes.long_prompt, sizes.long_prompt)
 
 
 def time_server_start(model: Model, trial: Trial) -> None:
