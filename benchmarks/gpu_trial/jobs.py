@@ -83,6 +83,7 @@ class _Process:
         self._log = trial.scratch / f"{time.monotonic_ns()}.log"
         self._log.touch()
         self._status: int | None = None
+        self._cpu_seconds = 0.0
         sys.stdout.flush()
         self._id = os.fork()
         if self._id == 0:
@@ -90,8 +91,10 @@ class _Process:
 
     def has_ended(self) -> bool:
         if self._status is None:
-            ended, status = os.waitpid(self._id, os.WNOHANG)
-            self._status = os.waitstatus_to_exitcode(status) if ended else None
+            ended, status, usage = os.wait4(self._id, os.WNOHANG)
+            if ended:
+                self._status = os.waitstatus_to_exitcode(status)
+                self._cpu_seconds = usage.ru_utime + usage.ru_stime
         return self._status is not None
 
     def send(self, number: signal.Signals) -> None:
@@ -103,8 +106,8 @@ class _Process:
         text = self._log.read_bytes()[-_LOG_BYTES_OF_JOB:].decode(errors="replace")
         with (self.trial.out / "log.txt").open("a") as log:
             if log.tell() < _LOG_BYTES:
-                seconds = time.monotonic() - self.began
-                log.write(f"== {self.trial.stage}: {self.job.name}: status {self._status} at {seconds:.0f} s\n{text}")
+                took = f"{time.monotonic() - self.began:.0f} s, {self._cpu_seconds:.1f} s of CPU"
+                log.write(f"== {self.trial.stage}: {self.job.name}: status {self._status} after {took}\n{text}")
         if self._status == 0:
             return False
         cases = self._cases()[self._cases_before :]

@@ -34,7 +34,7 @@ def _draw(shape: tuple[int, ...], dtype: DTypeLike, seed: Array, mean: Array, sp
     return (mean + spread * math.sqrt(2) * jax.lax.erf_inv(((bits >> 9) + 0.5) / 2**22 - 1)).astype(dtype)
 
 
-def noise(name: str, *shape: int, dtype: DTypeLike = jnp.bfloat16, mean: float = 0, spread: float = 1) -> Array:
+def noise(name: str, *shape: int, dtype: DTypeLike = jnp.bfloat16, mean: float = 0, spread: Any = 1) -> Array:
     """Normal values, or any bits if the type is an integer. They follow from the name."""
     return _draw(shape, jnp.dtype(dtype), np.uint32(zlib.crc32(name.encode())), np.float32(mean), np.float32(spread))
 

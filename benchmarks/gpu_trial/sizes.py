@@ -123,8 +123,8 @@ TOY = Sizes(
     tuned={
         "matmul_decode": [Grouped(3, BF16, 4, 2, 128, (128,))],
         "matmul_prefill": [Dense(60, AWQ, 128, (128,))],
-        "attention_decode": [Attention.of(Heads(2, 1, 64, are_normed=True), [(1, 40)] * 2)],
-        "attention_prefill": [Attention.of(Heads(1, 1, 64), [(130, 130)])],
+        "attention_decode": [Attention.of(Heads(2, 1, 64, are_normed=True), [(1, 40)] * 2, max_length=256)],
+        "attention_prefill": [Attention.of(Heads(1, 1, 64), [(130, 130)], max_length=256)],
         "matmul_batch": [Dense(30, ORDERED_INT4, 256, (64, 64))],
         "sampler": [Sample(8, 1000, "every option")],
     },

@@ -23,14 +23,20 @@ def neighbours(value: int) -> list[int]:
 
 
 def descend(start: Tiles, seconds_of: Callable[[Tiles], float | None], keep: Callable[[Tiles], None]) -> None:
-    """Moves to any neighbour that is faster, until none is. `seconds_of` gives None for tiles that do not work."""
+    """Moves to any neighbour that is faster, until none is. `seconds_of` gives None for tiles that do not work.
+
+    A value that has failed is not tried again, since it may have hung the card, which holds up every job.
+    """
     best, least, has_moved = start, seconds_of(start), True
+    failed: set[tuple[str, int]] = set()
     while least is not None and has_moved:
         has_moved = False
         for field in start:
-            for tiles in [best | {field: value} for value in neighbours(best[field])]:
-                seconds = seconds_of(tiles)
-                if seconds is not None and seconds < _GAIN * least:
+            for value in [value for value in neighbours(best[field]) if (field, value) not in failed]:
+                seconds = seconds_of(tiles := best | {field: value})
+                if seconds is None:
+                    failed.add((field, value))
+                elif seconds < _GAIN * least:
                     best, least, has_moved = tiles, seconds, True
                     keep(best)
                     break

@@ -34,6 +34,7 @@ class Attention(Workload):
     heads: Heads
     sequences: tuple[tuple[int, int], ...]  # each one's new tokens, and its length with them
     window: int = 2**17
+    max_length: int = 2**17  # that the page table has room for
     pool_offset: int = 0  # bytes of a kernel's pool that come before the pages in use
 
     @classmethod
@@ -60,18 +61,23 @@ class Attention(Workload):
     def _positions(self) -> np.ndarray:
         return np.concatenate([np.arange(length - new, length) for new, length in self.sequences])
 
-    def _inputs(self, name: str, live: int, rows: int) -> tuple[tuple[Array, ...], Array]:
-        """The queries, keys and values, and the rotation."""
+    def _inputs(self, name: str, live: int, rows: int) -> tuple[Array, Array]:
+        """The queries, keys and values side by side, as their product gives them, and the rotation."""
         heads = self.heads
-        queries = activations(f"{name} queries", live, rows, heads.queries, heads.size, spread=SCORE_SPREAD)
-        keys, values = (activations(f"{name} {part}", live, rows, heads.keys, heads.size) for part in "kv")
+        spread = np.repeat([SCORE_SPREAD, 1], [heads.queries * heads.size, 2 * heads.keys * heads.size])
         rotation = noise(f"{name} rotation", rows, 2, heads.size // 2, dtype=jnp.float32, spread=math.sqrt(0.5))
-        return (queries, keys, values), rotation
+        return activations(name, live, rows, len(spread), spread=spread), rotation
+
+    def _attend(self, backend: Backend, window: int, shared: Any, layer: Any, pool: Array) -> tuple[Array, Array]:
+        (rotation, batch), (norms, projected), heads = shared, layer, self.heads
+        parts = jnp.split(projected, [heads.queries * heads.size, (heads.queries + heads.keys) * heads.size], axis=1)
+        inputs = (part.reshape(len(part), -1, heads.size) for part in parts)
+        return backend.norm_and_attend(norms, *inputs, rotation, pool, batch, heads.size**-0.5, window)
 
     def _page_table(self, first_page: int) -> np.ndarray:
         counts = np.zeros(max(min(self.rows, _MOST_SEQUENCES), len(self.sequences)), int)
         counts[: len(self.sequences)] = [-(-length // PAGE) for _, length in self.sequences]
-        owned = np.arange(counts.max()) < counts[:, None]
+        owned = np.arange(self.max_length // PAGE) < counts[:, None]
         table = np.zeros(owned.shape, np.int32)
         table[owned] = first_page + np.random.default_rng(0).permutation(owned.sum())
         return table
@@ -85,29 +91,28 @@ class Attention(Workload):
         for sequence, context in enumerate(contexts):
             for start in range(0, context, rows):
                 live = min(rows, context - start)
-                inputs, rotation = self._inputs(f"{sequence} {start}", live, rows)
+                projected, rotation = self._inputs(f"{sequence} {start}", live, rows)
                 batch = _batch(start + np.arange(live), rows, [live], table[sequence : sequence + 1])
+                arrays = Arrays((rotation, batch), (None, projected), pool)
                 if write is None:  # The short window spares XLA most of an answer that nothing reads.
-                    attend = jax.jit(partial(backend.attend, scale=1.0, window=PAGE), donate_argnums=4)
-                    write = attend.lower(*inputs, rotation, pool, batch).compile()
+                    write = jax.jit(partial(self._attend, backend, PAGE), donate_argnums=2).lower(*arrays).compile()
                 with trial.turn(may_hang=backend != XLA):
-                    _, pool = jax.block_until_ready(write(*inputs, rotation, pool, batch))
+                    _, pool = jax.block_until_ready(write(*arrays))
         return pool
 
     def arrays(self, trial: Trial, backend: Backend) -> Arrays:
         page_bytes = 4 * self.heads.keys * PAGE * self.heads.size
         table = self._page_table(1 if backend == XLA else 1 + self.pool_offset // page_bytes)
         batch = _batch(self._positions(), self.rows, [new for new, _ in self.sequences], table)
-        inputs, rotation = self._inputs("step", self.tokens, self.rows)
+        projected, rotation = self._inputs("step", self.tokens, self.rows)
         norms = None
         if self.heads.are_normed:
             query, key = (noise(f"gain {mean}", self.heads.size, mean=mean, spread=0.1) for mean in (SCORE_SPREAD, 1))
             norms = HeadNorms(query, key, Normalization(1e-6))
-        return Arrays((rotation, batch), (norms, *inputs), self._pool(trial, backend, table))
+        return Arrays((rotation, batch), (norms, projected), self._pool(trial, backend, table))
 
     def call(self, backend: Backend, shared: Any, layer: Any, state: Array) -> tuple[Array, Array]:
-        rotation, batch = shared
-        return backend.norm_and_attend(*layer, rotation, state, batch, self.heads.size**-0.5, self.window)
+        return self._attend(backend, self.window, shared, layer, state)
 
     def compared(self, result: Array) -> dict[str, Array]:
         return {"attended": result[: self.tokens].reshape(-1, self.heads.size)}

@@ -121,12 +121,15 @@ def test_a_job_that_crashes_or_hangs_costs_no_other_its_turn(trial, tmp_path):
 
 def test_the_sweep_finds_the_fastest_tiles_that_work():
     def seconds_of(tiles):
-        fits = tiles["keys"] * tiles["stages"] <= 384
-        return 1 + abs(np.log2(tiles["keys"] / 512)) + abs(tiles["stages"] - 3) / 2 if fits else None
+        if tiles["keys"] > 128:
+            failed.append(tiles["keys"])
+            return None
+        return 1 + abs(np.log2(tiles["keys"] / 512)) + abs(tiles["stages"] - 3) / 2
 
-    kept = []
-    descend({"keys": 16, "stages": 6}, seconds_of, kept.append)
+    kept, failed = [], []
+    descend({"keys": 16, "stages": 5}, seconds_of, kept.append)
     assert kept[-1] == {"keys": 128, "stages": 3}
+    assert failed == [256]
 
 
 @pytest.mark.parametrize("sizes", [REAL, TOY], ids=["real", "toy"])
