@@ -6,6 +6,7 @@
 import os
 import re
 import shutil
+from collections import Counter
 from dataclasses import dataclass, field
 from math import prod
 
@@ -18,14 +19,15 @@ from tests.devices.targets import LAYERS, LLAMA, QWEN, Target
 
 # A TPU's compiler takes longer for more rows, and a GPU's does not.
 DECODE, GPU_PREFILL, TPU_PREFILL = 16, 4096, 128
-# Spills depend on the card, the model and the bucket, so each such combination is here. The TPUs share them out.
+# Spills depend on the card, the model and the bucket. The H100 gets each combination, and the others share them out.
 STEPS = [
-    *((Target(card, 1, LLAMA), tokens) for card in abstract.GPUS for tokens in (DECODE, GPU_PREFILL)),
-    *((Target(card, 1, QWEN, 4), DECODE) for card in abstract.GPUS),
-    *((Target(card, 1, QWEN, 4), GPU_PREFILL) for card in ("A100", "B200")),
+    *((Target("H100", 1, model, bits), DECODE) for model in (LLAMA, QWEN) for bits in (None, 4)),
+    *((Target("H100", 1, model, bits), GPU_PREFILL) for model in (LLAMA, QWEN) for bits in (None, 4)),
     (Target("H100", 4, LLAMA), DECODE),
-    (Target("H100", 4, QWEN, 4), GPU_PREFILL),
     (Target("H100", 4, QWEN, 4, expert_parallel=True), DECODE),
+    (Target("H100", 1, LLAMA, batch_invariant=True), DECODE),
+    *((Target(card, 1, LLAMA), GPU_PREFILL) for card in ("A100", "L4", "B200")),
+    *((Target(card, 1, QWEN, 4), DECODE) for card in ("A100", "L4", "B200")),
     (Target("v5e", 4, LLAMA), TPU_PREFILL),
     (Target("v5e", 4, QWEN, 4), DECODE),
     (Target("v6e", 4, LLAMA), DECODE),
@@ -34,8 +36,22 @@ STEPS = [
 ]
 
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-[a-z]+)[-(]")
+_INSTRUCTION = re.compile(r"^  (?:ROOT )?%\S+ = (.*?) ([a-z-]+)\(", re.MULTILINE)
+_FREE_INSTRUCTIONS = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
 _KERNEL_LAUNCHES = {"kCommandBuffer", "kCustomKernel", "kKernel", "kCopy", "kGemm", "kCublasLtMatmul"}
 _COLLECTIVE_LAUNCHES = {"kAllReduce", "kAllGather", "kAsyncStart", "kAsyncDone", "kPartitionId"}
+
+
+def _arrays(shapes):
+    return tuple(
+        (dtype, (*map(int, re.findall(r"\d+", axes)),)) for dtype, axes in re.findall(r"(\w+)\[([\d,]*)\]", shapes)
+    )
+
+
+def _kernels_in(text):
+    """Each instruction that starts a kernel, as its kind and its results."""
+    instructions = _INSTRUCTION.findall(text[text.index("\nENTRY ") :])
+    return Counter((kind, _arrays(shapes)) for shapes, kind in instructions if kind not in _FREE_INSTRUCTIONS)
 
 
 @dataclass(frozen=True)
@@ -46,9 +62,9 @@ class Program:
     launches: list[str]  # on a GPU, the kind of each thing that the host starts; a CUDA graph is one kCommandBuffer
 
     def collectives(self):
-        """The kind of each, and the elements of its largest array."""
+        """The kind of each, and the type and size of its largest array."""
         for shapes, kind in _COLLECTIVE.findall(self.text):
-            yield kind, max(prod(map(int, re.findall(r"\d+", axes))) for axes in re.findall(r"\[([\d,]*)\]", shapes))
+            yield kind, *max(((dtype, prod(shape)) for dtype, shape in _arrays(shapes)), key=lambda array: array[1])
 
 
 @dataclass(frozen=True)
@@ -115,21 +131,33 @@ def test_decoding_copies_or_expands_no_large_weight(step):
 def test_devices_exchange_only_hidden_states_and_logits(step):
     spec, expected = step.model.architecture, step.target.count > 1
     sums, gathers = list(step.forward.collectives()), list(step.head.collectives())
-    assert set(sums) == ({("all-reduce", step.tokens * spec.width)} if expected else set())
+    dtype = "bf16" if step.target.platform == "gpu" else "f32"
+    assert set(sums) == ({("all-reduce", dtype, step.tokens * spec.width)} if expected else set())
     assert bool(gathers) == expected
-    assert all(size < 1.01 * step.head_rows * spec.vocabulary for _, size in gathers)  # The vocabulary is padded.
+    assert all(size < 1.01 * step.head_rows * spec.vocabulary for *_, size in gathers)  # The vocabulary is padded.
 
 
 def test_attention_is_a_pallas_kernel(step):
-    assert ("ragged_paged_attention" if step.target.platform == "tpu" else 'name = "attend"') in step.forward.text
+    assert ("ragged_paged_attention" if step.target.platform == "tpu" else "/attend/") in step.forward.text
 
 
 def test_our_gpu_kernels_spill_no_registers(gpu_step):
-    for program in (gpu_step.forward, gpu_step.head):
-        ours = set(re.findall(r'\bname = "(\w+)"', program.text))
-        kernels = [kernel for kernel in program.kernels if kernel.name.partition("__")[0] in ours]
-        assert ours and {kernel.name.partition("__")[0] for kernel in kernels} == ours
-        assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
+    """Mosaic assembles a kernel once in a process, so a step lists only those that no earlier step had."""
+    kernels = [kernel for kernel in gpu_step.forward.kernels + gpu_step.head.kernels if kernel.is_mosaic]
+    assert kernels and [kernel for kernel in kernels if kernel.spilled_bytes] == []
+
+
+def test_a_decoding_layer_is_few_launches_with_bfloat16_between_them(gpu_step):
+    target, spec = gpu_step.target, gpu_step.model.architecture
+    if (target.device, target.count, gpu_step.tokens) != ("H100", 1, DECODE):
+        pytest.skip("the figures are for one H100")
+    _, longer = target.build(abstract.devices(target.device), LAYERS + 1)
+    layer = _kernels_in(longer.forward(DECODE).as_text()) - _kernels_in(gpu_step.forward.text)
+    print(f"{target}: {layer.total()} launches a layer", *layer.items(), sep="\n")
+    assert 0 < layer.total() <= (12 if target.model == QWEN else 9)
+    # What stays float32 is the router's logits and weights, and the partial sums of attention's splits.
+    rows = [shape for _, arrays in layer for dtype, shape in arrays if dtype == "f32" and len(shape) == 2]
+    assert all(prod(shape) <= DECODE * spec.head_size for shape in rows), rows
 
 
 def test_a_gpu_runs_each_program_as_a_cuda_graph(gpu_step):

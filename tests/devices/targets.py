@@ -30,10 +30,12 @@ class Target:
     model: str
     bits: int | None = None
     expert_parallel: bool = False
+    batch_invariant: bool = False
 
     def __str__(self):
         weights, split = f"int{self.bits}" if self.bits else "bf16", "-expert-parallel" if self.expert_parallel else ""
-        return f"{self.platform}-{self.device}x{self.count}-{self.model}-{weights}{split}"
+        invariant = "-batch-invariant" if self.batch_invariant else ""
+        return f"{self.platform}-{self.device}x{self.count}-{self.model}-{weights}{split}{invariant}"
 
     @property
     def platform(self):
@@ -44,11 +46,11 @@ class Target:
         """Of one layer on one device. Llama's on a B200 is too large for 32-bit offsets, as it is in use."""
         return 2**30 * (5 if self.device == "B200" else 2 if self.platform == "gpu" else 1)
 
-    def build(self, devices):
+    def build(self, devices, layers=LAYERS):
         """The placed model's shapes, and its programs under the default settings."""
         config = json.loads((Path(__file__).parent / "configs" / f"{self.model}.json").read_text())
-        spec, dtype = read_architecture(config | {"num_hidden_layers": LAYERS}), jnp.dtype(jnp.bfloat16)
-        backend = choose_backend("gpu", devices[0]) if self.platform == "gpu" else TpuBackend()
+        spec, dtype = read_architecture(config | {"num_hidden_layers": layers}), jnp.dtype(jnp.bfloat16)
+        backend = choose_backend("gpu", devices[0], self.batch_invariant) if self.platform == "gpu" else TpuBackend()
         mesh = Mesh(np.array(devices), (AXIS,))
         page = pool_shapes(spec, dtype, backend, self.count, 1, PAGE_SIZE).layers[0]
         limits = Limits(
