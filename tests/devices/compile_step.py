@@ -152,7 +152,8 @@ def test_a_decoding_layer_is_few_launches_with_bfloat16_between_them(gpu_step):
     if (target.device, target.count, gpu_step.tokens) != ("H100", 1, DECODE):
         pytest.skip("the figures are for one H100")
     _, longer = target.build(abstract.devices(target.device), LAYERS + 1)
-    layer = _kernels_in(longer.forward(DECODE).as_text()) - _kernels_in(gpu_step.forward.text)
+    with abstract.assembled_kernels():
+        layer = _kernels_in(longer.forward(DECODE).as_text()) - _kernels_in(gpu_step.forward.text)
     print(f"{target}: {layer.total()} launches a layer", *layer.items(), sep="\n")
     assert 0 < layer.total() <= (12 if target.model == QWEN else 9)
     # What stays float32 is the router's logits and weights, and the partial sums of attention's splits.
