@@ -238,6 +238,20 @@ class Backend(ABC):
     ) -> tuple[Float[Array, "rows *heads width"], Float[Array, "rows *heads width"]]:
         """The norm of the updated inputs, and the updated inputs."""
 
+    def norm_and_linear(
+        self,
+        inputs: Float[Array, "rows width"],
+        update: Float[Array, "rows width"] | None,
+        weight: Float[Array, " width"],
+        bias: Float[Array, " width"] | None,
+        kind: Normalization,
+        packed: Packed,
+        live: Int[Array, ""],
+    ) -> tuple[tuple[Float[Array, "rows _"], ...], Float[Array, "rows width"]]:
+        """Both steps, which a back end may fuse. Gives the products and the updated inputs."""
+        normed, total = self.norm(inputs, update, weight, bias, kind, live)
+        return self.linear(normed, packed, live), total
+
     @abstractmethod
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike

@@ -10,7 +10,7 @@ import jax
 from jax_engine.kernels.check.attention import attention_trial
 from jax_engine.kernels.check.fallback import Fallback
 from jax_engine.kernels.check.products import grouped_trial, linear_trial
-from jax_engine.kernels.check.rows import combine_trial, norm_trial, routing_trial
+from jax_engine.kernels.check.rows import combine_trial, norm_and_linear_trial, norm_trial, routing_trial
 from jax_engine.kernels.check.sampling import sampling_trial
 from jax_engine.kernels.check.shapes import AttentionShape, RouterShape, Shapes
 from jax_engine.kernels.check.trial import Trial
@@ -25,9 +25,10 @@ logger = logging.getLogger(__name__)
 def _first_fault(backend: XlaBackend, operation: str, trials: Iterable[Trial], device: jax.Device) -> str | None:
     if getattr(type(backend), operation) is getattr(XlaBackend, operation):
         return None
+    reference = Fallback(backend, (operation, "norm", "linear"))  # `norm_and_linear` is made of those two.
     with jax.default_device(device), jax.enable_x64(False):
         for case, run, judge in trials:
-            expected = run(Fallback(backend, (operation,)))  # If this raises, there is nothing to fall back on.
+            expected = run(reference)  # If this raises, there is nothing to fall back on.
             try:
                 fault = judge(run(backend), expected)
             except Exception as error:  # Tracing, lowering, the compiler and the driver each have their own types.
@@ -42,12 +43,15 @@ def checked(backend: Backend, shapes: Shapes, device: jax.Device, strict: bool) 
     """The back end to use, from `pool_shape` on. A kernel that fails is an error if `strict`, and XLA's otherwise."""
     if not isinstance(backend, XlaBackend):
         return backend  # XLA cannot read its weights.
+    after_norms = [packed for packed in shapes.dense if packed.inputs == shapes.width]
+    reordered = [packed for packed in after_norms if getattr(packed.weights, "order", None) is not None]
     trials: dict[str, Iterable[Trial]] = {  # They are lazy, so that an operation holds one trial's inputs at a time.
         "linear": (linear_trial(packed, shapes) for packed in shapes.dense),
         "grouped_linear": (grouped_trial(experts, shapes) for experts in shapes.experts),
         "route_and_sort": (routing_trial(router, shapes) for router in shapes.routers),
         "combine": (combine_trial(router, shapes) for router in shapes.routers),
         "norm": map(norm_trial, [shapes]),
+        "norm_and_linear": (norm_and_linear_trial(packed, shapes) for packed in reordered),
         "attend": (attention_trial(shape, shapes) for shape in shapes.attention),
         "sample": map(sampling_trial, [shapes]),
     }

@@ -14,6 +14,9 @@ from jax_engine.model.architecture import Architecture, Experts, LayerKind
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.model.operations import DenseOperations, Hidden, Operations
 
+# The residual stream, as the two terms of hidden + update. The next norm does that addition, which saves a pass.
+Stream = tuple[Hidden, Hidden]
+
 
 def _normed(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
     return hidden if norm is None else ops.norm(hidden, None, norm)[0]
@@ -30,12 +33,12 @@ class Attention(nnx.Module):
         self.key_norm = Norm(spec.head_size, spec.norm) if spec.qk_norm else None
         self.output = Linear(queries, [spec.width], "inputs", dtype, spec.output_bias)
 
-    def __call__(self, inputs: Hidden, layer: int, ops: Operations) -> Hidden:
-        tokens = inputs.shape[:-1]
-        projected = ops.linear(inputs, self.query_key_value)
+    def __call__(self, hidden: Hidden, update: Hidden | None, norm: Norm, layer: int, ops: Operations) -> Stream:
+        tokens = hidden.shape[:-1]
+        projected, hidden = ops.norm_and_linear(hidden, update, norm, self.query_key_value)
         queries, keys, values = (part.reshape(*tokens, -1, self.head_size) for part in projected)
         attended = ops.attend(queries, keys, values, self._head_norms(), layer)
-        return ops.linear(attended.reshape(*tokens, -1), self.output)[0]
+        return hidden, ops.linear(attended.reshape(*tokens, -1), self.output)[0]
 
     def _head_norms(self) -> HeadNorms | None:
         if self.query_norm is None or self.key_norm is None:
@@ -49,8 +52,9 @@ class Mlp(nnx.Module):
         self.up = Linear(spec.width, widths, "outputs", dtype, spec.mlp_bias, spec.mlp_fusion, experts)
         self.down = Linear(width, [spec.width], "inputs", dtype, spec.mlp_bias, None, experts)
 
-    def __call__(self, inputs: Hidden, ops: Operations) -> Hidden:
-        return ops.linear(ops.linear(inputs, self.up)[0], self.down)[0]
+    def __call__(self, hidden: Hidden, update: Hidden, norm: Norm, ops: Operations) -> Stream:
+        (inner,), hidden = ops.norm_and_linear(hidden, update, norm, self.up)
+        return hidden, ops.linear(inner, self.down)[0]
 
 
 class Mixture(nnx.Module):
@@ -61,12 +65,14 @@ class Mixture(nnx.Module):
         self.shared = Mlp(spec, kind.shared_width, dtype) if kind.shared_width else None
         self.shared_gate = Linear(spec.width, [1], "none", dtype) if kind.shared_width else None
 
-    def __call__(self, inputs: Hidden, ops: Operations) -> Hidden:
+    def __call__(self, hidden: Hidden, update: Hidden, norm: Norm, ops: Operations) -> Stream:
+        inputs, hidden = ops.norm(hidden, update, norm)
         (logits,) = ops.linear(inputs.astype(jnp.float32), self.router)  # Rounded logits would tie far more often.
         routed = ops.experts(inputs, logits, self.kind, self.experts.up, self.experts.down)
         if self.shared is None:
-            return routed
-        return routed + jax.nn.sigmoid(ops.linear(inputs, self.shared_gate)[0]) * self.shared(inputs, ops)
+            return hidden, routed
+        (shared,) = ops.linear(ops.linear(inputs, self.shared.up)[0], self.shared.down)
+        return hidden, routed + jax.nn.sigmoid(ops.linear(inputs, self.shared_gate)[0]) * shared
 
 
 class Layer(nnx.Module):
@@ -78,12 +84,10 @@ class Layer(nnx.Module):
         self.mlp = Mixture(spec, kind.experts, dtype) if kind.experts else Mlp(spec, spec.mlp_width, dtype)
         self.mlp_output_norm = Norm(spec.width, spec.norm) if spec.output_norms else None
 
-    def __call__(self, hidden: Hidden, update: Hidden | None, index: int, ops: Operations) -> tuple[Hidden, Hidden]:
-        """The residual stream is hidden + update. The next norm does that addition, which saves a pass."""
-        normed, hidden = ops.norm(hidden, update, self.attention_norm)
-        update = _normed(self.attention(normed, index, ops), self.attention_output_norm, ops)
-        normed, hidden = ops.norm(hidden, update, self.mlp_norm)
-        return hidden, _normed(self.mlp(normed, ops), self.mlp_output_norm, ops)
+    def __call__(self, hidden: Hidden, update: Hidden | None, index: int, ops: Operations) -> Stream:
+        hidden, update = self.attention(hidden, update, self.attention_norm, index, ops)
+        hidden, update = self.mlp(hidden, _normed(update, self.attention_output_norm, ops), self.mlp_norm, ops)
+        return hidden, _normed(update, self.mlp_output_norm, ops)
 
 
 class Decoder(nnx.Module):

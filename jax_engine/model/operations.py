@@ -34,6 +34,11 @@ class Operations(Protocol):
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         """The norm of hidden + update, and that sum."""
 
+    def norm_and_linear(
+        self, hidden: Hidden, update: Hidden | None, norm: Norm, module: Any
+    ) -> tuple[tuple[Hidden, ...], Hidden]:
+        """The products of that norm, where nothing else reads it, and the sum."""
+
     def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads: ...
 
 
@@ -77,6 +82,12 @@ class DenseOperations:
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         return normalize(hidden, update, *module.operands())
+
+    def norm_and_linear(
+        self, hidden: Hidden, update: Hidden | None, norm: Norm, module: Linear
+    ) -> tuple[tuple[Hidden, ...], Hidden]:
+        normed, total = self.norm(hidden, update, norm)
+        return self.linear(normed, module), total
 
     def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads:
         spec, (length, kv_heads, head_size) = self.architecture, keys.shape[-3:]

@@ -1,11 +1,9 @@
 """Refuses `batch_invariant` wherever a request's bits could still depend on the other requests."""
 
-from jax.sharding import Mesh
-
 from jax_engine.kernels.interface import Backend
 
 
-def _obstacle(backend: Backend, dtype: str, mesh: Mesh) -> str | None:
+def _obstacle(backend: Backend, dtype: str) -> str | None:
     if backend.name == "xla":
         return "on the XLA back end, whose products round differently in each bucket"
     if backend.name == "tpu":
@@ -14,13 +12,11 @@ def _obstacle(backend: Backend, dtype: str, mesh: Mesh) -> str | None:
         return f"while XLA runs {', '.join(failed)}, which failed the self-check"
     if backend.name == "gpu" and dtype == "float32":
         return "on a GPU with dtype float32, whose products are XLA's"
-    if backend.name == "cpu" and mesh.is_multi_process and mesh.size > 2:
-        return "on more than two CPU devices of several hosts, which add their shares in no fixed order"
     return None
 
 
-def require_batch_invariance(backend: Backend, dtype: str, mesh: Mesh) -> None:
-    if obstacle := _obstacle(backend, dtype, mesh):
+def require_batch_invariance(backend: Backend, dtype: str) -> None:
+    if obstacle := _obstacle(backend, dtype):
         raise ValueError(
             f"batch_invariant is not supported {obstacle}; "
             "it needs the native CPU kernels, or all of the GPU kernels with dtype bfloat16"

@@ -18,6 +18,23 @@ from jax_engine.model.operations import Heads, Hidden
 from jax_engine.model.rope import Rope
 from jax_engine.model.sharding import AXIS, PlacedLinear
 
+_FEW_ROWS = 64  # Up to here, a collective's latency costs more than its bytes.
+
+
+def sum_over_devices(share: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+    """Adds the shares in the devices' order, in float32. An all-reduce's order depends on a row's place in the step."""
+
+    def add(shares: Array) -> Array:
+        return reduce(jnp.add, shares.astype(jnp.float32)).astype(share.dtype)
+
+    devices, (rows, width) = lax.axis_size(AXIS), share.shape
+    if devices <= 2:  # Two numbers have one sum.
+        return lax.psum(share, AXIS) if devices == 2 else share
+    if rows <= _FEW_ROWS or rows % devices:
+        return add(lax.all_gather(share, AXIS))
+    # Each device sums its own part of the rows, which moves as many bytes as an all-reduce would.
+    return lax.all_gather(add(lax.all_to_all(share.reshape(devices, -1, width), AXIS, 0, 0)), AXIS, tiled=True)
+
 
 def _apply(
     module: PlacedLinear, inputs: Hidden, kernel: Callable[[Hidden, Packed], tuple[Array, ...]]
@@ -53,7 +70,7 @@ class PagedOperations:
 
     def linear(self, inputs: Hidden, module: PlacedLinear) -> tuple[Hidden, ...]:
         outputs = _apply(module, inputs, lambda rows, packed: self.backend.linear(rows, packed, self.live))
-        return tuple(map(self._sum_over_devices, outputs)) if module.split == "inputs" else outputs
+        return tuple(map(sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
     def experts(self, inputs: Hidden, logits: Hidden, kind: Experts, up: PlacedLinear, down: PlacedLinear) -> Hidden:
         held = up.experts // lax.axis_size(AXIS) if up.split == "experts" else up.experts
@@ -70,10 +87,19 @@ class PagedOperations:
         if held < up.experts:  # Another device's expert adds nothing here. One that no device has stays unserved.
             elsewhere = checked_index(choices, up.experts)[1] & ~checked_index(choices - first, held)[1]
             outputs, served = jnp.where(elsewhere[..., None], 0, outputs), served | elsewhere
-        return self._sum_over_devices(self.backend.combine(outputs, weights, served, self.live))
+        return sum_over_devices(self.backend.combine(outputs, weights, served, self.live))
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         return self.backend.norm(hidden, update, *module.operands(), self.live)
+
+    def norm_and_linear(
+        self, hidden: Hidden, update: Hidden | None, norm: Norm, module: PlacedLinear
+    ) -> tuple[tuple[Hidden, ...], Hidden]:
+        """The module is never split by its inputs, since every device has the whole norm."""
+        if len(module.packs) == 1:
+            return self.backend.norm_and_linear(hidden, update, *norm.operands(), module.packs[0], self.live)
+        normed, total = self.norm(hidden, update, norm)
+        return self.linear(normed, module), total
 
     def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads:
         spec, pool = self.architecture, self.pools[layer]
@@ -82,14 +108,6 @@ class PagedOperations:
             norms, queries, keys, values, rotation, pool, self.batch, spec.attention_scale, spec.window(layer)
         )
         return attended
-
-    def _sum_over_devices(self, share: Hidden) -> Hidden:
-        if lax.axis_size(AXIS) == 1:
-            return share
-        if not getattr(self.backend, "batch_invariant", False):
-            return lax.psum(share, AXIS)
-        # An all-reduce's order of addition depends on the array's size, and on the row's place in it.
-        return reduce(jnp.add, lax.all_gather(share, AXIS).astype(jnp.float32)).astype(share.dtype)
 
 
 def unembed(

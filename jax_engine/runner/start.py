@@ -84,7 +84,7 @@ class _Model:
 
     def _check_invariance(self) -> None:
         if self.config.batch_invariant:
-            require_batch_invariance(self.backend, self.dtype, self.mesh)
+            require_batch_invariance(self.backend, self.dtype)
 
     @property
     def page_bytes(self) -> int:

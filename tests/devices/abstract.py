@@ -32,6 +32,9 @@ _ANY_GPU = """
     registers_per_core_limit: 65536 registers_per_block_limit: 65536
     block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
 """
+_VERSIONS = (
+    'driver_version: "13.0.0" runtime_version: "13.0.0"'  # Without them, XLA keeps our calls out of CUDA graphs.
+)
 GPUS = {
     "A100": """
         cuda_compute_capability { major: 8 }
@@ -77,7 +80,8 @@ def devices(name, count=1):
         return topologies.get_topology_desc(f"{name}:2x2", "tpu").devices[:count]
     if (first := os.environ.setdefault("ABSTRACT_GPU", name)) != name:
         raise RuntimeError(f"this process compiles for the {first}, so it cannot for the {name}; select one with -k")
-    card = f'platform_name: "CUDA" device_description_str: "NVIDIA {name}" gpu_device_info {{{_ANY_GPU}{GPUS[name]}}}'
+    figures = _ANY_GPU + GPUS[name] + (_VERSIONS if HAS_MOSAIC else "")
+    card = f'platform_name: "CUDA" device_description_str: "NVIDIA {name}" gpu_device_info {{{figures}}}'
     found = topologies.get_topology_desc("", "cuda", target_config=card, topology=f"1x1x{count}").devices
     if HAS_MOSAIC:
         from jax.experimental.mosaic.gpu import utils

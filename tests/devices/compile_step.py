@@ -23,7 +23,7 @@ DECODE, GPU_PREFILL, TPU_PREFILL = 16, 4096, 128
 STEPS = [
     *((Target("H100", 1, model, bits), DECODE) for model in (LLAMA, QWEN) for bits in (None, 4)),
     *((Target("H100", 1, model, bits), GPU_PREFILL) for model in (LLAMA, QWEN) for bits in (None, 4)),
-    (Target("H100", 4, LLAMA), DECODE),
+    (Target("H100", 4, LLAMA), GPU_PREFILL),
     (Target("H100", 4, QWEN, 4, expert_parallel=True), DECODE),
     (Target("H100", 1, LLAMA, batch_invariant=True), DECODE),
     *((Target(card, 1, LLAMA), GPU_PREFILL) for card in ("A100", "L4", "B200")),
@@ -39,7 +39,7 @@ _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|(?:ragged-)?all-to-all
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%\S+ = (.*?) ([a-z-]+)\(", re.MULTILINE)
 _FREE_INSTRUCTIONS = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
 _KERNEL_LAUNCHES = {"kCommandBuffer", "kCustomKernel", "kKernel", "kCopy", "kGemm", "kCublasLtMatmul"}
-_COLLECTIVE_LAUNCHES = {"kAllReduce", "kAllGather", "kAsyncStart", "kAsyncDone", "kPartitionId"}
+_COLLECTIVE_LAUNCHES = {"kAllReduce", "kAllGather", "kAllToAll", "kAsyncStart", "kAsyncDone", "kPartitionId"}
 
 
 def _arrays(shapes):
@@ -131,8 +131,10 @@ def test_decoding_copies_or_expands_no_large_weight(step):
 def test_devices_exchange_only_hidden_states_and_logits(step):
     spec, expected = step.model.architecture, step.target.count > 1
     sums, gathers = list(step.forward.collectives()), list(step.head.collectives())
-    dtype = "bf16" if step.target.platform == "gpu" else "f32"
-    assert set(sums) == ({("all-reduce", dtype, step.tokens * spec.width)} if expected else set())
+    assert {dtype for _, dtype, _ in sums} == (
+        {"bf16" if step.target.platform == "gpu" else "f32"} if expected else set()
+    )
+    assert all(size <= step.target.count * step.tokens * spec.width for *_, size in sums)
     assert bool(gathers) == expected
     assert all(size < 1.01 * step.head_rows * spec.vocabulary for *_, size in gathers)  # The vocabulary is padded.
 

@@ -17,7 +17,7 @@ from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.model.sharding import AXIS
 from jax_engine.runner import start
 from jax_engine.runner.page_identity import page_identity
-from jax_engine.runner.paged import PagedOperations
+from jax_engine.runner.paged import sum_over_devices
 from tests import tiny
 from tests.answers import answer, complete
 from tests.oracle import cases
@@ -111,20 +111,19 @@ def test_nan_in_the_dead_rows_changes_no_bit(tmp_path, monkeypatch):
     assert answers(np.nan) == clean
 
 
-@pytest.mark.parametrize("rows", [1, 64])
-def test_with_batch_invariant_the_devices_shares_add_in_their_order_and_round_once(rows):
+@pytest.mark.parametrize("rows", [1, 64, 130, 256])
+def test_the_devices_shares_add_in_their_order_and_round_once(rows):
     random = np.random.default_rng(0)
     shares = (random.normal(size=(4, rows, 256)) * 2.0 ** random.integers(0, 30, (4, rows, 256))).astype(jnp.bfloat16)
     shares[2, :, ::2] = -shares[0, :, ::2]  # What is left of the second share then shows the order.
-    operations = PagedOperations(LikeAGpu(batch_invariant=True), None, None, None, {}, [])
     mesh = Mesh(np.array(jax.devices()[:4]), (AXIS,))
     add = jax.jit(
-        jax.shard_map(operations._sum_over_devices, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
+        jax.shard_map(lambda own: sum_over_devices(own[0]), mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
     )
     first, second, third, fourth = shares.astype(np.float32)
     expected = (first + second + third + fourth).astype(jnp.bfloat16)
     assert (expected != (first + third + second + fourth).astype(jnp.bfloat16)).any()
-    np.testing.assert_array_equal(np.asarray(add(shares))[0].view(np.uint16), expected.view(np.uint16))
+    np.testing.assert_array_equal(np.asarray(add(shares)).view(np.uint16), expected.view(np.uint16))
     assert "all_reduce" not in add.lower(shares).as_text()
 
 

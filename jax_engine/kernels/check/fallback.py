@@ -48,6 +48,11 @@ class Fallback(XlaBackend):
             return _XLA.grouped_linear(inputs, jax.vmap(self._repacked)(experts), dispatch)
         return self.kernels.grouped_linear(inputs, experts, dispatch)
 
+    def norm_and_linear(self, *arguments: Any, **named: Any) -> Any:
+        if {"norm", "linear", "norm_and_linear"} & set(self.failed):
+            return super().norm_and_linear(*arguments, **named)
+        return self.kernels.norm_and_linear(*arguments, **named)
+
     activation_dtype = _forwarded("activation_dtype")
     pack = _forwarded("pack")
     unpack = _forwarded("unpack")

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from jax_engine.kernels.check.shapes import RouterShape, Shapes
-from jax_engine.kernels.check.trial import Trial, activations, judge_matrix, step_sizes, unit_noise
-from jax_engine.kernels.interface import Backend, Routing
+from jax_engine.kernels.check.trial import SMALL_STEP, Trial, activations, judge_matrix, step_sizes, unit_noise
+from jax_engine.kernels.interface import Backend, Packed, Routing
 
 
 def norm_trial(shapes: Shapes) -> Trial:
@@ -20,6 +20,20 @@ def norm_trial(shapes: Shapes) -> Trial:
         return np.vstack([np.hstack(parts)[:-1] for parts in results])
 
     return Trial(f"a width of {width}", run, judge_matrix)
+
+
+def norm_and_linear_trial(packed: Packed, shapes: Shapes) -> Trial:
+    random = np.random.default_rng(0)
+    weight, bias = unit_noise(random, 2, shapes.width)
+    step = unit_noise(random, 2, SMALL_STEP, shapes.width)
+
+    def run(backend: Backend) -> np.ndarray:
+        fused = jax.jit(backend.norm_and_linear, static_argnums=4)
+        operands = weight, bias if shapes.norm.centred else None, shapes.norm, packed
+        products, _ = fused(*activations(backend, shapes, step), *operands, np.int32(SMALL_STEP - 1))
+        return np.hstack(products)[:-1]
+
+    return Trial(f"reordered weights with {sum(packed.outputs)} outputs", run, judge_matrix)
 
 
 def _judge_routings(got: list[Routing], expected: list[Routing]) -> str | None:

@@ -1,6 +1,6 @@
 """The GPU back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jax_engine.kernels.interface import (
     Samples,
     SamplingOptions,
 )
+from jax_engine.kernels.quantized import Quantized
 from jax_engine.kernels.xla.backend import XlaBackend
 
 
@@ -70,6 +71,23 @@ class GpuBackend(XlaBackend):
         self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array
     ) -> tuple[Array, Array]:
         return norm.normalize(self.card, inputs, update, weight, bias, kind, live)
+
+    def norm_and_linear(
+        self,
+        inputs: Array,
+        update: Array | None,
+        weight: Array,
+        bias: Array | None,
+        kind: Normalization,
+        packed: Packed,
+        live: Array,
+    ) -> tuple[tuple[Array, ...], Array]:
+        """The norm writes its columns in the order that quantised weights take them, which saves a gather."""
+        order = None
+        if isinstance(weights := packed.weights, Quantized) and weights.inputs == len(weight):
+            order, packed = weights.order, replace(packed, weights=replace(weights, order=None))
+        normed, total = norm.normalize(self.card, inputs, update, weight, bias, kind, live, order)
+        return self.linear(normed, packed, live), total
 
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike

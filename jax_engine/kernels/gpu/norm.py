@@ -15,8 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.card import Card
-from jax_engine.kernels.gpu.launch import Ref, launch
-from jax_engine.kernels.gpu.warps import WARPS, Strips, synchronize
+from jax_engine.kernels.gpu.launch import LANES, Ref, launch
+from jax_engine.kernels.gpu.sampler.indexed import gather
+from jax_engine.kernels.gpu.sampler.vectors import Vector
+from jax_engine.kernels.gpu.warps import WARPS, Strips, load, store, synchronize
 from jax_engine.kernels.interface import Normalization
 from jax_engine.kernels.xla.backend import XlaBackend
 
@@ -37,7 +39,27 @@ def _mean(strips: Strips, windows: list[Array], sums: Ref) -> Array:
     return reduce(jnp.add, parts) * (1 / (strips.parts * WARPS * strips.columns))
 
 
-def _kernel(strips: Strips, kind: Normalization, live: Ref, given: _Operands, outputs: list[Ref], sums: Ref) -> None:
+def _store_in_order(strips: Strips, windows: list[Array], order: Ref, whole_row: Ref, output: Ref) -> None:
+    """`order` and `output` are this thread's part. As in a strip, the last run steps back to end where they do."""
+    strips.store(whole_row.reshape(*strips.shape).at[lax.axis_index("thread")], windows)
+    synchronize()
+    (columns,) = order.shape
+    vector = Vector(4 * LANES, 4) if columns >= 4 * LANES else Vector(LANES)
+    for start in range(0, columns, vector.size):
+        run = pl.ds(min(start, columns - vector.size), vector.size)
+        store(output.at[run], gather(vector, whole_row, [load(order.at[run], vector.layout)], vector.full(True), 0))
+
+
+def _kernel(
+    strips: Strips,
+    kind: Normalization,
+    live: Ref,
+    given: _Operands,
+    order: Ref | None,
+    outputs: list[Ref],
+    sums: Ref,
+    whole_row: Ref | None,
+) -> None:
     row, part = lax.axis_index("row"), lax.axis_index("thread")
     is_live = row < live[0]
     weights = strips.load(given.weight.at[part])
@@ -59,7 +81,10 @@ def _kernel(strips: Strips, kind: Normalization, live: Ref, given: _Operands, ou
         values = [value * scale * gain for value, gain in zip(values, gains, strict=True)]
         if biases is not None:
             values = [value + bias for value, bias in zip(values, biases, strict=True)]
-        strips.store(outputs[0].at[row, part], values)
+        if order is None:
+            strips.store(outputs[0].at[row, part], values)
+        else:
+            _store_in_order(strips, values, order.at[part], whole_row, outputs[0].at[row, part])
 
 
 @partial(jax.jit, static_argnames=("card", "kind"))
@@ -71,23 +96,32 @@ def normalize(
     bias: Float[Array, " width"] | None,
     kind: Normalization,
     live: Int[Array, ""],
+    order: Int[Array, " width"] | None = None,
 ) -> tuple[Float[Array, "rows *heads width"], Float[Array, "rows *heads width"]]:
+    """With an `order`, the first result is norm[:, order], and 32 must divide the width."""
     rows, *heads, width = inputs.shape
+    if order is not None and width < _MOST_THREADS * LANES:
+        normed, total = normalize(card, inputs, update, weight, bias, kind, live)
+        return normed[:, order], total
     if heads or width % WARPS:  # A head is too small to fill a block.
         return XlaBackend().norm(inputs, update, weight, bias, kind, live)
     strips = Strips.of(width, inputs.dtype, _MOST_THREADS)
     given = jax.tree.map(
         lambda array: array.reshape(*array.shape[:-1], *strips.shape), _Operands(inputs, update, weight, bias)
     )
-    output = jax.ShapeDtypeStruct(given.inputs.shape, inputs.dtype)
+    in_strips = jax.ShapeDtypeStruct(given.inputs.shape, inputs.dtype)
+    output, whole_row = in_strips, None
+    if order is not None:
+        order = order.reshape(strips.parts, -1)
+        output, whole_row = jax.ShapeDtypeStruct((rows, *order.shape), inputs.dtype), plgpu.SMEM((width,), inputs.dtype)
     ((normed, *updated),) = launch(
         partial(_kernel, strips, kind),
         card,
         name="norm",
         grid={"row": rows},
-        outputs=[[output] if update is None else [output, output]],
-        scratch=[plgpu.SMEM((2, strips.parts, WARPS), jnp.float32)],
+        outputs=[[output] if update is None else [output, in_strips]],
+        scratch=[plgpu.SMEM((2, strips.parts, WARPS), jnp.float32), whole_row],
         threads=strips.parts,
         unsafe_no_auto_barriers=True,
-    )(live.reshape(1), given)
+    )(live.reshape(1), given, order)
     return normed.reshape(inputs.shape), updated[0].reshape(inputs.shape) if updated else inputs

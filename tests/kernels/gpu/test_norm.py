@@ -2,9 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.errors import JaxRuntimeError
 
+from jax_engine.kernels.gpu import norm
 from jax_engine.kernels.interface import Normalization
 from tests.kernels.cards import GPUS, INTERPRETED
+from tests.kernels.matrices import pack, quantized
 
 GPU = [*GPUS.values()][-1]  # The kernel is the same on every card.
 RMS = Normalization(1e-5)
@@ -63,3 +66,25 @@ def test_a_row_has_the_same_bits_in_any_place_and_bucket(dtype):
 def test_only_live_rows_are_written_and_no_live_count_is_an_index(live):
     for part in normalize(*operands(8, 64, "f"), RMS, live):
         np.testing.assert_array_equal(np.isfinite(part).all(1), np.arange(8) < live)
+
+
+@pytest.mark.parametrize("width", [64, 576, 2880])
+def test_a_norm_that_reorders_its_columns_for_quantised_weights_changes_no_bit(width):
+    inputs, update, weight, _ = operands(8, width, jnp.bfloat16)
+    random, live = np.random.default_rng(0), np.int32(3)
+    packed = pack(GPU, [quantized(random, (64, width), order=random.permutation(width).astype(np.int32))[0]])
+    (product,), total = jax.jit(GPU.norm_and_linear, static_argnums=4)(inputs, update, weight, None, RMS, packed, live)
+    normed, expected_total = GPU.norm(inputs, update, weight, None, RMS, live)
+    np.testing.assert_array_equal(product[:3], GPU.linear(normed, packed, live)[0][:3])
+    np.testing.assert_array_equal(total[:3], expected_total[:3])
+    assert np.isfinite(product[:3]).all()
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a bad index would ruin a GPU's context")
+@pytest.mark.parametrize("planted", [-1, 512])
+def test_a_planted_column_is_caught(planted):
+    inputs, update, weight, _ = operands(8, 512, jnp.bfloat16)
+    order = np.arange(512, dtype=np.int32)
+    order[77] = planted
+    with pytest.raises(JaxRuntimeError, match=f"index {planted} is outside"):
+        jax.block_until_ready(norm.normalize(GPU.card, inputs, update, weight, None, RMS, np.int32(1), order))
