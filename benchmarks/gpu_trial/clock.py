@@ -4,17 +4,19 @@ import math
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from statistics import median
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks.gpu_trial.trial import Trial
-from benchmarks.gpu_trial.workloads.workload import Workload
+from benchmarks.gpu_trial.workloads.workload import XLA, Workload
 from jax_engine.kernels.interface import Backend
 from jax_engine.model.loading import weight_bytes
 
 _LONG_SECONDS = 0.005  # beside which a launch costs nothing
+_SLOW_SECONDS = 0.1  # of which one timing is enough
 _QUEUED_RUNS = 10  # few enough that JAX lets them all be in flight
 _BEYOND_CACHE_BYTES = 400e6  # three times the L2 cache of a B200
 _FLOPS_PER_BYTE = 300  # Above about this, arithmetic sets the time, and the cache matters little.
@@ -52,14 +54,15 @@ def _queued_seconds(run: Callable[[], Any], delay: Callable[[], jax.Array]) -> f
 
 
 def seconds_of(trial: Trial, run: Callable[[], Any]) -> float:
-    """The least of several timings, since other jobs make their inputs on the card meanwhile."""
+    """The median of several timings, since other jobs now and then make their inputs on the card meanwhile."""
     delay = _delay(trial.sizes.square**2)
     with trial.turn():
         jax.block_until_ready(run())
         plain = _plain_seconds(run, 1)
-        if plain > _LONG_SECONDS:
-            return min([plain, *(_plain_seconds(run, 1) for _ in range(1, trial.sizes.repeats) if plain < 0.1)])
-        return min(_queued_seconds(run, delay) for _ in range(trial.sizes.repeats))
+        if plain > _SLOW_SECONDS:
+            return plain
+        once = partial(_plain_seconds, run, 1) if plain > _LONG_SECONDS else partial(_queued_seconds, run, delay)
+        return median(once() for _ in range(2 * trial.sizes.repeats - 1))
 
 
 class Layers:
@@ -69,13 +72,13 @@ class Layers:
         self._trial, self._workload = trial, workload
         self._shared, *own = workload.arrays(trial, backend)
         work = max(workload.bytes, workload.flops / _FLOPS_PER_BYTE)
-        wanted = min(_BEYOND_CACHE_BYTES / work, _MOST_COPIED_BYTES / weight_bytes(own))
-        count = min(math.ceil(wanted), trial.sizes.most_layers)
+        wanted = math.inf if workload.layers_share_work and backend != XLA else _BEYOND_CACHE_BYTES / work
+        count = math.ceil(min(wanted, _MOST_COPIED_BYTES / weight_bytes(own), trial.sizes.most_layers))
         copies = [own, *(jax.tree.map(jnp.copy, own) for _ in range(1, count))]
         self._layers = [layer for layer, _ in copies]
         self._states = [state for _, state in copies]
 
-    def compile(self, backend: Backend) -> Callable[..., Any]:
+    def trace(self, backend: Backend) -> jax.stages.Traced:
         """The back end must lay arrays out as the one that made them does."""
         call = jax.jit(partial(self._workload.call, backend))
 
@@ -83,7 +86,7 @@ class Layers:
             outcomes = [call(shared, layer, state) for layer, state in zip(layers, states, strict=True)]
             return [result for result, _ in outcomes], [state for _, state in outcomes]
 
-        return jax.jit(through_layers, donate_argnums=2).lower(self._shared, self._layers, self._states).compile()
+        return jax.jit(through_layers, donate_argnums=2).trace(self._shared, self._layers, self._states)
 
     def result(self, program: Callable[..., Any]) -> Any:
         """The last layer's."""

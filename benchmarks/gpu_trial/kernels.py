@@ -17,7 +17,8 @@ from benchmarks.gpu_trial.trial import Trial, WrongResultError
 from benchmarks.gpu_trial.workloads.workload import XLA, Workload
 from jax_engine.kernels.interface import Backend
 
-_BAD_ACCESS_STATUS = 86
+# XLA makes some CUDA calls that it expects to fail.
+_SANITIZER_OPTIONS = ["--report-api-errors", "no", "--error-exitcode", "1", "--target-processes", "application-only"]
 
 
 def _poison_free_memory(trial: Trial) -> None:
@@ -50,8 +51,7 @@ def sanitize_kernel(operation: str, trial: Trial) -> None:
     if not sanitizer and not trial.is_rehearsal:
         trial.record("memcheck", "skipped", error="compute-sanitizer is not installed")
         return
-    # XLA makes some CUDA calls that it expects to fail.
-    watcher = [sanitizer, "--report-api-errors", "no", "--error-exitcode", str(_BAD_ACCESS_STATUS)] if sanitizer else []
+    watcher = [sanitizer, *_SANITIZER_OPTIONS] if sanitizer else []
     program = [sys.executable, "-m", "benchmarks.gpu_trial.sanitized", operation, *["rehearse"] * trial.is_rehearsal]
     with trial.case("memcheck") as figures:
         # Each array gets an allocation of its own. In one large block, an address past an array would look valid.
@@ -68,7 +68,7 @@ def sanitize_kernel(operation: str, trial: Trial) -> None:
 def time_kernel(workload: Workload, trial: Trial) -> None:
     def seconds(work: Workload, backend: Backend) -> float:
         layers = Layers(trial, work, backend)
-        return layers.seconds(layers.compile(backend))
+        return layers.seconds(layers.trace(backend).lower().compile())
 
     with trial.case("kernel", bytes=workload.bytes, flops=workload.flops) as figures:
         figures["seconds"] = seconds(workload, trial.kernels())

@@ -55,7 +55,7 @@ class Sizes:
 
 _LLAMA, _QWEN = "Llama-3.1-8B", "Qwen3-30B-A3B"
 _LLAMA_HEADS, _QWEN_HEADS = Heads(32, 8, 128), Heads(32, 4, 128, are_normed=True)
-_QKV = 4096, (4096, 1024, 1024)
+_QKV = 4096, (6144,)  # As three results, it would be timed with three copies that a step does not make.
 _UP = 4096, (14336, 14336)
 _DOWN = 14336, (4096,)
 _HEAD = 4096, (128256,), jnp.float32
@@ -115,7 +115,8 @@ REAL = Sizes(
     most_candidates=1000,
 )
 
-_TOY_CONFIG = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
+# A token takes both experts. With so few, a rounding that chose another would change much of its answer.
+_TOY_CONFIG = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 2, "num_experts_per_tok": 2}
 _TOY_CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "num_hidden_layers": 1}
 _TOY_CONFIG |= {"vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 64}
 

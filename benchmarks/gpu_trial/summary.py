@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 
-from benchmarks.gpu_trial.journal import FAULTS, Case, Journal
+from benchmarks.gpu_trial.journal import FAULTS, Case
 from benchmarks.gpu_trial.sizes import EXPERTS_AT_32, LONG_DECODE
 from benchmarks.gpu_trial.trial import Trial
 
@@ -24,13 +24,9 @@ def _time(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
 
 
-def _verdict(target: str, is_met: bool) -> str:
-    return f" (H100 target {target}: {'met' if is_met else 'MISSED'})"
-
-
 class _Report:
-    def __init__(self, journal: Journal) -> None:
-        self.cases = journal.cases()
+    def __init__(self, trial: Trial) -> None:
+        self.cases, self._has_targets = trial.journal.cases(), not trial.is_rehearsal
         self._passed = {(case["stage"], case["job"], case["case"]): case for case in self.cases if _is_ok(case)}
         self.machine = self._passed.get(("machine", "machine", "versions"), {})
         self._ceilings = self._passed.get(("machine", "machine", "ceilings"), {})
@@ -51,11 +47,14 @@ class _Report:
         words = ", ".join(filter(None, figures)).partition("\n")[0][:250]
         return f"{case['job']}: {case['case']}: {words or 'ok'}"
 
+    def _verdict(self, target: str, is_met: bool) -> str:
+        return f" (H100 target {target}: {'met' if is_met else 'MISSED'})" if self._has_targets else ""
+
     def _figures(self, case: Case) -> Iterator[str]:
         job, name, seconds = case["job"], case["case"], case.get("seconds", 0)
         if seconds:
             target = _TARGET_MILLISECONDS.get(job) if name.startswith("decode, 1 ") and "bytes" in case else None
-            yield _time(seconds) + (_verdict(f"{target} ms", seconds * 1e3 <= target) if target else "")
+            yield _time(seconds) + (self._verdict(f"{target} ms", seconds * 1e3 <= target) if target else "")
         if "bytes" in case and self._ceilings:
             rate = max(self._ceilings["copy_bytes_per_second"], self._ceilings["read_bytes_per_second"])
             share, ceiling = max(
@@ -63,11 +62,12 @@ class _Report:
                 (case["flops"] / self._ceilings["flops_per_second"] / seconds, "bf16"),
             )
             target = _TARGET_SHARES.get((job, name))
-            yield f"{share:.0%} of the {ceiling} rate" + (_verdict(f"{target:.0%}", share >= target) if target else "")
+            verdict = self._verdict(f"{target:.0%}", share >= target) if target else ""
+            yield f"{share:.0%} of the {ceiling} rate{verdict}"
         if job.endswith(_INVARIANT) and "bytes" in case:
             if default := self._passed.get((case["stage"], job.removesuffix(_INVARIANT), name)):
                 cost = seconds / default["seconds"] - 1
-                yield f"{cost:+.1%} on the default" + _verdict(f"{_TARGET_COST:.0%}", cost < _TARGET_COST)
+                yield f"{cost:+.1%} on the default" + self._verdict(f"{_TARGET_COST:.0%}", cost < _TARGET_COST)
         elif name != "kernel" and (ours := self._passed.get((case["stage"], job, "kernel"))):
             yield f"{seconds / ours['seconds']:.2f} times the kernel's time"
         if "kernel_seconds" in case:
@@ -100,7 +100,7 @@ def _tile_table(report: _Report) -> str:
 
 
 def brief(trial: Trial) -> str:
-    report = _Report(trial.journal)
+    report = _Report(trial)
     lines = ["A rehearsal: the times mean nothing."] * trial.is_rehearsal + [report.heading()]
     for stage in dict.fromkeys(case["stage"] for case in report.cases):
         counts = Counter(case["outcome"] for case in report.cases if case["stage"] == stage)
@@ -117,7 +117,7 @@ def brief(trial: Trial) -> str:
 
 
 def write(trial: Trial) -> None:
-    report, lines = _Report(trial.journal), [brief(trial)]
+    report, lines = _Report(trial), [brief(trial)]
     stages = list(dict.fromkeys(case["stage"] for case in report.cases))
     for stage in stages:
         lines.append(f"\n== {stage} ==")

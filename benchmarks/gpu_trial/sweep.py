@@ -1,18 +1,20 @@
 """The job that tunes one use in the tile table, a field at a time, by the geometric mean of its workloads' times."""
 
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
 from statistics import geometric_mean
 
 from benchmarks.gpu_trial.clock import Layers
-from benchmarks.gpu_trial.trial import Trial, WrongResultError
+from benchmarks.gpu_trial.trial import Trial
 from benchmarks.gpu_trial.workloads.workload import Workload
 from jax_engine.kernels.gpu.card import tile_table
+from jax_engine.kernels.interface import Backend
 
 Tiles = dict[str, int]
 
+_ADDRESS = re.compile("0x[0-9a-f]+")  # of a function, in the text of a program
 _GAIN = 0.985  # A smaller one could be noise.
 _SMALL = 8  # Up to here a field counts stages, warps or the like. Above, it is a size.
 
@@ -42,36 +44,53 @@ def descend(start: Tiles, seconds_of: Callable[[Tiles], float | None], keep: Cal
                     break
 
 
+class _Stopwatch:
+    """Checks and times one workload with any tiles."""
+
+    def __init__(self, trial: Trial, workload: Workload) -> None:
+        self._trial, self._workload = trial, workload
+        self._expected = workload.expected(trial)
+        self._layers: Layers | None = None
+        self._seconds: dict[int, float] = {}  # of each program so far
+
+    def compile(self, backend: Backend) -> Callable[[], float]:
+        """Gives a function that checks and times the program.
+
+        Tiles that give a known program get its time, so that noise never moves a field that does not matter.
+        """
+        layers = self._layers = self._layers or Layers(self._trial, self._workload, self._trial.kernels())
+        traced = layers.trace(backend)
+        if (key := hash(_ADDRESS.sub("", str(traced.jaxpr)))) in self._seconds:
+            return lambda: self._seconds[key]
+        program = traced.lower().compile()
+
+        def measure() -> float:
+            self._layers = None  # A wrong kernel may spoil the pool, which is then made again.
+            self._workload.judge(layers.result(program), self._expected)
+            self._layers, self._seconds[key] = layers, layers.seconds(program)
+            return self._seconds[key]
+
+        return measure
+
+
 def sweep_use(use: str, workloads: Sequence[Workload], trial: Trial) -> None:
     """The journal is its memory, so after a candidate has ended the process, the next process goes on from there."""
     backend = trial.kernels()
     start = tile_table()[use][backend.card.generation]
-    expected = [workload.expected(trial) for workload in workloads]
-
-    @cache
-    def prepared() -> list[Layers]:
-        return [Layers(trial, workload, backend) for workload in workloads]
-
-    def measure(tiles: Tiles) -> list[float]:
-        changed = replace(backend, card=backend.card.with_tiles(use, **tiles))
-        with ThreadPoolExecutor() as pool:
-            programs = list(pool.map(lambda layers: layers.compile(changed), prepared()))
-        try:
-            for workload, layers, program, answer in zip(workloads, prepared(), programs, expected, strict=True):
-                workload.judge(layers.result(program), answer)
-        except WrongResultError:
-            prepared.cache_clear()  # It may have spoilt a pool too.
-            raise
-        return [layers.seconds(program) for layers, program in zip(prepared(), programs, strict=True)]
+    stopwatches = [_Stopwatch(trial, workload) for workload in workloads]
 
     def seconds_of(tiles: Tiles) -> float | None:
         name = " ".join(f"{field}={value}" for field, value in tiles.items())
         tried = {case["case"]: case for case in trial.journal.cases(trial.stage, trial.job) if "tiles" in case}
         if name in tried or len(tried) > trial.sizes.most_candidates:
             return tried.get(name, {}).get("seconds")
+        changed = replace(backend, card=backend.card.with_tiles(use, **tiles))
         with trial.case(name, on_error="failed" if tiles == start else "rejected", tiles=tiles) as figures:
-            figures["each"] = dict(zip((workload.name for workload in workloads), measure(tiles), strict=True))
-            figures["seconds"] = geometric_mean(figures["each"].values())
+            with ThreadPoolExecutor() as pool:
+                measures = list(pool.map(lambda stopwatch: stopwatch.compile(changed), stopwatches))
+            each = [measure() for measure in measures]  # A thread that held Python's lock would spoil a timing.
+            figures["each"] = {workload.name: seconds for workload, seconds in zip(workloads, each, strict=True)}
+            figures["seconds"] = geometric_mean(each)
         return figures.get("seconds")
 
     descend(start, seconds_of, lambda tiles: trial.record("best", "ok", chosen=tiles, seconds=seconds_of(tiles)))

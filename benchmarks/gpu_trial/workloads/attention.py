@@ -30,6 +30,7 @@ class Heads(NamedTuple):
 @dataclass(frozen=True)
 class Attention(Workload):
     operation = "attend"
+    layers_share_work = True  # The list of tasks is made once in a step.
 
     heads: Heads
     sequences: tuple[tuple[int, int], ...]  # each one's new tokens, and its length with them

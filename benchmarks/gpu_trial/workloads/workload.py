@@ -30,6 +30,7 @@ class Arrays(NamedTuple):
 @dataclass(frozen=True)
 class Workload(ABC):
     operation: ClassVar[str]  # as `Fallback` names it
+    layers_share_work: ClassVar[bool] = False  # If so, a timing needs many layers, to divide it as a step does.
     rounded_rows: ClassVar[int] = 0  # whose integers may differ from XLA's, because a rounding decides them
 
     tokens: int  # that are live

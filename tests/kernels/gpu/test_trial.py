@@ -143,7 +143,7 @@ def test_the_summary_sets_figures_beside_their_targets_and_writes_the_best_tiles
     def record(stage, job, name, **figures):
         replace(trial, stage=stage, job=job).record(name, "ok", **figures)
 
-    trial = replace(trial, sizes=REAL)
+    trial = replace(trial, sizes=REAL, is_rehearsal=False)
     table = {"sampler": {"sm_80": {"split": 1}, "sm_90": {"split": 1}}}
     record("machine", "machine", "versions", device="H100", generation="sm_90", jax="", python="", tiles=table)
     record("machine", "machine", "ceilings", copy_bytes_per_second=3e12, read_bytes_per_second=1, flops_per_second=8e14)
