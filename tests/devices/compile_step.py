@@ -89,6 +89,7 @@ def step(request, dump):
     target, tokens = request.param
     if target.platform == "gpu":  # XLA reads this once, so one process serves one platform.
         os.environ["XLA_FLAGS"] = f"--xla_dump_to={dump}"
+    jax.clear_caches()  # Two steps may have the same head, and JAX would not compile it again.
     model, programs = target.build(abstract.devices(target.device, target.count))
     bucket = programs.buckets.holding(tokens)
 

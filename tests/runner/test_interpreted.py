@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from jax import lax
 
 from jax_engine import LLM, SamplingParams
+from jax_engine.kernels.quantized import column_values
+from jax_engine.kernels.xla import linear
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.runner import start
 from tests.answers import answer, complete, prompt_logprobs
@@ -22,6 +25,8 @@ SEEDED = SamplingParams(seed=1, top_k=20, top_p=0.9, repetition_penalty=1.3, max
 
 
 class RoundingXla(XlaBackend):
+    """It rounds activations as the GPU back end does."""
+
     def activation_dtype(self, model_dtype):
         return model_dtype
 
@@ -48,8 +53,9 @@ def test_the_gpu_kernels_are_as_near_to_float32_as_xla_is_in_bfloat16(tmp_path, 
             return prompt_logprobs(llm, PROMPTS[1])
 
     exact, gpu = scores(XlaBackend(), "float32"), [*GPUS.values()][card % len(GPUS)]
+    # The GPU kernels also round each quantised weight.
+    monkeypatch.setattr(linear, "column_values", lambda matrix: lax.reduce_precision(column_values(matrix), 8, 7))
     ours, xlas = (np.abs(scores(backend, "bfloat16") - exact) for backend in (gpu, RoundingXla()))
-    print(np.median(ours), np.median(xlas), ours.max(), xlas.max(), exact.std())
     assert np.median(ours) < 2 * np.median(xlas) < exact.std() / 10
     assert np.quantile(ours, 0.9) < 2 * np.quantile(xlas, 0.9)
 
