@@ -18,6 +18,7 @@ from benchmarks.gpu_trial.workloads.products import (
     ORDERED_INT8,
     Dense,
     Grouped,
+    NormedDense,
 )
 from benchmarks.gpu_trial.workloads.rows import Combine, Norm, Route, Sample
 from benchmarks.gpu_trial.workloads.workload import Workload
@@ -68,17 +69,22 @@ EXPERTS_AT_32 = Grouped(32, BF16, *_EXPERTS_UP), Grouped(32, BF16, *_EXPERTS_DOW
 
 REAL = Sizes(
     tuned={
-        "matmul_decode": [Dense(1, ORDERED_INT4, *_UP), Dense(1, INT4, *_DOWN), Dense(1, BF16, *_UP), *EXPERTS_AT_32],
-        "matmul_prefill": [Dense(4090, ORDERED_INT4, *_UP), Grouped(4090, BF16, *_EXPERTS_UP)],
+        "matmul_decode": [
+            NormedDense(1, ORDERED_INT4, *_UP),
+            Dense(1, INT4, *_DOWN),
+            Dense(1, BF16, *_UP),
+            *EXPERTS_AT_32,
+        ],
+        "matmul_prefill": [NormedDense(4090, ORDERED_INT4, *_UP), Grouped(4090, BF16, *_EXPERTS_UP)],
         "attention_decode": [LONG_DECODE, *(Attention.of(_LLAMA_HEADS, [(1, length)]) for length in (200, 32768))],
         "attention_prefill": [Attention.of(_LLAMA_HEADS, [(4096, length)]) for length in (4096, 8192)],
-        "matmul_batch": [Dense(32, ORDERED_INT4, *_UP), Dense(32, INT4, *_DOWN), Dense(32, BF16, *_UP)],
+        "matmul_batch": [NormedDense(32, ORDERED_INT4, *_UP), Dense(32, INT4, *_DOWN), Dense(32, BF16, *_UP)],
         "sampler": [Sample(1, 128256, "greedy"), Sample(32, 128256, "top-k and top-p")],
     },
     only_timed=[
         Attention.of(_QWEN_HEADS, [(1, 1100)] * 30),
         Dense(1, BF16, *_QKV),
-        Dense(1, ORDERED_INT4, *_QKV),
+        NormedDense(1, ORDERED_INT4, *_QKV),
         Dense(1, ORDERED_INT8, *_HEAD),
         Dense(250, AWQ, *_DOWN),
         Dense(4090, BF16, *_UP),
@@ -99,7 +105,7 @@ REAL = Sizes(
         Dense(30, BF16, 2048, (128,), jnp.float32),
         Grouped(500, AWQ, *_EXPERTS_UP),
     ],
-    sanitized=["attend", "linear", "grouped_linear", "sample", "route_and_sort", "combine", "norm"],
+    sanitized=["attend", "linear", "norm_and_linear", "grouped_linear", "sample", "route_and_sort", "combine", "norm"],
     models=[Model(_LLAMA), Model(_LLAMA, "int4"), Model(_QWEN)],
     settings={},
     checked_prompts=[3000, 700, 100, 33, 17, 2],
@@ -126,7 +132,7 @@ TOY = Sizes(
         "matmul_prefill": [Dense(60, AWQ, 128, (128,))],
         "attention_decode": [Attention.of(Heads(2, 1, 64, are_normed=True), [(1, 40)] * 2, max_length=256)],
         "attention_prefill": [Attention.of(Heads(1, 1, 64), [(130, 130)], max_length=256)],
-        "matmul_batch": [Dense(30, ORDERED_INT4, 256, (64, 64))],
+        "matmul_batch": [NormedDense(30, ORDERED_INT4, 256, (64, 64))],
         "sampler": [Sample(8, 1000, "every option")],
     },
     only_timed=[],

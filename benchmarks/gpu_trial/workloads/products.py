@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from benchmarks.gpu_trial.random_arrays import activations, matrix
+from benchmarks.gpu_trial.random_arrays import activations, matrix, noise
 from benchmarks.gpu_trial.trial import Trial
 from benchmarks.gpu_trial.workloads.workload import Arrays, Workload
-from jax_engine.kernels.interface import Backend, Dispatch, Fusion, Matrices
+from jax_engine.kernels.interface import Backend, Dispatch, Fusion, Matrices, Normalization
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 
 
@@ -82,6 +82,25 @@ class Dense(Workload):
 
     def baselines(self) -> dict[str, Workload]:
         return {"cuBLAS in bf16": replace(self, form=BF16)} | ({} if self.form == BF16 else {"XLA": self})
+
+
+class NormedDense(Dense):
+    """A step reorders a matrix's inputs in the norm before it, so that is how such a matrix is timed."""
+
+    operation = "norm_and_linear"
+
+    @property
+    def name(self) -> str:
+        return f"norm and {super().name}"
+
+    def arrays(self, trial: Trial, backend: Backend) -> Arrays:
+        live, (inputs, packed), _ = super().arrays(trial, backend)
+        update = activations("update", self.tokens, self.rows, self.inputs)
+        return Arrays(live, (inputs, update, noise("gains", self.inputs, dtype=jnp.float32), packed))
+
+    def call(self, backend: Backend, shared: Any, layer: Any, state: None) -> tuple[Any, None]:
+        *operands, packed = layer
+        return backend.norm_and_linear(*operands, None, Normalization(1e-5), packed, shared), None
 
 
 @dataclass(frozen=True)
