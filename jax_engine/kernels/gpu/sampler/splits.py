@@ -107,6 +107,7 @@ def merge_masses(
 ) -> tuple[Float[Array, " splits"], Float[Array, ""], Float[Array, ""]]:
     """Each split's peak, and the row's peak and total."""
     peaks = splits.across(masses.peaks, row, -jnp.inf)
-    totals = splits.across(masses.totals, row, 0)
     peak = peaks.max()
-    return peaks, peak, (totals * jnp.exp((peaks - peak) * sharpness)).sum()
+    totals = splits.shares.load(masses.totals.at[row]) * jnp.exp((peaks - peak) * sharpness)
+    # The select must come last. Fused with the sum, the product would leave lanes with totals that differ in a bit.
+    return peaks, peak, jnp.where(peaks > -jnp.inf, totals, 0).sum()
