@@ -48,7 +48,7 @@ def _judge_routings(got: list[Routing], expected: list[Routing]) -> str | None:
         for name, pair in exact.items():
             if not np.array_equal(*pair):
                 return f"its {name} are not XLA's"
-        if fault := judge_matrix(routing.weights[:-1], weights[:-1]):
+        if fault := judge_matrix(np.asarray(routing.weights[:-1]), np.asarray(weights[:-1])):
             return fault
     return None
 

@@ -10,7 +10,7 @@ import jax
 
 Tiles = TypeVar("Tiles")
 
-TILE_TABLE = Path(__file__).with_name("tiles")
+TILE_TABLE = Path(__file__).with_name("tiles.json")
 
 # The most shared memory that one block may have, in KiB.
 _SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227}
@@ -19,7 +19,8 @@ _SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227}
 @cache
 def tile_table() -> dict[str, dict[str, dict[str, int]]]:
     """For each use of a kernel, and each generation of card, the fields of its tiles. `benchmarks/gpu.py` tunes it."""
-    return {use: rows for file in TILE_TABLE.glob("*.json") for use, rows in json.loads(file.read_text()).items()}
+    table: dict[str, dict[str, dict[str, int]]] = json.loads(TILE_TABLE.read_text())
+    return table
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.card import Card
+from jax_engine.kernels.gpu.indexed import gather
 from jax_engine.kernels.gpu.launch import LANES, Ref, launch
-from jax_engine.kernels.gpu.sampler.indexed import gather
-from jax_engine.kernels.gpu.sampler.vectors import Vector
-from jax_engine.kernels.gpu.warps import WARPS, Strips, load, store, synchronize
+from jax_engine.kernels.gpu.registers import WARPS, Vector, load, store
+from jax_engine.kernels.gpu.warps import Strips, synchronize
 from jax_engine.kernels.interface import Normalization
 from jax_engine.kernels.xla.backend import XlaBackend
 
@@ -47,7 +47,7 @@ def _store_in_order(strips: Strips, windows: list[Array], order: Ref, whole_row:
     vector = Vector(4 * LANES, 4) if columns >= 4 * LANES else Vector(LANES)
     for start in range(0, columns, vector.size):
         run = pl.ds(min(start, columns - vector.size), vector.size)
-        store(output.at[run], gather(vector, whole_row, [load(order.at[run], vector.layout)], vector.full(True), 0))
+        store(output.at[run], gather(whole_row, [load(order.at[run], vector.layout)], vector.full(True), vector.layout))
 
 
 def _kernel(

@@ -14,36 +14,32 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import gpu
-from jaxtyping import Int, Shaped
+from jaxtyping import Shaped
 
+from jax_engine.kernels.gpu.inline import inline
 from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.registers import WARP_LANES, WARPS, Layout, indices, load, replicated, store, tiled_layout
 
-Layout = Any  # Pallas has no public type for it.
-
-WARPS = 4  # in a thread
-WARP_LANES = 32
 _ACCESS_BYTES = 16  # the most that a lane moves in one instruction
 
 
 def synchronize() -> None:
     """Waits for every thread of the block. Unlike a `plgpu.Barrier`, it is one instruction and needs no setting up."""
 
+    @inline()
     def synchronize_block(_: Any) -> None:
         gpu.barrier()
 
-    plgpu.inline_mgpu()(synchronize_block)()
+    synchronize_block()
 
 
 def _layout(tiles: tuple[tuple[int, ...], ...], lanes: int, vector: int) -> Layout:
     """Mosaic takes `ldmatrix` for four neighbouring lanes without asking if they are aligned, so ours come in pairs."""
-    tiling = plgpu.Tiling((*tiles, (min(lanes, 2) * vector,), (vector,)))
-    repeats = () if lanes == WARP_LANES else (plgpu.Replicated(WARP_LANES // lanes),)
-    layout = mosaic.TiledLayout(tiling, (-4,), (*repeats, -3, -2), -1, _check_canonical=False).canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+    tiles = *tiles, (min(lanes, 2) * vector,), (vector,)
+    return tiled_layout(tiles, (-4,), (*replicated(WARP_LANES // lanes), -3, -2))
 
 
 def row_layout(columns: int, vector: int = 1) -> Layout:
@@ -55,22 +51,6 @@ def row_layout(columns: int, vector: int = 1) -> Layout:
 def column_layout() -> Layout:
     """Each of a thread's 128 lanes has a column."""
     return _layout(((1, WARPS * WARP_LANES), (WARP_LANES,)), WARP_LANES, 1)
-
-
-def load(ref: Ref, layout: Layout) -> Array:
-    return plgpu.load(ref, layout=layout, optimized=False)
-
-
-def store(ref: Ref, values: Array) -> None:
-    """From JAX 0.12, an assignment refuses to write part of a 32-byte sector of global memory."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(ref, values, optimized=False)
-    else:
-        ref[...] = values
-
-
-def indices(shape: tuple[int, ...], axis: int, layout: Layout) -> Int[Array, "rows columns"]:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
 def across(per_row: Shaped[Array, " warps"], columns: int, layout: Layout) -> Shaped[Array, "warps columns"]:

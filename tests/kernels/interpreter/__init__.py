@@ -1,11 +1,13 @@
 """Runs Mosaic GPU kernels on a CPU, in NumPy, and fails on a bad index or a race.
 
 After `install()`, a CPU runs each kernel from the very trace that a GPU would compile. A fault comes out of the
-computation as a `jax.errors.JaxRuntimeError` that names the kernel's line.
+computation as a `jax.errors.JaxRuntimeError` that names the kernel's line. A function that the kernel inlines is not
+run, and its twin in twins.py takes its place. A thread's 128 lanes act as one, so no race among its own warps shows.
 
 JAX has such an interpreter too, and `jax_interpreter()` switches to it for a second opinion. It cannot serve alone: it
 lacks `cp.async`, takes `wgmma` to end at once, looks for no race between blocks, lets a copy run past the end of its
-source, and takes a millisecond for each access. Neither sees register layouts, so kernels must also be compiled.
+source, and takes a millisecond for each access. Neither sees register layouts or the alignment of an access, so kernels
+must also be compiled.
 """
 
 from contextlib import contextmanager
@@ -19,7 +21,6 @@ from jax._src.interpreters import mlir
 from jax._src.pallas import mpmd
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from tests.kernels.interpreter import indexed, matmul
 from tests.kernels.interpreter.block import run_block
 from tests.kernels.interpreter.memory import Buffer, History
 
@@ -51,7 +52,6 @@ def install():
     def multiply(total, left, right):
         return total + jnp.dot(left, right, preferred_element_type=total.dtype)
 
-    indexed.TWINS.update(matmul.TWINS)
     mlir.register_lowering(mpmd.mpmd_map_p, _lower, platform="cpu")
     mlir.register_lowering(mma_p, mlir.lower_fun(multiply, multiple_results=False), platform="cpu")  # JAX's lacks it.
 

@@ -3,9 +3,6 @@
 import numpy as np
 from scipy import special
 
-# For each function that a kernel passes to `plgpu.inline_mgpu`, by its name: NumPy's form of it.
-INLINE = {"relabel_as_left_operand": lambda array: [array]}
-
 
 def _is_integer(array):
     return array.dtype.name.startswith(("int", "uint"))
@@ -125,7 +122,6 @@ RULES = {name: lambda *arrays, _rule=rule, **_: _rule(*arrays) for name, rule in
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *arrays, dimension: np.concatenate(arrays, dimension),
-    "inline_mgpu": lambda *arrays, mgpu_fn, **_: INLINE[mgpu_fn.__name__](*arrays),
     "integer_pow": lambda array, *, y: array**y,
     "iota": _iota,
     "reduce_and": _reduction(np.all),

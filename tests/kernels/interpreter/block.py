@@ -7,15 +7,16 @@ missing wait shows as a race, in whichever order the threads happen to run.
 import math
 from collections import deque
 from functools import partial
+from inspect import isgenerator
 from itertools import chain
 
 import numpy as np
 from jax._src import core, source_info_util
 from jax._src.state import types
 
-from tests.kernels.interpreter import indexed
+from tests.kernels.interpreter import twins
 from tests.kernels.interpreter.arithmetic import RULES, product
-from tests.kernels.interpreter.memory import Barrier, Buffer, KernelFaultError, view
+from tests.kernels.interpreter.memory import Barrier, Buffer, KernelFaultError, Reference, view
 
 _HINTS = {"async_prefetch", "griddepcontrol_launch_dependents", "griddepcontrol_wait", "set_max_registers"}
 _ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum, "or": np.bitwise_or, "and": np.bitwise_and}
@@ -23,6 +24,13 @@ _ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum, "or": np.bitwis
 
 def _place(equation):
     return source_info_util.summarize(equation.source_info, num_frames=2).replace("\n", " > ")
+
+
+def _typed(results, equation):
+    return [
+        np.asarray(result).astype(var.aval.dtype, copy=False).reshape(var.aval.shape)
+        for result, var in zip(results, equation.outvars, strict=True)
+    ]
 
 
 def _unflatten(leaves, *trees):
@@ -43,13 +51,15 @@ def _allocate(aval, transforms):
 
 
 class Thread:
-    """A method named `on_` and a primitive runs it. One named `enter_` is a generator, which yields to wait."""
+    """A method named `on_` and a primitive runs it. One named `enter_` gives a generator, which yields to wait."""
 
-    def __init__(self, number, count, block, axes, scopes, cluster, history):
-        self.number, self.block, self.axes, self.scopes, self.history = number, block, axes, scopes, history
+    def __init__(self, number, count, block, axes, scopes, cluster, everyone, history):
+        self.number, self.block, self.axes, self.history = number, block, axes, history
+        self.scopes = scopes  # what its block has allocated, scope by scope
+        self.cluster = cluster  # the scopes of each block in its cluster
+        self.everyone = everyone  # its block's own barrier
         self.clock = [int(other == number) for other in range(count)]  # the last tick of each that it has heard of
         self.scopes_entered, self.uncommitted, self.ungrouped, self.equation = 0, [], [], None
-        self.cluster = cluster  # the scopes of each block in its cluster
         self.groups = {"cp.async": deque(), "TMA store": deque(), "wgmma": deque()}
 
     def place(self):
@@ -64,17 +74,9 @@ class Thread:
         for equation in jaxpr.eqns:
             name = equation.primitive.name.removesuffix("_p")
             operands, self.equation = [*map(read, equation.invars)], equation
-            if name == "inline_mgpu" and equation.params["mgpu_fn"].__name__ == "synchronize_block":
-                results = yield from self._synchronize()
-            elif name == "inline_mgpu" and equation.params["mgpu_fn"].__name__ in indexed.TWINS:
-                results = indexed.run(operands, self._now, **equation.params)
-            elif name in RULES:
+            if name in RULES:
                 results = RULES[name](*operands, **equation.params)
-                results = results if equation.primitive.multiple_results else [results]
-                results = [
-                    np.asarray(result).astype(var.aval.dtype, copy=False).reshape(var.aval.shape)
-                    for result, var in zip(results, equation.outvars, strict=True)
-                ]
+                results = _typed(results if equation.primitive.multiple_results else [results], equation)
             elif name in _HINTS:
                 results = []
             elif enter := getattr(self, f"enter_{name}", None):
@@ -136,6 +138,13 @@ class Thread:
         self._wait("wgmma", 0)
         return [new if ref else new.values for new, ref in zip(refs, is_ref, strict=True)]
 
+    def enter_inline_mgpu(self, *leaves, mgpu_fn, pytree_args, pytree_ref_transforms, **_):
+        count = pytree_args.num_leaves
+        operands = zip(leaves[:count], pytree_ref_transforms.unflatten(leaves[count:]), strict=True)
+        arguments = [value if transforms is None else Reference(value, transforms) for value, transforms in operands]
+        results = getattr(twins, mgpu_fn.__name__)(self, *pytree_args.unflatten(arguments))
+        return (yield from results) if isgenerator(results) else _typed(results or [], self.equation)
+
     def on_axis_index(self, *, axis_name):
         return [np.asarray(self.axes[axis_name], np.int32)]
 
@@ -147,7 +156,8 @@ class Thread:
         event.ends.append((self.number, self.clock[self.number]))
         self.uncommitted.append(event)
 
-    def _now(self, kind="access"):
+    def access(self, kind="access"):
+        """Begins one that ends at once, or a `cp.async`, which ends when it is waited for."""
         access = self._begin(kind)
         if kind == "cp.async":
             self.groups[kind].append([access[0]])
@@ -161,19 +171,19 @@ class Thread:
                 self._end(event)
 
     def on_get(self, ref, *leaves, tree, **_):
-        return [ref.read(tree.unflatten(leaves), *self._now())]
+        return [ref.read(tree.unflatten(leaves), *self.access())]
 
     on_load = on_get
 
     def on_swap(self, ref, values, *leaves, tree, **_):
-        before = ref.write(tree.unflatten(leaves), values, *self._now())
+        before = ref.write(tree.unflatten(leaves), values, *self.access())
         return [np.asarray(before)][: len(self.equation.outvars)]
 
     on_store = on_swap
 
     def on_mgpu_atomic_store(self, *leaves, args_tree, atomic_type, **_):
         ref, transforms, values = args_tree.unflatten(leaves)
-        ref.write(transforms, values, *self._now("atomic"), _ATOMICS[atomic_type.value])
+        ref.write(transforms, values, *self.access("atomic"), _ATOMICS[atomic_type.value])
 
     def on_commit_smem(self):
         while self.uncommitted:
@@ -201,8 +211,8 @@ class Thread:
             for copy in filter(None, copies):
                 self._end(copy)
 
-    def _synchronize(self):
-        """The block's own barrier, which every thread arrives on and then waits for."""
+    def synchronize(self):
+        """Arrives on the block's own barrier, and gives a generator that waits for its other threads."""
         self._arrive(self.everyone, ())
         return self.enter_barrier_wait(self.everyone, transforms_treedef=None)
 
@@ -217,7 +227,7 @@ class Thread:
         if has_barrier:  # It arrives even if the predicate is false.
             self._arrive(barriers, which, event)
         else:
-            self.groups["cp.async"].append([event])
+            self.groups["cp.async"].append([event] if predicate else [])
 
     def on_wait_gmem_to_smem(self, *, n):
         self._wait("cp.async", n)
@@ -263,10 +273,10 @@ class Thread:
     def on_wgmma_accumulator_deref(self, total, *, wait_n):
         if wait_n is not None:
             self._wait("wgmma", wait_n)
-        return [total.read((), *self._now())]
+        return [total.read((), *self.access())]
 
     def on_wgmma_accumulator_store(self, total, values):
-        total.write((), values, *self._now())
+        total.write((), values, *self.access())
 
 
 def run_block(jaxpr, mesh, block, buffers, history):
@@ -275,12 +285,11 @@ def run_block(jaxpr, mesh, block, buffers, history):
     size, first_event = math.prod(mesh.cluster), len(history.events)
     places = list(np.ndindex(size, mesh.num_threads or 1))
     cluster, threads = {member: [] for member in range(size)}, []
-    everyone = np.array([Barrier(mesh.num_threads or 1) for _ in range(size)])
+    everyone = [np.array(Barrier(mesh.num_threads or 1)) for _ in range(size)]
     for number, (member, thread) in enumerate(places):
         axes = dict(zip(mesh.grid_names, block, strict=False)) | dict.fromkeys(mesh.cluster_names, member)
         axes[mesh.thread_name] = thread
-        threads.append(Thread(number, len(places), block, axes, cluster[member], cluster, history))
-        threads[-1].everyone = everyone[member, ...]
+        threads.append(Thread(number, len(places), block, axes, cluster[member], cluster, everyone[member], history))
     running = {thread: (thread.evaluate(jaxpr, *buffers), lambda: True) for thread in threads}
     while running:
         thread = next((thread for thread, (_, is_ready) in running.items() if is_ready()), None)

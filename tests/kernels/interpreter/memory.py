@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jax._src.state import indexing, types
@@ -141,6 +142,19 @@ class Buffer:
         before = self.values.reshape(-1)[offsets]
         self.values.reshape(-1)[offsets] = values if combine is None else combine(before, values)
         return before
+
+
+class Reference(NamedTuple):
+    """A part of a buffer, as a twin gets it. An `access` holds the last three arguments of `Buffer.read`."""
+
+    buffer: Buffer
+    transforms: tuple
+
+    def read(self, access, *index):
+        return self.buffer.read((*self.transforms, index), *access)
+
+    def write(self, access, values, *index, combine=None):
+        return self.buffer.write((*self.transforms, index), values, *access, combine)
 
 
 @dataclass(eq=False)

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.warps import WARP_LANES, WARPS, Layout
+from jax_engine.kernels.gpu.registers import WARP_LANES, WARPS, Layout, replicated, tiled_layout
 
 # That of a product of 64 rows, from `wgmma` or from `mma`. A row lies in four lanes of one warp.
 PRODUCT = plgpu.Layout.WGMMA
@@ -27,18 +26,11 @@ def spread(shape: tuple[int, ...]) -> Layout:
     # Lanes come in pairs, or Mosaic would read four neighbours with `ldmatrix`, which needs aligned rows.
     pair_tile = (min(lanes[-1], 2) * vector,)
     rank = len(shape)
-    layout = mosaic.TiledLayout(
-        plgpu.Tiling((whole_tile, warp_tile, pair_tile, (vector,))),
-        warp_dims=(*_copies(WARPS // math.prod(warps)), *range(-2 * rank - 2, -rank - 2)),
-        lane_dims=(*_copies(WARP_LANES // math.prod(lanes)), *range(-rank - 2, -1)),
-        vector_dim=-1,
-        _check_canonical=False,
-    ).canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
-
-
-def _copies(count: int) -> list[Any]:
-    return [plgpu.Replicated(count)] if count > 1 else []
+    return tiled_layout(
+        (whole_tile, warp_tile, pair_tile, (vector,)),
+        warps=(*replicated(WARPS // math.prod(warps)), *range(-2 * rank - 2, -rank - 2)),
+        lanes=(*replicated(WARP_LANES // math.prod(lanes)), *range(-rank - 2, -1)),
+    )
 
 
 def _deal(shape: tuple[int, ...], vector: int) -> tuple[int, list[int], list[int]]:

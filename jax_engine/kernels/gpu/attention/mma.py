@@ -20,6 +20,7 @@ from jax_engine.kernels.gpu.attention.plan import ROWS, Plan
 from jax_engine.kernels.gpu.attention.results import Results, Staging, store_results
 from jax_engine.kernels.gpu.attention.splits import Task, for_each_task
 from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES, Inputs, Softmax, Tile, copy_tokens
+from jax_engine.kernels.gpu.inline import inline
 from jax_engine.kernels.gpu.launch import Ref, swizzled, wait_for_copies
 
 _LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
@@ -30,12 +31,13 @@ def _as_left_operand(weights: Array) -> Array:
     """Each lane already holds the elements that it needs, but Mosaic knows no cast between the two layouts."""
     layout = _LEFT.to_mgpu()
 
+    @inline(PRODUCT, result=plgpu.ShapeDtypeStruct(weights.shape, weights.dtype, _LEFT))
     def relabel_as_left_operand(_: Any, product: Any) -> Any:
         registers = product.registers.reshape(layout.registers_shape(weights.shape))
         return mosaic.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
-    result = plgpu.ShapeDtypeStruct(weights.shape, weights.dtype, _LEFT)
-    return plgpu.inline_mgpu(arg_types=(PRODUCT,), return_type=result)(relabel_as_left_operand)(weights)
+    relabelled: Array = relabel_as_left_operand(weights)
+    return relabelled
 
 
 def _attend(

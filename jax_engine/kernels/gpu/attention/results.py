@@ -16,7 +16,7 @@ from jax_engine.kernels.gpu.attention.layouts import across, full, load, spread
 from jax_engine.kernels.gpu.attention.plan import ROWS, STAGING_COLUMNS, Plan
 from jax_engine.kernels.gpu.attention.tile import LOG2_E, Softmax, Tile
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.warps import store
+from jax_engine.kernels.gpu.registers import store
 from jax_engine.kernels.interface import Batch
 from jax_engine.kernels.xla.attention import LOWEST
 

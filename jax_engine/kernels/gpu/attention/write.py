@@ -18,7 +18,7 @@ from jax_engine.kernels.gpu.attention.layouts import across, full, load, spread
 from jax_engine.kernels.gpu.attention.plan import ROWS, Heads
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.warps import store
+from jax_engine.kernels.gpu.registers import store
 from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
 from jax_engine.kernels.xla.attention import slots
 

@@ -1,46 +1,27 @@
-"""Memory accesses in which each lane has its own address. Pallas has none, and TMA gathers rows only from sm_100 on.
+"""The matmul's copies and stores of chosen rows. Pallas has none, and TMA gathers rows only from sm_100 on.
 
 A masked element's address is never read or written.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 from jax._src.pallas.mosaic_gpu import core, lowering
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
-from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
+from jax_engine.kernels.gpu.inline import SCALAR, SOURCE, TARGET, address, inline, integer, ptx
 from jax_engine.kernels.gpu.launch import LANES, Ref
+from jax_engine.kernels.gpu.registers import Layout, tiled_layout
 
-SCALAR = plgpu.Layout.WG_SPLAT(())
-# JAX 0.11 takes every reference to be written, and does not mind.
-_SOURCE = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
-_TARGET = plgpu.RefType()
 _SWIZZLED_TARGET = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
-# Its address is worked out in place. LLVM would do that once, before the loop over tasks, and keep it in a register.
-_MASKED_LOAD = "{ .reg .b64 at; mad.wide.u32 at, $2, 4, $1; mov.b32 $0, 0; @$3 ld.global.b32 $0, [at]; }"
 
 
-def inline(*arguments: Any, result: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes a function that emits MLIR callable in a kernel. The tests' interpreter finds its twin by its name."""
-    decorator: Callable[..., Callable[..., Any]] = plgpu.inline_mgpu(arg_types=arguments, return_type=result)
-    return decorator
-
-
-def tiled_layout(tiles: tuple[tuple[int, ...], ...], warps: tuple[Any, ...], lanes: tuple[Any, ...]) -> Any:
-    """A register runs along the last axis."""
-    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warps, lanes, -1, _check_canonical=False).canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
-
-
-def row_layout(rows: int, itemsize: int = 2) -> Any:
+def row_layout(rows: int, itemsize: int = 2) -> Layout:
     """Neighbouring lanes share 128 bytes of a row. Each has 16 of them, or 8 if the rows are too few.
 
     Mosaic silently misplaces a wider register in swizzled memory.
@@ -51,52 +32,17 @@ def row_layout(rows: int, itemsize: int = 2) -> Any:
     )
 
 
-def _integer(bits: int) -> Any:
-    return ir.IntegerType.get_signless(bits)
-
-
 def _first(register: Any) -> Any:
-    return llvm.extractelement(register, mgpu.c(0, _integer(32)))
-
-
-def _address(array: Any, *indices: Any) -> Any:
-    """Of an element of a row-major array, in 64 bits."""
-    strides, _ = array.type.get_strides_and_offset()
-    address = llvm.ptrtoint(_integer(64), mgpu.utils.memref_ptr(array))
-    for index, stride in zip(indices, strides[len(strides) - len(indices) :], strict=True):
-        size = mgpu.c(stride * mgpu.bytewidth(array.type.element_type), _integer(64))
-        address = arith.addi(address, arith.muli(arith.extui(_integer(64), index), size))
-    return address
-
-
-def _emit(instruction: str, constraints: str, *operands: Any) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), instruction, constraints, has_side_effects=True)
+    return llvm.extractelement(register, mgpu.c(0, integer(32)))
 
 
 def _places(array: Any, rows: Any, mask: Any, column: Any, shape: tuple[int, int]) -> tuple[Any, Any, Any]:
     """The row and column of each element of a tile, and whether it is wanted and within the array's width."""
     layout = row_layout(shape[0], mgpu.bytewidth(array.type.element_type)).to_mgpu()
-    columns = mgpu.FragmentedArray.broadcasted_iota(_integer(32), shape, 1, layout, is_signed=True)
+    columns = mgpu.FragmentedArray.broadcasted_iota(integer(32), shape, 1, layout, is_signed=True)
     columns += column.registers.item()
     inside = mask.broadcast_in_dim(shape, (0,), layout) & (columns < array.type.shape[1])
     return rows.broadcast_in_dim(shape, (0,), layout), columns, inside
-
-
-def gather(source: Ref, indices: Int[Array, " count"], mask: Bool[Array, " count"], layout: Any) -> Array:
-    """source[indices] of int32 values, and zero where the mask is false. The layout has one element in a register."""
-    result = plgpu.ShapeDtypeStruct(indices.shape, jnp.int32, layout)
-
-    @inline(_SOURCE, layout, layout, result=result)
-    def gather_elements(_: Any, source: Any, indices: Any, mask: Any) -> Any:
-        values = indices.copy()
-        for place, index in enumerate(indices.registers.flat):
-            operands = [_address(source), _first(index), _first(mask.registers.flat[place])]
-            value: Any = llvm.inline_asm(_integer(32), operands, _MASKED_LOAD, "=&r,l,r,b", has_side_effects=True)
-            values.registers.flat[place] = mgpu.utils.bitcast(value, index.type)
-        return values
-
-    values: Array = gather_elements(source, indices, mask)
-    return values
 
 
 def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, target: Ref) -> None:
@@ -106,7 +52,7 @@ def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, targe
     """
     shape, by_row = target.shape, row_layout(len(rows)).reduce(1)
 
-    @inline(_SOURCE, by_row, by_row, SCALAR, _SWIZZLED_TARGET)
+    @inline(SOURCE, by_row, by_row, SCALAR, _SWIZZLED_TARGET)
     def copy_rows(_: Any, source: Any, rows: Any, mask: Any, column: Any, target: Any) -> None:
         places = _places(source, rows, mask, column, shape)
         layout = places[0].layout
@@ -114,8 +60,8 @@ def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, targe
         instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
         for pick, *_, pointer in mgpu.FragmentedArray.transfer_tiled(target, 128, layout, shape, optimized=False):
             row, start, inside = (_first(pick(each.registers)) for each in places)
-            read = arith.select(inside, mgpu.c(size, _integer(32)), mgpu.c(0, _integer(32)))
-            _emit(instruction, "r,l,r", llvm.ptrtoint(_integer(32), pointer), _address(source, row, start), read)
+            read = arith.select(inside, mgpu.c(size, integer(32)), mgpu.c(0, integer(32)))
+            ptx(instruction, "r,l,r", llvm.ptrtoint(integer(32), pointer), address(source, row, start), read)
 
     copy_rows(source, rows, mask, column, target)
 
@@ -124,16 +70,16 @@ def start_small_copy(source: Ref, target: Ref) -> None:
     """Starts to copy any multiple of 16 contiguous bytes. Pallas's least is 128 with TMA, and 512 without."""
     size = math.prod(target.shape) * target.dtype.itemsize
 
-    @inline(_SOURCE, _TARGET)
+    @inline(SOURCE, TARGET)
     def copy_bytes(_: Any, source: Any, target: Any) -> None:
-        i32 = _integer(32)
+        i32 = integer(32)
         first = arith.muli(arith.remui(mgpu.thread_idx(), mgpu.c(LANES, i32)), mgpu.c(16, i32))
         for start in range(0, size, 16 * LANES):
             offset = arith.addi(first, mgpu.c(start, i32))
             inside = arith.cmpi(arith.CmpIPredicate.ult, offset, mgpu.c(size, i32))
-            written = arith.addi(arith.trunci(i32, _address(target)), offset)
-            read = arith.addi(_address(source), arith.extui(_integer(64), offset))
-            _emit("@$2 cp.async.cg.shared.global [$0], [$1], 16;", "r,l,b", written, read, inside)
+            written = arith.addi(address(target, bits=32), offset)
+            read = arith.addi(address(source), arith.extui(integer(64), offset))
+            ptx("@$2 cp.async.cg.shared.global [$0], [$1], 16;", "r,l,b", written, read, inside)
 
     copy_bytes(source, target)
 
@@ -142,12 +88,12 @@ def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Arr
     """target[rows, column:] = values, but for masked rows and past the width, which is a multiple of eight."""
     layout = row_layout(len(rows), values.dtype.itemsize)
 
-    @inline(_TARGET, layout.reduce(1), layout.reduce(1), SCALAR, layout)
+    @inline(TARGET, layout.reduce(1), layout.reduce(1), SCALAR, layout)
     def scatter_rows(_: Any, target: Any, rows: Any, mask: Any, column: Any, values: Any) -> None:
         places = _places(target, rows, mask, column, values.shape)
         for place, register in enumerate(values.registers.flat):
             row, start, inside = (_first(each.registers.flat[place]) for each in places)
-            pointer = llvm.inttoptr(llvm.PointerType.get(address_space=1), _address(target, row, start))
+            pointer = llvm.inttoptr(llvm.PointerType.get(address_space=1), address(target, row, start))
             with mgpu.when(inside):
                 llvm.store(register, pointer, alignment=mgpu.bytewidth(register.type))
 
@@ -155,8 +101,8 @@ def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Arr
 
 
 def _lower_arrival(_: Any, barriers: Any, index: Any) -> tuple[()]:
-    address = llvm.ptrtoint(_integer(32), barriers[index.registers.item()].get_ptr())
-    _emit("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", address)
+    address = llvm.ptrtoint(integer(32), barriers[index.registers.item()].get_ptr())
+    ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", address)
     return ()
 
 

@@ -8,11 +8,12 @@ from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, llvm
 from jaxtyping import Float, UInt16
 
+from jax_engine.kernels.gpu.inline import SCALAR, from_elements, inline
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.matmul.copies import SCALAR, inline, tiled_layout
+from jax_engine.kernels.gpu.registers import tiled_layout
 
 
 class Field(NamedTuple):
@@ -63,12 +64,8 @@ def broadcast_column(values: Float[Array, "64 width"], column: int, count: int, 
 
     @inline(_by_output(values.shape[1]), SCALAR, result=result)
     def take_column(_: Any, values: Any, column: Any) -> Any:
-        by_row = result.layout.to_mgpu()
-        registers = np.empty(by_row.registers_shape(result.shape), object)
-        for place, row in zip(np.ndindex(registers.shape), values.registers.flat, strict=True):
-            value = llvm.extractelement(row, column.registers.item())
-            registers[place] = vector.broadcast(ir.VectorType.get((1,), value.type), value)
-        return mgpu.FragmentedArray(_registers=registers, _layout=by_row, _is_signed=None)
+        taken = [llvm.extractelement(row, column.registers.item()) for row in values.registers.flat]
+        return from_elements(taken, result)
 
     return across_columns(take_column(values, np.int32(column)), count, layout)
 

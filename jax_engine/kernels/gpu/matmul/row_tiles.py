@@ -6,13 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Bool, Int
 
+from jax_engine.kernels.gpu.indexed import gather
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.matmul import copies
-
-_WARP = 32  # lanes
+from jax_engine.kernels.gpu.registers import WARP_LANES, WARPS, indices, replicated, tiled_layout
 
 
 class RowTile(NamedTuple):
@@ -21,11 +20,6 @@ class RowTile(NamedTuple):
     expert: Int[Array, ""]
     rows: Int[Array, " height"]
     valid: Bool[Array, " height"]
-
-
-def _count_up(size: int, layout: object) -> Int[Array, " size"]:
-    numbers: Array = plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
-    return numbers
 
 
 @dataclass
@@ -45,7 +39,7 @@ class DenseTiles:
         return lax.div(self.live + (self.height - 1), self.height)
 
     def find(self, tile: Int[Array, ""]) -> RowTile:
-        rows = tile * self.height + _count_up(self.height, copies.row_layout(self.height).reduce(1))
+        rows = tile * self.height + indices((self.height,), 0, copies.row_layout(self.height).reduce(1))
         return RowTile(jnp.int32(0), rows, rows < self.live)
 
 
@@ -59,9 +53,9 @@ class ExpertTiles:
 
     def _load(self) -> tuple[Array, Array, Array]:
         """Each expert's number, rows and tiles. Keeping them between tasks would take registers from the sums."""
-        layout = copies.tiled_layout(((_WARP,), (1,)), (plgpu.Replicated(4),), (-2,))
-        experts = _count_up(pl.cdiv(self.counts.shape[0], _WARP) * _WARP, layout)
-        counts = copies.gather(self.counts, experts, experts < self.counts.shape[0], layout)
+        layout = tiled_layout(((WARP_LANES,), (1,)), replicated(WARPS), (-2,))
+        experts = indices((pl.cdiv(self.counts.shape[0], WARP_LANES) * WARP_LANES,), 0, layout)
+        counts = gather(self.counts, [experts], experts < self.counts.shape[0], layout)
         counts = jnp.minimum(jnp.maximum(counts, 0), self.rows.shape[0])
         return experts, counts, lax.div(counts + (self.height - 1), self.height)
 
@@ -79,6 +73,6 @@ class ExpertTiles:
         first = before(expert, counts) + (tile - before(expert, tile_counts)) * self.height
         end = jnp.minimum(before(expert + 1, counts), self.rows.shape[0])
         layout = copies.row_layout(self.height).reduce(1)
-        places = first + _count_up(self.height, layout)
-        rows = copies.gather(self.rows, places, places < end, layout)
+        places = first + indices((self.height,), 0, layout)
+        rows = gather(self.rows, [places], places < end, layout)
         return RowTile(expert, rows, (places < end) & (rows >= 0) & (rows < self.rows.shape[0]))

@@ -13,7 +13,8 @@ from jaxtyping import Bool, Float, Int
 
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import Ref, launch
-from jax_engine.kernels.gpu.warps import WARPS, Strips
+from jax_engine.kernels.gpu.registers import WARPS
+from jax_engine.kernels.gpu.warps import Strips
 from jax_engine.kernels.xla.backend import XlaBackend
 
 _MOST_PARTS = 16

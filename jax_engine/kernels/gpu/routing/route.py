@@ -18,8 +18,9 @@ from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import LANES, Ref, launch
+from jax_engine.kernels.gpu.registers import WARPS, indices, load, store
 from jax_engine.kernels.gpu.routing import sort, top_k
-from jax_engine.kernels.gpu.warps import WARPS, column_layout, indices, load, row_layout, store, synchronize
+from jax_engine.kernels.gpu.warps import column_layout, row_layout, synchronize
 from jax_engine.kernels.interface import Dispatch, Routing
 from jax_engine.kernels.xla.backend import XlaBackend
 

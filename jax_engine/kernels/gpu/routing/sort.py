@@ -16,8 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Int
 
 from jax_engine.kernels.gpu.launch import LANES, Ref
+from jax_engine.kernels.gpu.registers import WARPS, indices, load, store
 from jax_engine.kernels.gpu.routing.top_k import padded
-from jax_engine.kernels.gpu.warps import WARPS, column_layout, indices, load, row_layout, store, synchronize
+from jax_engine.kernels.gpu.warps import column_layout, row_layout, synchronize
 
 LONGEST_RUN = 32
 _RADIX = 16  # Each pass of the running sum adds this many terms.

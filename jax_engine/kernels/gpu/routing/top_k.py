@@ -9,7 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Int
 
 from jax_engine.kernels.gpu.launch import LANES, Ref
-from jax_engine.kernels.gpu.warps import WARP_LANES, WARPS, across, indices, load, row_layout
+from jax_engine.kernels.gpu.registers import WARP_LANES, WARPS, indices, load
+from jax_engine.kernels.gpu.warps import across, row_layout
 
 _LOWEST = -(2**31)
 _INFINITY_BITS = 0x7F800000

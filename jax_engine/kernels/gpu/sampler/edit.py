@@ -5,11 +5,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Bool, Float, Int
 
+from jax_engine.kernels.gpu.indexed import gather, scatter_add
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.sampler.indexed import gather, scatter_add
+from jax_engine.kernels.gpu.registers import Vector
+from jax_engine.kernels.gpu.sampler.reductions import each_chosen
 from jax_engine.kernels.gpu.sampler.rows import GIVEN, Row
 from jax_engine.kernels.gpu.sampler.splits import Splits
-from jax_engine.kernels.gpu.sampler.vectors import Vector, each_chosen
 from jax_engine.kernels.interface import LogitEdits
 
 _WORD = 32
@@ -21,7 +22,7 @@ def is_touched(splits: Splits, edits: LogitEdits, row: Array, options: Row, spli
     vector = Vector.holding(splits.size // _WORD)
     first_ids = split * splits.size + vector.places() * _WORD
     tokens_left = jnp.minimum((split + 1) * splits.size, splits.vocabulary) - first_ids
-    words = gather(vector, edits.allowed.at[row], (lax.div(first_ids, _WORD),), tokens_left > 0, 0).astype(jnp.int32)
+    words = gather(edits.allowed.at[row], [lax.div(first_ids, _WORD)], tokens_left > 0, vector.layout).astype(jnp.int32)
     # The shift drops the last word's bits that lie past the vocabulary.
     banned = ~words << (_WORD - lax.clamp(1, tokens_left, _WORD))
     is_masked = ((banned != 0) & (tokens_left > 0)).astype(jnp.int32).max() > 0
@@ -34,14 +35,14 @@ def _add_biases(
     """One at a time, so that two for the same token add up in a fixed order."""
     vector = Vector.holding(edits.bias_ids.shape[1])
     places = vector.places()
-    biased = gather(vector, edits.bias_ids.at[row], (places,), places < options.bias_count, -1)
-    offsets = biased - splits.start(split)
+    known = places < options.bias_count
+    offsets = gather(edits.bias_ids.at[row], [places], known, vector.layout) - splits.start(split)
 
     def add(place: Array, logits: Array) -> Array:
         offset = edits.bias_ids[row, place] - splits.start(split)
         return jnp.where(splits.tokens.places() == offset, logits + edits.bias_values[row, place], logits)
 
-    return each_chosen(places, (offsets >= 0) & (offsets < splits.size), add, logits)
+    return each_chosen(places, known & (offsets >= 0) & (offsets < splits.size), add, logits)
 
 
 def _occurrences(
@@ -49,16 +50,17 @@ def _occurrences(
 ) -> Int[Array, " size"]:
     """How often each of the split's tokens is in this part of the row's history."""
     page_size = edits.history.shape[1]
+    layout = _HISTORY_STEP.layout
     counts[...] = splits.tokens.full(0)
 
     @pl.loop(0, pl.cdiv(end - first, _HISTORY_STEP.size))
     def count(step: Array) -> None:
         places = first + step * _HISTORY_STEP.size + _HISTORY_STEP.places()
         known = places < end
-        pages = gather(_HISTORY_STEP, edits.history_pages.at[row], (lax.div(places, page_size),), known, 0)
-        tokens = gather(_HISTORY_STEP, edits.history, (pages, lax.rem(places, page_size)), known, -1)
-        offsets = tokens - splits.start(split)
-        scatter_add(_HISTORY_STEP, counts, offsets, ((offsets >= 0) & (offsets < splits.size)).astype(jnp.int32))
+        pages = gather(edits.history_pages.at[row], [lax.div(places, page_size)], known, layout)
+        offsets = gather(edits.history, [pages, lax.rem(places, page_size)], known, layout) - splits.start(split)
+        in_split = known & (offsets >= 0) & (offsets < splits.size)
+        scatter_add(counts, offsets, in_split.astype(jnp.int32), layout)
 
     return splits.tokens.load(counts)
 
@@ -87,5 +89,6 @@ def apply_edits(
 
     logits = lax.cond(options.history_length > 0, penalise, lambda: logits)
     ids = splits.ids(split)
-    words = gather(splits.tokens, edits.allowed.at[row], (ids >> 5,), splits.owned(split), 0).astype(jnp.int32)
+    in_row = splits.owned(split) if splits.count == 1 else splits.tokens.full(True)  # A mask would take registers.
+    words = gather(edits.allowed.at[row], [ids >> 5], in_row, splits.tokens.layout).astype(jnp.int32)
     return jnp.where((words >> (ids & (_WORD - 1))) & 1 == 1, logits, -jnp.inf)

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jax_engine.kernels.gpu.indexed import append, scatter_add
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.sampler.indexed import append, scatter_add
+from jax_engine.kernels.gpu.registers import Vector
+from jax_engine.kernels.gpu.sampler.reductions import best, each_chosen
 from jax_engine.kernels.gpu.sampler.rows import MIN_P, SEARCHED, Row, bits_of
 from jax_engine.kernels.gpu.sampler.search import WHOLE_WEIGHT, Integer, Weighted, fixed_weights, top_p_target
 from jax_engine.kernels.gpu.sampler.splits import Logits, Masses, Splits, merge_masses
-from jax_engine.kernels.gpu.sampler.vectors import Vector, best, each_chosen
 
 BINS = Vector(1024, run=4)
 _BIN_BITS = 17  # of a depth's 23 bits of mantissa. That makes 64 bins an octave, for 16 octaves.
@@ -61,9 +62,9 @@ def histogram_kernel(
             )
             amounts = jnp.where(bits_of(depths) <= options.min_p_limit, amounts, 0)
             bins = lax.clamp(0, (bits_of(depths) - options.histogram_origin) >> _BIN_BITS, BINS.size - 1)
-            scatter_add(splits.tokens, own_histogram, bins, amounts)
+            scatter_add(own_histogram, bins, amounts, splits.tokens.layout)
 
-        scatter_add(BINS, histogram.at[row], BINS.places(), BINS.load(own_histogram))
+        scatter_add(histogram.at[row], BINS.places(), BINS.load(own_histogram), BINS.layout)
 
         @pl.when(part == 0)
         def clear_band() -> None:
@@ -119,7 +120,7 @@ def band_kernel(
             depths = options.depths(logits.read(splits, row, split), peak)
             in_band = (bits_of(depths) >= low) & (bits_of(depths) <= high)
             lists = band.depths.at[row], band.ids.at[row]
-            append(splits.tokens, band_lengths.at[row], in_band, lists, (depths, ids))
+            append(lists, band_lengths.at[row], (depths, ids), in_band, splits.tokens.layout)
 
             @pl.when(bits_of(options.depths(masses.peaks[row, split], peak)) < low)
             def draw() -> None:

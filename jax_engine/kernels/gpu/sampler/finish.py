@@ -8,12 +8,13 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.registers import Vector
 from jax_engine.kernels.gpu.sampler.filters import Band, SureTokens
+from jax_engine.kernels.gpu.sampler.reductions import best
 from jax_engine.kernels.gpu.sampler.report import Softmax
 from jax_engine.kernels.gpu.sampler.rows import GIVEN, MIN_P, PADDING, SEARCHED, Row, bits_of
 from jax_engine.kernels.gpu.sampler.search import WHOLE_WEIGHT, Weighted, fixed_weights, top_p_target
 from jax_engine.kernels.gpu.sampler.splits import Logits, Masses, Splits, Winners, merge_masses
-from jax_engine.kernels.gpu.sampler.vectors import Vector, best
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Samples
 

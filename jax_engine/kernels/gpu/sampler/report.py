@@ -7,9 +7,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.launch import Ref
+from jax_engine.kernels.gpu.sampler.reductions import NO_ID, best, each_chosen, least
 from jax_engine.kernels.gpu.sampler.rows import LARGEST, bits_of, depths_below
 from jax_engine.kernels.gpu.sampler.splits import Logits, Splits
-from jax_engine.kernels.gpu.sampler.vectors import NO_ID, best, each_chosen, least
 
 _NO_LIMIT = 2**31 - 1
 

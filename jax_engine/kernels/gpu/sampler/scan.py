@@ -7,9 +7,9 @@ from jax.experimental import pallas as pl
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.sampler import edit
 from jax_engine.kernels.gpu.sampler.filters import BINS
+from jax_engine.kernels.gpu.sampler.reductions import best
 from jax_engine.kernels.gpu.sampler.rows import DRAWN, GREEDY, LARGEST, PADDING, SEARCHED, Row
 from jax_engine.kernels.gpu.sampler.splits import Masses, Splits, Winners
-from jax_engine.kernels.gpu.sampler.vectors import best
 from jax_engine.kernels.interface import LogitEdits
 
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jax_engine.kernels.gpu.sampler.vectors import Vector, least
+from jax_engine.kernels.gpu.registers import Vector
+from jax_engine.kernels.gpu.sampler.reductions import least
 
 Integer = Int[Array, ""]
 

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Bool, Float, Int
 
 from jax_engine.kernels.gpu.launch import LANES, Ref
-from jax_engine.kernels.gpu.sampler.vectors import Vector
+from jax_engine.kernels.gpu.registers import Vector
 
 _WIDEST_LOAD = 4  # floats
 

@@ -1,0 +1,78 @@
+"""NumPy's form of each function that a kernel inlines, under the same name. Every index that one uses is checked.
+
+A twin takes the `Thread` that runs it, and then the function's own arguments, with a `Reference` for each reference. It
+gives a list of results, which the caller casts to their types, or else a generator that waits.
+"""
+
+import numpy as np
+from jax._src.state import indexing
+
+
+def synchronize_block(thread):
+    return thread.synchronize()
+
+
+def relabel_as_left_operand(_, product):
+    return [product]
+
+
+def multiply_add_field(_, words, shift, mask, factors, addends):
+    """A CPU may be set to flush subnormal numbers, so their values are worked out from their bits."""
+    bits = (words >> shift) & mask
+    assert bits.max() < 256, "bfloat16 is linear only in its low byte"
+    return [bits * 2.0**-133 * factors.astype(np.float64) + addends.astype(np.float64)]
+
+
+def take_column(_, values, column):
+    return [values[:, column]]
+
+
+def load_each(thread, source, indices, mask):
+    values = np.zeros(mask.shape, source.buffer.values.dtype)
+    if mask.any():
+        values[mask] = source.read(thread.access(), *(index[mask] for index in indices))
+    return [values]
+
+
+def add_each(thread, target, indices, amounts):
+    if (used := amounts != 0).any():
+        distinct, places = np.unique(indices[used], return_inverse=True)
+        sums = np.bincount(places, amounts[used]).astype(np.int32)
+        target.write(thread.access("atomic"), sums, distinct, combine=np.add)
+
+
+def append_each(thread, lists, length, values, takes):
+    """A GPU appends in no fixed order, so this one's is not that of the places."""
+    if len(taken := np.flatnonzero(takes)[::-1]):
+        slots = length.write(thread.access("atomic"), len(taken), 0, combine=np.add) + np.arange(len(taken))
+        for target, entries in zip(lists, values, strict=True):
+            target.write(thread.access(), entries[taken], slots)
+
+
+def _columns(array, mask, column, width):
+    """Those of a tile that are within the array. There are none if no row is wanted."""
+    _, columns = array.buffer.values.shape
+    assert not array.transforms and columns % 8 == 0 and column % 8 == 0, "a vector would be misaligned"
+    return indexing.Slice(int(column), max(min(width, columns - int(column)), 0) if mask.any() else 0)
+
+
+def copy_rows(thread, source, rows, mask, column, target):
+    access = thread.access("cp.async")
+    values = np.zeros((len(rows), target.buffer.values.shape[-1]), source.buffer.values.dtype)
+    columns = _columns(source, mask, column, values.shape[1])
+    if columns.size:
+        values[mask, : columns.size] = source.read(access, rows[mask], columns)
+    target.write(access, values)
+
+
+def copy_bytes(thread, source, target):
+    access = thread.access("cp.async")
+    values = source.read(access)
+    assert values.nbytes % 16 == 0
+    target.write(access, values)
+
+
+def scatter_rows(thread, target, rows, mask, column, values):
+    columns = _columns(target, mask, column, values.shape[1])
+    if columns.size:
+        target.write(thread.access(), values[mask, : columns.size], rows[mask], columns)
