@@ -3,17 +3,17 @@
 `.ci/compile` runs these tests in environments that hold the compilers. A plain `pytest` does not collect this file.
 """
 
-import os
 import re
-import shutil
 from collections import Counter
 from dataclasses import dataclass, field
 from math import prod
+from unittest import mock
 
 import jax
 import pytest
 
 from jax_engine.model.placing import bytes_per_device
+from jax_engine.runner.compiling import GPU_OPTIONS
 from tests.devices import abstract
 from tests.devices.targets import LAYERS, LLAMA, QWEN, Target
 
@@ -77,25 +77,18 @@ class Step:
     head: Program
 
 
-@pytest.fixture(scope="module")
-def dump(tmp_path_factory):
-    return tmp_path_factory.mktemp("dump")
-
-
 @pytest.fixture(
     scope="module", params=STEPS, ids=lambda step: f"{step[0]}-{'decode' if step[1] == DECODE else 'prefill'}"
 )
-def step(request, dump):
+def step(request, tmp_path_factory):
     target, tokens = request.param
-    if target.platform == "gpu":  # XLA reads this once, so one process serves one platform.
-        os.environ["XLA_FLAGS"] = f"--xla_dump_to={dump}"
     jax.clear_caches()  # Two steps may have the same head, and JAX would not compile it again.
     model, programs = target.build(abstract.devices(target.device, target.count))
     bucket = programs.buckets.holding(tokens)
 
     def inspect(compile):
-        shutil.rmtree(dump, ignore_errors=True)
-        with abstract.assembled_kernels() as kernels:
+        dump = tmp_path_factory.mktemp("dump")
+        with abstract.assembled_kernels() as kernels, mock.patch.dict(GPU_OPTIONS, xla_dump_to=str(dump)):
             compiled = compile(bucket)
         launches = "".join(file.read_text() for file in dump.glob("*thunk_sequence_after_thunk_passes.txt"))
         return Program(

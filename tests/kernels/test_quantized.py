@@ -64,7 +64,8 @@ def test_rounded_inputs_stay_close_and_a_row_has_the_same_bits_in_any_batch(nati
 
 
 @pytest.mark.parametrize(("depth", "form"), FORMS.values(), ids=FORMS)
-def test_packed_codes_unpack_and_embed_exactly(layout, depth, form):
+def test_packed_codes_unpack_and_embed_exactly(layout, depth, form, quick_compilation):
+    """When it optimises for AVX2, the LLVM in JAX 0.12.1 aborts on the GPU's form of bfloat16 scales."""
     matrix, values = quantized(np.random.default_rng(0), (70, depth), **form)
     packed, ids = pack(layout, [matrix]), np.array([69, 0, 15, 16, 31, 32, 48], np.int32)
     back, rows = jax.jit(lambda packed: (layout.unpack(packed), layout.embed(jnp.asarray(ids), packed)))(packed)
