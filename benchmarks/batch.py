@@ -53,7 +53,7 @@ def compare(llm, folder, lines, batch_first):
     instance = llm._instance
     batch = partial(run, command(str(instance.tokenizer_path), folder, lines))  # A name would add a call to the Hub.
     generate = partial(llm.generate, [each["prompt"] for each in lines], params, use_tqdm=False)
-    with patch("jax_engine.serve.batch.job.Instance", lambda _: instance), patch.object(instance, "close"):
+    with patch("jax_engine.serve.batch.job.ModelInstance", lambda _: instance), patch.object(instance, "close"):
         measured = {call: timed(llm, call) for call in ((batch, generate) if batch_first else (generate, batch))}
     (results, theirs), (status, ours) = measured[generate], measured[batch]
     assert status == 0

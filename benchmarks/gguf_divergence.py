@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from llama_cpp import Llama
 
+from jax_engine.api.instance import ModelInstance
+from jax_engine.api.quality import Quality
 from jax_engine.cli.perplexity import read_blocks, windows_of
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import Instance
-from jax_engine.model.quality import Quality
 
 CONTEXT = 512
 
@@ -30,7 +30,7 @@ def main() -> None:
     arguments = parser.parse_args()
     peers = [Llama(str(file), n_ctx=CONTEXT, logits_all=True, verbose=False) for file in arguments.files]
     qualities = [Quality() for _ in peers]
-    with closing(Instance(EngineConfig(model=arguments.model, max_model_len=CONTEXT))) as original:
+    with closing(ModelInstance(EngineConfig(model=arguments.model, max_model_len=CONTEXT))) as original:
         for window in islice(windows_of(read_blocks(arguments.text), original.tokenizer, CONTEXT), arguments.windows):
             wanted = np.concatenate(list(original.runner.logits(window[:-1])))
             for peer, quality in zip(peers, qualities, strict=True):

@@ -15,15 +15,15 @@ import numpy as np
 
 from jax_engine.core.config import Limits
 from jax_engine.core.engine import Engine
-from jax_engine.core.loop import Loop
+from jax_engine.core.loop import EngineLoop
 from jax_engine.core.plan import StepResult, pack_bits
-from jax_engine.core.request import Door
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.model.folder import ModelFolder
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.validator import RequestValidator
 from jax_engine.runner.inputs import padded_plan
 from jax_engine.runner.upload import UploadLayout
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
+from jax_engine.weights.folder import ModelFolder
 
 REQUESTS, STEPS, PAGE = 256, 160, 16
 
@@ -45,11 +45,11 @@ def measure(tokenizer, context, detokenize):
         plans[:] = [plan]
         return SimpleNamespace(sample=id, read=partial(next, results))
 
-    door = Door(limits, frozenset(), "key", partial(StreamDetokenizer, tokenizer), compiler=None)
+    validator = RequestValidator(limits, frozenset(), "key", partial(StreamDetokenizer, tokenizer), compiler=None)
     params = SamplingParams(max_tokens=STEPS, detokenize=detokenize)
     prompts = [random.integers(0, vocabulary, context + index % PAGE) for index in range(REQUESTS)]
-    requests = [door.request(prompt, params, spare_seed=0) for prompt in prompts]
-    engine = Engine(Loop(limits, launch, overlap=True))
+    requests = [validator.request(prompt, params, spare_seed=0) for prompt in prompts]
+    engine = Engine(EngineLoop(limits, launch, overlap=True))
     engine.submit(engine.new_ids(REQUESTS), requests, lambda updates: updates[-1].finish_reason and ended.set())
     ended.wait()
     engine.close()

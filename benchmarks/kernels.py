@@ -21,7 +21,7 @@ from ceilings import Ceilings
 from jax_engine.core.plan import ROW
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.interface import Batch, Fusion, LogitEdits, Matrices, Normalization, SamplingOptions
-from jax_engine.model.quantize import quantize
+from jax_engine.weights.quantization.quantize import quantize
 
 LAYERS, WIDTH, MLP_WIDTH, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY, PAGE = 32, 960, 2560, 15, 5, 64, 49152, 16
 BITS = {"int8": 8, "int4": 4}

@@ -14,9 +14,9 @@ from ceilings import Ceilings
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
-from jax_engine.model.folder import ModelFolder
-from jax_engine.model.loading import modules_of
-from jax_engine.model.quantize import BITS, recipe_for
+from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.loading import modules_of
+from jax_engine.weights.quantization.quantize import BITS, recipe_for
 
 
 def cost(model: Decoder, weights: str, tokens: int, with_head: bool) -> tuple[float, float]:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from jax_engine.model.folder import ModelFolder
+from jax_engine.weights.folder import ModelFolder
 
 
 def peak_gigabytes():

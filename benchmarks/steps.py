@@ -12,8 +12,8 @@ from queue import SimpleQueue
 import numpy as np
 
 from jax_engine import SamplingParams
+from jax_engine.api.instance import ModelInstance
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import Instance
 
 REQUESTS, STEPS = 32, 8
 PLAIN = {"max_num_seqs": REQUESTS, "max_model_len": 800, "kv_cache_tokens": 8192}
@@ -30,7 +30,7 @@ CASES = {
 def step_seconds(instance, options, queued):
     params = SamplingParams(max_tokens=4 * STEPS, ignore_eos=True, **options)
     prompt = instance.tokenizer.encode("Once upon a time")
-    requests = [instance.door.request(prompt, params, spare_seed=seed) for seed in range(REQUESTS + queued)]
+    requests = [instance.validator.request(prompt, params, spare_seed=seed) for seed in range(REQUESTS + queued)]
     ids, times = instance.engine.new_ids(len(requests)), SimpleQueue()
     instance.engine.submit(ids, requests, lambda _: times.put((time.perf_counter(), time.thread_time())))
     _, first, *_, last = (times.get() for _ in range(STEPS + 2))
@@ -44,9 +44,9 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--turns", type=int, default=9)
     arguments = parser.parse_args()
-    with closing(Instance(EngineConfig(model=arguments.model, **PLAIN))) as plain:
+    with closing(ModelInstance(EngineConfig(model=arguments.model, **PLAIN))) as plain:
         for name, (settings, options, queued) in CASES.items():
-            with closing(Instance(EngineConfig(model=arguments.model, **PLAIN | settings))) as other:
+            with closing(ModelInstance(EngineConfig(model=arguments.model, **PLAIN | settings))) as other:
                 turns = [
                     (step_seconds(plain, GREEDY, REQUESTS), step_seconds(other, options, queued))
                     for _ in range(arguments.turns)

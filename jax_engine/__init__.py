@@ -2,12 +2,12 @@
 
 __version__ = "0.2.0"  # The build reads it from here. It comes first, so that the modules below can import it.
 
+from jax_engine.api.llm import LLM
+from jax_engine.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from jax_engine.api.prompts import TokensPrompt
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.structure import StructuredOutputsParams
-from jax_engine.llm import LLM
-from jax_engine.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from jax_engine.prompts import TokensPrompt
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.structure import StructuredOutputsParams
 
 __all__ = [
     "LLM",

@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
+from jax_engine.api.llm import LLM
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.engine import EngineStoppedError
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.structure import StructuredOutputsParams
-from jax_engine.llm import LLM
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.structure import StructuredOutputsParams
 
 __all__ = ["Generate"]
 

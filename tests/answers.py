@@ -6,9 +6,11 @@ import numpy as np
 from jax_engine import SamplingParams
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
-from jax_engine.model.folder import ModelFolder
-from jax_engine.model.loading import load
-from jax_engine.model.source import open_weights
+from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.loading import load
+from jax_engine.weights.sources.choose import open_weights
+
+SMALL = {"kernel_backend": "cpu", "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 
 
 def dense_model(path):
@@ -40,3 +42,26 @@ def answer(result):
 def all_pages_are_back(llm):
     instance = llm._instance
     return instance.engine.loop.scheduler.pool.available == instance.limits.pages
+
+
+def seeded(**options):
+    return SamplingParams(**{"seed": 1, "max_tokens": 12, "ignore_eos": True, **options})
+
+
+def before_steps(monkeypatch, llm, action):
+    """Calls `action` on the engine's thread before each step. Returns the list that the plans go into."""
+    runner, plans = llm._instance.runner, []
+    run = runner.launch
+
+    def watched(plan):
+        plans.append(plan)
+        action(len(plans))
+        return run(plan)
+
+    monkeypatch.setattr(runner, "launch", watched)
+    return plans
+
+
+def totals(results):
+    outputs = [output for result in results for output in result.outputs]
+    return sum(each.num_accepted_tokens for each in outputs), sum(each.num_draft_tokens for each in outputs)

@@ -13,14 +13,10 @@ from jax_engine import LLM
 from jax_engine.core.speculation.costs import StepCosts
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from tests import tiny
+from tests.compilation import UNOPTIMISED
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-UNOPTIMISED["xla_cpu_parallel_codegen_split_count"] = 1
-if jax.__version_info__ < (0, 11):
-    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Imports run one way, as docs/architecture.md draws them. Those inside functions count too."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,16 +13,16 @@ PACKAGE = Path(jax_engine.__file__).parent
 LAYERS = [
     {"cli", "ray", "__init__"},
     {"serve"},
-    {"llm"},
-    {"calls", "changes", "saving"},
-    {"instance", "prompts", "outputs"},
+    {"api"},
     {"text", "runner"},
+    {"weights"},
     {"model"},
     {"core", "kernels"},
     {"__version__"},
 ]
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
-HOST_HALF, DEVICE_HALF = {"core", "text", "serve"}, {"runner", "model", "kernels"}
+HOST_HALF = {"core", "text", "serve"}
+DEVICE_HALF = {"runner", "weights", "model", "kernels"}
 
 
 def imports():
@@ -40,11 +41,22 @@ def is_allowed(file, name):
         return package not in {"torch", "transformers"} | ({"jax", "flax"} if own in HOST_HALF else set())
     if own in DEVICE_HALF and part == "core" and module not in ("checks", "config", "plan"):
         return False
-    return part == own or (DEPTHS[part] > DEPTHS[own] and (own, part) not in [("text", "model"), ("text", "kernels")])
+    if own == "text" and part in DEVICE_HALF:
+        return False
+    return part == own or DEPTHS[part] > DEPTHS[own]
 
 
 def test_every_import_runs_downwards():
     assert [(str(file), name) for file, name in imports() if not is_allowed(file, name)] == []
+
+
+def test_only_the_public_modules_stand_at_the_top():
+    assert {file.name for file in PACKAGE.glob("*.py")} == {"__init__.py", "ray.py"}
+
+
+def test_tests_share_code_only_through_support_modules():
+    shared = re.compile(r"^\s*(from|import) tests\b.*\b(test_\w+|conftest)\b", re.MULTILINE)
+    assert [str(file) for file in Path(__file__).parent.rglob("*.py") if shared.search(file.read_text())] == []
 
 
 def test_a_mistake_on_the_command_line_is_told_before_the_slow_imports():

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from benchmarks.gpu_trial.trial import Trial
 from benchmarks.gpu_trial.workloads.workload import XLA, Workload
 from jax_engine.kernels.interface import Backend
-from jax_engine.model.loading import weight_bytes
+from jax_engine.weights.loading import weight_bytes
 
 _LONG_SECONDS = 0.005  # beside which a launch costs nothing
 _SLOW_SECONDS = 0.1  # of which one timing is enough

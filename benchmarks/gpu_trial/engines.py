@@ -40,7 +40,7 @@ def start_engine(trial: Trial, model: Model, backend: Backend, **settings: Any) 
     with (
         TemporaryDirectory(dir=trial.scratch) as folder,
         mock.patch.object(start, "choose_backend", return_value=backend),
-        mock.patch("jax_engine.model.source.DummyCheckpoint", return_value=checkpoint),
+        mock.patch("jax_engine.weights.sources.choose.DummyCheckpoint", return_value=checkpoint),
     ):
         Path(folder, "config.json").write_text(json.dumps(config))
         tokenizer.save(f"{folder}/tokenizer.json")

@@ -5,10 +5,10 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from jax_engine.api.instance import on_first_host
 from jax_engine.cli.flags import add_engine_settings, add_sampling, add_settings, engine_config, given
 from jax_engine.cli.terminal import one_line
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.instance import on_first_host
+from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.serve.config import ServerConfig
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from itertools import product
 from statistics import median
 from typing import NamedTuple
 
+from jax_engine.api.llm import LLM
 from jax_engine.cli.flags import add_engine_settings, engine_config
 from jax_engine.core import checks
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.llm import LLM
+from jax_engine.core.request.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing, closing, contextmanager
 from importlib import import_module
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.cli import local
 from jax_engine.cli.flags import add_api_key, add_engine_settings, add_sampling, engine_config, given
 from jax_engine.cli.terminal import one_line, printable
 from jax_engine.core.config import EngineConfig
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.instance import Instance
+from jax_engine.core.request.sampling import SamplingParams
 
 Messages = list[dict[str, str]]
 # Passes each piece of the answer to the callback as it comes, and returns the finish reason.
@@ -51,7 +51,7 @@ def _model(arguments: argparse.Namespace) -> Iterator[Answerer]:
                 show(update.text)
         return update.finish_reason
 
-    with closing(Instance(engine_config(arguments, max_num_seqs=1))) as instance:
+    with closing(ModelInstance(engine_config(arguments, max_num_seqs=1))) as instance:
         if not instance.tokenizer.chat_template:
             raise ValueError(f"{arguments.model} has no chat template; `jax-engine generate --raw` needs none")
         local.request_for(instance, [0], "", arguments)  # A wrong flag would fail every message.

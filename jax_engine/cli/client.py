@@ -24,7 +24,7 @@ class ServerError(ValueError):
         super().__init__(one_line(message[:_LONGEST_MESSAGE]))
 
 
-class Chunk(NamedTuple):
+class StreamEvent(NamedTuple):
     text: str
     reasoning: str
     finish_reason: str | None
@@ -38,7 +38,7 @@ def _message(body: bytes) -> str:
     return body.decode(errors="replace")
 
 
-def _chunk(data: bytes) -> Chunk:
+def _chunk(data: bytes) -> StreamEvent:
     event = json.loads(data)
     if event.get("error"):
         raise ServerError(f"the answer failed: {_message(data)}")
@@ -51,7 +51,7 @@ def _chunk(data: bytes) -> Chunk:
     has_tokens = bool(text or reasoning or (choice and not finish_reason and not delta.get("role")))
     usage = event.get("usage")
     counts = (int(usage["prompt_tokens"]), int(usage["completion_tokens"])) if usage else None
-    return Chunk(text, reasoning, finish_reason, has_tokens, counts)
+    return StreamEvent(text, reasoning, finish_reason, has_tokens, counts)
 
 
 class Client:
@@ -62,7 +62,7 @@ class Client:
         async with self._reply("GET", "/models", timeout=aiohttp.ClientTimeout(_SECONDS_TO_CONNECT)) as response:
             return str(json.loads(await response.read())["data"][0]["id"])
 
-    async def stream(self, route: str, body: Mapping[str, Any]) -> AsyncGenerator[Chunk, None]:
+    async def stream(self, route: str, body: Mapping[str, Any]) -> AsyncGenerator[StreamEvent, None]:
         """Closing it closes the connection, which aborts the request."""
         done = False
         async with self._reply("POST", route, json={**body, "stream": True}) as response:

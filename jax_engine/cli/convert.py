@@ -5,10 +5,10 @@ import sys
 from contextlib import closing
 from dataclasses import fields
 
+from jax_engine.api.instance import ModelInstance
+from jax_engine.api.saving import destination, save
 from jax_engine.cli.flags import add_flag, engine_config
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import Instance
-from jax_engine.saving import destination, save
 
 # These decide what is saved, or where it is held meanwhile. A checkpoint keeps none of the engine's other settings.
 _SETTINGS = ("quantization", "dtype", "tokenizer", "revision", "load_format", "tensor_parallel_size", "kernel_backend")
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     path = destination(arguments.path)
     config = engine_config(arguments, max_num_seqs=1, max_model_len=16, kv_cache_tokens=16)  # It answers no request.
-    with closing(Instance(config)) as instance:
+    with closing(ModelInstance(config)) as instance:
         save(instance, path)
         print(
             f"Saved {config.model} to {arguments.path} in {instance.config.quantization or instance.config.dtype}",

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.cli import local
 from jax_engine.cli.flags import add_engine_settings, add_sampling, engine_config
 from jax_engine.cli.terminal import printable
-from jax_engine.core.request import Request
-from jax_engine.instance import Instance
+from jax_engine.core.request.types import Request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_sampling(parser, max_tokens=None)
 
 
-def _request(instance: Instance, prompt: str, arguments: argparse.Namespace) -> Request:
+def _request(instance: ModelInstance, prompt: str, arguments: argparse.Namespace) -> Request:
     if arguments.raw:
         return local.request_for(instance, prompt, "the prompt", arguments)
     if not instance.tokenizer.chat_template:
@@ -32,7 +32,7 @@ def _request(instance: Instance, prompt: str, arguments: argparse.Namespace) -> 
     return local.request_for(instance, local.rendered(instance, messages), "the prompt", arguments)
 
 
-def _chunk_sizes(instance: Instance, length: int) -> Iterator[int]:
+def _chunk_sizes(instance: ModelInstance, length: int) -> Iterator[int]:
     """The steps that a prompt takes when it runs alone."""
     while length:
         size = instance.runner.programs.buckets.fitting(min(length, instance.limits.max_num_batched_tokens))
@@ -40,7 +40,7 @@ def _chunk_sizes(instance: Instance, length: int) -> Iterator[int]:
         length -= size
 
 
-def _stream(instance: Instance, request: Request) -> None:
+def _stream(instance: ModelInstance, request: Request) -> None:
     start, times, shown = time.perf_counter(), [], printable if sys.stdout.isatty() else str
     for update in local.updates(instance, request):
         times.append(time.perf_counter())
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    with closing(Instance(config)) as instance:
+    with closing(ModelInstance(config)) as instance:
         request = _request(instance, prompt, arguments)
         instance.warm_up([*_chunk_sizes(instance, len(request.prompt)), 1])  # This keeps compiling out of the speeds.
         _stream(instance, request)

@@ -5,26 +5,26 @@ from collections.abc import Generator, Mapping, Sequence
 from itertools import chain
 from queue import SimpleQueue
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.cli.flags import given
-from jax_engine.core.request import Request
-from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
-from jax_engine.instance import Instance
-from jax_engine.text.chat_template import Chat
+from jax_engine.text.chat_template import ChatInput
 from jax_engine.text.prompt import Prompt, PromptEncoder
 
 CUT_SHORT = "cut short by --max-tokens or the context"
 
 
-def _encoder(instance: Instance) -> PromptEncoder:
+def _encoder(instance: ModelInstance) -> PromptEncoder:
     return PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
 
 
-def rendered(instance: Instance, messages: Sequence[Mapping[str, str]]) -> Prompt:
-    return _encoder(instance).render(Chat(messages=messages))
+def rendered(instance: ModelInstance, messages: Sequence[Mapping[str, str]]) -> Prompt:
+    return _encoder(instance).render(ChatInput(messages=messages))
 
 
-def request_for(instance: Instance, prompt: Prompt, name: str, arguments: argparse.Namespace) -> Request:
+def request_for(instance: ModelInstance, prompt: Prompt, name: str, arguments: argparse.Namespace) -> Request:
     """`name` is what an error calls the prompt."""
     tokens = _encoder(instance).encode(prompt, name, add_special_tokens=isinstance(prompt, str))
     options = {option: value for option, value in given(arguments, SamplingParams).items() if value is not None}
@@ -32,10 +32,10 @@ def request_for(instance: Instance, prompt: Prompt, name: str, arguments: argpar
     samples = options.keys() & {"top_p", "top_k", "min_p", "seed"}
     defaults = {"temperature": 1.0 if samples else 0.0, "max_tokens": None, **instance.sampling_defaults}
     params = SamplingParams(**defaults | options)
-    return instance.door.request(tokens, params, spare_seed=next(instance.spare_seeds()), prompt_field=name)
+    return instance.validator.request(tokens, params, spare_seed=next(instance.spare_seeds()), prompt_field=name)
 
 
-def updates(instance: Instance, request: Request) -> Generator[Update, None, None]:
+def updates(instance: ModelInstance, request: Request) -> Generator[Update, None, None]:
     """Closing it aborts the request."""
     steps: SimpleQueue[list[Update]] = SimpleQueue()
     ids = instance.engine.new_ids(1)

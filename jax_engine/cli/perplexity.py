@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
+from jax_engine.api.instance import ModelInstance
+from jax_engine.api.quality import Quality
 from jax_engine.cli.flags import add_engine_settings, engine_config
 from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import Instance
-from jax_engine.model.quality import Quality
 from jax_engine.text.pieces import encode_blocks
 from jax_engine.text.tokenizer import Tokenizer
 
@@ -58,14 +58,14 @@ def read_blocks(file: Path) -> Generator[str, None, None]:
             raise ValueError(f"{file} is not UTF-8 text: {error}") from error
 
 
-def _logits(instance: Instance, window: list[int], count: int) -> Iterator[np.ndarray]:
+def _logits(instance: ModelInstance, window: list[int], count: int) -> Iterator[np.ndarray]:
     """After each token but the last, `count` positions at a time, whatever the runner's own tiles are."""
     rows = (row for tile in instance.runner.logits(window[:-1]) for row in tile)
     for first in range(1, len(window), count):
         yield np.stack([next(rows) for _ in window[first : first + count]])
 
 
-def _score(windows: Iterable[list[int]], instances: list[Instance], file: Path, most: int | None) -> Quality:
+def _score(windows: Iterable[list[int]], instances: list[ModelInstance], file: Path, most: int | None) -> Quality:
     quality = Quality()
     for window in tqdm(islice(windows, most), total=most, desc="Scoring", unit="window", leave=False, disable=None):
         checks.token_ids(f"the tokens of {file}", [max(window)], instances[0].limits.vocab_size, 1)
@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
     most = None if arguments.windows is None else checks.integer("--windows", arguments.windows, 1, checks.INT64_MAX)
     with ExitStack() as stack:
         stack.callback(blocks.close)
-        first, *others = instances = [stack.enter_context(closing(Instance(config))) for config in configs]
+        first, *others = instances = [stack.enter_context(closing(ModelInstance(config))) for config in configs]
         for other in others:
             if (other.limits.vocab_size, other.tokenizer.get_vocab()) != (
                 first.limits.vocab_size,

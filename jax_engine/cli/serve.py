@@ -8,9 +8,9 @@ import signal
 import sys
 from typing import Any
 
+from jax_engine.api.instance import ModelInstance, on_first_host, show_log
 from jax_engine.cli.flags import add_engine_settings, add_settings, engine_config, given
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import Instance, on_first_host, show_log
 from jax_engine.serve.config import ServerConfig
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -38,7 +38,7 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop)
 
-    def load() -> Instance:
+    def load() -> ModelInstance:
         instance = load_instance(engine, config)
         gc.freeze()  # Or each full collection would stop every thread while it walks all of JAX's objects.
         return instance

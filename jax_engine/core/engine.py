@@ -14,8 +14,8 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from jax_engine.core.forking import FORKED
-from jax_engine.core.loop import Loop
-from jax_engine.core.request import Request
+from jax_engine.core.loop import EngineLoop
+from jax_engine.core.request.types import Request
 from jax_engine.core.updates import FinishReason, Update
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
 
 
 class Engine:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EngineLoop) -> None:
         self.loop = loop
         self.failure: BaseException | None = None
         self.on_failure: Callable[[], None] = lambda: None

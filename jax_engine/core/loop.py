@@ -5,18 +5,18 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
-from jax_engine.core.masks import Masks
-from jax_engine.core.pages import PagePool
-from jax_engine.core.plan import Fit, Launch, Launched, StepResult, whole_step
+from jax_engine.core.masks import MaskScheduler
+from jax_engine.core.plan import Fit, Launch, LaunchedStep, StepResult, whole_step
 from jax_engine.core.planning import Chunk, make_edits, make_plan
-from jax_engine.core.request import Request
+from jax_engine.core.request.types import Request
 from jax_engine.core.scheduler import Scheduler
-from jax_engine.core.sequence import Job, Sequence
+from jax_engine.core.sequence import Sequence, SequenceGroup
 from jax_engine.core.speculation.drafter import Drafter
 from jax_engine.core.speculation.speculator import Speculator
-from jax_engine.core.updates import NOT_FINITE, FinishReason, Score, Update
+from jax_engine.core.updates import NOT_FINITE, FinishReason, TokenLogprobs, Update
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ def _why_invalid(sequence: Sequence, position: int) -> Exception:
     )
 
 
-def _score(result: StepResult, row: int, count: int) -> Score:
+def _score(result: StepResult, row: int, count: int) -> TokenLogprobs:
     top = zip(result.top_ids[row, :count].tolist(), result.top_logprobs[row, :count].tolist(), strict=True)
     possible = tuple((token, logprob) for token, logprob in top if logprob > -math.inf)
-    return Score(int(result.tokens[row]), float(result.logprobs[row]), int(result.ranks[row]), possible)
+    return TokenLogprobs(int(result.tokens[row]), float(result.logprobs[row]), int(result.ranks[row]), possible)
 
 
-class Loop:
+class EngineLoop:
     def __init__(
         self,
         limits: Limits,
@@ -50,12 +50,12 @@ class Loop:
         """With `overlap`, each step is launched before the one before it is read."""
         self.scheduler = Scheduler(limits, fit)
         self.speculator = Speculator(limits, self.scheduler, drafter(self.scheduler.pool) if drafter else None, fit)
-        self.masks = Masks()
-        self.jobs: dict[int, Job] = {}
+        self.masks = MaskScheduler()
+        self.jobs: dict[int, SequenceGroup] = {}
         self._launch = launch
         self._overlap = overlap
         self._page_size = limits.block_size
-        self._unread: tuple[list[Chunk], int, Launched, dict[Sequence, int]] | None = None
+        self._unread: tuple[list[Chunk], int, LaunchedStep, dict[Sequence, int]] | None = None
         self._last_seconds = 0.0  # of the last step that was read
         self._updates: list[Update] = []
 
@@ -69,7 +69,7 @@ class Loop:
 
     def add(self, id: int, request: Request) -> None:
         """Among requests of one priority, the lowest id runs first."""
-        job = self.jobs[id] = Job(id, request)
+        job = self.jobs[id] = SequenceGroup(id, request)
         try:
             self._begin(job, 1)
         except Exception as error:
@@ -146,7 +146,7 @@ class Loop:
             if not valid[row]:
                 raise _why_invalid(sequence, position)
             if position < sequence.prompt_length:
-                job.prompt_scores.append(_score(result, row, sampling.prompt_logprobs or 0))
+                job.prompt_logprobs.append(_score(result, row, sampling.prompt_logprobs or 0))
                 continue
             if job.begun < sampling.n:
                 self._begin(job, sampling.n)
@@ -164,7 +164,7 @@ class Loop:
             if not job.sequences:
                 del self.jobs[job.id]
 
-    def _begin(self, job: Job, choices: int) -> None:
+    def _begin(self, job: SequenceGroup, choices: int) -> None:
         while job.begun < choices:
             sequence = job.sequences[job.begun] = Sequence(job, job.begun)
             self.masks.defer(sequence)
@@ -186,7 +186,7 @@ class Loop:
             )
         )
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: SequenceGroup, error: Exception) -> None:
         if isinstance(error, InvalidRequestError):
             logger.warning("Request %d cannot go on: %s", job.id, error)
             # A copy has no traceback, whose frames would keep the sequence alive for as long as the update.

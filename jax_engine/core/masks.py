@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 import numpy as np
 
 from jax_engine.core.mask_threads import MaskThreads
-from jax_engine.core.request import Constraint
+from jax_engine.core.request.types import Constraint
 
 if TYPE_CHECKING:
     from jax_engine.core.sequence import Sequence
@@ -79,10 +79,10 @@ class _Task:
         return position >= self.known and tokens[self.known : position] == self.ahead[: position - self.known]
 
 
-class Deferred:
+class DeferredConstraint:
     """A `Constraint` that stands for a slow one on the engine's thread, and only looks up what was computed."""
 
-    def __init__(self, masks: "Masks", tenant: str, constraint: SlowConstraint) -> None:
+    def __init__(self, masks: "MaskScheduler", tenant: str, constraint: SlowConstraint) -> None:
         self.constraint = constraint
         self._is_released = False
         self._masks = masks
@@ -161,12 +161,14 @@ def gather(sequences: list["Sequence"], may_wait: bool = True) -> None:
         deferred.wait(0)
 
 
-class Masks:
+class MaskScheduler:
     """Decides how long the engine's thread waits for masks, and which sequences sit out."""
 
     def __init__(self) -> None:
         self.threads = MaskThreads()
-        self.active: dict[Sequence, Deferred] = {}  # the running sequences that have asked for a mask, oldest first
+        self.active: dict[
+            Sequence, DeferredConstraint
+        ] = {}  # the running sequences that have asked for a mask, oldest first
         self.patience = LEAST_PATIENCE
         self.patience_left = LEAST_PATIENCE  # in this step
 
@@ -174,7 +176,7 @@ class Masks:
         """A sequence has at most one slow constraint, which is its structure."""
         for index, constraint in enumerate(sequence.constraints):
             if hasattr(constraint, "shared"):
-                sequence.deferred = Deferred(self, sequence.tenant, cast(SlowConstraint, constraint))
+                sequence.deferred = DeferredConstraint(self, sequence.tenant, cast(SlowConstraint, constraint))
                 sequence.constraints[index] = sequence.deferred
 
     def drop(self, sequence: "Sequence") -> None:

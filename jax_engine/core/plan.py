@@ -67,7 +67,7 @@ class StepPlan:
 
 
 @dataclass(frozen=True)
-class Edits:
+class PlanEdits:
     """The masks and biases of the logit rows that have one. A mask that is short allows no later token."""
 
     allowed: dict[int, np.ndarray] = field(default_factory=dict)
@@ -89,17 +89,17 @@ class StepResult:
     seconds: float  # the device's time on this step, as the host saw it
 
 
-class Launched(Protocol):
+class LaunchedStep(Protocol):
     """A step whose forward is on its way. It must be sampled before the next is launched."""
 
-    def sample(self, edits: Edits) -> None:
+    def sample(self, edits: PlanEdits) -> None:
         """Launches the head and the sampler."""
 
     def read(self) -> StepResult:
         """Waits for the result."""
 
 
-Launch = Callable[[StepPlan], Launched]
+Launch = Callable[[StepPlan], LaunchedStep]
 
 # Takes the tokens that a step could compute, and gives how many it should, so that the runner pads it little. That is
 # never fewer than one for each sequence, and never less for a larger step.

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from jax_engine.core.masks import LateMaskError, gather
-from jax_engine.core.plan import ROW, Edits, LogitRows, StepPlan
+from jax_engine.core.plan import ROW, LogitRows, PlanEdits, StepPlan
 from jax_engine.core.sequence import Sequence
 
 # A sequence's part in a step: it computes the positions from the first number to the last, and needs logits from the
@@ -43,12 +43,12 @@ def make_plan(chunks: list[Chunk]) -> StepPlan:
     )
 
 
-def make_edits(chunks: list[Chunk]) -> tuple[Edits, dict[Sequence, int]]:
+def make_edits(chunks: list[Chunk]) -> tuple[PlanEdits, dict[Sequence, int]]:
     """Call it once every token that the rows follow is known.
 
     It also gives the sequences whose masks were late, each with the number of its last rows that must not be used.
     """
-    edits, next_row = Edits(), 0
+    edits, next_row = PlanEdits(), 0
     late: dict[Sequence, int] = {}
     if deferring := [sequence for sequence, _, first, end in chunks if sequence.deferred and first < end]:
         gather(deferring)

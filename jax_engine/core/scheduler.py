@@ -16,8 +16,8 @@ from collections import Counter
 from operator import attrgetter
 from typing import NamedTuple
 
+from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.config import Limits
-from jax_engine.core.pages import PagePool
 from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
 from jax_engine.core.sequence import Sequence

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jax_engine.core.masks import Deferred
+from jax_engine.core.cache.prefix_cache import page_key
+from jax_engine.core.masks import DeferredConstraint
 from jax_engine.core.plan import PLAIN_ROW
-from jax_engine.core.prefix_cache import page_key
-from jax_engine.core.request import Detokenizer, Request
-from jax_engine.core.sampling import Sampling
-from jax_engine.core.updates import FinishReason, Score, Scores, Update
+from jax_engine.core.request.sampling import Sampling
+from jax_engine.core.request.types import Detokenizer, Request
+from jax_engine.core.updates import FinishReason, LogprobArrays, TokenLogprobs, Update
 
 _NO_TOTALS = Update(0, 0, 0)[Update._fields.index("stop_reason") + 1 :]
 _ROW_END = struct.Struct("4i")  # the fields of ROW that change from row to row
 
 
 @dataclass(eq=False)
-class Job:
+class SequenceGroup:
     """A live request, and what its choices have in common."""
 
     id: int
@@ -27,7 +27,7 @@ class Job:
     begun: int = 0  # Choices after the first begin once the prompt is computed, so that they can share its pages.
     cached_tokens: int = 0
     scheduled_at: float | None = None
-    prompt_scores: Scores = field(default_factory=Scores)
+    prompt_logprobs: LogprobArrays = field(default_factory=LogprobArrays)
     prompt_keys: list[bytes] = field(default_factory=list)
 
     def end(self, choice: int, reason: FinishReason, stop_reason: str | None, text: str = "") -> Update:
@@ -65,7 +65,7 @@ def _choosing(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
 class Sequence:
     """It holds nothing of its prompt's size until `load`, since thousands may be waiting with one long prompt."""
 
-    def __init__(self, job: Job, choice: int) -> None:
+    def __init__(self, job: SequenceGroup, choice: int) -> None:
         request, sampling = job.request, job.request.sampling
         self.job = job
         self.choice = choice
@@ -77,7 +77,9 @@ class Sequence:
         self.last_position = self.prompt_length + sampling.max_tokens - 1  # Its token is never computed.
         self.constraints = [make() for make in request.constraints]
         self.is_edited = bool(sampling.allowed_early is not None or len(sampling.bias_ids) or self.constraints)
-        self.deferred: Deferred | None = None  # the one of its constraints whose masks come from another thread
+        self.deferred: DeferredConstraint | None = (
+            None  # the one of its constraints whose masks come from another thread
+        )
         self.sits_out = False  # It keeps its pages, but has no part in a step until its mask is there.
         self.ticket: int | None = None  # its place among all sequences, from when it started or first lacked pages
         self.next_try = 0  # the attempt at admission before which its cached pages are not looked for again
@@ -112,7 +114,7 @@ class Sequence:
     @property
     def first_needing_logits(self) -> int:
         """Every logit from this position on is wanted, so the prefix cache can serve only the tokens before it."""
-        scored = len(self.job.prompt_scores)
+        scored = len(self.job.prompt_logprobs)
         if self.sampling.prompt_logprobs is not None and scored < self.prompt_length - 1:
             return scored
         return len(self.tokens) - 1
@@ -151,7 +153,7 @@ class Sequence:
             constraint.rewind(known)
         return drafts
 
-    def append(self, token: int, score: Score | None) -> Update:
+    def append(self, token: int, score: TokenLogprobs | None) -> Update:
         """Commits one token. The stream and the whole answer both come from here."""
         sampling, job, position = self.sampling, self.job, len(self.tokens)
         if position == self.prompt_length and job.request.detokenizer:
@@ -172,9 +174,11 @@ class Sequence:
             reason = "length"
         if reason is not None:
             text += self.flush()
-        scores = (score,) if score else ()
-        scored = job.prompt_scores if position == self.prompt_length and sampling.prompt_logprobs is not None else None
-        fields = job.id, self.choice, job.cached_tokens, (token,), text, scores, scored, reason, stop_reason
+        logprobs = (score,) if score else ()
+        scored = (
+            job.prompt_logprobs if position == self.prompt_length and sampling.prompt_logprobs is not None else None
+        )
+        fields = job.id, self.choice, job.cached_tokens, (token,), text, logprobs, scored, reason, stop_reason
         return tuple.__new__(Update, fields + _NO_TOTALS)  # It takes half the time of Update(...).
 
     def flush(self) -> str:

@@ -10,7 +10,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 NOT_FINITE = "the model computed a value that is not finite"
 
 
-class Score(NamedTuple):
+class TokenLogprobs(NamedTuple):
     """A token's logprob and its rank from 1, with the best (id, logprob) alternatives at that position."""
 
     token: int
@@ -19,8 +19,8 @@ class Score(NamedTuple):
     top: tuple[tuple[int, float], ...]
 
 
-class Scores(Sequence[Score]):
-    """Many scores in flat arrays, which take a fifteenth of the memory of as many `Score`s."""
+class LogprobArrays(Sequence[TokenLogprobs]):
+    """Many logprobs in flat arrays, which take a fifteenth of the memory of as many `TokenLogprobs`s."""
 
     def __init__(self) -> None:
         # A position's own token comes first, and then its alternatives. The device gives logprobs as float32.
@@ -33,7 +33,7 @@ class Scores(Sequence[Score]):
     def bytes_a_position(alternatives: int) -> int:
         return 16 + 8 * alternatives
 
-    def append(self, score: Score) -> None:
+    def append(self, score: TokenLogprobs) -> None:
         tokens, logprobs = zip((score.token, score.logprob), *score.top, strict=True)
         self._tokens.extend(tokens)
         self._logprobs.extend(logprobs)
@@ -47,13 +47,13 @@ class Scores(Sequence[Score]):
         at = range(len(self))[index]
         return list(map(self._score, at)) if isinstance(at, range) else self._score(at)
 
-    def __iter__(self) -> Iterator[Score]:
+    def __iter__(self) -> Iterator[TokenLogprobs]:
         return map(self._score, range(len(self)))
 
-    def _score(self, index: int) -> Score:
+    def _score(self, index: int) -> TokenLogprobs:
         start, end = self._starts[index], self._starts[index + 1]
         top = zip(self._tokens[start + 1 : end], self._logprobs[start + 1 : end], strict=True)
-        return Score(self._tokens[start], self._logprobs[start], self._ranks[index], tuple(top))
+        return TokenLogprobs(self._tokens[start], self._logprobs[start], self._ranks[index], tuple(top))
 
 
 class Update(NamedTuple):
@@ -64,8 +64,10 @@ class Update(NamedTuple):
     cached_tokens: int
     token_ids: Sequence[int] = ()
     text: str = ""
-    scores: Sequence[Score] = ()
-    prompt_scores: Sequence[Score] | None = None  # From the prompt's second token on. It comes with the first token.
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] | None = (
+        None  # From the prompt's second token on. It comes with the first token.
+    )
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop token, the stop string or the error's message
     draft_steps: int = 0  # The last update has the choice's totals.
@@ -82,8 +84,8 @@ class Answer:
         self.bytes = 0
         self._token_ids = array("i")
         self._text = bytearray()
-        self._scores = Scores()
-        self._prompt_scores: Sequence[Score] | None = None
+        self._logprobs = LogprobArrays()
+        self._prompt_logprobs: Sequence[TokenLogprobs] | None = None
 
     def add(self, update: Update) -> Update | None:
         """Returns the whole answer if this update is its last."""
@@ -91,15 +93,18 @@ class Answer:
         self._token_ids.extend(update.token_ids)
         self._text += text
         self.bytes += 4 * len(update.token_ids) + len(text)
-        for score in update.scores:
-            self._scores.append(score)
-            self.bytes += Scores.bytes_a_position(len(score.top))
-        if update.prompt_scores is not None:
-            self._prompt_scores = update.prompt_scores
+        for score in update.logprobs:
+            self._logprobs.append(score)
+            self.bytes += LogprobArrays.bytes_a_position(len(score.top))
+        if update.prompt_logprobs is not None:
+            self._prompt_logprobs = update.prompt_logprobs
         if not update.finish_reason:
             return None
         return update._replace(
-            token_ids=self._token_ids, text=self._text.decode(), scores=self._scores, prompt_scores=self._prompt_scores
+            token_ids=self._token_ids,
+            text=self._text.decode(),
+            logprobs=self._logprobs,
+            prompt_logprobs=self._prompt_logprobs,
         )
 
 
@@ -108,8 +113,8 @@ def join(updates: Sequence[Update]) -> Update:
     return updates[-1]._replace(
         token_ids=[token for update in updates for token in update.token_ids],
         text="".join(update.text for update in updates),
-        scores=[score for update in updates for score in update.scores],
-        prompt_scores=updates[0].prompt_scores,
+        logprobs=[score for update in updates for score in update.logprobs],
+        prompt_logprobs=updates[0].prompt_logprobs,
     )
 
 

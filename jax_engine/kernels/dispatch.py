@@ -10,7 +10,7 @@ from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Dispatch
 
 
-class Tiles(NamedTuple):
+class ExpertTiles(NamedTuple):
     """The first `live` tiles have rows. Every expert and row here is in range, in the padding too."""
 
     experts: Int[Array, " tiles"]
@@ -29,7 +29,7 @@ def sort_by_expert(
     return Dispatch(jnp.argsort(keys), counts), served
 
 
-def pad_to_tiles(dispatch: Dispatch, height: int) -> Tiles:
+def pad_to_tiles(dispatch: Dispatch, height: int) -> ExpertTiles:
     rows, counts = dispatch
     # Each expert that has rows leaves at most one tile part full. Every array and loop takes its size from this.
     most = len(rows) // height + min(len(counts), len(rows))
@@ -39,7 +39,7 @@ def pad_to_tiles(dispatch: Dispatch, height: int) -> Tiles:
     places = (tiles - (tile_ends - tile_counts)[experts])[:, None] * height + jnp.arange(height)
     sorted_places, inside = checked_index((jnp.cumsum(counts) - counts)[experts, None] + places, len(rows))
     valid = live[:, None] & inside & (places < counts[experts, None])
-    return Tiles(experts, rows[sorted_places], valid, tile_ends[-1])
+    return ExpertTiles(experts, rows[sorted_places], valid, tile_ends[-1])
 
 
 def expert_of_each_row(dispatch: Dispatch) -> Int[Array, " rows"]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax_engine.kernels.interface import Fusion, Normalization
 from jax_engine.model.architecture import Architecture, Experts, LayerKind
-from jax_engine.model.fields import Fields
-from jax_engine.model.names import GEMMA3, GPT2, LLAMA, PHI3, Names
+from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.rope import Rope, read_rope, rope_type
+from jax_engine.model.weight_names import GEMMA3, GPT2, LLAMA, PHI3, WeightNames
 
 MAX_LAYERS = 4096
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
@@ -16,7 +16,7 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(_TANH_GELUS, "g
 _SLIDES = {"full_attention": False, "sliding_attention": True, "attention": False}
 
 
-def _common(config: Fields) -> Architecture:
+def _common(config: ConfigFields) -> Architecture:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     kv_heads, head_size = config.size("num_key_value_heads", heads), config.size("head_dim", width // heads)
     if heads % kv_heads:
@@ -45,18 +45,18 @@ def _common(config: Fields) -> Architecture:
     )
 
 
-def _with_biases(spec: Architecture, config: Fields) -> Architecture:
+def _with_biases(spec: Architecture, config: ConfigFields) -> Architecture:
     bias = config.flag("attention_bias", False)
     return replace(spec, qkv_bias=bias, output_bias=bias)
 
 
-def _with_windows(spec: Architecture, config: Fields, slides: Callable[[int], bool]) -> Architecture:
+def _with_windows(spec: Architecture, config: ConfigFields, slides: Callable[[int], bool]) -> Architecture:
     """`slides` says which layers have the window, unless the config lists them."""
     count, listed = len(spec.layers), config.values.get("layer_types")
     if listed is None:
         sliding = [slides(index) and config.values.get("sliding_window") is not None for index in range(count)]
     elif isinstance(listed, list) and len(listed) == count:
-        sliding = [Fields({"layer_types": kind}).choice("layer_types", _SLIDES) for kind in listed]
+        sliding = [ConfigFields({"layer_types": kind}).choice("layer_types", _SLIDES) for kind in listed]
     else:
         raise ValueError(f"layer_types in config.json must be a list of {count} items")
     layers = zip(spec.layers, sliding, strict=True)
@@ -66,7 +66,7 @@ def _with_windows(spec: Architecture, config: Fields, slides: Callable[[int], bo
 
 
 def _with_experts(
-    spec: Architecture, config: Fields, count_key: str, width: int, renormalized: bool, shared_width: int = 0
+    spec: Architecture, config: ConfigFields, count_key: str, width: int, renormalized: bool, shared_width: int = 0
 ) -> Architecture:
     count = config.size(count_key)
     experts = Experts(count, config.size("num_experts_per_tok"), width, renormalized, shared_width)
@@ -75,7 +75,7 @@ def _with_experts(
     return replace(spec, layers=tuple(replace(kind, experts=experts) for kind in spec.layers))
 
 
-def _with_dense_layers(spec: Architecture, config: Fields) -> Architecture:
+def _with_dense_layers(spec: Architecture, config: ConfigFields) -> Architecture:
     """Qwen's mixtures may keep a plain MLP in some layers."""
     step = config.size("decoder_sparse_step", 1)
     dense = config.values.get("mlp_only_layers") or []
@@ -88,29 +88,29 @@ def _with_dense_layers(spec: Architecture, config: Fields) -> Architecture:
     return replace(spec, layers=tuple(layers))
 
 
-def _llama(config: Fields) -> Architecture:
+def _llama(config: ConfigFields) -> Architecture:
     config.require(sliding_window=None)
     return replace(_with_biases(_common(config), config), mlp_bias=config.flag("mlp_bias", False))
 
 
-def _mistral(config: Fields) -> Architecture:
+def _mistral(config: ConfigFields) -> Architecture:
     return _with_windows(_common(config), config, lambda _: True)
 
 
-def _mixtral(config: Fields) -> Architecture:
+def _mixtral(config: ConfigFields) -> Architecture:
     config.require(layer_types=None)
     spec = _mistral(config)
     return _with_experts(spec, config, "num_local_experts", config.size("intermediate_size"), renormalized=True)
 
 
-def _phi3(config: Fields) -> Architecture:
+def _phi3(config: ConfigFields) -> Architecture:
     config.require(layer_types=None)
     if (kind := rope_type(config)) != "default":  # Whatever this family calls it, it depends on the length so far.
         raise ValueError(f"rope_scaling or rope_parameters of type {kind!r} in config.json is not supported for phi3")
     return _mistral(config)
 
 
-def _qwen(config: Fields, slides: Callable[[int, int], bool]) -> Architecture:
+def _qwen(config: ConfigFields, slides: Callable[[int, int], bool]) -> Architecture:
     enabled = config.flag("use_sliding_window", False)
     boundary = config.size("max_window_layers", 28, lowest=0)
     spec = _with_windows(_common(config), config, lambda index: enabled and slides(index, boundary))
@@ -119,22 +119,22 @@ def _qwen(config: Fields, slides: Callable[[int, int], bool]) -> Architecture:
     return spec
 
 
-def _qwen2(config: Fields) -> Architecture:
+def _qwen2(config: ConfigFields) -> Architecture:
     return replace(_qwen(config, lambda index, boundary: index >= boundary), qkv_bias=True)
 
 
-def _qwen3(config: Fields) -> Architecture:
+def _qwen3(config: ConfigFields) -> Architecture:
     return replace(_with_biases(_qwen2(config), config), qk_norm=True)
 
 
-def _qwen2_moe(config: Fields) -> Architecture:
+def _qwen2_moe(config: ConfigFields) -> Architecture:
     spec = _qwen(config, lambda index, boundary: index % 2 == 0 and index < boundary)
     width, shared = config.size("moe_intermediate_size"), config.size("shared_expert_intermediate_size")
     spec = _with_experts(spec, config, "num_experts", width, config.flag("norm_topk_prob", False), shared)
     return replace(_with_dense_layers(spec, config), qkv_bias=config.flag("qkv_bias", True))
 
 
-def _qwen3_moe(config: Fields) -> Architecture:
+def _qwen3_moe(config: ConfigFields) -> Architecture:
     """Its window is on every layer or on none, whatever layer_types says."""
     spec = replace(_with_biases(_qwen(config.changed(layer_types=None), lambda *_: True), config), qk_norm=True)
     width = config.size("moe_intermediate_size")
@@ -142,7 +142,7 @@ def _qwen3_moe(config: Fields) -> Architecture:
     return _with_dense_layers(spec, config)
 
 
-def _granite(config: Fields) -> Architecture:
+def _granite(config: ConfigFields) -> Architecture:
     spec = _llama(config)
     return replace(
         spec,
@@ -153,23 +153,23 @@ def _granite(config: Fields) -> Architecture:
     )
 
 
-def _granite_moe(config: Fields) -> Architecture:
+def _granite_moe(config: ConfigFields) -> Architecture:
     spec = replace(_granite(config), mlp_bias=False)
     return _with_experts(spec, config, "num_local_experts", config.size("intermediate_size"), renormalized=True)
 
 
-def _gemma3(config: Fields) -> Architecture:
+def _gemma3(config: ConfigFields) -> Architecture:
     """Its sliding layers have a RoPE of their own."""
     config.require(final_logit_softcapping=None, attn_logit_softcapping=None, use_bidirectional_attention=False)
-    ropes = Fields(config.values.get("rope_parameters") or {}, "rope_parameters in config.json").values
+    ropes = ConfigFields(config.values.get("rope_parameters") or {}, "rope_parameters in config.json").values
     if ropes.keys() - {"full_attention", "sliding_attention"}:
         raise ValueError("rope_parameters in config.json may hold only full_attention and sliding_attention")
-    full_rope = Fields(ropes.get("full_attention") or {}, "rope_parameters.full_attention in config.json").values
-    scaling = Fields(config.values.get("rope_scaling") or {}, "rope_scaling in config.json").values
+    full_rope = ConfigFields(ropes.get("full_attention") or {}, "rope_parameters.full_attention in config.json").values
+    scaling = ConfigFields(config.values.get("rope_scaling") or {}, "rope_scaling in config.json").values
     full = config.changed(
         rope_parameters={**full_rope, **scaling}, rope_scaling=None, hidden_act=config.values["hidden_activation"]
     )
-    local = Fields(
+    local = ConfigFields(
         {"rope_theta": config.values.get("rope_local_base_freq"), "rope_parameters": ropes.get("sliding_attention")}
     )
     pattern = config.size("sliding_window_pattern", 6)
@@ -190,12 +190,12 @@ _GPT2_ALIASES = {"hidden_size": "n_embd", "num_attention_heads": "n_head", "num_
 _GPT2_ALIASES |= {"max_position_embeddings": "n_positions"}
 
 
-def _gpt2(config: Fields) -> Architecture:
+def _gpt2(config: ConfigFields) -> Architecture:
     config.require(scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     width = config.size("n_embd")
     as_llama = {key: config.values.get(key) for key in ("model_type", "vocab_size", "tie_word_embeddings")}
     as_llama |= {key: config.size(own_key) for key, own_key in _GPT2_ALIASES.items()}
-    spec = _common(Fields(as_llama | {"intermediate_size": config.size("n_inner", 4 * width)}))
+    spec = _common(ConfigFields(as_llama | {"intermediate_size": config.size("n_inner", 4 * width)}))
     return replace(
         spec,
         layers=(LayerKind(Rope((0.0,) * (spec.head_size // 2))),) * len(spec.layers),  # It turns nothing.
@@ -212,8 +212,8 @@ def _gpt2(config: Fields) -> Architecture:
 @dataclass(frozen=True)
 class Family:
     class_name: str
-    describe: Callable[[Fields], Architecture]
-    names: Names = LLAMA
+    describe: Callable[[ConfigFields], Architecture]
+    names: WeightNames = LLAMA
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that are missing, as opposed to null
     aliases: Mapping[str, str] = field(default_factory=dict)  # Each key, if it is there, sets the key that it maps to.
 
@@ -267,9 +267,9 @@ def _check_class(described: Mapping[str, Any], family: Family) -> None:
 
 
 def read_architecture(described: Mapping[str, Any]) -> Architecture:
-    family: Family = Fields(described).choice("model_type", FAMILIES)
+    family: Family = ConfigFields(described).choice("model_type", FAMILIES)
     _check_class(described, family)
     aliased = {key: described[alias] for alias, key in family.aliases.items() if alias in described}
-    config = Fields({**family.defaults, **described, **aliased})
+    config = ConfigFields({**family.defaults, **described, **aliased})
     config.require(rope_interleaved=False, is_causal=True, per_layer_config={}, configuration_files=[])
     return family.describe(config)

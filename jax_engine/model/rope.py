@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jax_engine.model.fields import Fields
+from jax_engine.model.config_fields import ConfigFields
 
 Frequencies = Float[np.ndarray, " half"]
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -26,11 +26,11 @@ class Rope:
         return np.stack([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.gain)
 
 
-def _default(frequencies: Frequencies, fields: Fields) -> Rope:
+def _default(frequencies: Frequencies, fields: ConfigFields) -> Rope:
     return Rope(tuple(frequencies))
 
 
-def _linear(frequencies: Frequencies, fields: Fields) -> Rope:
+def _linear(frequencies: Frequencies, fields: ConfigFields) -> Rope:
     return Rope(tuple(frequencies / fields.number("factor")))
 
 
@@ -40,13 +40,13 @@ def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> tuple[
     return tuple(frequencies * (kept + (1 - kept) / factor))
 
 
-def _llama3(frequencies: Frequencies, fields: Fields) -> Rope:
+def _llama3(frequencies: Frequencies, fields: ConfigFields) -> Rope:
     turns = fields.size(_ORIGINAL_LENGTH) * frequencies / math.tau
     low, high = fields.number("low_freq_factor"), fields.number("high_freq_factor")
     return Rope(_blend(frequencies, fields.number("factor"), (turns - low) / max(high - low, 1e-9)))
 
 
-def _yarn(frequencies: Frequencies, fields: Fields) -> Rope:
+def _yarn(frequencies: Frequencies, fields: ConfigFields) -> Rope:
     length, half = fields.size(_ORIGINAL_LENGTH), len(frequencies)
     factor = fields.number("factor", fields.size("max_position_embeddings") / length)
 
@@ -70,7 +70,7 @@ def _yarn(frequencies: Frequencies, fields: Fields) -> Rope:
 
 
 # Each type, with the keys that it may have. Types that depend on the length so far would break the prefix cache.
-_TYPES: dict[str, tuple[Callable[[Frequencies, Fields], Rope], set[str]]] = {
+_TYPES: dict[str, tuple[Callable[[Frequencies, ConfigFields], Rope], set[str]]] = {
     "default": (_default, set()),
     "linear": (_linear, {"factor"}),
     "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
@@ -82,16 +82,16 @@ _TYPES: dict[str, tuple[Callable[[Frequencies, Fields], Rope], set[str]]] = {
 _SHARED_KEYS = {"rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL_LENGTH}
 
 
-def _group(config: Fields, key: str) -> dict[str, object]:
+def _group(config: ConfigFields, key: str) -> dict[str, object]:
     """One object of RoPE settings. `type` is the older name of `rope_type`, and yields to it."""
-    stored = Fields(config.values.get(key) or {}, f"{key} in {config.place}").values
+    stored = ConfigFields(config.values.get(key) or {}, f"{key} in {config.place}").values
     group = {name: value for name, value in stored.items() if value is not None}
     if "type" in group:
         group.setdefault("rope_type", group.pop("type"))
     return group
 
 
-def _settings(config: Fields) -> dict[str, object]:
+def _settings(config: ConfigFields) -> dict[str, object]:
     """transformers 4 wrote rope_theta beside rope_scaling, and transformers 5 writes all of it in rope_parameters.
 
     Both let rope_scaling replace rope_parameters. Where a value has two spellings that differ, each reads another one.
@@ -110,13 +110,13 @@ def _settings(config: Fields) -> dict[str, object]:
     return settings
 
 
-def rope_type(config: Fields) -> object:
+def rope_type(config: ConfigFields) -> object:
     return _settings(config).get("rope_type", "default")
 
 
-def read_rope(config: Fields, head_size: int, max_length: int) -> Rope:
+def read_rope(config: ConfigFields, head_size: int, max_length: int) -> Rope:
     defaults = {"max_position_embeddings": max_length, _ORIGINAL_LENGTH: max_length}
-    fields = Fields(defaults | _settings(config), f"the RoPE settings of {config.place}")
+    fields = ConfigFields(defaults | _settings(config), f"the RoPE settings of {config.place}")
     scale, own_keys = fields.choice("rope_type", _TYPES, "default")
     fields.require(partial_rotary_factor=1)
     if unknown := fields.values.keys() - own_keys - _SHARED_KEYS - {"rope_type"}:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jax_engine.core.config import Limits
-from jax_engine.core.plan import MAX_LOGIT_BIASES, PLAIN_ROW, Edits, StepPlan
-from jax_engine.runner.step import TileEdits
+from jax_engine.core.plan import MAX_LOGIT_BIASES, PLAIN_ROW, PlanEdits, StepPlan
+from jax_engine.runner.step import HeadEdits
 from jax_engine.runner.upload import Inputs, RowColumns, UploadLayout
 
 _PLAIN_BITS = PLAIN_ROW.view(np.int32)
@@ -71,13 +71,13 @@ def padded_plan(plan: StepPlan, limits: Limits, layout: UploadLayout) -> np.ndar
     return upload
 
 
-def no_edits(limits: Limits, tile: int) -> TileEdits:
+def no_edits(limits: Limits, tile: int) -> HeadEdits:
     """Read-only arrays that take no memory."""
     blanks = limits.token_bits, np.zeros(MAX_LOGIT_BIASES, np.int32), np.zeros(MAX_LOGIT_BIASES, np.float32)
-    return TileEdits._make(np.broadcast_to(blank, (tile, len(blank))) for blank in blanks)
+    return HeadEdits._make(np.broadcast_to(blank, (tile, len(blank))) for blank in blanks)
 
 
-def padded_edits(edits: Edits, limits: Limits, rows: range, unedited: TileEdits) -> TileEdits:
+def padded_edits(edits: PlanEdits, limits: Limits, rows: range, unedited: HeadEdits) -> HeadEdits:
     """For one tile. An array that no row changes is taken from `unedited`, which is on the device already."""
 
     def filled(values: Mapping[int, np.ndarray], field: str) -> Any:
@@ -89,4 +89,4 @@ def padded_edits(edits: Edits, limits: Limits, rows: range, unedited: TileEdits)
             cells[:count], cells[count:] = values[row], 0
         return _in_range("biased ids", array, limits.vocab_size) if field == "bias_ids" else array
 
-    return TileEdits._make(filled(getattr(edits, field), field) for field in TileEdits._fields)
+    return HeadEdits._make(filled(getattr(edits, field), field) for field in HeadEdits._fields)

@@ -6,10 +6,10 @@ import jax
 from jax.typing import DTypeLike
 
 from jax_engine.core.config import Limits
+from jax_engine.kernels.check.self_check import AttentionShape, RouterShape, Shapes
 from jax_engine.kernels.interface import Packed
-from jax_engine.kernels.self_check import AttentionShape, RouterShape, Shapes
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.sharding import PlacedLinear, kv_heads_per_device
+from jax_engine.weights.placement.mesh import PlacedLinear, kv_heads_per_device
 
 
 def _distinct(modules: Iterable[PlacedLinear]) -> tuple[Packed, ...]:

@@ -10,9 +10,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Int, Shaped
 
-from jax_engine.model.sharding import AXIS
 from jax_engine.runner.runner import Runner
 from jax_engine.runner.step import Pools
+from jax_engine.weights.placement.mesh import AXIS
 
 _CHUNK_BYTES = 4 * 2**20
 _MOST_CHUNK_PAGES = 16

@@ -16,7 +16,7 @@ from jax_engine.model.architecture import Architecture, Experts
 from jax_engine.model.layers import Norm
 from jax_engine.model.operations import Heads, Hidden
 from jax_engine.model.rope import Rope
-from jax_engine.model.sharding import AXIS, PlacedLinear
+from jax_engine.weights.placement.mesh import AXIS, PlacedLinear
 
 _FEW_ROWS = 64  # Up to here, a collective's latency costs more than its bytes.
 

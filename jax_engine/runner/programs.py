@@ -15,13 +15,13 @@ from jax_engine.core.config import Limits
 from jax_engine.kernels.interface import Backend
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.placing import shapes_of
-from jax_engine.model.sharding import AXIS, kv_heads_per_device
 from jax_engine.runner import step
 from jax_engine.runner.buckets import choose_buckets
 from jax_engine.runner.compiling import GPU_OPTIONS, compile_side_by_side
 from jax_engine.runner.inputs import no_edits
 from jax_engine.runner.upload import ROW_WORDS, UploadLayout
+from jax_engine.weights.placement.mesh import AXIS, kv_heads_per_device
+from jax_engine.weights.placement.place import shapes_of
 
 Key = tuple[str | int, ...]  # names an executable
 
@@ -133,7 +133,7 @@ class Programs:
             processed_logprobs=self._processed_logprobs,
         )
         rows, layout = self.buckets.tile(bucket), self.layouts[bucket]
-        tile = step.Tile(
+        tile = step.HeadRows(
             hidden=self._everywhere((rows, self.architecture.width), jnp.float32),
             rows=self._everywhere((rows, ROW_WORDS)),
         )

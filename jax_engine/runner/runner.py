@@ -10,15 +10,15 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_engine.core.plan import Edits, StepPlan, StepResult
-from jax_engine.model.given import Given
-from jax_engine.model.sharding import AXIS, upload
+from jax_engine.core.plan import PlanEdits, StepPlan, StepResult
 from jax_engine.runner import paged
 from jax_engine.runner.download import unpack_result
 from jax_engine.runner.inputs import no_edits, padded_edits, padded_plan
 from jax_engine.runner.programs import Programs
-from jax_engine.runner.step import Sequences, Tile
+from jax_engine.runner.step import HeadRows, Sequences
 from jax_engine.runner.weights import WeightStore
+from jax_engine.weights.placement.mesh import AXIS, upload
+from jax_engine.weights.sources.update import Given
 
 
 class Runner:
@@ -91,7 +91,7 @@ class Runner:
         self.compile(wanted)
         for bucket in wanted:
             step = self.launch(StepPlan.empty(), bucket)
-            step.sample(Edits())
+            step.sample(PlanEdits())
             step.read()
 
     def logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
@@ -113,12 +113,12 @@ class Step:
     plan: StepPlan
     head: jax.stages.Compiled
     height: int  # of a tile
-    tiles: list[Tile]
+    tiles: list[HeadRows]
     sequences: Sequences
     began: float
     downloads: list[jax.Array] = field(default_factory=list)
 
-    def sample(self, edits: Edits) -> None:
+    def sample(self, edits: PlanEdits) -> None:
         """The first tile runs even with no rows, since its download also carries the sequences' flags."""
         runner, height = self.runner, self.height
         for first, tile in zip(range(0, max(len(self.plan.rows.tokens), 1), height), self.tiles, strict=False):

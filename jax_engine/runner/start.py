@@ -11,18 +11,10 @@ from jax.sharding import Mesh
 
 from jax_engine.core.config import EngineConfig, Limits
 from jax_engine.core.plan import pack_bits
+from jax_engine.kernels.check.self_check import checked
 from jax_engine.kernels.choose import choose_backend
-from jax_engine.kernels.self_check import checked
-from jax_engine.model.checkpoint import Checkpoint
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
-from jax_engine.model.folder import ModelFolder
-from jax_engine.model.given import check_complete, read_given
-from jax_engine.model.loading import weight_bytes
-from jax_engine.model.placing import bytes_per_device, placed_shapes
-from jax_engine.model.saved import SavedCheckpoint
-from jax_engine.model.sharding import make_mesh
-from jax_engine.model.source import open_weights
 from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.cluster.mirror import LeadingRunner
@@ -34,6 +26,14 @@ from jax_engine.runner.programs import Programs, pool_shapes
 from jax_engine.runner.runner import Runner
 from jax_engine.runner.step_memory import compiled_step_bytes, estimated_step_bytes
 from jax_engine.runner.weights import WeightStore
+from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.loading import weight_bytes
+from jax_engine.weights.placement.mesh import make_mesh
+from jax_engine.weights.placement.place import bytes_per_device, placed_shapes
+from jax_engine.weights.sources.choose import open_weights
+from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
+from jax_engine.weights.sources.saved import SavedCheckpoint
+from jax_engine.weights.sources.update import check_complete, read_given
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class _Model:
                 raise ValueError("weights cannot stand in for a quantised checkpoint; load it, then update_weights")
         unread = config.load_format == "dummy" or weights is not None
         self.source = open_weights(folder, self.decoder, config.quantization, unread)
-        if self.mesh.is_multi_process and isinstance(self.source.checkpoint, Checkpoint):
+        if self.mesh.is_multi_process and isinstance(self.source.checkpoint, HuggingFaceCheckpoint):
             self.source.checkpoint.leaves_unread = not self.source.quantization
         expert_parallel, quantization = config.enable_expert_parallel, self.source.quantization
         self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization)

@@ -10,10 +10,10 @@ from jaxtyping import Float, Int, UInt32
 from jax_engine.core.plan import ROW
 from jax_engine.kernels.interface import Backend, Batch, LogitEdits, SamplingOptions
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.sharding import PlacedLinear
 from jax_engine.runner.download import pack_result
 from jax_engine.runner.paged import PagedOperations, unembed
 from jax_engine.runner.upload import RowColumns, UploadLayout
+from jax_engine.weights.placement.mesh import PlacedLinear
 
 
 class Pools(NamedTuple):
@@ -23,7 +23,7 @@ class Pools(NamedTuple):
     tokens: Int[Array, "pages page_size"]  # for the penalties
 
 
-class Tile(NamedTuple):
+class HeadRows(NamedTuple):
     hidden: Float[Array, "rows width"]
     rows: Int[Array, "rows fields"]  # as in `RowColumns`
 
@@ -33,7 +33,7 @@ class Sequences(NamedTuple):
     finite: Int[Array, " sequences"]  # whether all its tokens' final hidden states are
 
 
-class TileEdits(NamedTuple):
+class HeadEdits(NamedTuple):
     allowed: UInt32[Array, "rows words"]
     bias_ids: Int[Array, "rows biases"]
     bias_values: Float[Array, "rows biases"]
@@ -50,7 +50,7 @@ def forward(
     backend: Backend,
     dtype: DTypeLike,
     tile: int,
-) -> tuple[Pools, list[Tile], Sequences]:
+) -> tuple[Pools, list[HeadRows], Sequences]:
     """Returns the pools, and what the head needs: the logit rows in tiles, and their sequences."""
     spec = model.architecture
     inputs = layout.read(uploads)
@@ -69,7 +69,7 @@ def forward(
     owned = (places >= batch.starts[:-1, None]) & (places < batch.starts[1:, None])
     finite = (jnp.isfinite(hidden).all(-1) | ~owned).all(-1).astype(jnp.int32)
     cuts = [slice(first, first + tile) for first in range(0, layout.logit_rows, tile)]
-    tiles = [Tile(hidden[inputs.logit_tokens[cut]], inputs.rows[cut]) for cut in cuts]
+    tiles = [HeadRows(hidden[inputs.logit_tokens[cut]], inputs.rows[cut]) for cut in cuts]
     return Pools(ops.pools, written), tiles, Sequences(batch.page_table, finite)
 
 
@@ -77,9 +77,9 @@ def head(
     unembedding: PlacedLinear,
     history: Int[Array, "pages page_size"],
     carry: Int[Array, " slots"],
-    tile: Tile,
+    tile: HeadRows,
     sequences: Sequences,
-    edits: TileEdits,
+    edits: HeadEdits,
     *,
     backend: Backend,
     vocabulary: int,

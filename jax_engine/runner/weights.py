@@ -13,15 +13,15 @@ from jax.sharding import Mesh
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.quantized import Quantized
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.forms import packable_together
-from jax_engine.model.given import Given, Part, assembled, lacking, parameters
 from jax_engine.model.layers import Norm
-from jax_engine.model.loading import Readable, holding, load, modules_of, with_modules
-from jax_engine.model.outline import outlined
-from jax_engine.model.placing import placed_shapes, placer, shapes_of
-from jax_engine.model.quantize import BITS, Quantizer, quantize, recipe_for
-from jax_engine.model.sharding import spread
-from jax_engine.model.unplacing import unplacer
+from jax_engine.weights.loading import Checkpoint, holding, load, modules_of, with_modules
+from jax_engine.weights.outline import outlined
+from jax_engine.weights.placement.gather import gatherer
+from jax_engine.weights.placement.mesh import spread
+from jax_engine.weights.placement.place import placed_shapes, placer, shapes_of
+from jax_engine.weights.quantization.matching import packable_together
+from jax_engine.weights.quantization.quantize import BITS, Quantizer, quantize, recipe_for
+from jax_engine.weights.sources.update import Given, Part, assembled, lacking, parameters
 
 
 class WeightStore:
@@ -35,12 +35,12 @@ class WeightStore:
         bits = BITS.get(quantization or "")
         own_devices = mesh.local_mesh if mesh.is_multi_process else mesh  # Each host quantises for itself.
         self._quantizer = Quantizer(bits, backend, own_devices) if bits else None
-        self._place, self._unplace = placer(backend, mesh, expert_parallel), unplacer(backend, mesh)
+        self._place, self._unplace = placer(backend, mesh, expert_parallel), gatherer(backend, mesh)
         self._foretell = partial(placed_shapes, unfilled, backend, mesh, bits, expert_parallel)
         self._placed: dict[str, Any] = {}
         self._shapes: dict[str, Any] = {}  # of the placed modules. The step is compiled for them, so they never change.
 
-    def load(self, checkpoint: Readable, needs_quantizing: bool) -> None:
+    def load(self, checkpoint: Checkpoint, needs_quantizing: bool) -> None:
         quantizer = self._quantizer if needs_quantizing else None
         self._placed = modules_of(load(self.unfilled, checkpoint, self._place, quantizer))
         self._shapes = shapes_of(self._placed)

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from jax_engine.core.engine import Engine, EngineStoppedError
-from jax_engine.core.request import Request
+from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update, join_by_choice
-from jax_engine.serve.asks import Ask
 from jax_engine.serve.cost import MAX_CALL_BYTES, Answers
 from jax_engine.serve.errors import EngineUnavailableError, SlowReaderError
+from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.quota import Ticket
 
 MAX_UNREAD_TOKENS = 16384
@@ -20,7 +20,7 @@ _ALTERNATIVE_BYTES = 120
 class Call:
     def __init__(self, engine: Engine, ticket: Ticket, label: str) -> None:
         self.tenant, self.label = ticket.tenant, label
-        self.ask: Ask | None = None  # its first
+        self.ask: RawRequest | None = None  # its first
         self.requests: list[Request] = []
         self.ids: list[int] = []  # the engine's, which are consecutive
         self.aborted = self.failed = False
@@ -54,7 +54,7 @@ class Call:
             self.failed |= update.finish_reason == "error" and not update.refusal
         if self._unread is not None:
             self._unread.append(update)
-            size = _UPDATE_BYTES + (len(update.scores[0].top) * _ALTERNATIVE_BYTES if update.scores else 0)
+            size = _UPDATE_BYTES + (len(update.logprobs[0].top) * _ALTERNATIVE_BYTES if update.logprobs else 0)
             self._unread_bytes += size
             self._ticket.hold(size)
             self._late_tokens += not self._ticket.is_with_workers
@@ -79,7 +79,9 @@ class Call:
                     self._raise(update)
                 open_choices -= update.finish_reason is not None
                 yield update.request_id - self.ids[0], update
-                if len(update.scores) > 1:  # A backlog of logprobs is slow to write, and must not hold the event loop.
+                if (
+                    len(update.logprobs) > 1
+                ):  # A backlog of logprobs is slow to write, and must not hold the event loop.
                     await asyncio.sleep(0)
 
     def keep(self, update: Update) -> Update | None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from jax_engine.core import checks
 from jax_engine.core.config import Settings, between, one_of, setting
-from jax_engine.text.calls import REASONING_PARSERS, TOOL_PARSERS
 from jax_engine.text.chat_template import load_template
+from jax_engine.text.tools.formats import REASONING_PARSERS, TOOL_PARSERS
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:

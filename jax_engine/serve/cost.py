@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from jax_engine.core.checks import INT64_MAX, InvalidRequestError
-from jax_engine.core.sampling import Sampling
-from jax_engine.core.updates import Answer, Scores, Update
+from jax_engine.core.request.sampling import Sampling
+from jax_engine.core.updates import Answer, LogprobArrays, Update
 
 MAX_SEQUENCES = 4096  # of one call: its prompts times their n
 MAX_CALL_BYTES = 192 * 2**20  # of its prompts and answers in memory
@@ -25,7 +25,7 @@ def prompt_bytes(sampling: Sampling, tokens: int) -> int:
 
 
 def _score_bytes(alternatives: int | None) -> int:
-    return 0 if alternatives is None else Scores.bytes_a_position(alternatives)
+    return 0 if alternatives is None else LogprobArrays.bytes_a_position(alternatives)
 
 
 def _too_much_output(estimate: str) -> InvalidRequestError:

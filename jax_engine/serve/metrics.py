@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from jax_engine.core.request import Request
+from jax_engine.api.instance import ModelInstance
+from jax_engine.core.request.types import Request
 from jax_engine.core.updates import FinishReason, Update
-from jax_engine.instance import Instance
 
 # Why a decode worker computed a prompt that it was to pull.
 Fallback = Literal[
@@ -124,7 +124,7 @@ class Metrics:
         self.pulling = 0  # sequences that wait for their prompt's pages
         self._by_tenant = by_tenant
         self._series: dict[str, _Series] = defaultdict(lambda: _Series(labels))
-        self._instance: Instance | None = None
+        self._instance: ModelInstance | None = None
         self._timelines: dict[int, _Timeline] = {}
         self._preemptions = 0
         self._overall = overall = _Registry(labels)
@@ -136,7 +136,7 @@ class Metrics:
         overall.new(Gauge, "num_requests_waiting", "Sequences without").set_function(lambda: self.load().waiting)
         overall.new(Gauge, "kv_cache_usage_perc", "The pool's use, 0 to 1").set_function(lambda: self.load().pool_use)
 
-    def watch(self, instance: Instance) -> None:
+    def watch(self, instance: ModelInstance) -> None:
         self._instance, limits = instance, instance.limits
         labels = self._overall.labels | {"block_size": str(limits.block_size), "num_gpu_blocks": str(limits.pages)}
         Gauge("vllm:cache_config_info", "The pool's size", list(labels), registry=self._overall).labels(**labels).set(1)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import Instance
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.grpc.listener import GrpcListener
 from jax_engine.serve.handover.exchange import Handover
@@ -27,11 +27,11 @@ _SECONDS_BETWEEN_LOGS = 10
 _SECONDS_BETWEEN_TRIMS = 5
 
 
-def load_instance(engine: EngineConfig, config: ServerConfig) -> Instance:
+def load_instance(engine: EngineConfig, config: ServerConfig) -> ModelInstance:
     """Loads the model and compiles every step, so that no request waits for a compilation."""
     by_key = config.prefix_cache_scope == "key" if config.prefix_cache_scope else bool(config.api_key)
-    instance = Instance(engine, "key" if by_key else "salt", warm_up=True)
-    if instance.door.cache_scope == "salt":
+    instance = ModelInstance(engine, "key" if by_key else "salt", warm_up=True)
+    if instance.validator.cache_scope == "salt":
         logger.info(
             "Requests without a cache_salt share no cached prompts, since callers cannot be told apart. "
             "If they may all see each other's, pass --prefix-cache-scope key."
@@ -82,7 +82,7 @@ class Server:
                 make_metrics_app(self.service), config, config.metrics_port, secure=False, connections=limits.metrics
             )
 
-    async def run(self, load: Callable[[], Instance]) -> None:
+    async def run(self, load: Callable[[], ModelInstance]) -> None:
         """Serves until `stopping` is set. Raises if the model cannot load or the engine dies."""
         listeners: list[GrpcListener | HttpListener] = [self.grpc, self.http, *([self.metrics] if self.metrics else [])]
         await asyncio.gather(*(listener.start() for listener in listeners))
@@ -98,10 +98,10 @@ class Server:
             if self.service.handover:
                 await self.service.handover.peers.close()
 
-    def _with_store(self, instance: Instance) -> tuple[Instance, Store | None]:
+    def _with_store(self, instance: ModelInstance) -> tuple[ModelInstance, Store | None]:
         return instance, Store(instance) if self.service.config.kv_transfer_secret else None
 
-    async def _serve(self, instance: Instance, store: Store | None, stopped: asyncio.Task[bool]) -> None:
+    async def _serve(self, instance: ModelInstance, store: Store | None, stopped: asyncio.Task[bool]) -> None:
         service, seconds = self.service, self.service.config.shutdown_timeout
         service.handover = Handover(store, service.config, service.metrics) if store else None
         service.start(instance)

@@ -8,20 +8,20 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.updates import Update
-from jax_engine.instance import Instance
-from jax_engine.serve.asks import Ask, Preparer
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.cost import prompt_bytes
 from jax_engine.serve.errors import EngineUnavailableError, UnavailableError, UnknownModelError
 from jax_engine.serve.handover.exchange import Exchange, Handover
+from jax_engine.serve.handover.params import Transfer, read_transfer
 from jax_engine.serve.keys import Keys
 from jax_engine.serve.metrics import Metrics
+from jax_engine.serve.preprocessor import Preprocessor, RawRequest
 from jax_engine.serve.quota import Quota, Ticket
-from jax_engine.serve.transfer import Transfer, read_transfer
 from jax_engine.serve.workers import Kind, Workers
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _FEW_PROMPTS = 16
 _REMEMBERED_ABORTS = 2**14  # of each tenant
 
 
-def _kind(asks: Sequence[Ask]) -> Kind | None:
+def _kind(asks: Sequence[RawRequest]) -> Kind | None:
     """A small body can still ask for much work."""
     if asks[0].params.structured_outputs:
         return "grammar"
@@ -49,7 +49,7 @@ class Service:
         self.handover: Handover | None = None  # The server sets it, if it has a secret to share with peers.
         self.state = "starting"
         self.broken = asyncio.Event()
-        self._loaded: tuple[Instance, Preparer] | None = None
+        self._loaded: tuple[ModelInstance, Preprocessor] | None = None
         self._loop = asyncio.get_running_loop()
         self._calls: dict[tuple[str, str], set[Call]] = {}  # by tenant and label
         # An abort may overtake a request that is still being read. So the last ones are kept, with their times.
@@ -60,17 +60,17 @@ class Service:
         self._memory = Quota(mebibytes << 20, tenants, f"the server's requests hold {mebibytes} MiB of memory")
         self._workers = Workers(engine_is_busy=lambda: bool(self._receivers))
 
-    def start(self, instance: Instance) -> None:
-        self._loaded, self.state = (instance, Preparer(instance)), "ready"
+    def start(self, instance: ModelInstance) -> None:
+        self._loaded, self.state = (instance, Preprocessor(instance)), "ready"
         self.metrics.watch(instance)
         instance.engine.on_failure = partial(self._post, [])  # There may be no request left to tell.
 
     @property
-    def instance(self) -> Instance:
+    def instance(self) -> ModelInstance:
         return self._parts()[0]
 
     @property
-    def preparer(self) -> Preparer:
+    def preparer(self) -> Preprocessor:
         return self._parts()[1]
 
     def check_model(self, name: str | None) -> None:
@@ -95,7 +95,9 @@ class Service:
             self._queued.add(ticket.tenant, -1)
 
     @asynccontextmanager
-    async def call(self, ticket: Ticket, label: str, translate: Callable[[], Sequence[Ask]]) -> AsyncIterator[Call]:
+    async def call(
+        self, ticket: Ticket, label: str, translate: Callable[[], Sequence[RawRequest]]
+    ) -> AsyncIterator[Call]:
         """Runs `translate` off the event loop, and checks and submits all that it asks. Leaving aborts what is left."""
         if self.state != "ready":
             raise UnavailableError(f"the server is {self.state}")
@@ -157,11 +159,13 @@ class Service:
     def _is_busy(self) -> bool:
         return bool(self._calls or (self.handover and self.handover.holds.pages))
 
-    def _translated(self, translate: Callable[[], Sequence[Ask]]) -> tuple[Sequence[Ask], Transfer | None]:
+    def _translated(
+        self, translate: Callable[[], Sequence[RawRequest]]
+    ) -> tuple[Sequence[RawRequest], Transfer | None]:
         first, *_ = asks = translate()
         return asks, read_transfer(first.kv_transfer_params, first.ec_transfer_params, self.handover is not None)
 
-    def _parts(self) -> tuple[Instance, Preparer]:
+    def _parts(self) -> tuple[ModelInstance, Preprocessor]:
         if self._loaded is None:
             raise UnavailableError(f"the server is {self.state}")
         return self._loaded

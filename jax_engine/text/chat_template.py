@@ -21,7 +21,7 @@ _SAMPLE_ROLES = (("system", "user"), ("user", "assistant", "user"), ("user", "as
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chat:
+class ChatInput:
     """What a template renders. All of it but the template is the caller's text, and has not been checked."""
 
     messages: Sequence[Message]
@@ -65,7 +65,7 @@ def sample_frames(source: str, named_tokens: Mapping[str, str]) -> str:
     for roles in _SAMPLE_ROLES:
         messages = [{"role": role, "content": "text", "tool_call_id": "123456789"} for role in roles]
         with suppress(InvalidRequestError):
-            frames.append(render(source, Chat(messages=messages, tools=[]), named_tokens).own)
+            frames.append(render(source, ChatInput(messages=messages, tools=[]), named_tokens).own)
     return "\n".join(frames) or source
 
 
@@ -99,7 +99,9 @@ def _renamed(tool: object) -> object:
     return {**tool, "name": f"{tool.get('name')}_"}
 
 
-def _check_shown(text: str, source: str, chat: Chat, variables: Mapping[str, Any], limit: TextLimit | None) -> None:
+def _check_shown(
+    text: str, source: str, chat: ChatInput, variables: Mapping[str, Any], limit: TextLimit | None
+) -> None:
     """A template has used an input only if it renders something else when the input is changed."""
     changes: dict[str, object] = {}
     if chat.tools and not chat.tools_may_go_unseen:
@@ -139,7 +141,7 @@ def _with_result_tags(content: str, tags: Sequence[str]) -> str:
 
 def render(
     source: str,
-    chat: Chat,
+    chat: ChatInput,
     named_tokens: Mapping[str, str],
     limit: TextLimit | None = None,
     result_tags: Sequence[str] = (),

@@ -1,4 +1,4 @@
-"""Compiles structures and bad words for the door, once for all the requests of an owner that have the same."""
+"""Compiles structures and bad words for the validator, once for all the requests of an owner that have the same."""
 
 import sys
 import threading
@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
-from jax_engine.core.request import Constraint, ConstraintFactory
-from jax_engine.core.structure import Structure
+from jax_engine.core.request.structure import Structure
+from jax_engine.core.request.types import Constraint, ConstraintFactory
 from jax_engine.text.bad_words import BadWords, BadWordsConstraint
 from jax_engine.text.tokenizer import Tokenizer
 

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence, Set
 
-from jax_engine.core.sampling import Sampling
+from jax_engine.core.request.sampling import Sampling
 from jax_engine.text.stops import shared_stop_strings
 from jax_engine.text.tokenizer import Tokenizer
 

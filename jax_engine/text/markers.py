@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from jax_engine.core.pacing import pause
-from jax_engine.text.calls import REASONING_PARSERS, TOOL_PARSERS
+from jax_engine.text.tools.formats import REASONING_PARSERS, TOOL_PARSERS
 
 _BRACKETED = re.compile(r"[^\w\s▁].*[^\w\s▁]")
 _WRITTEN_BY_MODELS = {

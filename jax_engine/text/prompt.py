@@ -5,7 +5,7 @@ from collections.abc import Sequence, Sized
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.text import pieces
-from jax_engine.text.chat_template import Chat, RenderedChat
+from jax_engine.text.chat_template import ChatInput, RenderedChat
 from jax_engine.text.template_program import TextLimit
 from jax_engine.text.tokenizer import Tokenizer, check_unicode
 
@@ -25,7 +25,7 @@ class PromptEncoder:
         characters = max(self.most_tokens * _CHARACTERS_A_TOKEN, _CHARACTERS_FOR_ANY_CONTEXT)
         self.limit = TextLimit(characters, max_model_len)
 
-    def render(self, chat: Chat, truncates: bool = False) -> RenderedChat:
+    def render(self, chat: ChatInput, truncates: bool = False) -> RenderedChat:
         if not truncates and isinstance(chat.messages, Sized) and len(chat.messages) > self.most_tokens:
             raise self._refusal("messages", f"which cannot hold {len(chat.messages)} messages")
         return self._tokenizer.render(chat, self.limit)

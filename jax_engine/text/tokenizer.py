@@ -10,7 +10,7 @@ import tokenizers
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.text.chat_template import Chat, RenderedChat, render, sample_frames
+from jax_engine.text.chat_template import ChatInput, RenderedChat, render, sample_frames
 from jax_engine.text.markers import MarkerEncoder, marker_ids, twin_of
 from jax_engine.text.messages import Message
 from jax_engine.text.template_program import TextLimit
@@ -143,7 +143,7 @@ class Tokenizer:
             self._marker_encoders = dict([*self._marker_encoders.items(), (template, encoder)][-_TEMPLATES_KEPT:])
         return encoder
 
-    def render(self, chat: Chat, limit: TextLimit | None = None) -> RenderedChat:
+    def render(self, chat: ChatInput, limit: TextLimit | None = None) -> RenderedChat:
         source = chat.template or self.template_for(bool(chat.tools))
         if not source:
             raise InvalidRequestError(
@@ -170,7 +170,7 @@ class Tokenizer:
 
         Only the ids tell the template's special tokens from a message that spells them.
         """
-        chat = Chat(
+        chat = ChatInput(
             messages=conversation,
             tools=tools,
             template=chat_template,

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jax_engine import LLM
-from jax_engine.model.folder import FORMAT_VERSION
+from jax_engine.weights.folder import FORMAT_VERSION
 from tests import tiny
 from tests.answers import prompt_logprobs
 from tests.oracle import cases

@@ -15,10 +15,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from jax_engine.core.config import Limits
-from jax_engine.core.loop import Loop
+from jax_engine.core.loop import EngineLoop
 from jax_engine.core.plan import StepResult, pack_bits
-from jax_engine.core.request import Door
-from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.validator import RequestValidator
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.ngram import NgramDrafter
 from jax_engine.core.updates import join_by_choice
@@ -202,7 +202,7 @@ class Rig:
     def __init__(self, pages=32, seqs=8, budget=64, length=None, scope="key", detokenizer=NumberDetokenizer, **options):
         bits = pack_bits(range(VOCAB), VOCAB)
         self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages)
-        self.door = Door(self.limits, frozenset([EOS]), scope, detokenizer, compiler=None)
+        self.validator = RequestValidator(self.limits, frozenset([EOS]), scope, detokenizer, compiler=None)
         self.runner = FakeRunner(self.limits)
         self._options = options
         self.drafting(None)
@@ -221,13 +221,13 @@ class Rig:
         return self.drafting(lambda _: NgramDrafter(longest, range(1, 4)))
 
     def drafting(self, drafter):
-        self.loop = Loop(self.limits, self.runner, drafter=drafter, **self._options)
+        self.loop = EngineLoop(self.limits, self.runner, drafter=drafter, **self._options)
         self.scheduler = self.loop.scheduler
         return self
 
     def request(self, prompt, tenant="", cache_salt=None, priority=0, **options):
         params = SamplingParams(**{"ignore_eos": True, "max_tokens": 6, **options})
-        request = self.door.request(
+        request = self.validator.request(
             prompt, params, spare_seed=0, tenant=tenant, cache_salt=cache_salt, priority=priority
         )
         return request, params
@@ -290,6 +290,6 @@ class Rig:
                     tokens, reason = tokens[: len(answer.token_ids)], answer.finish_reason
                 assert (answer.token_ids, answer.finish_reason) == (tokens, reason)
                 if params.logprobs is not None:
-                    assert answer.scores == scores_of(prompt + tokens, len(prompt), params.logprobs)
+                    assert answer.logprobs == scores_of(prompt + tokens, len(prompt), params.logprobs)
                 if params.prompt_logprobs is not None and tokens:
-                    assert list(answer.prompt_scores) == scores_of(prompt, 1, params.prompt_logprobs)
+                    assert list(answer.prompt_logprobs) == scores_of(prompt, 1, params.prompt_logprobs)

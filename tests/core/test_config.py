@@ -65,7 +65,7 @@ def test_the_host_half_does_not_import_jax():
     program = """
 import importlib, pkgutil, sys
 import jax_engine.core as core
-for module in pkgutil.iter_modules(core.__path__, "jax_engine.core."):
+for module in pkgutil.walk_packages(core.__path__, "jax_engine.core."):
     importlib.import_module(module.name)
 print("jax_engine.core.engine" in sys.modules, {"jax", "jaxlib", "flax", "torch", "transformers"} & set(sys.modules))
 """

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 import pytest
 
 from jax_engine.core.engine import Engine, EngineStoppedError
-from jax_engine.core.loop import Loop
+from jax_engine.core.loop import EngineLoop
 from jax_engine.core.updates import join_by_choice
 from tests.core.fake import Rig, numbers, solo
 
@@ -19,7 +19,7 @@ class Bench:
         self.rig = Rig()
         self.stepping, self.allowed = threading.Event(), threading.Event()
         self.error = None
-        self.engine = Engine(Loop(self.rig.limits, self._run))
+        self.engine = Engine(EngineLoop(self.rig.limits, self._run))
 
     def _run(self, plan):
         self.stepping.set()

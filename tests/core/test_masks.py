@@ -72,7 +72,9 @@ def test_late_masks_change_no_answer_under_drafts_preemption_and_aborts(impatien
     reached = Counter()
     for seed in range(40):
         random = Random(seed)
-        monkeypatch.setattr(masks.Deferred, "is_slow", property(lambda _, random=random: random.random() < 0.2))
+        monkeypatch.setattr(
+            masks.DeferredConstraint, "is_slow", property(lambda _, random=random: random.random() < 0.2)
+        )
         rig = Rig(random.choice([9, 30]), 4, random.choice([4, 32]), length=32, overlap=random.random() < 0.6)
         if (drafter := random.choice([None, "ngram", "model"])) == "ngram":
             rig.ngrams()

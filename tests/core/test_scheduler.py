@@ -87,7 +87,7 @@ def test_a_prompt_preempted_while_it_is_being_scored_has_each_score_once():
     rig.add([1], max_tokens=30)
     scored = rig.add(numbers(0, 30), prompt_logprobs=2)
     step_until_preemption(rig)
-    assert waiting(rig) == [scored] and rig.loop.jobs[scored].prompt_scores and not rig.updates[scored]
+    assert waiting(rig) == [scored] and rig.loop.jobs[scored].prompt_logprobs and not rig.updates[scored]
     rig.finish()
 
 

@@ -12,8 +12,8 @@ from unittest import mock
 import jax
 import pytest
 
-from jax_engine.model.placing import bytes_per_device
 from jax_engine.runner.compiling import GPU_OPTIONS
+from jax_engine.weights.placement.place import bytes_per_device
 from tests.devices import abstract
 from tests.devices.targets import LAYERS, LLAMA, QWEN, Target
 

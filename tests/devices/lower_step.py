@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AbstractDevice, Mesh
 from jax.stages import Lowered, Traced
 
-from jax_engine.model.sharding import AXIS
+from jax_engine.weights.placement.mesh import AXIS
 from tests.devices.compile_step import STEPS
 
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}

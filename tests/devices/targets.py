@@ -14,9 +14,9 @@ from jax_engine.kernels.choose import choose_backend
 from jax_engine.kernels.tpu.backend import TpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
-from jax_engine.model.placing import placed_shapes
-from jax_engine.model.sharding import AXIS
 from jax_engine.runner.programs import Programs, pool_shapes
+from jax_engine.weights.placement.mesh import AXIS
+from jax_engine.weights.placement.place import placed_shapes
 from tests.devices import abstract
 
 LAYERS, PAGE_SIZE = 2, 16

@@ -88,7 +88,7 @@ def test_an_old_card_or_python_gets_xla_and_a_warning_or_else_an_error(device, c
 
 
 def test_starting_on_a_cpu_does_not_import_pallas():
-    imports = "import sys, jax_engine.kernels.choose, jax_engine.kernels.self_check"
+    imports = "import sys, jax_engine.kernels.choose, jax_engine.kernels.check.self_check"
     subprocess.run(
         [sys.executable, "-c", f"{imports}; assert 'jax.experimental.pallas' not in sys.modules"], check=True
     )

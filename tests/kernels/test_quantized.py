@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from jax_engine.kernels.quantized import Quantized, dequantize
 from jax_engine.kernels.xla.backend import XlaBackend
-from jax_engine.model.quantize import quantize
+from jax_engine.weights.quantization.quantize import quantize
 from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, quantized
 
 ORDER = np.random.default_rng(0).permutation(192).astype(np.int32)

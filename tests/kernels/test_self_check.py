@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from jax_engine.kernels.check.fallback import Fallback
+from jax_engine.kernels.check.self_check import AttentionShape, RouterShape, Shapes, checked
 from jax_engine.kernels.check.trial import judge_matrix
 from jax_engine.kernels.interface import Fusion, Matrices, Normalization
-from jax_engine.kernels.self_check import AttentionShape, RouterShape, Shapes, checked
 from jax_engine.kernels.xla.backend import XlaBackend
 from tests.kernels.matrices import pack, quantized
 

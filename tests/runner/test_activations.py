@@ -14,10 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.kernels.xla.backend import XlaBackend
-from jax_engine.model.sharding import AXIS
 from jax_engine.runner import start
 from jax_engine.runner.page_identity import page_identity
 from jax_engine.runner.paged import sum_over_devices
+from jax_engine.weights.placement.mesh import AXIS
 from tests import tiny
 from tests.answers import answer, complete
 from tests.oracle import cases

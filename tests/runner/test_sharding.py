@@ -12,10 +12,10 @@ from jax.sharding import PartitionSpec as P
 from jax_engine import LLM, SamplingParams
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.model.layers import Linear
-from jax_engine.model.loading import holding
-from jax_engine.model.placing import placer
-from jax_engine.model.sharding import AXIS
 from jax_engine.runner.paged import PagedOperations
+from jax_engine.weights.loading import holding
+from jax_engine.weights.placement.mesh import AXIS
+from jax_engine.weights.placement.place import placer
 from tests import tiny
 from tests.answers import complete
 from tests.oracle import cases

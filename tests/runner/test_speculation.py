@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from jax_engine import LLM, SamplingParams
 from tests import tiny
-from tests.answers import all_pages_are_back, answer, complete, dense_logits
+from tests.answers import all_pages_are_back, answer, complete, dense_logits, totals
 from tests.runner.test_one_answer import PARAMS, PROMPTS
 
 pytestmark = pytest.mark.usefixtures("eager_drafts")
@@ -25,11 +25,6 @@ def write_drafter(folder, vocabulary=tiny.VOCAB, **changes):
         tensors[name] = np.resize(tensors[name], (vocabulary, tensors[name].shape[1]))
     folder = tiny.write_model(folder, tiny.LLAMA | {"vocab_size": vocabulary} | changes, tensors)
     return {"method": "draft_model", "model": str(folder), "quantization": "int4"}
-
-
-def totals(results):
-    outputs = [output for result in results for output in result.outputs]
-    return sum(each.num_accepted_tokens for each in outputs), sum(each.num_draft_tokens for each in outputs)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.core.plan import PLAIN_ROW, Edits, LogitRows, StepPlan
+from jax_engine.core.plan import PLAIN_ROW, LogitRows, PlanEdits, StepPlan
 from tests import tiny
 from tests.answers import all_pages_are_back, answer, complete
 
@@ -40,7 +40,7 @@ def test_steps_take_their_tokens_from_the_device_with_one_upload_and_one_downloa
     monkeypatch.setattr(runner.programs, "executables", executables)
     for plan in [greedy_plan([7, 8, 9], 0), *(greedy_plan([0], at, carry_slots=[1]) for at in range(3, 10))]:
         steps.append(runner.launch(plan))
-        steps[-1].sample(Edits())
+        steps[-1].sample(PlanEdits())
     assert [step.read().tokens[0] for step in steps] == expected
     assert len(uploads) == sum(len(step.downloads) for step in steps) == 8
 
@@ -64,7 +64,7 @@ def test_an_option_out_of_range_never_reaches_the_device(llm, option, index):
 
 def test_a_biased_id_out_of_range_never_reaches_the_device(llm):
     with pytest.raises(IndexError):
-        llm._instance.runner.launch(greedy_plan([1], 0)).sample(Edits(bias_ids={0: np.array([tiny.VOCAB])}))
+        llm._instance.runner.launch(greedy_plan([1], 0)).sample(PlanEdits(bias_ids={0: np.array([tiny.VOCAB])}))
 
 
 def test_ids_without_a_token_are_never_sampled(tiny_llm):

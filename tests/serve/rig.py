@@ -18,7 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from jax_engine import SamplingParams
 from jax_engine.core.engine import Engine
-from jax_engine.core.loop import Loop
+from jax_engine.core.loop import EngineLoop
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from jax_engine.serve.generated.vllm_engine_pb2_grpc import VllmEngineStub
@@ -90,7 +90,7 @@ class Rig(Client):
 
     def __init__(self, event_loop, loaded, load_at_once=True, overlap=False, drafter=None, **settings):
         self.instance = copy.copy(loaded)
-        self.loop = Loop(loaded.limits, self._step, overlap, drafter)
+        self.loop = EngineLoop(loaded.limits, self._step, overlap, drafter)
         self.instance.engine = Engine(self.loop)
         self.steps, self.allowed_steps, self.held = 0, float("inf"), False
         self.after_launch = lambda step: step

@@ -15,15 +15,15 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.core.config import EngineConfig
 from jax_engine.core.speculation.costs import StepCosts
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.ngram import NgramDrafter
-from jax_engine.instance import Instance
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from tests import tiny
 from tests.serve.rig import PATIENCE, Rig, completes, request
-from tests.text.schemas import SCHEMAS
+from tests.text.grammar.schemas import SCHEMAS
 
 REQUESTS = int(os.environ.get("STORM_REQUESTS", 150))
 VOCAB, CLIENTS = 8193, 12  # One id more than a whole number of tiles, and of mask words.
@@ -104,7 +104,9 @@ CALLS = list(map(random_call, range(REQUESTS)))
 def instance(tmp_path_factory):
     target, draft = (write_model(tmp_path_factory.mktemp("storm"), noise) for noise in (0, 0.3))
     sizes = {"max_model_len": 96, "kv_cache_tokens": 144, "max_num_seqs": 8, "max_num_batched_tokens": 32}
-    instance = Instance(EngineConfig(target, kernel_backend="cpu", speculative_config={"model": str(draft)}, **sizes))
+    instance = ModelInstance(
+        EngineConfig(target, kernel_backend="cpu", speculative_config={"model": str(draft)}, **sizes)
+    )
     instance.engine.close()  # Each rig has its own.
     return instance
 

@@ -12,8 +12,8 @@ import pytest
 from jax_engine.core.pacing import pause
 from jax_engine.serve import workers
 from jax_engine.serve.http import reading
-from jax_engine.serve.openai import parsing
-from jax_engine.serve.openai.completions import Completion
+from jax_engine.serve.protocols import parsing
+from jax_engine.serve.protocols.openai.completions import Completion
 from tests.serve.http.web import COMPLETIONS, GENERATE, Web, body_for
 from tests.serve.rig import PATIENCE, wait_until
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, processors
 from jax_engine.core import pacing
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.text import pieces, template_program
-from jax_engine.text.chat_template import Chat
+from jax_engine.text.chat_template import ChatInput
 from jax_engine.text.prompt import PromptEncoder
 from tests.text.families import trained
 
@@ -69,7 +69,7 @@ def test_truncation_keeps_the_added_tokens_as_the_library_does(family, tmp_path,
 def test_truncation_keeps_a_bos_that_the_template_or_the_caller_wrote(family, tokenizer):
     encoder = PromptEncoder(tokenizer, 100)
     whole = tokenizer.apply_chat_template([USER] * 20)
-    chat = encoder.render(Chat(messages=[USER] * 20))
+    chat = encoder.render(ChatInput(messages=[USER] * 20))
     for prompt in (chat, chat.text, whole):
         assert encoder.encode(prompt, "prompt", False, keep=9) == [tokenizer.bos_token_id, *whole[-8:]]
     assert encoder.encode(whole[1:], "prompt", False, keep=9) == whole[-9:]
@@ -79,7 +79,7 @@ def test_truncation_does_not_put_a_turn_marker_before_a_messages_text(family, tm
     family.library.post_processor = processors.Sequence([])
     tokenizer = family.load(tmp_path, chat_template="<s>user {{ messages[0].content }}")
     encoder = PromptEncoder(tokenizer, 100)
-    chat = encoder.render(Chat(messages=[USER | {"content": "the system rose"}]))
+    chat = encoder.render(ChatInput(messages=[USER | {"content": "the system rose"}]))
     assert tokenizer.bos_token_id not in encoder.encode(chat, "messages", False, keep=3)
 
 
@@ -127,7 +127,7 @@ def test_long_work_gives_way_between_its_pieces(tokenizer):
     ],
 )
 def test_a_huge_conversation_is_refused_before_it_is_rendered(tokenizer, field, fields):
-    chat = Chat(**{"messages": [USER], **fields}, template="{{ raise_exception('rendered') }}")
+    chat = ChatInput(**{"messages": [USER], **fields}, template="{{ raise_exception('rendered') }}")
     with pytest.raises(InvalidRequestError, match="maximum context length is 100 tokens") as caught:
         PromptEncoder(tokenizer, 100).render(chat)
     assert caught.value.field == field
@@ -136,11 +136,11 @@ def test_a_huge_conversation_is_refused_before_it_is_rendered(tokenizer, field, 
 def test_a_template_is_stopped_once_it_has_written_too_much(tokenizer):
     template = "{% for _ in range(99) %}{{ messages[0].content }}{% endfor %}{{ raise_exception('the end') }}"
     with pytest.raises(InvalidRequestError, match="at most 1048576 characters"):
-        PromptEncoder(tokenizer, 100).render(Chat(messages=[USER | {"content": "a" * 10**5}], template=template))
+        PromptEncoder(tokenizer, 100).render(ChatInput(messages=[USER | {"content": "a" * 10**5}], template=template))
 
 
 def test_a_template_is_stopped_once_it_has_taken_too_long(tokenizer, monkeypatch):
     monkeypatch.setattr(template_program.time, "thread_time", count().__next__)
     template = "{% for _ in messages %}{% for _ in messages %}{% endfor %}{% endfor %}"
     with pytest.raises(InvalidRequestError, match="more than 2 s to render"):
-        PromptEncoder(tokenizer, 100).render(Chat(messages=[USER] * 50, template=template))
+        PromptEncoder(tokenizer, 100).render(ChatInput(messages=[USER] * 50, template=template))

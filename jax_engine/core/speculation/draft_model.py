@@ -7,13 +7,13 @@ import logging
 
 import numpy as np
 
+from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.config import Limits
-from jax_engine.core.pages import PagePool
-from jax_engine.core.plan import Edits, Launch, StepPlan, StepResult
+from jax_engine.core.plan import Launch, PlanEdits, StepPlan, StepResult
 from jax_engine.core.planning import Chunk, make_edits, make_plan
 from jax_engine.core.sequence import Sequence
 from jax_engine.core.speculation.costs import StepCosts
-from jax_engine.core.speculation.drafter import Offer
+from jax_engine.core.speculation.drafter import DraftEstimate
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +28,17 @@ class ModelDrafter:
         self._costs = StepCosts()
         self._sizes = np.array([1, min(32, limits.max_num_batched_tokens, limits.max_model_len)])
         for size in self._sizes.repeat(3):
-            self._run(StepPlan.scoring([0] * size, 0, limits.block_size), Edits())
+            self._run(StepPlan.scoring([0] * size, 0, limits.block_size), PlanEdits())
         self._estimate_costs()
 
-    def offer(self, sequence: Sequence) -> Offer | None:
+    def offer(self, sequence: Sequence) -> DraftEstimate | None:
         known = len(sequence.tokens)
         length = min(self._longest, self._limits.max_model_len - known)
         if length < 1 or len(sequence.pages) > self._limits.pages_per_sequence:
             return None
         steps = min(max(_USUAL_STEPS, sequence.generated), sequence.last_position - known + 1)
         behind = (known - 1 - self._first_missing(sequence)) * self._token_seconds
-        return Offer(length, _USUAL_CHANCE, "model", behind / steps, self._token_seconds, self._round_seconds)
+        return DraftEstimate(length, _USUAL_CHANCE, "model", behind / steps, self._token_seconds, self._round_seconds)
 
     def draft(self, lengths: dict[Sequence, int]) -> None:
         try:
@@ -97,7 +97,7 @@ class ModelDrafter:
                 drafted.append(sequence)
         return drafted
 
-    def _run(self, plan: StepPlan, edits: Edits) -> StepResult:
+    def _run(self, plan: StepPlan, edits: PlanEdits) -> StepResult:
         step = self._launch(plan)
         step.sample(edits)
         result = step.read()

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from jax_engine.core.sequence import Sequence
 
 
-class Offer(NamedTuple):
+class DraftEstimate(NamedTuple):
     """What a drafter could add to one sequence."""
 
     length: int
@@ -17,7 +17,7 @@ class Offer(NamedTuple):
 
 
 class Drafter(Protocol):
-    def offer(self, sequence: Sequence) -> Offer | None:
+    def offer(self, sequence: Sequence) -> DraftEstimate | None:
         """It is asked at every step, so it must be cheap."""
 
     def draft(self, lengths: dict[Sequence, int]) -> None:

@@ -1,7 +1,7 @@
 """Drafts the tokens that a sequence's grammar leaves no choice about."""
 
 from jax_engine.core.sequence import Sequence
-from jax_engine.core.speculation.drafter import Offer
+from jax_engine.core.speculation.drafter import DraftEstimate
 
 
 def _forced(sequence: Sequence) -> list[int]:
@@ -9,9 +9,9 @@ def _forced(sequence: Sequence) -> list[int]:
 
 
 class ForcedDrafter:
-    def offer(self, sequence: Sequence) -> Offer | None:
+    def offer(self, sequence: Sequence) -> DraftEstimate | None:
         length = len(_forced(sequence)) if sequence.constraints else 0
-        return Offer(length, chance=1, kind="forced") if length else None
+        return DraftEstimate(length, chance=1, kind="forced") if length else None
 
     def draft(self, lengths: dict[Sequence, int]) -> None:
         for sequence, length in lengths.items():

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 from zlib import crc32
 
 from jax_engine.core.sequence import Sequence
-from jax_engine.core.speculation.drafter import Offer
+from jax_engine.core.speculation.drafter import DraftEstimate
 
 # Long prompts are indexed over several steps, so that they stall nobody. All the sequences share these tokens, and each
 # gets at least more than a step can add to it.
@@ -45,10 +45,12 @@ class NgramDrafter:
         self._longest, self._sizes = longest, sizes
         self._indices: WeakKeyDictionary[Sequence, _Index] = WeakKeyDictionary()
 
-    def offer(self, sequence: Sequence) -> Offer | None:
+    def offer(self, sequence: Sequence) -> DraftEstimate | None:
         index = self._indices.get(sequence) or self._indices.setdefault(sequence, _Index(sequence, self._sizes))
         matched = index.match(sequence.tokens, max(_INDEXED_A_STEP // len(self._indices), _LEAST_INDEXED))
-        return Offer(self._longest, chance=matched / (matched + 3), kind=matched.bit_length()) if matched else None
+        return (
+            DraftEstimate(self._longest, chance=matched / (matched + 3), kind=matched.bit_length()) if matched else None
+        )
 
     def draft(self, lengths: dict[Sequence, int]) -> None:
         for sequence, length in lengths.items():

@@ -14,7 +14,7 @@ from jax_engine.core.planning import Chunk
 from jax_engine.core.scheduler import Scheduler
 from jax_engine.core.sequence import Sequence
 from jax_engine.core.speculation.costs import StepCosts
-from jax_engine.core.speculation.drafter import Drafter, Offer
+from jax_engine.core.speculation.drafter import Drafter, DraftEstimate
 from jax_engine.core.speculation.forced import ForcedDrafter
 
 _HALF_LIFE = 32  # tokens. A record fades, so a sequence that was given up on is tried again.
@@ -43,7 +43,7 @@ class _Candidate(NamedTuple):
     depth: int
     sequence: Sequence
     drafter: Drafter
-    offer: Offer
+    offer: DraftEstimate
 
 
 class Speculator:

@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 
 from jax_engine.core.config import EngineConfig
 from jax_engine.kernels.interface import Backend
-from jax_engine.model.sharding import AXIS, upload
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.cluster.link import SILENT_SECONDS, address_of
+from jax_engine.weights.placement.mesh import AXIS, upload
 
 
 def _initialize(seconds: int, **where: Any) -> None:

@@ -9,10 +9,10 @@ from queue import Empty, SimpleQueue
 
 from jax_engine import __version__
 from jax_engine.core.config import HOST_SETTINGS, EngineConfig
-from jax_engine.model.fingerprint import file_digests, sampled_digest
-from jax_engine.model.folder import TOKENIZER_FILES, ModelFolder
 from jax_engine.runner.cluster.hosts import Hosts, in_background
 from jax_engine.runner.cluster.link import Link, address_of
+from jax_engine.weights.fingerprint import file_digests, sampled_digest
+from jax_engine.weights.folder import TOKENIZER_FILES, ModelFolder
 
 logger = logging.getLogger(__name__)
 

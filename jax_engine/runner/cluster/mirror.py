@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 from typing import NoReturn
 
-from jax_engine.core.plan import Edits, LogitRows, StepPlan, StepResult
+from jax_engine.core.plan import LogitRows, PlanEdits, StepPlan, StepResult
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.programs import Programs
 from jax_engine.runner.runner import Runner, Step
@@ -35,7 +35,7 @@ class LeadingRunner(Runner):
 class _LeadingStep(Step):
     runner: LeadingRunner
 
-    def sample(self, edits: Edits) -> None:
+    def sample(self, edits: PlanEdits) -> None:
         message = ["sample", *(list(by_row.items()) for by_row in vars(edits).values())]
         self.runner.hosts.order(message, partial(super().sample, edits))
 
@@ -51,7 +51,7 @@ def follow(hosts: Hosts, runner: Runner) -> NoReturn:
             case ["launch", plan, bucket]:
                 unread.append(runner.launch(StepPlan(**plan | {"rows": LogitRows(**plan["rows"])}), bucket))
             case ["sample", *edits]:
-                unread[-1].sample(Edits(*map(dict, edits)))
+                unread[-1].sample(PlanEdits(*map(dict, edits)))
             case ["read"]:
                 unread.popleft().read()
             case ["compile", buckets]:

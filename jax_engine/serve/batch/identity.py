@@ -11,14 +11,14 @@ from datetime import date
 from functools import cached_property
 from typing import Any, Self
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
 from jax_engine.core.config import HOST_SETTINGS, EngineConfig, Settings
-from jax_engine.instance import Instance
-from jax_engine.model.fingerprint import file_digests, sampled_digest, weights_digest
-from jax_engine.model.folder import MODEL_FILES, TOKENIZER_FILES
 from jax_engine.serve.batch.sources import Sources
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.protocols.bodies import Json
+from jax_engine.weights.fingerprint import file_digests, sampled_digest, weights_digest
+from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES
 
 FORMAT = 2
 
@@ -96,7 +96,7 @@ class Identity:
         settings = _settings(engine, server, defaults, but=_UNCOMPARED_IN_FORMAT_1)
         return cls(1, input, sampled_digest(sources.model), settings)
 
-    def on_engine(self, instance: Instance) -> Self:
+    def on_engine(self, instance: ModelInstance) -> Self:
         """Adds what the engine decided, and how it rounds."""
         if self.format == 1:
             return self

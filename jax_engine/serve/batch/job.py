@@ -13,8 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import Instance
 from jax_engine.serve.batch.identity import Identity
 from jax_engine.serve.batch.lines import Lines, open_lines
 from jax_engine.serve.batch.output import Output, open_output
@@ -22,7 +22,7 @@ from jax_engine.serve.batch.rows import Row, opening
 from jax_engine.serve.batch.sources import Sources
 from jax_engine.serve.batch.window import Window
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.openai.refusals import refusal
+from jax_engine.serve.protocols.refusals import refusal
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def run_job(
         rows.resume(job)
         summary = Summary(lines.count, rows.rows)
         if rows.rows < lines.count:
-            with closing(Instance(engine)) as instance:
+            with closing(ModelInstance(engine)) as instance:
                 sources.check_unchanged(engine)
                 job = job.on_engine(instance)
                 rows.begin(job)

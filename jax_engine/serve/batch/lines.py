@@ -13,11 +13,11 @@ from typing import IO, Any, NamedTuple
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
-from jax_engine.serve.openai.bodies import Json
-from jax_engine.serve.openai.chat import Chat
-from jax_engine.serve.openai.completions import Completion
-from jax_engine.serve.openai.parsing import parse_object
-from jax_engine.serve.openai.translation import Translation
+from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.openai.chat import Chat
+from jax_engine.serve.protocols.openai.completions import Completion
+from jax_engine.serve.protocols.parsing import parse_object
+from jax_engine.serve.protocols.translation import Translation
 
 ROUTES: dict[str, type[Translation[Any]]] = {"/v1/chat/completions": Chat, "/v1/completions": Completion}
 # As `jax-engine generate`. OpenAI's 16 would cut most answers short, and a base model may never stop by itself.

@@ -14,7 +14,7 @@ from typing import IO, NoReturn
 from jax_engine.core.posix import try_lock
 from jax_engine.serve.batch.identity import FORMAT, Identity
 from jax_engine.serve.batch.rows import ROW_START, Row, opening
-from jax_engine.serve.openai.bodies import Json
+from jax_engine.serve.protocols.bodies import Json
 
 MAX_WAITING_BYTES = 2**26  # of rows that are ready before an earlier one is
 _PIECE_BYTES = 2**20

@@ -8,8 +8,8 @@ from typing import IO, NamedTuple
 
 from jax_engine.serve.batch.identity import Identity
 from jax_engine.serve.batch.lines import Line
-from jax_engine.serve.openai.bodies import Json
-from jax_engine.serve.openai.writing import fragments
+from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.writing import fragments
 
 ROW_START = b'{"id":"batch_req_'
 _BYTES_IN_MEMORY = 2**24

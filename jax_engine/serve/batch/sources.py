@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from jax_engine.core.config import EngineConfig
-from jax_engine.model.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
+from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
 
 
 @dataclass(frozen=True)

@@ -13,20 +13,20 @@ from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.request import Request
-from jax_engine.core.sampling import SamplingParams
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
-from jax_engine.instance import Instance
-from jax_engine.serve.asks import Ask
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS, Line, custom_id, route
 from jax_engine.serve.batch.rows import Row, repeatable
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.cost import Answers
-from jax_engine.serve.openai.bodies import Json
-from jax_engine.serve.openai.chat_bodies import Conversation
-from jax_engine.serve.openai.refusals import refusal
-from jax_engine.serve.openai.translation import Translation
+from jax_engine.serve.preprocessor import RawRequest
+from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.openai.chat_bodies import Conversation
+from jax_engine.serve.protocols.refusals import refusal
+from jax_engine.serve.protocols.translation import Translation
 from jax_engine.serve.service import Service
 
 MAX_OPEN_BYTES = 2**28  # of the lines themselves
@@ -40,14 +40,14 @@ class _Open:
     label: str
     translation: Translation[Any]
     sequences: int
-    first: Ask
+    first: RawRequest
     ids: list[int]
     kept: Answers = field(default_factory=Answers)
     refusal: InvalidRequestError | None = None  # if its answers outgrew the limit
     answers: list[Update] = field(default_factory=list)
 
 
-async def _service(instance: Instance, config: ServerConfig) -> Service:
+async def _service(instance: ModelInstance, config: ServerConfig) -> Service:
     """A translation finds the tokenizer, limits and settings in a `Service`, which must be made on an event loop."""
     service = Service(config, instance.config.model)
     service.start(instance)
@@ -57,10 +57,15 @@ async def _service(instance: Instance, config: ServerConfig) -> Service:
 
 class Window:
     def __init__(
-        self, instance: Instance, config: ServerConfig, defaults: Mapping[str, Any], seed: int | None, date: str | None
+        self,
+        instance: ModelInstance,
+        config: ServerConfig,
+        defaults: Mapping[str, Any],
+        seed: int | None,
+        date: str | None,
     ) -> None:
         """`date` is what a chat template takes for today, so that the day of the run changes no prompt."""
-        instance.door.request([0], SamplingParams(**defaults), spare_seed=0)  # A wrong flag would fail every line.
+        instance.validator.request([0], SamplingParams(**defaults), spare_seed=0)  # A wrong flag would fail every line.
         self._engine, self._service = instance.engine, asyncio.run(_service(instance, config))
         self._defaults, self._seed = defaults, seed
         self._simple_tokens = instance.sampling_defaults.get("max_tokens", SIMPLE_PROMPT_TOKENS)
@@ -116,7 +121,7 @@ class Window:
         cut_short = 0 if "error" in body else sum(choice.finish_reason == "length" for choice in choices)
         return Row(ended.line, ended.custom_id, body, cut_short)
 
-    def _requests(self, asks: list[Ask], line: Line) -> list[Request]:
+    def _requests(self, asks: list[RawRequest], line: Line) -> list[Request]:
         """A seed follows from the line's place, not from how many lines this run has seen."""
         seeds = []
         if self._seed is not None:

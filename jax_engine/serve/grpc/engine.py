@@ -10,18 +10,18 @@ from typing import Any
 from jax_engine import __version__
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
-from jax_engine.core.request import Request
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.updates import Score, Update
-from jax_engine.serve.asks import Ask
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.types import Request
+from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.call import Call
 from jax_engine.serve.generated import smg_common_pb2 as common
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from jax_engine.serve.grpc.fields import abort_ids, field_names, optional, refuse_unsupported, structured_outputs
 from jax_engine.serve.grpc.gate import Caller, Context
 from jax_engine.serve.grpc.tokenizer_zip import tokenizer_chunks
+from jax_engine.serve.handover.params import MAX_SIZE
+from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.service import Service
-from jax_engine.serve.transfer import MAX_SIZE
 
 _REFUSED = {
     "mm_inputs": b"",
@@ -80,11 +80,11 @@ def _transfer(given: pb.GenerateRequest) -> object:
         raise InvalidRequestError(name, f"{name} cannot be read as JSON: {error}") from error
 
 
-def _ask(given: pb.GenerateRequest) -> Ask:
+def _ask(given: pb.GenerateRequest) -> RawRequest:
     refuse_unsupported(given, _REFUSED)
     if given.WhichOneof("input") is None:
         raise InvalidRequestError("input", "input is missing: set text or tokenized")
-    return Ask(
+    return RawRequest(
         prompt=given.text if given.HasField("text") else given.tokenized.input_ids,
         prompt_field="text" if given.HasField("text") else "input_ids",
         params=_sampling_params(given.sampling_params),
@@ -93,7 +93,7 @@ def _ask(given: pb.GenerateRequest) -> Ask:
     )
 
 
-def _add_top(message: pb.OutputLogProbs | pb.InputLogProbs, scores: Iterable[Score]) -> None:
+def _add_top(message: pb.OutputLogProbs | pb.InputLogProbs, scores: Iterable[TokenLogprobs]) -> None:
     for score in scores:
         pause()
         message.top_logprobs.add(token_ids=[id for id, _ in score.top], values=[value for _, value in score.top])
@@ -105,12 +105,12 @@ def _fill(message: pb.GenerateStreamChunk | pb.GenerateComplete, request: Reques
     message.prompt_tokens = len(request.prompt)
     message.completion_tokens = len(update.token_ids)
     message.cached_tokens = update.cached_tokens
-    if update.scores:
+    if update.logprobs:
         message.output_logprobs.token_ids.extend(update.token_ids)
-        message.output_logprobs.token_logprobs.extend(score.logprob for score in update.scores)
+        message.output_logprobs.token_logprobs.extend(score.logprob for score in update.logprobs)
         if request.sampling.logprobs:
-            _add_top(message.output_logprobs, update.scores)
-    if (scores := update.prompt_scores) is not None:
+            _add_top(message.output_logprobs, update.logprobs)
+    if (scores := update.prompt_logprobs) is not None:
         logprobs = message.input_logprobs
         logprobs.token_ids.extend(request.prompt)
         logprobs.token_logprobs.add()
@@ -219,7 +219,7 @@ class EngineServicer:
             tokenizer_path=str(instance.tokenizer_path.resolve()),
             model_type=architecture.family,
             architectures=[architecture.class_name],
-            eos_token_ids=sorted(instance.door.eos_token_ids),
+            eos_token_ids=sorted(instance.validator.eos_token_ids),
             pad_token_id=instance.tokenizer.pad_token_id,
             bos_token_id=instance.tokenizer.bos_token_id,
             max_req_input_len=limits.max_model_len - 1,

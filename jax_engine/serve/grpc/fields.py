@@ -10,7 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
-from jax_engine.core.structure import StructuredOutputsParams
+from jax_engine.core.request.structure import StructuredOutputsParams
 
 MAX_ABORT_IDS = 65536
 

@@ -14,11 +14,11 @@ from jax_engine.core.updates import Update
 from jax_engine.serve import errors
 from jax_engine.serve.grpc.fields import refuse_unknown
 from jax_engine.serve.grpc.readers import Readers
+from jax_engine.serve.handover.params import MAX_DEPTH
 from jax_engine.serve.keys import Keys
 from jax_engine.serve.listening import UNREAD_SECONDS
 from jax_engine.serve.quota import Quota, Ticket
 from jax_engine.serve.service import SMALL_BODY_BYTES, Service
-from jax_engine.serve.transfer import MAX_DEPTH
 
 M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -73,7 +73,7 @@ class Caller(NamedTuple):
 
     async def built(self, update: Update, build: Callable[..., M], *arguments: Any) -> M:
         """`build(update, *arguments)`, off the loop if it has many logprobs: a long prompt's would stall others."""
-        if len(update.scores) + len(update.prompt_scores or ()) > _SCORES_BUILT_ON_THE_LOOP:
+        if len(update.logprobs) + len(update.prompt_logprobs or ()) > _SCORES_BUILT_ON_THE_LOOP:
             return await self.service.off_loop(self.ticket, partial(build, update, *arguments), "reply")
         return build(update, *arguments)
 

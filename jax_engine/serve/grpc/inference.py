@@ -9,14 +9,14 @@ from google.protobuf.struct_pb2 import Struct, Value
 
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
-from jax_engine.core.request import Request
-from jax_engine.core.sampling import SamplingParams
-from jax_engine.core.updates import Score, Update
-from jax_engine.serve.asks import Ask
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.types import Request
+from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.call import Call
 from jax_engine.serve.generated import vllm_inference_pb2 as pb
 from jax_engine.serve.grpc.fields import field_names, optional, refuse_unsupported, structured_outputs
 from jax_engine.serve.grpc.gate import Caller
+from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.service import Service
 
 _MAX_STRUCT_BYTES = 2**18  # It holds 20,000 page ids. Each value of a Struct is slow to reach from Python.
@@ -35,7 +35,7 @@ _NAMES = {
     **{f"structured_outputs.{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
 }
 _FINISH_REASONS = {"length": pb.FinishInfo.LENGTH, "stop": pb.FinishInfo.STOP, "abort": pb.FinishInfo.ABORTED}
-_FIRST_PROMPT_SCORE = Score(token=0, logprob=0, rank=0, top=())
+_FIRST_PROMPT_SCORE = TokenLogprobs(token=0, logprob=0, rank=0, top=())
 
 
 def _json(value: Value) -> object:
@@ -99,14 +99,14 @@ def _sampling_params(given: pb.GenerateRequest, defaults: SamplingParams) -> Sam
     )
 
 
-def _ask(given: pb.GenerateRequest, defaults: SamplingParams) -> Ask:
+def _ask(given: pb.GenerateRequest, defaults: SamplingParams) -> RawRequest:
     # These come first, since the search for unknown fields is only as quick as they are small.
     kv_transfer = _transfer("kv_transfer_params", given.kv.kv_transfer_params)
     ec_transfer = _transfer("ec_transfer_params", given.kv.ec_transfer_params)
     refuse_unsupported(given, _REFUSED)
     if (field := given.WhichOneof("prompt")) is None:
         raise InvalidRequestError("prompt", "prompt is missing: set text or token_ids")
-    return Ask(
+    return RawRequest(
         prompt=given.text if field == "text" else given.token_ids.ids,
         prompt_field=field,
         params=_sampling_params(given, defaults),
@@ -119,7 +119,7 @@ def _ask(given: pb.GenerateRequest, defaults: SamplingParams) -> Ask:
     )
 
 
-def _add_scores(message: pb.PromptInfo | pb.SequenceOutput, scores: Iterable[Score]) -> None:
+def _add_scores(message: pb.PromptInfo | pb.SequenceOutput, scores: Iterable[TokenLogprobs]) -> None:
     for score in scores:
         pause()
         message.logprobs.append(score.logprob)
@@ -134,8 +134,8 @@ def _opening(first: Update, request: Request, wanted: pb.ResponseOptions) -> pb.
     response.prompt_info.num_prompt_tokens = len(request.prompt)
     if wanted.prompt_token_ids:
         response.prompt_info.token_ids.extend(request.prompt)
-    if first.prompt_scores is not None:
-        _add_scores(response.prompt_info, chain([_FIRST_PROMPT_SCORE], first.prompt_scores))
+    if first.prompt_logprobs is not None:
+        _add_scores(response.prompt_info, chain([_FIRST_PROMPT_SCORE], first.prompt_logprobs))
     return response
 
 
@@ -163,7 +163,7 @@ def _output(
         output.text = update.text
     if wanted.output_token_ids:
         output.token_ids.extend(update.token_ids)
-    _add_scores(output, update.scores)
+    _add_scores(output, update.logprobs)
     if update.finish_reason:
         output.finish_info.CopyFrom(_finish_info(update, generated, call))
     return response

@@ -3,15 +3,15 @@
 import asyncio
 import time
 
-from jax_engine.core.prompt_pages import PromptPages
+from jax_engine.core.cache.prompt_pages import PromptPages
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.handover.holds import Hold, Holds
+from jax_engine.serve.handover.params import Source, Transfer
 from jax_engine.serve.handover.peers import Peers
 from jax_engine.serve.handover.pulls import Pulls
 from jax_engine.serve.handover.store import Store
 from jax_engine.serve.metrics import Metrics
-from jax_engine.serve.transfer import Source, Transfer
 
 
 class Handover:

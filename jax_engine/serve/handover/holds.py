@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from jax_engine.core.prompt_pages import PromptPages
+from jax_engine.core.cache.prompt_pages import PromptPages
 from jax_engine.serve.errors import MismatchError, UnknownHandleError
 from jax_engine.serve.handover.store import Store
 

@@ -11,7 +11,7 @@ import grpc
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.generated import handover_pb2 as pb
 from jax_engine.serve.generated.handover_pb2_grpc import HandoverStub
-from jax_engine.serve.transfer import Source
+from jax_engine.serve.handover.params import Source
 
 logger = logging.getLogger(__name__)
 

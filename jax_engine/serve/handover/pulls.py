@@ -10,12 +10,12 @@ from functools import partial
 
 import grpc
 
-from jax_engine.core.prompt_pages import NoRoomError, PromptPages
+from jax_engine.core.cache.prompt_pages import NoRoomError, PromptPages
 from jax_engine.serve.generated import handover_pb2 as pb
+from jax_engine.serve.handover.params import Source
 from jax_engine.serve.handover.peers import Peer, Peers
 from jax_engine.serve.handover.store import Store
 from jax_engine.serve.metrics import Fallback, Metrics
-from jax_engine.serve.transfer import Source
 
 _PULLS_AT_ONCE = 4  # of one tenant from one peer
 _SECONDS_BETWEEN_LOOKS = 0.05

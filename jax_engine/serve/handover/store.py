@@ -7,10 +7,10 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+from jax_engine.api.instance import ModelInstance
+from jax_engine.core.cache.prompt_pages import PromptPages, Reservations
 from jax_engine.core.engine import EngineStoppedError
-from jax_engine.core.prompt_pages import Arrivals, PromptPages
-from jax_engine.core.request import Request
-from jax_engine.instance import Instance
+from jax_engine.core.request.types import Request
 from jax_engine.serve.errors import EngineUnavailableError
 
 T = TypeVar("T")
@@ -22,14 +22,14 @@ _READS_AT_ONCE = 4
 
 
 class Store:
-    def __init__(self, instance: Instance) -> None:
+    def __init__(self, instance: ModelInstance) -> None:
         """It compiles the copies, so make it before the server is ready."""
         from jax_engine.runner.page_copy import PageCopier  # Like the runner, they must not import JAX early.
         from jax_engine.runner.page_identity import page_identity
 
         self._instance, self._copier = instance, PageCopier(instance.runner)
         scheduler, self.page_size = instance.engine.loop.scheduler, instance.limits.block_size
-        self._pool, self.arrivals = scheduler.pool, Arrivals(scheduler, instance.limits.pages)
+        self._pool, self.arrivals = scheduler.pool, Reservations(scheduler, instance.limits.pages)
         self.page_bytes, self.chunk_pages = self._copier.page_bytes, self._copier.chunk_pages
         window = max(_WINDOW_BYTES // (self.chunk_pages * self.page_bytes), 1)
         self._window_pages = window * self.chunk_pages

@@ -13,7 +13,7 @@ from jax_engine.serve.errors import drop_frames
 from jax_engine.serve.http.gate import Gate
 from jax_engine.serve.http.replies import error_reply
 from jax_engine.serve.http.routes import METRICS_TYPE, metrics_router, router
-from jax_engine.serve.openai.refusals import error_object
+from jax_engine.serve.protocols.refusals import error_object
 from jax_engine.serve.quota import Quota
 from jax_engine.serve.service import Service
 

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jax_engine.core import checks
 from jax_engine.serve.errors import drop_frames
 from jax_engine.serve.http.replies import error_reply
-from jax_engine.serve.openai.refusals import error_object, refusal
+from jax_engine.serve.protocols.refusals import error_object, refusal
 from jax_engine.serve.service import Service
 
 OPEN_PATHS = frozenset({"/health", "/ping", "/version"})

@@ -11,10 +11,10 @@ from jax_engine.core.updates import Update
 from jax_engine.serve.call import Call
 from jax_engine.serve.http.reading import while_connected
 from jax_engine.serve.http.replies import events, send_json, send_text
-from jax_engine.serve.openai.bodies import Json
-from jax_engine.serve.openai.refusals import refusal
-from jax_engine.serve.openai.translation import Translation
-from jax_engine.serve.openai.writing import fragments
+from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.refusals import refusal
+from jax_engine.serve.protocols.translation import Translation
+from jax_engine.serve.protocols.writing import fragments
 from jax_engine.serve.quota import Ticket
 
 _STREAM_HEADERS = (

@@ -10,8 +10,8 @@ from starlette.types import Receive
 
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
-from jax_engine.serve.openai.bodies import Json
-from jax_engine.serve.openai.parsing import parse_and_measure
+from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.parsing import parse_and_measure
 from jax_engine.serve.quota import Ticket
 from jax_engine.serve.service import Service
 

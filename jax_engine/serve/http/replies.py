@@ -6,8 +6,8 @@ from functools import partial
 from starlette.responses import Response
 from starlette.types import Send
 
-from jax_engine.serve.openai.bodies import Json
-from jax_engine.serve.openai.writing import as_json, fragments
+from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.writing import as_json, fragments
 
 OffLoop = Callable[[Callable[[], bytes]], Awaitable[bytes]]
 

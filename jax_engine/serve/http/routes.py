@@ -12,12 +12,12 @@ from jax_engine.serve.http.generation import Generation
 from jax_engine.serve.http.reading import SLACK, read
 from jax_engine.serve.http.replies import LongReply, reply
 from jax_engine.serve.http.schema import Schema
-from jax_engine.serve.openai import tokens
-from jax_engine.serve.openai.bodies import Body, Items, Json
-from jax_engine.serve.openai.chat import Chat
-from jax_engine.serve.openai.completions import Completion
-from jax_engine.serve.openai.generate import Generate
-from jax_engine.serve.openai.translation import Translation
+from jax_engine.serve.protocols.bodies import Body, Items, Json
+from jax_engine.serve.protocols.openai.chat import Chat
+from jax_engine.serve.protocols.openai.completions import Completion
+from jax_engine.serve.protocols.translation import Translation
+from jax_engine.serve.protocols.vllm import tokens
+from jax_engine.serve.protocols.vllm.generate import Generate
 from jax_engine.serve.service import Service
 
 MAX_ABORTED_IDS = 16384

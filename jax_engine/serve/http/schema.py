@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from jax_engine.serve.http.gate import OPEN_PATHS
-from jax_engine.serve.openai.bodies import Body, Json
+from jax_engine.serve.protocols.bodies import Body, Json
 
 _REFERENCE = "#/components/schemas/{model}"
 

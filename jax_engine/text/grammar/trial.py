@@ -27,7 +27,7 @@ from jax_engine.text.grammar.rules import GrammarError, with_unmerged_unions
 from jax_engine.text.grammar.translate import as_source, translate
 
 if TYPE_CHECKING:  # These import NumPy, which the trial process does without.
-    from jax_engine.core.structure import Structure
+    from jax_engine.core.request.structure import Structure
 
 MAX_CPU_SECONDS = 1
 MAX_MEMORY_BYTES = 256 << 20  # It also bounds the compiled grammar that our own process then keeps.

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from tests.conftest import UNOPTIMISED
+from tests.compilation import UNOPTIMISED
 from tests.serve.rig import MAIN, PATIENCE, ROOT, environment, wait_until
 
 # Gloo would listen on whatever address the machine's name resolves to.

@@ -14,9 +14,9 @@ from jax_engine import LLM
 from jax_engine.cli.main import run
 from jax_engine.core.config import EngineConfig
 from jax_engine.core.plan import PLAIN_ROW
-from jax_engine.model.folder import ModelFolder
 from jax_engine.runner.cluster import devices, joining, link, streams
 from jax_engine.runner.cluster.hosts import Hosts
+from jax_engine.weights.folder import ModelFolder
 from tests import tiny
 from tests.serve.rig import PATIENCE, wait_until
 

@@ -22,7 +22,7 @@ DENSE = tiny.LLAMA | {"num_hidden_layers": 1}
 SCRIPT = """
 import ast, hashlib, json, sys
 from jax_engine import LLM, SamplingParams
-from jax_engine.model.placing import bytes_per_device
+from jax_engine.weights.placement.place import bytes_per_device
 from jax_engine.runner import programs, start
 
 def told(self, lowerings, compile=programs.Programs._compile):

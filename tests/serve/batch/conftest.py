@@ -7,7 +7,7 @@ import pytest
 
 from jax_engine.cli.main import run
 from jax_engine.core.engine import Engine
-from jax_engine.core.loop import Loop
+from jax_engine.core.loop import EngineLoop
 
 
 class Batch:
@@ -25,8 +25,8 @@ class Batch:
             return SimpleNamespace(sample=step.sample, read=lambda: self.after_step(step.read()))
 
         instance = copy.copy(self._loaded)
-        instance.door = replace(instance.door, cache_scope="key")
-        self.loop = Loop(instance.limits, launch, True, None)
+        instance.validator = replace(instance.validator, cache_scope="key")
+        self.loop = EngineLoop(instance.limits, launch, True, None)
         instance.engine = Engine(self.loop)
         self.loads += 1
         return instance
@@ -55,5 +55,5 @@ class Batch:
 @pytest.fixture
 def batch(tmp_path, tiny_folder, loaded, capsys, monkeypatch):
     batch = Batch(tmp_path, tiny_folder, loaded, capsys)
-    monkeypatch.setattr("jax_engine.serve.batch.job.Instance", batch.load)
+    monkeypatch.setattr("jax_engine.serve.batch.job.ModelInstance", batch.load)
     return batch

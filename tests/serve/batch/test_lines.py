@@ -80,7 +80,7 @@ def test_the_models_own_length_comes_before_that_of_a_simple_prompt(batch, loade
     ],
 )
 def test_a_bug_fails_its_line_with_a_500_and_is_logged(batch, monkeypatch, caplog, method, faulty):
-    monkeypatch.setattr(f"jax_engine.serve.openai.completions.Completion.{method}", faulty)
+    monkeypatch.setattr(f"jax_engine.serve.protocols.openai.completions.Completion.{method}", faulty)
     rows = batch.answer([GOOD, {"messages": MESSAGES, "max_tokens": 1}])
     assert [row["response"]["status_code"] for row in rows] == [500, 200]
     assert "'ours'" in caplog.text and "ours" not in batch.output.read_text()

@@ -213,7 +213,7 @@ def test_a_model_that_is_written_over_while_it_loads_answers_nothing(batch, tmp_
 
     batch.model = shutil.copytree(batch.model, tmp_path / "model")
     batch.write(mixed_lines(2))
-    monkeypatch.setattr("jax_engine.serve.batch.job.Instance", load)
+    monkeypatch.setattr("jax_engine.serve.batch.job.ModelInstance", load)
     status, said = batch.run()
     assert (status, batch.output.read_bytes()) == (1, b"") and "model.safetensors changed" in said
 

@@ -8,7 +8,7 @@ import pytest
 from jax_engine import StructuredOutputsParams
 from jax_engine.text.grammar import trial
 from tests.serve.rig import PATIENCE, answer, completes, solo, wait_until
-from tests.text.schemas import SCHEMAS
+from tests.text.grammar.schemas import SCHEMAS
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ both_protocols = pytest.mark.parametrize("kind", [EngineCaller, Caller])
 @pytest.fixture
 def keyed(make_rig, loaded):
     instance = copy.copy(loaded)
-    instance.door = dataclasses.replace(loaded.door, cache_scope="key")
+    instance.validator = dataclasses.replace(loaded.validator, cache_scope="key")
     return lambda **settings: make_rig(instance, api_key=("ann", "bob"), **settings)
 
 

@@ -95,7 +95,7 @@ def test_one_handle_serves_each_prompt_of_a_call_whatever_its_length(prefill, de
 
 def test_pulled_pages_serve_later_requests_only_where_the_cache_is_shared(worker, prefill, loaded, right):
     uncached = copy.copy(loaded)
-    uncached.door = dataclasses.replace(loaded.door, cache_scope="off")
+    uncached.validator = dataclasses.replace(loaded.validator, cache_scope="off")
     salted = {"cache_salt": "a"}
     decode = worker(prefill, like=uncached)
     assert resume(decode, hold(prefill), top=salted) == (right, PULLED)

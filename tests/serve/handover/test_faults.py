@@ -179,7 +179,7 @@ def test_worker_that_rounds_otherwise_computes_the_prompt_itself(worker, loaded,
 
 def test_flush_drops_its_own_tenants_held_pages_though_no_request_may_share_them(worker, loaded, right):
     uncached = copy.copy(loaded)
-    uncached.door = dataclasses.replace(loaded.door, cache_scope="off")
+    uncached.validator = dataclasses.replace(loaded.validator, cache_scope="off")
     prefill = worker(like=uncached, api_key=KEYS)
     decode, transfers = worker(prefill, api_key=KEYS), {key: hold(prefill, key=key) for key in KEYS}
     wait_until(lambda: len(prefill.loop.scheduler.pool._claims) == len(KEYS))

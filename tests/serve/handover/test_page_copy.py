@@ -2,14 +2,14 @@ import jax
 import numpy as np
 import pytest
 
+from jax_engine.api.instance import ModelInstance
 from jax_engine.core.config import EngineConfig
-from jax_engine.instance import Instance
 from jax_engine.runner.page_copy import PageCopier
 
 
 def test_copy_moves_every_devices_share_of_just_these_pages_in_place(tiny_folder):
     sizes = {"max_model_len": 64, "kv_cache_tokens": 2**14}
-    instance = Instance(EngineConfig(tiny_folder, kernel_backend="xla", tensor_parallel_size=2, **sizes))
+    instance = ModelInstance(EngineConfig(tiny_folder, kernel_backend="xla", tensor_parallel_size=2, **sizes))
     instance.engine.close()
     runner, random = instance.runner, np.random.default_rng(0)
     before = jax.tree.map(lambda pool: random.integers(2**15, size=pool.shape).astype(pool.dtype), runner.pools)

@@ -7,8 +7,8 @@ from itertools import accumulate
 import pytest
 
 from jax_engine import StructuredOutputsParams
-from jax_engine.core.updates import Score
-from jax_engine.serve.openai.logprobs import LOGPROB_FLOOR
+from jax_engine.core.updates import TokenLogprobs
+from jax_engine.serve.protocols.logprobs import LOGPROB_FLOOR
 from tests import tiny
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, MESSAGES, body_for, openai_client, streamed_ids
 from tests.serve.rig import PROMPT, SEEDED, solo
@@ -151,8 +151,8 @@ def test_better_of_two_tokens_that_decode_alike_stays(complete, tiny_llm):
 @pytest.mark.parametrize("path", [COMPLETIONS, GENERATE])
 def test_infinite_logprob_is_floored(rig, web, path, monkeypatch):
     impossible = float("-inf")
-    monkeypatch.setattr(Score, "logprob", impossible)
-    monkeypatch.setattr(Score, "top", ((1, impossible),))
+    monkeypatch.setattr(TokenLogprobs, "logprob", impossible)
+    monkeypatch.setattr(TokenLogprobs, "top", ((1, impossible),))
     response = web.send_json(path, body_for(path, [1, 2], logprobs=1, prompt_logprobs=1))
     assert response.status_code == 200
     assert str(LOGPROB_FLOOR) in response.text

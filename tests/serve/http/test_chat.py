@@ -11,7 +11,7 @@ import pytest
 
 from jax_engine import SamplingParams, StructuredOutputsParams
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.openai.chat_bodies import MAX_MESSAGES, MAX_TOOLS
+from jax_engine.serve.protocols.openai.chat_bodies import MAX_MESSAGES, MAX_TOOLS
 from jax_engine.text.constraints import TextCompiler
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
@@ -109,8 +109,10 @@ def with_special(make_rig, loaded, tiny_folder, tmp_path):
         instance = copy.copy(loaded)
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": TOOL_TEMPLATE}))
         instance.tokenizer = tokenizer = Tokenizer("tiny", tmp_path)
-        compiler = TextCompiler(tokenizer, loaded.limits, loaded.door.eos_token_ids)
-        instance.door = replace(loaded.door, detokenizer=partial(StreamDetokenizer, tokenizer), compiler=compiler)
+        compiler = TextCompiler(tokenizer, loaded.limits, loaded.validator.eos_token_ids)
+        instance.validator = replace(
+            loaded.validator, detokenizer=partial(StreamDetokenizer, tokenizer), compiler=compiler
+        )
         return Chatter(make_rig(instance, **settings))
 
     return make

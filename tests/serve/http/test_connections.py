@@ -11,7 +11,7 @@ import pytest
 from jax_engine.serve import server
 from jax_engine.serve.http import connections
 from jax_engine.serve.listening import ConnectionLimits
-from jax_engine.serve.openai.completions import Completion
+from jax_engine.serve.protocols.openai.completions import Completion
 from tests.serve.http.web import COMPLETIONS, GENERATE, Web, body_for, error_of, strict
 from tests.serve.rig import PATIENCE, served, wait_until
 

@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from jax_engine.core import request
+from jax_engine.core.request import validator
 from jax_engine.serve import cost
 from jax_engine.serve.http import replies
 from tests import tiny
@@ -85,8 +85,8 @@ def test_reply_in_many_pieces_is_the_same_json(shared, tiny_llm, monkeypatch, st
 
 
 def test_prompts_of_one_call_share_one_check_and_one_mask(rig, web, monkeypatch):
-    checks, check = [], request.check_sampling
-    monkeypatch.setattr(request, "check_sampling", lambda *arguments: checks.append(1) or check(*arguments))
+    checks, check = [], validator.check_sampling
+    monkeypatch.setattr(validator, "check_sampling", lambda *arguments: checks.append(1) or check(*arguments))
     rig.hold_after(0)
     body = body_for(COMPLETIONS, [[5]] * 50, allowed_token_ids=list(range(tiny.VOCAB)), max_tokens=1, seed=None)
     stream = web.start(COMPLETIONS, body)

@@ -11,7 +11,7 @@ import pytest
 
 from jax_engine.serve import call
 from jax_engine.serve.http import reading
-from jax_engine.serve.openai.completions import Completion
+from jax_engine.serve.protocols.openai.completions import Completion
 from tests.serve.http.web import COMPLETIONS, GENERATE, body_for, error_of, openai_client, streamed_ids
 from tests.serve.rig import PATIENCE, PROMPT, wait_until
 

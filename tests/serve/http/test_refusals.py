@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from jax_engine.serve.http.connections import MAX_HEADER_BYTES
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
-from jax_engine.serve.openai import parsing
-from jax_engine.serve.openai.completions import Completion
-from jax_engine.serve.openai.parsing import MAX_JSON_DEPTH, parse_object
+from jax_engine.serve.protocols import parsing
+from jax_engine.serve.protocols.openai.completions import Completion
+from jax_engine.serve.protocols.parsing import MAX_JSON_DEPTH, parse_object
 from tests import tiny
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, chunks_of, error_of, openai_client, streamed_ids
 from tests.serve.rig import PATIENCE, PROMPT, wait_until

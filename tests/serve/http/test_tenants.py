@@ -20,7 +20,7 @@ ABORT, PAGE = "/inference/v1/abort_requests", "https://page.test"
 @pytest.fixture
 def keyed(make_rig, loaded):
     instance = copy.copy(loaded)
-    instance.door = replace(loaded.door, cache_scope="key")
+    instance.validator = replace(loaded.validator, cache_scope="key")
     return make_rig(instance, api_key=("ann", "bob"))
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from jax_engine.serve.openai.tokens import MAX_TOKENS
+from jax_engine.serve.protocols.vllm.tokens import MAX_TOKENS
 from jax_engine.text.detokenizer import StreamDetokenizer
 from tests import tiny
 from tests.serve.http.web import CHAT, COMPLETIONS, Web, error_of, saying
@@ -47,7 +47,7 @@ class Speaker:
 def speaker(request, server_loop, loaded, tmp_path_factory):
     family, instance = request.param(), copy.copy(loaded)
     instance.tokenizer = family.load(tmp_path_factory.mktemp("tokenizer"), pad_token="</s>", eot_token="</s>")
-    instance.door = replace(loaded.door, detokenizer=partial(StreamDetokenizer, instance.tokenizer))
+    instance.validator = replace(loaded.validator, detokenizer=partial(StreamDetokenizer, instance.tokenizer))
     rig = Rig(server_loop, instance, chat_template="{{ messages[0].content }}{{ eot_token }}")
     with Web(rig.url) as web:
         yield Speaker(family, rig, web)

@@ -27,7 +27,7 @@ def padded_width(head_size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Tiles:
+class AttentionTileSizes:
     """Decoding's span is the shortest in any bucket, and prefill's is the longest."""
 
     threads: int  # that multiply, in a block: 1, or 2 with `wgmma`
@@ -93,10 +93,10 @@ class Plan:
 
 
 def _choose_splits(
-    card: Card, batch_invariant: bool, heads: Heads, tiles: Tiles, tokens: int, positions: int, window: int
+    card: Card, batch_invariant: bool, heads: Heads, tiles: AttentionTileSizes, tokens: int, positions: int, window: int
 ) -> Splits:
-    decode = card.tiles(Tiles, "attention_decode")
-    prefill = card.tiles(Tiles, "attention_prefill")
+    decode = card.tiles(AttentionTileSizes, "attention_decode")
+    prefill = card.tiles(AttentionTileSizes, "attention_prefill")
     if batch_invariant:
         keys = prefill.keys
         span = min(max(_INVARIANT_SPAN, decode.span), prefill.span)
@@ -115,7 +115,7 @@ def choose_plan(
     card: Card, batch_invariant: bool, heads: Heads, tokens: int, positions: int, window: int, soft_cap: float | None
 ) -> Plan:
     """`positions` is how many a page table has room for. Only the splits decide the order of a token's sums."""
-    tiles = card.tiles(Tiles, "attention_prefill" if tokens >= _PREFILL_FROM else "attention_decode")
+    tiles = card.tiles(AttentionTileSizes, "attention_prefill" if tokens >= _PREFILL_FROM else "attention_decode")
     splits = _choose_splits(card, batch_invariant, heads, tiles, tokens, positions, window)
     widest = 256 if card.has_wgmma else 192  # `mma` also keeps the queries in registers.
     parts = next(parts for parts in (1, 2, 3, 4) if heads.width % (32 * parts) == 0 and heads.width <= parts * widest)

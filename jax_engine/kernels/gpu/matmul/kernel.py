@@ -23,7 +23,7 @@ from jax_engine.kernels.gpu.launch import Ref, launch
 from jax_engine.kernels.gpu.matmul import copies, results
 from jax_engine.kernels.gpu.matmul.panels import BLOCK, PANEL, PanelStep, operand_layout
 from jax_engine.kernels.gpu.matmul.plan import Plan, Scratch
-from jax_engine.kernels.gpu.matmul.row_tiles import DenseTiles, ExpertTiles, RowTile
+from jax_engine.kernels.gpu.matmul.row_tiles import DenseRowTiles, ExpertRowTiles, RowTile
 from jax_engine.kernels.interface import Dispatch
 
 _BAND = 8  # tiles of rows. Tasks go down a band before they go across, so those that run together share what they read.
@@ -44,7 +44,7 @@ class _Block:
     bias: Ref | None
     outputs: Ref
     scratch: Scratch
-    tiles: DenseTiles | ExpertTiles
+    tiles: DenseRowTiles | ExpertRowTiles
 
     def __post_init__(self) -> None:
         shares, steps = self.plan.shares, self.plan.steps
@@ -161,7 +161,9 @@ class _Block:
 
 def _kernel(plan: Plan, inputs: Ref, weights: Any, bias: Ref | None, rows: Any, outputs: Ref, scratch: Scratch) -> None:
     height = plan.tiles.rows
-    tiles = ExpertTiles(rows, height) if plan.product.experts else DenseTiles.read(rows, plan.product.rows, height)
+    tiles = (
+        ExpertRowTiles(rows, height) if plan.product.experts else DenseRowTiles.read(rows, plan.product.rows, height)
+    )
     block = _Block(plan, inputs, weights, bias, outputs, scratch, tiles)
 
     def copy() -> None:

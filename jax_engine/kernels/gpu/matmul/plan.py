@@ -23,7 +23,7 @@ _ALIGNMENT = 1024  # bytes, of each array in shared memory. The hardware also ke
 
 
 @dataclass(frozen=True)
-class Tiles:
+class MatmulTileSizes:
     """Upper limits on a task, which is a tile of rows by a run of outputs."""
 
     rows: int  # a multiple of 16
@@ -63,7 +63,7 @@ class Plan:
 
     card: Card
     product: Product
-    tiles: Tiles
+    tiles: MatmulTileSizes
     shares: int = 1
     stages: int = _LEAST_STAGES
 
@@ -147,9 +147,9 @@ def _height(product: Product, most: int) -> int:
     return pl.cdiv(product.rows, pl.cdiv(product.rows, most) * 16) * 16
 
 
-def _task_sizes(card: Card, product: Product) -> Iterator[Tiles]:
+def _task_sizes(card: Card, product: Product) -> Iterator[MatmulTileSizes]:
     """From the largest, which read the least, to the smallest."""
-    table = [card.tiles(Tiles, use) for use in USES]
+    table = [card.tiles(MatmulTileSizes, use) for use in USES]
     wanted = _height(product, most=product.rows + 16)
     largest = sum(tiles.rows < wanted for tiles in table[:-1])
     for tiles in table[largest::-1]:

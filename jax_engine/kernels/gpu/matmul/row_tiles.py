@@ -23,14 +23,14 @@ class RowTile(NamedTuple):
 
 
 @dataclass
-class DenseTiles:
+class DenseRowTiles:
     """The first `live` rows, in order."""
 
     live: Int[Array, ""]
     height: int
 
     @classmethod
-    def read(cls, live: Ref, rows: int, height: int) -> "DenseTiles":
+    def read(cls, live: Ref, rows: int, height: int) -> "DenseRowTiles":
         # A single tile takes its padding too, so that its first copies wait for no load.
         return cls(jnp.int32(rows) if rows <= height else jnp.clip(live[0], 0, rows), height)
 
@@ -43,7 +43,7 @@ class DenseTiles:
         return RowTile(jnp.int32(0), rows, rows < self.live)
 
 
-class ExpertTiles:
+class ExpertRowTiles:
     """The rows of a `Dispatch`. Every warp loads all of its counts, so a sum of them needs no barrier."""
 
     def __init__(self, dispatch: Ref, height: int) -> None:

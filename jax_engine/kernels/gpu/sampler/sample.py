@@ -28,7 +28,7 @@ from jax_engine.kernels.interface import LogitEdits, Samples, SamplingOptions
 
 
 @dataclass(frozen=True)
-class SamplerTiles:
+class SamplerTileSizes:
     split: int  # tokens of a row that one block takes, rounded up to a multiple of 512
     filter_blocks: int  # that the filters' kernels have for each multiprocessor
 
@@ -52,7 +52,7 @@ def sample(
     processed_logprobs: bool,
 ) -> Samples:
     rows, vocabulary = raw.shape
-    tiles = card.tiles(SamplerTiles, "sampler")
+    tiles = card.tiles(SamplerTileSizes, "sampler")
     splits = Splits.of(vocabulary, tiles.split)
     raw = jnp.pad(raw, [(0, 0), (0, max(splits.size - vocabulary, 0))])
     table = tabulate(options, live)

@@ -1,0 +1,142 @@
+"""The model as a pure function of its weights, for gradients and for looking inside."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Float
+
+from jax_engine.core import checks
+from jax_engine.model.architecture import Architecture
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.operations import DenseOperations, Hidden
+from jax_engine.weights.loading import holding, modules_of, with_modules
+from jax_engine.weights.sources.update import assembled, check_complete, read_given
+
+Edit = Callable[[int, Hidden], Hidden]
+T = TypeVar("T")
+
+
+class Activations(NamedTuple):
+    logits: Float[Array, "*batch length vocabulary"]
+    hidden: dict[int, Hidden]  # the residual stream after each captured layer
+
+    def __repr__(self) -> str:
+        """Shapes only, since a notebook would print pages of numbers."""
+        return f"<Activations: logits {np.shape(self.logits)}, hidden after layers {list(self.hidden)}>"
+
+
+@dataclass(frozen=True)
+class Forward:
+    """It holds no array and no engine, so a function that closes over it keeps neither alive."""
+
+    _architecture: Architecture
+
+    def __repr__(self) -> str:
+        return f"<forward(weights, tokens, mask=, capture=, edit=) of {self.num_layers} layers>"
+
+    @property
+    def num_layers(self) -> int:
+        return len(self._architecture.layers)
+
+    def __call__(
+        self,
+        weights: Any,
+        tokens: Any,
+        mask: Any = None,
+        *,
+        capture: Iterable[int] | bool = (),
+        edit: Edit | None = None,
+    ) -> Activations:
+        """The logits at every position of `tokens`, [..., length], and the hidden states after the `capture` layers.
+
+        `mask` is false at padding, which may be anywhere. `capture=True` takes every layer. `edit(layer, hidden)` is
+        called after each layer and returns the hidden states to go on with, which are also those that are captured.
+        """
+        layers = self.num_layers
+        listed = range(layers * capture) if isinstance(capture, bool) else checks.items("capture", capture, 2 * layers)
+        wanted = [checks.integer("each layer in capture", layer, -layers, layers - 1) for layer in listed]
+        tokens, mask = self._inputs(tokens, mask)
+        return self._apply(partial(_activations, wanted=wanted, edit=edit), weights, (tokens, mask), tokens.ndim)
+
+    def unembed(self, weights: Any, hidden: Any) -> Float[Array, "*tokens vocabulary"]:
+        """The logits that the final norm and the head make of any hidden states, [..., width]."""
+        hidden, width = jnp.asarray(hidden, jnp.float32), self._architecture.width
+        if hidden.shape[-1:] != (width,):
+            raise ValueError(f"hidden has shape {hidden.shape}, but must be [..., {width}]")
+        return self._apply(_unembedded, weights, (hidden,), hidden.ndim - 1)
+
+    def _apply(self, function: Callable[..., T], weights: Any, inputs: tuple[Any, ...], token_axes: int) -> T:
+        """`function(model, *inputs)`. Its results begin with the first `token_axes` axes of the first input."""
+        unfilled = Decoder(self._architecture, jnp.float32)
+        given = read_given(unfilled, weights)
+        check_complete(unfilled, given)
+
+        def run(arrays: dict[str, list[Any]], *inputs: Any) -> T:
+            modules = {}
+            for path, module in modules_of(unfilled).items():
+                parts = [part._replace(array=array) for part, array in zip(given[path], arrays[path], strict=True)]
+                modules[path] = holding(
+                    module, assembled(module, parts, lambda _, array: jax.tree.map(jnp.asarray, array))
+                )
+            return function(with_modules(unfilled, modules), *inputs)
+
+        arrays = {path: [part.array for part in parts] for path, parts in given.items()}
+        return _sharded_by_the_compiler(run, (arrays, *inputs), P(*jax.typeof(inputs[0]).sharding.spec[:token_axes]))
+
+    def _inputs(self, tokens: Any, mask: Any) -> tuple[Any, Any]:
+        tokens, mask = (
+            each if each is None or isinstance(each, Array) else np.asarray(each) for each in (tokens, mask)
+        )
+        spec = self._architecture
+        if tokens is None or not tokens.ndim or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise ValueError("tokens must be an array of token ids, [..., length]")
+        if tokens.shape[-1] > spec.max_length:
+            raise ValueError(f"tokens has length {tokens.shape[-1]}, but the model's limit is {spec.max_length}")
+        if mask is not None and mask.shape != tokens.shape:
+            raise ValueError(f"mask has shape {mask.shape}, but tokens has {tokens.shape}")
+        # An id that is on a device or traced cannot be checked here. The embedding makes a bad one NaN.
+        if not isinstance(tokens, Array) and not isinstance(mask, Array):
+            used = tokens if mask is None else tokens[mask != 0]
+            for id in used[(used < 0) | (used >= spec.vocabulary)][:1]:
+                checks.integer("each id in tokens", int(id), 0, spec.vocabulary - 1)
+        return jnp.asarray(tokens), None if mask is None else jnp.asarray(mask != 0)
+
+
+def _activations(
+    model: Decoder, tokens: Array, mask: Array | None, wanted: list[int], edit: Edit | None
+) -> Activations:
+    ops, streams = DenseOperations(model.architecture, mask), []
+
+    def after_layer(layer: int, hidden: Hidden) -> Hidden:
+        edited = hidden if edit is None else edit(layer, hidden)
+        if getattr(edited, "shape", None) != hidden.shape:
+            raise ValueError(f"edit must return an array of shape {hidden.shape}, and did not for layer {layer}")
+        streams.append(jnp.asarray(edited, hidden.dtype))
+        return streams[-1]
+
+    tokens = tokens if mask is None else jnp.where(mask, tokens, 0)
+    hidden = model.hidden_states(tokens, ops.positions(tokens.shape[-1]), ops, after_layer)
+    return Activations(ops.linear(hidden, model.unembedding)[0], {layer: streams[layer] for layer in wanted})
+
+
+def _unembedded(model: Decoder, hidden: Hidden) -> Float[Array, "*tokens vocabulary"]:
+    ops = DenseOperations(model.architecture)
+    normed = ops.norm(hidden, None, model.final_norm)[0]
+    return ops.linear(normed * model.architecture.logit_scale, model.unembedding)[0]
+
+
+def _sharded_by_the_compiler(run: Callable[..., T], arguments: tuple[Any, ...], results: P) -> T:
+    """On a mesh with explicit axes, every product would have to say how its result is divided."""
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments)]
+    if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
+        return run(*arguments)
+    sharding = NamedSharding(mesh, results)
+    return jax.jit(jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=sharding))(*arguments)

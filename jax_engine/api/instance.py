@@ -1,0 +1,180 @@
+"""A loaded model with its engine running: the host half joined to the device half. `LLM` and the server stand on it."""
+
+import atexit
+import hashlib
+import itertools
+import logging
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from jax_engine.core import checks
+from jax_engine.core.cache.pages import PagePool
+from jax_engine.core.config import DRAFT_MODEL_KEYS, EngineConfig, SpeculativeConfig
+from jax_engine.core.engine import Engine
+from jax_engine.core.forking import claim_process
+from jax_engine.core.loop import EngineLoop
+from jax_engine.core.request.generation_config import GenerationSettings
+from jax_engine.core.request.sampling import Sampling
+from jax_engine.core.request.validator import CacheScope, RequestValidator
+from jax_engine.core.speculation.draft_model import ModelDrafter
+from jax_engine.core.speculation.drafter import Drafter
+from jax_engine.core.speculation.ngram import NgramDrafter
+from jax_engine.runner.cluster.joining import check_alike, join
+from jax_engine.text.constraints import TextCompiler
+from jax_engine.text.detokenizer import StreamDetokenizer
+from jax_engine.text.tokenizer import Tokenizer
+from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
+
+if TYPE_CHECKING:
+    from jax_engine.runner.runner import Runner
+
+
+def show_log() -> None:
+    """Prints the engine's log for as long as the program has set up no logging of its own."""
+    logger = logging.getLogger("jax_engine")
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.addFilter(lambda _: not logging.root.handlers)
+        logger.addHandler(handler)
+        logger.setLevel(logger.level or logging.INFO)
+
+
+def _detokenizer(tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling) -> StreamDetokenizer:
+    """After a prompt with no text, SentencePiece would drop an opening space that the grammar has counted."""
+    return StreamDetokenizer(tokenizer, tokenizer.anchor if sampling.is_structured else prompt, sampling)
+
+
+def _draft_source(
+    config: EngineConfig, speculation: SpeculativeConfig, tokenizer: Tokenizer
+) -> tuple[EngineConfig, ModelFolder]:
+    """A draft model is small, so it runs whole on the first device. Its rounding changes no answer."""
+    own = {name: getattr(speculation, name) for name in DRAFT_MODEL_KEYS}
+    draft = replace(config, **own, tensor_parallel_size=1, max_logprobs=0, batch_invariant=False)
+    folder = ModelFolder.open(draft.model, draft.revision)
+    if (folder.path / "tokenizer.json").exists():
+        ours, theirs = tokenizer.get_vocab(), Tokenizer(draft.model, folder.path).get_vocab()
+        if differing := sorted(ours.items() ^ theirs.items()):
+            raise ValueError(
+                f"the draft model {draft.model} has another tokenizer than {tokenizer.name_or_path}: "
+                f"they differ on {len(dict(differing))} tokens, such as {checks.shown(differing[0][0])}"
+            )
+    return draft, folder
+
+
+@contextmanager
+def on_first_host(config: EngineConfig) -> Iterator[None]:
+    """For a command that takes ports or files before it makes its `ModelInstance`. No other host enters the block."""
+    if not config.spans_hosts:
+        yield
+        return
+    show_log()
+    hosts = join(config)
+    if hosts.rank:
+        ModelInstance(config)
+    with hosts:
+        yield
+    hosts.stop()
+
+
+class ModelInstance:
+    def __init__(
+        self,
+        config: EngineConfig,
+        cache_scope: CacheScope = "key",
+        warm_up: bool = False,
+        mesh: Any = None,
+        weights: object = None,
+    ) -> None:
+        """Of several hosts, only the first returns. The others follow it here, and exit when it closes."""
+        claim_process()
+        show_log()
+        if mesh is not None or weights is not None:
+            config.require_one_host("giving a mesh or weights")
+        self._hosts = hosts = join(config) if config.spans_hosts else None
+        if not hosts:
+            self._start(config, cache_scope, warm_up, mesh, weights)
+            return
+        hosts.claim()
+        with hosts:
+            self._start(config, cache_scope, warm_up)
+        hosts.failed.add_done_callback(lambda failed: self.engine.fail(failed.result()))
+        atexit.register(self.close)  # It must run before JAX's own, which waits for the other hosts.
+
+    def _start(
+        self, config: EngineConfig, cache_scope: CacheScope, warm_up: bool, mesh: Any = None, weights: object = None
+    ) -> None:
+        hosts, folder = self._hosts, ModelFolder.open(config.model, config.revision)
+        generation = GenerationSettings.read(folder.path, folder.config)
+        text_folder = (
+            ModelFolder.open(config.tokenizer) if config.tokenizer and config.tokenizer != config.model else folder
+        )
+        self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path)
+        self.tokenizer_path = text_folder.path
+        # For saving and for gateways, by when the folders may be gone or written over.
+        self.files = text_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)
+
+        speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
+        sources = [(config, folder)]
+        if speculation and speculation.model and not (hosts and hosts.rank):
+            sources.append(_draft_source(config, speculation, self.tokenizer))
+        if hosts:
+            check_alike(hosts, config, folder, text_folder)
+
+        from jax_engine.runner.start import start_runners  # JAX takes a second to import; mistakes are told before.
+
+        self.runners, self.config = start_runners(sources, self.tokenizer.get_vocab().values(), mesh, weights, hosts)
+        if hosts:
+            hosts.gather(None)  # The first host is not ready until all have loaded.
+            if hosts.rank:
+                from jax_engine.runner.cluster.mirror import follow
+
+                follow(hosts, self.runner)
+        self.limits = self.runner.programs.limits
+        eos = generation.eos_token_ids(self.tokenizer.eos_token_id, self.limits.vocab_size)
+        scope = cache_scope if config.enable_prefix_caching else "off"
+        compiler = TextCompiler(self.tokenizer, self.limits, eos)
+        self.validator = RequestValidator(self.limits, eos, scope, partial(_detokenizer, self.tokenizer), compiler)
+        self.sampling_defaults = generation.sampling_defaults(self.limits) if config.generation_config == "auto" else {}
+        self.weight_version = 0  # It changes only on the engine's thread, while no request is running.
+        self._calls = itertools.count()
+        if warm_up:
+            self.warm_up()
+        drafter = partial(self._drafter, speculation) if speculation else None
+        overlap = config.async_scheduling
+        fit = self.runner.programs.buckets.fitting
+        self.engine = Engine(EngineLoop(self.limits, lambda plan: self.runner.launch(plan), overlap, drafter, fit))
+
+    @property
+    def runner(self) -> "Runner":
+        return self.runners[0]
+
+    def warm_up(self, step_sizes: Sequence[int] = ()) -> None:
+        for runner in self.runners:
+            runner.warm_up(step_sizes)
+
+    def close(self) -> None:
+        """Frees the runners' memory even if this instance is still held, as by a notebook's last traceback."""
+        if self.engine.is_forked:  # The devices and the other hosts are the parent's.
+            return
+        self.engine.close()
+        if self._hosts and self.engine.failure:
+            self._hosts.fail(self.engine.failure)
+        elif self._hosts:
+            self._hosts.stop()
+        self.runners = []
+
+    def _drafter(self, speculation: SpeculativeConfig, pool: PagePool) -> Drafter:
+        longest = speculation.num_speculative_tokens
+        if speculation.method == "ngram":
+            return NgramDrafter(longest, speculation.ngram_sizes)
+        return ModelDrafter(longest, self.runners[1].programs.limits, lambda plan: self.runners[1].launch(plan), pool)
+
+    def spare_seeds(self) -> Iterator[int]:
+        """Seeds for one call's prompts: random, or a function of (the engine's seed, the call, the prompt's index)."""
+        source = secrets.token_hex(16) if self.config.seed is None else f"{self.config.seed} {next(self._calls)}"
+        digests = (hashlib.sha256(f"{source} {index}".encode()).digest() for index in itertools.count())
+        return (int.from_bytes(digest[:8], "little", signed=True) for digest in digests)

@@ -1,0 +1,216 @@
+"""The Python API."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from jax_engine.api import lifecycle
+from jax_engine.api.instance import ModelInstance
+from jax_engine.api.outputs import RequestOutput
+from jax_engine.api.prompts import (
+    Prompt,
+    PromptRequest,
+    TokenizedPrompt,
+    listed_prompts,
+    make_requests,
+    read_chat,
+    read_prompt,
+)
+from jax_engine.api.streams import Stream, acomplete, complete
+from jax_engine.core import checks
+from jax_engine.core.config import EngineConfig, one_of
+from jax_engine.core.engine import EngineStoppedError
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.text.chat_template import ChatInput
+from jax_engine.text.messages import Message
+from jax_engine.text.prompt import PromptEncoder
+from jax_engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from flax import nnx
+    from jax.sharding import Mesh
+
+    from jax_engine.api.forward import Forward
+
+
+class LLM:
+    """A model, ready to generate from any number of threads. `jax-engine generate --help` lists the settings."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        mesh: "Mesh | None" = None,
+        weights: Mapping[Any, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        """It runs on the devices of `mesh`, and copies `weights` rather than reading the model's own.
+
+        Of several hosts, only the first returns. The others serve its steps here, and exit when it closes.
+        """
+        if settings.get("tensor_parallel_size") is None:
+            settings["tensor_parallel_size"] = getattr(mesh, "size", None)
+        config = EngineConfig.from_settings({"model": model, **settings})
+        self._live: ModelInstance | None = ModelInstance(config, mesh=mesh, weights=weights)
+        self.config = self._live.config
+        self._mesh, self._architecture = mesh, self._live.runner.programs.architecture
+        self._stop = weakref.finalize(self, self._live.close)
+
+    def __repr__(self) -> str:
+        shown = ("dtype", "quantization", "max_model_len", "tensor_parallel_size", "kernel_backend")
+        values = [f"{name}={value!r}" for name in shown if (value := getattr(self.config, name)) is not None]
+        state = "closed" if self._live is None else "asleep" if self._live.runner.asleep else "ready"
+        version = "" if self._live is None else f", weight version {self._live.weight_version}"
+        return f"<LLM({self.config.model!r}, {', '.join(values)}): {state}{version}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes each prompt, and returns the results in the same order. A lower priority runs sooner."""
+        return complete(self._instance, self._asking(listed_prompts(prompts), sampling_params, priority)(), use_tqdm)
+
+    async def agenerate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = False,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, without blocking the event loop. Cancelling it aborts its requests."""
+        asked = await asyncio.to_thread(self._asking(listed_prompts(prompts), sampling_params, priority))
+        return await acomplete(self._instance, asked, use_tqdm)
+
+    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Stream:
+        """Yields a `CompletionOutput` with what is new, a token at a time, to `for` or `async for`."""
+        (asked,) = self._asking([prompt], sampling_params)()
+        return Stream(self._instance, asked, owner=self)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list. With no `sampling_params`, an answer runs to its end."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise checks.InvalidRequestError(
+                "chat_template_kwargs", f"chat_template_kwargs must be a dict, not {checks.shown(chat_template_kwargs)}"
+            )
+        variables = dict(chat_template_kwargs or {})
+        chat = partial(  # As in vLLM, a keyword among the variables overrules the argument.
+            ChatInput,
+            tools=variables.pop("tools", tools),
+            template=variables.pop("chat_template", chat_template),
+            add_generation_prompt=variables.pop("add_generation_prompt", add_generation_prompt),
+            continue_final_message=variables.pop("continue_final_message", continue_final_message),
+            variables=variables,
+        )
+        listed = checks.items("messages", messages, checks.INT64_MAX)
+        conversations: list[Any] = listed if listed and isinstance(listed[0], list | tuple) else [listed]
+        chats = [chat(messages=conversation) for conversation in conversations]
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+            sampling_params.max_tokens = self._instance.sampling_defaults.get("max_tokens")
+        return complete(self._instance, self._asking(chats, sampling_params, read=read_chat)(), use_tqdm)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._instance.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` uses with no `sampling_params`: the defaults, changed by generation_config.json."""
+        return SamplingParams(**self._instance.sampling_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        self._instance.engine.flush_cache(tenant="")
+        return True
+
+    def weights(self) -> "nnx.State[Any, Any]":
+        """A copy of the weights, per layer and unfused, for `forward` and for a trainer to change or donate."""
+        self.config.require_one_host("weights()")
+        instance = self._instance
+        return instance.engine.call(partial(instance.runner.store.state, self._mesh)).result()
+
+    def update_weights(self, weights: Mapping[Any, Any]) -> int:
+        """Copies in NNX state, or some tensors by their Hugging Face names, and returns the new weight version.
+
+        It waits for running requests, and later ones wait for it. A wrong name or shape changes nothing.
+        """
+        self.config.require_one_host("update_weights")
+        return lifecycle.update_weights(self._instance, weights)
+
+    @property
+    def forward(self) -> "Forward":
+        """`forward(weights, tokens, mask=, capture=, edit=)` gives `(logits, hidden)`. It is pure JAX."""
+        from jax_engine.api.forward import Forward
+
+        return Forward(self._architecture)
+
+    def sleep(self, level: int = 1) -> None:
+        """Waits for running requests, then frees the KV pool. Level 2 also frees the weights, until an update."""
+        if (level := checks.integer("level", level, 1, 2)) == 2:
+            self.config.require_one_host("sleep at level 2")
+        lifecycle.sleep(self._instance, level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Makes a new KV pool. With vLLM's `tags=["weights"]` it does not, since updating needs no waking."""
+        listed = ["kv_cache"] if tags is None else checks.items("tags", tags, 2)
+        if "kv_cache" in [one_of("weights", "kv_cache")("the tag", tag) for tag in listed]:
+            lifecycle.wake_up(self._instance)
+
+    def is_sleeping(self) -> bool:
+        return self._instance.runner.asleep
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the weights, config and tokenizer as a folder that `LLM(path)` opens. Updates wait for it."""
+        from jax_engine.api.saving import save
+
+        self.config.require_one_host("save")
+        save(self._instance, path)
+
+    def close(self) -> None:
+        """Aborts what is running, and frees the weights and the KV pool."""
+        self._stop()
+        self._live = None
+
+    @property
+    def _instance(self) -> ModelInstance:
+        if self._live is None:
+            raise EngineStoppedError("this LLM is closed")
+        self._live.engine.check_process()
+        return self._live
+
+    def _asking(
+        self,
+        prompts: Sequence[Any],
+        params: Any,
+        priority: Any = None,
+        read: Callable[[PromptEncoder, Any], TokenizedPrompt] = read_prompt,
+    ) -> Callable[[], list[PromptRequest]]:
+        """The call takes its seeds now. What is returned does the slow part, such as tokenising, on any thread."""
+        instance = self._instance
+        params = self.get_default_sampling_params() if params is None else params
+        encoder = PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
+        return partial(
+            make_requests, instance.validator, instance.spare_seeds(), prompts, partial(read, encoder), params, priority
+        )

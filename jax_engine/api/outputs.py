@@ -1,0 +1,117 @@
+"""The results of the Python API, under vLLM's names."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from jax_engine.core import checks
+from jax_engine.core.request.sampling import Sampling
+from jax_engine.core.request.types import Request
+from jax_engine.core.updates import TokenLogprobs, Update, join_by_choice
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the most likely token; among equals, the lowest id is first
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None  # stop, length, abort or error
+    stop_reason: int | str | None  # the stop token id, the stop string, or an error's message
+    num_draft_tokens: int = field(default=0, compare=False)  # They depend on the load, which the answer does not.
+    num_accepted_tokens: int = field(default=0, compare=False)
+    weight_version: int = field(default=0, compare=False)  # of the weights that sampled all its tokens
+
+    def __repr__(self) -> str:
+        shown = ("index", "text", "finish_reason", "stop_reason", "cumulative_logprob", "weight_version")
+        values = [f"{name}={value!r}" for name in shown if (value := getattr(self, name)) is not None]
+        return f"CompletionOutput({', '.join(values)}, token_ids={checks.shown(self.token_ids)})"
+
+
+@dataclass
+class RequestMetrics:
+    """Seconds since the epoch."""
+
+    arrival_time: float
+    first_token_time: float
+    finished_time: float
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    metrics: RequestMetrics
+
+    def __repr__(self) -> str:
+        """Plain text with a line for each choice. Logprobs would bury the answer."""
+        prompt = f"prompt_token_ids={checks.shown(self.prompt_token_ids)}"
+        prompt = prompt if self.prompt is None else f"prompt={self.prompt!r}"
+        outputs = "".join(f"\n    {output!r}," for output in self.outputs)
+        return f"RequestOutput(request_id={self.request_id!r}, {prompt}, outputs=[{outputs}\n])"
+
+
+def _logprobs(
+    scores: Sequence[TokenLogprobs], sampling: Sampling, decode: Callable[[int], str]
+) -> list[dict[int, Logprob]]:
+    def at_one_position(score: TokenLogprobs) -> dict[int, Logprob]:
+        ranked = [(score.token, score.logprob, score.rank)]
+        ranked += [(token, logprob, rank) for rank, (token, logprob) in enumerate(score.top, 1)]
+        return {
+            token: Logprob(logprob, rank, decode(token) if sampling.detokenize else None)
+            for token, logprob, rank in ranked
+        }
+
+    return [at_one_position(score) for score in scores]
+
+
+def completion_output(
+    sampling: Sampling, update: Update, decode: Callable[[int], str], weight_version: int
+) -> CompletionOutput:
+    scored = sampling.logprobs is not None
+    return CompletionOutput(
+        index=update.choice,
+        text=update.text,
+        token_ids=list(update.token_ids),
+        cumulative_logprob=sum(score.logprob for score in update.logprobs) if scored else None,
+        logprobs=_logprobs(update.logprobs, sampling, decode) if scored else None,
+        finish_reason=update.finish_reason,
+        stop_reason=update.stop_reason,
+        num_draft_tokens=update.drafted,
+        num_accepted_tokens=update.accepted,
+        weight_version=weight_version,
+    )
+
+
+def request_output(
+    request: Request,
+    prompt: str | None,
+    updates: Sequence[Update],
+    metrics: RequestMetrics,
+    decode: Callable[[int], str],
+    weight_version: int,
+) -> RequestOutput:
+    sampling, choices = request.sampling, join_by_choice(updates)
+    first, scores = choices[0], choices[0].prompt_logprobs
+    return RequestOutput(
+        request_id=str(first.request_id),
+        prompt=prompt,
+        prompt_token_ids=list(request.prompt),
+        prompt_logprobs=None if scores is None else [None, *_logprobs(scores, sampling, decode)],
+        outputs=[completion_output(sampling, choice, decode, weight_version) for choice in choices],
+        finished=True,
+        num_cached_tokens=first.cached_tokens,
+        metrics=metrics,
+    )

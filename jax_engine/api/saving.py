@@ -1,0 +1,160 @@
+"""Saves a running model as a checkpoint that `LLM` and every command can open.
+
+Each save has a folder of its own, and becomes the checkpoint when the marker file that names it replaces the last one.
+Renaming a file is atomic on network file systems too, which cannot swap two folders.
+
+A save's folder that holds a marker with its own number is disposable, unless it is the checkpoint: it is being written,
+or is about to be replaced. That is the proof by which a save removes a folder, and a user's copy never has it.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from jax_engine.api.instance import ModelInstance
+from jax_engine.core import checks
+from jax_engine.core.posix import require_posix, try_lock
+from jax_engine.weights.folder import FORMAT_VERSION, MARKER, last_save, save_folder
+
+
+def destination(given: str | os.PathLike[str]) -> Path:
+    """Refuses a place that holds anything but a checkpoint that this release can read."""
+    require_posix("saving a checkpoint")
+    if not (name := os.fspath(given)) or "://" in name:
+        raise ValueError(f"a checkpoint is saved to a local or mounted folder, and {name!r} does not name one")
+    named = os.path.expanduser(name)
+    path = Path(os.path.realpath(named))  # The working folder may change before the engine's thread writes.
+    if (path / MARKER).exists():
+        last_save(path)
+    elif (os.path.lexists(named) or path.exists()) and (not path.is_dir() or any(path.iterdir())):
+        raise ValueError(f"{named} holds something other than a jax-engine checkpoint; give a new or empty folder")
+    return path
+
+
+@contextmanager
+def _descriptor(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        with _descriptor(path) as descriptor:
+            os.fsync(descriptor)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _own_marker(folder: Path) -> dict[str, Any] | None:
+    """The marker in a save's folder, if it names that very folder."""
+    if folder.is_symlink() or os.path.exists(folder / folder.name):  # A checkpoint may have been saved into another.
+        return None
+    try:
+        marker = checks.json_object(folder / MARKER)
+    except (OSError, ValueError):
+        return None
+    number = marker.get("save")
+    return marker if isinstance(number, int) and save_folder(folder.parent, number) == folder else None
+
+
+def _remove_save(folder: Path, marker: Mapping[str, Any], is_whole: bool) -> None:
+    """Leaves whatever the user added, edited or linked there, and with it the folder."""
+    from jax_engine.weights.sources.saved import is_weights_entry
+
+    files, digests = marker.get("files", []), marker.get("sha256", {})  # Version 0.1.0 kept no digests.
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents}
+
+    def is_ours(entry: Path) -> bool:
+        name = entry.relative_to(folder).as_posix()
+        if entry.is_symlink():
+            return False
+        if is_whole and name in digests:
+            return digests[name] == _digest(entry.read_bytes())
+        return name in files or name in folders or is_weights_entry(name)
+
+    for parent, subfolders, names in os.walk(folder, topdown=False):
+        for entry in (Path(parent, name) for name in (*names, *subfolders)):
+            with suppress(OSError):  # A folder that is not empty stays.
+                if is_ours(entry):
+                    (os.rmdir if entry.is_dir() else os.unlink)(entry)
+    with suppress(OSError):
+        (folder / MARKER).unlink()  # It goes last, so that the next save finishes a removal that was killed.
+        folder.rmdir()
+
+
+def _remove_other_saves(path: Path) -> None:
+    """A save that failed or was killed leaves either its own folder or the one that it replaced."""
+    last, _ = last_save(path)
+    for folder in list(path.iterdir()):
+        if not (marker := _own_marker(folder)):
+            continue
+        if marker["save"] == last:
+            (folder / MARKER).unlink()  # It was not replaced after all.
+        else:
+            _remove_save(folder, marker, is_whole=marker["save"] < last)
+
+
+def _mark_as_replaced(path: Path, number: int) -> None:
+    folder = save_folder(path, number)
+    if number and folder.is_dir() and not folder.is_symlink():
+        with suppress(PermissionError):  # A folder that the user made read-only stays.
+            (folder / MARKER).write_bytes((path / MARKER).read_bytes())
+
+
+def _publish(path: Path, files: Mapping[str, bytes], write_weights: Callable[[Path], None]) -> None:
+    path.mkdir(parents=True, exist_ok=True)
+    with _descriptor(path) as lock, ExitStack() as afterwards:
+        if not try_lock(lock):
+            raise ValueError(f"another save is writing to {path}")
+        (path / MARKER).touch()
+        _remove_other_saves(path)
+        afterwards.callback(_remove_other_saves, path)
+        last, _ = last_save(path)
+        number = next(free for free in count(last + 1) if not os.path.lexists(save_folder(path, free)))
+        folder = save_folder(path, number)
+        digests = {name: _digest(content) for name, content in files.items()}
+        marker = {"format_version": FORMAT_VERSION, "save": number, "files": list(files), "sha256": digests}
+        for name, content in {MARKER: _as_json(marker), **files}.items():  # The marker comes first, as the proof.
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        write_weights(folder)
+        _flush(*folder.rglob("*"), folder, path)
+        _mark_as_replaced(path, last)
+        (folder / MARKER).replace(path / MARKER)
+        _flush(path)
+
+
+def _as_json(values: object) -> bytes:
+    return f"{json.dumps(values, indent=2)}\n".encode()
+
+
+def _config(instance: ModelInstance) -> bytes:
+    """The model's own, but with the type that the engine runs in, and nothing about how the source was packed."""
+    described = json.loads(instance.files["config.json"])
+    kept = {key: value for key, value in described.items() if key not in ("torch_dtype", "quantization_config")}
+    return _as_json(kept | {"dtype": instance.config.dtype})
+
+
+def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:
+    from jax_engine.weights.loading import modules_of, weight_bytes  # The command line checks a path before JAX loads.
+    from jax_engine.weights.sources.saved import write_weights
+
+    def write(folder: Path) -> None:
+        store = instance.runner.store
+        modules = modules_of(store.unfilled)
+        paths = sorted(modules, key=lambda path: -weight_bytes(modules[path]))  # as they will be loaded
+        write_weights(folder, ((path, store.canonical(path)) for path in paths), instance.config.quantization)
+
+    target, files = destination(path), instance.files | {"config.json": _config(instance)}
+    # On the engine's thread, no update of the weights can land between two modules.
+    instance.engine.call(lambda: _publish(target, files, write)).result()

@@ -1,0 +1,176 @@
+"""A Python call in flight: it submits its requests, takes their updates from the engine's thread, and can abort."""
+
+import asyncio
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
+from typing import Generic, Self, TypeVar
+
+from tqdm.auto import tqdm
+
+from jax_engine.api.instance import ModelInstance
+from jax_engine.api.outputs import CompletionOutput, RequestMetrics, RequestOutput, completion_output, request_output
+from jax_engine.api.prompts import PromptRequest
+from jax_engine.core.updates import Update
+
+T = TypeVar("T")
+
+
+class _Mailbox(Generic[T]):
+    """A queue from the engine's thread to one reader, who may block or await. It belongs to no event loop."""
+
+    def __init__(self) -> None:
+        self._items: SimpleQueue[T] = SimpleQueue()
+        self._wake: Callable[[], object] | None = None
+
+    def put(self, item: T) -> None:
+        self._items.put(item)
+        if wake := self._wake:
+            wake()
+
+    def get(self) -> T:
+        return self._items.get()
+
+    async def aget(self) -> T:
+        arrived = asyncio.Event()
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+        try:
+            while self._items.empty():
+                await arrived.wait()
+                arrived.clear()
+        finally:
+            self._wake = None
+        return self._items.get()
+
+
+class _Collector:
+    """Gathers one call's updates on the engine's thread, and wakes the caller only when a request has ended."""
+
+    def __init__(self, instance: ModelInstance, asked: Mapping[int, PromptRequest]) -> None:
+        self.ended: _Mailbox[tuple[int, int]] = _Mailbox()  # a request's id, and the version of the weights
+        self._instance, self._asked = instance, asked
+        self._updates: dict[int, list[Update]] = {id: [] for id in asked}
+        self._metrics = {id: RequestMetrics(time.time(), 0, 0) for id in asked}
+        self._open_choices = Counter({id: request.sampling.n for id, (request, _) in asked.items()})
+        self.results: dict[int, RequestOutput] = {}
+
+    def __call__(self, updates: list[Update]) -> None:
+        now = time.time()
+        for update in updates:
+            id, metrics = update.request_id, self._metrics[update.request_id]
+            self._updates[id].append(update)
+            metrics.first_token_time = metrics.first_token_time or now
+            if update.finish_reason:
+                self._open_choices[id] -= 1
+                if not self._open_choices[id]:
+                    metrics.finished_time = now
+                    self.ended.put((id, self._instance.weight_version))
+
+    def finish(self, id: int, version: int) -> None:
+        updates = self._updates.pop(id)  # They take many times the memory of the result.
+        decode = self._instance.tokenizer.token_text
+        self.results[id] = request_output(*self._asked[id], updates, self._metrics[id], decode, version)
+
+
+@contextmanager
+def _running(
+    instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool
+) -> Iterator[tuple[_Collector, Iterator[int]]]:
+    """Ctrl-C, cancellation or any error inside aborts the requests."""
+    engine = instance.engine
+    ids = engine.new_ids(len(asked))
+    collector = _Collector(instance, dict(zip(ids, asked, strict=True)))
+    try:
+        engine.submit(ids, [request for request, _ in asked], collector)
+        yield collector, iter(tqdm(ids, desc="Generating", unit="prompt", disable=not use_tqdm))
+    except BaseException:
+        engine.abort(ids)
+        raise
+    if engine.failure:
+        engine.check_running()
+
+
+def complete(instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:
+    with _running(instance, asked, use_tqdm) as (collector, progress):
+        for _ in progress:
+            collector.finish(*collector.ended.get())
+    return [collector.results[id] for id in sorted(collector.results)]
+
+
+async def acomplete(instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:
+    with _running(instance, asked, use_tqdm) as (collector, progress):
+        for _ in progress:
+            collector.finish(*await collector.ended.aget())
+    return [collector.results[id] for id in sorted(collector.results)]
+
+
+class Stream:
+    """One prompt's deltas, for `for` or `async for`. Closing it, dropping it or interrupting a read aborts."""
+
+    def __init__(self, instance: ModelInstance, asked: PromptRequest, owner: object) -> None:
+        request, engine = asked.request, instance.engine
+        if request.sampling.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs is not supported in a stream; use generate")
+        self._owner = owner  # An `LLM` closes when it is dropped.
+        self._engine, self._open_choices = engine, request.sampling.n
+        self._output = partial(completion_output, request.sampling, decode=instance.tokenizer.token_text)
+        mailbox: _Mailbox[tuple[Update, int]] = _Mailbox()
+        self._mailbox, ids = mailbox, engine.new_ids(1)
+        self._abort = weakref.finalize(self, engine.abort, ids)
+
+        def sink(updates: list[Update]) -> None:  # It must not hold the stream, or that could never be dropped.
+            for update in updates:
+                mailbox.put((update, instance.weight_version))
+
+        engine.submit(ids, [request], sink)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> CompletionOutput:
+        if not self._open_choices:
+            raise StopIteration
+        with self._closing_if_interrupted():
+            return self._delta(*self._mailbox.get())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> CompletionOutput:
+        if not self._open_choices:
+            raise StopAsyncIteration
+        with self._closing_if_interrupted():
+            return self._delta(*await self._mailbox.aget())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._open_choices = 0
+        self._abort()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    @contextmanager
+    def _closing_if_interrupted(self) -> Iterator[None]:
+        try:
+            self._engine.check_process()
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _delta(self, update: Update, version: int) -> CompletionOutput:
+        if update.finish_reason:
+            self._open_choices = max(self._open_choices - 1, 0)  # Another thread or task may have closed it.
+            if update.finish_reason == "error" and self._engine.failure:
+                self._engine.check_running()
+        return self._output(update, weight_version=version)

@@ -1,0 +1,1 @@
+"""The pages of the KV pool, and the prefix cache over them."""

@@ -1,0 +1,66 @@
+"""What a model's folder says about generating: which tokens end an answer, and the defaults for sampling."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jax_engine.core import checks
+from jax_engine.core.config import Limits
+from jax_engine.core.request.sampling import SamplingParams, check_sampling
+
+logger = logging.getLogger(__name__)
+
+_SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_PARAMETERS = {key: key for key in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
+
+# Settings of transformers' `generate` that vLLM leaves to each request, with the value at which each does nothing.
+_NOT_DEFAULTS: dict[str, object] = {"num_beams": 1, "typical_p": 1, "guidance_scale": 1}
+_NOT_DEFAULTS |= dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0)
+_NOT_DEFAULTS |= dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0)
+_NOT_DEFAULTS |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"))
+_NOT_DEFAULTS |= dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id"))
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """A value that no request could use is dropped with a warning, so that it does not fail them all."""
+
+    values: Mapping[str, Any]
+    file: str
+
+    @classmethod
+    def read(cls, folder: Path, model_config: Mapping[str, Any]) -> "GenerationSettings":
+        """Older models keep these in config.json. transformers looks there only if the newer file is missing."""
+        file = folder / "generation_config.json"
+        return cls(checks.json_object(file), file.name) if file.exists() else cls(model_config, "config.json")
+
+    def eos_token_ids(self, tokenizer_eos: int | None, vocab_size: int) -> frozenset[int]:
+        """As in vLLM, the tokenizer's own end-of-sequence token is always one of them."""
+        stored = self.values.get("eos_token_id")
+        listed = stored if isinstance(stored, list) else [stored]
+        ids = set()
+        for id, source in [*((id, self.file) for id in listed), (tokenizer_eos, "the tokenizer")]:
+            if type(id) is int and 0 <= id < vocab_size:
+                ids.add(id)
+            elif id is not None:
+                message = "Ignoring eos_token_id %s of %s: the model's ids run from 0 to %d"
+                logger.warning(message, checks.shown(id), source, vocab_size - 1)
+        return frozenset(ids)
+
+    def sampling_defaults(self, limits: Limits) -> dict[str, Any]:
+        """By their names in `SamplingParams`."""
+        defaults = {}
+        for key, name in _PARAMETERS.items():
+            if (value := self.values.get(key)) is None:
+                continue
+            try:
+                check_sampling(SamplingParams(**{name: value}), limits, frozenset())
+            except checks.InvalidRequestError as error:
+                logger.warning("Ignoring %s of %s: %s", key, self.file, error)
+            else:
+                defaults[name] = value
+        if unused := [key for key, idle in _NOT_DEFAULTS.items() if self.values.get(key) not in (None, [], idle)]:
+            logger.warning("As in vLLM, these settings of %s are not applied: %s", self.file, ", ".join(unused))
+        return defaults

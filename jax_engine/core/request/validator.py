@@ -1,0 +1,111 @@
+"""Every entry point builds its requests here, and the engine accepts nothing else."""
+
+import secrets
+from collections.abc import Hashable, Sized
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from jax_engine.core import checks
+from jax_engine.core.cache.prefix_cache import root_key
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.config import Limits
+from jax_engine.core.request.sampling import NO_SEED, Sampling, SamplingParams, check_sampling
+from jax_engine.core.request.structure import Structure, check_bad_words, check_structure
+from jax_engine.core.request.types import ConstraintCompiler, ConstraintFactory, DetokenizerFactory, Request
+
+MAX_SALT_LENGTH = 1024
+
+# Who shares cached pages: a tenant's requests with the same salt or none, only those with a salt, or nobody.
+CacheScope = Literal["key", "salt", "off"]
+
+
+@dataclass(frozen=True, eq=False)
+class ValidatedParams:
+    """`SamplingParams`, checked once and held once for all the prompts that have them."""
+
+    sampling: Sampling
+    bad_words: tuple[str, ...]
+    structure: Structure | None
+
+
+@dataclass(frozen=True)
+class RequestValidator:
+    limits: Limits
+    eos_token_ids: frozenset[int]
+    cache_scope: CacheScope
+    detokenizer: DetokenizerFactory
+    compiler: ConstraintCompiler
+
+    def check(self, params: SamplingParams) -> ValidatedParams:
+        sampling = check_sampling(params, self.limits, self.eos_token_ids)
+        words = () if params.bad_words is None else check_bad_words(params.bad_words)
+        structure = check_structure(params.structured_outputs) if sampling.is_structured else None
+        if structure and params.ignore_eos:
+            message = "ignore_eos cannot be used with structured_outputs, since nothing may follow the structure"
+            raise InvalidRequestError("ignore_eos", message)
+        if structure and not (sampling.eos_token_ids or sampling.stop_token_ids):
+            message = "structured_outputs needs stop_token_ids, since this model has no end-of-sequence token"
+            raise InvalidRequestError("structured_outputs", message)
+        return ValidatedParams(sampling, words, structure)
+
+    def request(
+        self,
+        prompt: object,
+        params: SamplingParams | ValidatedParams,
+        *,
+        spare_seed: int,
+        priority: object = 0,
+        cache_salt: object = None,
+        tenant: str = "",
+        prompt_field: str = "prompt_token_ids",
+        call: Hashable = None,  # what it shares with the requests that came in the same message
+        transfers: bool = False,  # whether its prompt's pages go to another worker, or come from one
+    ) -> Request:
+        """A request that is not refused can finish, even alone in the pool."""
+        prompt, length = checks.plain(prompt), self.limits.max_model_len
+        if isinstance(prompt, Sized) and len(prompt) >= length:
+            raise InvalidRequestError(
+                prompt_field,
+                f"This model's maximum context length is {length} tokens, "
+                f"which leaves no room for an answer after the {len(prompt)} in {prompt_field}",
+            )
+        tokens = checks.token_ids(prompt_field, prompt, self.limits.vocab_size, length)
+        if not tokens:
+            raise InvalidRequestError(prompt_field, f"{prompt_field} is empty; a prompt needs at least one token")
+        checked = params if isinstance(params, ValidatedParams) else self.check(params)
+        seed = spare_seed if checked.sampling.seed == NO_SEED else checked.sampling.seed
+        max_tokens = min(checked.sampling.max_tokens, length - len(tokens))
+        sampling = replace(checked.sampling, seed=seed, max_tokens=max_tokens)
+        salt = None if cache_salt is None else checks.text("cache_salt", cache_salt, MAX_SALT_LENGTH)
+        cache_root, cache_owner = self._cache(tenant, salt, is_needed=sampling.n > 1 or transfers)
+        return Request(
+            prompt=tokens,
+            sampling=sampling,
+            priority=checks.integer("priority", priority, checks.INT64_MIN, checks.INT64_MAX),
+            tenant=tenant,
+            cache_root=cache_root,
+            cache_owner=cache_owner,
+            detokenizer=self.detokenizer if sampling.detokenize else None,
+            constraints=self._constraints(checked, self._owner(tenant, salt, call), len(tokens)),
+        )
+
+    def _constraints(
+        self, params: ValidatedParams, owner: Hashable, prompt_length: int
+    ) -> tuple[ConstraintFactory, ...]:
+        constraints = []
+        if params.bad_words:
+            constraints.append(self.compiler.bad_words(params.bad_words, owner, prompt_length))
+        if params.structure:
+            enders = params.sampling.eos_token_ids | params.sampling.stop_token_ids
+            constraints.append(self.compiler.grammar(params.structure, owner, prompt_length, enders))
+        return tuple(constraints)
+
+    def _owner(self, tenant: str, salt: str | None, call: Hashable) -> Hashable:
+        """A grammar that is ready at once reveals an earlier request, just as a cached page does."""
+        return (tenant, salt or call or object()) if self.cache_scope == "salt" else tenant
+
+    def _cache(self, tenant: str, salt: str | None, is_needed: bool) -> tuple[bytes | None, str]:
+        if self.cache_scope == "key" or (self.cache_scope == "salt" and salt):
+            return root_key(tenant, salt), tenant
+        # Choices and workers pass a prompt on through the cache. Under a root of its own, no other request sees it.
+        return (secrets.token_bytes(32), secrets.token_hex(16)) if is_needed else (None, tenant)

@@ -1,1 +1,0 @@
-"""Readers for published quantised checkpoints. Each turns its own layout into the canonical `Quantized`."""

@@ -1,0 +1,202 @@
+"""The fields that request bodies share. Only their types are checked here; `RequestValidator` checks their ranges."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
+
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.structure import STRUCTURE_KINDS, StructuredOutputsParams
+from jax_engine.serve.preprocessor import RawRequest
+from jax_engine.serve.protocols.validation import as_refusal
+from jax_engine.text.prompt import Prompt
+
+T = TypeVar("T")
+
+Json = dict[str, Any]
+Items = Annotated[list[T], Field(fail_fast=True)]  # Or a million wrong items would make a million errors.
+TokenIds = Items[StrictInt]
+Unsupported = Mapping[str, tuple[object, ...]]
+
+# What to send in place of an older field. Leaving the field out would lose what it asks for.
+_REPLACEMENTS = {
+    **{f"guided_{name}": f"structured_outputs.{name}" for name in (*STRUCTURE_KINDS, "whitespace_pattern")},
+    "guided_decoding": "structured_outputs",
+    "structural_tag": "structured_outputs.grammar",
+    "functions": "tools",
+    "function_call": "tool_choice, or tool_calls in a message",
+    "chat_template": "the server's --chat-template",
+}
+
+
+class Body(BaseModel):
+    """A JSON object from a caller. A null is unset, and an unknown field is ignored."""
+
+    # Fields that would change the answer and that we lack, each with the values that leave it off.
+    unsupported: ClassVar[Unsupported] = {}
+
+    @classmethod
+    def read(cls, fields: Json) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise as_refusal(error, fields) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        pause()
+        for name, off in cls.unsupported.items():
+            if fields.get(name) not in (None, *off):
+                remedy = f"; use {_REPLACEMENTS[name]}" if name in _REPLACEMENTS else ""
+                raise InvalidRequestError(name, f"{name} is not supported by this server{remedy}")
+        return {name: fields[name] for name in fields.keys() & cls._names() if fields[name] is not None}
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+
+class StructuredOutputs(Body):
+    unsupported: ClassVar[Unsupported] = {"structural_tag": ()}
+
+    json_: str | Json | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+
+class JsonSchema(Body):
+    schema_: Json = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class SamplingFields(Body):
+    """The fields of `SamplingParams` that every route spells alike. One left out takes the model's default."""
+
+    unsupported: ClassVar[Unsupported] = {
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+        "watermarking": (False,),
+        "spaces_between_special_tokens": (True,),
+        "logits_processors": ([],),
+        "logprob_token_ids": ([],),
+        "repetition_detection": ({},),
+        "thinking_token_budget": (-1,),
+        "routed_experts_prompt_start": (0,),
+        "structural_tag": (),
+        **{name: (False,) for name in _REPLACEMENTS if name.startswith("guided_")},
+    }
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: TokenIds | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Items[str] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
+        """`defaults` fill in what the caller left out, and `own`, the route's, overrule both."""
+        given = {name: getattr(self, name) for name in self.model_fields_set & SamplingFields.model_fields.keys()}
+        if (structure := self.structure()) is not None:
+            given["structured_outputs"] = StructuredOutputsParams(**structure)
+        return SamplingParams(**{**defaults, **given, **own})
+
+    def structure(self) -> Json | None:
+        """The arguments of `StructuredOutputsParams`, if the caller constrains the answer."""
+        return self.structured_outputs.model_dump(by_alias=True) if self.structured_outputs else None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class CallFields(Body):
+    """What every route that generates takes beside its prompt and its sampling."""
+
+    unsupported: ClassVar[Unsupported] = {
+        "lora_request": (),
+        "prompt_embeds": ([],),
+        "vllm_xargs": ({},),
+        "return_token_offsets": (False,),
+        "truncation_side": ("left",),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    request_id: str | None = Field(None, max_length=1024)
+    priority: int = 0
+    cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
+    return_token_ids: bool = False
+    kv_transfer_params: Json | None = None
+    ec_transfer_params: Json | None = None
+
+    def ask(self, prompt: Prompt, params: SamplingParams, **own: Any) -> RawRequest:
+        """`own` are further fields of `RawRequest`."""
+        return RawRequest(
+            prompt=prompt,
+            params=params,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            kv_transfer_params=self.kv_transfer_params,
+            ec_transfer_params=self.ec_transfer_params,
+            streamed=self.stream,
+            **own,
+        )
+
+
+class OpenAIFields(CallFields, SamplingFields):
+    """What completions and chat completions share."""
+
+    unsupported: ClassVar[Unsupported] = {**CallFields.unsupported, **SamplingFields.unsupported}
+
+    response_format: ResponseFormat | None = None
+    return_tokens_as_token_ids: bool = False
+
+    def structure(self) -> Json | None:
+        """`structured_outputs` may add its whitespace options to a `response_format`."""
+        structure, format = super().structure(), self.response_format
+        if format is None or format.type == "text":
+            return structure
+        structure = structure or {}
+        if any(map(structure.get, STRUCTURE_KINDS)):
+            message = "response_format and structured_outputs cannot both give the answer's form"
+            raise InvalidRequestError("response_format", message)
+        if format.type == "json_object":
+            return structure | {"json_object": True}
+        if format.json_schema is None:
+            message = "response_format of type json_schema needs a json_schema that holds a schema"
+            raise InvalidRequestError("response_format", message)
+        return structure | {"json": format.json_schema.schema_}

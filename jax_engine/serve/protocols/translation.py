@@ -1,0 +1,102 @@
+"""One call of a route that generates: its body as asks, and its updates as a response or as chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from jax_engine.core.request.types import Request
+from jax_engine.core.updates import Update
+from jax_engine.serve.preprocessor import RawRequest
+from jax_engine.serve.protocols.bodies import CallFields, Json
+from jax_engine.serve.service import Service
+
+B = TypeVar("B", bound=CallFields)
+
+_SCORES_ON_LOOP = 32
+
+
+def usage(prompt: int, generated: int, cached: int) -> Json:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+class Translation(ABC, Generic[B]):
+    """Whoever runs one submits its `asks` and sets its `requests`. Then comes `response`, or else `chunk` for each
+    update and `last_chunks`. Only `chunk` runs for every token, so it builds plain dicts and nothing else.
+
+    A subclass gives `asks` and `choice`. An `index` is that of a prompt.
+    """
+
+    body_type: ClassVar[type[CallFields]]
+    id_prefix: ClassVar[str]
+    response_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: B, service: Service) -> None:
+        service.check_model(body.model)
+        self.body, self.service = body, service
+        self.tokenizer, self.defaults = service.instance.tokenizer, service.instance.sampling_defaults
+        self.label = body.request_id or secrets.token_hex(16)
+        self.id = self.id_prefix + self.label
+        self.requests: Sequence[Request] = ()
+        self._head = {"id": self.id, "created": int(time.time()), "model": body.model or service.names[0]}
+        self._generated: dict[tuple[int, int], int] = {}  # by prompt and choice
+        self._cached: dict[int, int] = {}  # by prompt
+        self._repeats_prompt = body.return_token_ids
+
+    @abstractmethod
+    def asks(self) -> Sequence[RawRequest]:
+        """Runs off the event loop."""
+
+    @abstractmethod
+    def choice(self, index: int, answer: Update) -> Json:
+        """A whole answer as an item of `choices`."""
+
+    def delta(self, index: int, update: Update) -> Json:
+        """What is new in a choice, as an item of `choices`."""
+        return self.choice(index, update)
+
+    def response(self, answers: Sequence[Sequence[Update]]) -> Json:
+        """Its choices, and any long list in them, are iterators: a reply is never whole in memory."""
+        choices = (self.choice(index, answer) for index, each in enumerate(answers) for answer in each)
+        generated = sum(len(answer.token_ids) for each in answers for answer in each)
+        used = usage(self._prompt_tokens(), generated, sum(each[0].cached_tokens for each in answers))
+        transfers = {"kv_transfer_params": None, "ec_transfer_params": None}
+        return {**self._head, "object": self.response_object, "choices": choices, "usage": used, **transfers}
+
+    def chunk(self, index: int, update: Update) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, "choices": [self.delta(index, update)]}
+        generated, options = self._count(index, update), self.body.stream_options
+        if options.include_usage and options.continuous_usage_stats:
+            chunk["usage"] = usage(len(self.requests[index].prompt), generated, self._cached[index])
+        return chunk
+
+    def is_slow(self, index: int, update: Update) -> bool:
+        """Whether the chunk of this update takes too long to build on the event loop."""
+        scores = len(update.logprobs) + len(update.prompt_logprobs or ())
+        return scores > _SCORES_ON_LOOP or (self._repeats_prompt and self.is_first(index, update))
+
+    def is_first(self, index: int, update: Update) -> bool:
+        """In `delta` too: whether nothing of this choice has been sent."""
+        return (index, update.choice) not in self._generated
+
+    def last_chunks(self) -> Iterable[Json]:
+        if self.body.stream_options.include_usage:
+            used = usage(self._prompt_tokens(), sum(self._generated.values()), sum(self._cached.values()))
+            yield {**self._head, "object": self.chunk_object, "choices": [], "usage": used}
+
+    def _count(self, index: int, update: Update) -> int:
+        """Returns the tokens of the update's choice so far."""
+        self._cached.setdefault(index, update.cached_tokens)
+        key = index, update.choice
+        self._generated[key] = generated = self._generated.get(key, 0) + len(update.token_ids)
+        return generated
+
+    def _prompt_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.requests)

@@ -1,0 +1,88 @@
+"""/inference/v1/generate: token ids in, token ids out."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from jax_engine.core.updates import TokenLogprobs, Update
+from jax_engine.serve.preprocessor import RawRequest
+from jax_engine.serve.protocols.bodies import CallFields, Json, SamplingFields, TokenIds, Unsupported
+from jax_engine.serve.protocols.logprobs import prompt_logprobs, ranked
+from jax_engine.serve.protocols.translation import Translation
+from jax_engine.serve.service import Service
+
+
+class GenerateParams(SamplingFields):
+    """vLLM's SamplingParams. Without max_tokens, the answer may fill the context."""
+
+    unsupported: ClassVar[Unsupported] = {
+        **SamplingFields.unsupported,
+        "extra_args": ({},),
+        "prompt_logprob_token_ids": ([],),
+        "prompt_logprob_start": (0,),
+        "trace_decode_token_ids": ([],),
+    }
+
+    logprobs: int | None = None
+    detokenize: bool = True
+    skip_reading_prefix_cache: bool = False
+
+
+class GenerateBody(CallFields):
+    """A prompt that is already tokenised."""
+
+    unsupported: ClassVar[Unsupported] = {
+        **CallFields.unsupported,
+        "features": (),
+        "content_parts": ([],),
+        "output_mode": ("tokens",),
+    }
+
+    token_ids: TokenIds
+    sampling_params: GenerateParams
+
+
+class Generate(Translation[GenerateBody]):
+    body_type = GenerateBody
+    id_prefix = ""
+    response_object, chunk_object = "generation", "generation.chunk"
+
+    def __init__(self, body: GenerateBody, service: Service) -> None:
+        super().__init__(body, service)
+        self._head["request_id"] = self._head.pop("id")
+
+    def asks(self) -> list[RawRequest]:
+        given = self.body.sampling_params
+        detokenize = given.detokenize and bool(given.stop)  # Only stop strings need the text.
+        params = given.params({"max_tokens": None, **self.defaults}, logprobs=given.logprobs, detokenize=detokenize)
+        bypass = given.skip_reading_prefix_cache
+        return [self.body.ask(self.body.token_ids, params, prompt_field="token_ids", bypass_cache=bypass)]
+
+    def response(self, answers: Sequence[Sequence[Update]]) -> Json:
+        return super().response(answers) | self._about_prompt(answers[0][0])
+
+    def chunk(self, index: int, update: Update) -> Json:
+        first = {} if self._generated else self._about_prompt(update)
+        return super().chunk(index, update) | first
+
+    def choice(self, index: int, answer: Update) -> Json:
+        scored = self.body.sampling_params.logprobs is not None
+        return {
+            "index": answer.choice,
+            "token_ids": answer.token_ids,
+            "logprobs": {"content": map(_position, answer.logprobs)} if scored else None,
+            "finish_reason": answer.finish_reason,
+            "stop_reason": answer.stop_reason,
+        }
+
+    def _about_prompt(self, first: Update) -> Json:
+        text = self.tokenizer.token_text if self.body.sampling_params.detokenize else lambda _: None
+        return {
+            "prompt_logprobs": prompt_logprobs(first.prompt_logprobs, text),
+            "prompt_token_ids": self.requests[0].prompt if self.body.return_token_ids else None,
+        }
+
+
+def _position(score: TokenLogprobs) -> Json:
+    """As in vLLM, the chosen token leads the list of the best, which it does not lengthen."""
+    top = [{"token_id": token, "logprob": logprob, "rank": rank} for token, (logprob, rank) in ranked(score).items()]
+    return {**top[0], "top_logprobs": top[: max(len(score.top), 1)]}

@@ -1,0 +1,78 @@
+"""/tokenize, /detokenize and /tokenizer_info. The first two may be slow, so they are not for the event loop."""
+
+from jax_engine.core import checks
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.serve.protocols.bodies import Body, Json, TokenIds
+from jax_engine.serve.protocols.openai.chat_bodies import Conversation
+from jax_engine.serve.service import Service
+from jax_engine.text.prompt import PromptEncoder
+
+# In either direction, unless the context is longer. A caller may ask by how much a text overflows it.
+MAX_TOKENS = 2**18
+
+
+class _Tokenize(Body):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeText(_Tokenize):
+    """Plain text."""
+
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChat(Conversation, _Tokenize):
+    """A conversation, as chat completions would render it."""
+
+
+class DetokenizeBody(Body):
+    """Token ids."""
+
+    model: str | None = None
+    tokens: TokenIds
+
+
+def _encoder(service: Service) -> PromptEncoder:
+    return PromptEncoder(service.instance.tokenizer, service.instance.limits.max_model_len, MAX_TOKENS)
+
+
+def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
+    service.check_model(body.model)
+    instance, encoder = service.instance, _encoder(service)
+    if isinstance(body, TokenizeText):
+        tokens = encoder.encode(body.prompt, "prompt", body.add_special_tokens)
+    else:
+        tokens = encoder.encode(body.render(service, encoder), "messages", body.add_special_tokens)
+    return {
+        "tokens": tokens,
+        "count": len(tokens),
+        "max_model_len": instance.limits.max_model_len,
+        "token_strs": list(map(instance.tokenizer.token_text, tokens)) if body.return_token_strs else None,
+    }
+
+
+def detokenize(body: DetokenizeBody, service: Service) -> Json:
+    service.check_model(body.model)
+    instance, encoder = service.instance, _encoder(service)
+    tokens = checks.token_ids("tokens", body.tokens, instance.limits.vocab_size, encoder.most_tokens)
+    if instance.tokenizer.spelt_length(tokens) > encoder.limit.characters:
+        raise InvalidRequestError(
+            "tokens", f"tokens may spell at most {encoder.limit.characters} characters; send them in parts"
+        )
+    return {"prompt": instance.tokenizer.decode(tokens)}
+
+
+def tokenizer_info(service: Service) -> Json:
+    tokenizer = service.instance.tokenizer
+    ids = {
+        "bos_token": tokenizer.bos_token_id,
+        "eos_token": tokenizer.eos_token_id,
+        "pad_token": tokenizer.pad_token_id,
+    }
+    return {
+        **{name: None if id is None else tokenizer.decode(id) for name, id in ids.items()},
+        "chat_template": service.config.chat_template or tokenizer.chat_template,
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the class in transformers that reads the same file
+    }

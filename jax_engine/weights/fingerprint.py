@@ -1,0 +1,58 @@
+"""Tells whether two folders hold the same model, by their contents, since a folder may be moved or written over.
+
+Batch results store these digests, so a change to one needs a new format of theirs.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from jax_engine.weights.folder import ModelFolder
+
+_SAMPLED_FILES = (
+    *("config.json", "generation_config.json", "*.safetensors", "weights.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+)
+_READ_WHOLE, _STRIDE, _SAMPLE = 2**26, 2**20, 2**12
+_READERS = 8  # One thread hashes more slowly than a fast disk reads.
+
+
+def file_digests(folder: ModelFolder, patterns: Sequence[str]) -> dict[str, str]:
+    """Of each small file that matches, by its name."""
+    files = folder.read_files(patterns)
+    return {name: hashlib.sha256(files[name]).hexdigest()[:16] for name in sorted(files)}
+
+
+def weights_digest(folder: ModelFolder) -> str:
+    """Of every byte, since a fine-tune may change only a few small tensors. A Hub model is known by its commit."""
+    if folder.hub_name:
+        return folder.path.name
+    # A saved checkpoint's index has a checksum for every array, and loading checks each.
+    files = [folder.path / "weights.json"] if folder.is_saved else folder.weight_files()
+    with ThreadPoolExecutor(_READERS) as readers:
+        return hashlib.sha256(b"".join(readers.map(_whole_digest, files))).hexdigest()
+
+
+def _whole_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def sampled_digest(folder: ModelFolder) -> str:
+    """For a host that reads only its shares of the weights, and for batch results of format 1."""
+    if folder.hub_name:
+        return folder.path.name  # A snapshot's folder is named for its commit.
+    files = (path for pattern in _SAMPLED_FILES for path in folder.path.glob(pattern) if path.is_file())
+    return hashlib.sha256(b"".join(sorted(map(_samples_digest, files)))).hexdigest()
+
+
+def _samples_digest(path: Path) -> bytes:
+    """The samples reach every tensor of a stride or more."""
+    size = path.stat().st_size
+    digest, length = hashlib.sha256(b"%d " % size), _STRIDE if size <= _READ_WHOLE else _SAMPLE
+    with path.open("rb") as file:
+        for offset in range(0, size, _STRIDE):
+            file.seek(offset)
+            digest.update(file.read(length))
+    return digest.digest()

@@ -1,0 +1,162 @@
+"""Finds a model's files, in a local folder or on the Hugging Face Hub."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from jax_engine.core import checks
+from jax_engine.model.config_fields import ConfigFields
+from jax_engine.weights.hub import Snapshot
+
+logger = logging.getLogger(__name__)
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+
+# These are patterns. config.json is also the tokenizer's, since the model's type can choose the tokenizer's class.
+MODEL_FILES = ("config.json", "generation_config.json")
+TOKENIZER_FILES = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+_SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, _INDEX)
+_OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER)  # On the Hub, the first repeats what tokenizer.json holds.
+
+# The folder of a saved checkpoint holds this file, which names the last complete save. It is empty until there is one.
+MARKER = "jax-engine.json"
+FORMAT_VERSION = 1
+
+
+def _is_inside(name: object) -> bool:
+    """Whether it is the name of a file in a folder, or below it."""
+    return isinstance(name, str) and not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
+
+
+def _is_small_file(name: Any) -> bool:
+    return _is_inside(name) and any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in _SMALL_FILES)
+
+
+def save_folder(path: Path, number: int) -> Path:
+    return path / f"save-{number}"
+
+
+def last_save(path: Path) -> tuple[int, list[str]]:
+    """The number of a saved checkpoint's last complete save, or 0 if it has none, and the small files in that."""
+    if not (path / MARKER).stat().st_size:
+        return 0, []
+    marker = ConfigFields(ModelFolder(path).read_json(MARKER), str(path / MARKER))
+    if (version := marker.size("format_version")) > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} is a checkpoint of format version {version}, and this jax-engine knows versions up to "
+            f"{FORMAT_VERSION}; upgrade jax-engine"
+        )
+    files = marker.values.get("files")
+    if not isinstance(files, list) or not all(map(_is_small_file, files)):
+        raise ValueError(f"files in {marker.place} must be a list of the save's config and tokenizer files")
+    return marker.size("save"), files
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """Opening one fetches only the small files, so an unsupported model is refused before its weights download."""
+
+    path: Path
+    snapshot: Snapshot | None = None  # if it is from the Hub
+    is_saved: bool = False  # by us. Then `path` is the folder of the last save.
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> "ModelFolder":
+        path = Path(os.path.expanduser(name))
+        if path.is_file():
+            raise ValueError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
+        if name.startswith((".", "/", "~")) and not path.is_dir():
+            raise ValueError(f"the folder {name!r} does not exist")
+        if not path.is_dir():
+            needed = [pattern for pattern in _SMALL_FILES if pattern not in _OPTIONAL_OFFLINE]
+            snapshot = Snapshot.open(name, revision or "main", needed, _OPTIONAL_OFFLINE)
+            return cls(snapshot.path, snapshot)
+        return cls._open_saved(path) if (path / MARKER).exists() else cls(path)
+
+    @classmethod
+    def _open_saved(cls, path: Path) -> "ModelFolder":
+        number, files = last_save(path)
+        if not number:
+            raise ValueError(f"{path} is incomplete: the first save to it has not finished")
+        folder = save_folder(path, number)
+        if missing := [name for name in files if not (folder / name).exists()]:
+            raise ValueError(f"{path} is incomplete: it has no {folder.name}/{missing[0]}, which {MARKER} lists")
+        return cls(folder, is_saved=True)
+
+    @property
+    def hub_name(self) -> str | None:
+        return self.snapshot.name if self.snapshot else None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if (self.path / _ADAPTER).exists() and not (self.path / "config.json").exists():
+            raise self._adapter_refusal()
+        return self.read_json("config.json")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        if not (self.path / name).exists():
+            raise ValueError(f"{self.hub_name or self.path} has no {name}")
+        return checks.json_object(self.path / name)
+
+    def read_files(self, patterns: Sequence[str]) -> dict[str, bytes]:
+        """The files that match, by their names relative to the folder."""
+        files = (file for pattern in patterns for file in sorted(self.path.glob(pattern)) if file.is_file())
+        return {file.relative_to(self.path).as_posix(): file.read_bytes() for file in files}
+
+    def weight_files(self) -> list[Path]:
+        """Fetches them if need be."""
+        if (self.path.parent / MARKER).exists() and not any(self.path.glob("*.safetensors")):
+            raise ValueError(f"{self.path} is only a part of a saved checkpoint; give {self.path.parent}")
+        first = self._first_weight_file(self._weight_candidates())
+        names = self._shards(first) if first.endswith(".json") else [first]
+        if self.snapshot:
+            self.snapshot.fetch(names)
+        if missing := [name for name in names if not (self.path / name).is_file()]:
+            raise ValueError(f"{self.hub_name or self.path} has no {missing[0]}, which {first} lists")
+        if (self.path / _ADAPTER).exists():
+            logger.warning("Loading the full weights of %s, and not its %s", self.hub_name or self.path, _ADAPTER)
+        if self.snapshot:
+            self.snapshot.move_ref()
+        return [self.path / name for name in names]
+
+    def _weight_candidates(self) -> list[str]:
+        """The files that could hold or list the weights, in transformers' order of preference."""
+        if (named := self.config.get("transformers_weights")) is None:
+            return [_SINGLE_FILE, _INDEX]
+        if not _is_inside(named) or not named.endswith((".safetensors", ".safetensors.index.json")):
+            raise ValueError(
+                f"transformers_weights in config.json must name a safetensors file or index in its folder, "
+                f"not {checks.shown(named)}"
+            )
+        return [named]
+
+    def _first_weight_file(self, candidates: Sequence[str]) -> str:
+        if self.snapshot and not (self.path / candidates[0]).is_file():
+            self.snapshot.fetch(candidates)
+        for name in candidates:
+            if (self.path / name).is_file():
+                return name
+        if (self.path / _ADAPTER).exists():
+            raise self._adapter_refusal()
+        raise ValueError(f"{self.hub_name or self.path} has no {candidates[0]}; only safetensors weights can be loaded")
+
+    def _shards(self, index: str) -> list[str]:
+        shards = self.read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(map(_is_inside, shards.values())):
+            raise ValueError(f"weight_map in {self.path / index} must name files in that folder")
+        return sorted(set(shards.values()))
+
+    def _adapter_refusal(self) -> ValueError:
+        return ValueError(
+            f"{self.hub_name or self.path} holds a PEFT adapter ({_ADAPTER}), which is not supported; "
+            "merge it into its base model, and give that folder"
+        )

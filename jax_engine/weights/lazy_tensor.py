@@ -1,0 +1,62 @@
+"""A matrix that is still on the disk, so that a host which holds only a part of it reads only that part."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+Region = tuple[slice, ...]  # a start and a stop for every axis
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """Slicing it and joining it read nothing. `np.asarray` reads what is left."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Region], np.ndarray]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(tuple(slice(0, size) for size in self.shape)), dtype)
+
+    def __getitem__(self, index: Region) -> "LazyTensor":
+        """Takes slices of the first axes, with no step."""
+        kept = [range(size)[cut] for size, cut in zip(self.shape, (*index, *np.s_[:, :, :]), strict=False)]
+
+        def read(region: Region) -> np.ndarray:
+            spans = (span[cut] for span, cut in zip(kept, region, strict=True))
+            return self.read(tuple(slice(span.start, span.stop) for span in spans))
+
+        return LazyTensor(tuple(map(len, kept)), self.dtype, read)
+
+    @property
+    def T(self) -> "LazyTensor":
+        return LazyTensor(self.shape[::-1], self.dtype, lambda region: self.read(region[::-1]).T)
+
+    def cast(self, convert: Callable[[np.ndarray], Any]) -> "LazyTensor":
+        dtype = convert(np.zeros(0, self.dtype)).dtype
+        return replace(self, dtype=dtype, read=lambda region: convert(self.read(region)))
+
+    def with_first_axis(self) -> "LazyTensor":
+        return LazyTensor((1, *self.shape), self.dtype, lambda region: self.read(region[1:])[None])
+
+
+def end_to_end(pieces: Sequence[Any]) -> LazyTensor:
+    """Joins `LazyTensor` matrices and arrays along the first axis."""
+    ends = list(accumulate(map(len, pieces), initial=0))
+
+    def read(region: Region) -> np.ndarray:
+        rows, *rest = region
+        parts = [
+            np.asarray(piece[slice(max(rows.start - start, 0), rows.stop - start), *rest])
+            for piece, (start, stop) in zip(pieces, pairwise(ends), strict=True)
+            if start < rows.stop and rows.start < stop
+        ]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    return LazyTensor((ends[-1], *pieces[0].shape[1:]), pieces[0].dtype, read)

@@ -1,0 +1,1 @@
+"""Where weights come from. Each source gives modules in canonical form."""

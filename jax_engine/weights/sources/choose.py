@@ -1,0 +1,69 @@
+"""Decides where a model's weights come from, and in what form they will be kept."""
+
+from dataclasses import dataclass
+
+import jax
+
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.families import FAMILIES
+from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.loading import Checkpoint, weight_bytes
+from jax_engine.weights.quantization.choose import read_scheme
+from jax_engine.weights.quantization.quantize import BITS
+from jax_engine.weights.sources.dummy import DummyCheckpoint
+from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
+from jax_engine.weights.sources.safetensors import Tensors
+from jax_engine.weights.sources.saved import SavedCheckpoint
+
+
+@dataclass(frozen=True)
+class Source:
+    checkpoint: Checkpoint
+    quantization: str | None
+    bits: int | None  # to quantise to while loading
+    expected_bytes: int  # near enough to size the pool before anything is read
+
+
+def _check_quantization(wanted: str | None, stored: str | None) -> None:
+    if wanted not in ((None, stored) if stored else (None, *BITS)):
+        fact = f"is already quantised with {stored}" if stored else "has no quantization_config"
+        raise ValueError(f"quantization is {wanted!r}, but this checkpoint {fact}")
+
+
+def _from_floats(checkpoint: Checkpoint, model: Decoder, quantization: str | None) -> Source:
+    if quantization is None:
+        return Source(checkpoint, None, None, weight_bytes(model))
+    bits = BITS[quantization]
+    return Source(checkpoint, quantization, bits, sum(leaf.size for leaf in jax.tree.leaves(model)) * (bits + 1) // 8)
+
+
+def _open_saved(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> Source:
+    saved = SavedCheckpoint(folder)
+    _check_quantization(quantization, saved.quantization)
+    if not saved.quantization:
+        return _from_floats(DummyCheckpoint() if dummy else saved, model, quantization)
+    if dummy:
+        raise ValueError(f"load_format='dummy' takes no checkpoint that is already quantised with {saved.quantization}")
+    return Source(saved, saved.quantization, None, saved.stored_bytes)
+
+
+def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> Source:
+    if folder.is_saved:
+        return _open_saved(folder, model, quantization, dummy)
+    described = folder.config.get("quantization_config")
+    scheme = None if described is None else read_scheme(described)
+    _check_quantization(quantization, scheme.name if scheme else None)
+    if scheme and dummy:
+        raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
+    files = [] if dummy else folder.weight_files()
+    names, tied_head = FAMILIES[model.architecture.family].names, model.architecture.tied_head
+    tensors = Tensors(files)
+    if not scheme and any(name.endswith(".qweight") for name in tensors.unclaimed):
+        raise ValueError(
+            "the weights are quantised, but config.json has no quantization_config; as in transformers, a separate "
+            "quantize_config.json or quant_config.json is not read, so copy its settings there with a quant_method"
+        )
+    checkpoint = DummyCheckpoint() if dummy else HuggingFaceCheckpoint(tensors, names, scheme, tied_head)
+    if scheme:
+        return Source(checkpoint, scheme.name, None, sum(file.stat().st_size for file in files))
+    return _from_floats(checkpoint, model, quantization)

@@ -1,0 +1,47 @@
+"""Random weights for `load_format="dummy"`. They follow from a module's path, and keep activations near unit size."""
+
+import zlib
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jax_engine.kernels.quantized import GROUP_MULTIPLE, along_outputs
+from jax_engine.model.layers import Linear, Norm
+from jax_engine.weights.quantization.matching import Weight
+from jax_engine.weights.sources.hugging_face import Convert, Reader, Shape
+
+
+def _random_weight(name: str, shape: Shape, mean: float, convert: Convert) -> Weight:
+    """The rows are windows on one run of random values, each a group further along than the one before.
+
+    So they all differ, yet only a small part of the matrix has to be drawn and then cast or quantised.
+    """
+    *outer, inputs = shape
+    rows, windows_per_row = prod(outer), 1 if inputs % GROUP_MULTIPLE else inputs // GROUP_MULTIPLE
+    drawn = (1 + -(-(rows - 1) // windows_per_row), inputs)
+    uniform = np.random.default_rng(zlib.crc32(name.encode())).random(drawn, np.float32)
+
+    def windows(run: np.ndarray) -> np.ndarray:
+        width = run.shape[1]
+        return sliding_window_view(run.ravel(), width)[:: width // windows_per_row][:rows].copy().reshape(*outer, width)
+
+    return along_outputs(windows, convert((uniform - 0.5) * (12 / inputs) ** 0.5 + mean))
+
+
+class DummyCheckpoint:
+    """It stands in for a `Checkpoint`."""
+
+    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
+        def reader(name: str, shapes: Sequence[Shape], mean: float) -> Reader:
+            return lambda convert: [
+                _random_weight(f"{path}.{name}.{at}", shape, mean, convert) for at, shape in enumerate(shapes)
+            ]
+
+        weights, biases = ([parameter.shape for parameter in each] for each in (module.weights, module.biases))
+        mean = 1 - module.kind.weight_offset if isinstance(module, Norm) else 0
+        return reader("weights", weights, mean), reader("biases", biases, 0)
+
+    def finish(self) -> None:
+        """No tensor can be left over."""

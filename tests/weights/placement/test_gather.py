@@ -1,0 +1,49 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_engine.kernels.choose import choose_backend
+from jax_engine.kernels.interface import Fusion
+from jax_engine.model.layers import Linear
+from jax_engine.weights.loading import holding
+from jax_engine.weights.placement.gather import gatherer
+from jax_engine.weights.placement.place import placer
+from tests.kernels.matrices import quantized
+from tests.weights.placement.test_place import mesh_of
+
+GATED = Fusion("silu", gated=True)
+# A module's inputs, outputs, split and options; each matrix's quantisation; and whether experts stay whole.
+CASES = {
+    "a padded vocabulary": (72, [301], "vocabulary", {}, [None], False),
+    "repeated heads": (64, [80, 40, 40], "outputs", {"bias": True, "head_size": 20}, [None] * 3, False),
+    "a bias on the first device": (120, [72], "inputs", {"bias": True}, [None], False),
+    "whole experts": (72, [20, 20], "outputs", {"experts": 4, "fusion": GATED}, [None] * 2, True),
+    "divided experts": (40, [24], "inputs", {"experts": 3}, [None], False),
+    "groups that the cuts fall inside": (384, [5], "inputs", {}, [{"group": 128, "zeros": True}], False),
+    "padded columns": (152, [5], "inputs", {}, [{"group": 64, "zeros": True}], False),
+    "matrices made alike": (
+        64,
+        [32, 16],
+        "outputs",
+        {"head_size": 8},
+        [{"zeros": True}, {"scales": np.float32}],
+        False,
+    ),
+    "a pack for each": (64, [32, 32], "outputs", {"bias": True, "fusion": GATED}, [{"bits": 8}, {"bits": 4}], False),
+}
+
+
+@pytest.mark.parametrize(("case", "backend"), [*((case, "cpu") for case in CASES), ("repeated heads", "xla")])
+def test_unplacing_gives_back_what_was_placed_on_four_devices(case, backend):
+    inputs, outputs, split, options, forms, expert_parallel = CASES[case]
+    unfilled, random = Linear(inputs, outputs, split, jnp.bfloat16, **options), np.random.default_rng(0)
+    values = [
+        quantized(random, parameter.shape, **form)[0]
+        if form
+        else random.normal(size=parameter.shape).astype(parameter.dtype)
+        for parameter, form in zip([*unfilled.weights, *unfilled.biases], forms + [None] * 3, strict=False)
+    ]
+    module, backend, mesh = holding(unfilled, values), choose_backend(backend, jax.devices()[0]), mesh_of(4)
+    back = gatherer(backend, mesh)(placer(backend, mesh, expert_parallel)(module), unfilled)
+    jax.tree.map(lambda got, given: np.testing.assert_array_equal(np.asarray(got), given, strict=True), back, module)
