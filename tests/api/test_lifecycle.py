@@ -24,7 +24,6 @@ from tests import tiny
 from tests.answers import SMALL, before_steps, dense_model, seeded
 from tests.api.test_forward import stored
 from tests.oracle import cases
-from tests.runner.test_sharding import MIXTURE
 
 PATIENCE = 20  # seconds before a hang is reported as one
 ONE_BUCKET = SMALL | {"max_num_batched_tokens": 8}
@@ -243,10 +242,10 @@ def test_a_gptq_engine_takes_its_own_weights_back_and_refuses_plain_ones(folder)
 def test_weights_go_back_and_forth_on_a_trainers_mesh(tmp_path):
     """Its axes are explicit and are not the engine's, and each of its devices holds whole experts."""
     mesh = Mesh(np.array(jax.devices()[:1:-1]).reshape(1, 2), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
-    unfilled = Decoder(read_architecture(MIXTURE), jnp.float32)
+    unfilled = Decoder(read_architecture(cases.DIVISIBLE_MIXTURE), jnp.float32)
     random, tokens = np.random.default_rng(0), np.array([cases.TOKENS[:8]] * 2)
     state = jax.tree.map(lambda shape: random.normal(0, 0.2, shape.shape).astype(np.float32), nnx.state(unfilled))
-    folder = tiny.write_model(tmp_path, MIXTURE, {})
+    folder = tiny.write_model(tmp_path, cases.DIVISIBLE_MIXTURE, {})
     settings = ONE_BUCKET | {"dtype": "float32", "enable_expert_parallel": True}
     with jax.set_mesh(mesh), LLM(folder, mesh=mesh, weights=state, **settings) as llm:
         assert llm._instance.runner.pools.tokens.devices() == set(jax.devices()[2:])

@@ -23,16 +23,14 @@ from tests.oracle import cases
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 # There are two KV heads, so four devices hold copies.
-SIZES = {"num_attention_heads": 8, "head_dim": 16, "intermediate_size": 108, "num_experts": 8}
-SIZES |= {"num_hidden_layers": 1, "decoder_sparse_step": 1}
-DENSE = cases.TINY["llama_tied_with_biases"] | SIZES
-MIXTURE = cases.TINY["qwen2_moe"] | SIZES | {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 52}
-ONE_KV_HEAD = cases.TINY["qwen3_moe_stacked"] | SIZES | {"num_key_value_heads": 1, "moe_intermediate_size": 64}
+ONE_KV_HEAD = (
+    cases.TINY["qwen3_moe_stacked"] | cases.DIVISIBLE_SIZES | {"num_key_value_heads": 1, "moe_intermediate_size": 64}
+)
 
 # A model, its kernels and on-load quantisation, and its meshes as (devices, expert parallel).
 MODELS = {
     "dense": (DENSE, "cpu", None, [(2, False), (4, True)]),
-    "mixture": (MIXTURE, "cpu", None, [(4, False), (2, True)]),
+    "mixture": (cases.DIVISIBLE_MIXTURE, "cpu", None, [(4, False), (2, True)]),
     "dense int8": (DENSE, "cpu", "int8", [(4, False)]),
     "mixture int4": (ONE_KV_HEAD, "cpu", "int4", [(2, False), (4, True)]),
     "act-order mixture": ("gptq_4bit_asymmetric_qwen3_moe", "xla", None, [(4, False), (2, True)]),
