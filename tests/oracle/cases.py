@@ -131,7 +131,6 @@ NEW_TOKENS = 48
 # Sizes that two and four devices can divide.
 DIVISIBLE_SIZES = {"num_attention_heads": 8, "head_dim": 16, "intermediate_size": 108, "num_experts": 8}
 DIVISIBLE_SIZES |= {"num_hidden_layers": 1, "decoder_sparse_step": 1}
-DENSE = TINY["llama_tied_with_biases"] | DIVISIBLE_SIZES
 DIVISIBLE_MIXTURE = (
     TINY["qwen2_moe"] | DIVISIBLE_SIZES | {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 52}
 )

@@ -23,6 +23,7 @@ from tests.oracle import cases
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 # There are two KV heads, so four devices hold copies.
+DENSE = cases.TINY["llama_tied_with_biases"] | cases.DIVISIBLE_SIZES
 ONE_KV_HEAD = (
     cases.TINY["qwen3_moe_stacked"] | cases.DIVISIBLE_SIZES | {"num_key_value_heads": 1, "moe_intermediate_size": 64}
 )
