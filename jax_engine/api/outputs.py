@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from jax_engine.core import checks
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.request.types import Request
-from jax_engine.core.updates import TokenLogprobs, Update, join_by_choice
+from jax_engine.core.updates import TokenLogprobs, Update
 
 
 @dataclass(slots=True)
@@ -98,12 +98,12 @@ def completion_output(
 def request_output(
     request: Request,
     prompt: str | None,
-    updates: Sequence[Update],
+    choices: Sequence[Update],
     metrics: RequestMetrics,
     decode: Callable[[int], str],
     weight_version: int,
 ) -> RequestOutput:
-    sampling, choices = request.sampling, join_by_choice(updates)
+    sampling = request.sampling
     first, scores = choices[0], choices[0].prompt_logprobs
     return RequestOutput(
         request_id=str(first.request_id),

@@ -3,7 +3,6 @@
 import asyncio
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ from tqdm.auto import tqdm
 from jax_engine.api.instance import ModelInstance
 from jax_engine.api.outputs import CompletionOutput, RequestMetrics, RequestOutput, completion_output, request_output
 from jax_engine.api.prompts import PromptRequest
-from jax_engine.core.updates import Update
+from jax_engine.core.updates import ChoiceCollector, Update
 
 T = TypeVar("T")
 
@@ -47,46 +46,51 @@ class _Mailbox(Generic[T]):
         return self._items.get()
 
 
-class _Collector:
-    """Gathers one call's updates on the engine's thread, and wakes the caller only when a request has ended."""
+class _PendingCall:
+    """The engine's sink for one call of `generate`. It wakes the caller only when a whole request has finished."""
 
-    def __init__(self, instance: ModelInstance, asked: Mapping[int, PromptRequest]) -> None:
-        self.ended: _Mailbox[tuple[int, int]] = _Mailbox()  # a request's id, and the version of the weights
-        self._instance, self._asked = instance, asked
-        self._updates: dict[int, list[Update]] = {id: [] for id in asked}
-        self._metrics = {id: RequestMetrics(time.time(), 0, 0) for id in asked}
-        self._open_choices = Counter({id: request.sampling.n for id, (request, _) in asked.items()})
-        self.results: dict[int, RequestOutput] = {}
+    def __init__(self, instance: ModelInstance, requests: Mapping[int, PromptRequest]) -> None:
+        self.finished: _Mailbox[tuple[int, int]] = _Mailbox()  # a request's id, and the version of the weights
+        self._instance = instance
+        self._requests = requests
+        self._collectors = {id: ChoiceCollector() for id in requests}
+        self._metrics = {id: RequestMetrics(time.time(), 0, 0) for id in requests}
+        self._outputs: dict[int, RequestOutput] = {}
 
     def __call__(self, updates: list[Update]) -> None:
         now = time.time()
         for update in updates:
-            id, metrics = update.request_id, self._metrics[update.request_id]
-            self._updates[id].append(update)
+            id = update.request_id
+            collector = self._collectors[id]
+            collector.add(update)
+            metrics = self._metrics[id]
             metrics.first_token_time = metrics.first_token_time or now
-            if update.finish_reason:
-                self._open_choices[id] -= 1
-                if not self._open_choices[id]:
-                    metrics.finished_time = now
-                    self.ended.put((id, self._instance.weight_version))
+            if update.finish_reason and collector.num_finished == self._requests[id].request.sampling.n:
+                metrics.finished_time = now
+                self.finished.put((id, self._instance.weight_version))
 
-    def finish(self, id: int, version: int) -> None:
-        updates = self._updates.pop(id)  # They take many times the memory of the result.
+    def build_output(self, id: int, weight_version: int) -> None:
+        """Runs on the caller's thread, since decoding the tokens of logprobs is slow."""
+        request, prompt = self._requests[id]
+        choices = self._collectors.pop(id).choices()
         decode = self._instance.tokenizer.token_text
-        self.results[id] = request_output(*self._asked[id], updates, self._metrics[id], decode, version)
+        self._outputs[id] = request_output(request, prompt, choices, self._metrics[id], decode, weight_version)
+
+    def outputs(self) -> list[RequestOutput]:
+        return [self._outputs[id] for id in sorted(self._outputs)]
 
 
 @contextmanager
 def _running(
     instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool
-) -> Iterator[tuple[_Collector, Iterator[int]]]:
+) -> Iterator[tuple[_PendingCall, Iterator[int]]]:
     """Ctrl-C, cancellation or any error inside aborts the requests."""
     engine = instance.engine
     ids = engine.new_ids(len(asked))
-    collector = _Collector(instance, dict(zip(ids, asked, strict=True)))
+    pending = _PendingCall(instance, dict(zip(ids, asked, strict=True)))
     try:
-        engine.submit(ids, [request for request, _ in asked], collector)
-        yield collector, iter(tqdm(ids, desc="Generating", unit="prompt", disable=not use_tqdm))
+        engine.submit(ids, [request for request, _ in asked], pending)
+        yield pending, iter(tqdm(ids, desc="Generating", unit="prompt", disable=not use_tqdm))
     except BaseException:
         engine.abort(ids)
         raise
@@ -95,17 +99,17 @@ def _running(
 
 
 def complete(instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:
-    with _running(instance, asked, use_tqdm) as (collector, progress):
+    with _running(instance, asked, use_tqdm) as (pending, progress):
         for _ in progress:
-            collector.finish(*collector.ended.get())
-    return [collector.results[id] for id in sorted(collector.results)]
+            pending.build_output(*pending.finished.get())
+    return pending.outputs()
 
 
 async def acomplete(instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:
-    with _running(instance, asked, use_tqdm) as (collector, progress):
+    with _running(instance, asked, use_tqdm) as (pending, progress):
         for _ in progress:
-            collector.finish(*await collector.ended.aget())
-    return [collector.results[id] for id in sorted(collector.results)]
+            pending.build_output(*await pending.finished.aget())
+    return pending.outputs()
 
 
 class Stream:

@@ -1,7 +1,9 @@
-"""What the engine sends back, and how a choice's updates add up to its whole answer."""
+"""What the engine sends back, and the collector that joins a choice's updates into its whole answer."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from jax_engine.core.checks import InvalidRequestError
@@ -30,7 +32,7 @@ class LogprobArrays(Sequence[TokenLogprobs]):
         self._ranks = array("i")
 
     @staticmethod
-    def bytes_a_position(alternatives: int) -> int:
+    def bytes_per_position(alternatives: int) -> int:
         return 16 + 8 * alternatives
 
     def append(self, score: TokenLogprobs) -> None:
@@ -65,9 +67,8 @@ class Update(NamedTuple):
     token_ids: Sequence[int] = ()
     text: str = ""
     logprobs: Sequence[TokenLogprobs] = ()
-    prompt_logprobs: Sequence[TokenLogprobs] | None = (
-        None  # From the prompt's second token on. It comes with the first token.
-    )
+    # They start at the prompt's second token, and come with the choice's first update.
+    prompt_logprobs: Sequence[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop token, the stop string or the error's message
     draft_steps: int = 0  # The last update has the choice's totals.
@@ -77,50 +78,75 @@ class Update(NamedTuple):
     refusal: InvalidRequestError | None = None  # The error, if it is the caller's, as when no token is allowed.
 
 
-class Answer:
-    """Adds up one choice's updates as they come, in little memory."""
+class _OpenChoice:
+    """What has arrived of a choice that has not finished."""
 
-    def __init__(self) -> None:
-        self.bytes = 0
-        self._token_ids = array("i")
-        self._text = bytearray()
-        self._logprobs = LogprobArrays()
-        self._prompt_logprobs: Sequence[TokenLogprobs] | None = None
+    __slots__ = ("cached_tokens", "logprobs", "prompt_logprobs", "text", "token_ids")
 
-    def add(self, update: Update) -> Update | None:
-        """Returns the whole answer if this update is its last."""
+    def __init__(self, first: Update, compact: bool) -> None:
+        self.cached_tokens = first.cached_tokens
+        self.prompt_logprobs = first.prompt_logprobs
+        self.token_ids: array[int] | list[int] = array("i") if compact else []
+        self.text = bytearray()
+        self.logprobs: LogprobArrays | list[TokenLogprobs] = LogprobArrays() if compact else []
+
+    def joined(self, request_id: int, choice: int) -> Update:
+        text = self.text.decode()
+        return Update(request_id, choice, self.cached_tokens, self.token_ids, text, self.logprobs, self.prompt_logprobs)
+
+
+class ChoiceCollector:
+    """Joins the updates of each choice, of one request or several, into one update that holds all their output."""
+
+    def __init__(self, compact: bool = False) -> None:
+        """With `compact`, token ids and logprobs are copied into flat arrays, which costs time and saves memory."""
+        self.bytes = 0  # the compact size of all that was added
+        self._compact = compact
+        # Both are keyed by the request's id and the choice's index.
+        self._open: dict[tuple[int, int], _OpenChoice] = {}
+        self._finished: dict[tuple[int, int], Update] = {}
+
+    @classmethod
+    def join(cls, updates: Iterable[Update]) -> list[Update]:
+        """The `choices` of a collector that has had these updates."""
+        collector = cls()
+        for update in updates:
+            collector.add(update)
+        return collector.choices()
+
+    @property
+    def num_finished(self) -> int:
+        return len(self._finished)
+
+    def add(self, update: Update) -> None:
+        key = update.request_id, update.choice
+        if (choice := self._open.get(key)) is None:
+            choice = self._open[key] = _OpenChoice(update, self._compact)
         text = update.text.encode()
-        self._token_ids.extend(update.token_ids)
-        self._text += text
+        choice.cached_tokens = update.cached_tokens
+        choice.token_ids.extend(update.token_ids)
+        choice.text += text
         self.bytes += 4 * len(update.token_ids) + len(text)
-        for score in update.logprobs:
-            self._logprobs.append(score)
-            self.bytes += LogprobArrays.bytes_a_position(len(score.top))
-        if update.prompt_logprobs is not None:
-            self._prompt_logprobs = update.prompt_logprobs
-        if not update.finish_reason:
-            return None
-        return update._replace(
-            token_ids=self._token_ids,
-            text=self._text.decode(),
-            logprobs=self._logprobs,
-            prompt_logprobs=self._prompt_logprobs,
-        )
+        for position in update.logprobs:
+            choice.logprobs.append(position)
+            self.bytes += LogprobArrays.bytes_per_position(len(position.top))
+        if update.finish_reason:
+            del self._open[key]
+            self._finished[key] = update._replace(
+                token_ids=choice.token_ids,
+                text=choice.text.decode(),
+                logprobs=choice.logprobs,
+                prompt_logprobs=choice.prompt_logprobs,
+            )
 
+    def pop(self, request_id: int, choice: int) -> Update:
+        """Returns a finished choice, and forgets it."""
+        return self._finished.pop((request_id, choice))
 
-def join(updates: Sequence[Update]) -> Update:
-    """One choice's consecutive updates as a single one."""
-    return updates[-1]._replace(
-        token_ids=[token for update in updates for token in update.token_ids],
-        text="".join(update.text for update in updates),
-        logprobs=[score for update in updates for score in update.logprobs],
-        prompt_logprobs=updates[0].prompt_logprobs,
-    )
+    def choices(self) -> list[Update]:
+        """One update for each choice, finished or not, ordered by request and then by choice."""
+        joined = self._finished | {key: choice.joined(*key) for key, choice in self._open.items()}
+        return [joined[key] for key in sorted(joined)]
 
-
-def join_by_choice(updates: Iterable[Update]) -> list[Update]:
-    """One update for each choice, in the order of the requests and their choices."""
-    choices: dict[tuple[int, int], list[Update]] = {}
-    for update in updates:
-        choices.setdefault((update.request_id, update.choice), []).append(update)
-    return [join(choices[choice]) for choice in sorted(choices)]
+    def choices_by_request(self) -> list[list[Update]]:
+        return [list(choices) for _, choices in groupby(self.choices(), attrgetter("request_id"))]

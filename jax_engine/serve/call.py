@@ -6,8 +6,8 @@ from typing import Any
 
 from jax_engine.core.engine import Engine, EngineStoppedError
 from jax_engine.core.request.types import Request
-from jax_engine.core.updates import Update, join_by_choice
-from jax_engine.serve.cost import MAX_CALL_BYTES, Answers
+from jax_engine.core.updates import ChoiceCollector, Update
+from jax_engine.serve.cost import MAX_CALL_BYTES, check_collected
 from jax_engine.serve.errors import EngineUnavailableError, SlowReaderError
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.quota import Ticket
@@ -28,9 +28,9 @@ class Call:
         self.kv_transfer_params: dict[str, Any] | None = None  # for its answer, if the prompts' pages are held
         self.seconds_pulling = 0.0
         self.places = 0  # in the queue: one for each choice that has not ended, and the last until it is closed
+        self.collector = ChoiceCollector(compact=True)  # the updates that were passed to `collect`
         self._engine = engine
         self._ticket = ticket
-        self._kept = Answers()
         self._unread_bytes = 0
         self._late_tokens = 0  # of the unread ones, those that came while it was the caller's turn and not ours
         self._answered = 0  # choices
@@ -74,7 +74,7 @@ class Call:
             unread, self._unread = self._unread, []
             self._ticket.hold(-self._unread_bytes)
             self._unread_bytes = self._late_tokens = 0
-            for update in unread if len(unread) == 1 else join_by_choice(unread):
+            for update in unread if len(unread) == 1 else ChoiceCollector.join(unread):
                 if update.finish_reason == "error":
                     self._raise(update)
                 open_choices -= update.finish_reason is not None
@@ -84,21 +84,18 @@ class Call:
                 ):  # A backlog of logprobs is slow to write, and must not hold the event loop.
                     await asyncio.sleep(0)
 
-    def keep(self, update: Update) -> Update | None:
-        """Adds an update to its choice's answer, and returns the whole answer if it was the last."""
-        before = self._kept.bytes
-        whole = self._kept.add(update)
-        self._ticket.hold(self._kept.bytes - before)
-        self._kept.check()
-        return whole
+    def collect(self, update: Update) -> None:
+        """Adds an update to `collector`, and counts its memory against the tenant's quota and the call's limit."""
+        bytes_before = self.collector.bytes
+        self.collector.add(update)
+        self._ticket.hold(self.collector.bytes - bytes_before)
+        check_collected(self.collector)
 
     async def answers(self) -> list[list[Update]]:
-        """For each request, each of its choices whole."""
-        answers: list[list[Update]] = [[] for _ in self.requests]
-        async for index, update in self.updates():
-            if whole := self.keep(update):
-                answers[index].append(whole)
-        return [sorted(choices, key=lambda answer: answer.choice) for choices in answers]
+        """Waits for the call to finish, and returns each request's whole choices."""
+        async for _, update in self.updates():
+            self.collect(update)
+        return self.collector.choices_by_request()
 
     def _raise(self, update: Update) -> None:
         try:

@@ -1,11 +1,10 @@
 """What one call may cost. Limits on single fields multiply, so the whole is estimated before any of the work."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 from jax_engine.core.checks import INT64_MAX, InvalidRequestError
 from jax_engine.core.request.sampling import Sampling
-from jax_engine.core.updates import Answer, LogprobArrays, Update
+from jax_engine.core.updates import ChoiceCollector, LogprobArrays
 
 MAX_SEQUENCES = 4096  # of one call: its prompts times their n
 MAX_CALL_BYTES = 192 * 2**20  # of its prompts and answers in memory
@@ -16,7 +15,8 @@ _ANSWER_TOKEN_BYTES = 16  # with its text
 _SEQUENCE_BYTES = 4096
 _WRITTEN_TOKEN_BYTES = 8
 _WRITTEN_LOGPROB_BYTES = 64
-_OPEN_ENDED_TOKENS = 4096  # what is expected of an answer with no max_tokens. `Answers` ends one that takes too much.
+# The length that is assumed for an answer with no max_tokens. `check_collected` ends one that grows too large.
+_OPEN_ENDED_TOKENS = 4096
 
 
 def prompt_bytes(sampling: Sampling, tokens: int) -> int:
@@ -25,7 +25,7 @@ def prompt_bytes(sampling: Sampling, tokens: int) -> int:
 
 
 def _score_bytes(alternatives: int | None) -> int:
-    return 0 if alternatives is None else LogprobArrays.bytes_a_position(alternatives)
+    return 0 if alternatives is None else LogprobArrays.bytes_per_position(alternatives)
 
 
 def _too_much_output(estimate: str) -> InvalidRequestError:
@@ -76,23 +76,7 @@ class Cost:
             )
 
 
-class Answers:
-    """Adds up a call's updates, within its limit."""
-
-    def __init__(self) -> None:
-        self.bytes = 0
-        self._unfinished: dict[tuple[int, int], Answer] = defaultdict(Answer)  # by the engine's id and choice
-
-    def add(self, update: Update) -> Update | None:
-        """Returns a choice's whole answer if this update is its last."""
-        key = update.request_id, update.choice
-        answer = self._unfinished[key]
-        before = answer.bytes
-        if whole := answer.add(update):
-            del self._unfinished[key]
-        self.bytes += answer.bytes - before
-        return whole
-
-    def check(self) -> None:
-        if self.bytes > MAX_CALL_BYTES:
-            raise _too_much_output(f"over {MAX_CALL_BYTES >> 20} MiB")
+def check_collected(collector: ChoiceCollector) -> None:
+    """Refuses a call whose answers have outgrown the limit, although its estimate did not."""
+    if collector.bytes > MAX_CALL_BYTES:
+        raise _too_much_output(f"over {MAX_CALL_BYTES >> 20} MiB")

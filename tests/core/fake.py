@@ -21,7 +21,7 @@ from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.validator import RequestValidator
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.ngram import NgramDrafter
-from jax_engine.core.updates import join_by_choice
+from jax_engine.core.updates import ChoiceCollector
 
 VOCAB, EOS, PAGE, TOP = 40, 39, 4, 3
 POISON = -1
@@ -260,7 +260,7 @@ class Rig:
                 self.ended.append(key)
 
     def answers(self, id):
-        return join_by_choice(self.updates[id])
+        return ChoiceCollector.join(self.updates[id])
 
     def reasons(self, id):
         return [answer.finish_reason for answer in self.answers(id)]

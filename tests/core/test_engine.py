@@ -8,7 +8,7 @@ import pytest
 
 from jax_engine.core.engine import Engine, EngineStoppedError
 from jax_engine.core.loop import EngineLoop
-from jax_engine.core.updates import join_by_choice
+from jax_engine.core.updates import ChoiceCollector
 from tests.core.fake import Rig, numbers, solo
 
 PATIENCE = 20  # seconds before a hang is reported as one
@@ -38,12 +38,12 @@ class Bench:
             updates = []
             while sum(update.finish_reason is not None for update in updates) < params.n:
                 updates += batches.get(timeout=PATIENCE)
-            for answer in join_by_choice(updates):
+            for answer in ChoiceCollector.join(updates):
                 tokens, _ = solo(prompt, params, answer.choice, self.rig.limits.max_model_len)
                 assert answer.token_ids == (
                     tokens if answer.finish_reason == "length" else tokens[: len(answer.token_ids)]
                 )
-            return join_by_choice(updates)
+            return ChoiceCollector.join(updates)
 
         return id, answers
 

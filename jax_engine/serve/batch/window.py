@@ -8,8 +8,6 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import groupby
-from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any
 
@@ -17,11 +15,11 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.types import Request
-from jax_engine.core.updates import Update
+from jax_engine.core.updates import ChoiceCollector, Update
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS, Line, custom_id, route
 from jax_engine.serve.batch.rows import Row, repeatable
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.cost import Answers
+from jax_engine.serve.cost import check_collected
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.openai.chat_bodies import Conversation
@@ -42,9 +40,8 @@ class _Open:
     sequences: int
     first: RawRequest
     ids: list[int]
-    kept: Answers = field(default_factory=Answers)
+    collector: ChoiceCollector = field(default_factory=lambda: ChoiceCollector(compact=True))
     refusal: InvalidRequestError | None = None  # if its answers outgrew the limit
-    answers: list[Update] = field(default_factory=list)
 
 
 async def _service(instance: ModelInstance, config: ServerConfig) -> Service:
@@ -114,7 +111,7 @@ class Window:
         if isinstance(ended, Row):
             return ended
         self._sequences, self._bytes = self._sequences - ended.sequences, self._bytes - len(ended.line.raw)
-        choices = sorted(ended.answers, key=attrgetter("request_id", "choice"))
+        choices = ended.collector.choices()
         for id in ended.ids:
             del self._open[id]
         body = self._body(ended, choices)
@@ -133,16 +130,14 @@ class Window:
         """The sink, on the engine's thread."""
         for update in updates:
             opened = self._open[update.request_id]
-            whole = opened.kept.add(update)
+            opened.collector.add(update)
             try:
-                opened.kept.check()
+                check_collected(opened.collector)
             except InvalidRequestError as error:
                 opened.refusal = error
                 self._engine.abort(opened.ids)
-            if whole:
-                opened.answers.append(whole)
-                if len(opened.answers) == opened.sequences:
-                    self._ended.put(opened)
+            if update.finish_reason and opened.collector.num_finished == opened.sequences:
+                self._ended.put(opened)
 
     def _body(self, ended: _Open, choices: list[Update]) -> Json:
         if ended.refusal:
@@ -151,8 +146,7 @@ class Window:
             if choice.finish_reason in ("error", "abort"):
                 self._engine.check_running()  # What the engine's own failure ended has no answer yet, and gets no row.
                 return refusal(ended.first.failure(choice))
-        answers = [list(each) for _, each in groupby(choices, attrgetter("request_id"))]
         try:
-            return repeatable(ended.translation.response(answers), ended.label)
+            return repeatable(ended.translation.response(ended.collector.choices_by_request()), ended.label)
         except Exception as error:
             return refusal(error)

@@ -154,7 +154,9 @@ class EngineServicer:
                 async for _, update in call.updates():
                     if given.stream and update.token_ids:
                         await caller.send(await caller.built(update, _chunk, request))
-                    if whole := call.keep(update):
+                    call.collect(update)
+                    if update.finish_reason:
+                        whole = call.collector.pop(update.request_id, update.choice)
                         await caller.send(await caller.built(whole, _complete, call))
 
     async def Abort(self, given: pb.AbortRequest, caller: Caller) -> pb.AbortResponse:
