@@ -1,6 +1,6 @@
 """Times each native kernel at SmolLM2-360M's shapes, and prints its share of this machine's ceiling.
 
-    python benchmarks/kernels.py [--weights int4]
+    python -m benchmarks.cpu.kernels [--weights int4]
 
 The ceiling of a call is the longer of its bytes at the read rate and its operations at the multiply-add rate. Both
 rates are measured again beside each run, since a shared machine's change by the second. Each kernel runs over as many
@@ -16,8 +16,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ceilings import Ceilings
 
+from benchmarks.cpu.ceilings import Ceilings
 from jax_engine.core.plan import ROW
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.interface import Batch, Fusion, LogitEdits, Matrices, Normalization, SamplingOptions

@@ -12,8 +12,9 @@ from collections import defaultdict
 from itertools import product
 
 import numpy as np
-from serve_caller import caller, random_prompt
-from serve_process import our_command, running
+
+from benchmarks.serving.caller import caller, random_prompt
+from benchmarks.serving.process import our_command, running
 
 
 def auc(repeats, fresh):

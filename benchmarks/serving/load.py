@@ -14,9 +14,8 @@ import time
 from contextlib import AsyncExitStack
 from statistics import mean, median
 
-from serve_caller import TRANSPORTS, caller, random_prompt
-from serve_process import our_command, running
-
+from benchmarks.serving.caller import TRANSPORTS, caller, random_prompt
+from benchmarks.serving.process import our_command, running
 from jax_engine import LLM, SamplingParams
 
 KEYS = ("prober", "flooder", "clock")

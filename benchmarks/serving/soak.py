@@ -17,9 +17,10 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import serve_overloads as loads
-from serve_caller import TRANSPORTS, RefusedError, caller, random_prompt
-from serve_process import our_command, running
+
+from benchmarks.serving import overloads as loads
+from benchmarks.serving.caller import TRANSPORTS, RefusedError, caller, random_prompt
+from benchmarks.serving.process import our_command, running
 
 KEYS = ("first", "second", "third")
 HEAVY_KEY = "heavy"

@@ -1,6 +1,6 @@
 """Scores llama.cpp's quantised files as `jax-engine perplexity --compare` scores ours: same windows, same original.
 
-    python benchmarks/gguf_divergence.py MODEL TEXT FILE.gguf [FILE.gguf ...]
+    python -m benchmarks.weights.gguf_divergence MODEL TEXT FILE.gguf [FILE.gguf ...]
 
 It needs llama-cpp-python.
 """

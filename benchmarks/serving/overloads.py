@@ -15,8 +15,8 @@ import aiohttp
 import grpc
 import psutil
 from huggingface_hub import hf_hub_download
-from serve_process import HOST
 
+from benchmarks.serving.process import HOST
 from jax_engine.serve.generated import vllm_engine_pb2 as a
 from jax_engine.serve.generated import vllm_inference_pb2 as b
 

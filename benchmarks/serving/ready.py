@@ -3,7 +3,7 @@
 import argparse
 from statistics import median
 
-from serve_process import our_command, running
+from benchmarks.serving.process import our_command, running
 
 
 def seconds_to_ready(command):

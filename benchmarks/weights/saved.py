@@ -34,7 +34,7 @@ def start(model, quantization, cache, save_to):
 
 
 def in_new_process(*arguments):
-    command = [sys.executable, __file__, "--start", json.dumps(arguments)]
+    command = [sys.executable, "-m", "benchmarks.weights.saved", "--start", json.dumps(arguments)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 

@@ -1,6 +1,6 @@
 """Checks a real gateway in its prefill/decode mode: its answers must be a single worker's, bit for bit.
 
-    python benchmarks/handover_gateway.py --vllm-router VENV/bin/python --smg OTHER_VENV/bin/python
+    python -m benchmarks.serving.handover_gateway --vllm-router VENV/bin/python --smg OTHER_VENV/bin/python
 
 Each flag names the Python of the environment that the gateway is installed in. Everything listens on loopback.
 """
@@ -13,8 +13,8 @@ import sys
 import time
 import urllib.error
 
-from handover import metric, post
-from serve_process import HOST, our_command, running
+from benchmarks.serving.handover import metric, post
+from benchmarks.serving.process import HOST, our_command, running
 
 STORY = " ".join(f"On day {day} the keeper counted {day * 7 % 31} gulls." for day in range(1, 25))
 CHAT = {"messages": [{"role": "user", "content": f"{STORY} What did the keeper count?"}]}

@@ -9,8 +9,8 @@ from statistics import median
 
 import jax
 import jax.numpy as jnp
-from ceilings import Ceilings
 
+from benchmarks.cpu.ceilings import Ceilings
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture

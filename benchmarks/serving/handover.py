@@ -16,7 +16,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from serve_process import our_command, running
+from benchmarks.serving.process import our_command, running
 
 GENERATE = "/inference/v1/generate"
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -6,7 +6,7 @@ import sys
 import time
 from statistics import median
 
-from serve_process import MAIN
+from benchmarks.serving.process import MAIN
 
 
 def seconds_to_first_token(model):

@@ -25,9 +25,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import serve_overloads as loads
-from serve_caller import caller, random_prompt
-from serve_process import our_command, running
+
+from benchmarks.serving import overloads as loads
+from benchmarks.serving.caller import caller, random_prompt
+from benchmarks.serving.process import our_command, running
 
 MOST_MIB, MOST_SECONDS_TO_REFUSE, MOST_SLOWDOWN = 512, 1, 3
 CAP_MIB, CAP_SECONDS = 4096, 1200

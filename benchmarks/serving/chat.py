@@ -4,8 +4,7 @@ import argparse
 import asyncio
 import random
 
-from serve_process import our_command, running
-
+from benchmarks.serving.process import our_command, running
 from jax_engine.cli.bench_serve import figures, send
 from jax_engine.cli.client import connect
 from jax_engine.cli.workload import random_text

@@ -1,7 +1,7 @@
 """`jax-engine batch`: its rate beside `LLM.generate`'s on the same prompts, or its peak memory as the input grows.
 
-    python benchmarks/batch.py rate MODEL
-    python benchmarks/batch.py memory MODEL --lines 10000 100000
+    python -m benchmarks.serving.batch rate MODEL
+    python -m benchmarks.serving.batch memory MODEL --lines 10000 100000
 
 For the rate, the two take turns to go first on one compiled engine, and must give the same answers. No round begins
 after --seconds. The command's time is all of its own work but loading the model, and some of that is fixed, so a job
