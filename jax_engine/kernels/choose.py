@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
 _OLDEST_GPU = (8, 0)  # Earlier cards cannot multiply bfloat16.
-HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)  # Before that, Mosaic GPU lacks some of what the kernels use.
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)  # Earlier versions of Mosaic GPU lack features that the kernels use.
 
 
 class _UnsupportedGpuError(Exception):
@@ -39,7 +39,7 @@ def _supported_card(device: jax.Device) -> Card:
 
 
 def _native_backend(device: jax.Device, batch_invariant: bool) -> Backend:
-    # Importing Pallas is slow, so only the platforms that use it do.
+    # Pallas is slow to import, so it is imported only on the platforms that use it.
     if device.platform == "gpu":
         card = _supported_card(device)
         from jax_engine.kernels.gpu.backend import GpuBackend
@@ -53,7 +53,7 @@ def _native_backend(device: jax.Device, batch_invariant: bool) -> Backend:
 
 
 def choose_backend(name: str, device: jax.Device, batch_invariant: bool = False) -> Backend:
-    """A named back end that cannot run is an error. `auto` warns and takes XLA instead."""
+    """Returns the back end of that name, or raises if it cannot run. `auto` warns and falls back to XLA instead."""
     platform = device.platform
     if name == "xla":
         return XlaBackend()

@@ -6,6 +6,6 @@ from jaxtyping import Bool, Int
 
 
 def checked_index(index: Int[Array, "*shape"], size: int) -> tuple[Int[Array, "*shape"], Bool[Array, "*shape"]]:
-    """An index that is safe to use on an axis of this size, and whether it is the one that was asked for."""
+    """Returns an index that is safe on an axis of this size, and whether the original was in range."""
     valid = (index >= 0) & (index < size)
     return jnp.where(valid, index, 0), valid

@@ -1,8 +1,8 @@
-"""One signature for each operation. A back end is one folder that implements `Backend`.
+"""The signature of each operation. A back end is a folder that implements `Backend`.
 
-An operation computes in float32, and gives activations in the type of those that it took: the back end's
-`activation_dtype`, or float32. Rows at or after `live` are padding: an operation may skip them and leave anything in
-their place.
+An operation computes in float32, and returns activations in the type of its inputs, which is either the back end's
+`activation_dtype` or float32. `live` is the number of real rows. Later rows are padding: an operation may skip them and
+leave any values in their place.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ Activation = Literal["none", "silu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Fusion:
-    """What follows a group of matrices. If gated, the group is (gate, up) and gives activation(gate) * up."""
+    """The activation that is fused into a matmul. If `gated`, two matrices give activation(gate) * up."""
 
     activation: Activation = "none"
     gated: bool = False
@@ -30,7 +30,10 @@ class Fusion:
 
 @dataclass(frozen=True)
 class Normalization:
-    """An RMS norm, or a layer norm if centred, of inputs + update_scale * update, times weight + weight_offset."""
+    """The settings of an RMS norm, or of a layer norm if `centred`.
+
+    The result is norm(inputs + update_scale * update) * (weight + weight_offset), plus the bias if there is one.
+    """
 
     epsilon: float
     centred: bool = False
@@ -41,7 +44,7 @@ class Normalization:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class HeadNorms:
-    """The weights of a norm of each query head and of each key head. It comes before RoPE, and has no bias."""
+    """The weights of the QK norm, which is applied to each query head and key head before RoPE, with no bias."""
 
     query: Float[Array, " head_size"]
     key: Float[Array, " head_size"]
@@ -51,9 +54,9 @@ class HeadNorms:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Matrices:
-    """The canonical form of matrices that read the same input. There is one bias for each, or none at all.
+    """Matrices that read the same input, such as Q, K and V, in the canonical layout.
 
-    Matrices that are packed together have one type, or one form of quantisation and one order.
+    Either each has a bias or none has. They share one dtype or, if quantised, one scheme and one column order.
     """
 
     weights: tuple[Float[Array, "_outputs inputs"] | Quantized, ...]
@@ -64,7 +67,7 @@ class Matrices:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed:
-    """`Matrices` as one back end keeps them. Only that back end knows the arrays' layout. Experts add a first axis."""
+    """`Matrices` in one back end's packed layout, which only that back end can read. Experts add a first axis."""
 
     weights: Array | Quantized
     bias: Array | None
@@ -74,14 +77,17 @@ class Packed:
 
 
 class Dispatch(NamedTuple):
-    """Rows sorted by expert: the first counts[0] of `rows` are expert 0's, and so on. The rest have no expert."""
+    """Row indices sorted by expert: the first counts[0] of `rows` go to expert 0, and so on.
+
+    The indices after sum(counts) are rows that have no expert.
+    """
 
     rows: Int[Array, " rows"]
     counts: Int[Array, " experts"]
 
 
 class Routing(NamedTuple):
-    """What `Backend.route` gives, and then what `Backend.sort_by_expert` makes of it."""
+    """The results of `Backend.route`, followed by those of `Backend.sort_by_expert`."""
 
     choices: Int[Array, "tokens top"]
     weights: Float[Array, "tokens top"]
@@ -90,7 +96,11 @@ class Routing(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A flat run of tokens, cut into sequences whose positions are consecutive. Padding sequences are empty."""
+    """A step's attention metadata.
+
+    Sequence i has the tokens from starts[i] up to starts[i + 1], whose positions are consecutive. A padding sequence
+    has no tokens.
+    """
 
     positions: Int[Array, " tokens"]
     starts: Int[Array, " sequences+1"]
@@ -98,7 +108,11 @@ class Batch(NamedTuple):
 
 
 class SamplingOptions(NamedTuple):
-    """Each row's options. `position` is that of the token to choose; a given token is scored instead of chosen."""
+    """The sampling options of each row of logits.
+
+    `position` is the position of the token to choose. If `is_given` is set, nothing is drawn: the row reports the
+    logprob of `given_token`, as prompt logprobs need. cpu/native/calls.h lists the same fields in the same order.
+    """
 
     temperature: Float[Array, " rows"]
     top_p: Float[Array, " rows"]
@@ -120,9 +134,10 @@ class SamplingOptions(NamedTuple):
 
 
 class LogitEdits(NamedTuple):
-    """What changes a row's logits. Token t is allowed if bit t % 32 of word t // 32 is set.
+    """The mask, the logit bias and the penalties' token history for each row.
 
-    A row's tokens so far are the first `history_length` of history[history_pages[row]]. Later slots may hold any bits.
+    Token t is allowed if bit t % 32 of word t // 32 is set. A row's tokens so far are the first `history_length` of
+    history[history_pages[row]], and later slots may hold any bits.
     """
 
     allowed: UInt32[Array, "rows words"]
@@ -133,7 +148,10 @@ class LogitEdits(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """`tokens` is always in range. The fields after `valid` mean something only in a valid row that wants them."""
+    """The sampler's results. `tokens` is always in range, even in an invalid row.
+
+    The fields after `valid` are meaningful only in a valid row that set `wants_logprobs`.
+    """
 
     tokens: Int[Array, " rows"]
     valid: Bool[Array, " rows"]
@@ -144,14 +162,18 @@ class Samples(NamedTuple):
 
 
 class Backend(ABC):
-    """Kernels see one device's share of each array. They report through flags and never raise."""
+    """The kernels for one kind of device.
+
+    A kernel sees one device's shard of each array. It reports a fault through a flag or a NaN and never raises, because
+    an error would delete the donated KV pool.
+    """
 
     name: str
-    padding_is_free: bool
+    padding_is_free: bool  # Whether padding rows cost no time, so that a few buckets are enough.
 
     @abstractmethod
     def describe(self) -> str:
-        """Words for the start-up log."""
+        """Describes the back end for the start-up log."""
 
     def activation_dtype(self, model_dtype: DTypeLike) -> jnp.dtype:
         """The type of the hidden states between operations."""
@@ -161,47 +183,58 @@ class Backend(ABC):
     def quantize(
         self,
         weights: Float[Array, "rows columns"],
-        reaches: Float[Array, " 16"],
+        peak_codes: Float[Array, " 16"],
         bits: int,
     ) -> tuple[UInt8[Array, "rows bytes"], Float[Array, "rows groups"]]:
-        """Symmetric codes and scales, as in `Quantized`, for groups of GROUP_MULTIPLE.
+        """Returns symmetric codes and their scales, as in `Quantized`, for groups of GROUP_MULTIPLE columns.
 
-        Each reach is a code for the group's largest weight to land on. The one with the least squared error gives
-        the scale, which is rounded to bfloat16. It is NaN if a weight is not finite.
+        Each of `peak_codes` defines a candidate scale, rounded to bfloat16, which maps the group's largest weight to a
+        code of that magnitude. The candidate with the least squared error wins. The scale is NaN if a weight is not
+        finite.
         """
 
     @abstractmethod
-    def pack(self, matrices: Matrices) -> Packed: ...
+    def pack(self, matrices: Matrices) -> Packed:
+        """Converts matrices from the canonical layout to this back end's."""
 
     @abstractmethod
-    def unpack(self, packed: Packed) -> Matrices: ...
+    def unpack(self, packed: Packed) -> Matrices:
+        """The exact inverse of `pack`."""
 
     @abstractmethod
     def embed(self, tokens: Int[Array, " tokens"], table: Packed) -> Float[Array, "tokens inputs"]:
-        """Rows of a single packed matrix, in float32, so that a tied embedding is stored once."""
+        """Looks up rows of a single packed matrix, in float32, so that a tied embedding is stored only once."""
 
     @abstractmethod
     def linear(
         self, inputs: Float[Array, "rows inputs"], packed: Packed, live: Int[Array, ""]
-    ) -> tuple[Float[Array, "rows _"], ...]: ...
+    ) -> tuple[Float[Array, "rows _"], ...]:
+        """Returns activation(inputs @ weight.T + bias) for each matrix, or a single product for a gated pair."""
 
     @abstractmethod
     def grouped_linear(
         self, inputs: Float[Array, "sources inputs"], experts: Packed, dispatch: Dispatch
     ) -> Float[Array, "rows outputs"]:
-        """Each row by its own expert. The rows are a multiple of the sources, and consecutive ones share a source."""
+        """Multiplies each row by its expert's matrix, and returns the rows in their unsorted order.
+
+        The number of rows is a multiple of the number of sources, and row r reads inputs[r // (rows // sources)]. So a
+        token's choices can share its input without copying it.
+        """
 
     @abstractmethod
     def route(
         self, logits: Float[Array, "tokens experts"], top: int, renormalized: bool, live: Int[Array, ""]
     ) -> tuple[Int[Array, "tokens top"], Float[Array, "tokens top"]]:
-        """Each token's experts and their softmax weights, which are NaN if any of its logits is not finite."""
+        """Returns each token's top experts and their softmax weights, which are NaN if a logit is not finite."""
 
     @abstractmethod
     def sort_by_expert(
         self, choices: Int[Array, "tokens top"], experts: int, live: Int[Array, ""]
     ) -> tuple[Dispatch, Bool[Array, "tokens top"]]:
-        """A choice is a row, in row-major order. Also returns which are served: a live token's, of a real expert."""
+        """Sorts the flattened choices by expert, so that row = token * top + choice.
+
+        It also returns which choices are served: those of a live token whose expert is in range.
+        """
 
     def route_and_sort(
         self,
@@ -212,7 +245,10 @@ class Backend(ABC):
         held: int,
         live: Int[Array, ""],
     ) -> Routing:
-        """Both steps, which a back end may fuse. This device has `held` experts, from expert `first` on."""
+        """Runs `route` and then `sort_by_expert`, which a back end may fuse.
+
+        This device holds `held` experts, starting at expert `first`.
+        """
         choices, weights = self.route(logits, top, renormalized, live)
         return Routing(choices, weights, *self.sort_by_expert(choices - first, held, live))
 
@@ -224,7 +260,7 @@ class Backend(ABC):
         served: Bool[Array, "tokens top"],
         live: Int[Array, ""],
     ) -> Float[Array, "tokens width"]:
-        """The weighted sums. A token with a choice that was not served becomes NaN, which the step flags."""
+        """Sums each token's weighted expert outputs. An unserved choice makes the sum NaN, which the step flags."""
 
     @abstractmethod
     def norm(
@@ -236,7 +272,7 @@ class Backend(ABC):
         kind: Normalization,
         live: Int[Array, ""],
     ) -> tuple[Float[Array, "rows *heads width"], Float[Array, "rows *heads width"]]:
-        """The norm of the updated inputs, and the updated inputs."""
+        """Adds `update` to the residual stream `inputs`. Returns the norm of that sum, and the sum itself."""
 
     def norm_and_linear(
         self,
@@ -248,7 +284,7 @@ class Backend(ABC):
         packed: Packed,
         live: Int[Array, ""],
     ) -> tuple[tuple[Float[Array, "rows _"], ...], Float[Array, "rows width"]]:
-        """Both steps, which a back end may fuse. Gives the products and the updated inputs."""
+        """Runs `norm` and then `linear`, which a back end may fuse. Returns the products and the residual sum."""
         normed, total = self.norm(inputs, update, weight, bias, kind, live)
         return self.linear(normed, packed, live), total
 
@@ -256,10 +292,10 @@ class Backend(ABC):
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        """One layer's state on one device. The page is its first axis."""
+        """The shape of one layer's KV pool on one device. Its first axis is the page."""
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
-        """It may hold any bits, since attention never uses a slot that it has not written."""
+        """Allocates a pool. It may hold any bits, since attention never uses a slot that it has not written."""
         return jax.lax.empty(shape.shape, shape.dtype)
 
     @abstractmethod
@@ -274,7 +310,10 @@ class Backend(ABC):
         scale: float,
         window: int,
     ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
-        """Applies RoPE, writes the keys and values, and attends to the last `window` positions. Also gives the pool."""
+        """Applies RoPE, writes the keys and values to the pool, and attends to the last `window` positions.
+
+        Returns the outputs and the updated pool.
+        """
 
     def norm_and_attend(
         self,
@@ -288,7 +327,7 @@ class Backend(ABC):
         scale: float,
         window: int,
     ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
-        """Both steps, which a back end may fuse."""
+        """Applies the QK norm, if there is one, and then runs `attend`. A back end may fuse the two."""
         if norms is not None:
             live = batch.starts[-1]
             queries, _ = self.norm(queries, None, norms.query, None, norms.kind, live)
@@ -304,4 +343,8 @@ class Backend(ABC):
         live: Int[Array, ""],
         top_count: int,
         processed_logprobs: bool,
-    ) -> Samples: ...
+    ) -> Samples:
+        """Chooses a token for each row, and reports the `top_count` likeliest.
+
+        Logprobs come from the model's raw logits, or from the edited and filtered ones if `processed_logprobs`.
+        """

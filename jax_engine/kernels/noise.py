@@ -8,7 +8,7 @@ from jax_engine.kernels.interface import SamplingOptions
 
 
 def _fold(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """It is its own inverse, and distributes over xor."""
+    """An xor-shift, which is its own inverse and distributes over xor."""
     return bits ^ (bits >> 16)
 
 
@@ -36,7 +36,7 @@ def row_keys(options: SamplingOptions) -> tuple[UInt32[Array, " rows"], UInt32[A
 def token_bits(
     ids: Int[Array, "*#shape"], first_key: UInt32[Array, "*#shape"], second_key: UInt32[Array, "*#shape"]
 ) -> UInt32[Array, "*shape"]:
-    """It is mix(mix(id + first key) ^ second key), without the two folds in the middle that cancel."""
+    """Computes mix(mix(id + first_key) ^ second_key), leaving out the two folds in the middle, which cancel."""
     return _fold(_scramble(_scramble(_fold(ids.astype(jnp.uint32) + first_key)) ^ _fold(second_key)))
 
 
@@ -45,7 +45,7 @@ def noise_bits(options: SamplingOptions, vocabulary: int) -> UInt32[Array, "rows
 
 
 def _uniform(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
-    # With more than 23 bits it could round to 1, and infinite noise would lift a masked token.
+    # With more than 23 bits the result could round to 1. The noise would be infinite, and a masked token could win.
     return ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
@@ -54,10 +54,10 @@ def gumbel(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def quick_gumbel(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`gumbel` to within 1e-5, for a GPU's one-instruction logarithm.
+    """Equals `gumbel` to within 1e-5, even with a GPU's approximate one-instruction logarithm.
 
-    Near 1 that logarithm's error is about 2**-22 however small the result, and the likeliest winners lie just there. So
-    a series takes its place.
+    Near 1 that logarithm has an absolute error of about 2**-22, however small the result is. The tokens with the most
+    noise lie exactly there, so a series replaces the inner logarithm in that range.
     """
     uniform = _uniform(bits)
     gap = 1 - uniform

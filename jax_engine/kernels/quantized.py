@@ -1,4 +1,4 @@
-"""The canonical form of a quantised matrix, whichever scheme it came from."""
+"""The canonical layout of a quantised matrix, whichever scheme it came from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,16 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-GROUP_MULTIPLE = 32  # Kernels take this many columns at once, under one scale.
+GROUP_MULTIPLE = 32  # Kernels process this many columns at once, under one scale. They call that a run.
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Quantized:
-    """Column j of the matrix is (code - zero) * scale, of group j // `group`, and it multiplies input `order[j]`.
+    """A matrix of 4-bit or 8-bit codes, with a scale and a zero point for each group of columns.
 
-    The columns are a multiple of GROUP_MULTIPLE, and so is `group`; the last group may be short. A column that is only
-    padding holds its group's zero, so it adds nothing. The arrays are NumPy's or JAX's, and experts add a first axis.
+    Column j has the value (code - zero) * scale, using group j // `group`, and it multiplies input `order[j]`.
+
+    The number of columns and `group` are multiples of GROUP_MULTIPLE, and the last group may be short. A padding column
+    holds its group's zero point, so it adds nothing. The arrays are NumPy's or JAX's, and experts add a first axis.
     """
 
     codes: Any  # uint8 [outputs, columns * bits / 8]; of two 4-bit codes, the first is the low half
@@ -39,6 +41,7 @@ class Quantized:
 
 
 def column_values(matrix: Quantized) -> Float[Array, "outputs columns"]:
+    """Dequantises the matrix, but keeps the stored column order and the padding columns."""
     codes = jnp.asarray(matrix.codes)
     if matrix.bits == 4:
         codes = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
@@ -58,7 +61,10 @@ def dequantize(matrix: Quantized) -> Float[Array, "outputs inputs"]:
 
 
 def along_outputs(function: Callable[..., Any], *matrices: Any) -> Any:
-    """Applies a function to each array that has a row for each output, of a plain or quantised matrix or of several."""
+    """Maps a function over the arrays whose first axis is the matrix's outputs, as `jax.tree.map` would.
+
+    That is a plain matrix itself, or the codes, scales and zeros of a quantised one.
+    """
     first = matrices[0]
     if not isinstance(first, Quantized):
         return function(*matrices)
@@ -67,5 +73,5 @@ def along_outputs(function: Callable[..., Any], *matrices: Any) -> Any:
 
 
 def values_of(matrix: Any) -> Array:
-    """A plain matrix as it is, and a quantised one in float32."""
+    """Returns a plain matrix unchanged, and dequantises a quantised one to float32."""
     return dequantize(matrix) if isinstance(matrix, Quantized) else matrix

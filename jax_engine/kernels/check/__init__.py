@@ -1,1 +1,1 @@
-"""The start-up self-check: an accelerator's kernels prove themselves against XLA before they serve a request."""
+"""The start-up self-check, which compares an accelerator's kernels with XLA before they serve a request."""

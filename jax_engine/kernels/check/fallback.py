@@ -14,17 +14,21 @@ _XLA = XlaBackend()
 
 
 def _forwarded(method: str, operation: str | None = None) -> Callable[..., Any]:
-    """A method that runs XLA's code if the operation failed, and otherwise the kernels'."""
+    """Makes a method that calls XLA's if `operation` failed the self-check, and otherwise that of `kernels`."""
 
-    def call(self: "Fallback", *arguments: Any, **named: Any) -> Any:
+    def forward(self: "Fallback", *arguments: Any, **named: Any) -> Any:
         return getattr(_XLA if operation in self.failed else self.kernels, method)(*arguments, **named)
 
-    return call
+    return forward
 
 
 @dataclass(frozen=True)
 class Fallback(XlaBackend):
-    """Weights stay as `kernels` packs them, so XLA repacks each at every use. A pool belongs to whichever attends."""
+    """Runs the `failed` operations on XLA, and the others on `kernels`.
+
+    Weights stay in the packed layout of `kernels`, so a failed matmul repacks them for XLA at every use. The KV pool
+    has the layout of whichever back end runs attention.
+    """
 
     kernels: XlaBackend
     failed: tuple[str, ...]

@@ -9,9 +9,9 @@ from jax_engine.kernels.interface import Backend, Dispatch, Packed
 from jax_engine.kernels.quantized import Quantized
 
 
-def _case(packed: Packed) -> str:
-    form = f"int{packed.weights.bits}" if isinstance(packed.weights, Quantized) else packed.weights.dtype
-    return f"{form} weights from {packed.inputs} inputs to {sum(packed.outputs)} outputs"
+def _describe(packed: Packed) -> str:
+    dtype = f"int{packed.weights.bits}" if isinstance(packed.weights, Quantized) else packed.weights.dtype
+    return f"{dtype} weights from {packed.inputs} inputs to {sum(packed.outputs)} outputs"
 
 
 def linear_trial(packed: Packed, shapes: Shapes) -> Trial:
@@ -24,22 +24,20 @@ def linear_trial(packed: Packed, shapes: Shapes) -> Trial:
         products = [linear(activations(backend, shapes, inputs), packed, live) for inputs, live in steps]
         return np.vstack([np.hstack(parts)[:-1] for parts in products])
 
-    return Trial(_case(packed), run, judge_matrix)
+    return Trial(_describe(packed), run, judge_matrix)
 
 
 def grouped_trial(experts: Packed, shapes: Shapes) -> Trial:
-    random, count, top = (
-        np.random.default_rng(0),
-        experts.weights.shape[0],
-        max(router.top for router in shapes.routers),
-    )
+    random = np.random.default_rng(0)
+    count = experts.weights.shape[0]
+    top = max(router.top for router in shapes.routers)
     sizes = step_sizes(shapes, top * max(experts.inputs, sum(experts.outputs)))
 
     def step(size: int) -> tuple[np.ndarray, Dispatch]:
         # The last experts are the most popular, so that some fill several tiles and some get few rows or none.
         choices = np.argsort(-random.random((size - 1, count)) * np.linspace(0.7, 1, count))[:, :top].ravel()
         rows = np.concatenate([np.argsort(choices, kind="stable"), len(choices) + np.arange(top)])
-        # A token's rows share its input on the way up, where the activation is, and have their own on the way down.
+        # The up projection, which has the activation, reads an input a token. The down projection reads one a row.
         sources = len(rows) if experts.fusion.activation == "none" else size
         dispatch = jax.tree.map(np.int32, (rows, np.bincount(choices, minlength=count)))
         return unit_noise(random, sources, experts.inputs), Dispatch(*dispatch)
@@ -51,4 +49,4 @@ def grouped_trial(experts: Packed, shapes: Shapes) -> Trial:
         products = [grouped(activations(backend, shapes, inputs), experts, dispatch) for inputs, dispatch in steps]
         return np.vstack([np.asarray(product)[:-top] for product in products])
 
-    return Trial(_case(experts), run, judge_matrix)
+    return Trial(_describe(experts), run, judge_matrix)

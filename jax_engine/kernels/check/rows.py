@@ -9,7 +9,8 @@ from jax_engine.kernels.interface import Backend, Packed, Routing
 
 
 def norm_trial(shapes: Shapes) -> Trial:
-    random, width = np.random.default_rng(0), shapes.width
+    random = np.random.default_rng(0)
+    width = shapes.width
     weight, bias = unit_noise(random, 2, width)
     steps = [1 + unit_noise(random, 2, size, width) for size in step_sizes(shapes, width)]
 
@@ -37,7 +38,7 @@ def norm_and_linear_trial(packed: Packed, shapes: Shapes) -> Trial:
 
 
 def _judge_routings(got: list[Routing], expected: list[Routing]) -> str | None:
-    """The last token of each step is padding."""
+    """Compares all but the last token of each step, which is padding."""
     for routing, (choices, weights, (rows, counts), served) in zip(got, expected, strict=True):
         exact = {
             "choices": (routing.choices[:-1], choices[:-1]),
@@ -66,7 +67,8 @@ def routing_trial(router: RouterShape, shapes: Shapes) -> Trial:
 
 
 def combine_trial(router: RouterShape, shapes: Shapes) -> Trial:
-    random, top = np.random.default_rng(0), router.top
+    random = np.random.default_rng(0)
+    top = router.top
 
     def step(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.int32]:
         outputs = unit_noise(random, size, top, shapes.width)

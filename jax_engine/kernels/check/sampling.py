@@ -30,8 +30,10 @@ _KINDS: list[dict[str, float]] = [
     {},  # Its best tokens are masked.
     {},  # It has a NaN.
 ]
-_MASKED, _BROKEN = len(_KINDS) - 2, len(_KINDS) - 1
-_LIVE, _ROWS = 4 * len(_KINDS), 64
+_MASKED = len(_KINDS) - 2
+_BROKEN = len(_KINDS) - 1
+_LIVE = 4 * len(_KINDS)
+_ROWS = 64
 _KIND_OF_ROW = np.arange(_ROWS) % len(_KINDS)
 
 
@@ -78,15 +80,15 @@ def _judge(vocabulary: int, got: Samples, expected: Samples) -> str | None:
         "logprobs": close(got.logprobs, expected.logprobs),
         "ranks": np.isclose(got.ranks, expected.ranks, rtol=0.01),
         "top logprobs": np.all(close(got.top_logprobs, expected.top_logprobs), axis=1),
-        # Further down, logits are so close that rounding can reorder them.
+        # Below the first few, the logits are so close that rounding can reorder them.
         "top ids": ((got.top_ids == expected.top_ids) | np.isinf(expected.top_logprobs))[:, : _FAVOURITES // 2].all(1),
     }
     wrong = {name: np.flatnonzero((~agrees & expected.valid)[:_LIVE]).tolist() for name, agrees in agreement.items()}
-    # About once in ten thousand rows, rounding decides a token or a filter's edge. A fault spoils all rows of a kind.
+    # Rounding changes a token or a filter's threshold in about one row in ten thousand, so one wrong row is allowed. A
+    # real fault spoils every row of a kind.
     if len({row for rows in wrong.values() for row in rows}) > 1:
-        return "it differs from XLA in " + ", ".join(
-            f"{name} of {len(rows)} rows" for name, rows in wrong.items() if rows
-        )
+        differences = (f"{name} of {len(rows)} rows" for name, rows in wrong.items() if rows)
+        return "it differs from XLA in " + ", ".join(differences)
     return None
 
 

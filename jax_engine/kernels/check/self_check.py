@@ -23,9 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 def _first_fault(backend: XlaBackend, operation: str, trials: Iterable[Trial], device: jax.Device) -> str | None:
+    """Describes the first trial that the operation fails, if any. One that is inherited from XLA is not tried."""
     if getattr(type(backend), operation) is getattr(XlaBackend, operation):
         return None
-    reference = Fallback(backend, (operation, "norm", "linear"))  # `norm_and_linear` is made of those two.
+    reference = Fallback(backend, (operation, "norm", "linear"))  # XLA's `norm_and_linear` calls those two.
     with jax.default_device(device), jax.enable_x64(False):
         for case, run, judge in trials:
             expected = run(reference)  # If this raises, there is nothing to fall back on.
@@ -40,12 +41,16 @@ def _first_fault(backend: XlaBackend, operation: str, trials: Iterable[Trial], d
 
 
 def checked(backend: Backend, shapes: Shapes, device: jax.Device, strict: bool) -> Backend:
-    """The back end to use, from `pool_shape` on. A kernel that fails is an error if `strict`, and XLA's otherwise."""
+    """Returns the back end to use, in which XLA replaces each kernel that fails. If `strict`, a failure raises.
+
+    It must run before `pool_shape`, since replacing attention changes the pool's layout.
+    """
     if not isinstance(backend, XlaBackend):
-        return backend  # XLA cannot read its weights.
+        return backend  # The native CPU kernels are not checked.
     after_norms = [packed for packed in shapes.dense if packed.inputs == shapes.width]
     reordered = [packed for packed in after_norms if getattr(packed.weights, "order", None) is not None]
-    trials: dict[str, Iterable[Trial]] = {  # They are lazy, so that an operation holds one trial's inputs at a time.
+    # Generators, so that only one trial's inputs are in memory for each operation.
+    trials: dict[str, Iterable[Trial]] = {
         "linear": (linear_trial(packed, shapes) for packed in shapes.dense),
         "grouped_linear": (grouped_trial(experts, shapes) for experts in shapes.experts),
         "route_and_sort": (routing_trial(router, shapes) for router in shapes.routers),

@@ -9,6 +9,8 @@ from jax_engine.kernels.interface import Normalization, Packed
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """One kind of attention layer, with the heads that one device has."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -19,15 +21,20 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class RouterShape:
+    """One kind of mixture's router."""
+
     experts: int
-    held: int  # by one device
+    held: int  # the number of experts on one device
     top: int
     renormalized: bool
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """The matrices are the model's own, on the device, and one of each shape and form is enough."""
+    """The sizes and settings to check the kernels at.
+
+    The matrices are the model's real ones, on the device, with one for each distinct shape and type.
+    """
 
     dense: tuple[Packed, ...]
     experts: tuple[Packed, ...]

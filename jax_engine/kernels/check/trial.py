@@ -8,13 +8,13 @@ import numpy as np
 from jax_engine.kernels.check.shapes import Shapes
 from jax_engine.kernels.interface import Backend
 
-SMALL_STEP = 8  # tokens. Kernels choose other tiles for a few decoding rows than for a prompt.
-_MOST_VALUES = 2**24  # in one input or output, which bounds the check's time and memory
+SMALL_STEP = 8  # in tokens. Kernels use different tiles for a few decoding rows than for a prompt.
+_MAX_VALUES = 2**24  # in one input or output, which bounds the check's time and memory
 _TOLERANCE = 0.02  # Rounding both operands of a product to bfloat16 costs about 0.003.
 
 
 class Trial(NamedTuple):
-    """`judge` takes the back end's results and XLA's, and says what is wrong, if anything is."""
+    """One test case. `judge` takes the back end's results and XLA's, and describes the fault or returns None."""
 
     case: str
     run: Callable[[Backend], Any]
@@ -22,8 +22,8 @@ class Trial(NamedTuple):
 
 
 def step_sizes(shapes: Shapes, values_per_token: int) -> list[int]:
-    """The small step, and then the largest that is quick to check, if that is another."""
-    fitting = 2 ** int(np.log2(_MOST_VALUES / values_per_token))
+    """Returns SMALL_STEP and, if it is larger, the largest step that is quick to check."""
+    fitting = 2 ** int(np.log2(_MAX_VALUES / values_per_token))
     return sorted({SMALL_STEP, max(SMALL_STEP, min(shapes.step_tokens, fitting))})
 
 
@@ -33,24 +33,25 @@ def unit_noise(random: np.random.Generator, *shape: int) -> np.ndarray:
 
 
 def activations(backend: Backend, shapes: Shapes, values: np.ndarray) -> np.ndarray:
-    """The values in the type that the step passes between operations."""
+    """Casts the values to the type that the step passes between operations."""
     return values.astype(backend.activation_dtype(shapes.dtype))
 
 
 def judge_matrix(got: np.ndarray, expected: np.ndarray) -> str | None:
-    """Bounds the error of each row and of each column, relative to its own length plus the mean length.
+    """Bounds the error of each row and of each column, relative to its norm plus the mean norm.
 
     A bound on each value would either trip on a real model's few huge channels, or be blind to all the others.
     """
     if got.shape != expected.shape:
         return f"its shape is {got.shape}, not {expected.shape}"
     got, expected = got.astype(np.float32), expected.astype(np.float32)
-    known = np.isfinite(expected)  # A weight that is not finite is no fault of a kernel's.
+    known = np.isfinite(expected)  # The model may have a weight that is not finite, which is not the kernel's fault.
     got, expected = np.where(known, got, 0), np.where(known, expected, 0)
     if not np.isfinite(got).all():
         return "it gives values that are not finite"
     for line, axis in (("row", 1), ("column", 0)):
-        errors, lengths = np.linalg.norm(got - expected, axis=axis), np.linalg.norm(expected, axis=axis)
+        errors = np.linalg.norm(got - expected, axis=axis)
+        lengths = np.linalg.norm(expected, axis=axis)
         excess = errors - _TOLERANCE * (lengths + lengths.mean())
         if excess[worst := excess.argmax()] > 0:
             return f"{line} {worst} is {errors[worst]:.3g} away from XLA's, whose length is {lengths[worst]:.3g}"

@@ -1,4 +1,4 @@
-"""How much of the machine this process may use. In a container, its control groups allow less than there is."""
+"""How many cores and how much memory this process may use, which in a container is limited by cgroups."""
 
 import os
 import re
@@ -8,22 +8,25 @@ from pathlib import Path
 
 import psutil
 
-_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """The groups' folders, from the process's own up to the root. Version 2 has one tree, for the controller ""."""
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's cgroup and its ancestors. For cgroup v2, `controller` is empty."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, name = line.split(":", 2)
-        own = Path(name.lstrip("/"))
+        path = Path(name.lstrip("/"))
         if controller in controllers.split(","):
             # Controllers that share a tree are mounted under all their names, and are often linked under each.
-            yield from (_GROUPS / tree / group for tree in {controller, controllers} for group in (own, *own.parents))
+            yield from (
+                _CGROUP_ROOT / tree / group for tree in {controller, controllers} for group in (path, *path.parents)
+            )
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each group that sets them. A group with no limit holds "max" or -1."""
-    for folder in _groups(controller):
+    """Yields the numbers in these files for each cgroup that sets a limit. One with no limit holds "max" or -1."""
+    for folder in _cgroups(controller):
         with suppress(OSError, ValueError):
             numbers = [int(word) for file in files for word in (folder / file).read_text().split()]
             if min(numbers) > 0:
@@ -31,15 +34,15 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
 
 
 def _inherited_limits() -> Iterator[int]:
-    """A container cannot see the groups above its own, but version 1 reports the least of their memory limits."""
-    for folder in _groups("memory"):
+    """A container cannot see the cgroups above it, but cgroup v1 reports the least of their memory limits."""
+    for folder in _cgroups("memory"):
         with suppress(OSError):
             statistics = (folder / "memory.stat").read_text()
             yield from map(int, re.findall(r"^hierarchical_memory_limit (\d+)$", statistics, re.MULTILINE))
 
 
 def usable_cores() -> int:
-    """A quota is rounded down, since threads that overrun it all stand still until its period ends."""
+    """A CPU quota is rounded down, since threads that overrun it are all paused until its period ends."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([cores, *(max(quota // period, 1) for quota, period in quotas)])

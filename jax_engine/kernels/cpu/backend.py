@@ -1,4 +1,4 @@
-"""The native CPU back end's side of each call. native/ffi.cpp is the other side."""
+"""The Python side of the native CPU kernels. native/ffi.cpp receives each call."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ from jax_engine.kernels.interface import (
 )
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 
-_MAX_HEAD_SIZE = 512  # kMaxHeadSize in native/attention.h
+_MAX_HEAD_SIZE = 512  # kMaxHeadSize in native/pages.h
 
 
 def _like(array: Array | np.ndarray) -> jax.ShapeDtypeStruct:
@@ -38,12 +38,14 @@ def _like(array: Array | np.ndarray) -> jax.ShapeDtypeStruct:
 
 
 def _optional(array: Array | None, dtype: DTypeLike = np.float32) -> Array | np.ndarray:
-    """An operand that a call does without has no elements."""
+    """An FFI call has a fixed list of operands, so an absent one is passed as an empty array."""
     return np.zeros(0, dtype) if array is None else array
 
 
 @dataclass(frozen=True)
 class CpuBackend(Backend):
+    """The C++ kernels, on one instruction set and with at most `threads` threads."""
+
     instruction_set: str
     threads: int
 
@@ -52,7 +54,7 @@ class CpuBackend(Backend):
 
     @classmethod
     def from_environment(cls) -> "CpuBackend":
-        """The fastest instruction set and every core that the process may use, unless a variable says otherwise."""
+        """Uses the fastest instruction set and every usable core, unless an environment variable overrides them."""
         supported = supported_instruction_sets()
         instruction_set = os.environ.get("JAX_ENGINE_CPU_ISA") or supported[-1]
         if instruction_set not in supported:
@@ -72,13 +74,14 @@ class CpuBackend(Backend):
         return partial(call, instruction_set=self.instruction_set, threads=np.int32(self.threads))
 
     def _allocate(self, shape: jax.ShapeDtypeStruct, contents: Array | np.ndarray) -> Array:
+        """Returns a new array that starts with `contents`, in huge pages where the system has them."""
         return self._kernel("allocate", [shape], vmap_method="expand_dims")(contents)[0]
 
-    def quantize(self, weights: Array, reaches: Array, bits: int) -> tuple[Array, Array]:
+    def quantize(self, weights: Array, peak_codes: Array, bits: int) -> tuple[Array, Array]:
         rows, columns = weights.shape
         results = [jax.ShapeDtypeStruct((rows, columns * bits // 8), jnp.uint8)]
         results += [jax.ShapeDtypeStruct((rows, columns // GROUP_MULTIPLE), jnp.float32)]
-        codes, scales = self._kernel("quantize", results)(weights, reaches, bits=np.int32(bits))
+        codes, scales = self._kernel("quantize", results)(weights, peak_codes, bits=np.int32(bits))
         return codes, scales
 
     def pack(self, matrices: Matrices) -> Packed:
@@ -90,7 +93,7 @@ class CpuBackend(Backend):
         return panels.unpack(packed)
 
     def embed(self, tokens: Array, table: Packed) -> Array:
-        return panels.rows(tokens, table)
+        return panels.embed(tokens, table)
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
         return tuple(self._multiply(inputs, packed, len(inputs), None, live))
@@ -100,20 +103,32 @@ class CpuBackend(Backend):
         return outputs
 
     def _multiply(
-        self, inputs: Array, packed: Packed, rows: int, order: Array | None, counts: Array
+        self, inputs: Array, packed: Packed, rows: int, sorted_rows: Array | None, counts: Array
     ) -> Sequence[Array]:
-        fusion, weights = packed.fusion, packed.weights
+        """A dense product is a grouped one with a single expert, whose count is the number of live rows."""
+        fusion = packed.fusion
+        weights = packed.weights
         widths = packed.outputs[:1] if fusion.gated else packed.outputs
         kernel = self._kernel("linear", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
         if isinstance(weights, Quantized):
-            values, scales, zeros, columns = weights.codes, weights.scales, weights.zeros, weights.order
-            bits, group = weights.bits, weights.group
+            values = weights.codes
+            scales, zeros, order = weights.scales, weights.zeros, weights.order
+            bits = weights.bits
+            group = weights.group
         else:
-            values, scales, zeros, columns = weights, None, None, None
-            bits, group = 32 if weights.dtype == jnp.float32 else 16, 0
+            values = weights
+            scales = zeros = order = None
+            bits = 32 if weights.dtype == jnp.float32 else 16
+            group = 0
         return kernel(
-            *(counts, _optional(order, np.int32), inputs, values),
-            *(_optional(scales), _optional(zeros, np.uint8), _optional(columns, np.int32), _optional(packed.bias)),
+            counts,
+            _optional(sorted_rows, np.int32),
+            inputs,
+            values,
+            _optional(scales),
+            _optional(zeros, np.uint8),
+            _optional(order, np.int32),
+            _optional(packed.bias),
             bits=np.int32(bits),
             group=np.int32(group),
             activation=np.int32(get_args(Activation).index(fusion.activation)),
@@ -139,7 +154,11 @@ class CpuBackend(Backend):
         self, inputs: Array, update: Array | None, weight: Array, bias: Array | None, kind: Normalization, live: Array
     ) -> tuple[Array, Array]:
         normed, total = self._kernel("norm", [_like(inputs), _like(_optional(update))])(
-            *(live, inputs, _optional(update), weight, _optional(bias)),
+            live,
+            inputs,
+            _optional(update),
+            weight,
+            _optional(bias),
             epsilon=np.float32(kind.epsilon),
             update_scale=np.float32(kind.update_scale),
             weight_offset=np.float32(kind.weight_offset),
@@ -152,6 +171,7 @@ class CpuBackend(Backend):
     ) -> jax.ShapeDtypeStruct:
         if head_size > _MAX_HEAD_SIZE:
             raise ValueError(f"the CPU kernels take head_dim up to {_MAX_HEAD_SIZE}; use kernel_backend='xla'")
+        # native/pages.h describes this layout. A 32-bit word holds two bfloat16 values.
         words, stored = (BLOCK // 2, jnp.uint32) if dtype == jnp.bfloat16 else (BLOCK, jnp.float32)
         return jax.ShapeDtypeStruct(
             (pages, kv_heads, page_size // BLOCK, 2, -(-head_size // BLOCK), words, BLOCK), stored
@@ -189,6 +209,7 @@ class CpuBackend(Backend):
         rows = len(logits)
         results = [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.bool, jnp.float32, jnp.int32)]
         results += [jax.ShapeDtypeStruct((rows, top_count), dtype) for dtype in (jnp.int32, jnp.float32)]
+        # Each row becomes one `SamplingOptions` struct of native/calls.h.
         structs = jnp.stack([lax.bitcast_convert_type(field, jnp.int32) for field in options], axis=1)
         kernel = self._kernel("sample", results)
         return Samples(*kernel(live, logits, structs, *edits, processed_logprobs=processed_logprobs))

@@ -33,5 +33,5 @@ def load_library() -> ctypes.CDLL:
 
 
 def supported_instruction_sets() -> list[str]:
-    """Those that this processor can run, the fastest last."""
+    """Lists the instruction sets that this processor can run, with the fastest last."""
     return [name for name in INSTRUCTION_SETS if load_library().jax_engine_supports(name.encode())]

@@ -1,8 +1,11 @@
-"""The layout of weights that native/linear.h reads: [panels, depth blocks, 2, words, BLOCK].
+"""The packed layout that native/linear.h reads: [panels, depth blocks, 2, words, BLOCK].
 
-A word is 32 bits of neighbouring depths: one float32, two bfloat16, four 8-bit codes or eight 4-bit ones. A block is
-BLOCK depths of floats, or GROUP_MULTIPLE of codes. Scales and zeros are [panels, groups, 2, BLOCK]. Each matrix is
-padded to whole panels, except that a gated pair shares its panels: the gate on the left and what it gates on the right.
+Depth is the axis that a product sums over. A panel is two halves of BLOCK outputs each, over the whole depth. A word is
+32 bits of neighbouring depths: one float32, two bfloat16, four 8-bit codes or eight 4-bit ones. A depth block is BLOCK
+depths of floats, or GROUP_MULTIPLE depths of codes. Scales and zeros are [panels, groups, 2, BLOCK].
+
+Each matrix is padded to whole panels, except that a gated pair shares its panels: the gate matrix has the first half of
+each, and the up matrix has the second.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,14 +30,15 @@ def _pad(array: Array, axis: int, multiple: int) -> Array:
 
 
 def _join(parts: Sequence[Array], gated: bool) -> Array:
-    """From matrices [outputs, ...] to [panels, 2, BLOCK, ...]."""
+    """Joins arrays of shape [outputs, ...] into one of shape [panels, 2, BLOCK, ...]."""
     rest = parts[0].shape[1:]
     if gated:
         return jnp.stack([_pad(part, 0, BLOCK).reshape(-1, BLOCK, *rest) for part in parts], axis=1)
     return jnp.concatenate([_pad(part, 0, PANEL).reshape(-1, 2, BLOCK, *rest) for part in parts])
 
 
-def _part(joined: Array, packed: Packed, index: int) -> Array:
+def _unjoin(joined: Array, packed: Packed, index: int) -> Array:
+    """Takes one matrix back out of the result of `_join`."""
     if packed.fusion.gated:
         part = joined[:, index]
     else:
@@ -43,7 +47,7 @@ def _part(joined: Array, packed: Packed, index: int) -> Array:
 
 
 def _as_words(array: Array, block: int) -> Array:
-    """To [outputs, blocks, words]. XLA moves integers as they are, where it would convert bfloat16."""
+    """Reshapes to [outputs, blocks, words]. XLA moves integers as they are, whereas it would convert bfloat16."""
     blocks = _pad(array, 1, block).reshape(len(array), -1, block)
     if array.dtype == jnp.float32:
         return blocks
@@ -62,7 +66,7 @@ def _to_words(weight: Array | Quantized) -> Array | Quantized:
 
 
 def _from_words(packed: Packed, select: Callable[[Array], Array]) -> Array | Quantized:
-    """The canonical form of the outputs that `select` takes from each packed array."""
+    """Returns, in the canonical layout, the outputs that `select` takes from each packed array."""
     words = along_outputs(select, packed.weights)
     if not isinstance(words, Quantized):
         return _recast(words, jnp.uint32, jnp.bfloat16).reshape(len(words), -1)[:, : packed.inputs]
@@ -71,7 +75,8 @@ def _from_words(packed: Packed, select: Callable[[Array], Array]) -> Array | Qua
 
 
 def pack(matrices: Matrices) -> Packed:
-    weights, gated = matrices.weights, matrices.fusion.gated
+    weights = matrices.weights
+    gated = matrices.fusion.gated
     panels = along_outputs(lambda *parts: jnp.einsum("phcb...->pbh...c", _join(parts, gated)), *map(_to_words, weights))
     bias = _join(matrices.biases, gated) if matrices.biases else None
     return Packed(panels, bias, weights[0].shape[1], tuple(weight.shape[0] for weight in weights), matrices.fusion)
@@ -79,13 +84,13 @@ def pack(matrices: Matrices) -> Packed:
 
 def unpack(packed: Packed) -> Matrices:
     def part(index: int, array: Array) -> Array:
-        return _part(jnp.einsum("pbh...c->phcb...", array), packed, index)
+        return _unjoin(jnp.einsum("pbh...c->phcb...", array), packed, index)
 
     indices = range(len(packed.outputs))
-    biases = () if packed.bias is None else tuple(_part(packed.bias, packed, index) for index in indices)
+    biases = () if packed.bias is None else tuple(_unjoin(packed.bias, packed, index) for index in indices)
     return Matrices(tuple(_from_words(packed, partial(part, index)) for index in indices), biases, packed.fusion)
 
 
-def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inputs"]:
+def embed(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inputs"]:
     chosen = _from_words(packed, lambda array: array[ids // PANEL, :, ids // BLOCK % 2, ..., ids % BLOCK])
     return values_of(chosen).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""What the native library is built from. setup.py reads this file too, so it imports nothing of ours."""
+"""What the native library is built from. setup.py reads this file too, so it must not import the package."""
 
 import hashlib
 import sysconfig
@@ -24,6 +24,6 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"portable": [], **_EXTENSIONS.get(sysc
 
 
 def source_hash() -> str:
-    """Built into the library, so that an editable install notices when it is out of date."""
+    """The build stores this hash in the library, so that an editable install notices when it is out of date."""
     files = sorted([*FOLDER.glob("*.h"), *FOLDER.glob("*.cpp")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,8 +1,8 @@
 """Paged attention through JAX's ragged kernel.
 
 The pool is [pages, page_size, 2 * kv_heads, head_size], with each head's key beside its value. The kernel takes only
-whole tiles of the last two axes, so they are padded with zeros. It selects away the slots past a sequence's end and
-stores only a sequence's own rows, so neither a stale page nor a neighbour can pass on a NaN.
+whole tiles of the last two axes, so they are padded with zeros. It masks the slots past a sequence's end with a
+select, and stores only that sequence's rows, so a NaN cannot leak from a stale page or from another sequence.
 """
 
 import jax
@@ -41,44 +41,50 @@ def write(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Pool, batc
 
 
 def write_in_xla_layout(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Array, batch: Batch) -> Array:
-    """It indexes every axis but the last. To scatter larger windows of one KV head, a TPU transposes the whole pool."""
-    page, place = (index[:, None, None] for index in slots(batch, pool.shape[3]))
+    """Writes to a pool in the XLA back end's layout, which is used for heads that are too large for the kernel.
+
+    The scatter indexes every axis but the last. With larger windows and one KV head, a TPU transposes the whole pool.
+    """
+    page, offset = (index[:, None, None] for index in slots(batch, pool.shape[3]))
     stored = entries.astype(value_dtype(pool.dtype)).view(pool.dtype)
-    return pool.at[page, jnp.arange(pool.shape[1])[:, None], jnp.arange(2), place].set(stored)
+    return pool.at[page, jnp.arange(pool.shape[1])[:, None], jnp.arange(2), offset].set(stored)
 
 
 def _visible_pages(
     batch: Batch, page_size: int, window: int
 ) -> tuple[Int[Array, "sequences pages"], Int[Array, " sequences"]]:
-    """Each sequence's pages and length, less the pages behind the window, which the kernel would read and then mask."""
-    tokens, pages = len(batch.positions), batch.page_table.shape[1]
+    """Returns the page table and lengths without the pages behind the window, which the kernel would read."""
+    tokens = len(batch.positions)
+    pages = batch.page_table.shape[1]
     last, _ = checked_index(batch.starts[1:] - 1, tokens)
     lengths = batch.positions[last] + 1
-    reach = (window + tokens) // page_size + 2
-    if reach >= pages:
+    max_visible = (window + tokens) // page_size + 2
+    if max_visible >= pages:
         return batch.page_table, lengths
     behind = jnp.maximum(lengths - jnp.diff(batch.starts) - window + 1, 0) // page_size
-    entries, _ = checked_index(behind[:, None] + jnp.arange(reach), pages)  # Past the length if invalid.
+    # An entry past the table's end is also past the sequence's length, so the kernel masks it.
+    entries, _ = checked_index(behind[:, None] + jnp.arange(max_visible), pages)
     return jnp.take_along_axis(batch.page_table, entries, axis=1), lengths - behind * page_size
 
 
 def attend(
     queries: Float[Array, "tokens kv_heads group head_size"], pool: Pool, batch: Batch, scale: float, window: int
 ) -> Float[Array, "tokens kv_heads group head_size"]:
-    """The queries are already rotated, and the pool already holds their keys.
+    """Attends with queries that are already rotated, and whose keys are already in the pool.
 
-    One call of the kernel takes as many sequences as its page table has room for.
+    The kernel's page table has a limited size, so each launch takes only as many sequences as fit in it.
     """
     tokens, kv_heads, group, head_size = queries.shape
-    page_size, padded = pool.shape[1], _padded(queries, pool)
+    page_size = pool.shape[1]
+    padded = _padded(queries, pool)
     table, lengths = _visible_pages(batch, page_size, window)
     sequences, pages = table.shape
     at_once = min(sequences, max(1, _TABLE_ENTRIES // pages))
 
-    def add_sequences(call: Array, outputs: Array) -> Array:
-        bounds = jnp.minimum(call * at_once + jnp.arange(at_once + 1), sequences)
+    def add_sequences(launch: Array, outputs: Array) -> Array:
+        bounds = jnp.minimum(launch * at_once + jnp.arange(at_once + 1), sequences)
         starts = batch.starts[bounds]
-        chosen, _ = checked_index(bounds[:-1], sequences)  # Empty if invalid.
+        chosen, _ = checked_index(bounds[:-1], sequences)  # A sequence past the last one has no tokens.
         attended = ragged_paged_attention(
             jnp.roll(padded, -starts[0], axis=0),
             pool,

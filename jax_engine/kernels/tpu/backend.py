@@ -31,7 +31,7 @@ class TpuBackend(XlaBackend):
         )
 
     def embed(self, tokens: Array, table: Packed) -> Array:
-        return linear.rows(tokens, table)
+        return linear.embed(tokens, table)
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
         return linear.multiply(inputs, packed)
@@ -58,7 +58,8 @@ class TpuBackend(XlaBackend):
         scale: float,
         window: int,
     ) -> tuple[Array, Array]:
-        queries, entries = rotate(queries, rotation), jnp.stack([rotate(keys, rotation), values], axis=2)
+        queries = rotate(queries, rotation)
+        entries = jnp.stack([rotate(keys, rotation), values], axis=2)
         if queries.shape[2] > attention.HEAD_SIZE:
             pool = attention.write_in_xla_layout(entries, pool, batch)
             return xla_attention.attend(queries * scale, pool, batch, window), pool

@@ -18,6 +18,9 @@ def _store_by_select(reference: Any, value: Array, *, mask: Array) -> None:
 
 @contextmanager
 def plain_interpreter() -> Iterator[None]:
-    """For attention, which reshapes a reference. The simulated TPU cannot, and this cannot mask a store to a view."""
+    """The interpreter for the attention kernel, which reshapes a reference, as the simulated TPU cannot.
+
+    This interpreter cannot mask a store to a view, so such stores are replaced with a select.
+    """
     with pltpu.force_tpu_interpret_mode(True), mock.patch.object(pltpu, "store", _store_by_select):  # type: ignore[arg-type]
         yield

@@ -15,17 +15,20 @@ from jax_engine.kernels.xla.layers import contract
 _TILE_TOKENS = 16
 _SPAN_TOKENS = 128
 _NULL_PAGE = 0
-LOWEST = -1e38  # The peak of no scores. It is finite, so a span that a row cannot see changes nothing.
+# The running maximum starts here. It is finite, so that a fully masked span gives no NaN and changes nothing.
+LOWEST = -1e38
 
-Softmax = tuple[Array, Array, Array]  # the peak score, the total weight and the weighted sum so far
+# The state of an online softmax: the largest score, the sum of the weights, and the weighted sum of the values.
+OnlineSoftmax = tuple[Array, Array, Array]
 
 
 def value_dtype(stored: jnp.dtype) -> jnp.dtype:
+    """The type of the values in a pool that is stored as `stored`."""
     return jnp.dtype(jnp.bfloat16 if stored == jnp.uint16 else jnp.float32)
 
 
 def slots(batch: Batch, page_size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
-    """Each token's page, and its place there."""
+    """Returns each token's page and its offset in that page. Padding tokens get the null page."""
     owner = jnp.searchsorted(batch.starts[1:], jnp.arange(len(batch.positions)), side="right", method="compare_all")
     sequence, live = checked_index(owner, len(batch.page_table))
     page = jnp.where(live, batch.page_table[sequence, batch.positions // page_size], _NULL_PAGE)
@@ -38,9 +41,9 @@ def write(
     pool: Array,
     batch: Batch,
 ) -> Array:
-    page, place = slots(batch, pool.shape[3])
+    page, offset = slots(batch, pool.shape[3])
     entries = jnp.stack([keys, values], axis=2).astype(value_dtype(pool.dtype))
-    return pool.at[page, :, :, place].set(lax.bitcast_convert_type(entries, pool.dtype))
+    return pool.at[page, :, :, offset].set(lax.bitcast_convert_type(entries, pool.dtype))
 
 
 def _attend_tile(
@@ -57,9 +60,10 @@ def _attend_tile(
     span = span_pages * page_size
     last = positions.max()
 
-    def add_span(index: Array, so_far: Softmax) -> Softmax:
-        peak, total, mixed = so_far
-        entry, _ = checked_index(index * span_pages + jnp.arange(span_pages), len(pages))  # Past `last` if invalid.
+    def add_span(index: Array, state: OnlineSoftmax) -> OnlineSoftmax:
+        peak, total, weighted = state
+        # An entry past the table's end is also past `last`, so it is masked below.
+        entry, _ = checked_index(index * span_pages + jnp.arange(span_pages), len(pages))
         stored = jnp.einsum("phkod->khpod", pool[pages[entry]]).reshape(2, pool.shape[1], span, -1)
         columns = index * span + jnp.arange(span)
         written = jnp.where(columns[:, None] <= last, stored, 0)
@@ -71,15 +75,20 @@ def _attend_tile(
             scores = soft_cap * jnp.tanh(scores / soft_cap)
         scores = jnp.where(visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        fade, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
-        total = total * fade + weights.sum(-1, keepdims=True)
-        return new_peak, total, mixed * fade + contract("thgc,hcd->thgd", weights, values)
+        rescale = jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak)
+        total = total * rescale + weights.sum(-1, keepdims=True)
+        return new_peak, total, weighted * rescale + contract("thgc,hcd->thgd", weights, values)
 
     zeros = jnp.zeros_like(queries[..., :1])
     first = jnp.maximum(positions.min() - window + 1, 0)
-    peak, total = (zeros + LOWEST, zeros) if sinks is None else (zeros + sinks.reshape(zeros.shape[1:]), zeros + 1)
-    _, total, mixed = lax.fori_loop(first // span, last // span + 1, add_span, (peak, total, jnp.zeros_like(queries)))
-    return mixed / total
+    if sinks is None:
+        peak, total = zeros + LOWEST, zeros
+    else:
+        peak, total = zeros + sinks.reshape(zeros.shape[1:]), zeros + 1
+    start = (peak, total, jnp.zeros_like(queries))
+    _, total, weighted = lax.fori_loop(first // span, last // span + 1, add_span, start)
+    return weighted / total
 
 
 def attend(
@@ -91,7 +100,7 @@ def attend(
     soft_cap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "tokens heads head_size"]:
-    """The queries are already rotated and scaled, and the pool already holds their keys.
+    """Attends with queries that are already rotated and scaled, and whose keys are already in the pool.
 
     A soft cap turns each score into soft_cap * tanh(score / soft_cap). A head's sink is the score of one more key,
     which every token sees. It is not capped, and its value is zero.
@@ -111,4 +120,5 @@ def attend(
         return end, outputs.at[rows].set(attended)
 
     start = (jnp.int32(0), jnp.zeros_like(grouped))
-    return lax.while_loop(lambda state: state[0] < batch.starts[-1], next_tile, start)[1].reshape(queries.shape)
+    _, outputs = lax.while_loop(lambda state: state[0] < batch.starts[-1], next_tile, start)
+    return outputs.reshape(queries.shape)

@@ -27,14 +27,16 @@ from jax_engine.kernels.xla.sample import sample
 
 @dataclass(frozen=True)
 class XlaBackend(Backend):
+    """Runs every operation in plain JAX. The accelerators' back ends inherit what they do not replace."""
+
     name = "xla"
     padding_is_free = False
 
     def describe(self) -> str:
         return "xla"
 
-    def quantize(self, weights: Array, reaches: Array, bits: int) -> tuple[Array, Array]:
-        return quantize(weights, reaches, bits)
+    def quantize(self, weights: Array, peak_codes: Array, bits: int) -> tuple[Array, Array]:
+        return quantize(weights, peak_codes, bits)
 
     def pack(self, matrices: Matrices) -> Packed:
         return linear.pack(matrices)
@@ -43,7 +45,7 @@ class XlaBackend(Backend):
         return linear.unpack(packed)
 
     def embed(self, tokens: Array, table: Packed) -> Array:
-        return linear.rows(tokens, table)
+        return linear.embed(tokens, table)
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
         return tuple(part.astype(inputs.dtype) for part in linear.multiply(inputs, packed))

@@ -1,4 +1,4 @@
-"""Matrix products. The packed form is the canonical matrices end to end; quantised ones are expanded at each use."""
+"""Matrix products. Packing concatenates the matrices, and quantised ones are dequantised at each use."""
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -17,15 +17,16 @@ from jax_engine.kernels.quantized import Quantized, along_outputs, column_values
 from jax_engine.kernels.xla.layers import contract, fuse
 
 _TILE_ROWS = 16
-_EXPANDED_AT_ONCE = 2**20  # weights. A whole head in float32 could be gigabytes.
+_DEQUANTIZED_AT_ONCE = 2**20  # The most weights to dequantise at once. A whole LM head in float32 could take gigabytes.
 
 
 def _spans(packed: Packed) -> list[slice]:
+    """Where each matrix's outputs lie in the concatenation."""
     return [slice(*span) for span in pairwise(accumulate(packed.outputs, initial=0))]
 
 
 def _take(array: Array, index: Any) -> Array:
-    """On a CPU, indexing bfloat16 would first convert the whole array."""
+    """Returns array[index] by way of integers, since XLA on a CPU would first convert a whole bfloat16 array."""
     bits = lax.bitcast_convert_type(array, jnp.dtype(f"uint{array.dtype.itemsize * 8}"))
     return lax.bitcast_convert_type(bits[index], array.dtype)
 
@@ -39,33 +40,34 @@ def pack(matrices: Matrices) -> Packed:
 
 def unpack(packed: Packed) -> Matrices:
     weights = tuple(along_outputs(itemgetter(span), packed.weights) for span in _spans(packed))
-    return Matrices(
-        weights, () if packed.bias is None else tuple(packed.bias[span] for span in _spans(packed)), packed.fusion
-    )
+    biases = () if packed.bias is None else tuple(packed.bias[span] for span in _spans(packed))
+    return Matrices(weights, biases, packed.fusion)
 
 
-def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inputs"]:
+def embed(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inputs"]:
     return values_of(along_outputs(lambda array: _take(array, ids), packed.weights)).astype(jnp.float32)
 
 
-def finish(product: Float[Array, "rows joined_outputs"], bias: Array | None, packed: Packed) -> tuple[Array, ...]:
+def epilogue(product: Float[Array, "rows joined_outputs"], bias: Array | None, packed: Packed) -> tuple[Array, ...]:
+    """Adds the bias, splits the product by matrix, and applies the activation."""
     product += 0 if bias is None else bias
     return fuse([product[:, span] for span in _spans(packed)], packed.fusion)
 
 
-def columns_of(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows columns"]:
-    """The inputs as the weights' columns meet them."""
+def to_column_order(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows columns"]:
+    """Reorders or pads the inputs to line up with the weights' stored columns."""
     padding = [(0, 0), (0, weights.columns - weights.inputs)]
     return jnp.pad(inputs, padding) if weights.order is None else inputs[:, weights.order]
 
 
 def _multiply_quantized(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows outputs"]:
-    columns = columns_of(inputs, weights)
+    columns = to_column_order(inputs, weights)
 
     def one_output(output: Quantized) -> Float[Array, " rows"]:
         return contract("ri,i->r", columns, column_values(jax.tree.map(lambda array: array[None], output))[0])
 
-    return lax.map(one_output, replace(weights, order=None), batch_size=-(-_EXPANDED_AT_ONCE // weights.columns)).T
+    outputs_at_once = -(-_DEQUANTIZED_AT_ONCE // weights.columns)
+    return lax.map(one_output, replace(weights, order=None), batch_size=outputs_at_once).T
 
 
 def multiply(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Array, ...]:
@@ -75,17 +77,20 @@ def multiply(inputs: Float[Array, "rows inputs"], packed: Packed) -> tuple[Array
         if isinstance(weights, Quantized)
         else contract("ri,oi->ro", inputs, weights)
     )
-    return finish(product, packed.bias, packed)
+    return epilogue(product, packed.bias, packed)
 
 
 def multiply_grouped(
     inputs: Float[Array, "sources inputs"], experts: Packed, dispatch: Dispatch
 ) -> Float[Array, "rows outputs"]:
-    tiles, count = pad_to_tiles(dispatch, _TILE_ROWS), len(dispatch.rows)
+    tiles = pad_to_tiles(dispatch, _TILE_ROWS)
+    count = len(dispatch.rows)
 
     def add_tile(tile: Array, outputs: Array) -> Array:
         sources, _ = checked_index(tiles.rows[tile] // (count // len(inputs)), len(inputs))
-        (product,) = multiply(inputs[sources], jax.tree.map(lambda array: _take(array, tiles.experts[tile]), experts))
+        tile_inputs = inputs[sources]
+        expert = jax.tree.map(lambda array: _take(array, tiles.experts[tile]), experts)
+        (product,) = multiply(tile_inputs, expert)
         return outputs.at[tiles.rows[tile]].add(jnp.where(tiles.valid[tile, :, None], product, 0))
 
     return lax.fori_loop(0, tiles.live, add_tile, jnp.zeros((count, experts.outputs[0]), jnp.float32))

@@ -1,4 +1,4 @@
-"""Which experts a token takes, and how their outputs add up.
+"""Chooses each token's experts, and sums their outputs.
 
 Sums are spelt out as additions, because the order of XLA's own reductions changes with the number of rows.
 """
@@ -10,9 +10,10 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 
-def _total(terms: Float[Array, "*tokens count"]) -> Float[Array, "*tokens 1"]:
+def _pairwise_sum(terms: Float[Array, "*tokens count"]) -> Float[Array, "*tokens 1"]:
     while terms.shape[-1] > 1:
-        low, high = jnp.split(jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, terms.shape[-1] % 2)]), 2, axis=-1)
+        padded = jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, terms.shape[-1] % 2)])
+        low, high = jnp.split(padded, 2, axis=-1)
         terms = low + high
     return terms
 
@@ -22,7 +23,7 @@ def route(
 ) -> tuple[Int[Array, "*tokens top"], Float[Array, "*tokens top"]]:
     best, choices = lax.top_k(logits, top)
     weights = jnp.exp(best - best[..., :1])
-    total = _total(weights if renormalized else jnp.exp(logits - best[..., :1]))
+    total = _pairwise_sum(weights if renormalized else jnp.exp(logits - best[..., :1]))
     return choices, jnp.where(jnp.isfinite(logits).all(-1, keepdims=True), weights / total, jnp.nan)
 
 

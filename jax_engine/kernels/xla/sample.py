@@ -35,12 +35,11 @@ def _edit(logits: Logits, options: SamplingOptions, edits: LogitEdits) -> Logits
     return lax.cond(options.history_length.any(), lambda: _penalise(logits, options, edits), lambda: logits)
 
 
-def _keep_heaviest(
-    logits: Logits, weights: Array, target: Float[Array, " rows"], wanted: Bool[Array, " rows"]
-) -> Logits:
-    """Keeps the best tokens that together weigh `target`, ties included.
+def _keep_top(logits: Logits, weights: Array, target: Float[Array, " rows"], wanted: Bool[Array, " rows"]) -> Logits:
+    """Keeps the fewest best tokens whose weights add up to `target`, and any that tie with the last of them.
 
-    The logits are at most zero, so this bisects on the bits of their magnitude, which needs no sort.
+    With weights of 1 that is top-k, and with probabilities it is top-p. The logits are at most zero, so the threshold
+    is found by bisecting the bits of their magnitude, which needs no sort.
     """
 
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -57,40 +56,42 @@ def _keep_heaviest(
 
 
 def _draw(logits: Logits, options: SamplingOptions) -> tuple[Int[Array, " rows"], Logits]:
+    """Returns the tokens, and the logits after the temperature and the filters."""
     greedy = options.temperature[:, None] == 0
     scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(greedy, 1, options.temperature[:, None])
     scaled = jnp.where(scaled >= jnp.log(options.min_p)[:, None], scaled, -jnp.inf)
-    scaled = _keep_heaviest(scaled, jnp.ones(()), options.top_k.astype(jnp.float32), options.top_k > 0)
+    scaled = _keep_top(scaled, jnp.ones(()), options.top_k.astype(jnp.float32), options.top_k > 0)
     weights = jnp.exp(scaled)
-    scaled = _keep_heaviest(scaled, weights, options.top_p * weights.sum(-1), options.top_p < 1)
-    scores = jnp.where(greedy, logits, scaled + gumbel(noise_bits(options, logits.shape[1])))
-    return scores.argmax(-1), jnp.where(greedy, logits, scaled)
+    scaled = _keep_top(scaled, weights, options.top_p * weights.sum(-1), options.top_p < 1)
+    noisy = jnp.where(greedy, logits, scaled + gumbel(noise_bits(options, logits.shape[1])))
+    return noisy.argmax(-1), jnp.where(greedy, logits, scaled)
 
 
-def _report(logits: Logits, tokens: Int[Array, " rows"], top_count: int) -> tuple[Array, Array, Array, Array]:
+def _logprobs(logits: Logits, tokens: Int[Array, " rows"], top_count: int) -> tuple[Array, Array, Array, Array]:
+    """Returns the chosen tokens' logprobs and ranks, and the top ids with their logprobs."""
     logprobs = jax.nn.log_softmax(logits)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
     ahead = jnp.where(jnp.arange(logits.shape[1]) < tokens[:, None], logits >= chosen, logits > chosen)
     top_ids = lax.top_k(logits, top_count)[1]
-    own = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0]
-    return own, 1 + ahead.sum(-1, dtype=jnp.int32), top_ids, jnp.take_along_axis(logprobs, top_ids, axis=1)
+    chosen_logprobs = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0]
+    return chosen_logprobs, 1 + ahead.sum(-1, dtype=jnp.int32), top_ids, jnp.take_along_axis(logprobs, top_ids, axis=1)
 
 
 def sample(
     raw: Logits, options: SamplingOptions, edits: LogitEdits, top_count: int, processed_logprobs: bool
 ) -> Samples:
-    given = options.is_given > 0
+    is_given = options.is_given > 0
     edited = _edit(raw, options, edits)
-    valid = jnp.isfinite(raw).all(-1) & (given | jnp.isfinite(edited.max(-1)))
+    valid = jnp.isfinite(raw).all(-1) & (is_given | jnp.isfinite(edited.max(-1)))
     # The conditions only skip work that no row needs. Each row's result is the same on either branch.
     tokens, processed = lax.cond(
         options.temperature.any(), lambda: _draw(edited, options), lambda: (edited.argmax(-1), edited)
     )
-    tokens = jnp.where(given, options.given_token, tokens)
-    reported = jnp.where(given[:, None], raw, processed) if processed_logprobs else raw
+    tokens = jnp.where(is_given, options.given_token, tokens)
+    reported = jnp.where(is_given[:, None], raw, processed) if processed_logprobs else raw
 
     def report() -> tuple[Array, Array, Array, Array]:
-        return _report(reported, tokens, top_count)
+        return _logprobs(reported, tokens, top_count)
 
     def skip() -> tuple[Array, Array, Array, Array]:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(report))

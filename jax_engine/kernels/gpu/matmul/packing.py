@@ -68,4 +68,4 @@ def unpack(packed: Packed) -> Matrices:
 def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inputs"]:
     if isinstance(packed.weights, Quantized):
         return dequantize(_canonical(integers.take_outputs(packed.weights, ids), packed.inputs))
-    return xla.rows(ids, packed)[:, : packed.inputs]
+    return xla.embed(ids, packed)[:, : packed.inputs]
