@@ -1,4 +1,4 @@
-"""The GPU back ends that tests run: the card at hand, or else an interpreted one for each way to copy and multiply."""
+"""The GPU back ends that tests run: this machine's card, or else interpreted sm_80, sm_90 and sm_100."""
 
 import jax
 

@@ -1,14 +1,12 @@
-import jax
 import jax.numpy as jnp
 import pytest
 
 from jax_engine.kernels.choose import HAS_MOSAIC
 from jax_engine.kernels.cpu.backend import CpuBackend
-from jax_engine.kernels.cpu.library import supported_instruction_sets
 from jax_engine.kernels.xla.backend import XlaBackend
 from tests.kernels.cards import GPUS
+from tests.kernels.instruction_sets import NATIVE
 
-NATIVE = supported_instruction_sets() if jax.default_backend() == "cpu" else ()
 collect_ignore = [] if HAS_MOSAIC else ["gpu"]
 
 
@@ -18,7 +16,7 @@ def backend_named(name):
 
 @pytest.fixture(params=["xla", *NATIVE, *GPUS])
 def backend(request):
-    if request.param != "xla":  # Only there are the kernels that users run made by XLA's compiler for CPUs.
+    if request.param != "xla":  # Other back ends' kernels do not come from XLA's CPU compiler, so it need not optimise.
         request.getfixturevalue("quick_compilation")
     return backend_named(request.param)
 
@@ -41,5 +39,5 @@ def dtype(request):
 
 @pytest.fixture(params=["xla", *NATIVE[-1:], *[*GPUS][:1]])
 def layout(request):
-    """A back end for each layout of weights. The instruction sets share one, and so do the cards."""
+    """One back end for each packed layout. All instruction sets share a layout, and so do all cards."""
     return backend_named(request.param)

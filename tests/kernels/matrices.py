@@ -1,4 +1,4 @@
-"""Random matrices in every stored form, each with its value worked out in NumPy."""
+"""Random matrices in every storage type, each with its values worked out in NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax_engine.kernels.interface import Fusion, Matrices
 from jax_engine.kernels.quantized import Quantized
 
 GATED = Fusion("silu", gated=True)
-# Left to itself, XLA would drop a rounding to bfloat16 from an interpreted kernel that a GPU does make.
+# By default XLA would drop a rounding to bfloat16 from an interpreted kernel, which a real GPU would make.
 EVERY_ROUNDING = {"xla_allow_excess_precision": False}
 
 

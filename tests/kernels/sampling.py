@@ -1,4 +1,4 @@
-"""Runs a back end's sampler on rows given in NumPy, and compares it with one that sorts in float64."""
+"""Runs a back end's sampler on NumPy rows, and compares it with a reference that sorts in float64."""
 
 from functools import cache, partial
 
@@ -9,11 +9,12 @@ from scipy.special import log_softmax, softmax
 from jax_engine.core.plan import ROW, pack_bits
 from jax_engine.kernels.interface import LogitEdits, SamplingOptions
 
-TOP, PAGE = 5, 12
+TOP = 5
+PAGE = 12
 
 
 def reference_bits(seed, choice, position, token):
-    """The noise in Python's own integers, or for an array of uint64 tokens."""
+    """The noise's bits in Python integers, so `token` is an int or an array of uint64."""
 
     def mix(bits):
         bits = bits & 0xFFFFFFFF
@@ -49,7 +50,8 @@ def sample(
         return np.pad(array, [(0, max(rows - live, 0))] + [(0, 0)] * (array.ndim - 1), "edge")
 
     masks = np.stack([pack_bits(ids, vocab) for ids in allowed or [range(vocab)]])
-    masks, nothing = np.broadcast_to(masks, (live, masks.shape[1])), np.zeros((live, bias_size), np.int32)
+    masks = np.broadcast_to(masks, (live, masks.shape[1]))
+    nothing = np.zeros((live, bias_size), np.int32)
     history = np.zeros((live, history_size), np.int32) if history is None else history
     known = padded(np.where(np.arange(history_size) < options["history_length"][:, None], history, np.int32(2**31 - 1)))
     pages = np.arange(known.size // PAGE, dtype=np.int32)[::-1].reshape(len(known), -1)

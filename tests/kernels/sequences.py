@@ -8,7 +8,8 @@ from scipy.special import softmax
 
 from jax_engine.kernels.interface import Batch
 
-BUCKET, SCALE = 128, 0.3
+BUCKET = 128
+SCALE = 0.3
 
 
 @cache
@@ -32,7 +33,8 @@ class Case:
     def __init__(self, lengths, heads, kv_heads, head_size, page_size, window=9999):
         self.window = window
         random = np.random.default_rng(sum(lengths))
-        self.lengths, self.shape = lengths, (kv_heads, page_size, head_size)
+        self.lengths = lengths
+        self.shape = (kv_heads, page_size, head_size)
         self.data = [
             [random.normal(size=(n, h, head_size)).astype("f") for h in (heads, kv_heads, kv_heads)] for n in lengths
         ]
@@ -62,7 +64,7 @@ class Case:
     def run(self, backend, dtype, chunk, attend=None, bucket=BUCKET):
         """Each step takes up to `chunk()` more tokens of each sequence. Returns each sequence's outputs.
 
-        `attend` takes the place of the back end's own, with its scale and its window already given.
+        `attend` replaces the back end's method, and has its scale and window already bound.
         """
         shape = backend.pool_shape(self.table.size + 1, *self.shape, dtype)
         pool = np.empty(shape.shape, shape.dtype)

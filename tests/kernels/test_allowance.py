@@ -30,12 +30,12 @@ V1 = "5:memory:/docker/abc\n4:cpu,cpuacct:/docker/abc\n0::/"
         (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "300000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 3, ALL),
     ],
 )
-def test_a_container_gets_only_what_its_groups_allow(tmp_path, monkeypatch, membership, files, cores, memory):
+def test_a_container_gets_only_what_its_cgroups_allow(tmp_path, monkeypatch, membership, files, cores, memory):
     for name, text in {**files, **({"membership": membership} if membership else {})}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(allowance, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(allowance, "_GROUPS", tmp_path)
+    monkeypatch.setattr(allowance, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.delenv("JAX_ENGINE_CPU_THREADS", raising=False)
     assert (CpuBackend.from_environment().threads, allowance.usable_memory()) == (cores, memory)

@@ -8,7 +8,7 @@ import pytest
 from jax_engine.kernels.xla import attention
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import rotate
-from tests.kernels.conftest import NATIVE
+from tests.kernels.instruction_sets import NATIVE
 from tests.kernels.sequences import SCALE, Case, random_chunks
 
 
@@ -39,7 +39,8 @@ def test_a_nan_shows_in_its_own_sequence_and_in_no_other(backend, part):
 
 
 def test_xla_caps_scores_and_weighs_sinks_as_dense_attention_does():
-    case, extras = Case([150, 9], 6, 2, 20, 16, 140), {"soft_cap": 1.5, "sinks": jnp.linspace(-2, 5, 6)}
+    case = Case([150, 9], 6, 2, 20, 16, 140)
+    extras = {"soft_cap": 1.5, "sinks": jnp.linspace(-2, 5, 6)}
 
     @jax.jit
     def attend(queries, keys, values, rotation, pool, batch):

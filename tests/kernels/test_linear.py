@@ -7,11 +7,10 @@ import pytest
 from scipy.special import expit
 
 from jax_engine.kernels.interface import Fusion, Matrices, Normalization
+from tests.kernels.matrices import GATED
 
-GATED = Fusion("silu", gated=True)
 
-
-def make(depth, widths, dtype, bias=False, fusion=None):
+def random_matrices(depth, widths, dtype, bias=False, fusion=None):
     random = np.random.default_rng(depth)
     weights = tuple(jnp.asarray((random.normal(size=(width, depth)) / depth**0.5).astype(dtype)) for width in widths)
     biases = tuple(jnp.asarray(random.normal(size=width).astype("f")) for width in widths if bias)
@@ -24,7 +23,8 @@ def inputs(rows, depth):
 
 
 def multiply(backend, matrices):
-    packed, linear = jax.jit(backend.pack)(matrices), jax.jit(backend.linear)
+    packed = jax.jit(backend.pack)(matrices)
+    linear = jax.jit(backend.linear)
     return lambda x, live: [np.asarray(part)[:live] for part in linear(x, packed, np.int32(live))]
 
 
@@ -33,7 +33,8 @@ def multiply(backend, matrices):
     [(1, [1], False, None), (75, [33, 64, 7], True, None), (2600, [41, 41], True, GATED)],
 )
 def test_products_match_float64(backend, dtype, depth, widths, bias, fusion):
-    matrices, x = make(depth, widths, dtype, bias, fusion), inputs(130, depth)
+    matrices = random_matrices(depth, widths, dtype, bias, fusion)
+    x = inputs(130, depth)
     expected = [x @ np.asarray(weight, np.float64).T for weight in matrices.weights]
     if bias:
         expected = [part + np.asarray(b, np.float64) for part, b in zip(expected, matrices.biases, strict=True)]
@@ -47,7 +48,8 @@ def test_products_match_float64(backend, dtype, depth, widths, bias, fusion):
 
 
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(native, dtype):
-    matrices, x = make(200, [3000], dtype), np.random.default_rng(0).normal(size=(64, 200)).astype("f")
+    matrices = random_matrices(200, [3000], dtype)
+    x = np.random.default_rng(0).normal(size=(64, 200)).astype("f")
     x[0] *= 1e-39  # A thread that kept denormals would differ from one that flushes them.
     alone = multiply(replace(native, threads=1), matrices)
     expected = np.concatenate([alone(np.roll(x, -row, 0), 1)[0] for row in range(64)])
@@ -59,18 +61,19 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(native, dtype):
 
 @pytest.mark.parametrize(("widths", "fusion"), [([33, 64, 7], None), ([41, 41], GATED)])
 def test_unpacking_gives_back_the_canonical_matrices(layout, dtype, widths, fusion):
-    matrices = make(75, widths, dtype, True, fusion)
+    matrices = random_matrices(75, widths, dtype, True, fusion)
     back = jax.jit(lambda m: layout.unpack(layout.pack(m)))(matrices)
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back, matrices)
 
 
 def test_embedding_reads_rows_of_the_packed_head(layout, dtype):
-    matrices, ids = make(75, [70], dtype), np.array([69, 0, 15, 16, 31, 32, 48], np.int32)
+    matrices = random_matrices(75, [70], dtype)
+    ids = np.array([69, 0, 15, 16, 31, 32, 48], np.int32)
     rows = jax.jit(lambda m, ids: layout.embed(ids, layout.pack(m)))(matrices, ids)
     np.testing.assert_array_equal(rows, np.asarray(matrices.weights[0], np.float32)[ids])
 
 
-def test_gelu_matches_its_tanh_form(backend):
+def test_gelu_matches_the_tanh_approximation(backend):
     x = inputs(9, 40) * 4
     (got,) = multiply(backend, Matrices((jnp.eye(40),), (), Fusion("gelu_tanh")))(x, 9)
     np.testing.assert_allclose(got, x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))), atol=1e-5)

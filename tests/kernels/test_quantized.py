@@ -12,7 +12,7 @@ from jax_engine.weights.quantization.quantize import quantize
 from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, quantized
 
 ORDER = np.random.default_rng(0).permutation(192).astype(np.int32)
-FORMS = {
+SCHEMES = {
     "4 bits, a short last run": (75, {}),
     "8 bits, a short last run": (75, {"bits": 8}),
     "4 bits, zeros, a short last group": (160, {"group": 128, "zeros": True, "scales": np.float32}),
@@ -25,13 +25,13 @@ def multiplier(backend, packed):
     return lambda x, live: np.concatenate([np.asarray(part)[:live] for part in linear(x, packed, np.int32(live))], 1)
 
 
-@pytest.mark.parametrize(("depth", "form"), FORMS.values(), ids=FORMS)
-def test_products_match_the_dequantised_matrix(backend, depth, form):
+@pytest.mark.parametrize(("depth", "scheme"), SCHEMES.values(), ids=SCHEMES)
+def test_products_match_the_dequantised_matrix(backend, depth, scheme):
     random = np.random.default_rng(depth)
     weights, values = zip(
-        *(quantized(random, (width, depth), **form, backend=backend) for width in (33, 64, 7)), strict=True
+        *(quantized(random, (width, depth), **scheme, backend=backend) for width in (33, 64, 7)), strict=True
     )
-    x = exact_inputs(random, 70, depth, form.get("order"))
+    x = exact_inputs(random, 70, depth, scheme.get("order"))
     expected = x.astype(np.float64) @ np.concatenate([value() for value in values]).T
     run = multiplier(backend, pack(backend, weights))
     for live in (0, 1, 2, 3, 13, 70):
@@ -49,8 +49,12 @@ def test_the_largest_codes_and_inputs_do_not_overflow_a_sum(native, bits):
 def test_rounded_inputs_stay_close_and_a_row_has_the_same_bits_in_any_batch(native, bits):
     random = np.random.default_rng(bits)
     (gate, gate_values), (up, up_values) = (quantized(random, (200, 330), bits, 64, zeros=bits == 4) for _ in "gu")
-    packed, x = pack(native, [gate, up], GATED), random.normal(size=(40, 330)).astype("f")
-    x[3], x[5, 40], x[6, 329], x[7] = 0, np.nan, np.inf, 1000 * x[7]
+    packed = pack(native, [gate, up], GATED)
+    x = random.normal(size=(40, 330)).astype("f")
+    x[3] = 0
+    x[5, 40] = np.nan
+    x[6, 329] = np.inf
+    x[7] *= 1000
     alone = multiplier(replace(native, threads=1), packed)
     expected = np.concatenate([alone(np.roll(x, -row, 0), 1) for row in range(40)])
     assert np.isfinite(expected).any(1).tolist() == [row not in (5, 6) for row in range(40)]
@@ -63,11 +67,12 @@ def test_rounded_inputs_stay_close_and_a_row_has_the_same_bits_in_any_batch(nati
             np.testing.assert_array_equal(run(x, live), expected[:live])
 
 
-@pytest.mark.parametrize(("depth", "form"), FORMS.values(), ids=FORMS)
-def test_packed_codes_unpack_and_embed_exactly(layout, depth, form, quick_compilation):
-    """When it optimises for AVX2, the LLVM in JAX 0.12.1 aborts on the GPU's form of bfloat16 scales."""
-    matrix, values = quantized(np.random.default_rng(0), (70, depth), **form)
-    packed, ids = pack(layout, [matrix]), np.array([69, 0, 15, 16, 31, 32, 48], np.int32)
+@pytest.mark.parametrize(("depth", "scheme"), SCHEMES.values(), ids=SCHEMES)
+def test_packed_codes_unpack_and_embed_exactly(layout, depth, scheme, quick_compilation):
+    """When it optimises for AVX2, the LLVM in JAX 0.12.1 aborts on the GPU's packing of bfloat16 scales."""
+    matrix, values = quantized(np.random.default_rng(0), (70, depth), **scheme)
+    packed = pack(layout, [matrix])
+    ids = np.array([69, 0, 15, 16, 31, 32, 48], np.int32)
     back, rows = jax.jit(lambda packed: (layout.unpack(packed), layout.embed(jnp.asarray(ids), packed)))(packed)
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back.weights, (matrix,))
     np.testing.assert_array_equal(rows, values()[ids])
@@ -78,7 +83,8 @@ def test_searched_scales_beat_plain_rounding(backend, bits, gain):
     weight = np.random.default_rng(0).standard_t(6, (1100, 1000)).astype(jnp.bfloat16)  # 1000 is no multiple of 32.
     weight[7] = 0
     error = np.asarray(jax.jit(dequantize)(quantize(weight, bits, backend))) - weight.astype("f")
-    groups, middle = np.pad(weight.astype("f"), [(0, 0), (0, 24)]).reshape(-1, 32), 2 ** (bits - 1)
+    groups = np.pad(weight.astype("f"), [(0, 0), (0, 24)]).reshape(-1, 32)
+    middle = 2 ** (bits - 1)
     groups = groups[groups.any(1)]
     scales = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -middle
     plain_error = np.clip(np.round(groups / scales), -middle, middle - 1) * scales - groups
@@ -89,15 +95,18 @@ def test_searched_scales_beat_plain_rounding(backend, bits, gain):
 def test_quantising_in_another_order_keeps_each_weight_with_its_input_and_hides_no_broken_one(backend):
     random = np.random.default_rng(0)
     weight = random.normal(size=(5, 40)).astype("f")
-    weight[0, 5], weight[1, 39] = np.nan, np.inf
+    weight[0, 5] = np.nan
+    weight[1, 39] = np.inf
     back = np.asarray(jax.jit(dequantize)(quantize(weight, 8, backend, random.permutation(40).astype(np.int32))))
     assert not np.isfinite(back[:2]).all(1).any()
     np.testing.assert_allclose(back[2:], weight[2:], atol=0.02)
 
 
 def test_xla_never_expands_a_whole_large_matrix():
-    backend, random = XlaBackend(), np.random.default_rng(0)
-    (matrix, values), x = quantized(random, (9001, 1024)), exact_inputs(random, 3, 1024)
+    backend = XlaBackend()
+    random = np.random.default_rng(0)
+    matrix, values = quantized(random, (9001, 1024))
+    x = exact_inputs(random, 3, 1024)
     arguments = x, pack(backend, [matrix]), np.int32(3)
     compiled = jax.jit(backend.linear).lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < values().nbytes / 2

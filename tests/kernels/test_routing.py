@@ -12,7 +12,7 @@ from jax_engine.kernels.xla.backend import XlaBackend
 
 @pytest.fixture
 def backends(native):
-    """XLA's routing is every other back end's, so it runs beside the first instruction set only."""
+    """Adds the XLA back end, which needs to run only once, to the first instruction set."""
     return [native, XlaBackend()] if native.instruction_set == "portable" else [native]
 
 
@@ -25,18 +25,23 @@ def mixture(backend, top, renormalized, logits, outputs, live):
 @pytest.mark.parametrize(("experts", "top", "renormalized"), [(60, 4, False), (37, 20, True), (2, 2, True)])
 def test_a_token_takes_its_best_experts_by_their_softmax(backends, experts, top, renormalized):
     random = np.random.default_rng(0)
-    logits, outputs = random.normal(size=(70, experts)).astype("f"), random.normal(size=(70, top, 203)).astype("f")
-    logits[0], logits[1], logits[2, 1], logits[3, 0], logits[4, -1] = 0, 300 * logits[1], np.nan, np.inf, -np.inf
-    sound = np.isfinite(logits).all(1)
-    best = np.argsort(-logits[sound], kind="stable")[:, :top]
-    weights = np.take_along_axis(softmax(logits[sound].astype("d"), 1), best, 1)
+    logits = random.normal(size=(70, experts)).astype("f")
+    outputs = random.normal(size=(70, top, 203)).astype("f")
+    logits[0] = 0
+    logits[1] *= 300
+    logits[2, 1] = np.nan
+    logits[3, 0] = np.inf
+    logits[4, -1] = -np.inf
+    finite = np.isfinite(logits).all(1)
+    best = np.argsort(-logits[finite], kind="stable")[:, :top]
+    weights = np.take_along_axis(softmax(logits[finite].astype("d"), 1), best, 1)
     weights /= weights.sum(1, keepdims=True) if renormalized else 1
     for backend in backends:
         run = jax.jit(partial(mixture, backend, top, renormalized))
         choices, sums = jax.device_get(run(logits, outputs, np.int32(70)))
-        np.testing.assert_array_equal(choices[sound], best)
-        np.testing.assert_allclose(sums[sound], np.einsum("tk,tkw->tw", weights, outputs[sound]), atol=2e-6)
-        assert np.isnan(sums[~sound]).all() and np.isin(choices, range(experts)).all()
+        np.testing.assert_array_equal(choices[finite], best)
+        np.testing.assert_allclose(sums[finite], np.einsum("tk,tkw->tw", weights, outputs[finite]), atol=2e-6)
+        assert np.isnan(sums[~finite]).all() and np.isin(choices, range(experts)).all()
     alone = jax.jit(partial(mixture, replace(backends[0], threads=1), top, renormalized))
     together = jax.jit(partial(mixture, backends[0], top, renormalized))(logits, outputs, np.int32(70))[1]
     assert alone(logits[69:], outputs[69:], np.int32(1))[1].tobytes() == together[69:].tobytes()

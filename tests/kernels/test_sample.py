@@ -46,7 +46,9 @@ def test_the_quick_noise_is_close_from_the_highest_uniform_down():
 
 @pytest.mark.parametrize("processed", [False, True])
 def test_mixed_rows_match_a_sorting_sampler(backend, processed):
-    random, rows, vocab = np.random.default_rng(1), ROWS - 2, VOCAB
+    random = np.random.default_rng(1)
+    rows = ROWS - 2
+    vocab = VOCAB
     pick = partial(random.choice, size=rows)
     logits = random.normal(size=(rows, vocab)).astype("f").astype(np.float64) * 2
     options = make_options(
@@ -79,7 +81,8 @@ def test_mixed_rows_match_a_sorting_sampler(backend, processed):
 def test_samples_follow_the_softmax(backend, varied):
     if INTERPRETED and backend in GPUS.values():
         pytest.skip("too slow to interpret; the mixed rows show that it draws the same tokens as the others")
-    rows, logits = 20_000, np.linspace(0, 3, 21)
+    rows = 20_000
+    logits = np.linspace(0, 3, 21)
     got = sample(backend, np.tile(logits, (rows, 1)), make_options(rows, temperature=0.8, **{varied: np.arange(rows)}))
     assert stats.chisquare(np.bincount(got.tokens, minlength=21), rows * softmax(logits / 0.8)).pvalue > 1e-3
 
@@ -110,17 +113,19 @@ def test_top_p_keeps_exactly_the_nucleus_of_nearly_flat_logits(backend, top_k):
     np.testing.assert_allclose(got.top_logprobs[0], np.sort(log_softmax(final))[::-1][:TOP], rtol=0, atol=2e-5)
 
 
-def test_a_row_without_a_sound_logit_is_flagged_and_harms_no_other(backend):
+def test_a_row_with_a_nan_or_no_allowed_token_is_flagged_and_harms_no_other(backend):
     logits = np.random.default_rng(0).normal(size=(40, VOCAB))
     options = make_options(40, seed_low=5, top_p=0.9, top_k=20)
     healthy = sample(backend, logits, options)
-    logits[0], logits[1, -1], logits[2, 3] = np.nan, np.nan, np.inf
+    logits[0] = np.nan
+    logits[1, -1] = np.nan
+    logits[2, 3] = np.inf
     got = sample(backend, logits, options, [np.arange(VOCAB)] * 3 + [[]] + [np.arange(VOCAB)] * 36)
     assert got.valid.tolist() == [False] * 4 + [True] * 36
     assert [part[4:].tobytes() for part in got] == [part[4:].tobytes() for part in healthy]
 
 
-def test_a_given_token_is_scored_on_the_raw_logits_even_if_masked(backend):
+def test_a_prompt_token_gets_its_logprob_from_the_raw_logits_even_if_masked(backend):
     logits = np.random.default_rng(0).normal(size=(2, VOCAB))
     got = sample(backend, logits, make_options(2, is_given=1, given_token=[8192, 4]), [[1], [1]], processed=True)
     assert (got.tokens.tolist(), got.valid.all()) == ([8192, 4], True)

@@ -46,7 +46,7 @@ def check(backend, shapes, strict=False):
 
 
 def planted(**operations):
-    """A back end with a pool shape of its own, if it attends, and XLA's code for what is not given."""
+    """The XLA back end with these operations replaced. If `attend` is one, the pool's shape differs too."""
     if "attend" in operations:
         operations["pool_shape"] = lambda self, pages, *rest: XLA.pool_shape(pages + 1, *rest)
     members = operations | {"name": "planted", "describe": lambda self: "planted"}
@@ -120,7 +120,8 @@ def test_the_gpu_kernels_pass(gpu):
 
 def test_xla_multiplies_weights_that_the_failed_kernels_packed(layout):
     random = np.random.default_rng(0)
-    (matrix, values), inputs = quantized(random, (40, 64)), random.normal(size=(8, 64)).astype("f")
+    matrix, values = quantized(random, (40, 64))
+    inputs = random.normal(size=(8, 64)).astype("f")
     (product,) = jax.jit(Fallback(layout, ("linear",)).linear)(inputs, pack(layout, [matrix]), np.int32(8))
     np.testing.assert_allclose(product, inputs @ values().T, atol=1e-4)
 
@@ -159,7 +160,8 @@ def test_a_named_back_end_raises_with_the_operation_and_the_cause(shapes):
 
 def test_rounding_passes_and_a_lost_channel_fails_even_beside_huge_channels():
     random = np.random.default_rng(0)
-    inputs, weights = random.normal(size=(64, 256)), random.normal(size=(256, 2048))
+    inputs = random.normal(size=(64, 256))
+    weights = random.normal(size=(256, 2048))
     weights[:, :4] *= 1000
     rounded = np.matmul(*(part.astype(jnp.bfloat16).astype(np.float32) for part in (inputs, weights)))
     assert judge_matrix(rounded, inputs @ weights) is None

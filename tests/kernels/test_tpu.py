@@ -8,9 +8,9 @@ from scipy.special import expit
 
 from jax_engine.kernels.tpu import attention, linear
 from jax_engine.kernels.tpu.backend import TpuBackend
+from tests.kernels.experts import ROUTINGS, check_grouped, grouped
 from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, plain, quantized
 from tests.kernels.sequences import Case
-from tests.kernels.test_grouped import ROUTINGS, check, grouped
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 TPU = TpuBackend(interpret=True)
@@ -48,34 +48,39 @@ def test_awkward_routings_match_the_dense_reference():
     packed = pack(TPU, [weight], stacked=True)
     for choices in ROUTINGS.values():
         if len(choices) == 2:
-            assert check(TPU, packed, values, 8, choices).sum() >= 5
-    assert not check(TPU, packed, values, 8, ROUTINGS["2 tokens at top 4"], live=0).any()
+            assert check_grouped(TPU, packed, values, 8, choices).sum() >= 5
+    assert not check_grouped(TPU, packed, values, 8, ROUTINGS["2 tokens at top 4"], live=0).any()
 
 
-@pytest.mark.parametrize(("tokens", "form"), [(2, {"zeros": True, "group": 64}), (70, {"bits": 8})])
-def test_quantised_experts_match_their_weights_rounded_to_bfloat16(tokens, form):
+@pytest.mark.parametrize(("tokens", "scheme"), [(2, {"zeros": True, "group": 64}), (70, {"bits": 8})])
+def test_quantised_experts_match_their_weights_rounded_to_bfloat16(tokens, scheme):
     random = np.random.default_rng(0)
-    weight, values = quantized(random, (3, 40, 90), **form)
-    check(TPU, pack(TPU, [weight], stacked=True), rounded(values), 3, random.integers(-1, 4, (tokens, 4)))
+    weight, values = quantized(random, (3, 40, 90), **scheme)
+    check_grouped(TPU, pack(TPU, [weight], stacked=True), rounded(values), 3, random.integers(-1, 4, (tokens, 4)))
 
 
 def test_a_quantised_table_in_its_own_order_embeds_and_multiplies_in_parts(monkeypatch):
-    monkeypatch.setattr(linear, "_EXPANDED_AT_ONCE", 1)
+    monkeypatch.setattr(linear, "_DEQUANTIZED_AT_ONCE", 1)
     random = np.random.default_rng(0)
     order = random.permutation(64).astype(np.int32)
     weight, values = quantized(random, (140, 64), order=order)
-    packed, x, ids = pack(TPU, [weight]), exact_inputs(random, 5, 64), np.array([39, 0, 7], np.int32)
+    packed = pack(TPU, [weight])
+    x = exact_inputs(random, 5, 64)
+    ids = np.array([39, 0, 7], np.int32)
     (got,) = jax.jit(TPU.linear, compiler_options=EVERY_ROUNDING)(x, packed, 5)
     np.testing.assert_allclose(got, x @ rounded(values)().T, atol=1e-4)
     np.testing.assert_array_equal(jax.jit(TPU.embed)(ids, packed), values()[ids])
 
 
 def test_gated_experts_with_biases_over_partial_tiles_keep_a_nan_in_its_own_rows():
-    random, shape = np.random.default_rng(0), (3, 300, 1152)
-    (gate, _), (up, _) = plain(random, shape, np.float32), plain(random, shape, np.float32)
+    random = np.random.default_rng(0)
+    shape = (3, 300, 1152)
+    gate, _ = plain(random, shape, np.float32)
+    up, _ = plain(random, shape, np.float32)
     biases = random.normal(size=(2, *shape[:2])).astype("f")
     packed = pack(TPU, [gate, up], GATED, stacked=True, biases=biases)
-    x, choices = exact_inputs(random, 150, shape[2]), random.integers(0, 3, (150, 2), np.int32)
+    x = exact_inputs(random, 150, shape[2])
+    choices = random.integers(0, 3, (150, 2), np.int32)
     x[7] = x[100:] = np.nan
     got, served = jax.device_get(grouped(TPU, 3)(x, packed, choices, np.int32(100)))
     gates, ups = (np.einsum("ti,eoi->teo", x, w, optimize=True) + b for w, b in zip((gate, up), biases, strict=True))
