@@ -1,1 +1,1 @@
-"""What a model is: its architecture, its layers, and how its weights reach the devices."""
+"""The maths of a model: its architecture, its layers, and the families that describe it."""

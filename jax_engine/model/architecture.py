@@ -1,4 +1,4 @@
-"""A model as data: everything that the one decoder needs to know. families.py reads it from config.json."""
+"""A model as data: everything that the one decoder needs to know. A family reads it from config.json."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,19 @@ from jax_engine.model.rope import Rope
 
 @dataclass(frozen=True)
 class Experts:
+    """The sizes and the routing of one layer's mixture of experts."""
+
     count: int
     per_token: int
     width: int
     renormalized: bool  # The chosen experts' weights sum to 1, rather than those of all the experts.
-    shared_width: int = 0  # of an expert that every token also takes, behind a gate of its own
+    shared_width: int = 0  # If not 0, every token also takes a shared expert of this width, which has its own gate.
 
 
 @dataclass(frozen=True)
 class LayerKind:
+    """The settings that may differ from one layer to the next."""
+
     rope: Rope
     window: int | None = None  # A token sees this many positions, its own included.
     experts: Experts | None = None  # in place of the MLP
@@ -24,16 +28,16 @@ class LayerKind:
 
 @dataclass(frozen=True)
 class Architecture:
-    family: str
-    class_name: str  # in transformers
+    """The sizes and options of one model, with its family's spellings and defaults resolved."""
+
     vocabulary: int
-    width: int
+    width: int  # of the hidden states
     layers: tuple[LayerKind, ...]
     heads: int
     kv_heads: int
     head_size: int
     mlp_width: int
-    mlp_fusion: Fusion
+    mlp_fusion: Fusion  # the MLP's activation, and whether it is gated
     max_length: int
     norm: Normalization
     attention_scale: float
@@ -46,9 +50,13 @@ class Architecture:
     learned_positions: bool = False
     embedding_scale: float = 1
     logit_scale: float = 1
+    # `read_architecture` sets these two, so that one family's description can build on another's.
+    family: str = ""  # the model_type in config.json
+    class_name: str = ""  # the model's class in transformers
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
+        """The distinct RoPEs that the layers use."""
         return tuple(dict.fromkeys(layer.rope for layer in self.layers))
 
     @property

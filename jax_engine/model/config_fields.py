@@ -5,7 +5,10 @@ from typing import Any
 
 
 class ConfigFields:
-    """A key that is missing or null takes the default, and is an error if there is none."""
+    """A JSON object whose values are checked as they are read. `place` names the object in error messages.
+
+    A key that is missing or null takes the default, and is an error if there is none.
+    """
 
     def __init__(self, values: object, place: str = "config.json") -> None:
         if not isinstance(values, Mapping):
@@ -19,7 +22,7 @@ class ConfigFields:
             raise ValueError(f"{self.place} has no {key}")
         return default if value is None else value
 
-    def changed(self, **values: object) -> "ConfigFields":
+    def with_values(self, **values: object) -> "ConfigFields":
         return ConfigFields({**self.values, **values}, self.place)
 
     def size(self, key: str, default: int | None = None, lowest: int = 1) -> int:

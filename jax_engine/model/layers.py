@@ -1,4 +1,4 @@
-"""The modules that hold weights. A new one holds only their shapes, until a checkpoint fills it."""
+"""The modules that hold weights. A new one is unfilled: it holds only their shapes, until they are loaded."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from jax_engine.kernels.interface import Fusion, Matrices, Normalization
 
 # The axis of a matrix that tensor parallelism divides. Dividing the inputs leaves each device with a partial sum.
 # Matrices that are not divided are small and sensitive, such as a router, so they are not quantised either.
-# Expert parallelism divides a stack by "experts" instead, which is decided as the stack is placed.
+# Expert parallelism divides a stack by "experts" instead, which is decided when the stack is placed on the devices.
 Split = Literal["outputs", "inputs", "vocabulary", "experts", "none"]
 
 
@@ -21,10 +21,11 @@ def _unfilled(shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> nnx.List[n
 
 
 class Linear(nnx.Module):
-    """Matrices that read the same input. They stay separate here, and a back end may join them as it packs.
+    """One or more matrices that multiply the same input, such as Q, K and V.
 
-    With `experts`, each has a first axis of that size. A filled one is an array or a `Quantized`.
-    With `head_size`, the outputs are heads, which are never cut between devices.
+    Each is [outputs, inputs], as an array or a `Quantized`. They stay separate here, and a back end may join them as
+    it packs. With `experts`, each has a first axis of that size. With `head_size`, the outputs are attention heads,
+    and no head is cut between devices.
     """
 
     def __init__(
@@ -47,15 +48,20 @@ class Linear(nnx.Module):
         self.head_size = head_size
 
     def matrices(self) -> Matrices:
-        weights, biases = (tuple(param.get_value() for param in params) for params in (self.weights, self.biases))
+        weights = tuple(weight.get_value() for weight in self.weights)
+        biases = tuple(bias.get_value() for bias in self.biases)
         return Matrices(weights, biases, self.fusion)
 
 
 class Norm(nnx.Module):
+    """The gains of an RMS norm, or the gains and biases of a layer norm."""
+
     def __init__(self, width: int, kind: Normalization) -> None:
         self.weights = _unfilled([(width,)], jnp.float32)
-        self.biases = _unfilled([(width,)] * kind.centred, jnp.float32)
+        self.biases = _unfilled([(width,)] if kind.centred else [], jnp.float32)
         self.kind = kind
 
     def operands(self) -> tuple[jax.Array, jax.Array | None, Normalization]:
-        return self.weights[0].get_value(), self.biases[0].get_value() if self.biases else None, self.kind
+        """The gains, the biases and the kind, in the order that a norm's kernel takes them."""
+        bias = self.biases[0].get_value() if self.biases else None
+        return self.weights[0].get_value(), bias, self.kind

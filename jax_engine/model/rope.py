@@ -1,4 +1,4 @@
-"""Rotary position embeddings: from either spelling in config.json to a table of cosines and sines."""
+"""Rotary position embeddings: reads their settings from config.json, and makes the table of cosines and sines."""
 
 import math
 from collections.abc import Callable
@@ -15,12 +15,15 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Rope:
+    """One rotary embedding, with any scaling already applied to its frequencies."""
+
     frequencies: tuple[float, ...]
-    gain: float = 1.0
-    extended_length: int = 0  # YaRN is often switched on without raising max_position_embeddings.
+    gain: float = 1.0  # multiplies the cosines and sines
+    # The context that YaRN gives. Configs often switch it on without raising max_position_embeddings.
+    extended_length: int = 0
 
     def table(self, length: int) -> Float[np.ndarray, "length 2 half"]:
-        """Made once on the host, so that a position's values cannot depend on the batch that it is in."""
+        """The cosines and sines. The host makes them, so that a position's values cannot depend on its batch."""
         # The angles are rounded to float32, as they were in training.
         angles = np.outer(np.arange(length, dtype=np.float32), np.array(self.frequencies, np.float32))
         return np.stack([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.gain)
@@ -35,41 +38,47 @@ def _linear(frequencies: Frequencies, fields: ConfigFields) -> Rope:
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> tuple[float, ...]:
-    """Keeps a share of each frequency as it is, and slows the rest by the factor."""
+    """Keeps the fraction `kept` of each frequency as it is, and slows the rest by the factor."""
     kept = np.clip(kept, 0, 1)
     return tuple(frequencies * (kept + (1 - kept) / factor))
 
 
 def _llama3(frequencies: Frequencies, fields: ConfigFields) -> Rope:
     turns = fields.size(_ORIGINAL_LENGTH) * frequencies / math.tau
-    low, high = fields.number("low_freq_factor"), fields.number("high_freq_factor")
+    low = fields.number("low_freq_factor")
+    high = fields.number("high_freq_factor")
     return Rope(_blend(frequencies, fields.number("factor"), (turns - low) / max(high - low, 1e-9)))
 
 
 def _yarn(frequencies: Frequencies, fields: ConfigFields) -> Rope:
-    length, half = fields.size(_ORIGINAL_LENGTH), len(frequencies)
+    length = fields.size(_ORIGINAL_LENGTH)
+    half = len(frequencies)
     factor = fields.number("factor", fields.size("max_position_embeddings") / length)
 
     def index_that_turns(times: float) -> float:
+        """The fractional index of the frequency that makes this many whole turns in the original context."""
         return half * math.log(length / (times * math.tau)) / math.log(fields.number("rope_theta"))
 
     def gain_for(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    fast, slow = index_that_turns(fields.number("beta_fast", 32)), index_that_turns(fields.number("beta_slow", 1))
+    fast = index_that_turns(fields.number("beta_fast", 32))
+    slow = index_that_turns(fields.number("beta_slow", 1))
     if fields.flag("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, 2 * half - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, 2 * half - 1)
     kept = 1 - (np.arange(half) - fast) / (slow - fast or 1e-3)
     gain = gain_for(1)
     if fields.values.get("mscale") and fields.values.get("mscale_all_dim"):
         gain = gain_for(fields.number("mscale")) / gain_for(fields.number("mscale_all_dim"))
-    return Rope(
-        _blend(frequencies, factor, kept), fields.number("attention_factor", gain), int(min(length * factor, 2**31 - 1))
-    )
+    extended_length = int(min(length * factor, 2**31 - 1))
+    return Rope(_blend(frequencies, factor, kept), fields.number("attention_factor", gain), extended_length)
 
 
-# Each type, with the keys that it may have. Types that depend on the length so far would break the prefix cache.
+# Each type, with the keys that it may have. Types that depend on the sequence's length so far are left out, since
+# cached keys would then depend on how the prompt was chunked.
 _TYPES: dict[str, tuple[Callable[[Frequencies, ConfigFields], Rope], set[str]]] = {
     "default": (_default, set()),
     "linear": (_linear, {"factor"}),
@@ -82,8 +91,8 @@ _TYPES: dict[str, tuple[Callable[[Frequencies, ConfigFields], Rope], set[str]]] 
 _SHARED_KEYS = {"rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL_LENGTH}
 
 
-def _group(config: ConfigFields, key: str) -> dict[str, object]:
-    """One object of RoPE settings. `type` is the older name of `rope_type`, and yields to it."""
+def _read_object(config: ConfigFields, key: str) -> dict[str, object]:
+    """One object of RoPE settings. `type` is the older name of `rope_type`, which wins if both are there."""
     stored = ConfigFields(config.values.get(key) or {}, f"{key} in {config.place}").values
     group = {name: value for name, value in stored.items() if value is not None}
     if "type" in group:
@@ -92,15 +101,18 @@ def _group(config: ConfigFields, key: str) -> dict[str, object]:
 
 
 def _settings(config: ConfigFields) -> dict[str, object]:
-    """transformers 4 wrote rope_theta beside rope_scaling, and transformers 5 writes all of it in rope_parameters.
+    """Merges the places where a config may keep its RoPE settings.
 
-    Both let rope_scaling replace rope_parameters. Where a value has two spellings that differ, each reads another one.
+    transformers 4 wrote rope_theta beside rope_scaling, and transformers 5 writes all of it in rope_parameters. Both
+    let rope_scaling replace rope_parameters. A setting that has two different values is refused, because the two
+    versions would not pick the same one.
     """
-    parameters = _group(config, "rope_parameters")
+    parameters = _read_object(config, "rope_parameters")
     settings = {key: config.values[key] for key in _SHARED_KEYS if config.values.get(key) is not None}
-    for key, value in (_group(config, "rope_scaling") or parameters).items():
+    for key, value in (_read_object(config, "rope_scaling") or parameters).items():
         if settings.setdefault(key, value) != value:
             raise ValueError(f"{config.place} gives {key} as both {settings[key]!r} and {value!r}; remove one")
+    # default_theta is a key of a family's defaults, since transformers' default for rope_theta differs by family.
     theta = settings.setdefault("rope_theta", config.number("default_theta", 10_000))
     if parameters.get("rope_theta", theta) != theta:
         raise ValueError(
@@ -117,9 +129,9 @@ def rope_type(config: ConfigFields) -> object:
 def read_rope(config: ConfigFields, head_size: int, max_length: int) -> Rope:
     defaults = {"max_position_embeddings": max_length, _ORIGINAL_LENGTH: max_length}
     fields = ConfigFields(defaults | _settings(config), f"the RoPE settings of {config.place}")
-    scale, own_keys = fields.choice("rope_type", _TYPES, "default")
+    scale, type_keys = fields.choice("rope_type", _TYPES, "default")
     fields.require(partial_rotary_factor=1)
-    if unknown := fields.values.keys() - own_keys - _SHARED_KEYS - {"rope_type"}:
+    if unknown := fields.values.keys() - type_keys - _SHARED_KEYS - {"rope_type"}:
         raise ValueError(f"{', '.join(sorted(unknown))} in {fields.place} is not supported")
     if fields.number("rope_theta") <= 1:
         raise ValueError(f"rope_theta in {config.place} must be above 1")

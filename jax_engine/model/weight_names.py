@@ -1,4 +1,4 @@
-"""What checkpoints call the decoder's modules."""
+"""The type of a family's table of weight names, which says what its checkpoints call the decoder's modules."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ class WeightNames:
     layer_prefixes: list[str]
     layer: Mapping[str, list[str]]
     transposed: bool = False  # A layer's matrices are stored as [inputs, outputs].
-    ignored: tuple[str, ...] = (".rotary_emb.inv_freq",)  # endings of saved buffers that config.json determines
+    skipped: tuple[str, ...] = ()  # A tensor whose name ends in one of these is not a weight, and is never read.
 
     def spellings(self, path: str) -> list[list[str]]:
         if path in self.outer:
@@ -27,72 +27,3 @@ class WeightNames:
 
     def with_layer(self, changes: Mapping[str, list[str]]) -> "WeightNames":
         return replace(self, layer={**self.layer, **changes})
-
-
-def _in_a_mixture(*spellings: str) -> list[str]:
-    """transformers 5 renames the block, and can save its experts either way."""
-    blocks = ("mlp", "block_sparse_moe")
-    return [" ".join(f"{block}.{name}" for name in spelling.split()) for spelling in spellings for block in blocks]
-
-
-LLAMA = WeightNames(
-    outer={
-        "embedding": ["model.embed_tokens", "embed_tokens"],
-        "final_norm": ["model.norm", "norm"],
-        "head": ["lm_head"],
-    },
-    layer_prefixes=["model.layers", "layers"],  # A model that was saved without its head has no prefix.
-    layer={
-        "attention_norm": ["input_layernorm"],
-        "attention.query_key_value": ["self_attn.q_proj self_attn.k_proj self_attn.v_proj"],
-        "attention.query_norm": ["self_attn.q_norm"],
-        "attention.key_norm": ["self_attn.k_norm"],
-        "attention.output": ["self_attn.o_proj"],
-        "mlp_norm": ["post_attention_layernorm"],
-        "mlp.up": ["mlp.gate_proj mlp.up_proj"],
-        "mlp.down": ["mlp.down_proj"],
-        "mlp.router": _in_a_mixture("gate", "router.layer", "router"),
-        "mlp.experts.up": _in_a_mixture(
-            "experts.{expert}.gate_proj experts.{expert}.up_proj",
-            "experts.{expert}.w1 experts.{expert}.w3",
-            "experts.gate_up_proj",
-            "input_linear",
-        ),
-        "mlp.experts.down": _in_a_mixture(
-            "experts.{expert}.down_proj", "experts.{expert}.w2", "experts.down_proj", "output_linear"
-        ),
-        "mlp.shared.up": ["mlp.shared_expert.gate_proj mlp.shared_expert.up_proj"],
-        "mlp.shared.down": ["mlp.shared_expert.down_proj"],
-        "mlp.shared_gate": ["mlp.shared_expert_gate"],
-    },
-)
-
-PHI3 = LLAMA.with_layer({"attention.query_key_value": ["self_attn.qkv_proj"], "mlp.up": ["mlp.gate_up_proj"]})
-
-GEMMA3 = LLAMA.with_layer(
-    {
-        "attention_output_norm": ["post_attention_layernorm"],
-        "mlp_norm": ["pre_feedforward_layernorm"],
-        "mlp_output_norm": ["post_feedforward_layernorm"],
-    }
-)
-
-GPT2 = WeightNames(
-    outer={
-        "embedding": ["transformer.wte", "wte"],
-        "position_embedding": ["transformer.wpe", "wpe"],
-        "final_norm": ["transformer.ln_f", "ln_f"],
-        "head": ["lm_head"],
-    },
-    layer_prefixes=["transformer.h", "h"],
-    layer={
-        "attention_norm": ["ln_1"],
-        "attention.query_key_value": ["attn.c_attn"],
-        "attention.output": ["attn.c_proj"],
-        "mlp_norm": ["ln_2"],
-        "mlp.up": ["mlp.c_fc"],
-        "mlp.down": ["mlp.c_proj"],
-    },
-    transposed=True,
-    ignored=(".attn.bias", ".attn.masked_bias"),
-)

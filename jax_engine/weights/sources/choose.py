@@ -56,7 +56,7 @@ def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, 
     if scheme and dummy:
         raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
     files = [] if dummy else folder.weight_files()
-    names, tied_head = FAMILIES[model.architecture.family].names, model.architecture.tied_head
+    names, tied_head = FAMILIES[model.architecture.family].weight_names, model.architecture.tied_head
     tensors = Tensors(files)
     if not scheme and any(name.endswith(".qweight") for name in tensors.unclaimed):
         raise ValueError(

@@ -65,7 +65,7 @@ class HuggingFaceCheckpoint:
         if name.endswith(".bias") and self._is_quantized(name.removesuffix(".bias")):
             # AutoGPTQ gave every quantised module a bias, of zeros where the model has none.
             return not self._tensors.claim(name, self._tensors.shape(name))().any()
-        return name.endswith(self._names.ignored)
+        return name.endswith(self._names.skipped)
 
     def _is_quantized(self, name: str) -> bool:
         return self._scheme is not None and self._scheme.holds(self._tensors, name)

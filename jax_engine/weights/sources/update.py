@@ -53,7 +53,7 @@ def _own_names(path: str, module: Linear | Norm) -> list[str]:
 
 
 def _stored_names(spec: Architecture, path: str, module: Linear | Norm) -> Iterator[tuple[str, Place]]:
-    names, shapes = FAMILIES[spec.family].names, [parameter.shape for parameter in parameters(module)]
+    names, shapes = FAMILIES[spec.family].weight_names, [parameter.shape for parameter in parameters(module)]
     spellings = names.spellings(path) + (names.spellings("head") if spec.tied_head and path == "embedding" else [])
     kinds = {".weight": range(len(module.weights)), ".bias": range(len(module.weights), len(shapes))}
     for spelling, (suffix, slots) in product(spellings, kinds.items()):
@@ -113,7 +113,7 @@ def read_given(model: Decoder, tree: object) -> Given:
     if not isinstance(tree, Mapping):
         raise ValueError(f"weights must be NNX state or a mapping of names to arrays, not {type(tree).__name__}")
     spec, modules = model.architecture, modules_of(model)
-    places, ignored = _places(spec), FAMILIES[spec.family].names.ignored
+    places, ignored = _places(spec), FAMILIES[spec.family].weight_names.skipped
     given: Given = {}
     owners: dict[tuple[str, int, int], Part] = {}
     for name, array in _flattened(tree):
