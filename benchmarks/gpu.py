@@ -56,7 +56,7 @@ def run_stages(trial: Trial, stages: list[str], end: float) -> None:
         return
     for name in stages:
         staged = replace(trial, stage=name)
-        # A stage keeps to its minutes only for the sake of those after it.
+        # A stage's time limit only leaves time for later stages, so the last stage has none.
         is_limited = name != stages[-1] and not trial.is_rehearsal
         deadline = min(end, time.monotonic() + 60 * STAGES[name].minutes) if is_limited else end
         for wave in STAGES[name].waves(staged):

@@ -16,7 +16,7 @@ parser.add_argument("--cpus", type=int, default=1, help="for each worker")
 parser.add_argument("--gpus", type=int, default=0, help="for each worker")
 arguments = parser.parse_args()
 
-# Reading first leaves every core to the workers. A pool that holds them all would starve a read that is still to come.
+# The prompts are read first, because the workers may take every core, and a later read would then never be scheduled.
 prompts = ray.data.read_json(arguments.prompts, lines=True).repartition(4 * arguments.workers).materialize()
 answers = prompts.map_batches(
     Generate,

@@ -1,4 +1,5 @@
-// What one thread can do at best, with the kernels' own instructions. ceilings.py builds it and runs it on every core.
+// Measures one thread's peak rates, with the instructions that the kernels use.
+// ceilings.py builds it and runs it on every core.
 #include "dots.h"
 #include "tile.h"
 
@@ -19,7 +20,7 @@ double multiply_add(int64_t rounds) {
   return 2.0 * rounds * 2 * kTileRows * kLanes * Format::kDepths / Format::kParts;
 }
 
-// The rate at which bytes multiply. Without VNNI, that is twice what exact sums of 8-bit codes allow.
+// Multiplies bytes at the peak rate. Without VNNI, a kernel that sums 8-bit codes exactly can reach only half of it.
 double multiply_bytes(int64_t rounds) {
   ByteDots::Sums sums[2 * kTileRows] = {};
   Words codes{};
@@ -35,7 +36,7 @@ double multiply_bytes(int64_t rounds) {
 
 }  // namespace
 
-// Each returns how much it did: operations, or bytes.
+// Each function returns the number of operations that it did, or of bytes that it read.
 extern "C" double multiply_float32(int64_t rounds) { return multiply_add<Float32>(rounds); }
 extern "C" double multiply_bfloat16(int64_t rounds) { return multiply_add<Bfloat16>(rounds); }
 extern "C" double multiply_int8(int64_t rounds) { return multiply_bytes(rounds); }

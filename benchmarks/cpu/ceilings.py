@@ -1,4 +1,4 @@
-"""This machine's ceilings: how fast all of its cores can read memory, and multiply and add. Needs a C++ compiler."""
+"""Measures this machine's ceilings: how fast all its cores read memory, and multiply and add. It needs `c++`."""
 
 import ctypes
 import subprocess
@@ -15,9 +15,12 @@ from jax_engine.kernels.cpu.sources import FOLDER, INSTRUCTION_SETS
 
 
 class Ceilings:
+    """Compiles ceilings.cpp for a back end's instruction set, and runs it on as many threads as that back end uses."""
+
     def __init__(self, backend: CpuBackend) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(__file__).with_suffix(".cpp"), f"{folder}/ceilings.so"
+            source = Path(__file__).with_suffix(".cpp")
+            library = f"{folder}/ceilings.so"
             flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-I{FOLDER}", *INSTRUCTION_SETS[backend.instruction_set]]
             subprocess.run(["c++", *flags, source, "-o", library], check=True)
             self._library = ctypes.CDLL(library)
@@ -33,7 +36,7 @@ class Ceilings:
         return done / (time.perf_counter() - start)
 
     def bytes_per_second(self) -> float:
-        """Prefetching helps some processors and hinders others."""
+        """Tries with and without prefetching, which helps some processors and hinders others."""
         return max(self._read_rate(ahead) for ahead in (0, 4096))
 
     def _read_rate(self, ahead: int) -> float:

@@ -2,9 +2,9 @@
 
     python -m benchmarks.cpu.kernels [--weights int4]
 
-The ceiling of a call is the longer of its bytes at the read rate and its operations at the multiply-add rate. Both
-rates are measured again beside each run, since a shared machine's change by the second. Each kernel runs over as many
-distinct layers as the model has, so its data comes from memory as it does in a step.
+At the ceiling, a kernel takes the longer of two times: its bytes at the read rate, and its operations at the
+multiply-add rate. Both rates are measured again before each run, since they change by the second on a shared machine.
+Each kernel runs over as many distinct layers as the model has, so its data comes from memory as it does in a step.
 """
 
 import argparse
@@ -23,12 +23,21 @@ from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.interface import Batch, Fusion, LogitEdits, Matrices, Normalization, SamplingOptions
 from jax_engine.weights.quantization.quantize import quantize
 
-LAYERS, WIDTH, MLP_WIDTH, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY, PAGE = 32, 960, 2560, 15, 5, 64, 49152, 16
+LAYERS = 32
+WIDTH = 960
+MLP_WIDTH = 2560
+HEADS = 15
+KV_HEADS = 5
+HEAD_SIZE = 64
+VOCABULARY = 49152
+PAGE = 16
 BITS = {"int8": 8, "int4": 4}
 random = np.random.default_rng(0)
 
 
 class Work(NamedTuple):
+    """One row of the results: a function to time, and the least bytes and operations that it needs."""
+
     name: str
     run: Callable[[], object]
     bytes: float
@@ -45,8 +54,9 @@ def linears(backend: CpuBackend, weights: str) -> Iterator[Work]:
         weight = quantize(values, BITS[weights], backend) if weights in BITS else jnp.asarray(values, weights)
         return Matrices((weight,) * count, (), Fusion("silu", gated=True) if count == 2 else Fusion())
 
-    pair, pack = (matrices(WIDTH, MLP_WIDTH, 2), matrices(MLP_WIDTH, WIDTH)), jax.jit(backend.pack)
-    layers = [pack(each) for _ in range(LAYERS) for each in pair]
+    pair = (matrices(WIDTH, MLP_WIDTH, 2), matrices(MLP_WIDTH, WIDTH))
+    pack = jax.jit(backend.pack)
+    layers = [pack(projection) for _ in range(LAYERS) for projection in pair]
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(layers))
 
     @jax.jit
@@ -67,7 +77,8 @@ def attention(backend: CpuBackend, dtype: str, sequences: int, new: int, length:
     positions = np.tile(np.arange(length - new, length), sequences)
     table = random.permutation(sequences * pages).reshape(sequences, pages)
     batch = Batch(*(jnp.asarray(part, jnp.int32) for part in (positions, np.arange(sequences + 1) * new, table)))
-    queries, keys = normal(len(positions), HEADS, HEAD_SIZE), normal(len(positions), KV_HEADS, HEAD_SIZE)
+    queries = normal(len(positions), HEADS, HEAD_SIZE)
+    keys = normal(len(positions), KV_HEADS, HEAD_SIZE)
     rotation = normal(len(positions), 2, HEAD_SIZE // 2)
 
     def layers(pools: list, x: jax.Array) -> tuple[list, jax.Array]:
@@ -131,7 +142,8 @@ def main() -> None:
         jax.block_until_ready(work.run())
         runs = []
         for _ in range(arguments.repeats):
-            read, multiply = ceilings.bytes_per_second(), ceilings.operations_per_second(arguments.weights)
+            read = ceilings.bytes_per_second()
+            multiply = ceilings.operations_per_second(arguments.weights)
             start = time.perf_counter()
             jax.block_until_ready(work.run())
             seconds = time.perf_counter() - start

@@ -1,7 +1,7 @@
-"""The most tokens a second that this machine allows a model, in the columns of `jax-engine bench`.
+"""Prints the most tokens a second that this machine allows a model, in the columns of `jax-engine bench`.
 
 A step takes at least the longer of its weights' bytes at the read rate and its operations at the multiply-add rate.
-Attention is left out, unless --depth gives a context. A mixture's tokens are taken to choose their experts evenly.
+Attention is left out, unless --depth gives a context. Tokens are assumed to choose their experts evenly.
 """
 
 import argparse
@@ -21,14 +21,19 @@ from jax_engine.weights.quantization.quantize import BITS, recipe_for
 
 def cost(model: Decoder, weights: str, tokens: int, with_head: bool) -> tuple[float, float]:
     """The bytes and the operations of one step."""
-    spec, size, operations = model.architecture, 0.0, 0.0
+    architecture = model.architecture
+    size = 0.0
+    operations = 0.0
     for path, module in modules_of(model).items():
-        if (module is model.unembedding and not with_head) or module is (model.head and model.embedding):
+        is_lookup_only = model.head is not None and module is model.embedding
+        if is_lookup_only or (module is model.unembedding and not with_head):
             continue
         count = sum(leaf.size for leaf in jax.tree.leaves(module))
-        recipe = weights in BITS and recipe_for(path, module, BITS[weights], spec.tied_head)
-        used = spec.layers[-1].experts.per_token / module.experts if getattr(module, "experts", 0) else 1
-        size += count * ((recipe.bits + 0.5) / 8 if recipe else 2) * (1 - (1 - used) ** tokens)
+        recipe = weights in BITS and recipe_for(path, module, BITS[weights], architecture.tied_head)
+        # The fraction of the module's weights that one token uses.
+        used = architecture.layers[-1].experts.per_token / module.experts if getattr(module, "experts", 0) else 1
+        bytes_per_weight = (recipe.bits + 0.5) / 8 if recipe else 2  # Scales add half a bit to each weight.
+        size += count * bytes_per_weight * (1 - (1 - used) ** tokens)
         operations += 2 * count * used * tokens
     return size, operations
 
@@ -39,18 +44,19 @@ def main() -> None:
     parser.add_argument("--weights", choices=["bfloat16", *BITS], default="bfloat16")
     parser.add_argument("--depth", type=int, default=0)
     arguments = parser.parse_args()
-    spec = read_architecture(ModelFolder.open(arguments.model).config)
-    model, ceilings = Decoder(spec, jnp.bfloat16), Ceilings(CpuBackend.from_environment())
+    architecture = read_architecture(ModelFolder.open(arguments.model).config)
+    model = Decoder(architecture, jnp.bfloat16)
+    ceilings = Ceilings(CpuBackend.from_environment())
     rate = ceilings.operations_per_second
     samples = [(ceilings.bytes_per_second(), rate(arguments.weights), rate("bfloat16")) for _ in range(21)]
     read, multiply, attend = map(median, zip(*samples, strict=True))
     print(f"read {read / 1e9:.1f} GB/s, multiply-add {multiply / 1e9:.0f} GOP/s")
-    features = arguments.depth * len(spec.layers) * spec.head_size
+    features = arguments.depth * len(architecture.layers) * architecture.head_size
     for name, tokens in {"prefill": 512, "decode x1": 1, "decode x8": 8, "decode x32": 32}.items():
         decodes = name != "prefill"
         size, operations = cost(model, arguments.weights, tokens, with_head=decodes)
-        size += 4 * features * spec.kv_heads * (tokens if decodes else 0.5)
-        seconds = operations / multiply + 4 * features * spec.heads * tokens * (1 if decodes else 0.5) / attend
+        size += 4 * features * architecture.kv_heads * (tokens if decodes else 0.5)
+        seconds = operations / multiply + 4 * features * architecture.heads * tokens * (1 if decodes else 0.5) / attend
         print(f"{name:10} {tokens / max(size / read, seconds):6.0f} tokens/s")
 
 

@@ -1,4 +1,4 @@
-"""Seconds from the start of `jax-engine generate` to its first token. A first run, not counted, fills the caches."""
+"""Times `jax-engine generate` from its start to its first token. A first run fills the caches, and is not counted."""
 
 import argparse
 import subprocess
@@ -26,7 +26,7 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     model = parser.parse_args().model
     _, *times = (seconds_to_first_token(model) for _ in range(6))
-    print(f"{median(times):.2f} s, the median of", *(f"{each:.2f}" for each in times))
+    print(f"{median(times):.2f} s, the median of", *(f"{seconds:.2f}" for seconds in times))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The engine thread's work in a step of 256 decoding requests, with a runner that computes nothing.
+"""Times the engine thread's work in a step of 256 decoding requests, with a runner that computes nothing.
 
 It covers scheduling, planning, committing, detokenising and delivery. The last column is what the real runner adds on
 the same thread to check and pad the plan.
@@ -25,20 +25,28 @@ from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.tokenizer import Tokenizer
 from jax_engine.weights.folder import ModelFolder
 
-REQUESTS, STEPS, PAGE = 256, 160, 16
+REQUESTS = 256
+STEPS = 160
+PAGE = 16
 
 
 def measure(tokenizer, context, detokenize):
-    """Milliseconds a step: the engine's mean and median, and the padding's median."""
-    vocabulary, length = len(tokenizer.get_vocab()), context + STEPS + PAGE
-    bits, pages = pack_bits(range(vocabulary), vocabulary), REQUESTS * (length // PAGE + 2)
+    """Returns the mean and the median milliseconds of a step, and the median milliseconds to pad its plan."""
+    vocabulary = len(tokenizer.get_vocab())
+    length = context + STEPS + PAGE
+    bits = pack_bits(range(vocabulary), vocabulary)
+    pages = REQUESTS * (length // PAGE + 2)
     limits = Limits(vocabulary, bits, length, REQUESTS, REQUESTS * length, 0, PAGE, pages)
-    random, ones, zeros = np.random.default_rng(0), np.ones(REQUESTS, bool), np.zeros(REQUESTS)
+    random = np.random.default_rng(0)
+    ones = np.ones(REQUESTS, bool)
+    zeros = np.zeros(REQUESTS)
     answers = random.integers(0, vocabulary, (STEPS, REQUESTS))
     results = iter([StepResult(ones, tokens, ones, zeros, zeros, zeros, zeros, 0) for tokens in answers])
-    for token in answers.ravel().tolist():  # A server has soon seen every token.
+    for token in answers.ravel().tolist():  # This fills the tokenizer's cache, as a running server soon does.
         tokenizer.token_bytes(token, skip_special_tokens=True)
-    launches, plans, ended = [], [], threading.Event()
+    launches = []
+    plans = []
+    ended = threading.Event()
 
     def launch(plan):
         launches.append(time.perf_counter())
@@ -54,7 +62,8 @@ def measure(tokenizer, context, detokenize):
     ended.wait()
     engine.close()
     assert len(launches) == STEPS and engine.failure is None
-    steps, padding = np.diff(launches[2:]) * 1000, []  # The first two launch and commit the prompts.
+    steps = np.diff(launches[2:]) * 1000  # The first two steps launch and commit the prompts.
+    padding = []
     layout = UploadLayout(REQUESTS, REQUESTS, REQUESTS, limits.pages_per_sequence, is_compact=False)
     for _ in range(20):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Tokens a second for one long prompt, and for the decoding after it. Each is the median of several runs.
+"""Measures tokens a second for one long prompt, and for the decoding after it. Each is the median of several runs.
 
 Given a GGUF file, it times llama.cpp through llama-cpp-python, which need not share an environment with jax-engine.
 """
@@ -12,7 +12,7 @@ from statistics import median
 NEW_TOKENS = 64
 
 
-def ours(model, length, quantization):
+def jax_engine_stream(model, length, quantization):
     from jax_engine import LLM, SamplingParams
 
     llm = LLM(model, max_model_len=length, quantization=quantization, enable_prefix_caching=False)
@@ -20,7 +20,7 @@ def ours(model, length, quantization):
     return lambda prompt: llm.stream({"prompt_token_ids": prompt}, params)
 
 
-def llama_cpp(file, length, flash_attention):
+def llama_cpp_stream(file, length, flash_attention):
     import llama_cpp as library
     import numpy as np
 
@@ -39,7 +39,8 @@ def llama_cpp(file, length, flash_attention):
 
 
 def rates(stream, length):
-    prompt, start = random.choices(range(100, 40000), k=length), time.perf_counter()
+    prompt = random.choices(range(100, 40000), k=length)
+    start = time.perf_counter()
     first, *_, last = (time.perf_counter() for _ in stream(prompt))
     return length / (first - start), NEW_TOKENS / (last - first)
 
@@ -52,15 +53,15 @@ def main():
     parser.add_argument("--quantization", help="for jax-engine")
     parser.add_argument("--flash-attention", action="store_true", help="for llama.cpp")
     arguments = parser.parse_args()
-    model, length = arguments.model, arguments.prompt + 2 * NEW_TOKENS
+    model = arguments.model
+    length = arguments.prompt + 2 * NEW_TOKENS
     if model.endswith(".gguf"):
-        stream = llama_cpp(model, length, arguments.flash_attention)
+        stream = llama_cpp_stream(model, length, arguments.flash_attention)
     else:
-        stream = ours(model, length, arguments.quantization)
-    rates(stream, 64)
-    prefill, decode = map(
-        median, zip(*(rates(stream, arguments.prompt) for _ in range(arguments.repeats)), strict=True)
-    )
+        stream = jax_engine_stream(model, length, arguments.quantization)
+    rates(stream, 64)  # A first run warms up.
+    runs = [rates(stream, arguments.prompt) for _ in range(arguments.repeats)]
+    prefill, decode = map(median, zip(*runs, strict=True))
     print(f"prefill {prefill:.0f} tokens/s, decode {decode:.1f} tokens/s")
 
 

@@ -1,6 +1,6 @@
-"""Generation speed with each drafter and with a JSON schema, beside the same run without.
+"""Compares the speed of generation with and without each drafter, and with and without a JSON schema.
 
-The engines live in one process and take turns, so a change in the machine's speed touches them alike. A time runs from
+The engines live in one process and take turns, so a change in the machine's speed affects them alike. A time runs from
 submission to the last token, prompt included, and every answer is checked to be the same as without speculation.
 """
 
@@ -52,16 +52,20 @@ def run(llm, batch, params):
 
 def compare(name, batches, contenders, repeats):
     """`contenders` maps names to an engine and parameters. The first is the baseline."""
-    rates, outputs = {label: [] for label in contenders}, {}
+    rates = {label: [] for label in contenders}
+    outputs = {}
     for _ in range(repeats):
         turns = [{label: run(llm, batch, params) for label, (llm, params) in contenders.items()} for batch in batches]
         for label in contenders:
             outputs[label] = [output for turn in turns for output in turn[label][1]]
-            rates[label].append(sum(len(o.token_ids) for o in outputs[label]) / sum(turn[label][0] for turn in turns))
+            tokens = sum(len(output.token_ids) for output in outputs[label])
+            seconds = sum(turn[label][0] for turn in turns)
+            rates[label].append(tokens / seconds)
     baseline, *others = contenders
     for label in others:
-        assert outputs[label] == outputs[baseline] or contenders[label][1] != contenders[baseline][1]
-        ratio = median(ours / plain for ours, plain in zip(rates[label], rates[baseline], strict=True))
+        has_same_params = contenders[label][1] == contenders[baseline][1]
+        assert outputs[label] == outputs[baseline] or not has_same_params
+        ratio = median(rate / plain for rate, plain in zip(rates[label], rates[baseline], strict=True))
         accepted = sum(output.num_accepted_tokens for output in outputs[label])
         drafted = sum(output.num_draft_tokens for output in outputs[label])
         speeds = f"{median(rates[baseline]):8.1f} {median(rates[label]):8.1f}"
@@ -82,12 +86,13 @@ def main():
         for label, config in configs.items()
     }
     constrained = replace(SAMPLED, structured_outputs=StructuredOutputsParams(json=SCHEMA))
-    for llm in engines.values():  # to compile, and to build the grammars' tokenizer
+    for llm in engines.values():  # A first run compiles the steps, and builds the tokenizer that grammars use.
         run(llm, QUOTES[:1], replace(constrained, max_tokens=8))
     print(f"{'work':26} {'with':12} {'without':>8} {'tokens/s':>8} {'ratio':>6} {'accepted':>9} {'drafted':>8}")
     for name, (batches, params, drafters) in WORK.items():
         if arguments.only in name:
-            compare(name, batches, {each: (engines[each], params) for each in ["none", *drafters]}, arguments.repeats)
+            contenders = {label: (engines[label], params) for label in ["none", *drafters]}
+            compare(name, batches, contenders, arguments.repeats)
     for name, batches in {"JSON, 1 request": [[p] for p in PEOPLE], "JSON, 32 requests": [(PEOPLE * 11)[:32]]}.items():
         if arguments.only in name:  # Both stop at 32 tokens, so that the prompt weighs the same in each.
             pair = {"none": SAMPLED, "schema": constrained}

@@ -15,8 +15,8 @@ from benchmarks.gpu_trial.workloads.workload import XLA, Workload
 from jax_engine.kernels.interface import Backend
 from jax_engine.weights.loading import weight_bytes
 
-_LONG_SECONDS = 0.005  # beside which a launch costs nothing
-_SLOW_SECONDS = 0.1  # of which one timing is enough
+_LONG_SECONDS = 0.005  # For work that takes longer, the cost of launching it is negligible.
+_SLOW_SECONDS = 0.1  # For work that takes longer, one timing is enough.
 _QUEUED_RUNS = 10  # few enough that JAX lets them all be in flight
 _BEYOND_CACHE_BYTES = 400e6  # three times the L2 cache of a B200
 _FLOPS_PER_BYTE = 300  # Above about this, arithmetic sets the time, and the cache matters little.
@@ -25,7 +25,10 @@ _MOST_COPIED_BYTES = 2e9
 
 @cache
 def _delay(elements: int) -> Callable[[], jax.Array]:
-    """About 10 ms on an H100. It is bound by memory, so it does not lower the clock as a matrix product would."""
+    """Returns a function that keeps the device busy, for about 10 ms on an H100.
+
+    The work is bound by memory, so it does not lower the card's clock rate as a matrix product would.
+    """
     passes = jax.jit(lambda array: jax.lax.fori_loop(0, 64, lambda step, array: array * 0.5 + step, array)[0])
     array = jnp.ones(elements, jnp.float32)
     return partial(passes.lower(array).compile(), array)
@@ -40,7 +43,7 @@ def _plain_seconds(run: Callable[[], Any], runs: int) -> float:
 
 
 def _queued_seconds(run: Callable[[], Any], delay: Callable[[], jax.Array]) -> float:
-    """The runs are launched while the device is still busy, so it then goes through them without the host."""
+    """Launches the runs while `delay` keeps the device busy, so that they then execute without waiting for the host."""
     delayed = delay()
     for _ in range(_QUEUED_RUNS):
         last = run()
@@ -54,7 +57,7 @@ def _queued_seconds(run: Callable[[], Any], delay: Callable[[], jax.Array]) -> f
 
 
 def seconds_of(trial: Trial, run: Callable[[], Any]) -> float:
-    """The median of several timings, since other jobs now and then make their inputs on the card meanwhile."""
+    """Returns the median of several timings, since another job may disturb one by making its inputs on the card."""
     delay = _delay(trial.sizes.square**2)
     with trial.turn():
         jax.block_until_ready(run())
@@ -66,20 +69,21 @@ def seconds_of(trial: Trial, run: Callable[[], Any]) -> float:
 
 
 class Layers:
-    """Copies of a workload's arrays in one program, so that each call reads memory and not the cache, as in a step."""
+    """Runs a workload on several copies of its arrays, so that each reads memory and not the cache, as in a step."""
 
     def __init__(self, trial: Trial, workload: Workload, backend: Backend) -> None:
-        self._trial, self._workload = trial, workload
-        self._shared, *own = workload.arrays(trial, backend)
+        self._trial = trial
+        self._workload = workload
+        self._shared, *per_layer = workload.arrays(trial, backend)
         work = max(workload.bytes, workload.flops / _FLOPS_PER_BYTE)
         wanted = math.inf if workload.layers_share_work and backend != XLA else _BEYOND_CACHE_BYTES / work
-        count = math.ceil(min(wanted, _MOST_COPIED_BYTES / weight_bytes(own), trial.sizes.most_layers))
-        copies = [own, *(jax.tree.map(jnp.copy, own) for _ in range(1, count))]
+        count = math.ceil(min(wanted, _MOST_COPIED_BYTES / weight_bytes(per_layer), trial.sizes.most_layers))
+        copies = [per_layer, *(jax.tree.map(jnp.copy, per_layer) for _ in range(1, count))]
         self._layers = [layer for layer, _ in copies]
         self._states = [state for _, state in copies]
 
     def trace(self, backend: Backend) -> jax.stages.Traced:
-        """The back end must lay arrays out as the one that made them does."""
+        """`backend` must use the same layouts as the back end that made the arrays."""
         call = jax.jit(partial(self._workload.call, backend))
 
         def through_layers(shared: Any, layers: list[Any], states: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -89,12 +93,12 @@ class Layers:
         return jax.jit(through_layers, donate_argnums=2).trace(self._shared, self._layers, self._states)
 
     def result(self, program: Callable[..., Any]) -> Any:
-        """The last layer's."""
+        """Returns the last layer's result."""
         with self._trial.turn():
             return jax.block_until_ready(self._run(program))
 
     def seconds(self, program: Callable[..., Any]) -> float:
-        """Of one layer."""
+        """Returns the time for one layer."""
         return seconds_of(self._trial, partial(self._run, program)) / len(self._layers)
 
     def _run(self, program: Callable[..., Any]) -> Any:

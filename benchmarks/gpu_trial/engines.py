@@ -23,6 +23,8 @@ _CONFIGS = Path(__file__).parents[2] / "tests" / "devices" / "configs"
 
 
 class Model(NamedTuple):
+    """A published model's config, to be run with random weights."""
+
     published: str
     quantization: str | None = None
     changes: tuple[tuple[str, Any], ...] = ()  # to its config.json
@@ -52,12 +54,13 @@ def runner_of(llm: LLM) -> Runner:
 
 
 def random_prompts(llm: LLM, lengths: Sequence[int], seed: int) -> list[list[int]]:
-    random, vocabulary = np.random.default_rng(seed), runner_of(llm).programs.architecture.vocabulary
+    random = np.random.default_rng(seed)
+    vocabulary = runner_of(llm).programs.architecture.vocabulary
     return [random.integers(vocabulary, size=length).tolist() for length in lengths]
 
 
 def generate(llm: LLM, prompts: list[list[int]], tokens: int, **options: Any) -> list[RequestOutput]:
-    """It is greedy unless told otherwise. A prompt's seed does not depend on its neighbours."""
+    """Generates greedily by default. A prompt's first token is its seed, so the seed does not depend on the batch."""
     options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options
     params = [SamplingParams(seed=prompt[0], **options) for prompt in prompts]
     results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
@@ -74,9 +77,10 @@ def edited_steps(llm: LLM, edit: Callable[[StepPlan], StepPlan]) -> Iterator[Non
 
 
 def only_buckets(llm: LLM, *sizes: int) -> AbstractContextManager[Any]:
-    """Steps are padded to the buckets of these many tokens, or else to the largest, so that few are compiled."""
+    """Pads every step to a bucket that holds one of `sizes`, or else to the largest, so that few are compiled."""
     runner = runner_of(llm)
-    launch, buckets = runner.launch, runner.programs.buckets
+    launch = runner.launch
+    buckets = runner.programs.buckets
     largest = buckets.sizes[-1]
     allowed = sorted({largest, *(buckets.holding(min(size, largest)) for size in sizes)})
     runner.warm_up(allowed)

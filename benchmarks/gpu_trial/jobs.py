@@ -21,7 +21,7 @@ from jax._src import xla_bridge
 from benchmarks.gpu_trial import summary
 from benchmarks.gpu_trial.trial import Trial
 
-_WHOLE_CARD = 0.95  # of its memory, as the jax-engine command takes
+_WHOLE_CARD = 0.95  # The fraction of the card's memory that the jax-engine command also takes.
 _SHARED_CARD = 0.8  # The rest is for the processes' CUDA contexts.
 _LOG_BYTES_OF_JOB = 2**15
 _LOG_BYTES = 15 * 2**20
@@ -29,10 +29,12 @@ _LOG_BYTES = 15 * 2**20
 
 @dataclass(frozen=True)
 class Job:
+    """Work for one process, and the seconds that it may take."""
+
     name: str
     work: Callable[[Trial], None]
     seconds: float
-    resumes: bool = False  # If a case ends its process, it starts again, and must skip the cases in the journal.
+    resumes: bool = False  # If set, the job restarts after a case kills it, and must skip the journal's cases.
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ class Wave:
     jobs: Sequence[Job]
     shares_card: bool = False
     takes_turns: bool = False
-    autotunes: bool = True  # XLA's trials would disturb another job's timing.
-    spares_seconds: float = 0  # of the stage's time, for a short wave that follows
+    autotunes: bool = True  # It is off where XLA's autotuning would disturb another job's timing.
+    spares_seconds: float = 0  # The wave ends this long before the stage, to leave time for a short wave after it.
 
 
 def _work(trial: Trial, job: Job, wave: Wave, log: Path) -> NoReturn:
@@ -74,10 +76,13 @@ def _work(trial: Trial, job: Job, wave: Wave, log: Path) -> NoReturn:
 
 
 class _Process:
+    """The forked process of one job."""
+
     def __init__(self, trial: Trial, job: Job, wave: Wave) -> None:
         if xla_bridge.backends_are_initialized():
             raise RuntimeError("an import has started a JAX back end, which a forked job could not use")
-        self.trial, self.job = replace(trial, job=job.name, takes_turns=wave.takes_turns), job
+        self.trial = replace(trial, job=job.name, takes_turns=wave.takes_turns)
+        self.job = job
         self.began = time.monotonic()
         self._cases_before = len(self._cases())
         self._log = trial.scratch / f"{time.monotonic_ns()}.log"
@@ -102,7 +107,7 @@ class _Process:
             os.killpg(self._id, number)
 
     def report(self, outcome: str) -> bool:
-        """Gives this outcome to the case that the process left open. Returns whether the job should start again."""
+        """Records `outcome` for any case that the process left unfinished. Returns whether the job should restart."""
         text = self._log.read_bytes()[-_LOG_BYTES_OF_JOB:].decode(errors="replace")
         with (self.trial.out / "log.txt").open("a") as log:
             if log.tell() < _LOG_BYTES:
@@ -115,7 +120,8 @@ class _Process:
         if cases and cases[-1]["outcome"] == "began":
             is_candidate = self.job.resumes and outcome == "died"
             self.trial.journal.write(cases[-1] | {"outcome": "rejected" if is_candidate else outcome, "error": error})
-        elif not (cases and "error" in cases[-1] and outcome == "died"):  # A case that ruined the card has said so.
+        # If the last case ruined the CUDA context, it has already recorded why the process died.
+        elif not (cases and "error" in cases[-1] and outcome == "died"):
             self.trial.record("its process", outcome, error=error)
         return self.job.resumes and outcome == "died" and bool(cases)
 
@@ -134,7 +140,8 @@ def _stop(processes: Sequence[_Process]) -> None:
 
 
 def run_wave(trial: Trial, wave: Wave, deadline: float) -> None:
-    waiting, running = deque(wave.jobs), []
+    waiting = deque(wave.jobs)
+    running = []
     try:
         while (waiting or running) and time.monotonic() < deadline - wave.spares_seconds:
             while waiting and len(running) < (trial.processes if wave.shares_card else 1):

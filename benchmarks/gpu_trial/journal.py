@@ -15,6 +15,8 @@ FAULTS = ("failed", "died", "hung")
 
 @dataclass(frozen=True)
 class Journal:
+    """The file journal.jsonl."""
+
     path: Path
 
     def write(self, case: Case) -> None:
@@ -22,12 +24,13 @@ class Journal:
             file.write(json.dumps(case | {"time": round(time.time(), 2)}).encode() + b"\n")
 
     def cases(self, stage: str | None = None, job: str | None = None) -> list[Case]:
-        """The last line of each case, in the order in which they began."""
-        *lines, _ = (self.path.read_text() if self.path.exists() else "").split("\n")  # The rest is being written.
+        """Returns the latest record of each case, in the order in which the cases began."""
+        text = self.path.read_text() if self.path.exists() else ""
+        lines = text.split("\n")[:-1]  # Text after the last newline is still being written.
         latest = {(case["stage"], case["job"], case["case"]): case for case in map(json.loads, lines)}
         return [case for case in latest.values() if stage in (None, case["stage"]) and job in (None, case["job"])]
 
     def figures(self, job: str, name: str) -> Case:
-        """What a case of any stage found, or nothing if it has not passed."""
+        """Returns the figures of this case in any stage, or an empty dictionary if it has not passed."""
         passed = (case for case in self.cases(job=job) if case["case"] == name and case["outcome"] == "ok")
         return next(passed, {})

@@ -1,4 +1,4 @@
-"""The jobs that take one kernel on one workload: its check, its run under the sanitizer, and its timing."""
+"""The jobs that check a kernel against XLA, run it under the sanitizer, and time it."""
 
 import os
 import shutil
@@ -22,17 +22,18 @@ _SANITIZER_OPTIONS = ["--report-api-errors", "no", "--error-exitcode", "1", "--t
 
 
 def _poison_free_memory(trial: Trial) -> None:
-    """Free blocks of every size come to hold NaN, and not XLA's answer, so that an output left unwritten shows."""
+    """Fills free blocks of every size with NaN. Otherwise an output left unwritten might still hold XLA's answer."""
     sizes = [4 * trial.sizes.square**2 >> shift for shift in range(20)]
     jax.block_until_ready(jax.jit(lambda: [jnp.full(size, -1, jnp.int32) for size in sizes])())
 
 
 def check_kernel(workload: Workload, trial: Trial) -> None:
-    expected = workload.expected(trial)  # It is outside the case, since a failure here is no fault of the kernel's.
+    expected = workload.expected(trial)  # This is outside the case, since a failure here is not the kernel's.
     with trial.case("against XLA", operation=workload.operation) as figures:
         backend = trial.kernels()
         arrays = workload.arrays(trial, backend)
-        call, runs = workload.compile(backend, arrays), []
+        call = workload.compile(backend, arrays)
+        runs = []
         for _ in range(2):
             _poison_free_memory(trial)
             with trial.turn():
@@ -45,7 +46,7 @@ def check_kernel(workload: Workload, trial: Trial) -> None:
 
 
 def sanitize_kernel(operation: str, trial: Trial) -> None:
-    """A rehearsal with no sanitizer runs the bare program."""
+    """If the sanitizer is not installed, a rehearsal runs the program without it."""
     folders = os.pathsep.join([os.environ.get("PATH", ""), str(CUDA_TOOLKIT / "bin")])
     sanitizer = shutil.which("compute-sanitizer", path=folders)
     if not sanitizer and not trial.is_rehearsal:
@@ -73,6 +74,6 @@ def time_kernel(workload: Workload, trial: Trial) -> None:
     with trial.case("kernel", bytes=workload.bytes, flops=workload.flops) as figures:
         figures["seconds"] = seconds(workload, trial.kernels())
     for name, baseline in workload.baselines().items():
-        # A library may refuse a shape. A rehearsal uses none.
+        # cuBLAS or cuDNN may refuse a shape. A rehearsal uses neither, so there an error is a failure.
         with trial.case(name, on_error="failed" if trial.is_rehearsal else "skipped") as figures:
             figures["seconds"] = seconds(baseline, XLA)

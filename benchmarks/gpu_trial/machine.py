@@ -39,8 +39,11 @@ def describe_machine(trial: Trial) -> None:
         return
     with trial.case("ceilings") as figures:
         side = trial.sizes.square
-        square, long = noise("square", side, side), noise("long", 8 * side, side, dtype=jnp.float32)
-        copy, total, product = jax.jit(jnp.negative), jax.jit(jnp.sum), jax.jit(jnp.dot)
+        square = noise("square", side, side)
+        long = noise("long", 8 * side, side, dtype=jnp.float32)
+        copy = jax.jit(jnp.negative)
+        total = jax.jit(jnp.sum)
+        product = jax.jit(jnp.dot)
         jax.block_until_ready(product(square, square))  # Loading cuBLAS may take longer than a turn is allowed.
         figures["copy_bytes_per_second"] = 2 * long.nbytes / seconds_of(trial, lambda: copy(long))
         figures["read_bytes_per_second"] = long.nbytes / seconds_of(trial, lambda: total(long))

@@ -1,4 +1,4 @@
-"""The jobs that check whole models. Each engine saves its scores, and a last job compares the engines."""
+"""The jobs that check whole models. Each engine saves its logprobs, and a last job compares the engines."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -24,31 +24,31 @@ from jax_engine.kernels.interface import Backend
 
 _LAYERS = 2  # Several engines then fit on the card, and compile quickly.
 _SMALL_STEP = 8
-_RUN = 8  # positions. One token may fairly be far off, where a rounding has chosen another expert.
+_RUN = 8  # Errors are averaged over this many positions, since rounding may send one token to another expert.
 _TOLERANCE = 0.1  # in nats
 
-Scores = np.ndarray  # [positions, 2]: each position's token and its logprob
+Logprobs = np.ndarray  # [positions, 2]: each position's token and its logprob
 
 
 def _by_noise_alone(plan: StepPlan) -> StepPlan:
-    """At this temperature, which no request may ask for, every back end draws the same tokens."""
+    """Sets a temperature so high that only the noise decides, so that every back end draws the same tokens."""
     plan.rows.options["temperature"] = 1e6
     return plan
 
 
 def _with_wrong_page(plan: StepPlan) -> StepPlan:
-    """The planted fault: the first sequence's second page is taken for its first."""
+    """Plants a fault that the check must notice: the first sequence reads its second page in place of its first."""
     pages = plan.pages.copy()
     pages[0] = pages[min(1, plan.page_counts[0] - 1)]
     return replace(plan, pages=pages)
 
 
-def _scores(trial: Trial, llm: LLM, prompts: list[list[int]]) -> list[Scores]:
-    """Of each prompt and its answer."""
+def _logprobs(trial: Trial, llm: LLM, prompts: list[list[int]]) -> list[Logprobs]:
+    """Returns the logprobs of each prompt and its answer."""
     with edited_steps(llm, _by_noise_alone):
         results = generate(llm, prompts, trial.sizes.checked_answer, temperature=1, logprobs=0, prompt_logprobs=0)
-    every = [result.prompt_logprobs[1:] + result.outputs[0].logprobs for result in results]
-    return [np.array([(token, at[token].logprob) for at in positions for token in at]) for positions in every]
+    by_request = [result.prompt_logprobs[1:] + result.outputs[0].logprobs for result in results]
+    return [np.array([(token, at[token].logprob) for at in positions for token in at]) for positions in by_request]
 
 
 def _start(trial: Trial, model: Model, backend: Backend, **settings: bool) -> LLM:
@@ -63,78 +63,82 @@ def _file(trial: Trial, model: Model, run: str) -> Path:
     return trial.scratch / f"{model.name} {run}.npy"
 
 
-def _score_all(trial: Trial, llm: LLM, model: Model, run: str) -> None:
+def _save_logprobs(trial: Trial, llm: LLM, model: Model, run: str) -> None:
     prompts = random_prompts(llm, trial.sizes.checked_prompts, seed=0)
-    np.save(_file(trial, model, run), np.concatenate(_scores(trial, llm, prompts)))
+    np.save(_file(trial, model, run), np.concatenate(_logprobs(trial, llm, prompts)))
 
 
-def _require_same_bits(first: Scores, second: Scores) -> None:
+def _require_same_bits(first: Logprobs, second: Logprobs) -> None:
     if differing := np.flatnonzero((first != second).any(axis=1)).tolist():
         apart = np.abs(first - second)[:, 1].max()
         raise WrongResultError(f"{len(differing)} positions differ, from {differing[0]} on, by up to {apart:.3g}")
 
 
-def score_on_xla(model: Model, trial: Trial) -> None:
-    with trial.case("scores"):
+def logprobs_on_xla(model: Model, trial: Trial) -> None:
+    with trial.case("logprobs"):
         llm = _start(trial, model, XLA)
         with only_buckets(llm, _SMALL_STEP):
-            _score_all(trial, llm, model, "xla")
+            _save_logprobs(trial, llm, model, "xla")
 
 
-def score_on_kernels(model: Model, trial: Trial) -> None:
+def logprobs_on_kernels(model: Model, trial: Trial) -> None:
     with trial.case("start") as figures:
         llm = _start(trial, model, trial.working_backend())
         figures["backend"] = runner_of(llm).programs.backend.describe()
     if not figures:
         return
-    with trial.case("scores"), only_buckets(llm, _SMALL_STEP):
-        _score_all(trial, llm, model, "kernels")
+    with trial.case("logprobs"), only_buckets(llm, _SMALL_STEP):
+        _save_logprobs(trial, llm, model, "kernels")
         with edited_steps(llm, _with_wrong_page):
-            _score_all(trial, llm, model, "planted")
+            _save_logprobs(trial, llm, model, "planted")
     step = trial.sizes.checked_step
-    own, *others = random_prompts(llm, [step * 5 // 8, step * 3 // 8, step // 8 + 1, step // 4 - 1], seed=1)
+    watched, *others = random_prompts(llm, [step * 5 // 8, step * 3 // 8, step // 8 + 1, step // 4 - 1], seed=1)
     # Either group of prompts just fills the large bucket, and then decodes in the small one.
     with trial.case("bits across neighbours"), only_buckets(llm, _SMALL_STEP):
-        _require_same_bits(_scores(trial, llm, [own, others[0]])[0], _scores(trial, llm, [*others[1:], own])[2])
+        as_first = _logprobs(trial, llm, [watched, others[0]])[0]
+        as_last = _logprobs(trial, llm, [*others[1:], watched])[2]
+        _require_same_bits(as_first, as_last)
     with trial.case("bits across chunks"), only_buckets(llm):
-        _require_same_bits(_scores(trial, llm, [own])[0], _scores(trial, llm, [*others, own])[3])
+        whole = _logprobs(trial, llm, [watched])[0]
+        chunked = _logprobs(trial, llm, [*others, watched])[3]
+        _require_same_bits(whole, chunked)
 
 
-def score_in_another_process(model: Model, trial: Trial) -> None:
+def logprobs_in_another_process(model: Model, trial: Trial) -> None:
     replace(trial, cache=None).start_jax()  # It must compile for itself.
-    with trial.case("scores"):
+    with trial.case("logprobs"):
         llm = _start(trial, model, trial.working_backend())
         with only_buckets(llm, _SMALL_STEP):
-            _score_all(trial, llm, model, "again")
+            _save_logprobs(trial, llm, model, "again")
 
 
 def check_batch_invariance(model: Model, trial: Trial) -> None:
-    """Among its neighbours, the prompt is cut into other chunks, and it decodes in larger buckets than alone."""
+    """Runs a prompt alone and then in a batch, where it is cut into other chunks and decodes in larger buckets."""
     with trial.case("bits across buckets"):
         llm = _start(trial, model, trial.working_backend(batch_invariant=True), batch_invariant=True)
         step = trial.sizes.checked_step
-        before, own, after = random_prompts(llm, [step // 2, step - 3, step + 1], seed=1)
+        before, watched, after = random_prompts(llm, [step // 2, step - 3, step + 1], seed=1)
         with only_buckets(llm, _SMALL_STEP):
-            _score_all(trial, llm, model, "invariant")
-            (alone,) = _scores(trial, llm, [own])
+            _save_logprobs(trial, llm, model, "invariant")
+            (alone,) = _logprobs(trial, llm, [watched])
         with only_buckets(llm, 4 * _SMALL_STEP):
-            _require_same_bits(alone, _scores(trial, llm, [before, own, after])[1])
+            _require_same_bits(alone, _logprobs(trial, llm, [before, watched, after])[1])
 
 
-def distance(got: Scores, expected: Scores) -> float:
+def distance(got: Logprobs, expected: Logprobs) -> float:
     """The root mean square of the logprobs' differences, in the worst run of positions."""
     if differing := np.flatnonzero(got[:, 0] != expected[:, 0]).tolist():
         raise WrongResultError(f"the same noise drew another token at position {differing[0]}")
     return float(np.sqrt(sliding_window_view((got - expected)[:, 1] ** 2, _RUN).mean(axis=1).max()))
 
 
-def _require_near(got: Scores, expected: Scores, figures: Case) -> None:
+def _require_near(got: Logprobs, expected: Logprobs, figures: Case) -> None:
     figures["distance"] = distance(got, expected)
     if not figures["distance"] <= _TOLERANCE:
         raise WrongResultError(f"the logprobs are {figures['distance']:.3g} apart, and {_TOLERANCE} is allowed")
 
 
-def _require_far(got: Scores, expected: Scores, figures: Case) -> None:
+def _require_far(got: Logprobs, expected: Logprobs, figures: Case) -> None:
     figures["distance"] = distance(got, expected)
     if figures["distance"] <= _TOLERANCE:
         raise WrongResultError(f"a wrong page moved the logprobs by only {figures['distance']:.3g}")
@@ -149,7 +153,7 @@ def compare_engines(model: Model, trial: Trial) -> None:
     }
     for name, (require, *runs) in comparisons.items():
         if missing := [run for run in runs if not _file(trial, model, run).exists()]:
-            trial.record(name, "skipped", error=f"the run {missing[0]!r} left no scores")
+            trial.record(name, "skipped", error=f"the run {missing[0]!r} left no logprobs")
             continue
         with trial.case(name) as figures:
             require(*(np.load(_file(trial, model, run)) for run in runs), figures)

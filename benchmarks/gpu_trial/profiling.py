@@ -28,11 +28,13 @@ def _kernels(trial: Trial, run: Callable[[], Any], steps: int) -> dict[str, Any]
             run()
         (file,) = Path(folder).rglob("*.xplane.pb")
         planes = jax.profiler.ProfileData.from_file(str(file)).planes
-    seconds, launches = Counter(), Counter()
+    seconds = Counter()
+    launches = Counter()
     for line in (line for plane in planes for line in plane.lines):
         for event in line.events:
             # A GPU's kernels and copies are on its streams. A CPU's operations are among the host's other events.
-            if "hlo_op" in dict(event.stats) if trial.is_rehearsal else line.name.startswith("Stream"):
+            is_kernel = "hlo_op" in dict(event.stats) if trial.is_rehearsal else line.name.startswith("Stream")
+            if is_kernel:
                 name = event.name.rstrip("0123456789_.")[:_LONGEST_NAME]  # XLA numbers each layer's fusions.
                 seconds[name] += event.duration_ns / 1e9 / steps
                 launches[name] += 1 / steps
@@ -43,8 +45,9 @@ def _kernels(trial: Trial, run: Callable[[], Any], steps: int) -> dict[str, Any]
 
 
 def _host_share(decode: Callable[[], float]) -> dict[str, float]:
-    """The share of the time for which the engine's thread is not waiting for a result. At 1, the host sets the pace."""
-    read, waits = Step.read, []
+    """Measures the fraction of the time that the engine's thread works. At 1, the host limits the speed."""
+    read = Step.read
+    waits = []
 
     def timed_read(step: Step) -> Any:
         began = time.perf_counter()

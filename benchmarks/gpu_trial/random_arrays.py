@@ -27,7 +27,7 @@ def _mixed(bits: Array) -> Array:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _draw(shape: tuple[int, ...], dtype: DTypeLike, seed: Array, mean: Array, spread: Array) -> Array:
-    """A hash of each element's place. JAX's own generator takes far longer to compile."""
+    """Hashes each element's index, since JAX's random generator takes far longer to compile."""
     bits = _mixed(_mixed(jnp.arange(math.prod(shape), dtype=jnp.uint32)) + seed).reshape(shape)
     if jnp.issubdtype(dtype, jnp.integer):
         return bits.astype(dtype)
@@ -35,7 +35,7 @@ def _draw(shape: tuple[int, ...], dtype: DTypeLike, seed: Array, mean: Array, sp
 
 
 def noise(name: str, *shape: int, dtype: DTypeLike = jnp.bfloat16, mean: float = 0, spread: Any = 1) -> Array:
-    """Normal values, or any bits if the type is an integer. They follow from the name."""
+    """Returns normally distributed values, or random bits for an integer type. The name is the seed."""
     return _draw(shape, jnp.dtype(dtype), np.uint32(zlib.crc32(name.encode())), np.float32(mean), np.float32(spread))
 
 
@@ -50,10 +50,11 @@ def _padded(array: Array, live: int) -> Array:
 
 
 def matrix(name: str, outer: tuple[int, ...], like: Any, spread: float) -> Array | Quantized:
-    """Weights of the same form and inputs as another matrix, with these outputs or these experts and outputs."""
+    """Returns weights with the encoding and the inputs of `like`. `outer` is (outputs,) or (experts, outputs)."""
     if not isinstance(like, Quantized):
         return noise(name, *outer, like.shape[-1], dtype=like.dtype, spread=spread)
-    groups, code_spread = like.scales.shape[-1], 2**like.bits / math.sqrt(12)
+    groups = like.scales.shape[-1]
+    code_spread = 2**like.bits / math.sqrt(12)
     zeros = None if like.zeros is None else noise(f"{name} zeros", *outer, groups, dtype=jnp.uint8) >> (8 - like.bits)
     codes = noise(f"{name} codes", *outer, like.codes.shape[-1], dtype=jnp.uint8)
     scales = noise(f"{name} scales", *outer, groups, dtype=like.scales.dtype, spread=spread / code_spread)
@@ -64,8 +65,8 @@ def matrix(name: str, outer: tuple[int, ...], like: Any, spread: float) -> Array
 class DeviceCheckpoint:
     """It stands in for `DummyCheckpoint`, which copies every weight on the host.
 
-    With that one's small embeddings and flat attention, all of a prompt's tokens also come to have nearly one hidden
-    state, and so choose the same experts. Here the embeddings weigh about as much as all the layers' updates.
+    `DummyCheckpoint` also has small embeddings and flat attention, so all of a prompt's tokens reach nearly the same
+    hidden state and choose the same experts. Here the embeddings weigh about as much as all the layers' updates.
     """
 
     layers: int
@@ -82,12 +83,12 @@ class DeviceCheckpoint:
             return matrix(name, tuple(outer), convert(np.ones((1, inputs), np.float32)), spread)
 
         def weights(convert: Convert) -> list[Any]:
-            return [weight(place, each.shape, convert) for place, each in enumerate(module.weights)]
+            return [weight(place, stored.shape, convert) for place, stored in enumerate(module.weights)]
 
         return weights, lambda convert: [convert(np.zeros(bias.shape)) for bias in module.biases]
 
     def finish(self) -> None:
-        """No tensor can be left over."""
+        """There is nothing to check, since no tensor can be left over."""
 
     def _gain(self, path: str, place: int) -> float:
         if path.endswith((".output", ".down")):

@@ -1,4 +1,4 @@
-"""What is run: on a card, the shapes of Llama-3.1-8B and Qwen3-30B-A3B, and in a rehearsal, toys."""
+"""The shapes that a trial runs: those of Llama-3.1-8B and Qwen3-30B-A3B on a card, and toy ones in a rehearsal."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ from benchmarks.gpu_trial.workloads.workload import Workload
 
 @dataclass(frozen=True)
 class Sizes:
+    """The workloads, models and lengths of one trial."""
+
     tuned: Mapping[str, Sequence[Workload]]  # for each use in the tile table, the costliest first
     only_timed: Sequence[Workload]
     only_checked: Sequence[Workload]
@@ -50,12 +52,14 @@ class Sizes:
 
     @property
     def workloads(self) -> list[Workload]:
-        """All of them are checked."""
+        """Every workload is checked, whether or not it is timed."""
         return [*self.timed, *self.only_checked]
 
 
-_LLAMA, _QWEN = "Llama-3.1-8B", "Qwen3-30B-A3B"
-_LLAMA_HEADS, _QWEN_HEADS = Heads(32, 8, 128), Heads(32, 4, 128, are_normed=True)
+_LLAMA = "Llama-3.1-8B"
+_QWEN = "Qwen3-30B-A3B"
+_LLAMA_HEADS = Heads(32, 8, 128)
+_QWEN_HEADS = Heads(32, 4, 128, are_normed=True)
 _QKV = 4096, (6144,)  # As three results, it would be timed with three copies that a step does not make.
 _UP = 4096, (14336, 14336)
 _DOWN = 14336, (4096,)
@@ -121,7 +125,7 @@ REAL = Sizes(
     most_candidates=1000,
 )
 
-# A token takes both experts. With so few, a rounding that chose another would change much of its answer.
+# Every token uses both experts. If it had a choice among so few, rounding could change it and much of the answer.
 _TOY_CONFIG = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 2, "num_experts_per_tok": 2}
 _TOY_CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "num_hidden_layers": 1}
 _TOY_CONFIG |= {"vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 64}

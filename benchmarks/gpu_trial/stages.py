@@ -28,41 +28,44 @@ def _working(trial: Trial, workloads: Iterable[Workload]) -> list[Workload]:
 
 
 def _kernels(trial: Trial) -> Iterator[Wave]:
-    jobs = [Job(each.name, partial(check_kernel, each), _KERNEL_SECONDS) for each in trial.sizes.workloads]
+    jobs = [Job(workload.name, partial(check_kernel, workload), _KERNEL_SECONDS) for workload in trial.sizes.workloads]
     yield Wave(jobs, shares_card=True, autotunes=False)
-    jobs = [Job(each, partial(sanitize_kernel, each), _KERNEL_SECONDS) for each in trial.sizes.sanitized]
+    jobs = [Job(name, partial(sanitize_kernel, name), _KERNEL_SECONDS) for name in trial.sizes.sanitized]
     yield Wave(jobs, shares_card=True, autotunes=False)
 
 
 def _models(trial: Trial) -> Iterator[Wave]:
     engines = {
-        "kernels": models.score_on_kernels,
-        "XLA": models.score_on_xla,
-        "another process": models.score_in_another_process,
+        "kernels": models.logprobs_on_kernels,
+        "XLA": models.logprobs_on_xla,
+        "another process": models.logprobs_in_another_process,
     }
     if not trial.failed_operations():
         engines["batch invariant"] = models.check_batch_invariance
-    every = trial.sizes.models
+    checked = trial.sizes.models
     jobs = [
         Job(f"{model.name}, {engine}", partial(work, model), _ENGINE_SECONDS)
         for engine, work in engines.items()
-        for model in every
+        for model in checked
     ]
     yield Wave(jobs, shares_card=True, spares_seconds=5)
-    yield Wave([Job(model.name, partial(models.compare_engines, model), 60) for model in every], shares_card=True)
+    yield Wave([Job(model.name, partial(models.compare_engines, model), 60) for model in checked], shares_card=True)
 
 
 def _timings(trial: Trial) -> Iterator[Wave]:
-    """A start-up takes far longer than its timings, so the order is that of what the answers are worth."""
-    sizes, first = trial.sizes, trial.sizes.models[0]
+    """The most useful timings come first, since starting each engine is slow and the stage's time may run out."""
+    sizes = trial.sizes
+    first = trial.sizes.models[0]
     yield Wave([Job(model.name, partial(time_model, model, False), _ENGINE_SECONDS) for model in sizes.models])
     invariant = [
         Job(f"{model.name}, batch invariant", partial(time_model, model, True), _ENGINE_SECONDS)
         for model in sizes.models
-        if not trial.failed_operations()  # XLA's forms are not batch invariant.
+        if not trial.failed_operations()  # XLA's versions are not batch invariant.
     ]
     yield Wave(invariant[:1])
-    jobs = [Job(each.name, partial(time_kernel, each), _TIMING_SECONDS) for each in _working(trial, sizes.timed)]
+    jobs = [
+        Job(workload.name, partial(time_kernel, workload), _TIMING_SECONDS) for workload in _working(trial, sizes.timed)
+    ]
     yield Wave(jobs, shares_card=True, takes_turns=True, autotunes=False)
     server = partial(time_server_start, first)
     yield Wave([Job(f"{first.name}, server, {cache} cache", server, _ENGINE_SECONDS) for cache in ("empty", "full")])
@@ -75,11 +78,16 @@ def _profile(trial: Trial) -> Iterator[Wave]:
 
 def _sweep(trial: Trial) -> Iterator[Wave]:
     tuned = [(use, workloads) for use, workloads in trial.sizes.tuned.items() if _working(trial, workloads)]
-    jobs = [Job(use, partial(sweep_use, use, _working(trial, each)), math.inf, resumes=True) for use, each in tuned]
+    jobs = [
+        Job(use, partial(sweep_use, use, _working(trial, workloads)), math.inf, resumes=True)
+        for use, workloads in tuned
+    ]
     yield Wave(jobs, shares_card=True, takes_turns=True, autotunes=False)
 
 
 class Stage(NamedTuple):
+    """One of the command's STAGE arguments."""
+
     waves: Callable[[Trial], Iterator[Wave]]
     minutes: float  # the most that it takes, if another stage follows
 

@@ -25,8 +25,11 @@ def _time(seconds: float) -> str:
 
 
 class _Report:
+    """Writes the journal's cases as lines of text, with each figure beside its ceiling and its target."""
+
     def __init__(self, trial: Trial) -> None:
-        self.cases, self._has_targets = trial.journal.cases(), not trial.is_rehearsal
+        self.cases = trial.journal.cases()
+        self._has_targets = not trial.is_rehearsal
         self._passed = {(case["stage"], case["job"], case["case"]): case for case in self.cases if _is_ok(case)}
         self.machine = self._passed.get(("machine", "machine", "versions"), {})
         self._ceilings = self._passed.get(("machine", "machine", "ceilings"), {})
@@ -34,7 +37,8 @@ class _Report:
     def heading(self) -> str:
         if not self.machine:
             return "The machine could not be used."
-        machine, ceilings = self.machine, self._ceilings
+        machine = self.machine
+        ceilings = self._ceilings
         words = f"{machine['device']} ({machine['generation']}), JAX {machine['jax']}, Python {machine['python']}"
         if not ceilings:
             return words
@@ -51,7 +55,9 @@ class _Report:
         return f" (H100 target {target}: {'met' if is_met else 'MISSED'})" if self._has_targets else ""
 
     def _figures(self, case: Case) -> Iterator[str]:
-        job, name, seconds = case["job"], case["case"], case.get("seconds", 0)
+        job = case["job"]
+        name = case["case"]
+        seconds = case.get("seconds", 0)
         if seconds:
             target = _TARGET_MILLISECONDS.get(job) if name.startswith("decode, 1 ") and "bytes" in case else None
             yield _time(seconds) + (self._verdict(f"{target} ms", seconds * 1e3 <= target) if target else "")
@@ -68,8 +74,8 @@ class _Report:
             if default := self._passed.get((case["stage"], job.removesuffix(_INVARIANT), name)):
                 cost = seconds / default["seconds"] - 1
                 yield f"{cost:+.1%} on the default" + self._verdict(f"{_TARGET_COST:.0%}", cost < _TARGET_COST)
-        elif name != "kernel" and (ours := self._passed.get((case["stage"], job, "kernel"))):
-            yield f"{seconds / ours['seconds']:.2f} times the kernel's time"
+        elif name != "kernel" and (kernel := self._passed.get((case["stage"], job, "kernel"))):
+            yield f"{seconds / kernel['seconds']:.2f} times the kernel's time"
         if "kernel_seconds" in case:
             yield f"{_time(case['kernel_seconds'])} in {case['launches']:.0f} launches"
         if "host_share" in case:
@@ -117,16 +123,18 @@ def brief(trial: Trial) -> str:
 
 
 def write(trial: Trial) -> None:
-    report, lines = _Report(trial), [brief(trial)]
+    report = _Report(trial)
+    lines = [brief(trial)]
     stages = list(dict.fromkeys(case["stage"] for case in report.cases))
     for stage in stages:
         lines.append(f"\n== {stage} ==")
-        own = [case for case in report.cases if case["stage"] == stage]
-        jobs = [case["job"] for case in own]
-        for case in sorted(own, key=lambda case: jobs.index(case["job"])):
+        of_stage = [case for case in report.cases if case["stage"] == stage]
+        jobs = [case["job"] for case in of_stage]
+        for case in sorted(of_stage, key=lambda case: jobs.index(case["job"])):
             lines.append(report.line(case))
             for kernel in case.get("kernels", ())[:_KERNELS_SHOWN]:
-                time, share = _time(kernel["seconds"]), kernel["seconds"] / case["kernel_seconds"]
+                time = _time(kernel["seconds"])
+                share = kernel["seconds"] / case["kernel_seconds"]
                 lines.append(f"  {time:>10} {share:4.0%} {kernel['launches']:5.0f} x {kernel['name']}")
     (trial.out / "summary.txt").write_text("\n".join(lines) + "\n")
     if "sweep" in stages:

@@ -1,4 +1,4 @@
-"""The job that tunes one use in the tile table, a field at a time, by the geometric mean of its workloads' times."""
+"""The job that tunes one entry of the tile table, a field at a time, for the geometric mean of its workloads' times."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,13 +15,13 @@ from jax_engine.kernels.interface import Backend
 Tiles = dict[str, int]
 
 _ADDRESS = re.compile("0x[0-9a-f]+")  # of a function, in the text of a program
-_GAIN = 0.985  # A smaller one could be noise.
+_GAIN = 0.985  # A candidate must take less than this fraction of the best time. A smaller gain could be noise.
 _SMALL = 8  # Up to here a field counts stages, warps or the like. Above, it is a size.
 
 
 def neighbours(value: int) -> list[int]:
     values = [value + 1, value - 1, value * 2, value // 2] if value <= _SMALL else [value * 2, value // 2]
-    return [each for each in dict.fromkeys(values) if each > 0 and each != value]
+    return [neighbour for neighbour in dict.fromkeys(values) if neighbour > 0 and neighbour != value]
 
 
 def descend(start: Tiles, seconds_of: Callable[[Tiles], float | None], keep: Callable[[Tiles], None]) -> None:
@@ -29,7 +29,9 @@ def descend(start: Tiles, seconds_of: Callable[[Tiles], float | None], keep: Cal
 
     A value that has failed is not tried again, since it may have hung the card, which holds up every job.
     """
-    best, least, has_moved = start, seconds_of(start), True
+    best = start
+    least = seconds_of(start)
+    has_moved = True
     failed: set[tuple[str, int]] = set()
     while least is not None and has_moved:
         has_moved = False
@@ -39,7 +41,9 @@ def descend(start: Tiles, seconds_of: Callable[[Tiles], float | None], keep: Cal
                 if seconds is None:
                     failed.add((field, value))
                 elif seconds < _GAIN * least:
-                    best, least, has_moved = tiles, seconds, True
+                    best = tiles
+                    least = seconds
+                    has_moved = True
                     keep(best)
                     break
 
@@ -48,15 +52,16 @@ class _Stopwatch:
     """Checks and times one workload with any tiles."""
 
     def __init__(self, trial: Trial, workload: Workload) -> None:
-        self._trial, self._workload = trial, workload
+        self._trial = trial
+        self._workload = workload
         self._expected = workload.expected(trial)
         self._layers: Layers | None = None
         self._seconds: dict[int, float] = {}  # of each program so far
 
     def compile(self, backend: Backend) -> Callable[[], float]:
-        """Gives a function that checks and times the program.
+        """Returns a function that checks and times the program.
 
-        Tiles that give a known program get its time, so that noise never moves a field that does not matter.
+        Tiles that trace to an earlier program get its earlier time, so that noise never changes an irrelevant field.
         """
         layers = self._layers = self._layers or Layers(self._trial, self._workload, self._trial.kernels())
         traced = layers.trace(backend)
@@ -67,14 +72,15 @@ class _Stopwatch:
         def measure() -> float:
             self._layers = None  # A wrong kernel may spoil the pool, which is then made again.
             self._workload.judge(layers.result(program), self._expected)
-            self._layers, self._seconds[key] = layers, layers.seconds(program)
+            self._layers = layers
+            self._seconds[key] = layers.seconds(program)
             return self._seconds[key]
 
         return measure
 
 
 def sweep_use(use: str, workloads: Sequence[Workload], trial: Trial) -> None:
-    """The journal is its memory, so after a candidate has ended the process, the next process goes on from there."""
+    """Keeps its progress in the journal, so that a new process can go on after a candidate has killed this one."""
     backend = trial.kernels()
     start = tile_table()[use][backend.card.generation]
     stopwatches = [_Stopwatch(trial, workload) for workload in workloads]
@@ -88,9 +94,10 @@ def sweep_use(use: str, workloads: Sequence[Workload], trial: Trial) -> None:
         with trial.case(name, on_error="failed" if tiles == start else "rejected", tiles=tiles) as figures:
             with ThreadPoolExecutor() as pool:
                 measures = list(pool.map(lambda stopwatch: stopwatch.compile(changed), stopwatches))
-            each = [measure() for measure in measures]  # A thread that held Python's lock would spoil a timing.
-            figures["each"] = {workload.name: seconds for workload, seconds in zip(workloads, each, strict=True)}
-            figures["seconds"] = geometric_mean(each)
+            # Timing waits until all have compiled, since a thread that held the GIL would spoil it.
+            times = [measure() for measure in measures]
+            figures["each"] = {workload.name: seconds for workload, seconds in zip(workloads, times, strict=True)}
+            figures["seconds"] = geometric_mean(times)
         return figures.get("seconds")
 
     descend(start, seconds_of, lambda tiles: trial.record("best", "ok", chosen=tiles, seconds=seconds_of(tiles)))

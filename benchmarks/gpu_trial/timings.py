@@ -15,13 +15,16 @@ from jax_engine.weights.loading import modules_of, weight_bytes
 
 
 def least_work(unfilled: Decoder, placed: Decoder, requests: int, new: int, length: int) -> dict[str, float]:
-    """The bytes and operations that take each request to this length, with these many new tokens, in one pass."""
-    spec, stored, tokens = unfilled.architecture, modules_of(placed), requests * new
-    top = max(layer.experts.per_token if layer.experts else 0 for layer in spec.layers)
-    per_key = 4 * spec.head_size * len(spec.layers) * requests
-    read, flops = per_key * spec.kv_heads * length, per_key * spec.heads * new * (length - (new - 1) / 2)
+    """Returns the least bytes and operations for one pass in which each request adds `new` tokens to reach `length`."""
+    architecture = unfilled.architecture
+    stored = modules_of(placed)
+    tokens = requests * new
+    top = max(layer.experts.per_token if layer.experts else 0 for layer in architecture.layers)
+    per_key = 4 * architecture.head_size * len(architecture.layers) * requests
+    read = per_key * architecture.kv_heads * length
+    flops = per_key * architecture.heads * new * (length - (new - 1) / 2)
     for path, module in modules_of(unfilled).items():
-        if not isinstance(module, Linear) or (path == "embedding" and not spec.tied_head):
+        if not isinstance(module, Linear) or (path == "embedding" and not architecture.tied_head):
             continue
         used = top / module.experts if module.experts else 1  # by one token, if the routing is even
         read += weight_bytes(stored[path]) * (1 - (1 - used) ** tokens)
@@ -31,17 +34,19 @@ def least_work(unfilled: Decoder, placed: Decoder, requests: int, new: int, leng
 
 
 def decoding(trial: Trial, llm: LLM, requests: int, context: int) -> Callable[[int], float]:
-    """A function that decodes these many steps, and gives the seconds of one.
+    """Returns a function that decodes a number of steps, and returns the seconds for one.
 
-    Each prompt ends one token after a page that the prefix cache has, so that the first step only decodes too.
+    All but the last token of each prompt is in the prefix cache, so even the first step computes one token a request.
     """
     prompts = random_prompts(llm, [context + 1] * requests, seed=requests)
     with only_buckets(llm, requests):
         generate(llm, prompts, 1)
 
     def decode(steps: int) -> float:
-        times = [result.metrics for result in generate(llm, prompts, steps)]
-        return (max(each.finished_time for each in times) - max(each.first_token_time for each in times)) / (steps - 1)
+        results = generate(llm, prompts, steps)
+        began = max(result.metrics.first_token_time for result in results)
+        ended = max(result.metrics.finished_time for result in results)
+        return (ended - began) / (steps - 1)
 
     return decode
 
@@ -52,9 +57,10 @@ def prefill_seconds(trial: Trial, llm: LLM, seed: int) -> float:
 
 
 def started_engine(trial: Trial, model: Model, batch_invariant: bool = False) -> LLM | None:
-    """The buckets that are timed compile side by side."""
+    """Starts an engine, and compiles in parallel the buckets that will be timed. Returns None if that fails."""
     with trial.case("start") as figures:
-        began, settings = time.perf_counter(), {"batch_invariant": True} if batch_invariant else {}
+        began = time.perf_counter()
+        settings = {"batch_invariant": True} if batch_invariant else {}
         llm = start_engine(trial, model, trial.working_backend(batch_invariant), **settings)
         runner = runner_of(llm)
         figures |= {"seconds_to_load": time.perf_counter() - began, "backend": runner.programs.backend.describe()}

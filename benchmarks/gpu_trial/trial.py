@@ -1,4 +1,4 @@
-"""What a job is given: the sizes, the back end, its turns on the card, and a way to record its cases."""
+"""The context that every job receives."""
 
 import faulthandler
 import fcntl
@@ -28,11 +28,13 @@ _LONGEST_ERROR = 1500  # characters. The log has the rest.
 
 
 class WrongResultError(Exception):
-    pass
+    """A kernel or a model ran, and its result failed a check."""
 
 
 @dataclass(frozen=True)
 class Trial:
+    """Gives a job the sizes, the back end, its turns on the card, and a way to record its cases."""
+
     sizes: "Sizes"
     is_rehearsal: bool
     processes: int  # that may share the card
@@ -50,9 +52,13 @@ class Trial:
 
     @contextmanager
     def case(self, name: str, on_error: str = "failed", **known: Any) -> Iterator[Case]:
-        """The block puts its figures in the dictionary. An exception ends only the block, unless it ruined the card."""
+        """Records one case. The `with` block puts its figures in the yielded dictionary.
+
+        An exception ends only the block, unless it has ruined the CUDA context.
+        """
         self.record(name, "began", **known)
-        figures, began = dict(known), time.monotonic()
+        figures = dict(known)
+        began = time.monotonic()
         try:
             yield figures
         except Exception as error:
@@ -65,7 +71,7 @@ class Trial:
 
     @contextmanager
     def turn(self, may_hang: bool = True) -> Iterator[None]:
-        """For work on the card. Jobs that time do it one at a time, and a kernel that hangs ends its process."""
+        """Wraps work on the card. Jobs that time kernels enter one at a time, and a hang ends the process."""
         with (self.scratch / "card.lock").open("w") as lock:
             if self.takes_turns:
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -87,7 +93,7 @@ class Trial:
 
     def kernels(self, batch_invariant: bool = False) -> GpuBackend:
         if self.is_rehearsal:
-            from tests.kernels.cards import GPUS  # It installs the interpreter.
+            from tests.kernels.cards import GPUS  # Importing it installs the interpreter.
 
             return replace(GPUS["gpu_sm_90"], batch_invariant=batch_invariant)
         return choose_backend("gpu", jax.devices()[0], batch_invariant)
@@ -98,5 +104,6 @@ class Trial:
 
     def working_backend(self, batch_invariant: bool = False) -> Backend:
         """The kernels, with XLA in the place of those that have failed."""
-        kernels, failed = self.kernels(batch_invariant), self.failed_operations()
+        kernels = self.kernels(batch_invariant)
+        failed = self.failed_operations()
         return Fallback(kernels, failed) if failed else kernels

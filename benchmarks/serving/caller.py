@@ -1,4 +1,4 @@
-"""One key's calls to a server, with the same greedy stream over each of the three transports."""
+"""A client with one API key, which streams the same greedy request over HTTP or either gRPC protocol."""
 
 import json
 import time
@@ -10,38 +10,47 @@ import aiohttp
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from jax_engine.serve.generated import vllm_engine_pb2 as a
-from jax_engine.serve.generated import vllm_inference_pb2 as b
+from jax_engine.serve.generated import vllm_engine_pb2 as engine_pb
+from jax_engine.serve.generated import vllm_inference_pb2 as inference_pb
 from jax_engine.serve.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from jax_engine.serve.generated.vllm_inference_pb2_grpc import ControlStub, InferenceStub
 
-TRANSPORTS = ("HTTP", "gRPC A", "gRPC B")
+TRANSPORTS = ("HTTP", "VllmEngine", "Inference")
 CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-B_REASONS = {b.FinishInfo.LENGTH: "length", b.FinishInfo.STOP: "stop", b.FinishInfo.ABORTED: "abort"}
+INFERENCE_REASONS = {
+    inference_pb.FinishInfo.LENGTH: "length",
+    inference_pb.FinishInfo.STOP: "stop",
+    inference_pb.FinishInfo.ABORTED: "abort",
+}
 
 
 class Event(NamedTuple):
+    """One message of a stream, in any transport."""
+
     tokens: list[int]
     finish_reason: str | None
 
 
 class RefusedError(Exception):
-    """The server called the request a bad one."""
+    """The server refused the request as invalid."""
 
 
 class Caller:
+    """One tenant's connections to a server."""
+
     def __init__(self, session, channel, key):
-        self.session, self.channel = session, channel
+        self.session = session
+        self.channel = channel
         self.metadata = [("authorization", f"Bearer {key}")]
-        self.engine, self.inference, self.control = (
-            VllmEngineStub(channel),
-            InferenceStub(channel),
-            ControlStub(channel),
-        )
+        self.engine = VllmEngineStub(channel)
+        self.inference = InferenceStub(channel)
+        self.control = ControlStub(channel)
 
     def stream(self, transport, prompt, length, label="", deadline=None):
-        """Use it with `async with`, whose end disconnects. A deadline that passes raises TimeoutError."""
-        events = {"HTTP": self._http, "gRPC A": self._a, "gRPC B": self._b}[transport]
+        """Use it with `async with`. Leaving the block disconnects, and passing the deadline raises TimeoutError."""
+        events = {"HTTP": self._http_events, "VllmEngine": self._engine_events, "Inference": self._inference_events}[
+            transport
+        ]
         return aclosing(events(prompt, length, label, deadline))
 
     async def tokens(self, transport, prompt, length):
@@ -57,20 +66,21 @@ class Caller:
         if transport == "HTTP":
             async with self.session.post("/inference/v1/abort_requests", json={"request_ids": [label]}) as response:
                 response.raise_for_status()
-        elif transport == "gRPC A":
-            await self.engine.Abort(a.AbortRequest(request_ids=[label]), metadata=self.metadata)
+        elif transport == "VllmEngine":
+            await self.engine.Abort(engine_pb.AbortRequest(request_ids=[label]), metadata=self.metadata)
         else:
-            await self.control.Abort(b.AbortRequest(request_ids=[label]), metadata=self.metadata)
+            await self.control.Abort(inference_pb.AbortRequest(request_ids=[label]), metadata=self.metadata)
 
     async def metrics(self):
-        """Each one's sum over its labels."""
+        """Returns each metric, summed over its labels."""
         async with self.session.get("/metrics", raise_for_status=True) as response:
-            families, sums = text_string_to_metric_families(await response.text()), Counter()
+            families = text_string_to_metric_families(await response.text())
+            sums = Counter()
         for sample in (sample for family in families for sample in family.samples):
             sums[sample.name.removeprefix("vllm:")] += sample.value
         return sums
 
-    async def _http(self, prompt, length, label, deadline):
+    async def _http_events(self, prompt, length, label, deadline):
         body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True, "stream": True}
         body |= {"return_token_ids": True, "request_id": label or None}
         async with self.session.post("/v1/completions", json=body, timeout=aiohttp.ClientTimeout(deadline)) as response:
@@ -83,25 +93,28 @@ class Caller:
                     assert "error" not in chunk, chunk
                     yield Event(chunk["choices"][0]["token_ids"], chunk["choices"][0]["finish_reason"])
 
-    async def _a(self, prompt, length, label, deadline):
+    async def _engine_events(self, prompt, length, label, deadline):
         params = {"temperature": 0, "max_tokens": length, "ignore_eos": True}
-        request = a.GenerateRequest(
+        request = engine_pb.GenerateRequest(
             request_id=label, tokenized={"input_ids": prompt}, sampling_params=params, stream=True
         )
-        async with _ending(self.engine.Generate(request, metadata=self.metadata, timeout=deadline)) as call:
+        async with _cancelling(self.engine.Generate(request, metadata=self.metadata, timeout=deadline)) as call:
             async for response in call:
                 yield Event(response.chunk.token_ids, response.complete.finish_reason or None)
 
-    async def _b(self, prompt, length, label, deadline):
+    async def _inference_events(self, prompt, length, label, deadline):
         options = {"stopping": {"max_new_tokens": length, "ignore_eos": True}, "response": {"output_token_ids": True}}
-        request = b.GenerateRequest(request_id=label, token_ids={"ids": prompt}, **options)
-        async with _ending(self.inference.GenerateStream(request, metadata=self.metadata, timeout=deadline)) as call:
+        request = inference_pb.GenerateRequest(request_id=label, token_ids={"ids": prompt}, **options)
+        call = self.inference.GenerateStream(request, metadata=self.metadata, timeout=deadline)
+        async with _cancelling(call):
             async for response in call:
-                yield Event(response.outputs.token_ids, B_REASONS.get(response.outputs.finish_info.finish_reason))
+                outputs = response.outputs
+                yield Event(outputs.token_ids, INFERENCE_REASONS.get(outputs.finish_info.finish_reason))
 
 
 @asynccontextmanager
-async def _ending(call):
+async def _cancelling(call):
+    """Cancels the RPC on leaving the block, and raises the same exceptions as the HTTP transport does."""
     try:
         yield call
     except grpc.aio.AioRpcError as error:
@@ -113,7 +126,8 @@ async def _ending(call):
 
 @asynccontextmanager
 async def caller(server, key):
-    connector, headers = aiohttp.TCPConnector(limit=0, keepalive_timeout=2), {"Authorization": f"Bearer {key}"}
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    headers = {"Authorization": f"Bearer {key}"}
     async with (
         aiohttp.ClientSession(server.url, connector=connector, headers=headers) as session,
         grpc.aio.insecure_channel(server.grpc_address, CHANNEL_OPTIONS) as channel,
@@ -122,5 +136,5 @@ async def caller(server, key):
 
 
 def random_prompt(generator, length):
-    """Every vocabulary has these ids."""
+    """The ids are small enough to be in every vocabulary."""
     return generator.choices(range(20, 256), k=length)

@@ -1,4 +1,4 @@
-"""A chat-like load: 32 streaming clients, one system prompt, and questions and answers of mixed lengths."""
+"""Measures a server under 32 streaming chat clients, with one system prompt and messages of mixed lengths."""
 
 import argparse
 import asyncio
@@ -9,7 +9,10 @@ from jax_engine.cli.bench_serve import figures, send
 from jax_engine.cli.client import connect
 from jax_engine.cli.workload import random_text
 
-CLIENTS, SYSTEM_WORDS, QUESTION_WORDS, ANSWER_TOKENS = 32, 256, (16, 256), (16, 192)
+CLIENTS = 32
+SYSTEM_WORDS = 256
+QUESTION_WORDS = (16, 256)
+ANSWER_TOKENS = (16, 192)
 
 
 async def load(url, count):
@@ -22,14 +25,14 @@ async def load(url, count):
         return {"model": model, "messages": [system, question], "max_tokens": most_tokens, **options}
 
     async def converse():
-        return [await send(client, "/chat/completions", each) for each in bodies]
+        return [await send(client, "/chat/completions", request) for request in bodies]
 
     async with connect(url, None) as client:
         model = await client.first_model()
         await asyncio.gather(*(send(client, "/chat/completions", body(4)) for _ in range(4)))  # to warm up
         bodies = iter([body(generator.randint(*ANSWER_TOKENS)) for _ in range(count)])
         outcomes = await asyncio.gather(*(converse() for _ in range(CLIENTS)))
-    return figures([outcome for each in outcomes for outcome in each], [99])
+    return figures([outcome for of_client in outcomes for outcome in of_client], [99])
 
 
 def main():
@@ -38,8 +41,8 @@ def main():
     parser.add_argument("--requests", type=int, default=96)
     parser.add_argument("command", nargs="*", help="after --, another server's command, with {port} for its port")
     arguments = parser.parse_args()
-    ours = our_command(arguments.model, "--max-model-len", 1024, "--prefix-cache-scope", "key")
-    with running(arguments.command or ours) as server:
+    command = our_command(arguments.model, "--max-model-len", 1024, "--prefix-cache-scope", "key")
+    with running(arguments.command or command) as server:
         result = asyncio.run(load(server.url, arguments.requests))
     print(
         "{completed} completed and {failed} failed; {output_throughput:.0f} output tokens/s; between tokens, a median "

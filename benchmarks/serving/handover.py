@@ -1,7 +1,7 @@
-"""Prefill handed to decode, with one core a worker: the cost of a hand-over, and the gaps that it removes.
+"""Measures the cost of handing prefill to decode, and the stalls that this removes. Each worker has one core.
 
-It plays the router itself. Unsplit, the same two workers each take half of the streams and half of the prompts.
-A prompt then stalls them for a few long steps, which can be under 1% of the gaps, so read the figures beside p99 too.
+The script acts as the router. In the unsplit case, the same two workers each take half of the streams and half of the
+prompts. A prompt then stalls them for a few long steps, which can be under 1% of the gaps, so p99 alone can miss them.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def post(url, body):
 
 
 def metric(worker, name):
-    """Summed over its labels."""
+    """Returns the metric, summed over its labels."""
     lines = OPENER.open(f"{worker.url}/metrics").read().decode().splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
@@ -39,14 +39,14 @@ def body(prompt, max_tokens, **fields):
 
 
 def first_token(worker, prompt, transfer=None):
-    """The seconds that it took, and the response."""
+    """Returns the seconds that the first token took, and the response."""
     began = time.perf_counter()
     response = json.load(post(worker.url + GENERATE, body(prompt, 1, kv_transfer_params=transfer)))
     return time.perf_counter() - began, response
 
 
 def hand_over(prefill, decode, prompt):
-    """The seconds on each worker."""
+    """Returns the seconds spent on each worker."""
     computing, held = first_token(prefill, prompt, {"do_remote_decode": True})
     resuming, resumed = first_token(decode, prompt, held["kv_transfer_params"])
     assert resumed["choices"] == held["choices"], "the two workers disagree"
@@ -56,10 +56,11 @@ def hand_over(prefill, decode, prompt):
 
 def gaps_during(work, workers, longest):
     """The seconds between the tokens of one stream on each of `workers`, for as long as `work` runs."""
-    done, begun = threading.Event(), threading.Barrier(len(workers) + 1, timeout=60)
+    done = threading.Event()
+    begun = threading.Barrier(len(workers) + 1, timeout=60)
 
     def stream(worker):
-        """A request that ends is replaced. The next may queue behind whole prompts, which is no gap between tokens."""
+        """Starts a new request whenever one ends. The wait for a request's first token is not counted as a gap."""
         requests = []
         while not done.is_set():
             requests.append(times := [])
@@ -80,22 +81,22 @@ def gaps_during(work, workers, longest):
             work()
         finally:
             done.set()
-    return sorted(gap for each in streams for gap in each.result())
+    return sorted(gap for future in streams for gap in future.result())
 
 
-def on_a_clock(jobs, seconds):
-    """Starts one every so many seconds, whether or not the last has ended."""
-    with ThreadPoolExecutor(len(jobs)) as threads:
+def start_at_intervals(tasks, seconds):
+    """Starts the tasks this many seconds apart, whether or not the previous one has ended."""
+    with ThreadPoolExecutor(len(tasks)) as threads:
         started = []
-        for job in jobs:
-            started.append(threads.submit(job))
+        for task in tasks:
+            started.append(threads.submit(task))
             time.sleep(seconds)
-    for each in started:
-        each.result()
+    for future in started:
+        future.result()
 
 
 def watch_for_pauses():
-    """A virtual machine can stand still for seconds, which would pass for a worker's stall."""
+    """A virtual machine can stand still for seconds, which would look like a worker's stall."""
     while True:
         began = time.perf_counter()
         time.sleep(0.25)
@@ -104,12 +105,13 @@ def watch_for_pauses():
 
 
 def measure(prefill, decode, arguments):
-    generator, length = random.Random(0), arguments.prompt_tokens
+    generator = random.Random(0)
+    length = arguments.prompt_tokens
 
     def prompt():
         return generator.choices(range(100, 256), k=length)
 
-    hand_over(prefill, decode, prompt())  # It opens the connection, and touches the pools' memory.
+    hand_over(prefill, decode, prompt())  # A first hand-over opens the connection, and touches the pools' memory.
     before = metric(decode, "kv_transfer_seconds_sum")
     times = [hand_over(prefill, decode, prompt()) for _ in range(arguments.repeats)]
     pulling = (metric(decode, "kv_transfer_seconds_sum") - before) / arguments.repeats
@@ -118,15 +120,17 @@ def measure(prefill, decode, arguments):
     print(f"  pulling their pages: {pulling * 1e3:.0f} ms, {pulling / computing:.1%}")
     print(f"  the decode worker's first token, last page included: {resuming * 1e3:.0f} ms, {resuming / computing:.1%}")
 
-    period, pair, arrivals = 1.25 * computing, (prefill, decode), range(arguments.arrivals)
+    period = 1.25 * computing
+    pair = (prefill, decode)
+    arrivals = range(arguments.arrivals)
     layouts = {
         "unsplit": (pair, [lambda at=at: first_token(pair[at % 2], prompt()) for at in arrivals]),
         "split": ((decode,), [lambda: hand_over(prefill, decode, prompt()) for _ in arrivals]),
     }
     print(f"Between the tokens of {arguments.streams} streams, as {len(arrivals)} prompts come {period:.1f} s apart:")
-    for name, (workers, jobs) in layouts.items():
+    for name, (workers, tasks) in layouts.items():
         streaming = [workers[at % len(workers)] for at in range(arguments.streams)]
-        gaps = gaps_during(lambda jobs=jobs: on_a_clock(jobs, period), streaming, length)
+        gaps = gaps_during(lambda tasks=tasks: start_at_intervals(tasks, period), streaming, length)
         median, p99, worst = (1e3 * gaps[int(share * (len(gaps) - 1))] for share in (0.5, 0.99, 1))
         stalled = sum(gap for gap in gaps if 1e3 * gap > 10 * median) / sum(gaps)
         print(f"  {name}: median {median:.0f} ms, p99 {p99:.0f} ms, longest {worst:.0f} ms, of {len(gaps)} gaps")

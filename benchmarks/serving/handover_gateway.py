@@ -32,12 +32,12 @@ CASES = {
     "completion": ("/v1/completions", {"prompt": STORY}),
     "streamed completion": ("/v1/completions", {"prompt": STORY, "stream": True}),
 }
-# By each gateway's module: its flag for this mode, and the protocol that it speaks to the workers.
+# For each gateway's module, the flag that splits prefill from decode, and the protocol that it speaks to the workers.
 GATEWAYS = {
     "vllm_router": ("--vllm-pd-disaggregation", "http"),
     "smg": ("--pd-disaggregation", "grpc"),
 }
-NOT_HANDED_OVER = {("smg", "two choices")}  # It passes on no kv_transfer_params if n is above 1.
+NOT_HANDED_OVER = {("smg", "two choices")}  # smg passes on no kv_transfer_params if n is above 1.
 PAGE = 16
 
 
@@ -47,15 +47,16 @@ def gateway(python, name, *flags):
 
 
 def as_float32(digits):
-    """A logprob's own bits. A gateway that rewrites the JSON may move the last digit of the double."""
+    """Returns a logprob's float32 bits, since a gateway that rewrites the JSON may change the double's last digit."""
     return struct.pack("f", float(digits))
 
 
-def said(url, path, body):
-    """The text, the finish reason and the logprobs of each choice."""
+def choices_of(url, path, body):
+    """Returns the text, the finish reason and the logprobs of each choice."""
     text = post(url + path, body).read().decode()
     events = [line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: {")]
-    replies, choices = [json.loads(event, parse_float=as_float32) for event in events or [text]], {}
+    replies = [json.loads(event, parse_float=as_float32) for event in events or [text]]
+    choices = {}
     for choice in (choice for reply in replies for choice in reply["choices"]):
         whole = choices.setdefault(choice["index"], ["", None, []])
         whole[0] += choice.get("text") or choice.get("message", choice.get("delta", {})).get("content") or ""
@@ -66,10 +67,11 @@ def said(url, path, body):
 
 def answers(url, model, decode):
     """For each case, the answer, the prompt tokens that reached `decode`, and those that it computed."""
-    defaults, found = {"model": model, "temperature": 0, "max_tokens": 16}, {}
-    for _ in range(100):  # A gateway is healthy before it has met its workers.
+    defaults = {"model": model, "temperature": 0, "max_tokens": 16}
+    found = {}
+    for _ in range(100):  # A gateway is healthy before it has connected to its workers.
         try:
-            said(url, "/v1/completions", defaults | {"prompt": "Hello", "max_tokens": 1})
+            choices_of(url, "/v1/completions", defaults | {"prompt": "Hello", "max_tokens": 1})
             break
         except urllib.error.HTTPError:
             time.sleep(0.2)
@@ -79,7 +81,8 @@ def answers(url, model, decode):
         return [metric(decode, name) for name in names]
 
     for name, (path, body) in CASES.items():
-        before, answer = counts(), said(url, path, defaults | body)
+        before = counts()
+        answer = choices_of(url, path, defaults | body)
         prompt, hits = (now - then for now, then in zip(counts(), before, strict=True))
         found[name] = answer, prompt, prompt - hits
     return found
@@ -87,7 +90,9 @@ def answers(url, model, decode):
 
 def check(python, name, model, prefill, decode):
     mode, protocol = GATEWAYS[name]
-    first, second = (each.url if protocol == "http" else f"grpc://{each.grpc_address}" for each in (prefill, decode))
+    first, second = (
+        worker.url if protocol == "http" else f"grpc://{worker.grpc_address}" for worker in (prefill, decode)
+    )
     with gateway(python, name, "--worker-urls", first) as single:
         expected = answers(single.url, model, prefill)
     with gateway(python, name, mode, "--prefill", first, "--decode", second) as split:
@@ -100,7 +105,8 @@ def check(python, name, model, prefill, decode):
         print(
             f"{name} over {protocol}, {case}: {verdict}; decode computed {computed:.0f} of {prompt:.0f} prompt tokens"
         )
-    held, fallbacks = metric(prefill, "kv_transfer_held_pages"), metric(decode, "kv_transfer_fallbacks_total")
+    held = metric(prefill, "kv_transfer_held_pages")
+    fallbacks = metric(decode, "kv_transfer_fallbacks_total")
     print(f"{name}: {held:.0f} pages still held, {fallbacks:.0f} fallbacks")
     return passed and not held and not fallbacks
 

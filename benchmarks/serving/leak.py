@@ -1,6 +1,6 @@
 """Tries to tell from the time to first token whether a prompt was sent before, by another key or by the same one.
 
-In each trial a sender sends a new prompt, and the prober then times either that prompt or another. All trials are
+In each trial one key sends a new prompt, and the prober then times either that prompt or a new one. All trials are
 shuffled together. The AUC is the chance that a repeat is quicker than a new prompt: 0.5 is no leak, and near 1 within a
 key shows that the probe works. Its 95% interval comes from a bootstrap, so it misses by chance in one run of twenty.
 """
@@ -27,7 +27,8 @@ def interval(repeats, fresh):
 
 
 async def measure(server, arguments):
-    generator, times = random.Random(arguments.seed), defaultdict(list)
+    generator = random.Random(arguments.seed)
+    times = defaultdict(list)
     async with caller(server, "prober") as prober, caller(server, "other") as other:
         senders = {"across keys": other, "within a key": prober}
         trials = list(product(senders, (True, False))) * arguments.trials
@@ -37,7 +38,8 @@ async def measure(server, arguments):
             await senders[scope].tokens("HTTP", sent, 1)
             times[scope, repeated].append(await prober.seconds_to_first_token(sent if repeated else unsent))
     for scope in senders:
-        repeats, fresh = np.array(times[scope, True]), np.array(times[scope, False])
+        repeats = np.array(times[scope, True])
+        fresh = np.array(times[scope, False])
         low, high = interval(repeats, fresh)
         medians = (
             f"median {1000 * np.median(repeats):.1f} ms for a repeat and {1000 * np.median(fresh):.1f} ms for a new one"

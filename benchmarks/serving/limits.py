@@ -1,11 +1,11 @@
-"""Shows that no caller can exhaust or stall the server. It needs Linux. The exit status is 1 if a target is missed.
+"""Checks that no caller can exhaust or stall the server. It needs Linux. The exit status is 1 if a target is missed.
 
-memory       the costliest request of each kind, against the idle server
+memory       the peak memory for the costliest request of each kind, above the idle server's
 refusals     the time to refuse a request that is past a limit
-fairness     a light tenant's time to first token beside each overload, against a plain heavy load
-connections  service and health beside 10,000 idle or slow connections
+fairness     a light tenant's p99 time to first token beside each overload, over that beside an ordinary heavy load
+connections  health, and a light tenant's time to first token, beside 10,000 idle or slow connections
 
-A server that passes the cap on memory is killed, and each case has a cap on time.
+The script kills a server that uses more than 4 GiB, and each case has a time limit.
 """
 
 import argparse
@@ -30,16 +30,21 @@ from benchmarks.serving import overloads as loads
 from benchmarks.serving.caller import caller, random_prompt
 from benchmarks.serving.process import our_command, running
 
-MOST_MIB, MOST_SECONDS_TO_REFUSE, MOST_SLOWDOWN = 512, 1, 3
-CAP_MIB, CAP_SECONDS = 4096, 1200
+MOST_MIB = 512
+MOST_SECONDS_TO_REFUSE = 1
+MOST_SLOWDOWN = 3
+CAP_MIB = 4096
+CAP_SECONDS = 1200
 CONNECTIONS = 10_000
 
 
 class Memory:
-    """Samples the server with its children, and reads the kernel's own peak, which misses no spike."""
+    """Tracks a server's peak memory. Samples include its children, and Linux's record catches spikes between them."""
 
     def __init__(self, pid):
-        self.pid, self.sampled, self.done = pid, 0, threading.Event()
+        self.pid = pid
+        self.sampled = 0
+        self.done = threading.Event()
 
     def watch(self):
         while not self.done.wait(0.05):
@@ -49,9 +54,11 @@ class Memory:
                 return
 
     def take_peak(self):
-        own = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1]) / 2**10
+        """Returns the peak in MiB since the last call."""
+        recorded = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1]) / 2**10
         Path(f"/proc/{self.pid}/clear_refs").write_text("5")
-        peak, self.sampled = max(own, self.sampled), 0
+        peak = max(recorded, self.sampled)
+        self.sampled = 0
         return peak
 
 
@@ -86,15 +93,17 @@ async def timed(client, load):
 
 
 async def memory(arguments):
-    """One server takes them all, so each figure includes whatever the earlier requests left behind."""
+    """One server takes all the requests, so each figure includes whatever the earlier requests left behind."""
     with served(arguments, "--kv-cache-tokens", 2**18) as (server, watched):
         async with caller(server, "heavy") as client:
             await loads.send(client, loads.complete())
             idle = loads.resident_mib(server.pid)
             for name, make in chosen(loads.costliest(), arguments):
-                load, _ = make(), watched.take_peak()
+                load = make()
+                watched.take_peak()
                 status, text, seconds = await timed(client, load)
-                above, outcome = watched.take_peak() - idle, "" if status == 200 else f": {status} {text[:150]}"
+                above = watched.take_peak() - idle
+                outcome = "" if status == 200 else f": {status} {text[:150]}"
                 yield verdict(status == 200 and above < MOST_MIB, f"{above:4.0f} MiB {seconds:6.1f} s  {name}{outcome}")
 
 
@@ -116,7 +125,7 @@ async def _overload(server, name, seconds, begun):
             return f"{kept} still open"
         if name == "plain":
             plain = [loads.complete(loads.ids(512), 64, ignore_eos=True) for _ in range(512)]
-            sending = [loads.repeat(heavy, plain[each::32], seconds, 1) for each in range(32)]
+            sending = [loads.repeat(heavy, plain[client::32], seconds, 1) for client in range(32)]
         elif name == "two that cannot share the pool":
             large = [loads.complete(loads.ids(6500), 1500, ignore_eos=True) for _ in range(2)]
             sending = [loads.repeat(heavy, large[:1], seconds, 1), loads.repeat(third, large[1:], seconds, 1)]
@@ -135,9 +144,15 @@ def _in_another_process(*arguments):
     return asyncio.run(_overload(*arguments))
 
 
-async def beside(server, name, seconds):
-    """The light tenant's times to first token and health statuses while another process sends an overload."""
-    generator, times, healths, context = random.Random(name), [], set(), multiprocessing.get_context("spawn")
+async def probe_during_overload(server, name, seconds):
+    """Returns the light tenant's times to first token, the statuses of /health, and the outcome of the overload.
+
+    Another process sends the overload, so that it does not delay the light tenant's client.
+    """
+    generator = random.Random(name)
+    times = []
+    healths = set()
+    context = multiprocessing.get_context("spawn")
     with context.Manager() as shared, ProcessPoolExecutor(1, context) as pool:
         begun = shared.Event()
         overload = pool.submit(_in_another_process, server, name, seconds, begun)
@@ -148,7 +163,7 @@ async def beside(server, name, seconds):
                 async with light.session.get("/health") as reply:
                     healths.add(reply.status)
                 if "gRPC" in name:
-                    await light.tokens("gRPC B", [20], 1)
+                    await light.tokens("Inference", [20], 1)
             await asyncio.sleep(generator.uniform(0, 0.1))
     return times, healths, overload.result()
 
@@ -161,11 +176,11 @@ def percentiles(times):
 async def fairness(arguments):
     names = dict.fromkeys([*loads.overloads(8192), "silent", "two that cannot share the pool"])
     with served(arguments, "--max-model-len", 8192, "--kv-cache-tokens", 12288) as (server, _):
-        times, _, outcome = await beside(server, "plain", arguments.seconds)
+        times, _, outcome = await probe_during_overload(server, "plain", arguments.seconds)
         plain, figures = percentiles(times)
         print(f"              {figures}  a plain heavy load: {outcome}")
         for name, _ in chosen(names, arguments):
-            times, _, outcome = await beside(server, name, arguments.seconds)
+            times, _, outcome = await probe_during_overload(server, name, arguments.seconds)
             p99, figures = percentiles(times)
             yield verdict(p99 <= MOST_SLOWDOWN * plain, f"{p99 / plain:5.2f}x {figures}  {name}: {outcome}")
 
@@ -175,7 +190,7 @@ async def connections(arguments):
         idle = loads.resident_mib(server.pid)
         watched.take_peak()
         for name, _ in chosen(dict.fromkeys([*loads.SLOW_OPENINGS, "silent gRPC"]), arguments):
-            times, healths, outcome = await beside(server, name, arguments.seconds)
+            times, healths, outcome = await probe_during_overload(server, name, arguments.seconds)
             figures = f"health {healths}, {percentiles(times)[1]}, {watched.take_peak() - idle:.0f} MiB"
             yield verdict(healths == {200}, f"{figures}  {name}: {outcome}")
 

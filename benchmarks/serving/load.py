@@ -1,4 +1,4 @@
-"""What streaming clients get of the offline rate, and how long one key's flood holds up another's first token.
+"""Compares streaming clients' rate with `LLM.generate`'s, and measures one key's wait behind another's flood.
 
 The server and an `LLM` with the same settings take turns on one set of prompts, and must give equal tokens. Each turn
 of a transport is compared with the mean of the offline turns before and after its round. The clients run on the same
@@ -38,28 +38,31 @@ async def compare_rates(llm, client, prompts, length, repeats):
         assert answers == expected, f"{transport} gave other tokens"
         return time.perf_counter() - start
 
-    _, expected = await asyncio.to_thread(offline)  # It compiles.
+    _, expected = await asyncio.to_thread(offline)  # The first run compiles.
     for transport in TRANSPORTS:
         await client.tokens(transport, prompts[0], 2)
-    baselines, turns = [(await asyncio.to_thread(offline))[0]], []
+    baselines = [(await asyncio.to_thread(offline))[0]]
+    turns = []
     for turn in range(repeats):
         order = TRANSPORTS[turn % 3 :] + TRANSPORTS[: turn % 3]
         turns.append({transport: await served(transport) for transport in order})
         baselines.append((await asyncio.to_thread(offline))[0])
     tokens = len(prompts) * length
     print(
-        f"{'offline':8} {tokens / median(baselines):7.1f} tokens/s (",
-        *(f"{tokens / each:.1f}" for each in baselines),
+        f"{'offline':10} {tokens / median(baselines):7.1f} tokens/s (",
+        *(f"{tokens / seconds:.1f}" for seconds in baselines),
         ")",
     )
     for transport in TRANSPORTS:
         ratios = [mean(baselines[index : index + 2]) / turn[transport] for index, turn in enumerate(turns)]
-        rate, each = tokens / median(turn[transport] for turn in turns), (f"{ratio:.3f}" for ratio in ratios)
-        print(f"{transport:8} {rate:7.1f} tokens/s, {median(ratios):.3f} of offline (", *each, ")", flush=True)
+        rate = tokens / median(turn[transport] for turn in turns)
+        shown = (f"{ratio:.3f}" for ratio in ratios)
+        print(f"{transport:10} {rate:7.1f} tokens/s, {median(ratios):.3f} of offline (", *shown, ")", flush=True)
 
 
 async def flood(prober, flooder, clock, prompt, count):
-    steps, ticked = 0, asyncio.Event()
+    steps = 0
+    ticked = asyncio.Event()
 
     async def tick():
         nonlocal steps
@@ -85,10 +88,9 @@ async def flood(prober, flooder, clock, prompt, count):
         requests = [group.create_task(flooder.tokens("HTTP", prompt(), CONTEXT // 2)) for _ in range(count)]
         while True:
             now = await prober.metrics()
-            if (
-                now["num_requests_running"] + now["num_requests_waiting"] + sum(each.done() for each in requests)
-                > count
-            ):
+            in_server = now["num_requests_running"] + now["num_requests_waiting"]
+            finished = sum(request.done() for request in requests)
+            if in_server + finished > count:  # The whole flood has arrived, besides the clock's request.
                 break
             await asyncio.sleep(0.05)
         await probe(f"behind {count} requests")

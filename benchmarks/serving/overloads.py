@@ -17,20 +17,22 @@ import psutil
 from huggingface_hub import hf_hub_download
 
 from benchmarks.serving.process import HOST
-from jax_engine.serve.generated import vllm_engine_pb2 as a
-from jax_engine.serve.generated import vllm_inference_pb2 as b
+from jax_engine.serve.generated import vllm_engine_pb2 as engine_pb
+from jax_engine.serve.generated import vllm_inference_pb2 as inference_pb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 49152
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-GRPC_A, GRPC_B = "/vllm.grpc.engine.VllmEngine/Generate", "/vllm.Inference/Generate"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+GRPC_ENGINE = "/vllm.grpc.engine.VllmEngine/Generate"
+GRPC_INFERENCE = "/vllm.Inference/Generate"
 AMBIGUOUS = "start: e\ne: /[0-9]/ | e e"
 _GRPC_STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
 _random = random.Random(0)
 
 
 def write_toy_model(folder):
-    """A real tokenizer and a context of 131,072 on one narrow layer, for --load-format dummy."""
+    """Writes a model for --load-format dummy, with one narrow layer, a real tokenizer and a context of 131,072."""
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
     config |= {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 2**17}
     config |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
@@ -41,6 +43,8 @@ def write_toy_model(folder):
 
 
 class Load(NamedTuple):
+    """A request that is ready to send, to an HTTP route or a gRPC method."""
+
     path: str
     body: bytes
 
@@ -62,7 +66,7 @@ def letters(count, alphabet=string.ascii_lowercase):
 
 
 def mixed_scripts(size):
-    """About so many bytes of UTF-8."""
+    """Returns text that takes about `size` bytes in UTF-8."""
     piece = letters(2**15, "abc дежз αβγ 漢字語 ไทย \N{GRINNING FACE}")
     return piece * (size // len(piece.encode()))
 
@@ -76,7 +80,7 @@ def ambiguous(n, max_tokens):
 
 
 def overloads(context):
-    """Makers of the loads that once exhausted or stalled a server, by name."""
+    """Returns functions, by name, that each make a request that could exhaust or stall an unprotected server."""
     long = min(context - 8, 2000)
     return {
         "echo of 8 prompts, n 512": lambda: complete([ids(long) for _ in range(8)], n=512, echo=True),
@@ -94,21 +98,24 @@ def overloads(context):
     }
 
 
-def _scored_a(prompt):
+def _engine_logprobs_request(prompt):
     params = {"max_tokens": 1, "prompt_logprobs": 20}
-    return a.GenerateRequest(tokenized={"input_ids": prompt}, sampling_params=params, stream=True).SerializeToString()
+    return engine_pb.GenerateRequest(
+        tokenized={"input_ids": prompt}, sampling_params=params, stream=True
+    ).SerializeToString()
 
 
-def _scored_b(prompt):
+def _inference_logprobs_request(prompt):
     wanted = {"prompt_logprobs": True, "prompt_candidates": {"top_n": 20}}
-    return b.GenerateRequest(
+    return inference_pb.GenerateRequest(
         token_ids={"ids": prompt}, stopping={"max_new_tokens": 1}, response=wanted
     ).SerializeToString()
 
 
 def costliest():
     """For each kind of cost, a request at or near the most that is admitted with the toy model's whole context."""
-    longest, near_body_limit = 2**17 - 2, 33 * 10**6
+    longest = 2**17 - 2
+    near_body_limit = 33 * 10**6
     wide = "\N{GRINNING FACE}\n"  # Python then stores four bytes for each character.
     schema = {"properties": {letters(24): {"type": "string", "maxLength": 40} for _ in range(1000)}}
     return {
@@ -116,8 +123,8 @@ def costliest():
         "a whole context, n 1,024": lambda: complete(ids(longest), n=1024),
         "4,096 prompts of 900 tokens": lambda: complete([letters(900, string.digits) for _ in range(4096)]),
         "20 logprobs of a whole context, HTTP": lambda: complete(ids(longest), echo=True, logprobs=20),
-        "The same, VllmEngine": lambda: Load(GRPC_A, _scored_a(ids(longest))),
-        "The same, Inference": lambda: Load(GRPC_B, _scored_b(ids(longest))),
+        "The same, VllmEngine": lambda: Load(GRPC_ENGINE, _engine_logprobs_request(ids(longest))),
+        "The same, Inference": lambda: Load(GRPC_INFERENCE, _inference_logprobs_request(ids(longest))),
         "20 logprobs of a million new tokens": lambda: complete(n=1024, logprobs=20, max_tokens=990, ignore_eos=True),
         "33 MB of wide text, truncated": lambda: complete(
             wide + "a b " * (near_body_limit // 4), truncate_prompt_tokens=9000
@@ -148,7 +155,8 @@ def costliest():
 
 def past_limits():
     """Requests that a server with a context of 8,192 must refuse."""
-    text, words = mixed_scripts(30 * 10**6), "one two " * (30 * 10**6 // 8)
+    text = mixed_scripts(30 * 10**6)
+    words = "one two " * (30 * 10**6 // 8)
     return {
         "30 MB of mixed scripts": lambda: complete(text),
         "30 MB of words": lambda: complete(words),
@@ -158,7 +166,9 @@ def past_limits():
         "30 MB in 16,000 messages": lambda: post(CHAT, messages=[{"role": "user", "content": words[:1800]}] * 16000),
         "30 MB in 4,000 prompts": lambda: complete([words[:7400]] * 4000),
         "30 MB to tokenize": lambda: post("/tokenize", prompt=text),
-        "8 MB over gRPC": lambda: Load(GRPC_A, a.GenerateRequest(text=words[: 8 * 10**6]).SerializeToString()),
+        "8 MB over gRPC": lambda: Load(
+            GRPC_ENGINE, engine_pb.GenerateRequest(text=words[: 8 * 10**6]).SerializeToString()
+        ),
         "two million ids": lambda: complete(ids(2 * 10**6)),
         "three million items": lambda: complete(ignored=[1] * 3 * 10**6),
         "a body of 40 MB": lambda: complete("a" * 40 * 10**6),
@@ -168,8 +178,8 @@ def past_limits():
 
 
 async def send(client, load):
-    """The HTTP status or its like, and the start of the reply. The rest is read and dropped."""
-    if load.path in (GRPC_A, GRPC_B):
+    """Returns the HTTP status, or its equivalent for gRPC, and the start of the reply. It reads and drops the rest."""
+    if load.path in (GRPC_ENGINE, GRPC_INFERENCE):
         try:
             async for _ in client.channel.unary_stream(load.path)(load.body, metadata=client.metadata):
                 continue
@@ -190,7 +200,7 @@ async def send(client, load):
 
 
 async def repeat(client, loads, seconds, at_once):
-    """Sends the loads in turn, and leaves in the middle when the time is up. Returns the count of each status."""
+    """Sends the loads in turn until the time is up, and then disconnects. Returns the count of each status."""
     statuses = Counter()
 
     async def keep_sending(first):
@@ -216,8 +226,12 @@ SLOW_OPENINGS = {
 
 
 async def hold_connections(address, count, opening, seconds):
-    """Opens them, and adds a byte every few seconds to those that have begun. Returns how many the server has kept."""
-    until, port = time.monotonic() + seconds, int(address.rpartition(":")[2])
+    """Opens `count` connections, and returns how many of them the server keeps open for `seconds`.
+
+    Each connection sends `opening`. Unless that is empty, it then sends one more byte every few seconds.
+    """
+    until = time.monotonic() + seconds
+    port = int(address.rpartition(":")[2])
     with ExitStack() as stack:
         writers = []
         for _ in range(count):
@@ -234,9 +248,10 @@ async def hold_connections(address, count, opening, seconds):
 
 
 def resident_mib(pid):
-    """With its children, which try grammars."""
-    process, total = psutil.Process(pid), 0
-    for each in (process, *process.children(recursive=True)):
+    """Includes the server's child processes, which compile grammars."""
+    process = psutil.Process(pid)
+    total = 0
+    for member in (process, *process.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
-            total += each.memory_info().rss
+            total += member.memory_info().rss
     return total / 2**20

@@ -15,6 +15,8 @@ SECONDS_TO_START = 600
 
 
 class Server(NamedTuple):
+    """A server process that has become healthy."""
+
     pid: int
     url: str
     grpc_address: str

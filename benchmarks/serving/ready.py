@@ -1,4 +1,4 @@
-"""Seconds from a server's start until /health gives 200. A first start, which is not counted, warms the caches."""
+"""Times a server from its start until /health gives 200. A first start warms the caches, and is not counted."""
 
 import argparse
 from statistics import median
@@ -22,7 +22,7 @@ def main():
     command = arguments.command or our_command(arguments.model)
     print(f"first start {seconds_to_ready(command):.2f} s", flush=True)
     times = [seconds_to_ready(command) for _ in range(arguments.repeats)]
-    print(f"warm start {median(times):.2f} s, the median of", *(f"{each:.2f}" for each in times))
+    print(f"warm start {median(times):.2f} s, the median of", *(f"{seconds:.2f}" for seconds in times))
 
 
 if __name__ == "__main__":

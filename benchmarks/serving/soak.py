@@ -1,7 +1,7 @@
-"""Runs a toy model's server under careless clients, and then checks from outside that nothing was lost or kept.
+"""Runs a toy model's server under careless clients, and then checks from outside that nothing was lost or leaked.
 
-Several keys use all three transports, with disconnects, deadlines, aborts, slow readers and bad requests. Another
-sends each overload in turn, and leaves in the middle. The exit status is 1 if a check fails.
+Several keys use all three transports, with disconnects, deadlines, aborts, slow readers and bad requests. Another key
+sends each overload in turn, and disconnects in the middle of it. The exit status is 1 if a check fails.
 """
 
 import argparse
@@ -24,7 +24,8 @@ from benchmarks.serving.process import our_command, running
 
 KEYS = ("first", "second", "third")
 HEAVY_KEY = "heavy"
-HABITS = {"read": 40, "disconnect": 15, "deadline": 15, "abort": 15, "bad": 12, "slow": 3}
+# The ways in which a client behaves, and the percentage of requests for each.
+BEHAVIOURS = {"read": 40, "disconnect": 15, "deadline": 15, "abort": 15, "bad": 12, "slow": 3}
 CONTEXT = 512
 SECONDS_FOR_A_REQUEST = 60
 SECONDS_FOR_AN_OVERLOAD = 5
@@ -34,46 +35,54 @@ CAP_MIB = 4096
 
 
 class Soak:
+    """Sends the careless clients' requests, and counts what happened to them."""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.openings = [random_prompt(self.random, 40) for _ in range(8)]  # so that the prefix cache has hits
-        self.sent, self.faults = Counter(), Counter()
+        self.sent = Counter()
+        self.faults = Counter()
         self.labels = map(str, itertools.count())
         self.aborted = self.admitted = 0
-        self.unsure = 0  # A request whose deadline passed before any reply may not have got in.
+        self.unsure = 0  # A request whose deadline passed before any reply may or may not have been admitted.
 
     async def keep_sending(self, client, until):
         while time.monotonic() < until:
-            transport, (habit,) = self.random.choice(TRANSPORTS), self.random.choices(list(HABITS), HABITS.values())
-            self.sent[transport, habit] += 1
+            transport = self.random.choice(TRANSPORTS)
+            (behaviour,) = self.random.choices(list(BEHAVIOURS), BEHAVIOURS.values())
+            self.sent[transport, behaviour] += 1
             try:
-                sending = self.send_bad(client, transport) if habit == "bad" else self.send(client, transport, habit)
+                sending = (
+                    self.send_bad(client, transport) if behaviour == "bad" else self.send(client, transport, behaviour)
+                )
                 fault = await asyncio.wait_for(sending, SECONDS_FOR_A_REQUEST)
             except Exception as error:
                 fault = repr(error)
             if fault:
-                self.faults[f"{transport}, {habit}: {fault}"] += 1
+                self.faults[f"{transport}, {behaviour}: {fault}"] += 1
 
     async def send_bad(self, client, transport):
         with suppress(RefusedError):
             await client.tokens(transport, self.random.choice([[], [2**31], [20] * CONTEXT]), 4)
             return "it was served"
 
-    async def send(self, client, transport, habit):
+    async def send(self, client, transport, behaviour):
         """Returns what was wrong, if anything."""
         prompt = self.random.choice(self.openings) + random_prompt(self.random, self.random.randrange(100))
-        length, label = self.random.randint(1, 64 if habit == "read" else 300), next(self.labels)
-        deadline = self.random.uniform(0.001, 0.5) if habit == "deadline" else None
-        moment, seen = self.random.randint(1, 8), []
+        length = self.random.randint(1, 64 if behaviour == "read" else 300)
+        label = next(self.labels)
+        deadline = self.random.uniform(0.001, 0.5) if behaviour == "deadline" else None
+        moment = self.random.randint(1, 8)
+        seen = []
         try:
             async with client.stream(transport, prompt, length, label, deadline) as events:
                 async for event in events:
                     seen.append(event)
-                    if len(seen) == moment and habit == "disconnect":
+                    if len(seen) == moment and behaviour == "disconnect":
                         return None
-                    if len(seen) == moment and habit == "abort":
+                    if len(seen) == moment and behaviour == "abort":
                         await client.abort(transport, label)
-                    if len(seen) <= moment and habit == "slow":
+                    if len(seen) <= moment and behaviour == "slow":
                         await asyncio.sleep(0.5)
         except TimeoutError:
             self.unsure += not seen
@@ -83,7 +92,7 @@ class Soak:
         reasons = [event.finish_reason for event in seen if event.finish_reason]
         if len(reasons) != 1 or not seen[-1].finish_reason:
             return f"the final events were {reasons}"
-        if reasons == ["abort"] and habit == "abort":
+        if reasons == ["abort"] and behaviour == "abort":
             self.aborted += 1
         elif reasons != ["length"] or sum(len(event.tokens) for event in seen) != length:
             return f"it ended with {reasons[0]} and not the tokens that were asked for"
@@ -92,7 +101,8 @@ class Soak:
 
 async def overload(server, client, until):
     """Returns the count of each status."""
-    statuses, made = Counter(), {name: make() for name, make in loads.overloads(CONTEXT).items()}
+    statuses = Counter()
+    made = {name: make() for name, make in loads.overloads(CONTEXT).items()}
     for name in itertools.cycle([*made, *loads.SLOW_OPENINGS]):
         if time.monotonic() + SECONDS_FOR_AN_OVERLOAD > until:
             break
@@ -105,7 +115,7 @@ async def overload(server, client, until):
 
 
 async def watch_memory(pid, until):
-    """The samples of each period."""
+    """Returns the samples of resident memory, split into periods."""
     samples = []
     while time.monotonic() < until:
         await asyncio.sleep(0.5)
@@ -125,23 +135,27 @@ async def measure(server, arguments):
         )
         await asyncio.sleep(2)  # The last disconnects have yet to reach the engine.
         server.log.seek(0)
-        return soak, memory, statuses, [await each.metrics() for each in callers], server.log.read()
+        return soak, memory, statuses, [await client.metrics() for client in callers], server.log.read()
 
 
 def report(soak, memory, statuses, metrics, log):
     overall = metrics[0]
     for transport in TRANSPORTS:
-        print(f"{transport:7}", *(f"{habit} {soak.sent[transport, habit]}" for habit in HABITS), sep="  ")
+        print(
+            f"{transport:10}", *(f"{behaviour} {soak.sent[transport, behaviour]}" for behaviour in BEHAVIOURS), sep="  "
+        )
     print(f"{soak.aborted} streams ended by an abort; {overall['num_preemptions_total']:.0f} preemptions")
     for name, figure in ("least", min), ("median", median), ("most", max):
         print(f"MiB resident in each period, {name}:", *(f"{figure(period):.0f}" for period in memory))
     for fault, count in soak.faults.most_common(10):
         print(f"{count} times {fault}")
     growth = median(memory[-1]) - median(memory[1])
-    left, pool = overall["num_requests_running"] + overall["num_requests_waiting"], overall["kv_cache_usage_perc"]
-    began = sum(each["time_to_first_token_seconds_count"] for each in metrics)
-    finished = sum(each["e2e_request_latency_seconds_count"] for each in metrics)
-    least, most = soak.admitted, soak.admitted + soak.unsure
+    left = overall["num_requests_running"] + overall["num_requests_waiting"]
+    pool = overall["kv_cache_usage_perc"]
+    began = sum(of_key["time_to_first_token_seconds_count"] for of_key in metrics)
+    finished = sum(of_key["e2e_request_latency_seconds_count"] for of_key in metrics)
+    least = soak.admitted
+    most = soak.admitted + soak.unsure
     checks = {
         f"memory grew by {growth:.1f} MiB from the second period to the last": growth <= MOST_GROWTH_MIB,
         f"{left:.0f} requests are left, holding {pool:.1%} of the pages": left == pool == 0,

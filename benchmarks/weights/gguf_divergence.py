@@ -1,4 +1,4 @@
-"""Scores llama.cpp's quantised files as `jax-engine perplexity --compare` scores ours: same windows, same original.
+"""Measures llama.cpp's quantisation loss, with the windows and the original of `jax-engine perplexity --compare`.
 
     python -m benchmarks.weights.gguf_divergence MODEL TEXT FILE.gguf [FILE.gguf ...]
 

@@ -1,6 +1,6 @@
-"""Seconds for `LLM` to open a saved int4 checkpoint, against quantising the model again. Each start is a new process.
+"""Times opening a saved int4 checkpoint, against quantising the model again. Each start is a new process.
 
-The imports are not timed, since both ways share them, and the files are in the system's cache.
+Imports are not timed, since both ways need the same ones. The files are in the system's page cache.
 """
 
 import argparse
@@ -47,10 +47,13 @@ def main():
     parser.add_argument("--start", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.start:
-        return start(*arguments.start)
-    source = str(ModelFolder.open(arguments.model).weight_files()[0].parent)  # A name would add a call to the Hub.
+        start(*arguments.start)
+        return
+    # Opening the model by its name would add a request to the Hub to each timing.
+    source = str(ModelFolder.open(arguments.model).weight_files()[0].parent)
     with tempfile.TemporaryDirectory() as folder:
-        saved, cache = f"{folder}/saved", None if arguments.cold else f"{folder}/compiled"
+        saved = f"{folder}/saved"
+        cache = None if arguments.cold else f"{folder}/compiled"
         first = in_new_process(source, arguments.quantization, cache, saved)
         size = sum(file.stat().st_size for file in Path(saved).rglob("*")) / 1e9
         print(
@@ -61,7 +64,7 @@ def main():
             runs = [in_new_process(model, arguments.quantization, cache, None) for _ in range(arguments.repeats)]
             seconds.append(median(run["seconds"] for run in runs))
             print(f"{name}: {seconds[-1]:.2f} s, peak {max(run['peak'] for run in runs):.2f} GB", flush=True)
-    return print(f"{seconds[0] / seconds[1]:.1f} times faster")
+    print(f"{seconds[0] / seconds[1]:.1f} times faster")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Seconds for the calls of an RL loop: reading the weights, updating them, sleeping and waking."""
+"""Times the calls of an RL loop: reading the weights, updating them, sleeping and waking."""
 
 import argparse
 import time
@@ -31,7 +31,8 @@ def main():
         def answer():
             return llm.generate("The sky is", SamplingParams(seed=1, logprobs=0), use_tqdm=False)[0].outputs
 
-        before, state = answer(), llm.weights()
+        before = answer()
+        state = llm.weights()
         master = jax.block_until_ready(jax.tree.map(lambda array: array.astype(jnp.float32), state))
         calls = {
             "weights": llm.weights,

@@ -1,4 +1,7 @@
-"""Workloads of attention, with its norms, RoPE and write. Only a back end knows its pool, so it writes the context."""
+"""Workloads of attention, with its norms, RoPE and KV write.
+
+Only a back end knows the layout of its pool, so each back end fills the pool with the context by attending to it.
+"""
 
 import math
 from dataclasses import astuple, dataclass
@@ -21,6 +24,8 @@ _CHUNK = 4096  # tokens of context that are written at once
 
 
 class Heads(NamedTuple):
+    """The numbers of query heads and KV heads, and their size."""
+
     queries: int
     keys: int
     size: int
@@ -29,6 +34,8 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention(Workload):
+    """One layer's attention for a batch of sequences."""
+
     operation = "attend"
     layers_share_work = True  # The list of tasks is made once in a step.
 
@@ -44,7 +51,8 @@ class Attention(Workload):
 
     @property
     def name(self) -> str:
-        (new, length), heads = self.sequences[0], self.heads
+        new, length = self.sequences[0]
+        heads = self.heads
         is_even = len(set(self.sequences)) == 1
         batch = f"{len(self.sequences)} x {new} at {length}" if is_even else f"{self.tokens} mixed tokens"
         window = f", window {self.window}" if self.window < max(length for _, length in self.sequences) else ""
@@ -70,7 +78,9 @@ class Attention(Workload):
         return activations(name, live, rows, len(spread), spread=spread), rotation
 
     def _attend(self, backend: Backend, window: int, shared: Any, layer: Any, pool: Array) -> tuple[Array, Array]:
-        (rotation, batch), (norms, projected), heads = shared, layer, self.heads
+        rotation, batch = shared
+        norms, projected = layer
+        heads = self.heads
         parts = jnp.split(projected, [heads.queries * heads.size, (heads.queries + heads.keys) * heads.size], axis=1)
         inputs = (part.reshape(len(part), -1, heads.size) for part in parts)
         return backend.norm_and_attend(norms, *inputs, rotation, pool, batch, heads.size**-0.5, window)
@@ -88,14 +98,15 @@ class Attention(Workload):
         not_a_number = np.nan if jnp.issubdtype(shape.dtype, jnp.floating) else np.iinfo(shape.dtype).max
         pool = jnp.full(shape.shape, np.array(not_a_number, shape.dtype))
         contexts = [length - new for new, length in self.sequences]
-        rows, write = min(_CHUNK, max(self.rows, 1 << max(contexts).bit_length())), None
+        rows = min(_CHUNK, max(self.rows, 1 << max(contexts).bit_length()))
+        write = None
         for sequence, context in enumerate(contexts):
             for start in range(0, context, rows):
                 live = min(rows, context - start)
                 projected, rotation = self._inputs(f"{sequence} {start}", live, rows)
                 batch = _batch(start + np.arange(live), rows, [live], table[sequence : sequence + 1])
                 arrays = Arrays((rotation, batch), (None, projected), pool)
-                if write is None:  # The short window spares XLA most of an answer that nothing reads.
+                if write is None:  # Only the KV write matters here, so a short window saves XLA most of the work.
                     write = jax.jit(partial(self._attend, backend, PAGE), donate_argnums=2).lower(*arrays).compile()
                 with trial.turn(may_hang=backend != XLA):
                     _, pool = jax.block_until_ready(write(*arrays))
@@ -128,7 +139,9 @@ class UnpagedAttention(Attention):
     """cuDNN's attention, which has no pages to follow, no RoPE and no write."""
 
     def arrays(self, trial: Trial, backend: Backend) -> Arrays:
-        (new, length), count, heads = self.sequences[0], len(self.sequences), self.heads
+        new, length = self.sequences[0]
+        count = len(self.sequences)
+        heads = self.heads
         keys, values = (noise(part, count, length, heads.keys, heads.size) for part in "kv")
         return Arrays(None, (noise("queries", count, new, heads.queries, heads.size), keys, values))
 

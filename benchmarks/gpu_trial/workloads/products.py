@@ -16,7 +16,7 @@ from jax_engine.kernels.interface import Backend, Dispatch, Fusion, Matrices, No
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 
 
-class Form(NamedTuple):
+class Encoding(NamedTuple):
     """How weights are stored."""
 
     name: str
@@ -29,10 +29,11 @@ class Form(NamedTuple):
         return weights * (self.bits / 8 + (0 if self.bits == 16 else (2 + self.has_zeros) / self.group))
 
     def matrices(self, inputs: int, outputs: tuple[int, ...], *experts: int) -> Matrices:
-        """Two outputs are a gate and what it gates."""
+        """Two widths in `outputs` make a gated pair, as in an MLP's gate and up projections."""
         like: Any = np.empty((1, inputs), jnp.bfloat16)
         if self.bits < 16:
-            codes, scales = np.empty((1, inputs * self.bits // 8)), like[:, :: self.group]
+            codes = np.empty((1, inputs * self.bits // 8))
+            scales = like[:, :: self.group]
             order = np.random.default_rng(0).permutation(inputs).astype(np.int32) if self.has_order else None
             like = Quantized(codes, scales, scales if self.has_zeros else None, order, self.bits, self.group, inputs)
         shapes = [(*experts, width) for width in outputs]
@@ -40,33 +41,35 @@ class Form(NamedTuple):
         return Matrices(weights, (), Fusion("silu", gated=True) if len(outputs) == 2 else Fusion())
 
 
-BF16 = Form("bf16", 16)
-INT8 = Form("int8", 8)
-INT4 = Form("int4", 4)
+BF16 = Encoding("bf16", 16)
+INT8 = Encoding("int8", 8)
+INT4 = Encoding("int4", 4)
 # The engine's own quantisation reorders the inputs of the matrices that follow a norm.
-ORDERED_INT8 = Form("ordered int8", 8, has_order=True)
-ORDERED_INT4 = Form("ordered int4", 4, has_order=True)
-AWQ = Form("AWQ", 4, group=128, has_zeros=True)
+ORDERED_INT8 = Encoding("ordered int8", 8, has_order=True)
+ORDERED_INT4 = Encoding("ordered int4", 4, has_order=True)
+AWQ = Encoding("AWQ", 4, group=128, has_zeros=True)
 
 
 @dataclass(frozen=True)
 class Dense(Workload):
+    """A dense layer."""
+
     operation = "linear"
 
-    form: Form
+    encoding: Encoding
     inputs: int
     outputs: tuple[int, ...]
     dtype: DTypeLike = jnp.bfloat16  # of the activations
 
     @property
     def name(self) -> str:
-        return f"linear, {self.form.name} {self.inputs} x {sum(self.outputs)}, {self.tokens} tokens"
+        return f"linear, {self.encoding.name} {self.inputs} x {sum(self.outputs)}, {self.tokens} tokens"
 
     @property
     def bytes(self) -> float:
         written = self.outputs[0] if len(self.outputs) == 2 else sum(self.outputs)
         moved = self.tokens * (self.inputs + written) * jnp.dtype(self.dtype).itemsize
-        return self.form.bytes(self.inputs * sum(self.outputs)) + moved
+        return self.encoding.bytes(self.inputs * sum(self.outputs)) + moved
 
     @property
     def flops(self) -> float:
@@ -74,18 +77,18 @@ class Dense(Workload):
 
     def arrays(self, trial: Trial, backend: Backend) -> Arrays:
         inputs = activations("inputs", self.tokens, self.rows, self.inputs, dtype=self.dtype)
-        packed = jax.jit(backend.pack)(self.form.matrices(self.inputs, self.outputs))
+        packed = jax.jit(backend.pack)(self.encoding.matrices(self.inputs, self.outputs))
         return Arrays(jnp.int32(self.tokens), (inputs, packed))
 
     def call(self, backend: Backend, shared: Any, layer: Any, state: None) -> tuple[Any, None]:
         return backend.linear(*layer, shared), None
 
     def baselines(self) -> dict[str, Workload]:
-        return {"cuBLAS in bf16": replace(self, form=BF16)} | ({} if self.form == BF16 else {"XLA": self})
+        return {"cuBLAS in bf16": replace(self, encoding=BF16)} | ({} if self.encoding == BF16 else {"XLA": self})
 
 
 class NormedDense(Dense):
-    """A step reorders a matrix's inputs in the norm before it, so that is how such a matrix is timed."""
+    """A norm and the dense layer after it. They are timed together, since the norm reorders the layer's inputs."""
 
     operation = "norm_and_linear"
 
@@ -105,11 +108,11 @@ class NormedDense(Dense):
 
 @dataclass(frozen=True)
 class Grouped(Workload):
-    """Every expert is as likely as any other. On the way down, each of a token's choices has its own input."""
+    """A layer of experts, chosen uniformly. In a down projection, each expert of a token has a separate input."""
 
     operation = "grouped_linear"
 
-    form: Form
+    encoding: Encoding
     experts: int
     top: int
     inputs: int
@@ -117,13 +120,13 @@ class Grouped(Workload):
 
     @property
     def name(self) -> str:
-        return f"experts, {self.form.name} {self.inputs} x {sum(self.outputs)}, {self.tokens} tokens"
+        return f"experts, {self.encoding.name} {self.inputs} x {sum(self.outputs)}, {self.tokens} tokens"
 
     @property
     def bytes(self) -> float:
         weights = np.count_nonzero(self._dispatch().counts) * self.inputs * sum(self.outputs)
         moved = 2 * self.tokens * (self._sources_of_token * self.inputs + self.top * self.outputs[0])
-        return float(self.form.bytes(weights) + moved)
+        return float(self.encoding.bytes(weights) + moved)
 
     @property
     def flops(self) -> float:
@@ -139,9 +142,9 @@ class Grouped(Workload):
         return Dispatch(rows.astype(np.int32), np.bincount(choices, minlength=self.experts).astype(np.int32))
 
     def arrays(self, trial: Trial, backend: Backend) -> Arrays:
-        each = self._sources_of_token
-        inputs = activations("inputs", self.tokens * each, self.rows * each, self.inputs)
-        packed = jax.jit(jax.vmap(backend.pack))(self.form.matrices(self.inputs, self.outputs, self.experts))
+        sources = self._sources_of_token
+        inputs = activations("inputs", self.tokens * sources, self.rows * sources, self.inputs)
+        packed = jax.jit(jax.vmap(backend.pack))(self.encoding.matrices(self.inputs, self.outputs, self.experts))
         return Arrays(None, (inputs, packed, jax.device_put(self._dispatch())))
 
     def call(self, backend: Backend, shared: None, layer: Any, state: None) -> tuple[Any, None]:

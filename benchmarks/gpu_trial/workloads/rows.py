@@ -61,7 +61,7 @@ class Route(Workload):
         return backend.route_and_sort(layer, self.top, True, 0, self.experts, shared), None
 
     def compared(self, result: Routing) -> dict[str, Array]:
-        """The order of one expert's rows is free."""
+        """One expert's rows may come in any order, so the comparison ignores that order."""
         rows = result.dispatch.rows[: self.tokens * self.top]
         return {
             "choices": result.choices[: self.tokens],
@@ -75,6 +75,8 @@ class Route(Workload):
 
 @dataclass(frozen=True)
 class Combine(Workload):
+    """The weighted sum of each token's outputs from its experts."""
+
     operation = "combine"
 
     top: int
@@ -120,7 +122,7 @@ _REQUESTS: dict[str, list[dict[str, float]]] = {
 
 @dataclass(frozen=True)
 class Sample(Workload):
-    """With every option, each row also has a mask and wants logprobs."""
+    """Sampling. In the workload named "every option", each row also has a mask and asks for logprobs."""
 
     operation = "sample"
     rounded_rows = 1
@@ -141,10 +143,11 @@ class Sample(Workload):
         return self.requests == "every option"
 
     def arrays(self, trial: Trial, backend: Backend) -> Arrays:
-        rows, kinds = PLAIN_ROW.repeat(self.rows), _REQUESTS[self.requests]
+        rows = PLAIN_ROW.repeat(self.rows)
+        kinds = _REQUESTS[self.requests]
         for row in range(self.tokens):
-            own = {"seed_low": row, "position": _HISTORY, "wants_logprobs": self._has_every_option}
-            for field, value in (kinds[row % len(kinds)] | own).items():
+            per_row = {"seed_low": row, "position": _HISTORY, "wants_logprobs": self._has_every_option}
+            for field, value in (kinds[row % len(kinds)] | per_row).items():
                 rows[field][row] = value
         options = SamplingOptions(**{field: rows[field].copy() for field in ROW.names})
         logits = activations("logits", self.tokens, self.rows, self.vocabulary, dtype=jnp.float32, spread=3)

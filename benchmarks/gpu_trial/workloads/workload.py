@@ -1,4 +1,4 @@
-"""What a workload provides, and how its result is judged by XLA's."""
+"""The base class of workloads, and the comparison of a kernel's result with XLA's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,11 +29,13 @@ class Arrays(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload(ABC):
+    """One operation at one shape, with random inputs."""
+
     operation: ClassVar[str]  # as `Fallback` names it
     layers_share_work: ClassVar[bool] = False  # If so, a timing needs many layers, to divide it as a step does.
-    rounded_rows: ClassVar[int] = 0  # whose integers may differ from XLA's, because a rounding decides them
+    rounded_rows: ClassVar[int] = 0  # This many rows' integers may differ from XLA's, since rounding decides them.
 
-    tokens: int  # that are live
+    tokens: int  # without the padding
 
     @property
     def rows(self) -> int:
@@ -65,7 +67,7 @@ class Workload(ABC):
         return {f"output {place}": part[: self.tokens] for place, part in enumerate(jax.tree.leaves(result))}
 
     def baselines(self) -> dict[str, "Workload"]:
-        """What else could do this work. Each is run with the XLA back end."""
+        """Returns the alternatives to time the kernel against, by name. Each runs on the XLA back end."""
         return {"XLA": self}
 
     def compile(self, backend: Backend, arrays: Arrays) -> Callable[..., Any]:
@@ -96,13 +98,14 @@ def _errors(workload: Workload, result: Any, expected: dict[str, Array]) -> dict
 
 
 def _error(got: Array, expected: Array) -> Array:
-    """For integers, the rows that differ. For others, the worst error of a row or column, as the self-check has it."""
+    """Counts the rows of integers that differ. For floats, returns the worst relative error of a row or column."""
     got, expected = got.reshape(len(got), -1), expected.reshape(len(expected), -1)
     if not jnp.issubdtype(expected.dtype, jnp.floating):
         return (got != expected).any(axis=1).sum()
     got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
     worst = []
     for axis in (0, 1):
-        errors, lengths = jnp.linalg.norm(got - expected, axis=axis), jnp.linalg.norm(expected, axis=axis)
+        errors = jnp.linalg.norm(got - expected, axis=axis)
+        lengths = jnp.linalg.norm(expected, axis=axis)
         worst.append((errors / (lengths + lengths.mean())).max())
     return jnp.where(jnp.isfinite(got).all(), jnp.maximum(*worst), jnp.nan)

@@ -101,7 +101,7 @@ run_wave(trial, Wave([Job("is cut", partial(cases, hang), 5000), Job("waits", in
 """
 
 
-def test_a_job_that_crashes_or_hangs_costs_no_other_its_turn(trial, tmp_path):
+def test_a_job_that_crashes_or_hangs_does_not_stop_the_others(trial, tmp_path):
     subprocess.run([sys.executable, "-c", JOBS, tmp_path], cwd=ROOT, check=True)
     outcomes = {}
     for case in trial.journal.cases():
@@ -126,7 +126,8 @@ def test_the_sweep_finds_the_fastest_tiles_that_work():
             return None
         return 1 + abs(np.log2(tiles["keys"] / 512)) + abs(tiles["stages"] - 3) / 2
 
-    kept, failed = [], []
+    kept = []
+    failed = []
     descend({"keys": 16, "stages": 5}, seconds_of, kept.append)
     assert kept[-1] == {"keys": 128, "stages": 3}
     assert failed == [256]
@@ -147,7 +148,8 @@ def test_the_summary_sets_figures_beside_their_targets_and_writes_the_best_tiles
     table = {"sampler": {"sm_80": {"split": 1}, "sm_90": {"split": 1}}}
     record("machine", "machine", "versions", device="H100", generation="sm_90", jax="", python="", tiles=table)
     record("machine", "machine", "ceilings", copy_bytes_per_second=3e12, read_bytes_per_second=1, flops_per_second=8e14)
-    llama, decode = REAL.models[0].name, "decode, {} at {}".format(*REAL.decodes[0])
+    llama = REAL.models[0].name
+    decode = "decode, {} at {}".format(*REAL.decodes[0])
     record("timings", llama, decode, seconds=5.5e-3, bytes=15e9, flops=15e9)
     record("timings", f"{llama}, batch invariant", decode, seconds=6.6e-3, bytes=15e9, flops=15e9)
     record("timings", llama, f"prefill of {REAL.long_prompt}", seconds=0.25, bytes=15e9, flops=1.4e14)
@@ -164,7 +166,7 @@ def test_the_summary_sets_figures_beside_their_targets_and_writes_the_best_tiles
 
 
 @pytest.mark.parametrize(("name", "weights"), [("Llama-3.1-8B", 8.03e9 - 0.525e9), ("Qwen3-30B-A3B", 3.35e9 - 0.311e9)])
-def test_a_token_costs_the_published_active_weights_less_the_embedding(name, weights):
+def test_the_least_work_for_a_token_is_the_published_active_weights_less_the_embedding(name, weights):
     config = json.loads((ROOT / "tests" / "devices" / "configs" / f"{name}.json").read_text())
     model = Decoder(read_architecture(config), jnp.bfloat16)
     assert least_work(model, model, 1, 1, 1) == pytest.approx({"bytes": 2 * weights, "flops": 2 * weights}, rel=0.01)
