@@ -38,7 +38,7 @@ STEPS = [
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-[a-z]+)[-(]")
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%\S+ = (.*?) ([a-z-]+)\(", re.MULTILINE)
 _FREE_INSTRUCTIONS = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
-_KERNEL_LAUNCHES = {"kCommandBuffer", "kCustomKernel", "kKernel", "kCopy", "kGemm", "kCublasLtMatmul"}
+_KERNEL_LAUNCHES = {"kCommandBuffer", "kCustomCall", "kCustomKernel", "kKernel", "kCopy", "kGemm", "kCublasLtMatmul"}
 _COLLECTIVE_LAUNCHES = {"kAllReduce", "kAllGather", "kAllToAll", "kAsyncStart", "kAsyncDone", "kPartitionId"}
 
 
