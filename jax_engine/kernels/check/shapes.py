@@ -1,6 +1,7 @@
 """One device's view of a model, which is all that the self-check needs to know of it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from jax.typing import DTypeLike
 
@@ -17,6 +18,50 @@ class AttentionShape:
     window: int
     scale: float
     has_norms: bool
+    rotated: int | None = None  # how many of a head's features RoPE turns; None for all of them
+    has_sinks: bool = False
+    shares_pool: bool = False  # whether the layer has no keys and values, and reads the pool of an earlier one
+
+
+@dataclass(frozen=True)
+class LatentAttentionShape:
+    """One kind of `attend_latent` layer. A key is `rotated` features followed by the latent."""
+
+    heads: int
+    rotated: int
+    latent_size: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class ConvolutionShape:
+    """One kind of call of `convolve`."""
+
+    channels: tuple[int, ...]  # of each part
+    taps: int
+    has_biases: bool
+    activation: Literal["none", "silu"]
+
+
+@dataclass(frozen=True)
+class RecurrenceShape:
+    """One kind of call of `recur`."""
+
+    rule: Literal["delta", "mamba"]
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
+class GatedNormShape:
+    """One kind of call of `gated_norm`."""
+
+    groups: int
+    size: int
+    epsilon: float
+    gate_first: bool
 
 
 @dataclass(frozen=True)
@@ -27,6 +72,7 @@ class RouterShape:
     held: int  # the number of experts on one device
     top: int
     renormalized: bool
+    sigmoid_groups: tuple[int, int] | None = None  # a `SigmoidRouter`'s groups and top_groups; None for a softmax
 
 
 @dataclass(frozen=True)
@@ -48,3 +94,7 @@ class Shapes:
     top_count: int
     processed_logprobs: bool
     step_tokens: int  # in the largest step
+    latent_attention: tuple[LatentAttentionShape, ...] = ()
+    convolutions: tuple[ConvolutionShape, ...] = ()
+    recurrences: tuple[RecurrenceShape, ...] = ()
+    gated_norms: tuple[GatedNormShape, ...] = ()
