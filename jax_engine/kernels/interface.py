@@ -17,15 +17,28 @@ from jaxtyping import Bool, Float, Int, UInt8, UInt32
 
 from jax_engine.kernels.quantized import Quantized
 
-Activation = Literal["none", "silu", "gelu_tanh"]
+# cpu/native/calls.h lists the same activations in the same order.
+Activation = Literal["none", "silu", "gelu_tanh", "relu_squared", "soft_cap", "clamped_swiglu"]
+ConvolutionActivation = Literal["none", "silu"]
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """The activation that is fused into a matmul. If `gated`, two matrices give activation(gate) * up."""
+    """The activation that is fused into a matmul. If `gated`, two matrices give activation(gate) * up.
+
+    Two activations take a `limit`. "soft_cap" is limit * tanh(x / limit). "clamped_swiglu" is always gated: it clamps
+    the gate to at most `limit` and up to within `limit` of zero, and gives (up + 1) * gate * sigmoid(1.702 * gate).
+    """
 
     activation: Activation = "none"
     gated: bool = False
+    limit: float = 0
+
+    def __post_init__(self) -> None:
+        if self.activation in ("soft_cap", "clamped_swiglu") and not self.limit > 0:
+            raise ValueError(f"{self.activation} needs a positive limit, not {self.limit}")
+        if self.activation == "clamped_swiglu" and not self.gated:
+            raise ValueError("clamped_swiglu must be gated")
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class HeadNorms:
     """The weights of the QK norm, which is applied to each query head and key head before RoPE, with no bias."""
 
     query: Float[Array, " head_size"]
-    key: Float[Array, " head_size"]
+    key: Float[Array, " head_size"] | None  # None in a layer that has no keys of its own.
     kind: Normalization = field(metadata={"static": True})
 
 
@@ -74,6 +87,20 @@ class Packed:
     inputs: int = field(metadata={"static": True})
     outputs: tuple[int, ...] = field(metadata={"static": True})
     fusion: Fusion = field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SigmoidRouter:
+    """DeepSeek's router, which weighs an expert by the sigmoid of its logit.
+
+    It chooses by the sigmoid plus `bias`. The experts form `groups` equal groups, and a token chooses only within the
+    `top_groups` groups whose best two experts have the largest sum.
+    """
+
+    bias: Float[Array, " experts"]
+    groups: int = field(metadata={"static": True})
+    top_groups: int = field(metadata={"static": True})
 
 
 class Dispatch(NamedTuple):
@@ -105,6 +132,42 @@ class Batch(NamedTuple):
     positions: Int[Array, " tokens"]
     starts: Int[Array, " sequences+1"]
     page_table: Int[Array, "sequences pages"]
+
+
+class StateBatch(NamedTuple):
+    """The recurrent states that a step reads and writes, as slots of a pool. `starts` is as in `Batch`.
+
+    Sequence i starts from the state in slot reads[i], and the state after token t goes to slot writes[t]. Slot 0 is the
+    null slot and may hold any bits: reading it gives a state of zeros, and a token that names it keeps no state.
+
+    No slot is written twice in a step. A slot that is read may be written only by its one reader, at any token. A slot
+    that is out of range is not touched, and the output of the token that needed it is NaN.
+    """
+
+    starts: Int[Array, " sequences+1"]
+    reads: Int[Array, " sequences"]
+    writes: Int[Array, " tokens"]
+
+
+class RecurrenceWeights(NamedTuple):
+    """A float32 value for each value head. Checkpoints call them A_log, dt_bias and D."""
+
+    log_decay: Float[Array, " heads"]
+    step_bias: Float[Array, " heads"]
+    skip: Float[Array, " heads"] | None
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The rule that updates a recurrent state: gated DeltaNet's or Mamba-2's."""
+
+    rule: Literal["delta", "mamba"]
+
+    def check(self, strengths: Array | None, weights: RecurrenceWeights) -> None:
+        """Raises while tracing if the optional operands do not suit the rule."""
+        is_delta = self.rule == "delta"
+        if (strengths is not None) != is_delta or (weights.skip is None) != is_delta:
+            raise ValueError("the delta rule takes strengths and no skip, and the Mamba rule a skip and no strengths")
 
 
 class SamplingOptions(NamedTuple):
@@ -223,9 +286,18 @@ class Backend(ABC):
 
     @abstractmethod
     def route(
-        self, logits: Float[Array, "tokens experts"], top: int, renormalized: bool, live: Int[Array, ""]
+        self,
+        logits: Float[Array, "tokens experts"],
+        top: int,
+        renormalized: bool,
+        live: Int[Array, ""],
+        sigmoid: SigmoidRouter | None = None,
     ) -> tuple[Int[Array, "tokens top"], Float[Array, "tokens top"]]:
-        """Returns each token's top experts and their softmax weights, which are NaN if a logit is not finite."""
+        """Returns each token's top experts and their weights, which are NaN if a logit is not finite.
+
+        The weights come from a softmax, or with `sigmoid` they are the sigmoids without the bias. If `renormalized`,
+        a token's weights sum to 1.
+        """
 
     @abstractmethod
     def sort_by_expert(
@@ -244,12 +316,13 @@ class Backend(ABC):
         first: Int[Array, ""] | int,
         held: int,
         live: Int[Array, ""],
+        sigmoid: SigmoidRouter | None = None,
     ) -> Routing:
         """Runs `route` and then `sort_by_expert`, which a back end may fuse.
 
         This device holds `held` experts, starting at expert `first`.
         """
-        choices, weights = self.route(logits, top, renormalized, live)
+        choices, weights = self.route(logits, top, renormalized, live, sigmoid)
         return Routing(choices, weights, *self.sort_by_expert(choices - first, held, live))
 
     @abstractmethod
@@ -289,50 +362,144 @@ class Backend(ABC):
         return self.linear(normed, packed, live), total
 
     @abstractmethod
+    def gated_norm(
+        self,
+        inputs: Float[Array, "tokens groups size"],
+        gates: Float[Array, "tokens groups size"],
+        weight: Float[Array, "groups size"],
+        epsilon: float,
+        gate_first: bool,
+        live: Int[Array, ""],
+    ) -> Float[Array, "tokens groups size"]:
+        """Returns rms_norm(inputs) * weight * silu(gates), where each group has its own norm.
+
+        If `gate_first`, it returns rms_norm(inputs * silu(gates)) * weight.
+        """
+
+    @abstractmethod
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
         """The shape of one layer's KV pool on one device. Its first axis is the page."""
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
-        """Allocates a pool. It may hold any bits, since attention never uses a slot that it has not written."""
+        """Allocates a pool. It may hold any bits, since no kernel uses a slot that it has not written."""
         return jax.lax.empty(shape.shape, shape.dtype)
 
     @abstractmethod
     def attend(
         self,
         queries: Float[Array, "tokens heads head_size"],
-        keys: Float[Array, "tokens kv_heads head_size"],
-        values: Float[Array, "tokens kv_heads head_size"],
+        keys: Float[Array, "tokens kv_heads head_size"] | None,
+        values: Float[Array, "tokens kv_heads head_size"] | None,
         rotation: Float[Array, "tokens 2 half"],
         pool: Array,
         batch: Batch,
         scale: float,
         window: int,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
         """Applies RoPE, writes the keys and values to the pool, and attends to the last `window` positions.
 
-        Returns the outputs and the updated pool.
+        Returns the outputs and the updated pool. A page that is outside every query's window may hold any bits.
+
+        RoPE turns the first 2 * half features of a head, which may be none, and pairs the halves of those. `keys` and
+        `values` are both None in a layer that reads a pool which an earlier layer wrote in this step. A head's sink is
+        the unscaled score of one more key, which every token sees and whose value is zero.
         """
 
     def norm_and_attend(
         self,
         norms: HeadNorms | None,
         queries: Float[Array, "tokens heads head_size"],
-        keys: Float[Array, "tokens kv_heads head_size"],
-        values: Float[Array, "tokens kv_heads head_size"],
+        keys: Float[Array, "tokens kv_heads head_size"] | None,
+        values: Float[Array, "tokens kv_heads head_size"] | None,
         rotation: Float[Array, "tokens 2 half"],
         pool: Array,
         batch: Batch,
         scale: float,
         window: int,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
         """Applies the QK norm, if there is one, and then runs `attend`. A back end may fuse the two."""
         if norms is not None:
             live = batch.starts[-1]
             queries, _ = self.norm(queries, None, norms.query, None, norms.kind, live)
-            keys, _ = self.norm(keys, None, norms.key, None, norms.kind, live)
-        return self.attend(queries, keys, values, rotation, pool, batch, scale=scale, window=window)
+            if keys is not None and norms.key is not None:
+                keys, _ = self.norm(keys, None, norms.key, None, norms.kind, live)
+        return self.attend(queries, keys, values, rotation, pool, batch, scale=scale, window=window, sinks=sinks)
+
+    @abstractmethod
+    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        """The shape of one layer's pool for `attend_latent`. Its first axis is the page."""
+
+    @abstractmethod
+    def attend_latent(
+        self,
+        queries: Float[Array, "tokens heads key_size"],
+        keys: Float[Array, "tokens key_size"],
+        rotation: Float[Array, "tokens 2 half"],
+        pool: Array,
+        batch: Batch,
+        scale: float,
+    ) -> tuple[Float[Array, "tokens heads latent_size"], Array]:
+        """DeepSeek's latent attention, in which all heads share one key whose latent part is also the value.
+
+        A key is 2 * half features that RoPE turns as in `attend`, followed by the normed latent. It is stored once.
+        DeepSeek-V3 has 64 and 512 of these, and pairs neighbours, so its 64 need their evens moved before their odds.
+
+        The caller absorbs `kv_b_proj`, which is [key rows; value rows] x latent for each head. A head's query is its
+        rotary features, followed by its other features times its key rows. Its output is a weighted sum of latents,
+        which its value rows then multiply. Both products can be a `grouped_linear` with a head for an expert.
+        """
+
+    @abstractmethod
+    def convolution_pool_shape(self, slots: int, channels: int, taps: int) -> jax.ShapeDtypeStruct:
+        """The shape of one layer's pool for `convolve`, where `channels` counts all parts. The slot comes first."""
+
+    @abstractmethod
+    def convolve(
+        self,
+        inputs: tuple[Float[Array, "tokens _channels"], ...],
+        weights: tuple[Float[Array, "_channels taps"], ...],
+        biases: tuple[Float[Array, " _channels"], ...],
+        activation: ConvolutionActivation,
+        pool: Array,
+        batch: StateBatch,
+    ) -> tuple[tuple[Float[Array, "tokens _channels"], ...], Array]:
+        """A causal, depthwise convolution of each part of the inputs. Returns the outputs and the updated pool.
+
+        The last tap multiplies the token itself. Either each part has a bias or none has. A state is the last
+        taps - 1 inputs of all the parts.
+        """
+
+    @abstractmethod
+    def recurrence_pool_shape(self, slots: int, heads: int, key_size: int, value_size: int) -> jax.ShapeDtypeStruct:
+        """The shape of one layer's pool for `recur`. Its first axis is the slot."""
+
+    @abstractmethod
+    def recur(
+        self,
+        queries: Float[Array, "tokens key_heads key_size"],
+        keys: Float[Array, "tokens key_heads key_size"],
+        values: Float[Array, "tokens heads value_size"],
+        steps: Float[Array, "tokens heads"],
+        strengths: Float[Array, "tokens heads"] | None,
+        weights: RecurrenceWeights,
+        kind: Recurrence,
+        pool: Array,
+        batch: StateBatch,
+    ) -> tuple[Float[Array, "tokens heads value_size"], Array]:
+        """Runs a recurrence a token at a time in float32. Returns the outputs and the updated pool.
+
+        Each value head has a state S of [key_size, value_size], and neighbouring value heads share a key head. With
+        dt = softplus(step + step_bias), a token first does S *= exp(-exp(log_decay) * dt).
+
+        The delta rule scales q and k to unit length, with 1e-6 inside the root, and divides q by sqrt(key_size). It
+        does S += outer(k, sigmoid(strength) * (v - k @ S)), and gives q @ S.
+
+        The Mamba rule, whose q, k and v are called C, B and x, does S += outer(k, dt * v), and gives q @ S + skip * v.
+        """
 
     @abstractmethod
     def sample(

@@ -101,7 +101,7 @@ class DenseOperations:
     def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads:
         architecture = self.architecture
         length, kv_heads, head_size = keys.shape[-3:]
-        if norms is not None:
+        if norms is not None and norms.key is not None:
             queries, _ = normalize(queries, None, norms.query, None, norms.kind)
             keys, _ = normalize(keys, None, norms.key, None, norms.kind)
         positions = self.positions(length)

@@ -17,6 +17,16 @@ def compiled(backend, window):
     return jax.jit(lambda *arrays: backend.attend(*arrays, SCALE, window))
 
 
+def through_a_shared_pool(backend, window, sinks=None):
+    """An `attend` for `Case.run`, in which one layer writes the pool and a second one only reads it."""
+
+    def attend(queries, keys, values, rotation, pool, batch):
+        _, pool = backend.attend(-queries, keys, values, rotation, pool, batch, SCALE, window)
+        return backend.attend(queries, None, None, rotation, pool, batch, SCALE, window, sinks=sinks)
+
+    return jax.jit(attend)
+
+
 def random_chunks(seed):
     random = np.random.default_rng(seed)
     return lambda: int(random.choice([1, 1, 2, 7, 16, 33, 40]))
@@ -28,9 +38,12 @@ def _normalize(heads, weight, kind):
 
 
 class Case:
-    """Sequences with random queries, keys and values, on shuffled pages of a pool that starts full of NaN."""
+    """Sequences with random queries, keys and values, on shuffled pages of a pool that starts full of NaN.
 
-    def __init__(self, lengths, heads, kv_heads, head_size, page_size, window=9999):
+    RoPE turns the first `rotated` features of a head, which by default are all.
+    """
+
+    def __init__(self, lengths, heads, kv_heads, head_size, page_size, window=9999, rotated=None):
         self.window = window
         random = np.random.default_rng(sum(lengths))
         self.lengths = lengths
@@ -38,15 +51,16 @@ class Case:
         self.data = [
             [random.normal(size=(n, h, head_size)).astype("f") for h in (heads, kv_heads, kv_heads)] for n in lengths
         ]
-        self.angles = random.uniform(0, 6.3, (max(lengths), head_size // 2))
+        self.angles = random.uniform(0, 6.3, (max(lengths), (head_size if rotated is None else rotated) // 2))
         width = -(-max(lengths) // page_size)
         self.table = 1 + random.permutation(len(lengths) * width).reshape(len(lengths), width).astype(np.int32)
 
     def expected(self, sequence, norms=None, soft_cap=None, sinks=None):
         def rotate(x):
-            low, high = np.split(x, 2, -1)
+            half = self.angles.shape[1]
+            low, high, rest = np.split(x, [half, 2 * half], -1)
             turned = (low + 1j * high) * np.exp(1j * self.angles[: len(x), None])
-            return np.concatenate([turned.real, turned.imag], -1).swapaxes(0, 1)
+            return np.concatenate([turned.real, turned.imag, rest], -1).swapaxes(0, 1)
 
         queries, keys, values = (part.astype(np.float64) for part in self.data[sequence])
         if norms is not None:
@@ -61,12 +75,16 @@ class Case:
         sink_scores = np.broadcast_to(-np.inf if sinks is None else sinks[:, None, None], (heads, tokens, 1))
         return (softmax(np.concatenate([scores, sink_scores], -1), -1)[..., :-1] @ values).swapaxes(0, 1)
 
-    def run(self, backend, dtype, chunk, attend=None, bucket=BUCKET):
+    def pool_shape(self, backend, dtype):
+        return backend.pool_shape(self.table.size + 1, *self.shape, dtype)
+
+    def run(self, backend, dtype, chunk, attend=None, bucket=BUCKET, frees_pages=False):
         """Each step takes up to `chunk()` more tokens of each sequence. Returns each sequence's outputs.
 
-        `attend` replaces the back end's method, and has its scale and window already bound.
+        `attend` replaces the back end's method, and has its scale and window already bound. With `frees_pages`,
+        the null page replaces each page that is behind the window.
         """
-        shape = backend.pool_shape(self.table.size + 1, *self.shape, dtype)
+        shape = self.pool_shape(backend, dtype)
         pool = np.empty(shape.shape, shape.dtype)
         pool.view(np.uint8)[:] = 255
         attend = attend or compiled(backend, self.window)
@@ -85,7 +103,27 @@ class Case:
                     array[row] = part[position]
             starts = np.cumsum([0] + [len(spans[sequence]) for sequence in order], dtype=np.int32)
             rotation = np.stack([np.cos(self.angles[positions]), np.sin(self.angles[positions])], 1).astype("f")
-            attended, pool = attend(*arrays, rotation, pool, Batch(positions, starts, self.table[order]))
+            table = self.table.copy()
+            for sequence, span in enumerate(spans if frees_pages else ()):
+                table[sequence, : max(span.start - self.window + 1, 0) // self.shape[1]] = 0
+            attended, pool = attend(*arrays, rotation, pool, Batch(positions, starts, table[order]))
             for (sequence, _), row in zip(tokens, np.asarray(attended), strict=False):
                 outputs[sequence].append(row)
         return [np.array(done) for done in outputs]
+
+
+class LatentCase(Case):
+    """A `Case` with one KV head, whose value is its key without the rotated features."""
+
+    def __init__(self, lengths, heads, key_size, page_size, rotated):
+        super().__init__(lengths, heads, 1, key_size, page_size, rotated=rotated)
+        for parts in self.data:
+            parts[0] *= 4 / key_size**0.5
+            parts[2] = parts[1][..., rotated:]
+
+    def pool_shape(self, backend, dtype):
+        return backend.latent_pool_shape(self.table.size + 1, *self.shape[1:], dtype)
+
+    def run(self, backend, dtype, chunk):
+        attend = jax.jit(lambda queries, keys, _, *rest: backend.attend_latent(queries, keys[:, 0], *rest, SCALE))
+        return super().run(backend, dtype, chunk, attend)

@@ -9,7 +9,7 @@ from jax_engine.kernels.xla import attention
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import rotate
 from tests.kernels.instruction_sets import NATIVE
-from tests.kernels.sequences import SCALE, Case, random_chunks
+from tests.kernels.sequences import SCALE, Case, LatentCase, random_chunks, through_a_shared_pool
 
 
 @pytest.mark.parametrize("backend", ["xla", *NATIVE], indirect=True)  # gpu/test_attention.py has the GPU's shapes.
@@ -49,3 +49,33 @@ def test_xla_caps_scores_and_weighs_sinks_as_dense_attention_does():
 
     for sequence, got in enumerate(case.run(XlaBackend(), jnp.float32, random_chunks(0), attend)):
         np.testing.assert_allclose(got, case.expected(sequence, **extras), atol=2e-5)
+
+
+def assert_matches(case, outputs, dtype, **extras):
+    for sequence, got in enumerate(outputs):
+        np.testing.assert_allclose(got, case.expected(sequence, **extras), atol=2e-5 if dtype == jnp.float32 else 0.05)
+
+
+@pytest.mark.parametrize(("rotated", "dtype"), [(0, jnp.float32), (12, jnp.float32), (16, jnp.bfloat16)])
+def test_rope_turns_only_the_first_features_of_a_head(backend, rotated, dtype):
+    case = Case([45, 3], 4, 2, 64, 16, rotated=rotated)
+    assert_matches(case, case.run(backend, dtype, lambda: 30), dtype)
+
+
+def test_sinks_and_a_window_whose_earlier_pages_are_gone_match_dense_attention(backend, dtype):
+    case = Case([150, 5], 6, 2, 32, 16, window=37)
+    sinks = jnp.array([-200, -2, 0, 1, 5, 200], "f")
+    attend = jax.jit(lambda *arrays: backend.attend(*arrays, SCALE, case.window, sinks=sinks))
+    assert_matches(case, case.run(backend, dtype, lambda: 53, attend, frees_pages=True), dtype, sinks=sinks)
+
+
+def test_a_layer_without_keys_reads_the_pool_that_another_wrote(backend, dtype):
+    case = Case([70, 5], 4, 2, 32, 16, window=21)
+    attend = through_a_shared_pool(backend, case.window)
+    assert_matches(case, case.run(backend, dtype, lambda: 37, attend, frees_pages=True), dtype)
+
+
+@pytest.mark.parametrize("shape", [(3, 30, 32, 6), (40, 576, 16, 64)])
+def test_latent_attention_matches_dense_attention(backend, dtype, shape):
+    case = LatentCase([270, 1, 21], *shape)
+    assert_matches(case, case.run(backend, dtype, random_chunks(0)), dtype)

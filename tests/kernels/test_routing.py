@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
+from jax_engine.kernels.interface import SigmoidRouter
 from jax_engine.kernels.xla.backend import XlaBackend
 
 
@@ -58,3 +59,30 @@ def test_only_live_choices_of_real_experts_are_sorted_and_any_other_spoils_its_t
         (rows, counts), sums = jax.jit(partial(run, backend))(choices, np.int32(5))
         assert (rows.tolist(), counts.tolist()) == ([1, 3, 7, 9, 0, 5, 8, 2, 4, 6, 10, 11], [2, 2, 3])
         np.testing.assert_array_equal(sums[:5, 0], [2, np.nan, np.nan, np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    ("experts", "groups", "top_groups", "top", "renormalized"),
+    [(256, 8, 4, 8, True), (21, 3, 1, 7, False), (37, 1, 1, 3, True)],
+)
+def test_the_sigmoid_router_chooses_with_its_bias_and_weighs_without(
+    backend, experts, groups, top_groups, top, renormalized
+):
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(16, experts)).astype("f")
+    logits[0, -1] = np.nan
+    logits[1, 0] = -np.inf
+    logits[2] = -500
+    router = SigmoidRouter(random.normal(-1, 0.3, experts).astype("f"), groups, top_groups)
+    route = jax.jit(lambda x, router: backend.route_and_sort(x, top, renormalized, 0, experts, jnp.int32(16), router))
+    routing = jax.device_get(route(logits, router))
+    assert np.isnan(routing.weights[:2]).all() and np.isin(routing.choices, range(experts)).all()
+    np.testing.assert_array_equal(routing.dispatch.counts, np.bincount(routing.choices.ravel(), minlength=experts))
+    for token in range(2, 16):
+        scores = expit(logits[token].astype(np.float64))
+        by_group = (scores + router.bias).reshape(groups, -1)
+        by_group[np.argsort(np.sort(by_group)[:, -2:].sum(1))[:-top_groups]] = -np.inf
+        best = np.argsort(-by_group.ravel())[:top]
+        np.testing.assert_array_equal(routing.choices[token], best)
+        total = scores[best].sum() + 1e-20 if renormalized else 1
+        np.testing.assert_allclose(routing.weights[token], scores[best] / total, atol=1e-6)

@@ -76,8 +76,8 @@ def the_update_is_lost(self, inputs, update, *arguments, **settings):
     return XLA.norm(inputs, None, *arguments, **settings)
 
 
-def the_window_is_one_too_long(self, *arguments, scale, window):
-    return XLA.attend(*arguments, scale, window + 1)
+def the_window_is_one_too_long(self, *arguments, scale, window, sinks):
+    return XLA.attend(*arguments, scale, window + 1, sinks)
 
 
 def min_p_is_ignored(self, logits, options, *arguments, **settings):

@@ -10,7 +10,7 @@ from jax_engine.kernels.tpu import attention, linear
 from jax_engine.kernels.tpu.backend import TpuBackend
 from tests.kernels.experts import ROUTINGS, check_grouped, grouped
 from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, plain, quantized
-from tests.kernels.sequences import Case
+from tests.kernels.sequences import Case, through_a_shared_pool
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 TPU = TpuBackend(interpret=True)
@@ -29,8 +29,21 @@ def test_padded_heads_over_stale_pages_match_dense_attention_beside_a_nan():
 def test_a_window_over_a_page_table_too_large_for_one_call_matches_dense_attention(monkeypatch):
     monkeypatch.setattr(attention, "_TABLE_ENTRIES", 8)
     case = Case([3, 37, 330], 2, 1, 16, 64, window=21)
-    for sequence, got in enumerate(case.run(TPU, jnp.float32, lambda: 85)):
+    for sequence, got in enumerate(case.run(TPU, jnp.float32, lambda: 85, frees_pages=True)):
         np.testing.assert_allclose(got, case.expected(sequence), atol=2e-5)
+
+
+def test_a_shared_pool_with_sinks_partial_rope_and_freed_pages_matches_dense_attention():
+    case = Case([70, 3], 6, 3, 16, 16, window=21, rotated=4)
+    sinks = jnp.linspace(-2, 5, 6)
+    attend = through_a_shared_pool(TPU, case.window, sinks)
+    for sequence, got in enumerate(case.run(TPU, jnp.float32, lambda: 40, attend, frees_pages=True)):
+        np.testing.assert_allclose(got, case.expected(sequence, sinks=sinks), atol=2e-5)
+
+
+def test_a_shared_pool_whose_padding_hides_its_kv_heads_is_refused():
+    with pytest.raises(ValueError, match=r"which of \[3, 4\] KV heads"):
+        attention.count_kv_heads(TPU.pool_shape(2, 3, 16, 16, jnp.float32), 12)
 
 
 def test_heads_too_large_for_the_kernel_match_dense_attention():

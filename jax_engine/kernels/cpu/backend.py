@@ -18,7 +18,6 @@ from jax_engine.kernels.cpu.library import supported_instruction_sets
 from jax_engine.kernels.cpu.panels import BLOCK
 from jax_engine.kernels.interface import (
     Activation,
-    Backend,
     Batch,
     Dispatch,
     LogitEdits,
@@ -27,8 +26,11 @@ from jax_engine.kernels.interface import (
     Packed,
     Samples,
     SamplingOptions,
+    SigmoidRouter,
 )
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
+from jax_engine.kernels.xla import routing
+from jax_engine.kernels.xla.backend import XlaBackend
 
 _MAX_HEAD_SIZE = 512  # kMaxHeadSize in native/pages.h
 
@@ -43,7 +45,7 @@ def _optional(array: Array | None, dtype: DTypeLike = np.float32) -> Array | np.
 
 
 @dataclass(frozen=True)
-class CpuBackend(Backend):
+class CpuBackend(XlaBackend):
     """The C++ kernels, on one instruction set and with at most `threads` threads."""
 
     instruction_set: str
@@ -107,6 +109,8 @@ class CpuBackend(Backend):
     ) -> Sequence[Array]:
         """A dense product is a grouped one with a single expert, whose count is the number of live rows."""
         fusion = packed.fusion
+        if fusion.activation not in ("none", "silu", "gelu_tanh"):
+            raise ValueError(f"the CPU kernels lack the activation {fusion.activation}; use kernel_backend='xla'")
         weights = packed.weights
         widths = packed.outputs[:1] if fusion.gated else packed.outputs
         kernel = self._kernel("linear", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
@@ -135,7 +139,11 @@ class CpuBackend(Backend):
             gated=fusion.gated,
         )
 
-    def route(self, logits: Array, top: int, renormalized: bool, live: Array) -> tuple[Array, Array]:
+    def route(
+        self, logits: Array, top: int, renormalized: bool, live: Array, sigmoid: SigmoidRouter | None = None
+    ) -> tuple[Array, Array]:
+        if sigmoid is not None:
+            return routing.route(logits, top, renormalized, sigmoid)
         results = [jax.ShapeDtypeStruct((len(logits), top), dtype) for dtype in (jnp.int32, jnp.float32)]
         choices, weights = self._kernel("route", results)(live, logits, renormalized=renormalized)
         return choices, weights
@@ -183,14 +191,17 @@ class CpuBackend(Backend):
     def attend(
         self,
         queries: Array,
-        keys: Array,
-        values: Array,
+        keys: Array | None,
+        values: Array | None,
         rotation: Array,
         pool: Array,
         batch: Batch,
         scale: float,
         window: int,
+        sinks: Array | None = None,
     ) -> tuple[Array, Array]:
+        if keys is None or sinks is not None or 2 * rotation.shape[2] < queries.shape[2]:
+            raise ValueError("the CPU kernels lack shared pools, sinks and partial RoPE; use kernel_backend='xla'")
         kernel = self._kernel("attend", [_like(queries), _like(pool)], input_output_aliases={0: 1})
         outputs, pool = kernel(
             pool, queries, keys, values, rotation, *batch, scale=np.float32(scale), window=np.int32(window)

@@ -1,5 +1,6 @@
 """The GPU back end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax
@@ -16,6 +17,7 @@ from jax_engine.kernels.gpu.sampler import sample
 from jax_engine.kernels.interface import (
     Batch,
     Dispatch,
+    Fusion,
     HeadNorms,
     LogitEdits,
     Matrices,
@@ -24,9 +26,23 @@ from jax_engine.kernels.interface import (
     Routing,
     Samples,
     SamplingOptions,
+    SigmoidRouter,
 )
 from jax_engine.kernels.quantized import Quantized
+from jax_engine.kernels.xla import attention as xla_attention
 from jax_engine.kernels.xla.backend import XlaBackend
+from jax_engine.kernels.xla.layers import fuse, rotate
+
+_KERNEL_ACTIVATIONS = ("none", "silu", "gelu_tanh")
+
+
+def _activated_by_xla(packed: Packed, multiply: Callable[[Packed], Array]) -> tuple[Array, ...]:
+    """Multiplies by all the matrices as one, and leaves the activation to XLA."""
+    layout = replace(packed, fusion=Fusion()) if packing.keeps_xla_form(packed.weights) else packed
+    spans = packing.spans(layout)
+    product = multiply(replace(packed, outputs=(spans[-1].stop,), fusion=Fusion()))
+    parts = fuse([product[:, span].astype(jnp.float32) for span in spans], packed.fusion)
+    return tuple(part.astype(product.dtype) for part in parts)
 
 
 @dataclass(frozen=True)
@@ -54,14 +70,27 @@ class GpuBackend(XlaBackend):
         return packing.rows(tokens, table)
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
+        if packed.fusion.activation not in _KERNEL_ACTIVATIONS:
+            return _activated_by_xla(packed, lambda joined: self.linear(inputs, joined, live)[0])
         return multiply.multiply(self.card, self.batch_invariant, inputs, packed, live)
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
+        if experts.fusion.activation not in _KERNEL_ACTIVATIONS:
+            return _activated_by_xla(experts, lambda joined: self.grouped_linear(inputs, joined, dispatch))[0]
         return multiply.multiply_grouped(self.card, self.batch_invariant, inputs, experts, dispatch)
 
     def route_and_sort(
-        self, logits: Array, top: int, renormalized: bool, first: Array | int, held: int, live: Array
+        self,
+        logits: Array,
+        top: int,
+        renormalized: bool,
+        first: Array | int,
+        held: int,
+        live: Array,
+        sigmoid: SigmoidRouter | None = None,
     ) -> Routing:
+        if sigmoid is not None:
+            return super().route_and_sort(logits, top, renormalized, first, held, live, sigmoid)
         return route.route_and_sort(self.card, logits, top, renormalized, first, held, live)
 
     def combine(self, outputs: Array, weights: Array, served: Array, live: Array) -> Array:
@@ -97,30 +126,46 @@ class GpuBackend(XlaBackend):
     def attend(
         self,
         queries: Array,
-        keys: Array,
-        values: Array,
+        keys: Array | None,
+        values: Array | None,
         rotation: Array,
         pool: Array,
         batch: Batch,
         scale: float,
         window: int,
+        sinks: Array | None = None,
     ) -> tuple[Array, Array]:
-        return self.norm_and_attend(None, queries, keys, values, rotation, pool, batch, scale, window)
+        return self.norm_and_attend(None, queries, keys, values, rotation, pool, batch, scale, window, sinks)
 
     def norm_and_attend(
         self,
         norms: HeadNorms | None,
         queries: Array,
-        keys: Array,
-        values: Array,
+        keys: Array | None,
+        values: Array | None,
         rotation: Array,
         pool: Array,
         batch: Batch,
         scale: float,
         window: int,
+        sinks: Array | None = None,
     ) -> tuple[Array, Array]:
+        if keys is None or values is None:
+            if norms is not None:
+                queries, _ = self.norm(queries, None, norms.query, None, norms.kind, batch.starts[-1])
+            outputs = xla_attention.attend(rotate(queries, rotation) * scale, pool, batch, window, sinks=sinks)
+            return outputs.astype(queries.dtype), pool
+        tokens, _, head_size = queries.shape
+        if 2 * rotation.shape[2] < head_size:
+            # The kernel turns whole heads, so XLA turns these and the kernel gets angles of zero.
+            if norms is not None and norms.key is not None:
+                queries, _ = self.norm(queries, None, norms.query, None, norms.kind, batch.starts[-1])
+                keys, _ = self.norm(keys, None, norms.key, None, norms.kind, batch.starts[-1])
+            queries, keys = (rotate(part, rotation).astype(values.dtype) for part in (queries, keys))
+            rotation = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (tokens, 2, head_size // 2))
+            norms = None
         arguments = norms, queries, keys, values, rotation, pool, batch, scale, window
-        return attend.attend(self.card, self.batch_invariant, *arguments)
+        return attend.attend(self.card, self.batch_invariant, *arguments, sinks=sinks)
 
     def sample(
         self,

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Batch
-from jax_engine.kernels.xla.attention import slots, value_dtype
+from jax_engine.kernels.xla.attention import PoolView, slots, value_dtype
 
 HEAD_SIZE = 128  # Smaller heads are padded to this. With larger ones, the kernel's strided loads do not compile.
 _SUBLANES = 8
@@ -25,9 +25,35 @@ _TABLE_ENTRIES = 2**17  # The kernel keeps its page table in scalar memory, and 
 Pool = Float[Array, "pool_pages page_size padded_kv_heads_twice padded_head_size"]
 
 
-def pool_shape(pages: int, kv_heads: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+def _padded_kv_heads(kv_heads: int) -> int:
     tile = min(1 << (kv_heads - 1).bit_length(), _SUBLANES)
-    return jax.ShapeDtypeStruct((pages, page_size, 2 * (kv_heads + -kv_heads % tile), HEAD_SIZE), dtype)
+    return kv_heads + -kv_heads % tile
+
+
+def pool_shape(pages: int, kv_heads: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((pages, page_size, 2 * _padded_kv_heads(kv_heads), HEAD_SIZE), dtype)
+
+
+def count_kv_heads(pool: Pool, heads: int) -> int:
+    """The KV heads of a layer that has no keys to show them: the divisor of `heads` that is padded as the pool is."""
+    divisors = [count for count in range(1, heads + 1) if heads % count == 0]
+    counts = [count for count in divisors if 2 * _padded_kv_heads(count) == pool.shape[2]]
+    if len(counts) != 1:
+        raise ValueError(
+            f"the TPU back end cannot tell which of {counts} KV heads a shared pool has; use kernel_backend='xla'"
+        )
+    return counts[0]
+
+
+def view(pool: Pool, kv_heads: int, head_size: int) -> PoolView:
+    """Lets XLA's attention read the pool, for what the kernel cannot compute."""
+
+    def read(pages: Array) -> tuple[Array, Array]:
+        entries = pool[pages].reshape(-1, pool.shape[2] // 2, 2, HEAD_SIZE)[:, :kv_heads, :, :head_size]
+        keys, values = jnp.einsum("chkd->khcd", entries).astype(jnp.float32)
+        return keys, values
+
+    return PoolView(read, pool.shape[1], kv_heads, head_size)
 
 
 def _padded(heads: Float[Array, "tokens kv_heads group head_size"], pool: Pool) -> Float[Array, "tokens _ _"]:
@@ -58,9 +84,9 @@ def _visible_pages(
     pages = batch.page_table.shape[1]
     last, _ = checked_index(batch.starts[1:] - 1, tokens)
     lengths = batch.positions[last] + 1
-    max_visible = (window + tokens) // page_size + 2
-    if max_visible >= pages:
+    if window >= pages * page_size:
         return batch.page_table, lengths
+    max_visible = min(pages, (window + tokens) // page_size + 2)
     behind = jnp.maximum(lengths - jnp.diff(batch.starts) - window + 1, 0) // page_size
     # An entry past the table's end is also past the sequence's length, so the kernel masks it.
     entries, _ = checked_index(behind[:, None] + jnp.arange(max_visible), pages)

@@ -27,7 +27,8 @@ class TpuBackend(XlaBackend):
     def describe(self) -> str:
         return (
             f"tpu{' (interpreted)' if self.interpret else ''}: JAX's kernels for attention with heads of up to "
-            f"{attention.HEAD_SIZE} and for unquantised experts; XLA for larger heads, quantised experts and the rest"
+            f"{attention.HEAD_SIZE} and for unquantised experts; XLA for larger heads, sinks, quantised experts and "
+            "the rest"
         )
 
     def embed(self, tokens: Array, table: Packed) -> Array:
@@ -50,20 +51,27 @@ class TpuBackend(XlaBackend):
     def attend(
         self,
         queries: Array,
-        keys: Array,
-        values: Array,
+        keys: Array | None,
+        values: Array | None,
         rotation: Array,
         pool: Array,
         batch: Batch,
         scale: float,
         window: int,
+        sinks: Array | None = None,
     ) -> tuple[Array, Array]:
         queries = rotate(queries, rotation)
-        entries = jnp.stack([rotate(keys, rotation), values], axis=2)
-        if queries.shape[2] > attention.HEAD_SIZE:
-            pool = attention.write_in_xla_layout(entries, pool, batch)
-            return xla_attention.attend(queries * scale, pool, batch, window), pool
-        pool = attention.write(entries, pool, batch)
-        by_kv_head = queries.reshape(*keys.shape[:2], -1, keys.shape[2])
+        tokens, heads, head_size = queries.shape
+        fits_kernel = head_size <= attention.HEAD_SIZE
+        if keys is not None and values is not None:
+            write = attention.write if fits_kernel else attention.write_in_xla_layout
+            pool = write(jnp.stack([rotate(keys, rotation), values], axis=2), pool, batch)
+        if not fits_kernel:
+            return xla_attention.attend(queries * scale, pool, batch, window, sinks=sinks), pool
+        kv_heads = attention.count_kv_heads(pool, heads) if keys is None else keys.shape[1]
+        if sinks is not None:
+            view = attention.view(pool, kv_heads, head_size)
+            return xla_attention.attend(queries * scale, view, batch, window, sinks=sinks), pool
+        by_kv_head = queries.reshape(tokens, kv_heads, -1, head_size)
         with plain_interpreter() if self.interpret else nullcontext():
             return attention.attend(by_kv_head, pool, batch, scale, window).reshape(queries.shape), pool

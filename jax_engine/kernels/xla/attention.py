@@ -1,11 +1,16 @@
 """Paged attention as loops with dynamic bounds, so that its cost follows the live tokens and pages.
 
 The pool is [pages, kv_heads, 2, page_size, head_size]. It holds bfloat16 as uint16, because XLA on a CPU copies a whole
-bfloat16 array to scatter into it.
+bfloat16 array to scatter into it. Latent attention's pool is [pages, page_size, key_size]. A `PoolView` lets the same
+loops read either, or another back end's pool.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.indices import checked_index
@@ -22,9 +27,40 @@ LOWEST = -1e38
 OnlineSoftmax = tuple[Array, Array, Array]
 
 
+@dataclass(frozen=True)
+class PoolView:
+    """How to read a pool. `read` turns page ids into float32 keys and values, as [kv_heads, positions, size]."""
+
+    read: Callable[[Array], tuple[Array, Array]]
+    page_size: int
+    kv_heads: int
+    value_size: int
+
+
+def stored_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The type of a pool that holds values of `dtype`."""
+    return jnp.dtype(jnp.uint16 if dtype == jnp.bfloat16 else jnp.float32)
+
+
 def value_dtype(stored: jnp.dtype) -> jnp.dtype:
     """The type of the values in a pool that is stored as `stored`."""
-    return jnp.dtype(jnp.bfloat16 if stored == jnp.uint16 else jnp.float32)
+    return jnp.dtype(jnp.bfloat16 if stored.itemsize == 2 else jnp.float32)
+
+
+def _widen(stored: Array) -> Array:
+    return lax.bitcast_convert_type(stored, value_dtype(stored.dtype)).astype(jnp.float32)
+
+
+def _view(pool: Array, head_size: int) -> PoolView:
+    """The pool's last axis may be padded beyond `head_size`."""
+    _, kv_heads, _, page_size, width = pool.shape
+
+    def read(pages: Array) -> tuple[Array, Array]:
+        stored = jnp.einsum("phkod->khpod", pool[pages]).reshape(2, kv_heads, -1, width)
+        keys, values = _widen(stored[..., :head_size])
+        return keys, values
+
+    return PoolView(read, page_size, kv_heads, head_size)
 
 
 def slots(batch: Batch, page_size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
@@ -50,24 +86,24 @@ def _attend_tile(
     queries: Float[Array, "tile kv_heads group head_size"],
     positions: Int[Array, " tile"],
     pages: Int[Array, " pages"],
-    pool: Array,
+    pool: PoolView,
     window: int,
     soft_cap: float | None,
     sinks: Float[Array, " heads"] | None,
-) -> Float[Array, "tile kv_heads group head_size"]:
-    page_size = pool.shape[3]
-    span_pages = max(1, _SPAN_TOKENS // page_size)
-    span = span_pages * page_size
+) -> Float[Array, "tile kv_heads group value_size"]:
+    span_pages = max(1, _SPAN_TOKENS // pool.page_size)
+    span = span_pages * pool.page_size
+    first = jnp.maximum(positions.min() - window + 1, 0)
     last = positions.max()
 
     def add_span(index: Array, state: OnlineSoftmax) -> OnlineSoftmax:
         peak, total, weighted = state
         # An entry past the table's end is also past `last`, so it is masked below.
         entry, _ = checked_index(index * span_pages + jnp.arange(span_pages), len(pages))
-        stored = jnp.einsum("phkod->khpod", pool[pages[entry]]).reshape(2, pool.shape[1], span, -1)
         columns = index * span + jnp.arange(span)
-        written = jnp.where(columns[:, None] <= last, stored, 0)
-        keys, values = lax.bitcast_convert_type(written, value_dtype(pool.dtype)).astype(jnp.float32)
+        # The positions that no query sees may hold any bits, and a weight of zero would not cancel a NaN.
+        seen = ((columns >= first) & (columns <= last))[:, None]
+        keys, values = (jnp.where(seen, part, 0) for part in pool.read(pages[entry]))
         distance = positions[:, None] - columns
         visible = ((distance >= 0) & (distance < window))[:, None, None]
         scores = contract("thgd,hcd->thgc", queries, keys)
@@ -81,32 +117,32 @@ def _attend_tile(
         return new_peak, total, weighted * rescale + contract("thgc,hcd->thgd", weights, values)
 
     zeros = jnp.zeros_like(queries[..., :1])
-    first = jnp.maximum(positions.min() - window + 1, 0)
     if sinks is None:
         peak, total = zeros + LOWEST, zeros
     else:
         peak, total = zeros + sinks.reshape(zeros.shape[1:]), zeros + 1
-    start = (peak, total, jnp.zeros_like(queries))
+    start = (peak, total, jnp.zeros_like(queries[..., : pool.value_size]))
     _, total, weighted = lax.fori_loop(first // span, last // span + 1, add_span, start)
     return weighted / total
 
 
 def attend(
     queries: Float[Array, "tokens heads head_size"],
-    pool: Array,
+    pool: Array | PoolView,
     batch: Batch,
     window: int,
     *,
     soft_cap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
-) -> Float[Array, "tokens heads head_size"]:
+) -> Float[Array, "tokens heads value_size"]:
     """Attends with queries that are already rotated and scaled, and whose keys are already in the pool.
 
     A soft cap turns each score into soft_cap * tanh(score / soft_cap). A head's sink is the score of one more key,
     which every token sees. It is not capped, and its value is zero.
     """
-    tokens, _, head_size = queries.shape
-    grouped = queries.reshape(tokens, pool.shape[1], -1, head_size)
+    tokens, heads, head_size = queries.shape
+    view = pool if isinstance(pool, PoolView) else _view(pool, head_size)
+    grouped = queries.reshape(tokens, view.kv_heads, -1, head_size)
     tile = min(_TILE_TOKENS, tokens)
 
     def next_tile(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -116,9 +152,27 @@ def attend(
         # A short tile repeats its last token, whose result is then written more than once.
         rows, _ = checked_index(jnp.minimum(first + jnp.arange(tile), end - 1), tokens)
         pages = batch.page_table[sequence]
-        attended = _attend_tile(grouped[rows], batch.positions[rows], pages, pool, window, soft_cap, sinks)
+        attended = _attend_tile(grouped[rows], batch.positions[rows], pages, view, window, soft_cap, sinks)
         return end, outputs.at[rows].set(attended)
 
-    start = (jnp.int32(0), jnp.zeros_like(grouped))
+    start = (jnp.int32(0), jnp.zeros_like(grouped[..., : view.value_size]))
     _, outputs = lax.while_loop(lambda state: state[0] < batch.starts[-1], next_tile, start)
-    return outputs.reshape(queries.shape)
+    return outputs.reshape(tokens, heads, view.value_size)
+
+
+def write_latents(keys: Float[Array, "tokens key_size"], pool: Array, batch: Batch) -> Array:
+    stored = lax.bitcast_convert_type(keys.astype(value_dtype(pool.dtype)), pool.dtype)
+    return pool.at[slots(batch, pool.shape[1])].set(stored)
+
+
+def attend_latents(
+    queries: Float[Array, "tokens heads key_size"], pool: Array, batch: Batch, latent_size: int
+) -> Float[Array, "tokens heads latent_size"]:
+    """Like `attend`, where a value is the last `latent_size` features of its key."""
+    _, page_size, key_size = pool.shape
+
+    def read(pages: Array) -> tuple[Array, Array]:
+        keys = _widen(pool[pages]).reshape(1, -1, key_size)
+        return keys, keys[..., key_size - latent_size :]
+
+    return attend(queries, PoolView(read, page_size, 1, latent_size), batch, batch.page_table.shape[1] * page_size)

@@ -11,16 +11,21 @@ from jax_engine.kernels.dispatch import sort_by_expert
 from jax_engine.kernels.interface import (
     Backend,
     Batch,
+    ConvolutionActivation,
     Dispatch,
     LogitEdits,
     Matrices,
     Normalization,
     Packed,
+    Recurrence,
+    RecurrenceWeights,
     Samples,
     SamplingOptions,
+    SigmoidRouter,
+    StateBatch,
 )
-from jax_engine.kernels.xla import attention, linear, routing
-from jax_engine.kernels.xla.layers import normalize, rotate
+from jax_engine.kernels.xla import attention, convolution, linear, recurrent, routing
+from jax_engine.kernels.xla.layers import gated_norm, normalize, rotate
 from jax_engine.kernels.xla.quantize import quantize
 from jax_engine.kernels.xla.sample import sample
 
@@ -53,8 +58,10 @@ class XlaBackend(Backend):
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
         return linear.multiply_grouped(inputs.astype(jnp.float32), experts, dispatch).astype(inputs.dtype)
 
-    def route(self, logits: Array, top: int, renormalized: bool, live: Array) -> tuple[Array, Array]:
-        return routing.route(logits, top, renormalized)
+    def route(
+        self, logits: Array, top: int, renormalized: bool, live: Array, sigmoid: SigmoidRouter | None = None
+    ) -> tuple[Array, Array]:
+        return routing.route(logits, top, renormalized, sigmoid)
 
     def sort_by_expert(self, choices: Array, experts: int, live: Array) -> tuple[Dispatch, Array]:
         return sort_by_expert(choices, experts, live)
@@ -69,25 +76,74 @@ class XlaBackend(Backend):
         normed, total = normalize(inputs.astype(jnp.float32), wide_update, weight, bias, kind)
         return normed.astype(inputs.dtype), total.astype(inputs.dtype)
 
+    def gated_norm(
+        self, inputs: Array, gates: Array, weight: Array, epsilon: float, gate_first: bool, live: Array
+    ) -> Array:
+        return gated_norm(inputs, gates, weight, epsilon, gate_first)
+
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        stored = jnp.uint16 if dtype == jnp.bfloat16 else jnp.float32
-        return jax.ShapeDtypeStruct((pages, kv_heads, 2, page_size, head_size), stored)
+        return jax.ShapeDtypeStruct((pages, kv_heads, 2, page_size, head_size), attention.stored_dtype(dtype))
 
     def attend(
         self,
         queries: Array,
-        keys: Array,
-        values: Array,
+        keys: Array | None,
+        values: Array | None,
         rotation: Array,
         pool: Array,
         batch: Batch,
         scale: float,
         window: int,
+        sinks: Array | None = None,
     ) -> tuple[Array, Array]:
-        pool = attention.write(rotate(keys, rotation), values, pool, batch)
-        return attention.attend(rotate(queries, rotation) * scale, pool, batch, window).astype(queries.dtype), pool
+        if keys is not None and values is not None:
+            pool = attention.write(rotate(keys, rotation), values, pool, batch)
+        outputs = attention.attend(rotate(queries, rotation) * scale, pool, batch, window, sinks=sinks)
+        return outputs.astype(queries.dtype), pool
+
+    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((pages, page_size, key_size), attention.stored_dtype(dtype))
+
+    def attend_latent(
+        self, queries: Array, keys: Array, rotation: Array, pool: Array, batch: Batch, scale: float
+    ) -> tuple[Array, Array]:
+        pool = attention.write_latents(rotate(keys[:, None], rotation)[:, 0], pool, batch)
+        latent_size = keys.shape[1] - 2 * rotation.shape[2]
+        outputs = attention.attend_latents(rotate(queries, rotation) * scale, pool, batch, latent_size)
+        return outputs.astype(queries.dtype), pool
+
+    def convolution_pool_shape(self, slots: int, channels: int, taps: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((slots, taps - 1, channels), jnp.float32)
+
+    def convolve(
+        self,
+        inputs: tuple[Array, ...],
+        weights: tuple[Array, ...],
+        biases: tuple[Array, ...],
+        activation: ConvolutionActivation,
+        pool: Array,
+        batch: StateBatch,
+    ) -> tuple[tuple[Array, ...], Array]:
+        return convolution.convolve(inputs, weights, biases, activation, pool, batch)
+
+    def recurrence_pool_shape(self, slots: int, heads: int, key_size: int, value_size: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((slots, heads, key_size, value_size), jnp.float32)
+
+    def recur(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        steps: Array,
+        strengths: Array | None,
+        weights: RecurrenceWeights,
+        kind: Recurrence,
+        pool: Array,
+        batch: StateBatch,
+    ) -> tuple[Array, Array]:
+        return recurrent.recur(queries, keys, values, steps, strengths, weights, kind, pool, batch)
 
     def sample(
         self,

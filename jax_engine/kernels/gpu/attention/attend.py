@@ -59,7 +59,7 @@ def attend(
     tokens, count, size = queries.shape
     dtype = queries.dtype
     if pool.dtype != jnp.bfloat16:
-        if norms is not None:
+        if norms is not None and norms.key is not None:
             queries, _ = normalize(queries.astype(jnp.float32), None, norms.query, None, norms.kind)
             keys, _ = normalize(keys.astype(jnp.float32), None, norms.key, None, norms.kind)
         pool = xla_attention.write(rotate(keys, rotation), values, pool, batch)
