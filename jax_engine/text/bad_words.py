@@ -1,4 +1,4 @@
-"""Bans the last token of each bad word wherever the answer ends with its other tokens."""
+"""The `bad_words` option. A word's last token is banned whenever the answer ends with its other tokens."""
 
 import sys
 from array import array
@@ -17,8 +17,10 @@ from jax_engine.text.tokenizer import Tokenizer, check_unicode
 _TOKEN_BYTES = array("i").itemsize
 
 
-def _cleared(mask: np.ndarray, tokens: "array[int]") -> np.ndarray:
-    cleared, ids = mask.copy(), np.frombuffer(tokens, np.int32)
+def _without_tokens(mask: np.ndarray, tokens: "array[int]") -> np.ndarray:
+    """Returns a copy of a packed token mask with these tokens' bits cleared."""
+    cleared = mask.copy()
+    ids = np.frombuffer(tokens, np.int32)
     np.bitwise_and.at(cleared, ids >> 5, ~(np.uint32(1) << (ids & 31).astype(np.uint32)))
     return cleared
 
@@ -38,44 +40,49 @@ def _bans_by_stem(tokenizer: Tokenizer, words: Sequence[str], vocab_size: int) -
 
 
 class BadWords:
-    """A word's stem is its tokens before the last, backwards. So an answer ends with the stems that begin its reverse.
+    """An index from the end of an answer to the tokens that would complete a bad word.
 
-    The stems are sorted. Those that begin a text all begin the last stem that sorts at or before that text.
+    A word's stem is its tokens before the last, in reverse order. So the answer ends with those tokens exactly when the
+    stem is a prefix of the reversed answer. The stems are sorted, and every stem that is a prefix of a text is also a
+    prefix of the last stem that sorts at or before that text. One binary search and a walk up `_parents` therefore find
+    them all.
     """
 
     def __init__(self, tokenizer: Tokenizer, words: Sequence[str], limits: Limits) -> None:
         bans = _bans_by_stem(tokenizer, words, limits.vocab_size)
-        self._always = _cleared(limits.token_bits, bans.pop(b"", array("i")))
+        self._base_mask = _without_tokens(limits.token_bits, bans.pop(b"", array("i")))
         self._stems = sorted(bans)
-        self._longest = max(map(len, self._stems), default=0) // _TOKEN_BYTES
-        self._banned = array("i")  # each stem's last tokens, end to end
+        self._longest_stem = max(map(len, self._stems), default=0) // _TOKEN_BYTES
+        self._banned = array("i")  # the tokens that each stem bans, concatenated; `_starts` has the offsets
         self._starts = array("i", [0])
-        self._shorter = array("i")  # for each stem, the longest other that begins it, or -1
+        self._parents = array("i")  # for each stem, the longest other stem that is a prefix of it, or -1
         for index, stem in enumerate(self._stems):
             self._banned += bans[stem]
             self._starts.append(len(self._banned))
-            self._shorter.append(self._longest_beginning(stem, index - 1))
-        held = [self._always, self._stems, self._banned, self._starts, self._shorter, words, *self._stems, *words]
-        self.size = sum(map(sys.getsizeof, held))  # The words stay too, as the key that it is found by.
+            self._parents.append(self._longest_prefix(stem, index - 1))
+        held = [self._base_mask, self._stems, self._banned, self._starts, self._parents, words, *self._stems, *words]
+        self.size = sum(map(sys.getsizeof, held))  # The words count too, since they are the cache's key.
 
     def allowed_after(self, tokens: "array[int]", start: int, end: int) -> np.ndarray:
-        """For the answer that is tokens[start:end]."""
-        reverse = tokens[max(start, end - self._longest) : end][::-1].tobytes()
-        index = self._longest_beginning(reverse, bisect_right(self._stems, reverse) - 1)
+        """Returns the mask of the tokens that may follow the answer tokens[start:end]."""
+        reversed_answer = tokens[max(start, end - self._longest_stem) : end][::-1].tobytes()
+        index = self._longest_prefix(reversed_answer, bisect_right(self._stems, reversed_answer) - 1)
         banned = array("i")
         while index >= 0:
             banned += self._banned[self._starts[index] : self._starts[index + 1]]
-            index = self._shorter[index]
-        return _cleared(self._always, banned) if banned else self._always
+            index = self._parents[index]
+        return _without_tokens(self._base_mask, banned) if banned else self._base_mask
 
-    def _longest_beginning(self, text: bytes, index: int) -> int:
+    def _longest_prefix(self, text: bytes, index: int) -> int:
         while index >= 0 and not text.startswith(self._stems[index]):
-            index = self._shorter[index]
+            index = self._parents[index]
         return index
 
 
 @dataclass(frozen=True)
 class BadWordsConstraint:
+    """Applies `BadWords` to one sequence."""
+
     words: BadWords
     prompt_length: int
 
@@ -86,4 +93,4 @@ class BadWordsConstraint:
         return []
 
     def rewind(self, length: int) -> None:
-        """It keeps nothing of the sequence."""
+        """There is nothing to undo, since this constraint keeps no state."""

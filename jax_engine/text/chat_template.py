@@ -1,4 +1,4 @@
-"""Renders a conversation with a model's Jinja template. Messages are data to it, never template code."""
+"""Renders a conversation with a model's Jinja template. Messages are only ever data, never template code."""
 
 import os
 import secrets
@@ -12,22 +12,23 @@ import jinja2
 
 from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.core.pacing import pause
-from jax_engine.text.authored import by_template, concatenate, own_part
+from jax_engine.text.authored import by_template, concatenate, template_text
 from jax_engine.text.messages import Message, checked_messages
 from jax_engine.text.template_program import TextLimit, compile_template, run_template
 
-_ITEM_CHARACTERS = 4  # An item of a list or a dict takes about this many in JSON, and as many more for each indent.
+# An item of a list or a dict takes about this many characters in JSON, for each level of indentation.
+_ITEM_CHARACTERS = 4
 _SAMPLE_ROLES = (("system", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatInput:
-    """What a template renders. All of it but the template is the caller's text, and has not been checked."""
+    """What a template renders. Everything but the template is the caller's text, and has not been validated."""
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
-    tools_may_go_unseen: bool = False  # A grammar forces the call, so a template need not describe them.
-    template: str | None = None  # if not the model's
+    tools_may_go_unseen: bool = False  # A grammar forces the tool call, so the template need not show the tools.
+    template: str | None = None  # overrides the model's template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -35,23 +36,23 @@ class ChatInput:
 
 @dataclass(frozen=True)
 class RenderedChat:
-    """A conversation's prompt. Unlike a string, it tells the template's markers from text that spells them."""
+    """A conversation's prompt, which knows the template's markers from message text that spells them."""
 
     text: str
-    own: str  # the text with each of the caller's characters blanked out
+    template_text: str  # `text`, with each of the caller's characters replaced by a NUL
     template: str
 
     def followed_by(self, prefill: str) -> "RenderedChat":
-        """`prefill` is our own text, so its markers count as the template's."""
-        return replace(self, text=self.text + prefill, own=self.own + prefill)
+        """Appends text that we wrote ourselves, so its markers count as the template's."""
+        return replace(self, text=self.text + prefill, template_text=self.template_text + prefill)
 
 
-def load_template(name: str, given: Any) -> str:
-    """The text of a template that compiles, from that text or from its file."""
-    path = os.path.expanduser(given)
-    source = Path(path).read_text(encoding="utf-8-sig") if os.path.isfile(path) else str(given)
+def load_template(name: str, text_or_path: Any) -> str:
+    """Takes a template's text or its file's path, checks that it compiles, and returns the text."""
+    path = os.path.expanduser(text_or_path)
+    source = Path(path).read_text(encoding="utf-8-sig") if os.path.isfile(path) else str(text_or_path)
     if "{" not in source:
-        raise ValueError(f"{name} {shown(given)} is neither a Jinja template nor a file that holds one")
+        raise ValueError(f"{name} {shown(text_or_path)} is neither a Jinja template nor a file that holds one")
     try:
         compile_template(source)
     except jinja2.TemplateSyntaxError as error:
@@ -60,20 +61,23 @@ def load_template(name: str, given: Any) -> str:
 
 
 def sample_frames(source: str, named_tokens: Mapping[str, str]) -> str:
-    """What a template writes around the messages of each role. If it refuses every sample, all that it could write."""
+    """Returns what a template writes around the messages of each role, by rendering a few sample chats.
+
+    If the template refuses every sample, its whole source is returned, since that holds all that it could write.
+    """
     frames = []
     for roles in _SAMPLE_ROLES:
         messages = [{"role": role, "content": "text", "tool_call_id": "123456789"} for role in roles]
         with suppress(InvalidRequestError):
-            frames.append(render(source, ChatInput(messages=messages, tools=[]), named_tokens).own)
+            frames.append(render(source, ChatInput(messages=messages, tools=[]), named_tokens).template_text)
     return "\n".join(frames) or source
 
 
 def _check_size(inputs: Mapping[str, object], limit: TextLimit) -> None:
-    """Refuses what would be too long to render, after reading no more of it than the limit."""
+    """Refuses inputs that would be too long to render. It stops reading them as soon as they pass the limit."""
     size = 0
-    for name, given in inputs.items():
-        pending: list[tuple[Collection[object], int]] = [([given], 1)]
+    for name, root in inputs.items():
+        pending: list[tuple[Collection[object], int]] = [([root], 1)]
         while pending:
             pause()
             values, depth = pending.pop()
@@ -92,6 +96,7 @@ def _check_size(inputs: Mapping[str, object], limit: TextLimit) -> None:
 
 
 def _renamed(tool: object) -> object:
+    """Returns a tool with a different name, to test whether the template shows it."""
     if not isinstance(tool, Mapping):
         return f"{tool}_"
     if "function" in tool:
@@ -99,10 +104,10 @@ def _renamed(tool: object) -> object:
     return {**tool, "name": f"{tool.get('name')}_"}
 
 
-def _check_shown(
+def _check_inputs_are_used(
     text: str, source: str, chat: ChatInput, variables: Mapping[str, Any], limit: TextLimit | None
 ) -> None:
-    """A template has used an input only if it renders something else when the input is changed."""
+    """Refuses tools or documents that the template ignores, found by changing them and rendering again."""
     changes: dict[str, object] = {}
     if chat.tools and not chat.tools_may_go_unseen:
         changes["tools"] = list(map(_renamed, chat.tools))
@@ -120,15 +125,18 @@ def _check_shown(
             )
 
 
-def _open_ended(text: str, mark: str) -> str:
-    """The mark shows where the final message ends. Its trailing space shows whether the template trims messages."""
-    before, found, after = text.rpartition(mark)
+def _cut_at_final_message(text: str, sentinel: str) -> str:
+    """Cuts the text at the sentinel that was appended to the final message, so that the model continues it.
+
+    A space was appended after the sentinel. If it is gone, the template trims messages, and so we trim this one too.
+    """
+    before, found, after = text.rpartition(sentinel)
     if not found:
         raise InvalidRequestError(
             "continue_final_message",
             "continue_final_message is set, but the chat template leaves out the final message",
         )
-    before = before.replace(mark + " ", "").replace(mark, "")  # A template may quote a message more than once.
+    before = before.replace(sentinel + " ", "").replace(sentinel, "")  # A template may quote a message more than once.
     return before if after.startswith(" ") else before.rstrip()
 
 
@@ -146,7 +154,10 @@ def render(
     limit: TextLimit | None = None,
     result_tags: Sequence[str] = (),
 ) -> RenderedChat:
-    """A user message that is wrapped in the two `result_tags` stands for a tool's result, and they stay markers."""
+    """Validates a conversation and renders it with the template `source`.
+
+    A user message that is wrapped in the two `result_tags` stands for a tool's result, and those tags stay markers.
+    """
     if chat.add_generation_prompt and chat.continue_final_message:
         raise InvalidRequestError("continue_final_message", "continue_final_message needs add_generation_prompt=False")
     if not isinstance(chat.tools, list | tuple | None):
@@ -161,13 +172,14 @@ def render(
         _check_size(inputs, limit)
     messages = checked_messages(chat.messages, source)
     if limit and any(message.get("tool_calls") for message in messages):
-        _check_size({"messages": messages}, limit)  # The arguments of calls have been parsed, and may be nested deeply.
+        # The tool calls' arguments are now parsed, and may be nested deeply.
+        _check_size({"messages": messages}, limit)
     for message in messages:
         if message["role"] == "user":
             message["content"] = _with_result_tags(message["content"], result_tags)
-    mark = secrets.token_hex(16)
+    sentinel = secrets.token_hex(16)
     if chat.continue_final_message:
-        messages[-1]["content"] += mark + " "
+        messages[-1]["content"] += sentinel + " "
     variables = {
         "documents": None,
         **{name: by_template(token) for name, token in named_tokens.items()},
@@ -177,7 +189,7 @@ def render(
         "add_generation_prompt": chat.add_generation_prompt,
     }
     text: str = run_template(source, variables, limit)
-    _check_shown(text, source, chat, variables, limit)
+    _check_inputs_are_used(text, source, chat, variables, limit)
     if chat.continue_final_message:
-        text = _open_ended(text, mark)
-    return RenderedChat(str.__str__(text), own_part(text), source)
+        text = _cut_at_final_message(text, sentinel)
+    return RenderedChat(str.__str__(text), template_text(text), source)

@@ -1,4 +1,8 @@
-"""Compiles structures and bad words for the validator, once for all the requests of an owner that have the same."""
+"""Compiles a request's structured output and bad words into constraints, for the validator.
+
+Requests with the same owner share what is compiled. It lives as long as any of them, and each tenant's most recently
+used entries live longer.
+"""
 
 import sys
 import threading
@@ -19,13 +23,15 @@ from jax_engine.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-KEPT_BYTES = 16 * 2**20  # of what each tenant has compiled most recently, which outlives its requests
+KEPT_BYTES = 16 * 2**20  # How much of a tenant's recently used entries is kept after their requests end.
 _ENTRY_BYTES = 4096  # for the objects around an entry's text and arrays
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class _Factory:
+    """A `ConstraintFactory`. Calling it makes the constraint for one sequence."""
+
     make: Callable[[], Constraint]
     bytes: int
 
@@ -33,37 +39,39 @@ class _Factory:
         return self.make()
 
 
-class _Recent:
-    """Keeps things alive. Each tenant has its own allowance, so it cannot push out another's, or notice them."""
+class _RecentlyUsed:
+    """Keeps recently used entries alive. Each tenant has its own budget, so it cannot evict or detect another's."""
 
     def __init__(self) -> None:
         self._sizes: dict[Hashable, OrderedDict[object, int]] = defaultdict(OrderedDict)  # The oldest is first.
         self._totals: Counter[Hashable] = Counter()
         self._lock = threading.Lock()
 
-    def use(self, tenant: Hashable, made: object, size: int) -> None:
+    def use(self, tenant: Hashable, compiled: object, size: int) -> None:
         if size > KEPT_BYTES:
             return
         with self._lock:
             sizes = self._sizes[tenant]
-            self._totals[tenant] += size - sizes.pop(made, 0)
-            sizes[made] = size
+            self._totals[tenant] += size - sizes.pop(compiled, 0)
+            sizes[compiled] = size
             while self._totals[tenant] > KEPT_BYTES:
                 self._totals[tenant] -= sizes.popitem(last=False)[1]
 
 
 class TextCompiler:
-    """Any thread may call it. llguidance is imported and given the vocabulary only when the first grammar comes."""
+    """A `ConstraintCompiler` that any thread may call. It loads llguidance only when the first grammar arrives."""
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits, eos_token_ids: frozenset[int]) -> None:
-        self._tokenizer, self._limits, self._eos_token_ids = tokenizer, limits, eos_token_ids
+        self._tokenizer = tokenizer
+        self._limits = limits
+        self._eos_token_ids = eos_token_ids
         self._live: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-        self._recent = _Recent()
+        self._recent = _RecentlyUsed()
         self._vocabulary: LLTokenizer | None = None
         self._vocabulary_lock = threading.Lock()
 
     def grammar(
-        self, structure: Structure, owner: Hashable, prompt_length: int, enders: frozenset[int]
+        self, structure: Structure, owner: Hashable, prompt_length: int, end_token_ids: frozenset[int]
     ) -> ConstraintFactory:
         from jax_engine.text.grammar.lexers import Grammar
         from jax_engine.text.grammar.matching import GrammarConstraint
@@ -74,28 +82,33 @@ class TextCompiler:
             vocabulary = self._grammar_tokenizer()
             try:
                 return Grammar(vocabulary, source, self._limits.token_bits)
-            except ValueError as error:  # The trial knows only bytes, and not this model's tokens.
+            except ValueError as error:  # The trial used a vocabulary of single bytes, not this model's tokens.
                 field = f"structured_outputs.{structure.kind}"
                 raise InvalidRequestError(field, f"{field} is refused: {error}") from None
 
-        grammar = self._shared((owner, Grammar, structure), make)
+        grammar = self._get_or_make((owner, Grammar, structure), make)
         size = sys.getsizeof(structure.text) + sys.getsizeof(grammar.source)
-        self._keep(owner, grammar, size)
-        return _Factory(partial(GrammarConstraint, grammar, prompt_length, enders), size)
+        self._keep_alive(owner, grammar, size)
+        return _Factory(partial(GrammarConstraint, grammar, prompt_length, end_token_ids), size)
 
     def bad_words(self, words: tuple[str, ...], owner: Hashable, prompt_length: int) -> ConstraintFactory:
-        bans = self._shared((owner, BadWords, words), partial(BadWords, self._tokenizer, words, self._limits))
-        self._keep(owner, bans, bans.size)
+        bans = self._get_or_make((owner, BadWords, words), partial(BadWords, self._tokenizer, words, self._limits))
+        self._keep_alive(owner, bans, bans.size)
         return _Factory(partial(BadWordsConstraint, bans, prompt_length), bans.size)
 
-    def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Threads that race may each make one, which is better than making one wait for another's."""
-        made: T = self._live.get(key) or self._live.setdefault(key, make())
-        return made
+    def _get_or_make(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Threads that race may each compile the entry, which is better than making one wait for another."""
+        compiled: T = self._live.get(key) or self._live.setdefault(key, make())
+        return compiled
 
-    def _keep(self, owner: Hashable, made: object, size: int) -> None:
-        """An owner is a tenant, or a tuple that begins with one. Callers choose the rest, so it earns no allowance."""
-        self._recent.use(owner[0] if isinstance(owner, tuple) else owner, made, size + _ENTRY_BYTES)
+    def _keep_alive(self, owner: Hashable, compiled: object, size: int) -> None:
+        """Charges the entry to the owner's tenant.
+
+        An owner is a tenant, or a tuple that begins with one. The caller chooses the rest of the tuple, such as the
+        salt, so a budget for each owner would have no bound.
+        """
+        tenant = owner[0] if isinstance(owner, tuple) else owner
+        self._recent.use(tenant, compiled, size + _ENTRY_BYTES)
 
     def _grammar_tokenizer(self) -> "LLTokenizer":
         from jax_engine.text.grammar.vocabulary import grammar_tokenizer

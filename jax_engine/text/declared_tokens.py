@@ -1,4 +1,4 @@
-"""The tokens that a folder declares beside tokenizer.json, in each spelling that transformers has had for them."""
+"""Reads the tokens that a folder declares outside tokenizer.json, in every format that transformers has used."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @dataclass(frozen=True)
 class DeclaredTokens:
+    """The added and special tokens that a folder's files declare."""
+
     numbered: dict[int, AddedToken]  # by the id that the folder gives each
-    named: dict[str, AddedToken]  # such as eos_token, or a model's own eot_token
+    named: dict[str, AddedToken]  # by a name such as eos_token, or a model-specific one such as eot_token
     unnamed: list[AddedToken]  # the other special tokens
 
 
 def _token(stored: object, place: str, **overrides: bool) -> AddedToken:
-    """A bare string is a special token."""
+    """Parses one stored token. A bare string is a special token. `place` says where it is stored, for errors."""
     if isinstance(stored, str):
         return AddedToken(stored, special=True)
     if isinstance(stored, dict) and isinstance(stored.get("content"), str):
@@ -39,7 +41,7 @@ def _id(stored: object, place: str) -> int:
 
 
 def _is_token(stored: object) -> bool:
-    """Settings such as add_bos_token have names like a token's."""
+    """Tells a token from a setting such as add_bos_token, whose name also ends in _token."""
     return isinstance(stored, str) or (isinstance(stored, dict) and "content" in stored)
 
 
@@ -56,20 +58,22 @@ def _named(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _own_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings' tokens under names of the model's own. They overrule any other of the same name."""
+def _model_specific_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the tokens whose names are not standard. They overrule any other token of the same name."""
     keys = (key for key in settings if key.endswith("_token") and key not in STANDARD_NAMES)
-    own = {key: settings[key] for key in keys if isinstance(settings[key], str)}
-    own |= _extra_by_name(settings)
+    specific = {key: settings[key] for key in keys if isinstance(settings[key], str)}
+    specific |= _extra_by_name(settings)
     grouped = settings.get("model_specific_special_tokens")
-    return own or (grouped if isinstance(grouped, dict) else {})
+    return specific or (grouped if isinstance(grouped, dict) else {})
 
 
 def _listed(values: Mapping[str, Any], key: str, file: Path, **overrides: bool) -> list[AddedToken]:
     stored = values.get(key) or []
     if not isinstance(stored, list | dict):
         raise ValueError(f"{key} in {file} must be a list of tokens, not {checks.shown(stored)}")
-    return [_token(token, f"{key} in {file}", **overrides) for token in stored] if isinstance(stored, list) else []
+    if isinstance(stored, dict):  # These tokens have names, and `_extra_by_name` reads them.
+        return []
+    return [_token(token, f"{key} in {file}", **overrides) for token in stored]
 
 
 def _named_tokens(named: Mapping[str, Any], folder: Path) -> dict[str, AddedToken]:
@@ -87,7 +91,9 @@ def _from_older_files(
     """special_tokens_map.json overrules tokenizer_config.json on the standard names, and otherwise adds to it."""
     map_file = folder / "special_tokens_map.json"
     older = checks.json_object(map_file)
-    tokens = _named_tokens({**named, **_named(older), **_own_names(settings), **_extra_by_name(older)}, folder)
+    tokens = _named_tokens(
+        {**named, **_named(older), **_model_specific_tokens(settings), **_extra_by_name(older)}, folder
+    )
     unnamed = unnamed + _listed(older, "extra_special_tokens", map_file, special=True)
 
     special = {token.content for token in unnamed} | {tokens[name].content for name in STANDARD_NAMES if name in tokens}
@@ -110,8 +116,8 @@ def read_declared_tokens(
     transformers reads the older files only if the settings have no added_tokens_decoder.
     """
     file = folder / "tokenizer_config.json"
-    own = _own_names(settings)
-    named = {name: token for name, token in {**defaults, **_named(settings)}.items() if name not in own}
+    specific = _model_specific_tokens(settings)
+    named = {name: token for name, token in {**defaults, **_named(settings)}.items() if name not in specific}
     unnamed = _listed(settings, "extra_special_tokens", file) or _listed(settings, "additional_special_tokens", file)
     if (by_id := settings.get("added_tokens_decoder")) is None:
         older = _from_older_files(folder, settings, named, unnamed)
@@ -120,4 +126,4 @@ def read_declared_tokens(
     if not isinstance(by_id, dict):
         raise ValueError(f"{place} must be an object, not {checks.shown(by_id)}")
     numbered = {_id(id, place): _token(token, place) for id, token in by_id.items()}
-    return DeclaredTokens(numbered, _named_tokens(named | own, folder), unnamed)
+    return DeclaredTokens(numbered, _named_tokens(named | specific, folder), unnamed)

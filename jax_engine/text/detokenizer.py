@@ -1,4 +1,4 @@
-"""Turns one sequence's tokens into text as they come, at a cost a token that does not grow with the text."""
+"""Turns one sequence's tokens into text as they arrive. The cost per token does not grow with the text."""
 
 import codecs
 from collections.abc import Sequence, Set
@@ -7,28 +7,30 @@ from jax_engine.core.request.sampling import Sampling
 from jax_engine.text.stops import shared_stop_strings
 from jax_engine.text.tokenizer import Tokenizer
 
-_LONGEST_WITHOUT_TEXT = 64  # A longer prompt is taken to hold some text, so that no choice has to search all of it.
+_MAX_PROMPT_SEARCHED = 64  # A longer prompt is assumed to hold some text, so that no sequence has to search all of it.
 
 
 class TextDecoder:
-    """Decodes tokens' bytes as UTF-8. They never join a character that the prompt left unfinished.
+    """Decodes an answer's tokens as UTF-8. Their bytes never complete a character that the prompt left unfinished.
 
-    `kept` tokens are never skipped.
+    Tokens in `kept` are decoded even if `skip_special` is set.
     """
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool, kept: Set[int] = frozenset()
     ) -> None:
-        self._tokenizer, self._skip_special, self._kept = tokenizer, skip_special, kept
-        self._pieces = tokenizer.pieces[skip_special]
+        self._tokenizer = tokenizer
+        self._skip_special = skip_special
+        self._kept = kept
+        self._bytes_cache = tokenizer.token_bytes_cache[skip_special]
         self._unfinished = b""
-        # Whether any text has come. SentencePiece drops the space of the token that opens a text.
-        self.opened = len(prompt) > _LONGEST_WITHOUT_TEXT or any(map(self._bytes, reversed(prompt)))
+        # Whether the text has begun. SentencePiece drops the leading space of a text's first token.
+        self.opened = len(prompt) > _MAX_PROMPT_SEARCHED or any(map(self._bytes, reversed(prompt)))
 
     def push(self, token: int) -> str:
-        """The characters that the token completes."""
+        """Returns the characters that this token completes."""
         if self.opened:
-            pending = self._unfinished + (self._pieces.get(token) or self._bytes(token))
+            pending = self._unfinished + (self._bytes_cache.get(token) or self._bytes(token))
         else:
             pending = self._bytes(token, opens_text=True)
             self.opened = bool(self._bytes(token))
@@ -40,7 +42,7 @@ class TextDecoder:
         return self._unfinished.decode(errors="replace")
 
     def abandoned_by(self, token: int) -> int:
-        """How many replacement characters will come before this token, for bytes that it does not continue."""
+        """Counts the replacement characters that will precede this token, for pending bytes that it leaves invalid."""
         if not self._unfinished:
             return 0
         return len((self._unfinished + self._bytes(token)[:1]).decode(errors="replace")) - 1
@@ -50,7 +52,7 @@ class TextDecoder:
 
 
 class StreamDetokenizer:
-    """Holds back an answer's text for as long as it could be the start of a stop string."""
+    """Streams an answer's text, and holds back any end of it that could be the start of a stop string."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling, kept: Set[int] = frozenset()
@@ -62,6 +64,7 @@ class StreamDetokenizer:
         self._stopped = False
 
     def push(self, token: int, may_stop: bool) -> tuple[str, str | None]:
+        """Returns the text that can be sent now, and the stop string if this token completed one."""
         added = self._decoder.push(token)
         if not self._stops:
             return added, None

@@ -1,4 +1,4 @@
-"""A caller's messages in the form that chat templates read."""
+"""Validates a caller's messages, and converts them to what chat templates expect."""
 
 import json
 from collections.abc import Mapping
@@ -10,12 +10,13 @@ from jax_engine.text.authored import by_template
 
 Message = Mapping[str, Any]
 
-# Some templates build a marker from the role, as in '<|' + role + '|>'. Any other role is the caller's text.
+# Some templates build a marker from the role, as in '<|' + role + '|>', so these roles count as written by the
+# template. Any other role is the caller's text.
 _ROLES = {
     role: by_template(role)
     for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
 }
-_TEXT_PARTS = ("text", "refusal")  # Each holds its text under its type's name.
+_TEXT_PARTS = ("text", "refusal")  # A part of these types holds its text under the key of that name.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -24,6 +25,7 @@ def _refusal(field: str, rule: str, value: object) -> InvalidRequestError:
 
 
 def text_of(content: object, place: str) -> str:
+    """Returns a message's content as one string. `place` names the message, for errors."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -36,15 +38,15 @@ def text_of(content: object, place: str) -> str:
     return "\n".join(part[part["type"]] for part in content)
 
 
-def _tool_call(call: object, field: str) -> object:
-    """OpenAI's clients send a call's arguments as JSON text, and templates expect the object."""
-    match call:
+def _tool_call(tool_call: object, field: str) -> object:
+    """Parses a tool call's arguments. OpenAI's clients send JSON text, and templates expect the object."""
+    match tool_call:
         case {"function": {"arguments": str(arguments), **function}, **rest}:
             try:
                 return {**rest, "function": {**function, "arguments": json.loads(arguments or "{}")}}
             except (ValueError, RecursionError) as error:
                 raise InvalidRequestError(field, f"the arguments in {field} are not valid JSON: {error}") from error
-    return call
+    return tool_call
 
 
 def _checked(message: object, place: str, knows_developer: bool) -> dict[str, Any]:
@@ -56,24 +58,27 @@ def _checked(message: object, place: str, knows_developer: bool) -> dict[str, An
     if role == "developer" and not knows_developer:  # OpenAI's newer name for the system role
         role = "system"
     content = message.get("content")
-    calls = message.get("tool_calls")
+    tool_calls = message.get("tool_calls")
     if not content and isinstance(message.get("refusal"), str):
         content = message["refusal"]
-    checked = {key: value for key, value in message.items() if value is not None}  # Templates ask if a key is there.
+    # Templates test whether a key is present, so a None must not count.
+    checked = {key: value for key, value in message.items() if value is not None}
     checked["role"] = _ROLES.get(role, role)
-    checked["content"] = "" if content is None and calls else text_of(content, place)
-    if calls:
+    checked["content"] = "" if content is None and tool_calls else text_of(content, place)
+    if tool_calls:
         field = f"{place}.tool_calls"
-        checked["tool_calls"] = [_tool_call(call, field) for call in items(field, calls, INT64_MAX)]
-    if (thought := next((checked[key] for key in _REASONING_KEYS if key in checked), None)) is not None:
-        checked["reasoning_content"] = thought
-        if not (calls and checked["content"]):  # gpt-oss reads this key, and refuses a call that has content beside it.
-            checked.setdefault("thinking", thought)
+        checked["tool_calls"] = [_tool_call(tool_call, field) for tool_call in items(field, tool_calls, INT64_MAX)]
+    reasoning = next((checked[key] for key in _REASONING_KEYS if key in checked), None)
+    if reasoning is not None:
+        checked["reasoning_content"] = reasoning
+        # gpt-oss reads "thinking", but refuses it in a message that has both tool calls and content.
+        if not (tool_calls and checked["content"]):
+            checked.setdefault("thinking", reasoning)
     return checked
 
 
 def checked_messages(messages: object, template: str) -> list[dict[str, Any]]:
-    """Copies, each with a string as its content."""
+    """Returns validated copies of the messages, each with a string as its content."""
     if not isinstance(messages, list | tuple) or not messages:
         raise _refusal("messages", "must be a list of one or more messages", messages)
     knows_developer = '"developer"' in template or "'developer'" in template

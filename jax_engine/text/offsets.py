@@ -1,4 +1,4 @@
-"""Where each token of a prompt or an answer stands in its text."""
+"""Finds the character offset of each token in a prompt or an answer, for the `text_offset` of logprobs."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,9 +12,10 @@ _TOKENS_BETWEEN_PAUSES = 1024
 
 
 class Places:
-    """For each token, the index of the character that holds its first byte, and whether it opens the text.
+    """For each token, the index of the character that holds its first byte, and whether it begins the text.
 
-    A token with no text takes no room. One that opens the text has lost the space that SentencePiece put before it.
+    A token with no text does not advance the offset. A token that begins the text has lost the leading space that
+    SentencePiece gave it.
     """
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class Places:
 
 
 class PlacingDecoder:
-    """Decodes tokens, and says where they stand in a text of which `length` characters came before."""
+    """Decodes tokens and records their offsets. `length` is the number of characters that come before them."""
 
     def __init__(self, decoder: TextDecoder, length: int = 0) -> None:
         self._decoder = decoder
@@ -48,15 +49,18 @@ class PlacingDecoder:
 
 
 def decode_and_place(tokenizer: Tokenizer, tokens: Sequence[int], places: Places) -> str:
-    """A whole text, with its special tokens."""
+    """Decodes a whole text, special tokens included, and appends its tokens' offsets to `places`."""
     decoder = TextDecoder(tokenizer, (), skip_special=False)
     return PlacingDecoder(decoder).push(tokens, places) + decoder.flush()
 
 
 def find_and_place(tokenizer: Tokenizer, text: str, tokens: Sequence[int], places: Places) -> None:
-    """For the tokens of a text. Decoding them would not do, since a tokenizer may normalise, strip and add."""
+    """Appends to `places` the offsets of the tokens that `text` was encoded as.
+
+    Decoding the tokens would not give this text back, since a tokenizer may normalise, strip and add characters.
+    """
     offsets = (
-        pieces.lead_of(start) + first
+        pieces.context_start(start) + first
         for start, end in pieces.spans(tokenizer.encode_piece, text)
         for first, _ in pieces.read_span(tokenizer.token_spans, text, start, end)
     )

@@ -1,7 +1,11 @@
-"""Tokenises a long text in pieces, which gives the tokens of the whole in flat memory and lets the caller stop early.
+"""Tokenises a long text piece by piece, with the same result as tokenising it whole.
 
-A text is cut after a short word, where the tokenizer shows that a token ends. A piece is then tokenised behind a little
-of the text before it, so that nothing treats it as the start of a text.
+Tokenising takes about 100 bytes of memory for each byte of text, and cannot be interrupted. Working in pieces keeps the
+memory flat, and lets the caller stop as soon as a prompt is known to be too long.
+
+A piece ends after a short word, at a place where a test shows that no token spans the cut. Each piece is tokenised
+together with a little of the text before it, its context, whose tokens are then dropped. Without the context, a
+tokenizer could treat the piece as the start of a text, and add a space to it for example.
 """
 
 import re
@@ -14,12 +18,12 @@ from jax_engine.core.pacing import pause
 T = TypeVar("T")
 Encode = Callable[[str], list[int]]
 
-# A stretch with no cut, such as one endless word, is tokenised whole. That takes about 100 bytes for each of its own.
+# A stretch with no place to cut, such as one endless word, must be tokenised whole, so its size is limited.
 MAX_UNBROKEN_BYTES = 2**20
-_ALWAYS_WHOLE = MAX_UNBROKEN_BYTES // 4  # characters, of any kind
-_PIECE = 2**14
-_CONTEXT = 128  # It holds a whole short word, and any added token.
-_TRIES = 8
+_SAFE_UNBROKEN_CHARACTERS = MAX_UNBROKEN_BYTES // 4  # Even four-byte characters then fit the limit.
+_PIECE_CHARACTERS = 2**14
+_CONTEXT_CHARACTERS = 128  # enough for a whole short word, and for any added token
+_WORDS_TRIED = 8
 _SHORT_WORD = re.compile(r"(?<![^\W_])[^\W_]{1,64}+(?=[\W_])|(?<=\s)\S{1,64}+(?=\s)")
 
 
@@ -28,13 +32,14 @@ class UnbrokenTextError(ValueError):
 
 
 def _cut_after(encode: Encode, text: str, start: int) -> int | None:
-    """A place within one piece of `start` that no token spans."""
+    """Finds a position that no token spans, at most one piece after `start`. Returns None if it finds none."""
     pause()
-    for word in islice(_SHORT_WORD.finditer(text, start, min(start + _PIECE, len(text) - _CONTEXT)), _TRIES):
+    end = min(start + _PIECE_CHARACTERS, len(text) - _CONTEXT_CHARACTERS)
+    for word in islice(_SHORT_WORD.finditer(text, start, end), _WORDS_TRIED):
         cut = word.end()
-        lead = lead_of(cut)
-        before = encode(text[lead:cut])
-        if encode(text[lead : cut + _CONTEXT])[: len(before)] == before:
+        context = context_start(cut)
+        before = encode(text[context:cut])
+        if encode(text[context : cut + _CONTEXT_CHARACTERS])[: len(before)] == before:
             return cut
     return None
 
@@ -48,56 +53,62 @@ def _is_too_long(text: str, start: int, end: int) -> bool:
 
 
 def spans(encode: Encode, text: str) -> Iterator[tuple[int, int]]:
-    """The start and end of each piece."""
+    """Yields the start and end of each piece."""
     start = 0
     while start < len(text):
-        reach = min(start + MAX_UNBROKEN_BYTES, len(text))
-        end = _first_cut(encode, text, range(start + _PIECE, reach, _PIECE)) or len(text)
+        limit = min(start + MAX_UNBROKEN_BYTES, len(text))
+        end = _first_cut(encode, text, range(start + _PIECE_CHARACTERS, limit, _PIECE_CHARACTERS)) or len(text)
         if _is_too_long(text, start, end):
             raise UnbrokenTextError
         yield start, end
         start = end
 
 
-def lead_of(start: int) -> int:
-    """Where the text that is tokenised with a piece begins."""
-    return max(start - _CONTEXT, 0)
+def context_start(start: int) -> int:
+    """Returns where the context of the piece at `start` begins."""
+    return max(start - _CONTEXT_CHARACTERS, 0)
 
 
 def read_span(read: Callable[[str], list[T]], text: str, start: int, end: int) -> list[T]:
-    """`read` gives an item for each token of a text. Returns the items of one piece."""
-    lead = lead_of(start)
-    skipped = len(read(text[lead:start])) if start else 0
-    return read(text[lead:end])[skipped:]
+    """Returns the items for the tokens of one piece. `read` maps a text to one item for each of its tokens."""
+    context = context_start(start)
+    skipped = len(read(text[context:start])) if start else 0
+    return read(text[context:end])[skipped:]
 
 
-def encode_start(encode: Encode, text: str, most: int) -> tuple[list[int], bool]:
-    """The tokens up to the piece that takes them past `most`, and whether they are all that the text has."""
+def encode_start(encode: Encode, text: str, max_tokens: int) -> tuple[list[int], bool]:
+    """Tokenises from the start until there are more than `max_tokens`. Also returns whether the text ended."""
     ids: list[int] = []
     for start, end in spans(encode, text):
         ids += read_span(encode, text, start, end)
-        if len(ids) > most:
+        if len(ids) > max_tokens:
             return ids, end == len(text)
     return ids, True
 
 
-def _unbroken_end(encode: Encode, text: str, least: int) -> list[int]:
-    for length in (_PIECE, 4 * _PIECE, len(text)):
-        ids = encode(text[-length:])[_CONTEXT:]  # The first tokens may come from part of a word or of a marker.
-        if len(ids) >= least:
+def _encode_unbroken_end(encode: Encode, text: str, min_tokens: int) -> list[int]:
+    """Returns at least `min_tokens` from the end of a text that has no place to cut."""
+    for length in (_PIECE_CHARACTERS, 4 * _PIECE_CHARACTERS, len(text)):
+        # The first tokens are dropped, since they may come from part of a word or of a marker.
+        ids = encode(text[-length:])[_CONTEXT_CHARACTERS:]
+        if len(ids) >= min_tokens:
             return ids
     raise UnbrokenTextError
 
 
-def encode_end(encode: Encode, text: str, least: int, reach: int) -> tuple[list[int], bool]:
-    """At least so many of the last tokens, if the last `reach` characters have them, and whether they are all."""
+def encode_end(encode: Encode, text: str, min_tokens: int, max_characters: int) -> tuple[list[int], bool]:
+    """Tokenises from the end until there are `min_tokens`, or until `max_characters` have been read.
+
+    Also returns whether the tokens cover the whole text.
+    """
     pieces: list[list[int]] = []
-    end, count = len(text), 0
-    while end and count < least and len(text) - end < reach:
-        starts = range(end - 2 * _PIECE, max(end - MAX_UNBROKEN_BYTES, 0), -_PIECE)
+    end = len(text)
+    count = 0
+    while end and count < min_tokens and len(text) - end < max_characters:
+        starts = range(end - 2 * _PIECE_CHARACTERS, max(end - MAX_UNBROKEN_BYTES, 0), -_PIECE_CHARACTERS)
         start = _first_cut(encode, text, starts) or 0
         if _is_too_long(text, start, end):
-            pieces.append(_unbroken_end(encode, text[end - _ALWAYS_WHOLE : end], least - count))
+            pieces.append(_encode_unbroken_end(encode, text[end - _SAFE_UNBROKEN_CHARACTERS : end], min_tokens - count))
             break
         pieces.append(read_span(encode, text, start, end))
         count += len(pieces[-1])
@@ -106,15 +117,18 @@ def encode_end(encode: Encode, text: str, least: int, reach: int) -> tuple[list[
 
 
 def encode_blocks(encode: Encode, blocks: Iterable[str]) -> Iterator[int]:
-    """The tokens of a text that is read a block at a time. An unbroken stretch that grows too long is cut anywhere."""
-    text, start = "", 0
+    """Tokenises a text that is read a block at a time. An unbroken stretch that grows too long is cut anywhere."""
+    text = ""
+    start = 0
     for block in blocks:
-        searched = max(len(text), start + _PIECE)
+        searched = max(len(text), start + _PIECE_CHARACTERS)
         text += block
-        if cut := _first_cut(encode, text, range(searched, len(text), _PIECE)):
+        if cut := _first_cut(encode, text, range(searched, len(text), _PIECE_CHARACTERS)):
             yield from read_span(encode, text, start, cut)
-            text, start = text[cut - _CONTEXT :], _CONTEXT
-        elif len(text) > _ALWAYS_WHOLE:
+            text = text[cut - _CONTEXT_CHARACTERS :]
+            start = _CONTEXT_CHARACTERS
+        elif len(text) > _SAFE_UNBROKEN_CHARACTERS:
             yield from read_span(encode, text, start, len(text))
-            text, start = "", 0
+            text = ""
+            start = 0
     yield from read_span(encode, text, start, len(text))

@@ -1,4 +1,4 @@
-"""From a caller's prompt to its token ids, at a cost that the context bounds."""
+"""Turns a caller's prompt into token ids. The context length bounds the work, however long the prompt is."""
 
 from collections.abc import Sequence, Sized
 
@@ -10,19 +10,21 @@ from jax_engine.text.template_program import TextLimit
 from jax_engine.text.tokenizer import Tokenizer, check_unicode
 
 Prompt = str | RenderedChat | Sequence[int]
-_Added = tuple[Sequence[int], Sequence[int]]  # the special tokens before a text, and after it
+_AddedTokens = tuple[Sequence[int], Sequence[int]]  # the special tokens before a text, and after it
 
-_CHARACTERS_A_TOKEN = 16  # Prose has about four, and indented code or a table up to eight.
-_CHARACTERS_FOR_ANY_CONTEXT = 2**20
-_OPENING_CHARACTERS = 256  # enough to spell a BOS
+_MAX_CHARACTERS_PER_TOKEN = 16  # Prose has about four, and indented code or a table up to eight.
+_MIN_CHARACTER_LIMIT = 2**20
+_BOS_CHARACTERS = 256  # enough to spell a BOS
 
 
 class PromptEncoder:
+    """Renders and tokenises prompts, and refuses or truncates those that are too long."""
+
     def __init__(self, tokenizer: Tokenizer, max_model_len: int, most_tokens: int = 0) -> None:
-        """`most_tokens` lets a text be longer than the context, for a caller who only counts it."""
+        """`most_tokens` lets a text be longer than the context, for a caller who only wants its tokens."""
         self._tokenizer = tokenizer
         self.most_tokens = max(most_tokens, max_model_len)
-        characters = max(self.most_tokens * _CHARACTERS_A_TOKEN, _CHARACTERS_FOR_ANY_CONTEXT)
+        characters = max(self.most_tokens * _MAX_CHARACTERS_PER_TOKEN, _MIN_CHARACTER_LIMIT)
         self.limit = TextLimit(characters, max_model_len)
 
     def render(self, chat: ChatInput, truncates: bool = False) -> RenderedChat:
@@ -31,61 +33,76 @@ class PromptEncoder:
         return self._tokenizer.render(chat, self.limit)
 
     def encode(self, prompt: Prompt, field: str, add_special_tokens: bool, keep: int | None = None) -> Sequence[int]:
-        """`keep` is the most tokens to keep. They are the last ones, but a BOS and the like stay in their places."""
+        """Returns the prompt's token ids. `field` names the prompt, for errors.
+
+        With `keep`, only that many tokens are kept, from the end. A BOS and other added tokens stay in their places.
+        """
         if not isinstance(prompt, str | RenderedChat):
-            return self._truncated(prompt, self._opening(prompt, prompt), keep) if keep else prompt
+            return self._truncated(prompt, self._leading_bos(prompt, prompt), keep) if keep else prompt
         text = prompt if isinstance(prompt, str) else prompt.text
         if len(text) > self.limit.characters and not keep:
             raise self.limit.refusal(field)
         check_unicode(field, text)
         added = self._tokenizer.added_around if add_special_tokens else ((), ())
         try:
-            return self._last(prompt, field, added, keep) if keep else self._whole(prompt, field, added)
+            return (
+                self._encode_truncated(prompt, field, added, keep) if keep else self._encode_whole(prompt, field, added)
+            )
         except pieces.UnbrokenTextError:
-            fault = f"and a prompt may run on for at most {pieces.MAX_UNBROKEN_BYTES} bytes without a break"
-            raise self._refusal(field, fault) from None
+            reason = f"and a prompt may run on for at most {pieces.MAX_UNBROKEN_BYTES} bytes without a break"
+            raise self._refusal(field, reason) from None
 
-    def _whole(self, prompt: str | RenderedChat, field: str, added: _Added) -> Sequence[int]:
+    def _encode_whole(self, prompt: str | RenderedChat, field: str, added: _AddedTokens) -> Sequence[int]:
         ids, is_whole = pieces.encode_start(*self._encodable(prompt), self.most_tokens)
-        tokens = [*added[0], *ids, *added[1]]
+        before, after = added
+        tokens = [*before, *ids, *after]
         if len(tokens) <= self.most_tokens:
             return tokens
-        fault = f"and there are {len(tokens) if is_whole else f'more than {self.most_tokens}'} in {field}"
+        count = len(tokens) if is_whole else f"more than {self.most_tokens}"
+        reason = f"and there are {count} in {field}"
         if self.most_tokens > self.limit.max_model_len:
-            fault = f"at most {self.most_tokens} can be counted, {fault}"
-        raise self._refusal(field, fault)
+            reason = f"at most {self.most_tokens} can be counted, {reason}"
+        raise self._refusal(field, reason)
 
-    def _last(self, prompt: str | RenderedChat, field: str, added: _Added, keep: int) -> Sequence[int]:
+    def _encode_truncated(
+        self, prompt: str | RenderedChat, field: str, added: _AddedTokens, keep: int
+    ) -> Sequence[int]:
         before, after = added
         checks.integer("truncate_prompt_tokens", keep, len(before) + len(after), self.most_tokens)
         encode, text = self._encodable(prompt)
         ids, is_whole = pieces.encode_end(encode, text, keep + 1, self.limit.characters)
         if not is_whole and len(ids) <= keep:
             raise self.limit.refusal(field)
-        opening = before or self._opening(prompt, encode(text[:_OPENING_CHARACTERS]))
-        return self._truncated([*before, *ids, *after], opening, keep)
+        leading = before or self._leading_bos(prompt, encode(text[:_BOS_CHARACTERS]))
+        return self._truncated([*before, *ids, *after], leading, keep)
 
     def _encodable(self, prompt: str | RenderedChat) -> tuple[pieces.Encode, str]:
-        """The function that tokenises a text or any part of it, and that text."""
+        """Returns the text to tokenise, and a function that tokenises any part of it."""
         if isinstance(prompt, str):
             return self._tokenizer.encode_piece, prompt
         encoder = self._tokenizer.marker_encoder(prompt.template)
-        return encoder.encode, encoder.with_stand_ins(prompt.text, prompt.own)
+        return encoder.encode, encoder.with_stand_ins(prompt.text, prompt.template_text)
 
-    def _opening(self, prompt: Prompt, start: Sequence[int]) -> Sequence[int]:
-        """The BOS that a prompt brings itself. SmolLM2's is its turn marker, and would make a role of the text."""
-        opening, bos = self._tokenizer.added_around[0], self._tokenizer.bos_token_id
-        if not opening and bos is not None and isinstance(prompt, RenderedChat) and "bos_token" in prompt.template:
-            opening = (bos,)
-        return opening if tuple(start[: len(opening)]) == opening else ()
+    def _leading_bos(self, prompt: Prompt, start: Sequence[int]) -> Sequence[int]:
+        """Returns the BOS that the prompt itself begins with, if truncation should keep it.
+
+        SmolLM2's BOS is also its turn marker, so keeping it would turn the next word into a role. A BOS therefore
+        counts only if the tokenizer adds it or the template writes `bos_token`.
+        """
+        leading = self._tokenizer.added_around[0]
+        bos = self._tokenizer.bos_token_id
+        if not leading and bos is not None and isinstance(prompt, RenderedChat) and "bos_token" in prompt.template:
+            leading = (bos,)
+        return leading if tuple(start[: len(leading)]) == leading else ()
 
     @staticmethod
-    def _truncated(tokens: Sequence[int], opening: Sequence[int], keep: int) -> Sequence[int]:
+    def _truncated(tokens: Sequence[int], leading: Sequence[int], keep: int) -> Sequence[int]:
         if len(tokens) <= keep:
             return tokens
-        return [*opening, *tokens[len(tokens) - keep + len(opening) :]][:keep]
+        return [*leading, *tokens[len(tokens) - keep + len(leading) :]][:keep]
 
-    def _refusal(self, field: str, fault: str) -> InvalidRequestError:
+    def _refusal(self, field: str, reason: str) -> InvalidRequestError:
         return InvalidRequestError(
-            field, f"This model's maximum context length is {self.limit.max_model_len} tokens, {fault}; shorten {field}"
+            field,
+            f"This model's maximum context length is {self.limit.max_model_len} tokens, {reason}; shorten {field}",
         )

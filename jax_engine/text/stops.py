@@ -1,4 +1,4 @@
-"""Finds stop strings in a growing text, at a cost a character that hardly depends on their number."""
+"""Finds stop strings in a growing text. The cost per character hardly depends on how many there are."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -6,18 +6,21 @@ from weakref import WeakValueDictionary
 
 
 class StopStrings:
+    """A set of stop strings, sorted forwards and backwards for binary search."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self._sorted = sorted(stops)
         self._longest = max(map(len, stops))
         self._last_characters = {stop[-1] for stop in stops}
-        # None of these begins with another, so only the one that sorts just before a text can begin that text.
+        # The reversed stop strings, without any that has another as a prefix. So the only one that can be a prefix of a
+        # text is the one that sorts just before it.
         self._reversed: list[str] = []
         for backwards in sorted(stop[::-1] for stop in stops):
             if not (self._reversed and backwards.startswith(self._reversed[-1])):
                 self._reversed.append(backwards)
 
     def find(self, text: str, searched: int) -> tuple[int, str] | None:
-        """The end of the first stop string to be complete after `searched`, and the longest that ends there."""
+        """Returns the first position after `searched` where a stop string ends, and the longest that ends there."""
         for end in range(searched + 1, len(text) + 1):
             if text[end - 1] in self._last_characters:
                 backwards = text[max(end - self._longest, 0) : end][::-1]
@@ -27,7 +30,7 @@ class StopStrings:
         return None
 
     def first_possible_start(self, text: str) -> int:
-        """Where the longest end of the text that could grow into a stop string begins."""
+        """Returns the start of the longest suffix of the text that could still grow into a stop string."""
         for start in range(len(text)):
             rest = text[start:]
             index = bisect_left(self._sorted, rest)
@@ -40,8 +43,11 @@ _live: WeakValueDictionary[tuple[int, ...], StopStrings] = WeakValueDictionary()
 
 
 def shared_stop_strings(stops: Sequence[str]) -> StopStrings:
-    """A call's prompts and choices hold the very same strings, and so get one search. No other call's can be found."""
-    key = tuple(map(id, stops))  # The search keeps the strings alive, so their ids are not reused.
+    """Returns one `StopStrings` for all the sequences of a call, which hold the very same string objects.
+
+    The key is the strings' identity and not their value, so a call cannot find or detect another call's entry.
+    """
+    key = tuple(map(id, stops))  # The entry keeps the strings alive, so their ids are not reused.
     if (found := _live.get(key)) is None:
         found = _live[key] = StopStrings(stops)
     return found

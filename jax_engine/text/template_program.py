@@ -1,4 +1,8 @@
-"""Runs a chat template in Jinja's sandbox, following what it writes itself and bounding what it costs."""
+"""Runs a chat template in Jinja's sandbox, with limits on its time and on the length of its output.
+
+The template's syntax tree is rewritten so that its literals are `Authored` strings. The output then records which of
+its characters the template wrote.
+"""
 
 import json
 import time
@@ -16,24 +20,25 @@ from jinja2.visitor import NodeTransformer
 
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
-from jax_engine.text.authored import Authored, by_template, concatenate, mirrored, safe
+from jax_engine.text.authored import Authored, apply_tracked, by_template, concatenate, safe
 
-# A template's CPU time may grow with the square of the messages, and a longer context holds more of them.
-_SECONDS_FOR_ANY_CONTEXT = 2
-_TOKENS_A_SECOND = 8192
-_TURNS_BETWEEN_CHECKS = 64
+# A template's CPU time may grow with the square of the number of messages. A longer context holds more messages, so it
+# is given more time.
+_MIN_RENDER_SECONDS = 2
+_CONTEXT_TOKENS_PER_SECOND = 8192
+_ITERATIONS_BETWEEN_CHECKS = 64
 _CLOCK = "loop clock"  # a variable that no template can name
 
 
 class TextLimit(NamedTuple):
-    """The most characters that a prompt may have, and the context that this follows from."""
+    """The most characters that a prompt may have, and the context length from which that limit was derived."""
 
     characters: int
     max_model_len: int
 
     @property
     def render_seconds(self) -> int:
-        return max(self.max_model_len // _TOKENS_A_SECOND, _SECONDS_FOR_ANY_CONTEXT)
+        return max(self.max_model_len // _CONTEXT_TOKENS_PER_SECOND, _MIN_RENDER_SECONDS)
 
     def refusal(self, field: str) -> InvalidRequestError:
         return InvalidRequestError(
@@ -44,16 +49,16 @@ class TextLimit(NamedTuple):
 
 
 class _LoopClock:
-    """Each turn of a template's loops calls it."""
+    """Stops a template that has used up its CPU time. Every iteration of the template's loops calls `tick`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._deadline = time.thread_time() + seconds
-        self._turns = 0
+        self._iterations = 0
 
     def tick(self) -> None:
-        self._turns += 1
-        if self._turns % _TURNS_BETWEEN_CHECKS:
+        self._iterations += 1
+        if self._iterations % _ITERATIONS_BETWEEN_CHECKS:
             return
         pause()
         if time.thread_time() > self._deadline:
@@ -78,7 +83,10 @@ def _filtered(value: nodes.Expr, name: str) -> nodes.Filter:
 
 
 class _Instrumenter(NodeTransformer):
-    """Makes a template's literals `Authored`, keeps them so where Jinja would not, and puts a clock in its loops."""
+    """Rewrites a template so that its literals are `Authored` and its loops tick the clock.
+
+    It also reroutes the operations in which Jinja would turn an `Authored` into a plain string.
+    """
 
     def visit_Const(self, node: nodes.Const) -> nodes.Expr:
         return _filtered(node, "_literal") if isinstance(node.value, str) else node
@@ -92,13 +100,13 @@ class _Instrumenter(NodeTransformer):
     def visit_Getattr(self, node: nodes.Getattr) -> nodes.Expr:
         self.generic_visit(node)
         if node.attr == "replace":
-            node.node = _filtered(node.node, "_followed")
+            node.node = _filtered(node.node, "_tracked")
         return _filtered(node.node, "_format_method") if node.attr == "format" else node
 
     def visit_Filter(self, node: nodes.Filter) -> nodes.Expr:
         self.generic_visit(node)
         if node.name == "replace" and node.node:
-            node.node = _filtered(node.node, "_followed")
+            node.node = _filtered(node.node, "_tracked")
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.For:
@@ -109,6 +117,8 @@ class _Instrumenter(NodeTransformer):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, changed to keep the template text when it joins the output of a block or a macro."""
+
     concat = staticmethod(concatenate)
 
 
@@ -128,19 +138,19 @@ def _join(context: nodes.EvalContext, value: Iterable[object], d: str = "", attr
 
 @jinja2.pass_environment
 def _format_method(environment: jinja2.Environment, value: object) -> Any:
-    """The sandbox has its own `str.format`, which takes no notice of a subclass's."""
+    """Looks up `value.format`. The sandbox substitutes its own `str.format`, which would ignore an override."""
     if not isinstance(value, Authored):
         return environment.getattr(value, "format")
 
     def format(text: str, /, *arguments: object, **keywords: object) -> Any:
         return environment.getattr(text, "format")(*arguments, **keywords)
 
-    return partial(mirrored, format, value)
+    return partial(apply_tracked, format, value)
 
 
 def _indent(text: str, *arguments: Any, **keywords: Any) -> str:
-    """Lines are given one by one, since the caller's line breaks would be blanked out of the whole."""
-    return mirrored(
+    """Jinja's `indent` filter. It passes the lines one by one, since template text hides the caller's line breaks."""
+    return apply_tracked(
         lambda *lines: filters.do_indent("\n".join(lines), *arguments, **keywords), *(text + "\n").splitlines()
     )
 
@@ -150,15 +160,16 @@ def compile_template(source: str) -> jinja2.Template:
     environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     literal = lru_cache(maxsize=None)(by_template)
     environment.filters.update(
-        # Jinja does not fold a filter that takes the context into a constant, which would be a plain string again.
+        # `pass_context` stops Jinja from folding the result into a constant, which would be a plain string again.
         _literal=jinja2.pass_context(lambda _, text: literal(text)),
         _tick=jinja2.pass_context(lambda context, name: context.parent[name].tick()),
-        _followed=lambda value: Authored(value) if type(value) is str else value,  # It may take in a literal.
+        # `replace` may put one of the template's literals into the caller's string, which must then be tracked too.
+        _tracked=lambda value: Authored(value) if type(value) is str else value,
         _format_method=_format_method,
         indent=_indent,
         join=_join,
         safe=safe,
-        title=partial(mirrored, filters.do_title),
+        title=partial(apply_tracked, filters.do_title),
         tojson=_to_json,
     )
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
@@ -167,9 +178,10 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def run_template(source: str, variables: Mapping[str, Any], limit: TextLimit | None = None) -> Authored:
-    """With a limit, the time is limited too. A template may repeat its input any number of times."""
+    """Renders a template. `limit` bounds the time and the output, since a template can repeat its input endlessly."""
     clock = _LoopClock(limit.render_seconds if limit else float("inf"))
-    parts, length = [], 0
+    parts = []
+    length = 0
     try:
         for part in compile_template(source).generate({**variables, _CLOCK: clock}):
             parts.append(part)

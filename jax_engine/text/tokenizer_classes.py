@@ -1,4 +1,8 @@
-"""transformers' tokenizer classes. Most take only the vocabulary from tokenizer.json, and bring the rest themselves."""
+"""Reproduces transformers' tokenizer classes.
+
+Most of them take only the vocabulary from tokenizer.json, and set their own normaliser, pre-tokeniser and decoder. We
+must do the same to get the same tokens.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,7 +10,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-Settings = Mapping[str, Any]  # those of tokenizer_config.json
+Settings = Mapping[str, Any]  # the contents of tokenizer_config.json
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
 _QWEN_WORDS = (
@@ -40,7 +44,9 @@ def _sentencepiece_decoder(drops_first_space: bool) -> decoders.Decoder:
 def _llama(backend: Tokenizer, settings: Settings) -> None:
     """A legacy tokenizer puts a space after each special token, as well as at the start of the text."""
     adds_space = settings.get("add_prefix_space") is not False
-    scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
+    scheme = "never"
+    if adds_space:
+        scheme = "always" if settings.get("legacy") else "first"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
     backend.decoder = _sentencepiece_decoder(adds_space)
 
@@ -57,16 +63,17 @@ def _gemma(backend: Tokenizer, settings: Settings) -> None:
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    """What one class does in place of tokenizer.json."""
+    """The ways in which one of transformers' classes overrides tokenizer.json."""
 
     set_steps: Callable[[Tokenizer, Settings], None]
     is_byte_level: bool  # or else it is SentencePiece
     default_tokens: Mapping[str, str]
-    opening_tokens: tuple[str, ...] | None = None  # the names of those before a prompt; None leaves it to the file
-    resets_special_tokens: bool = False  # Each becomes special, and loses flags such as lstrip.
+    # The names of the tokens that it adds before a prompt. With None, tokenizer.json decides.
+    opening_tokens: tuple[str, ...] | None = None
+    resets_special_tokens: bool = False  # Declared tokens all become special, and lose flags such as lstrip.
 
     def rebuild(self, stored: Tokenizer, settings: Settings) -> Tokenizer:
-        """The result has no added tokens yet."""
+        """Builds this class's tokenizer around the stored vocabulary. The result has no added tokens yet."""
         model = stored.model
         model.dropout = None
         model.ignore_merges = False
@@ -93,25 +100,29 @@ _CLASSES = {
     "Qwen2Tokenizer": TokenizerClass(_qwen2, True, _QWEN_TOKENS, resets_special_tokens=True),
 }
 
-# By model_type: the class of a folder that names none, and the class that overrules the one named.
-_USUAL = {"gemma3_text": "GemmaTokenizer", "gpt2": "GPT2Tokenizer"}
-_USUAL |= dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
-_IMPOSED = dict.fromkeys(("granite", "granitemoe", "mistral", "mixtral", "phi3"), "TokenizersBackend")
-_IMPOSED |= {"qwen2": "Qwen2Tokenizer"}
+# Both tables are by model_type. A default class applies if the folder names none, and a forced class overrules the one
+# that it names.
+_DEFAULT_CLASSES = {"gemma3_text": "GemmaTokenizer", "gpt2": "GPT2Tokenizer"}
+_DEFAULT_CLASSES |= dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
+_FORCED_CLASSES = dict.fromkeys(("granite", "granitemoe", "mistral", "mixtral", "phi3"), "TokenizersBackend")
+_FORCED_CLASSES |= {"qwen2": "Qwen2Tokenizer"}
 
 
 def _class_name(settings: Settings, model_config: Mapping[str, Any]) -> str:
     family = str(model_config.get("model_type"))
-    own_code = settings.get("auto_map")
-    has_own_code = "AutoTokenizer" in own_code if isinstance(own_code, dict) else bool(own_code)
-    if family in _IMPOSED and not has_own_code:
-        return _IMPOSED[family]
-    named = settings.get("tokenizer_class") or model_config.get("tokenizer_class") or _USUAL.get(family)
+    auto_map = settings.get("auto_map")
+    has_custom_code = "AutoTokenizer" in auto_map if isinstance(auto_map, dict) else bool(auto_map)
+    if family in _FORCED_CLASSES and not has_custom_code:
+        return _FORCED_CLASSES[family]
+    named = settings.get("tokenizer_class") or model_config.get("tokenizer_class") or _DEFAULT_CLASSES.get(family)
     return str(named).removesuffix("Fast")
 
 
 def choose_class(stored: Tokenizer, settings: Settings, model_config: Mapping[str, Any]) -> TokenizerClass | None:
-    """None if tokenizer.json stands as it is. A class for another kind of vocabulary would garble every text."""
+    """Returns the class that transformers would use, or None if tokenizer.json is to be used as it is.
+
+    A class that is meant for another kind of vocabulary is ignored, since it would garble every text.
+    """
     chosen = _CLASSES.get(_class_name(settings, model_config))
     steps = (step for step in (stored.pre_tokenizer, stored.decoder) if step is not None)
     is_byte_level = any(b'"ByteLevel"' in step.__getstate__() for step in steps)

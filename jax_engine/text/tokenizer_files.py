@@ -16,13 +16,15 @@ logger = logging.getLogger(__name__)
 
 
 class TokenizerFiles(NamedTuple):
+    """What a folder's tokenizer files hold."""
+
     backend: tokenizers.Tokenizer
-    named_tokens: dict[str, str]  # such as eos_token. Each is a variable of the chat template.
+    named_tokens: dict[str, str]  # by a name such as eos_token. Each is also a variable of the chat template.
     templates: dict[str, str]  # by name
 
 
 def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Any template file sets aside all the templates in the settings."""
+    """Reads the chat templates by name. If there is any template file, those in the settings are ignored."""
     files = {"default": folder / "chat_template.jinja"}
     files |= {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if templates := {name: file.read_text(encoding="utf-8-sig") for name, file in files.items() if file.is_file()}:
@@ -47,14 +49,14 @@ def _stored_tokenizer(name: str, file: Path) -> tokenizers.Tokenizer:
 
 
 def _default_tokens(stored: tokenizers.Tokenizer, chosen: TokenizerClass | None) -> dict[str, str]:
-    """A default that the vocabulary lacks is left out, since the model has never seen it."""
+    """Returns the default named tokens, leaving out any that the vocabulary lacks: the model has never seen it."""
     defaults = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
     defaults |= chosen.default_tokens if chosen else {}
     return {name: text for name, text in defaults.items() if stored.token_to_id(text) is not None}
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, declared: DeclaredTokens) -> None:
-    """A numbered token overrules the flags of one that is there already. The others only fill gaps."""
+    """Adds the declared tokens. A numbered one overrules an existing token's flags; others are added only if new."""
     present = backend.get_added_tokens_decoder().values()
     tokens = [token for _, token in sorted(declared.numbered.items())]
     named = {token.content for token in declared.named.values()}
@@ -74,7 +76,7 @@ def _report_moved_tokens(name: str, backend: tokenizers.Tokenizer, declared: Dec
         logger.warning(message, name, text, id, backend.token_to_id(text), len(moved))
 
 
-def _finish_as(chosen: TokenizerClass, backend: tokenizers.Tokenizer, declared: DeclaredTokens) -> None:
+def _apply_class_tokens(chosen: TokenizerClass, backend: tokenizers.Tokenizer, declared: DeclaredTokens) -> None:
     if chosen.resets_special_tokens:
         special = [*declared.named.values(), *declared.unnamed]
         backend.add_tokens([AddedToken(token.content, special=True) for token in special])
@@ -99,6 +101,6 @@ def read_tokenizer(name: str, folder: Path) -> TokenizerFiles:
     _add_tokens(backend, declared)
     _report_moved_tokens(name, backend, declared)
     if chosen:
-        _finish_as(chosen, backend, declared)
+        _apply_class_tokens(chosen, backend, declared)
     named = {key: token.content for key, token in declared.named.items()}
     return TokenizerFiles(backend, named, _templates(folder, settings))

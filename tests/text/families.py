@@ -21,6 +21,8 @@ CORPUS = [
 
 
 class Family(NamedTuple):
+    """A tokenizer of the tokenizers library, with the bytes of its tokens. `load` gives our own `Tokenizer` for it."""
+
     library: Library
     pieces: list[bytes]  # by id; ids 0 to 255 are the single bytes, and the last two are SPECIALS
     drops_first_space: bool

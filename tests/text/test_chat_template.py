@@ -48,7 +48,8 @@ def test_a_template_that_is_broken_or_leaves_the_sandbox_is_a_value_error(tokeni
     [("", "It is ", "It is "), ("| trim", "It is ", "It is"), ("", "", ""), ("", "s", "s"), ("", "hi", "hi")],
 )
 def test_continuing_the_final_message_leaves_it_open(tokenizer, filter, content, expected):
-    source, final = TURNS.replace("m.content", f"m.content {filter}"), {"role": "assistant", "content": content}
+    source = TURNS.replace("m.content", f"m.content {filter}")
+    final = {"role": "assistant", "content": content}
     rendered = text(tokenizer, USER, final, chat_template=source, continue_final_message=True)
     assert rendered == f"<s>[user]hi</s>[assistant]{expected}"
     assert final["content"] == content

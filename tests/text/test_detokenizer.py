@@ -1,4 +1,4 @@
-"""The joined stream against a whole decode, with the stop rule applied naively."""
+"""Compares the joined stream with a decode of all the tokens, to which the stop rule is applied naively."""
 
 import tracemalloc
 from types import SimpleNamespace
@@ -23,7 +23,9 @@ def loaded(request, tmp_path_factory):
 def stream(tokenizer, prompt, tokens, stop=(), include=False, skip=True, min_tokens=0):
     """Returns the text sent for each token that was taken, then for the flush, and the stop string."""
     sampling = SimpleNamespace(stop=stop, include_stop_str_in_output=include, skip_special_tokens=skip)
-    detokenizer, sent, stopped = StreamDetokenizer(tokenizer, tuple(prompt), sampling), [], None
+    detokenizer = StreamDetokenizer(tokenizer, tuple(prompt), sampling)
+    sent = []
+    stopped = None
     for count, token in enumerate(tokens, 1):
         text, stopped = detokenizer.push(token, count > min_tokens)
         sent.append(text)
@@ -80,7 +82,8 @@ def token_lists(family, valid):
 def test_the_stream_is_the_whole_decode_cut_at_the_first_stop(loaded, data, spans, include, skip, min_tokens):
     family, tokenizer = loaded
     lists = token_lists(family, valid=False)
-    prompt, tokens = data.draw(st.just([tokenizer.bos_token_id]) | lists), data.draw(lists)
+    prompt = data.draw(st.just([tokenizer.bos_token_id]) | lists)
+    tokens = data.draw(lists)
     # Stop strings are cut from the text itself, since random ones seldom span tokens. A tail makes a near miss.
     text = whole(family, prompt, tokens, skip)
     stops = [stop for at, size, tail in spans if (stop := text[at : at + size].partition(BAD)[0] + tail)]

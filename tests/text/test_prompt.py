@@ -1,4 +1,4 @@
-"""Prompts get the library's own tokens, for no more work than the context calls for."""
+"""Prompts get the same tokens as from the tokenizers library, and the context length bounds the work."""
 
 import random
 from itertools import count
@@ -33,7 +33,8 @@ def tokenizer(family, tmp_path):
 @pytest.fixture
 def tokenised(tokenizer, monkeypatch):
     """The length of each text that reaches the library."""
-    lengths, encode = [], tokenizer.encode_piece
+    lengths = []
+    encode = tokenizer.encode_piece
     monkeypatch.setattr(tokenizer, "encode_piece", lambda text: lengths.append(len(text)) or encode(text))
     return lengths
 
@@ -44,7 +45,7 @@ def mixed_text(seed):
 
 
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(family, tokenizer, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE", 200)
+    monkeypatch.setattr(pieces, "_PIECE_CHARACTERS", 200)
     encoder = PromptEncoder(tokenizer, 10**5)
     for text in map(mixed_text, range(8)):
         whole = family.library.encode(text).ids
@@ -57,8 +58,9 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(family, tokenizer, monkeyp
 @pytest.mark.parametrize("keep", [2, 50, 700, 10**5])
 @pytest.mark.parametrize("layout", ["<s> $A", "<s> $A </s>"])
 def test_truncation_keeps_the_added_tokens_as_the_library_does(family, tmp_path, monkeypatch, layout, keep):
-    monkeypatch.setattr(pieces, "_PIECE", 200)
-    library, text = family.library, mixed_text(0)
+    monkeypatch.setattr(pieces, "_PIECE_CHARACTERS", 200)
+    library = family.library
+    text = mixed_text(0)
     specials = [(token, library.token_to_id(token)) for token in ("<s>", "</s>")]
     library.post_processor = processors.TemplateProcessing(layout, special_tokens=specials)
     encoder = PromptEncoder(family.load(tmp_path), 10**5)
@@ -86,7 +88,8 @@ def test_truncation_does_not_put_a_turn_marker_before_a_messages_text(family, tm
 @pytest.mark.parametrize("unit", ["the river 漢字。", "a", " "])
 @pytest.mark.parametrize("length", [1_500_000, 10_000_000])
 def test_a_huge_text_is_refused_or_truncated_for_a_fraction_of_its_work(tokenizer, tokenised, unit, length):
-    encoder, text = PromptEncoder(tokenizer, 131_072 if len(unit) == 1 else 8192), unit * (length // len(unit))
+    encoder = PromptEncoder(tokenizer, 131_072 if len(unit) == 1 else 8192)
+    text = unit * (length // len(unit))
     with pytest.raises(InvalidRequestError, match=r"maximum context length is (131072|8192) tokens") as caught:
         encoder.encode(text, "prompt", True)
     assert caught.value.field == "prompt"

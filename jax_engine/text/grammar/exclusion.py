@@ -1,18 +1,25 @@
-"""Proves that what is written for one branch of a oneOf satisfies no other branch, as oneOf demands."""
+"""Checks that a schema's oneOf can be enforced.
+
+oneOf demands that a value match exactly one branch, but a grammar can only say "any of these". The two agree if no
+value that we write for one branch also satisfies another branch, its rival. This module tries to prove that, from
+types, constants, bounds, patterns and required keys. If it cannot, the schema is refused.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jax_engine.text.grammar.rules import GrammarError
-from jax_engine.text.grammar.schema import Document
+from jax_engine.text.grammar.schema import SchemaDocument
 from jax_engine.text.grammar.shapes import Scalar, Schema, Shape
 from jax_engine.text.grammar.strings import admits_text, may_have_text, patterns_matching
 
-_Rivals = dict[str | None, dict[Scalar | None, list[tuple[int, Shape]]]]  # each branch, by a key and its constant
+# A oneOf's (branch index, shape) pairs, by the name of a required key that must hold a constant, and then by that
+# constant. The name None stands for the value itself, and the constant None for any value.
+_RivalsByTag = dict[str | None, dict[Scalar | None, list[tuple[int, Shape]]]]
 
 
 def admits(shape: Shape, scalar: Scalar, wide: bool = False) -> bool:
-    """`wide` asks whether any reader of regexes would accept it, and not whether all would."""
+    """Whether a constant satisfies a shape: in every regex dialect, or with `wide`, in at least one."""
     kind, value = scalar
     if kind not in shape.types or (shape.scalars is not None and scalar not in shape.scalars):
         return False
@@ -21,8 +28,8 @@ def admits(shape: Shape, scalar: Scalar, wide: bool = False) -> bool:
     return kind != "number" or shape.numbers.admits(value)
 
 
-def written_member(shape: Shape, name: str) -> list[Schema]:
-    """The schemas that we hold the value of a key to."""
+def written_member_schemas(shape: Shape, name: str) -> list[Schema]:
+    """Returns the schemas that our grammar enforces on the value of this key."""
     surely = patterns_matching(shape, name, wide=False)
     if shape.is_closed and name not in shape.names and not surely:
         return [False]
@@ -34,80 +41,92 @@ def _no_size_fits(shape: Shape, noun: str) -> bool:
     return most is not None and least > most
 
 
-class Exclusion:
-    """`ours` is a shape as we write it, and `rival` one as a validator reads it. False means only "not proven"."""
+class OneOfChecker:
+    """Proves that shapes are disjoint. A result of False means only that no proof was found.
 
-    def __init__(self, document: Document) -> None:
+    `written` is a shape as our grammar writes it, and `rival` is a shape as any JSON Schema validator may read it.
+    """
+
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._proven: dict[tuple[tuple[int, ...], tuple[int, ...]], bool] = {}
-        self._rivals: dict[int, _Rivals] = {}
+        self._rivals: dict[int, _RivalsByTag] = {}
 
-    def check(self, ours: Shape) -> None:
-        for branches, taken in ours.choices:
-            for index, rival in self._near_rivals(ours, branches):
-                if index != taken and not self._shapes_differ(ours, rival):
+    def check(self, written: Shape) -> None:
+        """Raises a GrammarError unless the shape is disjoint from the other branches of each oneOf on its path."""
+        for branches, taken in written.one_of_branches:
+            for index, rival in self._possible_rivals(written, branches):
+                if index != taken and not self._shapes_are_disjoint(written, rival):
                     raise GrammarError(
                         f"oneOf cannot be enforced, since one value might match its branches {taken} and {index}. "
                         "Use anyOf, or give each branch a required constant"
                     )
 
-    def _near_rivals(self, ours: Shape, branches: list[Schema]) -> Iterator[tuple[int, Shape]]:
-        """Leaves out those whose constant differs from ours, so that a long union is not compared pair by pair."""
+    def _possible_rivals(self, written: Shape, branches: list[Schema]) -> Iterator[tuple[int, Shape]]:
+        """Skips the branches with a different constant, so that a long tagged union is not compared pair by pair."""
         if id(branches) not in self._rivals:
-            self._rivals[id(branches)] = self._by_tag(branches)
+            self._rivals[id(branches)] = self._index_by_tag(branches)
         for name, by_scalar in self._rivals[id(branches)].items():
-            scalars = self._tag(ours, name) if name is None or ours.types == ("object",) else None
+            scalars = self._constants_of(written, name) if name is None or written.types == ("object",) else None
             for scalar in by_scalar if scalars is None else [None, *scalars]:
                 yield from by_scalar.get(scalar, [])
 
-    def _by_tag(self, branches: list[Schema]) -> _Rivals:
-        rivals: _Rivals = defaultdict(lambda: defaultdict(list))
+    def _index_by_tag(self, branches: list[Schema]) -> _RivalsByTag:
+        rivals: _RivalsByTag = defaultdict(lambda: defaultdict(list))
         for index, branch in enumerate(branches):
             for shape in self._document.shapes([branch]):
-                name = next((name for name in shape.required if self._tag(shape, name)), None)
-                scalars: Sequence[Scalar | None] | None = self._tag(shape, name)
+                name = next((name for name in shape.required if self._constants_of(shape, name)), None)
+                scalars: Sequence[Scalar | None] | None = self._constants_of(shape, name)
                 for scalar in scalars or [None]:
                     rivals[name][scalar].append((index, shape))
         return rivals
 
-    def _tag(self, shape: Shape, name: str | None) -> list[Scalar] | None:
-        """The constants that a key's value is one of, if there are such. With no name, those of the value itself."""
-        listed = [each[name] for each in shape.values("properties", dict, "an object") if name in each]
+    def _constants_of(self, shape: Shape, name: str | None) -> list[Scalar] | None:
+        """Returns the constants that this key may hold, or None if it may hold other values too.
+
+        If `name` is None, it answers for the value itself.
+        """
+        listed = [
+            properties[name] for properties in shape.values("properties", dict, "an object") if name in properties
+        ]
         options = [shape] if name is None else self._document.shapes(listed)
         if any(option.scalars is None for option in options):
             return None
         return [scalar for option in options for scalar in option.scalars or ()]
 
-    def _schemas_differ(self, ours: Sequence[Schema], rivals: Sequence[Schema]) -> bool:
-        key = (tuple(map(id, ours)), tuple(map(id, rivals)))
+    def _schemas_are_disjoint(self, written: Sequence[Schema], rivals: Sequence[Schema]) -> bool:
+        key = (tuple(map(id, written)), tuple(map(id, rivals)))
         if key not in self._proven:
-            self._proven[key] = False  # A proof may not rest on itself.
+            self._proven[key] = False  # In a recursive schema, a proof may not depend on itself.
             shapes = self._document.shapes
-            self._proven[key] = all(self._shapes_differ(one, other) for one in shapes(ours) for other in shapes(rivals))
+            pairs = ((one, other) for one in shapes(written) for other in shapes(rivals))
+            self._proven[key] = all(self._shapes_are_disjoint(one, other) for one, other in pairs)
         return self._proven[key]
 
-    def _shapes_differ(self, ours: Shape, rival: Shape) -> bool:
-        scalars = rival.scalars if ours.scalars is None else ours.scalars
+    def _shapes_are_disjoint(self, written: Shape, rival: Shape) -> bool:
+        scalars = rival.scalars if written.scalars is None else written.scalars
         if scalars is not None:
-            return not any(admits(rival, scalar, wide=True) and admits(ours, scalar) for scalar in scalars)
-        return all(self._differ_as(kind, ours, rival) for kind in ours.types if kind in rival.types)
+            return not any(admits(rival, scalar, wide=True) and admits(written, scalar) for scalar in scalars)
+        return all(self._are_disjoint_as(kind, written, rival) for kind in written.types if kind in rival.types)
 
-    def _differ_as(self, kind: str, ours: Shape, rival: Shape) -> bool:
+    def _are_disjoint_as(self, kind: str, written: Shape, rival: Shape) -> bool:
         if kind == "object":
-            return any(self._members_differ(ours, rival, name) for name in ours.required | rival.required)
-        both = ours.both(rival)
+            return any(self._members_are_disjoint(written, rival, name) for name in written.required | rival.required)
+        common = written.intersection(rival)
         if kind == "number":
-            return both.numbers.is_empty()
+            return common.numbers.is_empty()
         if kind == "string":
-            return not may_have_text(both)
+            return not may_have_text(common)
         if kind == "array":
-            present = range(min(both.sizes("Items")[0], both.prefix_length + 1))
-            return _no_size_fits(both, "Items") or any(
-                self._schemas_differ(ours.item(index), rival.item(index)) for index in present
+            present = range(min(common.sizes("Items")[0], common.prefix_length + 1))
+            return _no_size_fits(common, "Items") or any(
+                self._schemas_are_disjoint(written.item(index), rival.item(index)) for index in present
             )
         return False
 
-    def _members_differ(self, ours: Shape, rival: Shape, name: str) -> bool:
-        # The readings change places, since a rival is held only to the schemas that every validator would apply.
-        demanded = rival.member(name, patterns_matching(rival, name, wide=True), patterns_matching(rival, name, False))
-        return self._schemas_differ(written_member(ours, name), demanded)
+    def _members_are_disjoint(self, written: Shape, rival: Shape, name: str) -> bool:
+        # A rival is held only to the schemas that every validator would apply, so the two readings change places.
+        wide_matches = patterns_matching(rival, name, wide=True)
+        narrow_matches = patterns_matching(rival, name, wide=False)
+        demanded = rival.member(name, surely=wide_matches, maybe=narrow_matches)
+        return self._schemas_are_disjoint(written_member_schemas(written, name), demanded)

@@ -1,4 +1,4 @@
-"""Parses GBNF, the grammar notation of llama.cpp, into expressions over characters."""
+"""Parses GBNF, llama.cpp's grammar notation, into a tree of expressions. `lexemes.py` turns the tree into Lark."""
 
 import re
 import sys
@@ -26,6 +26,8 @@ class Characters:
 
 @dataclass(frozen=True, eq=False)
 class Text:
+    """A literal text, which is never empty."""
+
     text: str
 
 
@@ -41,6 +43,8 @@ class Choice:
 
 @dataclass(frozen=True, eq=False)
 class Repetition:
+    """`item`, from `least` to `most` times. `most` is None for no limit."""
+
     item: "Expression"
     least: int
     most: int | None
@@ -48,6 +52,8 @@ class Repetition:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
+    """A use of the rule with this name."""
+
     name: str
 
 
@@ -60,12 +66,16 @@ def concatenation(items: Iterable[Expression]) -> Expression:
     kept = tuple(item for item in items if item is not EMPTY)
     if NOTHING in kept:
         return NOTHING
-    return Concatenation(kept) if kept[1:] else kept[0] if kept else EMPTY
+    if not kept:
+        return EMPTY
+    return kept[0] if len(kept) == 1 else Concatenation(kept)
 
 
 def choice(items: Iterable[Expression]) -> Expression:
     kept = tuple(item for item in items if item is not NOTHING)
-    return Choice(kept) if kept[1:] else kept[0] if kept else NOTHING
+    if not kept:
+        return NOTHING
+    return kept[0] if len(kept) == 1 else Choice(kept)
 
 
 def repetition(item: Expression, least: int, most: int | None) -> Expression:
@@ -88,17 +98,17 @@ def _characters(ranges: list[tuple[int, int]], negated: bool) -> Expression:
 
 
 class _Parser:
-    """A rule runs on until the next one's `name ::=`, so it may span lines."""
+    """A recursive-descent parser. A rule continues until the next `name ::=`, so it may span lines."""
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._at = 0
+        self._position = 0
         self._used: dict[str, None] = {}
 
     def rules(self) -> dict[str, Expression]:
         rules = {}
-        while head := _HEAD.match(self._text, self._at):
-            self._at = head.end()
+        while head := _HEAD.match(self._text, self._position):
+            self._position = head.end()
             rules[head[1]] = self._choice()
         if token := self._take():
             self._fail(f"unexpected {token[:20]!r}")
@@ -108,17 +118,17 @@ class _Parser:
         return rules
 
     def _fail(self, fault: str) -> NoReturn:
-        line = self._text.count("\n", 0, self._at) + 1
+        line = self._text.count("\n", 0, self._position) + 1
         raise GrammarError(f"{fault} in line {line} of the GBNF")
 
     def _peek(self) -> re.Match[str]:
-        match = _TOKEN.match(self._text, self._at)
+        match = _TOKEN.match(self._text, self._position)
         assert match
         return match
 
     def _take(self) -> str:
         match = self._peek()
-        self._at = match.end()
+        self._position = match.end()
         return match[1]
 
     def _choice(self) -> Expression:
@@ -130,10 +140,11 @@ class _Parser:
 
     def _concatenation(self) -> Expression:
         items: list[Expression] = []
-        while self._peek()[1] not in ("", "|", ")") and not _HEAD.match(self._text, self._at):
+        while self._peek()[1] not in ("", "|", ")") and not _HEAD.match(self._text, self._position):
             token = self._take()
             if items and (token in _OPERATORS or token[0] == "{"):
-                items.append(repetition(items.pop(), *(_OPERATORS.get(token) or self._counts(token))))
+                least, most = _OPERATORS.get(token) or self._counts(token)
+                items.append(repetition(items.pop(), least, most))
             else:
                 items.append(self._atom(token))
         return concatenation(items)
@@ -143,7 +154,9 @@ class _Parser:
         if not match or not (match[1] or match[2]):
             self._fail(f"bad repetition {token[:20]!r}")
         least = int(match[1] or 0)
-        most = int(match[3]) if match[3] else None if match[2] else least
+        most: int | None = least
+        if match[2]:  # There is a comma.
+            most = int(match[3]) if match[3] else None
         if most is not None and least > most:
             self._fail(f"backwards repetition {token}")
         return least, most
@@ -157,28 +170,28 @@ class _Parser:
         if token == ".":
             return Characters(_UNICODE)
         if token[0] == '"' and token[1:]:
-            text = "".join(chr(self._code(each)) for each in _CHARACTER.findall(token[1:-1]))
+            text = "".join(chr(self._code_point(character)) for character in _CHARACTER.findall(token[1:-1]))
             return Text(text) if text else EMPTY
         if token[0] == "[" and token[1:]:
-            return self._class(token[1:-1])
+            return self._character_class(token[1:-1])
         if not re.match(r"[\w-]", token):
             self._fail(f"unexpected {token[:20]!r}")
         self._used[token] = None
         return Reference(token)
 
-    def _class(self, body: str) -> Expression:
+    def _character_class(self, body: str) -> Expression:
         items = _CHARACTER.findall(body.removeprefix("^"))
         ranges = []
-        at = 0
-        while at < len(items):
-            last = at + 2 if at + 2 < len(items) and items[at + 1] == "-" else at
-            ranges.append((self._code(items[at]), self._code(items[last])))
+        position = 0
+        while position < len(items):
+            last = position + 2 if position + 2 < len(items) and items[position + 1] == "-" else position
+            ranges.append((self._code_point(items[position]), self._code_point(items[last])))
             if ranges[-1][0] > ranges[-1][1]:
-                self._fail(f"backwards range {items[at]}-{items[last]}")
-            at = last + 1
+                self._fail(f"backwards range {items[position]}-{items[last]}")
+            position = last + 1
         return _characters(ranges, body.startswith("^"))
 
-    def _code(self, character: str) -> int:
+    def _code_point(self, character: str) -> int:
         if len(character) == 1 or not character[1].isalnum():
             return ord(character[-1])
         if character[1] in "nrt":
@@ -193,5 +206,5 @@ def is_gbnf(text: str) -> bool:
 
 
 def read_gbnf(text: str) -> dict[str, Expression]:
-    """The rules by name. `root` is one of them."""
+    """Returns the rules by name. `root` is always one of them."""
     return _Parser(text).rules()

@@ -1,4 +1,12 @@
-"""Finds the lexemes with which a greedy lexer might lose a parse. It errs only by naming a safe one."""
+"""Finds the lexemes with which llguidance's greedy lexer might reject a valid text.
+
+A lexeme is a part of the grammar that the lexer matches as one unit. The lexer reads on for as long as any lexeme can
+continue, and never goes back. So in `[a-z]+ "s"`, the first lexeme swallows the last letter of "cats", and the parse
+fails. That can happen only if a byte that may continue one lexeme may also begin whatever follows that lexeme, or
+follows a rival: a lexeme that the lexer tries at the same time.
+
+The analysis compares sets of bytes, and is conservative: it may report a safe lexeme, but never misses an unsafe one.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -6,44 +14,52 @@ from functools import cache, reduce
 from operator import or_
 from typing import NamedTuple
 
-from jax_engine.text.grammar.gbnf import (
-    Expression,
-)
+from jax_engine.text.grammar.gbnf import Expression
 
 
-class Outline(NamedTuple):
-    """What a lexeme can read, or more. Each set is a mask of characters' first bytes, since the lexer reads bytes."""
+class ByteSummary(NamedTuple):
+    """Which bytes a lexeme may read, and where. Each set may be too large, but is never too small.
 
-    nullable: bool
-    first: int = 0
-    later: int = 0  # in any place but the first
-    beyond: int = 0  # straight after a whole match that is not empty
+    A set is a bit mask of the first bytes of characters' UTF-8, since the lexer reads bytes.
+    """
+
+    nullable: bool  # whether it matches the empty text
+    first: int = 0  # bytes that it may read first
+    later: int = 0  # bytes that it may read anywhere else
+    after_match: int = 0  # bytes with which it may continue after a complete match that is not empty
 
     @property
-    def onward(self) -> int:
-        """Straight after any whole match."""
-        return self.beyond | (self.first if self.nullable else 0)
+    def after_any_match(self) -> int:
+        """The bytes with which it may continue after any complete match, the empty one included."""
+        return self.after_match | (self.first if self.nullable else 0)
 
-    def then(self, other: "Outline") -> "Outline":
+    def then(self, other: "ByteSummary") -> "ByteSummary":
+        """Summarises the concatenation of two expressions."""
         later = self.later | other.first | other.later
-        beyond = other.onward | (self.beyond if other.nullable else 0)
+        after_match = other.after_any_match | (self.after_match if other.nullable else 0)
         first = self.first | (other.first if self.nullable else 0)
-        return Outline(self.nullable and other.nullable, first, later, later if self.onward & other.first else beyond)
+        if self.after_any_match & other.first:  # The boundary between the two is ambiguous, so assume the worst.
+            after_match = later
+        return ByteSummary(self.nullable and other.nullable, first, later, after_match)
 
-    def otherwise(self, other: "Outline") -> "Outline":
+    def either(self, other: "ByteSummary") -> "ByteSummary":
+        """Summarises a choice between two expressions."""
         later = self.later | other.later
-        beyond = later if self.first & other.first else self.beyond | other.beyond
-        return Outline(self.nullable or other.nullable, self.first | other.first, later, beyond)
+        after_match = later if self.first & other.first else self.after_match | other.after_match
+        return ByteSummary(self.nullable or other.nullable, self.first | other.first, later, after_match)
 
-    def repeated(self, least: int, most: int | None) -> "Outline":
+    def repeated(self, least: int, most: int | None) -> "ByteSummary":
         if most == 1:
             return self._replace(nullable=self.nullable or not least)
         later = self.first | self.later
-        beyond = self.beyond | (self.first if least != most or self.nullable else 0)
-        return Outline(self.nullable or not least, self.first, later, later if self.beyond & self.first else beyond)
+        after_match = self.after_match | (self.first if least != most or self.nullable else 0)
+        if self.after_match & self.first:  # The boundary between repeats is ambiguous, so assume the worst.
+            after_match = later
+        return ByteSummary(self.nullable or not least, self.first, later, after_match)
 
 
 def lead_bytes(first: int, last: int) -> int:
+    """Returns the mask of the bytes that begin the UTF-8 of the code points from `first` to `last`."""
     low, high = (chr(code).encode(errors="surrogatepass")[0] for code in (first, last))
     return (2 << high) - (1 << low)
 
@@ -59,10 +75,11 @@ def _bits(mask: int) -> Iterator[int]:
 
 
 def _propagate(masks: dict[Hashable, int], edges: dict[Hashable, list[Hashable]]) -> None:
-    """Adds each mask to all those that its edges lead to."""
+    """Merges each mask into every mask that its edges lead to, until nothing changes."""
     changed = dict.fromkeys(masks)
     while changed:
-        sources, changed = changed, {}
+        sources = changed
+        changed = {}
         for source in sources:
             for target in edges.get(source, ()):
                 if masks[source] & ~masks[target]:
@@ -75,11 +92,11 @@ class Lexeme(NamedTuple):
 
     expression: Expression
     terminal: str
-    outline: Outline
+    summary: ByteSummary
 
 
 class Item(NamedTuple):
-    """A nonterminal, or the number of a lexeme, so many times."""
+    """A nonterminal or the index of a lexeme, repeated from `least` to `most` times."""
 
     symbol: Expression | int
     least: int = 1
@@ -90,7 +107,7 @@ Productions = dict[Expression, list[list[Item]]]
 
 
 def _nullable(productions: Productions, lexemes: list[Lexeme]) -> set[Hashable]:
-    nullable: set[Hashable] = {index for index, lexeme in enumerate(lexemes) if lexeme.outline.nullable}
+    nullable: set[Hashable] = {index for index, lexeme in enumerate(lexemes) if lexeme.summary.nullable}
     known = -1
     while known < len(nullable):
         known = len(nullable)
@@ -100,8 +117,8 @@ def _nullable(productions: Productions, lexemes: list[Lexeme]) -> set[Hashable]:
     return nullable
 
 
-def _successors(productions: Productions, lexemes: list[Lexeme], root: Expression) -> tuple[int, list[int]]:
-    """The lexemes that can come first, and those that can follow each lexeme: the textbook's FIRST and FOLLOW."""
+def _first_and_follow(productions: Productions, lexemes: list[Lexeme], root: Expression) -> tuple[int, list[int]]:
+    """Returns the textbook's FIRST of the root, and FOLLOW of each lexeme, as bit masks of lexeme indices."""
     nullable = _nullable(productions, lexemes)
     first: dict[Hashable, int] = defaultdict(int, {index: 1 << index for index in range(len(lexemes))})
     begins = defaultdict[Hashable, list[Hashable]](list)
@@ -130,11 +147,11 @@ def _successors(productions: Productions, lexemes: list[Lexeme], root: Expressio
     return first[root], [follow[index] for index in range(len(lexemes))]
 
 
-def _rivals(row: int, lexemes: list[Lexeme]) -> list[int]:
-    """Groups the lexemes that the lexer starts together, so that those in different groups begin differently."""
-    groups: dict[int, int] = {}  # the members, by their first bytes
-    for index in _bits(row):
-        first = lexemes[index].outline.first
+def _rival_groups(candidates: int, lexemes: list[Lexeme]) -> list[int]:
+    """Groups lexemes that the lexer tries together, so that those in different groups never begin with one byte."""
+    groups: dict[int, int] = {}  # a mask of each group's lexemes, by the mask of their first bytes
+    for index in _bits(candidates):
+        first = lexemes[index].summary.first
         joined = [other for other in groups if other & first]
         members = union(groups.pop(other) for other in joined)
         groups[first | union(joined)] = members | 1 << index
@@ -142,31 +159,32 @@ def _rivals(row: int, lexemes: list[Lexeme]) -> list[int]:
 
 
 def greedy_lexemes(productions: Productions, lexemes: list[Lexeme], root: Expression) -> set[Expression]:
-    """Those that might read on where they or a rival should have ended."""
-    start, follow = _successors(productions, lexemes, root)
-    first_bytes = cache(lambda row: union(lexemes[index].outline.first for index in _bits(row)))
+    """Returns the lexemes that might read on at a place where they, or a rival, should have ended."""
+    start, follow = _first_and_follow(productions, lexemes, root)
+    first_bytes = cache(lambda candidates: union(lexemes[index].summary.first for index in _bits(candidates)))
     greedy = set()
-    rows = [start]
+    candidate_sets = [start]  # Each is a mask of lexemes that the lexer may try together. The loop appends to it.
     seen: set[int] = set()
-    row_after = [0] * len(lexemes)  # It only grows, which keeps the rows few.
-    for row in rows:
-        for group in set(_rivals(row, lexemes)) - seen:
+    # The candidates after each lexeme. These masks only grow, which keeps the number of candidate sets small.
+    candidates_after = [0] * len(lexemes)
+    for candidates in candidate_sets:
+        for group in set(_rival_groups(candidates, lexemes)) - seen:
             seen.add(group)
             members = list(_bits(group))
             next_bytes: dict[str, int] = defaultdict(int)
             for index in members:
                 next_bytes[lexemes[index].terminal] |= first_bytes(follow[index])
-            once = twice = 0
+            once = twice = 0  # the bytes that may follow at least one of the group's terminals, and at least two
             for mask in next_bytes.values():
                 twice |= once & mask
                 once |= mask
-            for expression, terminal, outline in (lexemes[index] for index in members):
+            for expression, terminal, summary in (lexemes[index] for index in members):
                 after_rivals = twice | (once & ~next_bytes[terminal])
-                if outline.beyond & next_bytes[terminal] or outline.later & after_rivals:
+                if summary.after_match & next_bytes[terminal] or summary.later & after_rivals:
                     greedy.add(expression)
-            following = union(follow[index] | row_after[index] for index in members)
-            if any(row_after[index] != following for index in members):
-                rows.append(following)
+            following = union(follow[index] | candidates_after[index] for index in members)
+            if any(candidates_after[index] != following for index in members):
+                candidate_sets.append(following)
             for index in members:
-                row_after[index] = following
+                candidates_after[index] = following
     return greedy

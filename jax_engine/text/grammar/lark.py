@@ -1,4 +1,8 @@
-"""Checks a caller's Lark grammar, and writes out each schema in it as we would write that schema alone."""
+"""Checks a Lark grammar that the caller wrote, and refuses the features that we cannot support.
+
+Each `%json` schema in it is replaced by the grammar that `json_grammar.py` writes, so that a schema means the same
+inside a grammar as it does alone.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +12,7 @@ from jax_engine.text.grammar.json_grammar import json_grammar
 from jax_engine.text.grammar.rules import GrammarError
 from jax_engine.text.grammar.schema import read_json
 
-# Strings, comments and regular expressions are matched only so that what they hold is passed over.
+# Strings and comments are matched only so that their contents are skipped.
 _LARK = re.compile(
     r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|(?P<regex>/(?:\\.|[^/\\])+/)|(?P<special><[^<>\s]+>)'
     r"|%(?P<directive>json|llguidance|regex)\s*|\b(?P<option>stop|max_tokens|temperature)[ \t]*="
@@ -19,17 +23,17 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 
 def _features(text: str) -> Iterator[tuple[re.Match[str], Any, int]]:
-    """Each match, with the JSON that a directive takes and where the whole ends."""
+    """Yields each match of `_LARK`, the JSON that follows it if it is a directive, and the position after both."""
     end = 0
     while match := _LARK.search(text, end):
         value, end = read_json(text, match.end()) if match["directive"] else (None, match.end())
         yield match, value, end
 
 
-def _may_read_for_ever(match: re.Match[str], value: Any) -> bool:
-    """Whether this may be a terminal that leaves the lexer one byte to take, again and again, as in `/a+/ "a"`.
+def _may_force_text_for_ever(match: re.Match[str], value: Any) -> bool:
+    """Whether this may be a terminal that leaves the lexer just one possible byte for ever, as in `/a+/ "a"`.
 
-    llguidance works out all the forced text before it makes a mask, so it would never return.
+    llguidance works out all the forced text before it returns a mask, so it would hang. Such a grammar turns that off.
     """
     if match["directive"] == "json":  # A number may go on with zeros.
         return value.get("type") not in ("object", "array", "string")
@@ -41,20 +45,21 @@ def checked_lark(text: str, compact: bool, whitespace: str | None) -> str:
     copied = 0
     options = ""
     for match, value, end in _features(text):
-        if match["option"]:  # llguidance cannot take a draft back after the first two, and we would ignore the third.
+        if match["option"]:
+            # llguidance cannot roll a draft back past stop= or max_tokens=, and we would ignore temperature=.
             raise GrammarError(f"the rule option {match['option']}= is not supported")
         if match["directive"] == "llguidance" and value != {}:
             raise GrammarError("options in %llguidance are not supported")
         if match["directive"] == "json":
             parts += [text[copied : match.start()], f"%lark {{\n{json_grammar(value, compact, whitespace)}\n}}"]
             copied = end
-        if _may_read_for_ever(match, value):
+        if _may_force_text_for_ever(match, value):
             options = _NO_FORCING
     return "".join(parts) + text[copied:] + options
 
 
 def without_special_tokens(text: str) -> str:
-    """For a trial, which does not know the model's. Each becomes a token that every vocabulary has."""
+    """Replaces each special token by one that every vocabulary has, since the trial does not know the model's."""
     parts = []
     copied = 0
     for match, _, end in _features(text):

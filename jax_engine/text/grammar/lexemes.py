@@ -1,8 +1,9 @@
-"""Writes a grammar over characters in Lark, with exactly the same language.
+"""Translates a parsed GBNF grammar into Lark that accepts exactly the same texts.
 
-llguidance's lexer is far faster than its parser, so each part that has no recursion should be one lexeme. But the lexer
-is greedy and never goes back: it reads on while any lexeme can, and the parses that needed it to stop are lost. So a
-lexeme that might read past the end of another, or of itself, is split into its parts, down to single characters.
+llguidance's lexer is far faster than its parser, so each part of the grammar that has no recursion starts as one
+lexeme, which the lexer matches whole. But the lexer is greedy and never goes back, so a large lexeme can swallow text
+that belongs to the next one. `greediness.py` finds the lexemes that might. Each is split into its parts, which the
+parser then joins, and this repeats until all are safe. At worst, every lexeme is a single character.
 """
 
 from functools import cache, reduce
@@ -22,14 +23,17 @@ from jax_engine.text.grammar.gbnf import (
     concatenation,
     repetition,
 )
-from jax_engine.text.grammar.greediness import Item, Lexeme, Outline, Productions, greedy_lexemes, lead_bytes, union
+from jax_engine.text.grammar.greediness import ByteSummary, Item, Lexeme, Productions, greedy_lexemes, lead_bytes, union
 from jax_engine.text.grammar.rules import GrammarError, Repeat, Rules, literal
 
-_MAX_ROUNDS = 10  # of splitting. After them every lexeme is one character, which is always safe.
+_MAX_ROUNDS = 10  # After this many rounds of splitting, every lexeme is cut to one character, which is always safe.
 
 
 def _loop_and_rest(body: Expression, name: str, end: int) -> tuple[Expression, Expression]:
-    """Reads a rule as `loop name | rest` if `end` is -1, and as `name loop | rest` if it is 0."""
+    """Splits a rule's body into (loop, rest), to find where the rule `name` refers to itself.
+
+    The body equals `loop name | rest` if `end` is -1, and `name loop | rest` if `end` is 0.
+    """
     if isinstance(body, Reference) and body.name == name:
         return EMPTY, NOTHING
     if isinstance(body, Repetition) and (body.least, body.most) == (0, 1):
@@ -48,22 +52,25 @@ def _loop_and_rest(body: Expression, name: str, end: int) -> tuple[Expression, E
 
 
 def _with_loops(body: Expression, name: str) -> Expression:
-    """A rule that calls itself only first or last is a loop, which the lexer can match."""
+    """Rewrites a rule that refers to itself at its very start or end as a repetition, which the lexer can match."""
     right, body = _loop_and_rest(body, name, -1)
     left, body = _loop_and_rest(body, name, 0)
     return concatenation([repetition(right, 0, None), body, repetition(left, 0, None)])
 
 
 class _Writer:
+    """Writes the Lark for one GBNF grammar. An expression is called regular if it refers to no rule."""
+
     def __init__(self, bodies: dict[str, Expression]) -> None:
         self._bodies = bodies
         self._rules = Rules()
         self._inlined: dict[str, Expression] = {}
-        self._recursive: dict[str, Expression] = {}  # the bodies of the rules that are left
+        self._recursive: dict[str, Expression] = {}  # the bodies of the rules that cannot be inlined
         self._is_regular = cache(self._has_no_reference)
-        self._outline = cache(self._outline_of)
+        self._summary = cache(self._summarise)
         self._terminal = cache(self._write_terminal)
-        self._run = cache(concatenation)
+        # Expressions compare by identity, so each round must get the same objects for `split` to recognise them.
+        self._concatenation = cache(concatenation)
         self._letter = cache(Text)
 
     def lark(self) -> str:
@@ -86,13 +93,16 @@ class _Writer:
         return lark
 
     def _inline(self, expression: Expression) -> Expression:
-        """Replaces each reference to a rule that has no recursion by that rule."""
+        """Replaces each reference to a rule that has no recursion by that rule's body."""
         match expression:
             case Reference(name):
                 if name not in self._inlined:
                     self._inlined[name] = expression
                     body = self._inline(_with_loops(self._bodies[name], name))
-                    (self._inlined if self._is_regular(body) else self._recursive)[name] = body
+                    if self._is_regular(body):
+                        self._inlined[name] = body
+                    else:
+                        self._recursive[name] = body
                 return self._inlined[name]
             case Concatenation(items):
                 return concatenation([self._inline(item) for item in items])
@@ -110,20 +120,20 @@ class _Writer:
                 return self._is_regular(item)
         return not isinstance(expression, Reference)
 
-    def _outline_of(self, expression: Expression) -> Outline:
+    def _summarise(self, expression: Expression) -> ByteSummary:
         match expression:
             case Characters(ranges):
-                return Outline(False, union(lead_bytes(*each) for each in ranges))
+                return ByteSummary(False, union(lead_bytes(*code_points) for code_points in ranges))
             case Text(text):
                 later = union(lead_bytes(ord(letter), ord(letter)) for letter in set(text[1:]))
-                return Outline(False, lead_bytes(ord(text[0]), ord(text[0])), later)
+                return ByteSummary(False, lead_bytes(ord(text[0]), ord(text[0])), later)
             case Concatenation(items) if items:
-                return reduce(Outline.then, [self._outline(item) for item in items])
+                return reduce(ByteSummary.then, [self._summary(item) for item in items])
             case Choice(items):
-                return reduce(Outline.otherwise, [self._outline(item) for item in items])
+                return reduce(ByteSummary.either, [self._summary(item) for item in items])
             case Repetition(item, least, most):
-                return self._outline(item).repeated(least, most)
-        return Outline(True)
+                return self._summary(item).repeated(least, most)
+        return ByteSummary(True)
 
     def _write_terminal(self, expression: Expression) -> str:
         match expression:
@@ -140,13 +150,13 @@ class _Writer:
         return self._rules.terminal(definition)
 
     def _options(self, expression: Expression) -> list[list[Item]]:
-        """The productions of an expression that the parser matches."""
+        """Returns the productions of an expression that the parser is to match."""
         if isinstance(expression, Choice):
             return [[Item(item)] if self._is_regular(item) else self._sequence(item) for item in expression.items]
         return [self._sequence(expression)]
 
     def _sequence(self, expression: Expression) -> list[Item]:
-        """Neighbours with no recursion stay together, unless the whole has none and is being split."""
+        """Returns one production. Regular neighbours stay together, unless the whole is regular and is being split."""
         match expression:
             case Text(text):
                 return [Item(self._letter(letter)) for letter in text]
@@ -158,34 +168,38 @@ class _Writer:
                 sequence = []
                 for is_regular, run in groupby(items, self._is_regular):
                     if is_regular:
-                        sequence.append(Item(self._run(tuple(run))))
+                        sequence.append(Item(self._concatenation(tuple(run))))
                     else:
                         sequence += [part for item in run for part in self._sequence(item)]
                 return sequence
         return [Item(expression)]
 
     def _productions(self, root: Expression, split: set[Expression] | None) -> tuple[Productions, list[Lexeme]]:
-        """With None, all that can be split is."""
+        """Divides the grammar between the parser and the lexer.
+
+        A regular expression becomes a lexeme unless it is in `split`. If `split` is None, only single characters do.
+        """
         productions: Productions = {}
         lexemes: list[Lexeme] = []
         waiting = [root]
 
-        def placed(item: Item) -> Item:
+        def resolved(item: Item) -> Item:
             expression = item.symbol
             assert not isinstance(expression, int)
             if isinstance(expression, Reference):
                 expression = self._recursive[expression.name]
             if expression not in (EMPTY, NOTHING) and self._is_regular(expression):
-                outline = self._outline(expression)
-                if not (outline.later if split is None else expression in split):
-                    lexemes.append(Lexeme(expression, self._terminal(expression), outline))
+                summary = self._summary(expression)
+                must_split = bool(summary.later) if split is None else expression in split
+                if not must_split:
+                    lexemes.append(Lexeme(expression, self._terminal(expression), summary))
                     return item._replace(symbol=len(lexemes) - 1)
             waiting.append(expression)
             return item._replace(symbol=expression)
 
         for expression in waiting:
             if expression not in productions:
-                productions[expression] = [[placed(item) for item in option] for option in self._options(expression)]
+                productions[expression] = [[resolved(item) for item in option] for option in self._options(expression)]
         return productions, lexemes
 
 

@@ -1,4 +1,9 @@
-"""Terminals for the JSON numbers in a range. Each is in the range both when read exactly and when read as a double."""
+"""Writes the terminals for the JSON numbers in a range, for minimum, maximum and multipleOf.
+
+A range is split by sign and by the number of digits. Each part becomes a small automaton that reads one digit at a
+time, and tracks which bounds still apply and the remainder so far. Every number that it accepts is in the range both
+when it is read exactly and when it is rounded to a double, since JSON parsers do either.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -14,14 +19,15 @@ from jax_engine.text.grammar.rules import NEVER, Rules
 Number = int | Decimal  # as the schema wrote it
 
 _EXACT_INTEGERS = 2**53  # A double holds every integer up to this.
-_LARGEST = Fraction(10**308)  # A little more is infinite as a double.
+_LARGEST = Fraction(10**308)  # A double overflows a little above this.
 _SMALLEST = Fraction("5e-324")
-_SIGNIFICANT_DIGITS = 40  # A bound with more is rounded inwards.
-_EXACT_DIGITS = 15  # A double holds every decimal with so many.
-# Only a range that is all beyond this, or all below its inverse, gets exponents. In a range such as 0 to 1 they are a
-# trap: 8 begins 8e-1, and a model that has written it adds digits for ever rather than the exponent.
-_LONGEST_PLAIN = Fraction(10**15)
-_MAX_REMAINDERS = 50  # The automaton for a step has a state for each remainder at each digit.
+_SIGNIFICANT_DIGITS = 40  # A bound with more digits is rounded into the range.
+_EXACT_DIGITS = 15  # A double holds every decimal that has this many significant digits.
+# Exponents are allowed only in a range that is wholly above this, or wholly below its inverse. In a range such as 0 to
+# 1 they are a trap: "8" would be legal as the start of "8e-1", and a model that has written it adds digits for ever
+# rather than the exponent.
+_EXPONENT_THRESHOLD = Fraction(10**15)
+_MAX_REMAINDERS = 50  # The automaton for multipleOf has a state for each remainder at each digit.
 _ANY_FLOAT = (
     r"/-?((0|[1-9][0-9]{0,307})(\.[0-9]+)?"
     r"|(0|[1-9][0-9]{0,99})(\.[0-9]+)?[eE](-[0-9]{1,3}|\+?[01]?[0-9]{1,2})"
@@ -30,7 +36,7 @@ _ANY_FLOAT = (
 
 
 class Bound(NamedTuple):
-    """A lower bound. An upper one is held as a lower bound on the negated number."""
+    """A lower bound. An upper bound is stored as a lower bound on the negated number."""
 
     value: Number
     exclusive: bool
@@ -40,7 +46,7 @@ class Bound(NamedTuple):
         return all(read > bound if self.exclusive else read >= bound for read, bound in readings)
 
     def least(self, integer: bool) -> Fraction:
-        """The least number that passes, whichever of it and the bound a reader rounds to a double."""
+        """Returns the least number that passes, whether a reader rounds it, the bound, both or neither to a double."""
         exact = Fraction(self.value)
         double = _double(self.value)
         if self.exclusive:
@@ -51,11 +57,12 @@ class Bound(NamedTuple):
             double = math.nextafter(double, math.inf)
         if math.isinf(double):
             return 2 * _LARGEST if double > 0 else -_LARGEST
-        return max(exact, Fraction(repr(double)), Fraction(double) if abs(double) > _EXACT_INTEGERS else exact)
+        least = max(exact, Fraction(repr(double)))
+        return max(least, Fraction(double)) if abs(double) > _EXACT_INTEGERS else least
 
 
 def negated(number: Number) -> Number:
-    """A Decimal's minus would round it."""
+    """Negates exactly. The minus operator would round a Decimal to the context's precision."""
     return -number if isinstance(number, int) else number.copy_negate()
 
 
@@ -65,7 +72,7 @@ def _double(number: Number) -> float:
 
 @dataclass(frozen=True)
 class Range:
-    """All that some schemas ask of a number."""
+    """Everything that a shape demands of a number. `steps` holds the values of multipleOf."""
 
     lower: tuple[Bound, ...]
     upper: tuple[Bound, ...]
@@ -90,20 +97,23 @@ class Range:
 
     @property
     def step(self) -> Fraction | None:
-        steps = [Fraction(step) for step in self.steps] + [Fraction(1)] * self.integer
+        """The least common multiple of the steps, which include 1 for an integer. It is None if there are none."""
+        steps = [Fraction(step) for step in self.steps]
+        if self.integer:
+            steps.append(Fraction(1))
         if not steps:
             return None
         return Fraction(math.lcm(*(step.numerator for step in steps)), math.gcd(*(step.denominator for step in steps)))
 
     def ends(self) -> tuple[Fraction, Fraction]:
-        """The least and the greatest that may be written. None is so large that it would be read as infinite."""
+        """Returns the least and the greatest number that may be written. Neither would overflow a double."""
         low = max([-_LARGEST, *(bound.least(self.integer) for bound in self.lower)])
         high = -max([-_LARGEST, *(bound.least(self.integer) for bound in self.upper)])
         return low, high
 
 
 def spellings(number: Number, integer: bool) -> list[str]:
-    """How a constant is written: as `json.dumps` would, unless that changes it."""
+    """Returns the ways to write a constant. It is spelt as `json.dumps` would, unless that changes its value."""
     if isinstance(number, int):
         return [str(number)]
     double = float(number)
@@ -113,32 +123,35 @@ def spellings(number: Number, integer: bool) -> list[str]:
     return [str(int(number))] if integer else [spelt, str(int(number))]
 
 
-def _decade(number: Fraction) -> int:
-    """The exponent of its first digit."""
+def _exponent(number: Fraction) -> int:
+    """Returns the power of ten of a positive number's first digit."""
     guess = len(str(number.numerator)) - len(str(number.denominator))
     return guess - (number < Fraction(10) ** guess)
 
 
-def _places(number: Fraction) -> int:
-    """The digits that it has after the point."""
+def _decimal_places(number: Fraction) -> int:
+    """Returns how many digits the number has after the point."""
     places = 0
     while 10**places % number.denominator:
         places += 1
     return places
 
 
-def _magnitudes(low: Fraction, high: Fraction) -> Iterator[tuple[str, Fraction, Fraction]]:
-    """Splits a range by sign. Zero has a minus only beside numbers that need one."""
+def _by_sign(low: Fraction, high: Fraction) -> Iterator[tuple[str, Fraction, Fraction]]:
+    """Splits a range into (sign, least magnitude, greatest magnitude). Only a range with negative numbers has -0."""
     if high >= 0:
         yield "", max(low, Fraction(0)), high
     if low < 0:
         yield '"-" ', max(-high, Fraction(0)), -low
 
 
-def _decades(low: Fraction, high: Fraction) -> Iterator[tuple[int, int, Fraction, Fraction]]:
-    """Splits a positive range into runs of exponents, each with its range of mantissas. A top of 10 means any."""
-    first = _decade(low)
-    last = _decade(high)
+def _by_exponent(low: Fraction, high: Fraction) -> Iterator[tuple[int, int, Fraction, Fraction]]:
+    """Splits a positive range into (first exponent, last exponent, least mantissa, greatest mantissa).
+
+    A greatest mantissa of 10 means that there is no upper limit.
+    """
+    first = _exponent(low)
+    last = _exponent(high)
     bottom = low / Fraction(10) ** first
     top = high / Fraction(10) ** last
     if first == last:
@@ -151,20 +164,22 @@ def _decades(low: Fraction, high: Fraction) -> Iterator[tuple[int, int, Fraction
 
 
 class _Digits(NamedTuple):
-    """The rest of a number. Its next `size` digits, read as an integer, lie from `low` to `high`.
+    """A state of the automaton: what the rest of a number may be.
 
-    A `high` of 10**size means that any digits may follow those. Digits that are left out count as zeros.
+    Its next `size` digits, read as one integer, lie from `low` to `high`. A `high` of 10**size means that any digits
+    may follow those. Digits that are left out count as zeros.
     """
 
     size: int
     low: int
     high: int
-    whole: int  # digits before the point, or -1 if the point has been written
+    whole: int  # the digits still to come before the point, or -1 if the point has been written
     fraction: bool  # whether a point may be written
     step: int = 0  # if not 0, that integer plus `carried` is a multiple of this, and only zeros follow it
-    carried: int = 0
+    carried: int = 0  # the remainder of the digits so far
 
     def after(self, digit: int) -> "_Digits | None":
+        """Returns the state after one more digit, or None if no number in the range continues so."""
         unit = 10 ** (self.size - 1)
         low = max(self.low - digit * unit, 0)
         high = min(self.high - digit * unit, unit)
@@ -176,13 +191,13 @@ class _Digits(NamedTuple):
 
 
 def _mantissas(bottom: Fraction, top: Fraction, whole: int, fraction: bool) -> _Digits:
-    count = min(max(_places(bottom), _places(top)) + 1, _SIGNIFICANT_DIGITS)
+    count = min(max(_decimal_places(bottom), _decimal_places(top)) + 1, _SIGNIFICANT_DIGITS)
     scale = 10 ** (count - 1)
     return _Digits(count, math.ceil(bottom * scale), math.floor(top * scale), whole, fraction)
 
 
 class NumberWriter:
-    """Adds the terminals for ranges to a grammar. Ranges that end alike share them."""
+    """Adds the terminals for ranges to a grammar. Ranges share the states that they have in common."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -198,20 +213,24 @@ class NumberWriter:
         if step is None and not (numbers.lower or numbers.upper):
             return self._rules.terminal(_ANY_FLOAT)
         if step is None:
-            return self._any(sign + each for sign, *ends in _magnitudes(low, high) for each in self._floats(*ends))
+            return self._any(
+                sign + option for sign, least, most in _by_sign(low, high) for option in self._floats(least, most)
+            )
         if numbers.integer and not numbers.steps:
             return self._any(
                 sign + self._naturals(max(math.ceil(least), 1 if sign else 0), math.floor(most))
-                for sign, least, most in _magnitudes(low, high)
+                for sign, least, most in _by_sign(low, high)
             )
         return self._multiples(low, high, step, numbers.integer)
 
     def _multiples(self, low: Fraction, high: Fraction, step: Fraction, integer: bool) -> str:
-        """A step with too many remainders for our automaton goes to an operator that only llguidance's schemas reach.
+        """Writes the multiples of `step` in a range.
 
-        That is given ends that are multiples, with few enough digits that it reads them exactly.
+        A step with too many remainders for our automaton is left to llguidance's own compiler of schemas, which has an
+        operator for multiples that Lark cannot reach. It gets bounds that are multiples themselves, and short enough
+        for it to read exactly.
         """
-        places = _places(step)
+        places = _decimal_places(step)
         is_costly = int(str(step.numerator).rstrip("0")) > _MAX_REMAINDERS
         largest = Fraction(10**_EXACT_DIGITS - 1, 10**places if is_costly else 1)
         low = math.ceil(max(low, -largest) / step) * step
@@ -220,9 +239,9 @@ class NumberWriter:
             return NEVER
         if not is_costly or high - low <= _MAX_REMAINDERS * step:
             return self._any(
-                sign + each
-                for sign, least, most in _magnitudes(low, high)
-                for each in self._by_length(least, most, step, not integer)
+                sign + option
+                for sign, least, most in _by_sign(low, high)
+                for option in self._by_length(least, most, step, not integer)
             )
         ends = {"minimum": float(low), "maximum": float(high), "multipleOf": float(step)}
         symbol = self._rules.embedded({"type": "number" if places else "integer", **ends})
@@ -239,8 +258,8 @@ class NumberWriter:
             yield r"/0(\.0+)?/"
         if max(low, _SMALLEST) > high:
             return
-        for first, last, bottom, top in _decades(max(low, _SMALLEST), high):
-            if high < 1 / _LONGEST_PLAIN or low > _LONGEST_PLAIN:
+        for first, last, bottom, top in _by_exponent(max(low, _SMALLEST), high):
+            if high < 1 / _EXPONENT_THRESHOLD or low > _EXPONENT_THRESHOLD:
                 up = r"/[eE]\+?0?/ " + self._naturals(max(first, 0), last)
                 down = "/[eE]-0?/ " + self._naturals(max(-last, 1), -first)
                 yield f"{self._digits(_mantissas(bottom, top, 1, True))} {self._any([up, down])}"
@@ -256,7 +275,7 @@ class NumberWriter:
         if low > high:
             return NEVER
         options = ['"0"'] if low == 0 else []
-        for first, last, bottom, top in _decades(Fraction(max(low, 1)), Fraction(high)) if high else ():
+        for first, last, bottom, top in _by_exponent(Fraction(max(low, 1)), Fraction(high)) if high else ():
             if first < last:
                 options.append(f"/[1-9][0-9]{{{first},{last}}}/")
             else:
@@ -264,7 +283,7 @@ class NumberWriter:
         return self._any(options)
 
     def _by_length(self, low: Fraction, high: Fraction, step: Fraction, fraction: bool) -> Iterator[str]:
-        places = _places(step)
+        places = _decimal_places(step)
         scale = 10**places
         for whole in range(1, _EXACT_DIGITS + 1):
             least = max(int(low * scale), 10 ** (whole - 1) * scale if whole > 1 else 0)
@@ -273,7 +292,7 @@ class NumberWriter:
                 yield self._digits(_Digits(whole + places, least, most, whole, fraction, int(step * scale)))
 
     def _write_digits(self, rest: _Digits) -> str:
-        """A terminal for each state of the automaton that reads the digits, since a regex could not share them."""
+        """Writes one terminal for each state of the automaton. A single regex could not share states between paths."""
         if rest.size == 0 or (rest.low == 0 and not rest.step and rest.high in (0, 10**rest.size)):
             digit = "[0-9]" if rest.high and not rest.step else "0"
             if rest.whole < 0:

@@ -1,7 +1,8 @@
-"""Rewrites a caller's regex for llguidance, so that its matches are matches in JavaScript, Python and Rust alike.
+"""Rewrites a caller's regex for llguidance, so that whatever it matches also matches in JavaScript, Python and Rust.
 
-The three disagree on what `\\d`, `\\w`, `\\s` and `.` hold beyond ASCII. A class that uses one is narrowed to what all
-of them accept. To prove that a text does not match, it is widened to what any of them accepts.
+The caller may check our output with any of the three, and they disagree on which characters beyond ASCII belong to
+`\\d`, `\\w`, `\\s` and `.`. So for writing text, a class that uses one is narrowed to what all three accept. For
+proving that a text does not match, the functions take `wide=True`, which widens it to what any of them accepts.
 """
 
 import re
@@ -11,6 +12,7 @@ from jax_engine.text.grammar.rules import GrammarError
 
 _SPACES = r"\t-\r\x20\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 _DIALECTS = (
+    # JavaScript, Python and Rust, in that order
     {"d": "0-9", "w": "0-9A-Za-z_", "s": _SPACES + r"\ufeff"},
     {"d": r"\p{Nd}", "w": r"\p{L}\p{N}_", "s": _SPACES + r"\x1c-\x1f\x85"},
     {"d": r"\p{Nd}", "w": r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\u200c\u200d", "s": _SPACES + r"\x85"},
@@ -26,65 +28,73 @@ _SHORTHAND = re.compile(r"\\(?:([dwsDWS])|.)", re.DOTALL)
 _SETS_DOTALL = re.compile(r"\(\?[a-zA-Z]*(-?)[a-zA-Z]*s[a-zA-Z-]*[:)]")
 
 
-def _class_end(pattern: str, at: int, nested: bool) -> int:
-    """Where the class that opens here ends. Only in Rust's syntax does a bracket inside it open another."""
+def _class_end(pattern: str, position: int, nested: bool) -> int:
+    """Finds the end of the class that opens here. Only in Rust's syntax does a bracket inside it open another."""
     depth = 0
-    while item := _CLASS_ITEM.match(pattern, at):
-        at = item.end()
+    while item := _CLASS_ITEM.match(pattern, position):
+        position = item.end()
         if not depth or (nested and item[0] == "["):
             opener = _CLASS_OPENER.match(pattern, item.start())
             assert opener
-            at = opener.end()
+            position = opener.end()
             depth += 1
         elif item[0] == "]":
             depth -= 1
             if not depth:
-                return at
+                return position
     raise GrammarError("a regex has an unclosed character class")
 
 
 def _without_set_operators(characters: str) -> str:
-    """JavaScript and Python read `[`, `&&`, `~~` and `--` in a class as characters, where Rust reads operators."""
+    """Escapes `[`, `&&`, `~~` and `--` in a class. They are operators in Rust, but text in JavaScript and Python."""
     opener = "[^" if characters.startswith("[^") else "["
     items = _CLASS_ITEM.findall(characters[len(opener) : -1])
     escaped = [f"\\{item}" if item in ("[", "]", "&", "~", "-", "^") else item for item in items]
-    at = 0
-    while at + 2 < len(items):
-        is_range = items[at + 1] == "-" and not any(re.match(r"\\[dwsDWSpP]|\[:", each) for each in items[at : at + 3])
+    position = 0
+    while position + 2 < len(items):
+        is_range = items[position + 1] == "-" and not any(
+            re.match(r"\\[dwsDWSpP]|\[:", item) for item in items[position : position + 3]
+        )
         if is_range:
-            escaped[at + 1] = "-"
-        at += 3 if is_range else 1
+            escaped[position + 1] = "-"
+        position += 3 if is_range else 1
     return f"{opener}{''.join(escaped)}]"
 
 
 def _tokens(pattern: str, in_schema: bool) -> Iterator[str]:
-    at = 0
-    while match := _TOKEN.match(pattern, at):
+    position = 0
+    while match := _TOKEN.match(pattern, position):
         if match[0] == "\\":
             raise GrammarError("a regex ends with a backslash that escapes nothing")
-        at = _class_end(pattern, at, not in_schema) if match[0] == "[" else match.end()
-        token = pattern[match.start() : at]
+        position = _class_end(pattern, position, not in_schema) if match[0] == "[" else match.end()
+        token = pattern[match.start() : position]
         yield _without_set_operators(token) if in_schema and match[0] == "[" else token
 
 
-def _spelt_out(token: str, dialect: dict[str, str]) -> str:
+def _expand_shorthands(token: str, dialect: dict[str, str]) -> str:
     def spelling(match: re.Match[str]) -> str:
-        return f"[{'^' * match[1].isupper()}{dialect[match[1].lower()]}]" if match[1] else match[0]
+        if not (letter := match[1]):
+            return match[0]
+        negation = "^" if letter.isupper() else ""
+        return f"[{negation}{dialect[letter.lower()]}]"
 
     return _SHORTHAND.sub(spelling, token)
 
 
-def _agreed(token: str, wide: bool) -> str:
+def _with_portable_classes(token: str, wide: bool) -> str:
+    """Replaces a token that uses a shorthand by the intersection of the dialects' readings, or by their union."""
     if "\\" not in token or not any(_SHORTHAND.findall(token)):
         return token
-    if not wide and not re.search(r"\^|--|~~|\\[DWS]", token):  # The same set, without Unicode's large tables.
-        return _spelt_out(token, _COMMON)
-    readings = dict.fromkeys(_spelt_out(token, dialect) for dialect in _DIALECTS)
-    return f"[{('' if wide else '&&').join(readings)}]"
+    if not wide and not re.search(r"\^|--|~~|\\[DWS]", token):
+        # With nothing negated, this is the intersection, and it avoids Unicode's large tables.
+        return _expand_shorthands(token, _COMMON)
+    readings = dict.fromkeys(_expand_shorthands(token, dialect) for dialect in _DIALECTS)
+    operator = "" if wide else "&&"
+    return f"[{operator.join(readings)}]"
 
 
 def _rewritten(pattern: str, in_schema: bool, wide: bool) -> Iterator[str]:
-    dotall = [False]  # for each open group
+    dotall = [False]  # for each open group, whether `.` matches a line break
     for token in _tokens(pattern, in_schema):
         if token.startswith("("):
             if not token.endswith(")"):
@@ -96,7 +106,7 @@ def _rewritten(pattern: str, in_schema: bool, wide: bool) -> Iterator[str]:
         if token == "." and in_schema and not wide and not dotall[-1]:
             yield r"[^\n\r\u2028\u2029]"
         else:
-            yield _agreed(token, wide)
+            yield _with_portable_classes(token, wide)
 
 
 def _in_lark(regex: str) -> str:
@@ -105,22 +115,24 @@ def _in_lark(regex: str) -> str:
 
 
 def regex_terminal(regex: str) -> str:
-    """The texts that a regex in Rust's syntax matches whole."""
+    """Returns the Lark terminal for the texts that a regex in Rust's syntax matches in full."""
     return _in_lark("".join(_rewritten(regex, in_schema=False, wide=False)))
 
 
 def schema_pattern(pattern: str, wide: bool = False) -> str:
-    """For the `pattern` of a schema that llguidance compiles.
+    """Rewrites the `pattern` of a schema that llguidance is to compile.
 
-    It lets an escaped quote or backslash into any class that holds all the control characters, such as `[^"]`. So each
-    class goes without one of those that nobody uses.
+    llguidance lets an escaped quote or backslash into any class that holds all the control characters, such as `[^"]`.
+    To prevent that, U+0015, a control character that nobody uses, is removed from every class.
     """
     tokens = _rewritten(pattern, in_schema=True, wide=wide)
-    return "".join(rf"[{each}--\x15]" if not wide and each.startswith(("[", r"\p", r"\P")) else each for each in tokens)
+    if wide:
+        return "".join(tokens)
+    return "".join(rf"[{token}--\x15]" if token.startswith(("[", r"\p", r"\P")) else token for token in tokens)
 
 
 def key_terminal(pattern: str, wide: bool = False) -> str:
-    """Matches a quoted key with no escapes if the pattern is found in it. The quotes stand for the anchors."""
+    """Returns the terminal for a quoted key, with no escapes, that contains a match. Anchors match its quotes."""
     parts = []
     for token in _rewritten(pattern, in_schema=True, wide=wide):
         if token in ("^", "$", r"\A", r"\z"):

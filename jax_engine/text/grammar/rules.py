@@ -1,4 +1,8 @@
-"""Collects the rules and terminals of a grammar that we write, and prints them in llguidance's Lark."""
+"""Collects the rules and terminals of a grammar that we generate, and prints them in llguidance's Lark.
+
+A symbol is the generated name of a rule (r1), a terminal (T1) or an embedded schema (j1). Before printing, rules that
+can never finish are removed, so that a model is never led into a dead end.
+"""
 
 import json
 import re
@@ -7,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 MAX_REPEATS = 2**31 - 2  # llguidance counts in int32.
-NEVER = "never"  # a rule with no alternatives
-_SHALLOW_RULES = 100  # llguidance's stack holds a chain of so many rules with room to spare.
+NEVER = "never"  # a rule with no alternatives, which matches nothing
+_SHALLOW_RULES = 100  # llguidance's stack holds a chain of this many rules with room to spare.
 
 
 class GrammarError(Exception):
@@ -16,7 +20,7 @@ class GrammarError(Exception):
 
 
 class Repeat(NamedTuple):
-    """A rule or terminal, so many times. `most` is None for no limit."""
+    """A symbol, repeated from `least` to `most` times. `most` is None for no limit."""
 
     symbol: str
     least: int = 0
@@ -41,9 +45,10 @@ def literal(text: str) -> str:
 
 
 def with_unmerged_unions(lark: str) -> str:
-    """The same grammar, for when llguidance panics as it merges branches that spell one text in two ways.
+    """Rewrites a grammar on which llguidance panics, as it can when it merges two spellings of the same text.
 
-    It leaves alone a branch that is an intersection, which is slower to match.
+    llguidance does not merge a branch that is an intersection, so the branches are intersected with "any text". The
+    language is the same, but it is slower to match.
     """
     return re.sub(r"(?m)^T\d+: T\d+( \| T\d+)+$", lambda union: union[0].replace(" |", " & /(?s:.*)/ |"), lark)
 
@@ -56,12 +61,16 @@ def _symbol(item: str | Repeat) -> str:
     return item if isinstance(item, str) else item.symbol
 
 
-def _needed(production: Production) -> set[str]:
+def _printed(production: Production) -> str:
+    return " ".join(map(str, production)) or '""'
+
+
+def _required_symbols(production: Production) -> set[str]:
     return {_symbol(item) for item in production if isinstance(item, str) or item.least}
 
 
 def _innermost_first(rules: Mapping[str, Sequence[Production]], start: str) -> list[str]:
-    """The rules that the start leads to, in postorder."""
+    """Returns the rules that are reachable from the start, in postorder."""
     order = []
     seen = set()
     stack = [(start, False)]
@@ -77,7 +86,7 @@ def _innermost_first(rules: Mapping[str, Sequence[Production]], start: str) -> l
 
 
 class Rules:
-    """A terminal is matched by the lexer, which is fast and greedy. A rule is matched by the parser."""
+    """A grammar under construction. The fast, greedy lexer matches its terminals, and the parser matches its rules."""
 
     def __init__(self) -> None:
         self._productions: dict[str, list[Production]] = {NEVER: []}
@@ -87,7 +96,7 @@ class Rules:
         return self._leaves.setdefault(definition, f"T{len(self._leaves)}")
 
     def embedded(self, schema: object) -> str:
-        """A rule that llguidance's own compiler of schemas defines."""
+        """Adds a rule that llguidance's own compiler of schemas defines."""
         layout = {"whitespace_flexible": False}
         definition = "%json " + json.dumps({"allOf": [schema], "x-guidance": layout})
         return self._leaves.setdefault(definition, f"j{len(self._leaves)}")
@@ -102,7 +111,7 @@ class Rules:
         self._productions[name] = [production for production in productions if NEVER not in production]
 
     def either(self, symbols: Iterable[str]) -> str:
-        """Terminals become one, since the parser would weigh each alternative of a rule at every step."""
+        """Returns a symbol for any of these. Terminals merge into one, since a rule's alternatives slow every mask."""
         distinct = [symbol for symbol in dict.fromkeys(symbols) if symbol != NEVER]
         options = [symbol for symbol in distinct if not _is_terminal(symbol)]
         if terminals := [symbol for symbol in distinct if _is_terminal(symbol)]:
@@ -112,35 +121,35 @@ class Rules:
         return options[0] if options else NEVER
 
     def lark(self, start: str) -> str | None:
-        """None if no text satisfies it. What can never end is left out, so that no answer is led into it."""
-        ending = self._ending()
-        if start not in ending:
+        """Prints the grammar without the rules that can never finish. Returns None if no text satisfies it."""
+        productive = self._productive()
+        if start not in productive:
             return None
         rules = {
             name: [
-                [item for item in production if _symbol(item) in ending]
+                [item for item in production if _symbol(item) in productive]
                 for production in productions
-                if _needed(production) <= ending
+                if _required_symbols(production) <= productive
             ]
             for name, productions in self._productions.items()
         }
         names = _innermost_first(rules, start)
-        lines = [f"{name}: " + " | ".join(" ".join(map(str, each)) or '""' for each in rules[name]) for name in names]
+        lines = [f"{name}: " + " | ".join(map(_printed, rules[name])) for name in names]
         if len(names) > _SHALLOW_RULES:
-            # llguidance compiles a rule by recursion where it is first named. So that a long chain does not fill its
-            # stack, an alternative that matches nothing names each rule after those that it uses.
+            # llguidance compiles a rule recursively, where it is first named, so a long chain would overflow its stack.
+            # An alternative that can never match therefore names every rule first, each after the rules that it uses.
             start = " ".join([NEVER, *names, "|", start])
             lines.append(f"{NEVER}: {NEVER} {NEVER}")
         lines += [f"{name}: {definition}" for definition, name in self._leaves.items()]
         return "\n".join([f"start: {start}", *lines])
 
-    def _ending(self) -> set[str]:
-        """The symbols that match some text."""
+    def _productive(self) -> set[str]:
+        """Returns the symbols that match at least one text."""
         waiting = defaultdict(list)
         found = list(self._leaves.values())
         for name, productions in self._productions.items():
             for production in productions:
-                needed = _needed(production)
+                needed = _required_symbols(production)
                 for symbol in needed:
                     waiting[symbol].append((name, needed))
                 if not needed:

@@ -1,4 +1,9 @@
-"""Reads a JSON schema. References and combinators are resolved into shapes, which say what one value must be."""
+"""Resolves a JSON schema's references and combinators into a flat list of alternatives, called shapes.
+
+$ref and allOf intersect shapes, anyOf and oneOf list them, and const and enum limit them to constants. Only one value
+is resolved at a time: the schemas of its items and properties stay as they are until someone asks for their shapes, so
+a schema may be recursive. A keyword that a grammar cannot enforce is refused, never ignored.
+"""
 
 import json
 import re
@@ -26,7 +31,7 @@ _UNSUPPORTED = {
     *("divisibleBy", "disallow", "extends", "formatMinimum", "formatMaximum"),
     *("formatExclusiveMinimum", "formatExclusiveMaximum"),
 }
-_ASKING_NOTHING = [("uniqueItems", False), ("propertyNames", {"type": "string"}), ("dependencies", {})]
+_HARMLESS_USES = [("uniqueItems", False), ("propertyNames", {"type": "string"}), ("dependencies", {})]
 
 
 def _no_constant(name: str) -> NoReturn:
@@ -34,7 +39,7 @@ def _no_constant(name: str) -> NoReturn:
 
 
 def read_json(text: str, start: int) -> tuple[Any, int]:
-    """The value that begins there, with its numbers exact, and where it ends."""
+    """Parses the JSON value at `start`, keeping its numbers exact. Returns it and the position after it."""
     try:
         return json.JSONDecoder(parse_float=Decimal, parse_constant=_no_constant).raw_decode(text, start)
     except InvalidOperation:
@@ -50,31 +55,39 @@ def _scalar(value: Any) -> Scalar:
 
 
 def _product(left: list[Shape], right: list[Shape]) -> list[Shape]:
+    """Returns the intersections of each pair of shapes, without those that have no type left."""
     if left == [ANY]:
         return right
     if len(left) * len(right) > MAX_SHAPES:
         raise GrammarError(f"it is too complex: its branches combine in more than {MAX_SHAPES} ways")
-    return [shape for one in left for other in right if (shape := one.both(other)).types]
+    return [shape for one in left for other in right if (shape := one.intersection(other)).types]
 
 
 def _constants(values: list[Any]) -> list[Shape]:
-    """An array or an object is spelt as the schema that only it satisfies, so that other keywords apply to it."""
+    """Returns the shapes for const or enum.
+
+    An array or an object becomes a schema that only it satisfies, so that the keywords beside it can still apply.
+    """
     shapes = []
     if scalars := dict.fromkeys(_scalar(value) for value in values if not isinstance(value, list | dict)):
         shapes.append(Shape(types=tuple(dict.fromkeys(kind for kind, _ in scalars)), scalars=scalars))
     for value in values:
         if isinstance(value, list):
-            part = {"prefixItems": [{"const": each} for each in value], "items": False, "minItems": len(value)}
+            part = {"prefixItems": [{"const": item} for item in value], "items": False, "minItems": len(value)}
             shapes.append(Shape((part,), ("array",)))
         elif isinstance(value, dict):
-            properties = {name: {"const": each} for name, each in value.items()}
+            properties = {name: {"const": item} for name, item in value.items()}
             part = {"properties": properties, "required": list(value), "additionalProperties": False}
             shapes.append(Shape((part,), ("object",)))
     return shapes
 
 
-class Document:
-    """A whole schema. Only what its root leads to is read as a schema, so a name or an example is never a keyword."""
+class SchemaDocument:
+    """A whole schema, which resolves the references inside it.
+
+    Only what is reached from the root is read as a schema, so a property's name or an example is never taken for a
+    keyword.
+    """
 
     def __init__(self, root: object) -> None:
         if not isinstance(root, dict):
@@ -85,12 +98,12 @@ class Document:
         self._index(root, root, 1, "schema")
 
     def _index(self, value: object, resource: dict[str, Any], depth: int, role: str) -> None:
-        """`role` says whether the value is a `schema`, a `map` of them by name, or `data`."""
+        """Records anchors and reference bases. `role` says if the value is a "schema", a "map" of them, or "data"."""
         if depth > MAX_SCHEMA_DEPTH:
             raise GrammarError(f"it is nested more than {MAX_SCHEMA_DEPTH} deep")
         if isinstance(value, list):
-            for each in value:
-                self._index(each, resource, depth + 1, role)
+            for item in value:
+                self._index(item, resource, depth + 1, role)
         if not isinstance(value, dict):
             return
         if role == "schema":
@@ -102,11 +115,11 @@ class Document:
                 self._anchors[id(resource), address[1:]] = value
         if "$ref" in value:
             self._resources[id(value)] = resource
-        for key, each in value.items():
+        for key, item in value.items():
             inner = "schema" if role == "map" else role
             if role == "schema" and key in _SCHEMA_MAPS + _DATA:
                 inner = "data" if key in _DATA else "map"
-            self._index(each, resource, depth + 1, inner)
+            self._index(item, resource, depth + 1, inner)
 
     def _target(self, schema: dict[str, Any]) -> Any:
         reference = checked("$ref", schema["$ref"], str, "a string")
@@ -126,29 +139,36 @@ class Document:
         return target
 
     def shapes(self, schemas: Iterable[Schema]) -> list[Shape]:
-        """A value satisfies all these schemas if it has one of the shapes, and matches no other branch of a oneOf."""
+        """Returns the shapes of the values that satisfy all of these schemas.
+
+        For a oneOf, a value must also match no other branch, which `exclusion.py` checks.
+        """
         shapes = [ANY]
         for schema in schemas:
             if schema is True:
                 continue
             if schema is False:
                 return []
-            if id(checked("a schema", schema, dict, "an object or a boolean")) not in self._shapes:
+            checked("a schema", schema, dict, "an object or a boolean")
+            if id(schema) not in self._shapes:
                 self._shapes[id(schema)] = []  # A reference that leads straight back here adds no shape.
                 self._shapes[id(schema)] = self._read(schema)
             shapes = _product(shapes, self._shapes[id(schema)])
         return shapes
 
     def _read(self, schema: dict[str, Any]) -> list[Shape]:
-        """Keys are written in the order in which the keywords bring them."""
-        own = "properties" if "properties" in schema else next((key for key in schema if key in _ENFORCED), None)
+        """Returns one schema's shapes. The order of its keywords decides the order of an object's keys."""
+        # The schema's own demands join the shapes once, at this keyword.
+        main_keyword = next((key for key in schema if key in _ENFORCED), None)
+        if "properties" in schema:
+            main_keyword = "properties"
         shapes = [ANY]
         for keyword, value in schema.items():
-            if keyword in _UNSUPPORTED and (keyword, value) not in _ASKING_NOTHING:
+            if keyword in _UNSUPPORTED and (keyword, value) not in _HARMLESS_USES:
                 raise GrammarError(f"the keyword {keyword} cannot be enforced")
             if keyword in ("enum", "allOf", "anyOf", "oneOf"):
                 checked(keyword, value, list, "a list")
-            if keyword == own:
+            if keyword == main_keyword:
                 names = ["number" if name == "integer" else name for name in type_names(schema)]
                 options = [Shape((schema,), tuple(dict.fromkeys(names)))]
             elif keyword in ("const", "enum"):
@@ -159,7 +179,7 @@ class Document:
                 options = list(dict.fromkeys(shape for branch in value for shape in self.shapes([branch])))
             elif keyword == "oneOf":
                 options = [
-                    shape.both(Shape(choices=((value, index),)))
+                    shape.intersection(Shape(one_of_branches=((value, index),)))
                     for index, branch in enumerate(value)
                     for shape in self.shapes([branch])
                 ]

@@ -1,4 +1,8 @@
-"""What one way through a schema's branches asks of a value. Keywords are checked as they are read."""
+"""A shape: everything that one path through a schema's branches demands of a value.
+
+A shape holds the sub-schemas that all apply to the value, and merges their keywords on request into one range of
+numbers, one list of required keys, and so on. Each keyword is validated when it is first read.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +16,7 @@ from jax_engine.text.grammar.rules import GrammarError
 _MAX_EXPONENT = 400  # of a number that a keyword holds; a double's is smaller
 
 Schema = dict[str, Any] | bool
-Scalar = tuple[str, Any]  # a type and a value, since Python takes True for 1
+Scalar = tuple[str, Any]  # a JSON type and a value; the type is needed because True == 1 in Python
 
 TYPES = ("null", "boolean", "number", "string", "array", "object")
 
@@ -32,14 +36,14 @@ def checked_number(keyword: str, value: Any) -> Number:
 
 @dataclass(frozen=True, eq=False)
 class Shape:
-    """One way through a schema's branches. A value of this shape satisfies every one of its parts."""
+    """One path through a schema's branches. A value of this shape satisfies every schema in `parts`."""
 
-    parts: tuple[dict[str, Any], ...] = ()  # Their references, combinators and constants have been dealt with.
+    parts: tuple[dict[str, Any], ...] = ()  # Their references, combinators and constants are already resolved.
     types: tuple[str, ...] = TYPES
     scalars: dict[Scalar, None] | None = None  # if the value must be one of these
-    choices: tuple[tuple[list[Schema], int], ...] = ()  # each oneOf on the way, and the branch that was taken
+    one_of_branches: tuple[tuple[list[Schema], int], ...] = ()  # each oneOf on the path, and the branch taken
 
-    def both(self, other: "Shape") -> "Shape":
+    def intersection(self, other: "Shape") -> "Shape":
         if self is ANY or other is ANY:
             return other if self is ANY else self
         parts = tuple({id(part): part for part in self.parts + other.parts}.values())
@@ -47,13 +51,14 @@ class Shape:
         scalars = other.scalars if self.scalars is None else self.scalars
         if self.scalars is not None and other.scalars is not None:
             scalars = {scalar: None for scalar in self.scalars if scalar in other.scalars}
-        return Shape(parts, () if scalars == {} else types, scalars, self.choices + other.choices)
+        return Shape(parts, () if scalars == {} else types, scalars, self.one_of_branches + other.one_of_branches)
 
     def values(self, keyword: str, kind: Any = object, expected: str = "") -> list[Any]:
+        """Returns this keyword's value in each part that has it, after checking that it is of type `kind`."""
         return [checked(keyword, part[keyword], kind, expected) for part in self.parts if keyword in part]
 
     def sizes(self, noun: str) -> tuple[int, int | None]:
-        """The least and the most of `Length`, `Items` or `Properties`."""
+        """Returns the minimum and maximum for `noun`, which is "Length", "Items" or "Properties"."""
         return max(self._counts(f"min{noun}"), default=0), min(self._counts(f"max{noun}"), default=None)
 
     def _counts(self, keyword: str) -> list[int]:
@@ -77,17 +82,19 @@ class Shape:
 
     def _bounds(self, inclusive: str, exclusive: str) -> Iterator[Bound]:
         for part in self.parts:
-            if inclusive in part:  # In draft 4 the other keyword is a flag on this one.
+            if inclusive in part:  # In JSON Schema draft 4, the exclusive keyword is a flag on this one.
                 yield Bound(checked_number(inclusive, part[inclusive]), part.get(exclusive) is True)
             if not isinstance(part.get(exclusive, False), bool):
                 yield Bound(checked_number(exclusive, part[exclusive]), True)
 
     @cached_property
     def prefix_length(self) -> int:
+        """How many of an array's first items have schemas of their own."""
         tuples = self.values("prefixItems", list, "a list") + self.values("items")
-        return max((len(each) for each in tuples if isinstance(each, list)), default=0)
+        return max((len(schemas) for schemas in tuples if isinstance(schemas, list)), default=0)
 
     def item(self, index: int) -> list[Schema]:
+        """Returns the schemas for an array's item at this index."""
         schemas = []
         for part in self.parts:
             prefix = checked("prefixItems", part.get("prefixItems", []), list, "a list")
@@ -101,38 +108,46 @@ class Shape:
 
     @cached_property
     def required(self) -> dict[str, None]:
-        """Draft 3 has `required` as a flag in the property itself."""
-        names = [
-            name for each in self.values("required", list | bool, "a list") if each is not True for name in each or ()
-        ]
+        """The required keys, in order. JSON Schema draft 3 has `required` as a flag inside the property."""
+        names = []
+        for required in self.values("required", list | bool, "a list"):
+            if isinstance(required, list):
+                names += required
         for properties in self.values("properties", dict, "an object"):
-            names += [
-                name for name, each in properties.items() if isinstance(each, dict) and each.get("required") is True
-            ]
+            for name, schema in properties.items():
+                if isinstance(schema, dict) and schema.get("required") is True:
+                    names.append(name)
         return dict.fromkeys(checked("each name in required", name, str, "a string") for name in names)
 
     @cached_property
     def names(self) -> dict[str, None]:
+        """The listed keys, in order: those in `properties`, and then any others that are required."""
         listed = [name for properties in self.values("properties", dict, "an object") for name in properties]
         return dict.fromkeys(listed) | self.required
 
     @cached_property
     def key_patterns(self) -> list[str]:
-        return list({pattern: None for each in self.values("patternProperties", dict, "an object") for pattern in each})
+        maps = self.values("patternProperties", dict, "an object")
+        return list(dict.fromkeys(pattern for patterns in maps for pattern in patterns))
 
     @cached_property
     def is_closed(self) -> bool:
-        """Whether unlisted keys go unwritten: some part lists keys, and none allows others or needs more of them."""
+        """Whether we write only the keys that the schema lists or that match its patterns.
+
+        JSON Schema allows other keys by default, but we do not write them if a part lists keys, no part has
+        additionalProperties, and minProperties can be met without them.
+        """
         lists_keys = self.values("properties", dict, "an object") + self.values("patternProperties", dict, "an object")
         if not lists_keys or self.values("additionalProperties"):
             return False
-        forbidden = {name for each in self.values("properties") for name, schema in each.items() if schema is False}
-        if any(schema is not False for each in self.values("patternProperties") for schema in each.values()):
+        properties = [item for listed in self.values("properties") for item in listed.items()]
+        forbidden = {name for name, schema in properties if schema is False}
+        if any(schema is not False for patterns in self.values("patternProperties") for schema in patterns.values()):
             return True
         return self.sizes("Properties")[0] <= len(self.names) - len(forbidden)
 
     def member(self, name: str | None, surely: Iterable[str], maybe: Iterable[str]) -> list[Schema]:
-        """The schemas for the value of a key, given the key patterns that it surely matches and those that it may."""
+        """Returns the schemas for a key's value, given the patterns that the key surely matches and that it may."""
         schemas = []
         for part in self.parts:
             listed = part.get("properties", {})
@@ -149,8 +164,8 @@ ANY = Shape()
 
 
 def type_names(part: dict[str, Any]) -> Sequence[str]:
-    given = part.get("type", list(TYPES))
-    names = given if isinstance(given, list) else [given]
+    declared = part.get("type", list(TYPES))
+    names = declared if isinstance(declared, list) else [declared]
     for name in names:
         if name not in (*TYPES, "integer"):
             raise GrammarError(f"Invalid type: {name}")

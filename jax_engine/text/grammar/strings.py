@@ -1,4 +1,8 @@
-"""Terminals for JSON strings and keys. llguidance answers the questions about what a regex can match."""
+"""Writes the terminals for JSON strings and for an object's keys.
+
+A plain string is a repeated character. One with a pattern or a format is left to llguidance's own compiler of schemas.
+llguidance also answers our questions about regexes, such as whether any text satisfies several at once.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,18 +17,19 @@ from jax_engine.text.grammar.shapes import Shape
 # A surrogate comes only in a pair, which counts as one character.
 _UNICODE_ESCAPE = r"\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2})"
 _CHARACTER = rf'/[^"\\\x00-\x1f]|\\["\\\x2fbfnrt]|{_UNICODE_ESCAPE}/'
-# A key has one spelling, or an unlisted key could repeat a listed one and replace its value.
+# Each key has only one spelling. Otherwise an unlisted key could spell a listed one with escapes and replace its value.
 _KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))*"/'
 _KEY_WITHOUT_ESCAPES = r'/"[^"\\\x00-\x1f]*"/'
 
 # llguidance's own formats allow the year 0, a 29 February in any year and a 60th second, which parsers refuse.
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_DATE = rf"({_YEAR}-{_DAY}|(\d\d{_MULTIPLE_OF_FOUR}|{_MULTIPLE_OF_FOUR}00)-02-29)"
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_MINUTE})"
-# Its addresses may be of any length, and a label may have "--" after two characters, where that is kept for Punycode.
+# llguidance's own hostnames and email addresses may be of any length. It also allows "--" after a label's first two
+# characters, which is reserved for Punycode.
 _END = "[0-9A-Za-z]"
 _INNER = "[0-9A-Za-z-]"
 _LABEL = f"{_END}({_INNER}{{0,2}}{_END}|{_INNER}({_END}{_INNER}|-{_END}){_INNER}{{0,58}}{_END})?"
@@ -42,7 +47,7 @@ _ADDRESSES = {
 
 
 def quoted(text: str) -> str:
-    """The Lark for a JSON string that holds this text."""
+    """Returns the Lark for a JSON string that holds this text."""
     return literal(json.dumps(text, ensure_ascii=False))
 
 
@@ -55,13 +60,17 @@ def _is_satisfiable(schema: dict[str, object]) -> bool:
 
 
 def _keywords(shape: Shape, wide: bool) -> list[dict[str, str]]:
-    """Validators need not check a format, so it has no part in proving that a text does not match."""
-    patterns = [{"pattern": schema_pattern(each, wide)} for each in shape.values("pattern", str, "a string")]
+    """Returns the shape's patterns and formats as schemas for llguidance.
+
+    With `wide`, formats are left out: a validator need not check them, so they cannot prove that a text does not match.
+    """
+    patterns = [{"pattern": schema_pattern(pattern, wide)} for pattern in shape.values("pattern", str, "a string")]
     formats = [] if wide else shape.values("format", str, "a string")
-    # Beside the caller's pattern, llguidance would give up on proving that our counted addresses match anything.
+    # Our address patterns count characters. Combined with the caller's pattern, llguidance would give up on proving
+    # that they match anything, so its own formats are used then.
     known = _FORMATS if patterns else _FORMATS | _ADDRESSES
-    ours = [{"pattern": pattern} for name in formats for pattern in known.get(name, [])]
-    return patterns + ours + [{"format": name} for name in formats if name not in known]
+    format_patterns = [{"pattern": pattern} for name in formats for pattern in known.get(name, [])]
+    return patterns + format_patterns + [{"format": name} for name in formats if name not in known]
 
 
 def _has_text(keywords: Sequence[object], text: str) -> bool:
@@ -84,23 +93,23 @@ def may_have_text(shape: Shape) -> bool:
 
 
 def patterns_matching(shape: Shape, name: str, wide: bool) -> list[str]:
-    return [each for each in shape.key_patterns if _has_text([{"pattern": schema_pattern(each, wide)}], name)]
+    return [pattern for pattern in shape.key_patterns if _has_text([{"pattern": schema_pattern(pattern, wide)}], name)]
 
 
 @cache
-def _bytes() -> LLTokenizer:
+def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
 def _matches_a_key(terminal: str) -> bool:
-    matcher = LLMatcher(_bytes(), f"start: KEY\nKEY: {terminal}", log_level=0)
+    matcher = LLMatcher(_byte_tokenizer(), f"start: KEY\nKEY: {terminal}", log_level=0)
     if matcher.is_error():
         raise GrammarError(f"a regex in patternProperties cannot be enforced: {matcher.get_error()[-200:]}")
     return matcher.validate_tokens([ord('"')]) == 1
 
 
 def unlisted_keys(shape: Shape) -> Iterator[tuple[str, list[str]]]:
-    """Terminals for the keys that a shape does not name, divided by the key patterns that they match."""
+    """Splits the keys that a shape does not list by the patterns that they match. Yields (terminal, patterns)."""
     keys = _KEY_WITHOUT_ESCAPES if shape.key_patterns else _KEY
     if shape.names:
         keys += f" & ~({' | '.join(map(quoted, shape.names))})"

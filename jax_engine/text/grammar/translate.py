@@ -1,4 +1,8 @@
-"""Writes a caller's structure in llguidance's Lark. It runs in the trial process, so it may be slow or recurse."""
+"""Translates a caller's structure into llguidance's Lark.
+
+This runs in the trial process, which has limits on its time, memory and stack. So the translators need not guard
+against a structure that makes them slow or deeply recursive.
+"""
 
 import json
 import re
@@ -13,12 +17,12 @@ from jax_engine.text.grammar.schema import read_json
 
 
 def translate(kind: str, text: str, compact: bool, whitespace: str | None) -> str:
-    """Takes the fields of a `Structure`."""
+    """Returns the Lark for a structure. The arguments are the fields of a `Structure`."""
     if re.search(r"[\ud800-\udfff]", text + (whitespace or "")):
         raise GrammarError("it holds surrogates, which are not text")
     if kind == "regex":
         return f"start: {regex_terminal(text)}"
-    if kind == "choice":  # One terminal, since the parser would weigh each alternative of a rule at every step.
+    if kind == "choice":  # It is one terminal, since each alternative of a rule would slow every mask.
         return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, json.loads(text)))
     if kind == "grammar":
         return exact_lark(read_gbnf(text)) if is_gbnf(text) else checked_lark(text, compact, whitespace)
@@ -30,5 +34,5 @@ def translate(kind: str, text: str, compact: bool, whitespace: str | None) -> st
 
 
 def as_source(lark: str) -> str:
-    """Wrapped, since llguidance would take a text that begins with a brace for a list of grammars."""
+    """Wraps Lark in JSON. Unwrapped, llguidance would read a text that begins with a brace as a list of grammars."""
     return json.dumps({"grammars": [{"lark_grammar": lark}]})

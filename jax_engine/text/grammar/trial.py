@@ -1,7 +1,8 @@
-"""Tries each new grammar in another process.
+"""Translates and compiles each new grammar in another process, before the engine's process touches it.
 
 A few kilobytes of references can overflow llguidance's native stack or take it exponential time, and neither can be
-caught or stopped in the process where it happens. Only a grammar that has passed here is compiled in ours.
+caught or stopped inside the process where it happens. So a child process tries the grammar first, with limits on its
+CPU time and memory. If the child dies, only that request is refused. A few idle children are kept for later grammars.
 """
 
 import atexit
@@ -21,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from llguidance import LLTokenizer
 
-from jax_engine.text.grammar.compiled import Compiled
+from jax_engine.text.grammar.compiled import check_compiles
 from jax_engine.text.grammar.lark import without_special_tokens
 from jax_engine.text.grammar.rules import GrammarError, with_unmerged_unions
 from jax_engine.text.grammar.translate import as_source, translate
@@ -32,12 +33,13 @@ if TYPE_CHECKING:  # These import NumPy, which the trial process does without.
 MAX_CPU_SECONDS = 1
 MAX_MEMORY_BYTES = 256 << 20  # It also bounds the compiled grammar that our own process then keeps.
 _IDLE_MEMORY_BYTES = 48 << 20  # A process that has grown past this is not kept for the next grammar.
-_STACK_BYTES = 2 << 20  # a quarter of what a thread of ours has
+_STACK_BYTES = 2 << 20  # a quarter of what a thread has in the engine's process
 _MAX_PYTHON_FRAMES = 5000
 _NICENESS = 10
 
 _TOO_LARGE = f"it is too complex: it is nested too deeply, or takes more than {MAX_MEMORY_BYTES >> 20} MiB to compile"
-# A full stack gives SIGSEGV or SIGBUS, and Rust aborts when it gets no memory. No other end is the grammar's doing.
+# A stack overflow gives SIGSEGV or SIGBUS, and Rust aborts when it runs out of memory. The grammar is not to blame for
+# any other kind of exit.
 _CAUSES_OF_DEATH = {
     "SIGPROF": f"it is too complex: compiling it takes more than {MAX_CPU_SECONDS} s of CPU time",
     "SIGSEGV": _TOO_LARGE,
@@ -45,7 +47,7 @@ _CAUSES_OF_DEATH = {
     "SIGABRT": _TOO_LARGE,
 }
 
-# The package's own __init__ is passed over, since it takes ten times as long to import as this module.
+# The child skips jax_engine/__init__.py, which takes ten times as long to import as this module.
 _MAIN = f"""
 import sys, types
 package = sys.modules["jax_engine"] = types.ModuleType("jax_engine")
@@ -60,7 +62,7 @@ _idle: "LifoQueue[subprocess.Popen[bytes]]" = LifoQueue(maxsize=4)
 def _fault(tokenizer: LLTokenizer, kind: str, lark: str) -> str:
     source = as_source(without_special_tokens(lark) if kind == "grammar" else lark)
     try:
-        Compiled(tokenizer, source)
+        check_compiles(tokenizer, source)
     except ValueError as error:
         return str(error)
     return ""
@@ -90,14 +92,14 @@ def _verdict(tokenizer: LLTokenizer, line: bytes) -> dict[str, object]:
 
 
 def _resident_bytes() -> int:
-    """Zero where the system does not say. getrusage is no use, since its peak is inherited from the parent."""
+    """Returns 0 on a system that does not say. getrusage is no use, since its peak is inherited from the parent."""
     with suppress(FileNotFoundError):
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return 0
 
 
 def serve() -> None:
-    """The trial process. It answers each line with a line, or dies of it, and ends when its input does."""
+    """The child's main loop. It answers each line of JSON with one line, unless it dies, until its input ends."""
     import resource
 
     os.nice(_NICENESS)
@@ -110,7 +112,7 @@ def serve() -> None:
     tokenizer = LLTokenizer("byte")
     thread = ThreadPoolExecutor(1)
     gc.freeze()
-    gc.disable()  # Collecting as a large grammar grows would take a third of its time.
+    gc.disable()  # Garbage collection would take a third of the time for a large grammar.
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
         verdict = thread.submit(_verdict, tokenizer, line).result()
@@ -119,22 +121,23 @@ def serve() -> None:
         gc.collect()
 
 
-def _take() -> "subprocess.Popen[bytes]":
+def _take_process() -> "subprocess.Popen[bytes]":
     with suppress(Empty):
         while (process := _idle.get_nowait()).poll() is not None:
-            _end(process)
+            _end_process(process)
         return process
     return subprocess.Popen(
         [sys.executable, "-I", "-c", _MAIN, Path(__file__).parents[2], *sys.path],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # It could quote the grammar.
-        # Ctrl-C is for the program that started it. A new session would get a full share of the CPU, however nice.
+        # A new process group keeps Ctrl-C from the child. A new session would too, but Linux would then give it a full
+        # share of the CPU, whatever its niceness.
         process_group=0,
     )
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _end_process(process: "subprocess.Popen[bytes]") -> None:
     with suppress(BrokenPipeError), process:
         process.kill()
 
@@ -142,10 +145,10 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 @atexit.register
 def _end_idle() -> None:
     while not _idle.empty():
-        _end(_idle.get())
+        _end_process(_idle.get())
 
 
-def _ask(process: "subprocess.Popen[bytes]", structure: "Structure") -> dict[str, Any]:
+def _run_trial(process: "subprocess.Popen[bytes]", structure: "Structure") -> dict[str, Any]:
     assert process.stdin and process.stdout
     with suppress(BrokenPipeError):
         process.stdin.write(json.dumps(structure).encode() + b"\n")
@@ -160,24 +163,24 @@ def _ask(process: "subprocess.Popen[bytes]", structure: "Structure") -> dict[str
 
 
 def tried(structure: "Structure") -> str:
-    """llguidance's source for a structure that it compiles within the limits. Any other is refused with the cause."""
+    """Returns llguidance's source for a structure, or refuses one that does not compile within the limits."""
     from jax_engine.core.checks import InvalidRequestError
     from jax_engine.core.posix import require_posix
 
     require_posix("structured output")
-    process = _take()
+    process = _take_process()
     try:
-        verdict = _ask(process, structure)
+        verdict = _run_trial(process, structure)
     except BaseException:
-        _end(process)
+        _end_process(process)
         raise
     if process.returncode is not None or verdict["resident"] > _IDLE_MEMORY_BYTES:
-        _end(process)
+        _end_process(process)
     else:
         try:
             _idle.put_nowait(process)
         except Full:
-            _end(process)
+            _end_process(process)
     if "bug" in verdict:
         raise RuntimeError(f"translating a grammar raised {verdict['bug']}")
     if "refusal" in verdict:

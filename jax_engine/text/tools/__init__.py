@@ -1,1 +1,1 @@
-"""Tool calls and reasoning: how models spell them, and how an answer is split into them."""
+"""Tool calls and reasoning: how models write them, and how an answer is split into them."""

@@ -1,25 +1,28 @@
-"""How models spell tool calls and reasoning, under the names of vLLM's parsers."""
+"""How models write tool calls and reasoning, listed under the names of vLLM's parsers."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """After an opener comes one call as a JSON object, or a list of them."""
+    """A syntax for tool calls. After an opener comes one tool call as a JSON object, or a list of them."""
 
     openers: tuple[str, ...] = ()
     closer: str = ""
-    bare: bool = False  # Calls that begin the answer need no opener, and semicolons may part them.
-    name_ends: tuple[str, ...] = ()  # With these, a call may also be its name, its id and its arguments, so parted.
-    signs: tuple[str, ...] = ()  # A chat template that holds all of these asks for this format.
+    bare: bool = False  # Tool calls that begin the answer need no opener, and semicolons may separate them.
+    # If there are any, a tool call may also be its name, its id and its arguments, with these between them.
+    name_separators: tuple[str, ...] = ()
+    template_hints: tuple[str, ...] = ()  # A chat template that contains all of these uses this format.
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return tuple(filter(None, (*self.openers, self.closer, *self.name_ends)))
+        return tuple(filter(None, (*self.openers, self.closer, *self.name_separators)))
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The tags around a model's reasoning."""
+
     opener: str = "<think>"
     closer: str = "</think>"
     assumed: bool = False  # The model always reasons, and may leave out the opener.
@@ -28,33 +31,39 @@ class ReasoningFormat:
     def markers(self) -> tuple[str, ...]:
         return self.opener, self.closer
 
-    def after(self, prompt: str, begun: str) -> "ReasoningFormat | None":
-        """What a prompt leaves to the model. `begun` is the part of the answer that it holds already.
+    def after(self, prompt: str, answer_start: str) -> "ReasoningFormat | None":
+        """Returns the format to expect after this prompt, or None if no reasoning can follow.
 
-        Nothing earlier in the prompt counts, since a user may write these markers too.
+        The prompt may already have opened or closed the reasoning. `answer_start` is the part of the answer that the
+        prompt already holds. Nothing earlier in the prompt counts, since a user may write these markers too.
         """
-        if begun:
-            is_open = begun.lstrip().startswith(self.opener) and self.closer not in begun
+        if answer_start:
+            is_open = answer_start.lstrip().startswith(self.opener) and self.closer not in answer_start
             return replace(self, assumed=True) if is_open else None
         if prompt.rstrip().endswith(self.opener):
             return replace(self, assumed=True)
         return None if prompt.rstrip().endswith(self.closer) else self
 
 
-_HERMES = ToolFormat(("<tool_call>",), "</tool_call>", signs=("</tool_call>", '"name'))
-_LLAMA = ToolFormat(("<|python_tag|>",), bare=True, signs=("<|start_header_id|>", '"parameters"'))
+_HERMES = ToolFormat(("<tool_call>",), "</tool_call>", template_hints=("</tool_call>", '"name'))
+_LLAMA = ToolFormat(("<|python_tag|>",), bare=True, template_hints=("<|start_header_id|>", '"parameters"'))
 
 TOOL_PARSERS = {
     "hermes": _HERMES,
     "qwen3_json": _HERMES,
     "llama3_json": _LLAMA,
     "llama4_json": _LLAMA,
-    "mistral": ToolFormat(("[TOOL_CALLS]",), name_ends=("[CALL_ID]", "[ARGS]"), signs=("[TOOL_CALLS]",)),
-    "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), signs=("<|start_of_role|>", "tools")),
+    "mistral": ToolFormat(("[TOOL_CALLS]",), name_separators=("[CALL_ID]", "[ARGS]"), template_hints=("[TOOL_CALLS]",)),
+    "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), template_hints=("<|start_of_role|>", "tools")),
 }
 REASONING_PARSERS = {"deepseek_r1": ReasoningFormat(assumed=True), "qwen3": ReasoningFormat()}
 
 
 def tool_format_of(template: str) -> ToolFormat | None:
-    """The first that fits: Granite 4 keeps its elders' role markers, but calls as Hermes does."""
-    return next((format for format in TOOL_PARSERS.values() if all(sign in template for sign in format.signs)), None)
+    """Returns the first format whose hints are all in the template.
+
+    The order matters: Granite 4 has the role markers of earlier Granite models, but writes tool calls as Hermes does.
+    """
+    return next(
+        (format for format in TOOL_PARSERS.values() if all(hint in template for hint in format.template_hints)), None
+    )

@@ -1,4 +1,8 @@
-"""Text that arrives in pieces, for a parser that is written as if it had all of it."""
+"""Lets a parser of streamed text be written as if it had the whole text.
+
+The parser is a generator that calls the reader's methods with `yield from`. When a method needs text that has not
+arrived yet, it yields, and the parser resumes there after the next delta.
+"""
 
 import re
 from collections.abc import Callable, Generator
@@ -6,39 +10,46 @@ from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]  # It yields whenever it cannot go on without more text.
+Reading = Generator[None, None, T]  # a generator that yields whenever it needs more text, and then returns a T
 
 
 @cache
-def _marker_or_start(markers: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches a marker, or else an end of the text that could grow into one."""
+def _marker_or_prefix(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a pattern that matches a marker, or else a prefix of one at the very end of the text."""
     starts = "|".join(re.escape(marker[:length]) for marker in markers for length in range(len(marker)))
     return re.compile("|".join([*map(re.escape, markers), rf"(?:{starts})\Z"]))
 
 
 class Reader:
-    """No result depends on where the pieces were cut. Only the start of a marker is ever looked at twice."""
+    """A position in a text that arrives in deltas.
+
+    No result depends on where the deltas were cut. Only a possible prefix of a marker is ever scanned twice.
+    """
 
     def __init__(self) -> None:
-        self.taken: list[str] = []  # what `run` and `marker` have read, for the parser to clear
-        self._text, self._at, self._ended = "", 0, False
+        self.taken: list[str] = []  # the text that has been read, except by `read_until`; the parser clears it
+        self._text = ""
+        self._position = 0
+        self._ended = False
 
     def add(self, text: str, last: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+        self._text = self._text[self._position :] + text
+        self._position = 0
+        self._ended = last
 
-    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+    def read_while(self, characters: re.Pattern[str]) -> Reading[str]:
         """Reads for as long as a pattern of the form [...]+ matches."""
         first = len(self.taken)
         while True:
-            if match := characters.match(self._text, self._at):
+            if match := characters.match(self._text, self._position):
                 self._take(match[0])
-            if self._at < len(self._text) or self._ended:
+            if self._position < len(self._text) or self._ended:
                 return "".join(self.taken[first:])
             yield
 
-    def sees(self, *markers: str) -> Reading[str]:
-        """The marker that comes next, if one does."""
-        while match := _marker_or_start(markers).match(self._text, self._at):
+    def peek(self, *markers: str) -> Reading[str]:
+        """Returns the marker that comes next, or "" if none does, without reading it."""
+        while match := _marker_or_prefix(markers).match(self._text, self._position):
             if match[0] in markers:
                 return match[0]
             if self._ended:
@@ -46,31 +57,34 @@ class Reader:
             yield
         return ""
 
-    def marker(self, *markers: str) -> Reading[str]:
-        return self._take((yield from self.sees(*markers)))
+    def read_marker(self, *markers: str) -> Reading[str]:
+        """Reads the marker that comes next, or returns "" if none does."""
+        return self._take((yield from self.peek(*markers)))
 
-    def closes(self, marker: str) -> Reading[bool]:
-        """Reads a marker that the end of the text may cut short."""
-        if (yield from self.marker(marker)):
+    def read_closer(self, marker: str) -> Reading[bool]:
+        """Reads a marker, or a prefix of it that ends the text. Returns whether it found either."""
+        if (yield from self.read_marker(marker)):
             return True
-        if cut_short := marker.startswith(rest := self._text[self._at : self._at + len(marker)]):
+        rest = self._text[self._position : self._position + len(marker)]
+        cut_short = marker.startswith(rest)
+        if cut_short:
             self._take(rest)
         return cut_short
 
-    def until(self, markers: tuple[str, ...], emit: Callable[[str], None]) -> Reading[bool]:
-        """Passes on the text before the next marker as it comes, and says whether there was one."""
+    def read_until(self, markers: tuple[str, ...], emit: Callable[[str], None]) -> Reading[bool]:
+        """Passes the text before the next marker to `emit` as it arrives. Returns whether a marker was found."""
         while True:
-            match = _marker_or_start(markers).search(self._text, self._at)
+            match = _marker_or_prefix(markers).search(self._text, self._position)
             assert match
             found = match[0] in markers
             end = len(self._text) if self._ended and not found else match.start()
-            emit(self._text[self._at : end])
-            self._at = end
+            emit(self._text[self._position : end])
+            self._position = end
             if found or self._ended:
                 return found
             yield
 
     def _take(self, text: str) -> str:
         self.taken.append(text)
-        self._at += len(text)
+        self._position += len(text)
         return text

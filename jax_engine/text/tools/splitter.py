@@ -23,15 +23,22 @@ class ToolCall(NamedTuple):
 
 @dataclass
 class Parts:
+    """What one delta of text adds to the answer."""
+
     reasoning: list[str] = field(default_factory=list)
     content: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
 
 
-def _call(value: object, bare_names: Collection[str] | None) -> ToolCall:
-    """With no marker, only an offered name and its arguments tell a call from an answer in JSON."""
+def _tool_call(value: object, bare_names: Collection[str] | None) -> ToolCall:
+    """Converts parsed JSON to a tool call, or raises a ValueError.
+
+    `bare_names` is None if an opener came first. Without an opener the JSON could be an ordinary answer, so it must
+    have arguments and name one of those tools.
+    """
     if isinstance(value, dict) and isinstance(name := value.get("name"), str) and name and name.isprintable():
-        arguments = value.get("arguments", value.get("parameters", {} if bare_names is None else None))
+        default_arguments: object = {} if bare_names is None else None
+        arguments = value.get("arguments", value.get("parameters", default_arguments))
         if isinstance(arguments, dict) and (bare_names is None or name in bare_names):
             text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
             return ToolCall(name, text.encode(errors="backslashreplace").decode())  # A lone surrogate stays escaped.
@@ -39,17 +46,23 @@ def _call(value: object, bare_names: Collection[str] | None) -> ToolCall:
 
 
 class Splitter:
-    """A call is held until it is whole, so that one that is malformed or cut off can be content, as it was written."""
+    """Parses one answer as it streams.
+
+    A tool call is held back until it is whole. If it turns out to be malformed or cut off, it becomes content, exactly
+    as it was written.
+    """
 
     def __init__(self, reasoning: ReasoningFormat | None, tools: ToolFormat | None, names: Collection[str]) -> None:
-        self._reader, self._parts = Reader(), Parts()
+        self._reader = Reader()
+        self._parts = Parts()
         self._names = names
-        self._spaces: list[str] = []  # They are held, since they may only frame a marker.
-        self._called = False
+        # Trailing whitespace is held back, since it is dropped if it only surrounds a marker.
+        self._spaces: list[str] = []
+        self._has_tool_calls = False
         self._parser = self._read(reasoning, tools)
 
     def push(self, text: str, last: bool) -> Parts:
-        """What this piece of text adds."""
+        """Takes the next delta of text, and returns what it adds."""
         self._reader.add(text, last)
         self._parts = Parts()
         next(self._parser, None)
@@ -60,87 +73,98 @@ class Splitter:
             yield from self._read_reasoning(reasoning)
         if tools:
             yield from self._read_answer(tools)
-        if not self._called:
+        if not self._has_tool_calls:
             self._parts.content += self._spaces
-        yield from self._reader.until((), lambda text: self._parts.content.append(text))
+        yield from self._reader.read_until((), lambda text: self._parts.content.append(text))
 
     def _emit(self, part: list[str], text: str) -> None:
-        if solid := text.rstrip():
-            part += [*self._spaces, solid]
+        if stripped := text.rstrip():
+            part += [*self._spaces, stripped]
             self._spaces.clear()
-        self._spaces.append(text[len(solid) :])
+        self._spaces.append(text[len(stripped) :])
 
     def _emit_content(self, text: str) -> None:
         self._emit(self._parts.content, text)
 
     def _read_reasoning(self, format: ReasoningFormat) -> Reading[None]:
         reader = self._reader
-        self._spaces.append((yield from reader.run(_SPACE)))
-        if (yield from reader.marker(format.opener)) or format.assumed:
+        self._spaces.append((yield from reader.read_while(_SPACE)))
+        if (yield from reader.read_marker(format.opener)) or format.assumed:
             self._spaces.clear()
-            yield from reader.run(_SPACE)
-            yield from reader.until((format.closer,), lambda text: self._emit(self._parts.reasoning, text))
-            yield from reader.marker(format.closer)
-            yield from reader.run(_SPACE)
+            yield from reader.read_while(_SPACE)
+            yield from reader.read_until((format.closer,), lambda text: self._emit(self._parts.reasoning, text))
+            yield from reader.read_marker(format.closer)
+            yield from reader.read_while(_SPACE)
             self._spaces.clear()
 
     def _read_answer(self, format: ToolFormat) -> Reading[None]:
         reader = self._reader
         if format.bare:
-            self._spaces.append((yield from reader.run(_SPACE)))
-            yield from self._read_calls(format)
-        while (yield from reader.until(format.openers, self._emit_content)):
-            yield from self._read_calls(format)
+            self._spaces.append((yield from reader.read_while(_SPACE)))
+            yield from self._read_tool_calls(format)
+        while (yield from reader.read_until(format.openers, self._emit_content)):
+            yield from self._read_tool_calls(format)
 
-    def _read_calls(self, format: ToolFormat) -> Reading[None]:
+    def _read_tool_calls(self, format: ToolFormat) -> Reading[None]:
         reader = self._reader
         reader.taken.clear()
-        while calls := (yield from self._try_calls(format)):
-            self._parts.calls += calls
-            self._called = True
+        while tool_calls := (yield from self._try_tool_calls(format)):
+            self._parts.calls += tool_calls
+            self._has_tool_calls = True
             if format.bare:
-                yield from reader.run(_SEPARATOR)
+                yield from reader.read_while(_SEPARATOR)
             reader.taken.clear()
         self._emit_content("".join(reader.taken))
 
-    def _try_calls(self, format: ToolFormat) -> Reading[list[ToolCall]]:
+    def _try_tool_calls(self, format: ToolFormat) -> Reading[list[ToolCall]]:
         reader = self._reader
-        opener = yield from reader.marker(*format.openers)
+        opener = yield from reader.read_marker(*format.openers)
         if not (opener or format.bare):
             return []
-        yield from reader.run(_SPACE)
-        name = (yield from reader.run(_WORD)) if format.name_ends else ""
-        while name and (yield from reader.marker(*format.name_ends)):
-            yield from reader.run(_WORD)
-        yield from reader.run(_SPACE)
+        yield from reader.read_while(_SPACE)
+        name = (yield from reader.read_while(_WORD)) if format.name_separators else ""
+        while name and (yield from reader.read_marker(*format.name_separators)):
+            yield from reader.read_while(_WORD)
+        yield from reader.read_while(_SPACE)
         try:
             value = json.loads((yield from self._read_json(format)))
-            values = [{"name": name, "arguments": value}] if name else value if isinstance(value, list) else [value]
-            calls = [_call(value, None if opener else self._names) for value in values]
+            if name:
+                value = {"name": name, "arguments": value}
+            values = value if isinstance(value, list) else [value]
+            tool_calls = [_tool_call(value, None if opener else self._names) for value in values]
         except (ValueError, RecursionError):
             return []
         if format.closer:
-            yield from reader.run(_SPACE)
-            if not ((yield from reader.closes(format.closer)) or (yield from reader.sees(*format.openers))):
+            yield from reader.read_while(_SPACE)
+            if not ((yield from reader.read_closer(format.closer)) or (yield from reader.peek(*format.openers))):
                 return []
-        return calls
+        return tool_calls
 
     def _read_json(self, format: ToolFormat) -> Reading[str]:
-        """Up to where the brackets balance, or to what JSON cannot hold, so that a bad call spares the next."""
-        reader, depth = self._reader, 0
+        """Reads until the brackets balance.
+
+        It also stops at anything that JSON cannot hold, so that a malformed tool call does not swallow the next one.
+        """
+        reader = self._reader
+        depth = 0
         first = len(reader.taken)
-        while not (yield from reader.sees(*format.openers)):
-            mark = yield from reader.marker("{", "[", *(("}", "]", '"') if depth else ()))
-            if mark == '"':
+        while not (yield from reader.peek(*format.openers)):
+            expected = ("{", "[", "}", "]", '"') if depth else ("{", "[")
+            delimiter = yield from reader.read_marker(*expected)
+            if delimiter == '"':
                 yield from self._read_string()
-            elif not mark or not (depth := depth + (1 if mark in "{[" else -1)):
+            elif not delimiter:
                 break
-            yield from reader.run(_OUTSIDE_STRINGS)
+            else:
+                depth += 1 if delimiter in "{[" else -1
+                if depth == 0:
+                    break
+            yield from reader.read_while(_OUTSIDE_STRINGS)
         return "".join(reader.taken[first:])
 
     def _read_string(self) -> Reading[None]:
         while True:
-            yield from self._reader.run(_INSIDE_STRING)
-            if (yield from self._reader.marker('"', "\\")) != "\\":
+            yield from self._reader.read_while(_INSIDE_STRING)
+            if (yield from self._reader.read_marker('"', "\\")) != "\\":
                 return
-            yield from self._reader.marker('"', "\\")
+            yield from self._reader.read_marker('"', "\\")

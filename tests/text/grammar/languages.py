@@ -11,6 +11,8 @@ CLOSERS = b'"]}),'
 
 
 class Language:
+    """The set of texts that a structure accepts. It supports `in` and random sampling."""
+
     def __init__(self, tokenizer=BYTES, **structure):
         self.source = tried(check_structure(StructuredOutputsParams(**structure)))
         self.start = LLMatcher(tokenizer, self.source, log_level=0)
@@ -20,7 +22,7 @@ class Language:
         return matcher.try_consume_tokens(list(text.encode())) == len(text.encode()) and matcher.is_accepting()
 
     def sample(self, rng, liked=b"", longest=400):
-        """A random walk that must meet no dead end. It gives None if it runs too long."""
+        """Returns a random text, or None if it runs too long. It asserts that the walk meets no dead end."""
         matcher = self.start.deep_copy()
         text = bytearray()
         while len(text) < longest:

@@ -73,7 +73,9 @@ def test_a_string_in_a_recursive_grammar_takes_the_parser_no_work():
 
     class Words:
         tokens = (
-            [bytes([byte]) for byte in range(255)] + [bytes(each) for each in product(b"ens", repeat=7)] + [b"\xff"]
+            [bytes([byte]) for byte in range(255)]
+            + [bytes(letters) for letters in product(b"ens", repeat=7)]
+            + [b"\xff"]
         )
         eos_token_id = len(tokens) - 1
         bos_token_id = None
@@ -94,7 +96,7 @@ def test_a_string_in_a_recursive_grammar_takes_the_parser_no_work():
     ['/a+/ "a"', 'A "a"\nA: "a"+', '%json {"type": "number", "minimum": 0.5, "maximum": 0.5} "0"'],
 )
 def test_a_lark_terminal_that_can_never_end_does_not_hang_the_mask(rest):
-    """In another process, since nothing can stop llguidance in this one."""
+    """It runs in another process, since nothing could stop llguidance in this one."""
     code = """
 import sys
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -132,7 +134,8 @@ def joined(left, right):
 
 
 def repeated(texts, least, most):
-    found, power = set(), {""}
+    found = set()
+    power = {""}
     for count in range(most + 1):
         found |= power if count >= least else set()
         power = joined(power, texts)
@@ -140,7 +143,7 @@ def repeated(texts, least, most):
 
 
 def random_expression(rng, names, depth):
-    """Its GBNF, and a function from the short texts of each rule to its own."""
+    """Returns a random expression's GBNF, and a function from each rule's short texts to the expression's."""
     kind = rng.randrange(3, 8) if depth and rng.random() < 0.8 else rng.randrange(3)
     if kind == 0:
         word = "".join(rng.choices(ALPHABET, k=rng.choice([0, 1, 1, 2, 2, 3])))
@@ -163,7 +166,7 @@ def random_expression(rng, names, depth):
 
 
 def in_lark(gbnf):
-    """With a character to each terminal, so that Lark's greedy terminals change nothing."""
+    """Rewrites GBNF in Lark with one character in each terminal, so that greedy terminals change nothing."""
     lark = re.sub(r'"(\w*)"', lambda word: "(" + (" ".join(f'"{letter}"' for letter in word[1]) or '""') + ")", gbnf)
     return re.sub(r"\[\w+]", r"/\g<0>/", lark).replace(" ::=", ":") + "\nstart: root"
 
@@ -172,7 +175,8 @@ def check_a_grammar(rng, notation=str):
     names = ["root", "one", "two"]
     rules = {name: random_expression(rng, names[rng.randrange(2) :], 3) for name in names}
     grammar = "\n".join(f"{name} ::= {source}" for name, (source, _) in rules.items())
-    texts, before = {name: set() for name in names}, None
+    texts = {name: set() for name in names}
+    before = None
     while texts != before:
         before = texts
         texts = {name: texts_of(before) for name, (_, texts_of) in rules.items()}

@@ -26,13 +26,18 @@ from jax_engine.text.grammar import lexers, matching, trial
 from tests.text.families import byte_level, sentencepiece
 from tests.text.grammar.schemas import INTEGER, SCHEMAS, record, ref
 
-VOCAB, PROMPT = 288, [97, 98]  # Both families have fewer tokens. llguidance's masks are then a word longer than ours.
+VOCAB = 288  # Both families have fewer tokens. llguidance's masks are then a word longer than ours.
+PROMPT = [97, 98]
 
 
-class Bench:
+class Rig:
+    """A validator for a small tokenizer, which turns options into constraints with no model."""
+
     def __init__(self, family, folder, scope="key"):
-        self.family, self.tokenizer = family, family.load(folder)
-        self.bos, self.eos = len(family.pieces) - 2, len(family.pieces) - 1
+        self.family = family
+        self.tokenizer = family.load(folder)
+        self.bos = len(family.pieces) - 2
+        self.eos = len(family.pieces) - 1
         limits = Limits(VOCAB, pack_bits(range(len(family.pieces)), VOCAB), 4096, 1, 1, 0, 16, 256)
         eos = frozenset([self.bos, self.eos])
         self.validator = RequestValidator(
@@ -47,14 +52,18 @@ class Bench:
         return self.request(params, **structure).constraints[0]()
 
     def walk(self, constraint, seed=0, longest=300):
-        rng, answer = random.Random(seed), []
+        """Returns a random answer that the constraint allows."""
+        rng = random.Random(seed)
+        answer = []
         while len(answer) < longest and (token := rng.choice(allowed(constraint, answer))) < self.bos:
             answer.append(token)
         return answer
 
     def accepts(self, text, **structure):
-        """Any spelling of the text counts."""
-        constraint, answer, left = self.constraint(**structure), [], text.encode()
+        """Whether the structure accepts this text, spelt in the first tokens that fit."""
+        constraint = self.constraint(**structure)
+        answer = []
+        left = text.encode()
         while fitting := [id for id in allowed(constraint, answer) if left.startswith(self.family.pieces[id])]:
             answer.append(fitting[0])
             left = left.removeprefix(self.family.pieces[fitting[0]])
@@ -62,6 +71,7 @@ class Bench:
 
 
 def allowed(constraint, answer, position=None):
+    """Returns the ids that the constraint allows after this answer, or at `position` in it."""
     mask = constraint.allowed(
         array("i", PROMPT + answer), len(PROMPT) + (len(answer) if position is None else position)
     )
@@ -70,62 +80,65 @@ def allowed(constraint, answer, position=None):
 
 
 @pytest.fixture
-def bench(tmp_path):
-    return Bench(byte_level(), tmp_path)
+def rig(tmp_path):
+    return Rig(byte_level(), tmp_path)
 
 
 @pytest.mark.parametrize("family", [byte_level, sentencepiece])
 def test_the_text_that_the_caller_gets_is_the_text_that_the_grammar_judged(family, tmp_path):
     family = family()
     family.library.normalizer = normalizers.NFC()
-    bench = Bench(family, tmp_path)
-    assert bench.tokenizer.all_token_bytes(len(family.pieces)) == family.pieces
+    rig = Rig(family, tmp_path)
+    assert rig.tokenizer.all_token_bytes(len(family.pieces)) == family.pieces
     for choice in ["ab ab", " ab", "  a", "e\u0301", "</s>", "<s> a", "a▁b", "€ €", '"\\/.*|\x7f\n🐘', "", "ab" * 200]:
-        request = bench.request(choice=[choice])
-        detokenizer = _detokenizer(bench.tokenizer, (bench.bos,), request.sampling)
-        answer = bench.walk(request.constraints[0](), longest=1000)
+        request = rig.request(choice=[choice])
+        detokenizer = _detokenizer(rig.tokenizer, (rig.bos,), request.sampling)
+        answer = rig.walk(request.constraints[0](), longest=1000)
         assert "".join(detokenizer.push(token, True)[0] for token in answer) == choice
 
 
-def test_a_mask_holds_just_the_tokens_that_keep_the_text_a_prefix(bench):
-    constraint, pieces = bench.constraint(regex="[ab ]{2,5}"), bench.family.pieces
+def test_a_mask_holds_just_the_tokens_that_keep_the_text_a_prefix(rig):
+    constraint = rig.constraint(regex="[ab ]{2,5}")
+    pieces = rig.family.pieces
     for answer in [], [97], [97, 32], [97, 32, 98, 98], [97, 32, 98, 98, 97]:
         expected = [id for id, piece in enumerate(pieces) if re.fullmatch(b"[ab ]{1,5}", bytes(answer) + piece)]
-        assert allowed(constraint, answer) == expected + [bench.bos, bench.eos] * (len(answer) >= 2)
+        assert allowed(constraint, answer) == expected + [rig.bos, rig.eos] * (len(answer) >= 2)
 
 
-def test_stop_token_ids_end_a_complete_structure_too(bench):
-    constraint = bench.constraint(
-        SamplingParams(structured_outputs=Structured(regex="x"), stop_token_ids=[7, VOCAB - 1])
-    )
-    assert [allowed(constraint, answer) for answer in ([], [120], [120, 7])] == [[120], [7, bench.bos, bench.eos], []]
+def test_stop_token_ids_end_a_complete_structure_too(rig):
+    constraint = rig.constraint(SamplingParams(structured_outputs=Structured(regex="x"), stop_token_ids=[7, VOCAB - 1]))
+    assert [allowed(constraint, answer) for answer in ([], [120], [120, 7])] == [[120], [7, rig.bos, rig.eos], []]
 
 
-def test_lark_can_name_special_tokens_but_no_id_without_a_token(bench):
-    assert allowed(bench.constraint(grammar="start: </s>"), []) == [bench.eos]
-    assert allowed(bench.constraint(grammar=f"start: <[{bench.eos}-{VOCAB - 1}]> | <[5]>"), []) == [5, bench.eos]
+def test_lark_can_name_special_tokens_but_no_id_without_a_token(rig):
+    assert allowed(rig.constraint(grammar="start: </s>"), []) == [rig.eos]
+    assert allowed(rig.constraint(grammar=f"start: <[{rig.eos}-{VOCAB - 1}]> | <[5]>"), []) == [5, rig.eos]
 
 
 @pytest.mark.parametrize("name", ["tree", "tool call", "unicode keys", "coordinates", "multiple"])
-def test_drafts_leave_no_trace_in_any_order(bench, name):
+def test_drafts_leave_no_trace_in_any_order(rig, name):
     """The oracle is a new constraint, which is shown only the tokens before the position."""
-    rng, make = random.Random(1), bench.request(json=SCHEMAS[name]).constraints[0]
-    constraint, answer, other = make(), bench.walk(make(), longest=90), bench.walk(make(), seed=1, longest=90)
+    rng = random.Random(1)
+    make = rig.request(json=SCHEMAS[name]).constraints[0]
+    constraint = make()
+    answer = rig.walk(make(), longest=90)
+    other = rig.walk(make(), seed=1, longest=90)
     for known in range(len(answer)):
         forced = constraint.forced(array("i", PROMPT + answer[:known]))
         assert all(allowed(make(), answer[:known] + forced[:at]) == [forced[at]] for at in range(len(forced[:3])))
         drafts = rng.choice([answer, other])[known : known + 4]
-        drafts.insert(rng.randrange(5), rng.choice([bench.eos, 0, 34, 48, VOCAB - 1]))
+        drafts.insert(rng.randrange(5), rng.choice([rig.eos, 0, 34, 48, VOCAB - 1]))
         tokens = answer[:known] + drafts
         for position in rng.sample([rng.randint(0, known), *range(known, len(tokens) + 1)], 3):
             assert allowed(constraint, tokens, position) == allowed(make(), tokens[:position])
         constraint.rewind(len(PROMPT) + known)
 
 
-def test_each_token_costs_one_mask_however_long_the_answer(bench, monkeypatch):
-    compute, counts = matching.GrammarConstraint._compute, []
+def test_each_token_costs_one_mask_however_long_the_answer(rig, monkeypatch):
+    compute = matching.GrammarConstraint._compute
+    counts = []
     monkeypatch.setattr(matching.GrammarConstraint, "_compute", lambda self, n: counts.append(n) or compute(self, n))
-    constraint = bench.constraint(regex="[xy]*")
+    constraint = rig.constraint(regex="[xy]*")
     for known in range(0, 400, 4):
         constraint.forced(array("i", PROMPT + [120] * known))
         for position in 2 * list(range(known, known + 4)):
@@ -135,25 +148,28 @@ def test_each_token_costs_one_mask_however_long_the_answer(bench, monkeypatch):
 
 
 @pytest.mark.parametrize("heavy", ["[01]((b{1000}){1000}){1000}", "[01]" + "b?c?" * 3000], ids=["forced", "free"])
-def test_a_draft_that_is_too_much_work_fails_only_its_own_position(bench, heavy, monkeypatch):
-    monkeypatch.setattr(lexers, "MOST_LEXER_STATES", 200)
-    monkeypatch.setattr(lexers, "FIRST_STATES", 200)
+def test_a_draft_that_is_too_much_work_fails_only_its_own_position(rig, heavy, monkeypatch):
+    monkeypatch.setattr(lexers, "MAX_LEXER_STATES", 200)
+    monkeypatch.setattr(lexers, "INITIAL_LEXER_STATES", 200)
     monkeypatch.setattr(lexers, "PRIVATE_MASK_FUEL", 5000)
-    make = bench.request(regex=f"x[yz]+|-[pq]{heavy}").constraints[0]
-    constraint, neighbour = make(), make()
+    make = rig.request(regex=f"x[yz]+|-[pq]{heavy}").constraints[0]
+    constraint = make()
+    neighbour = make()
     assert allowed(neighbour, [120]) == [121, 122]
     for _ in range(2):
         with pytest.raises(ValueError, match=r"^structured_outputs is too complex: one mask takes its lexer"):
             allowed(constraint, list(b"-p0"))
         assert constraint.forced(array("i", PROMPT + list(b"-p0"))) == []
     constraint.rewind(len(PROMPT))
-    for each in constraint, neighbour, make():
-        assert allowed(each, [120, 121]) == [121, 122, bench.bos, bench.eos]
+    for sequence in constraint, neighbour, make():
+        assert allowed(sequence, [120, 121]) == [121, 122, rig.bos, rig.eos]
 
 
-def test_requests_that_together_exhaust_a_lexer_all_get_their_masks(bench, monkeypatch):
-    monkeypatch.setattr(lexers, "FIRST_STATES", 40)
-    make, rng, used = bench.request(regex="([xy]-)*x-([xy]-){12}").constraints[0], random.Random(0), []
+def test_requests_that_together_exhaust_a_lexer_all_get_their_masks(rig, monkeypatch):
+    monkeypatch.setattr(lexers, "INITIAL_LEXER_STATES", 40)
+    make = rig.request(regex="([xy]-)*x-([xy]-){12}").constraints[0]
+    rng = random.Random(0)
+    used = []
     answers = {make(): [] for _ in range(20)}
     for _ in range(30):
         for constraint, answer in answers.items():
@@ -165,34 +181,36 @@ def test_requests_that_together_exhaust_a_lexer_all_get_their_masks(bench, monke
     assert len(set(used)) > 2
 
 
-def test_a_long_answer_goes_on_after_another_request_has_exhausted_its_lexer(bench):
+def test_a_long_answer_goes_on_after_another_request_has_exhausted_its_lexer(rig):
     """Each 1 adds to every later state of the lexer, so replaying the answer takes more fuel than one mask has."""
-    make = bench.request(regex="[01]*1[01]{3000}|-[pq]((b{1000}){1000}){1000}").constraints[0]
-    constraint, answer = make(), random.Random(0).choices(b"01", k=1500)
+    make = rig.request(regex="[01]*1[01]{3000}|-[pq]((b{1000}){1000}){1000}").constraints[0]
+    constraint = make()
+    answer = random.Random(0).choices(b"01", k=1500)
     assert allowed(constraint, answer[:-1]) == [48, 49]
     with pytest.raises(ValueError, match="too complex"):
         allowed(make(), list(b"-p"))
     assert allowed(constraint, answer) == [48, 49]
 
 
-def test_slow_masks_fail_no_request_and_are_the_same_without_the_gil(bench, monkeypatch):
-    make = bench.request(grammar="start: e\ne: /[0-9]/ | e e").constraints[0]
+def test_slow_masks_fail_no_request_and_are_the_same_without_the_gil(rig, monkeypatch):
+    make = rig.request(grammar="start: e\ne: /[0-9]/ | e e").constraints[0]
     clock = count(step=0.3)
     monkeypatch.setattr(matching.time, "thread_time", lambda: next(clock))
-    assert allowed(make(), [48] * 40) == [*range(48, 58), bench.bos, bench.eos]
+    assert allowed(make(), [48] * 40) == [*range(48, 58), rig.bos, rig.eos]
 
 
-def test_a_parser_that_grows_without_end_fails_its_request(bench, monkeypatch):
-    monkeypatch.setattr(matching, "MOST_PARSING_SECONDS", 0.01)
-    constraint = bench.constraint(grammar="start: e\ne: /[0-9]/ | e e")
+def test_a_parser_that_grows_without_end_fails_its_request(rig, monkeypatch):
+    monkeypatch.setattr(matching, "MAX_PARSING_SECONDS", 0.01)
+    constraint = rig.constraint(grammar="start: e\ne: /[0-9]/ | e e")
     with pytest.raises(ValueError, match="too much memory"):
         for length in range(2000):
             allowed(constraint, [48] * length)
 
 
-def test_a_lexer_lives_only_while_a_sequence_runs_and_a_released_one_resumes(bench):
-    make = bench.request(regex="(xy)*z").constraints[0]
-    first, second = make(), make()
+def test_a_lexer_lives_only_while_a_sequence_runs_and_a_released_one_resumes(rig):
+    make = rig.request(regex="(xy)*z").constraints[0]
+    first = make()
+    second = make()
     assert allowed(first, list(b"xyx")) == allowed(second, list(b"x")) == [121]
     lexer = weakref.ref(first._lexer)
     first.release()
@@ -212,23 +230,23 @@ def test_a_lexer_lives_only_while_a_sequence_runs_and_a_released_one_resumes(ben
         ({"disable_additional_properties": True}, '{"a": []}', ['{"a": [], "b": 1}']),
     ],
 )
-def test_json_is_laid_out_as_asked_in_a_schema_and_inside_lark(bench, options, good, bad):
+def test_json_is_laid_out_as_asked_in_a_schema_and_inside_lark(rig, options, good, bad):
     schema = {"type": "object", "properties": {"a": {"type": "array"}}}
     for structure in {"json": schema}, {"grammar": f"// %json, stop=\nstart: %json {json.dumps(schema)}"}:
-        assert [bench.accepts(text, **structure, **options) for text in [good, *bad]] == [True] + [False] * len(bad)
+        assert [rig.accepts(text, **structure, **options) for text in [good, *bad]] == [True] + [False] * len(bad)
 
 
-def test_a_bound_that_no_double_holds_is_still_kept(bench):
+def test_a_bound_that_no_double_holds_is_still_kept(rig):
     schema = INTEGER | {"minimum": -(2**63), "maximum": 2**60 - 1}
     numbers = [-(2**63) - 1, -(2**62), 2**59, 2**60]
-    assert [bench.accepts(str(number), json=schema) for number in numbers] == [False, True, True, False]
+    assert [rig.accepts(str(number), json=schema) for number in numbers] == [False, True, True, False]
 
 
-def test_a_date_is_allowed_just_if_the_calendar_has_it(bench):
+def test_a_date_is_allowed_just_if_the_calendar_has_it(rig):
     days = [(year, 2, 29) for year in (4, 1900, 2000, 2023, 2024)] + [(0, 1, 1), (1, 1, 1), (2023, 0, 1), (2023, 13, 1)]
     for year, month, day in days + [(2023, month, day) for month in range(1, 13) for day in (0, 28, 30, 31, 32)]:
         exists = year > 0 and 1 <= month <= 12 and 1 <= day <= calendar.monthrange(year, month)[1]
-        assert bench.accepts(f'"{year:04}-{month:02}-{day:02}"', json={"format": "date"}) == exists
+        assert rig.accepts(f'"{year:04}-{month:02}-{day:02}"', json={"format": "date"}) == exists
 
 
 def chain(length, link):
@@ -301,42 +319,43 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("kind", "value", "cause"), REFUSED, ids=[f"{kind}-{cause}" for kind, _, cause in REFUSED])
-def test_a_bad_structure_is_refused_with_its_cause_and_the_next_is_served(bench, kind, value, cause, capfd, caplog):
+def test_a_bad_structure_is_refused_with_its_cause_and_the_next_is_served(rig, kind, value, cause, capfd, caplog):
     with pytest.raises(ValueError, match=rf"^structured_outputs\.{kind} .*({cause})") as refusal:
-        bench.request(**{kind: value})
+        rig.request(**{kind: value})
     assert len(str(refusal.value)) < 600
     assert capfd.readouterr() == ("", "") and not caplog.text
-    assert allowed(bench.constraint(regex="x|"), []) == [120, bench.bos, bench.eos]
+    assert allowed(rig.constraint(regex="x|"), []) == [120, rig.bos, rig.eos]
 
 
-def test_large_structures_of_real_users_are_within_the_limits(bench):
+def test_large_structures_of_real_users_are_within_the_limits(rig):
     wide = {"type": "object", "properties": {f"field{at}": INTEGER for at in range(600)}}
-    assert bench.accepts('{"field7": 1, "field599": 2}', json=wide)
-    assert bench.accepts("label 9999", choice=[f"label {at}" for at in range(10_000)])
-    assert bench.accepts('{"a": ' * 100 + "1" + "}" * 100, json=chain(100, lambda link: record(a=link)))
-    assert bench.accepts("aaa", grammar=rules("rule", 100))
+    assert rig.accepts('{"field7": 1, "field599": 2}', json=wide)
+    assert rig.accepts("label 9999", choice=[f"label {at}" for at in range(10_000)])
+    assert rig.accepts('{"a": ' * 100 + "1" + "}" * 100, json=chain(100, lambda link: record(a=link)))
+    assert rig.accepts("aaa", grammar=rules("rule", 100))
 
 
-def test_a_trial_process_that_has_died_is_replaced(bench):
-    bench.request(regex="a")
+def test_a_trial_process_that_has_died_is_replaced(rig):
+    rig.request(regex="a")
     for process in list(trial._idle.queue):
         process.kill()
         process.wait()
-    assert bench.accepts("b", regex="b")
+    assert rig.accepts("b", regex="b")
 
 
-def test_one_owner_compiles_a_structure_once_and_owners_share_nothing(bench, monkeypatch):
-    tried, trials = trial.tried, []
+def test_one_owner_compiles_a_structure_once_and_owners_share_nothing(rig, monkeypatch):
+    tried = trial.tried
+    trials = []
     monkeypatch.setattr(trial, "tried", lambda structure: trials.append(structure) or tried(structure))
     monkeypatch.setattr(lexers, "Lexer", lambda *_: pytest.fail("a sequence that has not run has a lexer"))
     for _ in range(300):
-        bench.constraint(json=SCHEMAS["person"])
+        rig.constraint(json=SCHEMAS["person"])
     assert len(trials) == 1
-    bench.request(json=SCHEMAS["person"], options={"tenant": "other"})
+    rig.request(json=SCHEMAS["person"], options={"tenant": "other"})
     assert len(trials) == 2
-    bench.validator = replace(bench.validator, cache_scope="salt")
+    rig.validator = replace(rig.validator, cache_scope="salt")
     for salt in "a", "a", "b", None, None:
-        bench.request(json=SCHEMAS["person"], options={"cache_salt": salt})
+        rig.request(json=SCHEMAS["person"], options={"cache_salt": salt})
     assert len(trials) == 6
 
 
@@ -345,47 +364,47 @@ def random_words(seed, count):
     return SamplingParams(bad_words=["".join(rng.choices("abcdefghij", k=128)) for _ in range(count)])
 
 
-def test_bad_words_take_a_few_times_the_memory_of_their_tokens(bench):
+def test_bad_words_take_a_few_times_the_memory_of_their_tokens(rig):
     params = random_words(0, 200)
     tracemalloc.start()
-    request = bench.request(params)
+    request = rig.request(params)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2 * (200 * 2 * 128 * 4)
     assert held < request.constraints[0]().words.size
 
 
-def test_what_outlives_requests_is_bounded_in_bytes_and_no_tenant_pushes_out_anothers(bench, monkeypatch):
+def test_what_outlives_requests_is_bounded_in_bytes_and_no_tenant_pushes_out_anothers(rig, monkeypatch):
     monkeypatch.setattr(constraints, "KEPT_BYTES", 100_000)
-    bench.validator = replace(bench.validator, cache_scope="salt")
+    rig.validator = replace(rig.validator, cache_scope="salt")
 
     def kept(params, **options):
-        return weakref.ref(bench.request(params, options).constraints[0].make.args[0])
+        return weakref.ref(rig.request(params, options).constraints[0].make.args[0])
 
     grammar = SamplingParams(structured_outputs=Structured(regex="a"))
     quiet = [kept(params, tenant="quiet", cache_salt="s") for params in (random_words(0, 20), grammar)]
     flood = [kept(random_words(seed, 20), tenant="flood", cache_salt=str(seed)) for seed in range(40)]
     gc.collect(0)
-    assert all(each() for each in quiet)
-    assert [each() is not None for each in flood] == [False] * 37 + [True] * 3
+    assert all(reference() for reference in quiet)
+    assert [reference() is not None for reference in flood] == [False] * 37 + [True] * 3
 
 
-def test_bad_words_ban_what_a_search_of_the_whole_list_would(bench):
+def test_bad_words_ban_what_a_search_of_the_whole_list_would(rig):
     rng = random.Random(0)
     words = ["z", " ya", *("".join(rng.choices("abx ", k=rng.randint(1, 4))) + rng.choice("abxy") for _ in range(40))]
     spellings = [list((space + word.lstrip()).encode()) for word in words for space in ("", " ")]
-    constraint = bench.constraint(SamplingParams(bad_words=words))
+    constraint = rig.constraint(SamplingParams(bad_words=words))
     for _ in range(300):
         answer = rng.choices(b"abxy ", k=rng.randint(0, 6))
         banned = {last for *others, last in spellings if bytes(answer).endswith(bytes(others))}
-        assert allowed(constraint, [*answer, 97], len(answer)) == sorted(set(range(bench.eos + 1)) - banned)
+        assert allowed(constraint, [*answer, 97], len(answer)) == sorted(set(range(rig.eos + 1)) - banned)
 
 
 def test_a_bad_word_is_banned_in_its_spelling_after_a_space_too(tmp_path):
     family = byte_level()
     family.library.model.ignore_merges = True
-    bench = Bench(family, tmp_path)
-    banned = set(range(bench.eos + 1)) - set(allowed(bench.constraint(SamplingParams(bad_words=["ab"])), []))
+    rig = Rig(family, tmp_path)
+    banned = set(range(rig.eos + 1)) - set(allowed(rig.constraint(SamplingParams(bad_words=["ab"])), []))
     assert {family.pieces[id] for id in banned} == {b"ab", b" ab"}
     with pytest.raises(ValueError, match="bad_words"):
-        bench.request(SamplingParams(bad_words=[" "]))
+        rig.request(SamplingParams(bad_words=[" "]))

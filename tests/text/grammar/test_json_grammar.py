@@ -45,11 +45,11 @@ def language_or_none(schema, causes="no text satisfies it"):
 
 
 def accepted(schema, *texts):
-    """Alone and inside Lark, which is how tool calls are constrained."""
+    """Returns the texts that a schema accepts. It must accept the same inside Lark, which tool calls use."""
     alone = Language(json=schema)
     nested = Language(grammar=f'start: "<" %json {json.dumps(schema)} ">"')
-    assert [each in alone for each in texts] == [f"<{each}>" in nested for each in texts]
-    return [each for each in texts if each in alone]
+    assert [written in alone for written in texts] == [f"<{written}>" in nested for written in texts]
+    return [written for written in texts if written in alone]
 
 
 def test_an_excluded_bound_is_not_written_in_any_spelling():
@@ -71,7 +71,9 @@ def test_a_number_cannot_begin_outside_its_range_in_hope_of_an_exponent():
 def test_draft_4_excludes_a_bound_with_a_flag():
     schema = NUMBER | {"minimum": 2, "exclusiveMinimum": True, "maximum": 2.5, "exclusiveMaximum": False}
     texts = ["1.9", "2", "2.0", "2.1", "2.5", "2.6"]
-    assert accepted(schema, *texts) == [each for each in texts if Draft4Validator(schema).is_valid(float(each))]
+    assert accepted(schema, *texts) == [
+        written for written in texts if Draft4Validator(schema).is_valid(float(written))
+    ]
 
 
 def test_no_number_is_so_large_that_it_reads_as_infinite():
@@ -124,7 +126,7 @@ def check_a_range(rng):
                 assert not (language and written in language) or is_valid(schema, written), (schema, written)
 
 
-def test_a_range_holds_just_its_numbers():
+def test_a_range_accepts_exactly_its_numbers():
     for seed in range(120):
         check_a_range(random.Random(seed))
 
@@ -137,7 +139,7 @@ def test_a_constant_is_that_very_number():
         for schema, value in ({"const": number}, number), ({"enum": [{"a": [number]}]}, {"a": [number]}):
             language = Language(json=schema)
             assert json.dumps(value) in language
-            assert [json.loads(each) for each in language.samples(rng, 2)] == [value] * 2
+            assert [json.loads(written) for written in language.samples(rng, 2)] == [value] * 2
 
 
 def test_constants_are_held_to_the_keywords_beside_them():
@@ -147,7 +149,7 @@ def test_constants_are_held_to_the_keywords_beside_them():
 
 
 @pytest.mark.parametrize("name", ["const", "enum", "default", "$ref", "$id", "not", "x-guidance", "properties"])
-def test_a_name_or_an_example_is_no_keyword(name):
+def test_a_property_name_or_an_example_is_not_read_as_a_keyword(name):
     huge = INTEGER | {"exclusiveMinimum": 0, "maximum": 2**63 - 1}
     data = {name: {"not": 2**64, "$ref": "other.json"}}
     schema = {"properties": {name: ref(name)}, "required": [name], "$defs": {name: huge}}
@@ -215,7 +217,7 @@ def test_an_unlisted_key_cannot_spell_a_listed_one_and_replace_its_value():
 def test_a_length_counts_characters_however_they_are_spelt():
     values = ["", "🐘", "é\n", '"🐘', "\x00\x7f", "🐘🐘🐘"]
     texts = [json.dumps(value, ensure_ascii=escaped) for value in values for escaped in (False, True)]
-    good = [each for each in texts if len(json.loads(each)) == 2]
+    good = [written for written in texts if len(json.loads(written)) == 2]
     assert accepted(text(minLength=2, maxLength=2), *texts, r'"\ud83da"', r'"\udc18\ud83d"') == good
 
 
@@ -230,11 +232,11 @@ def test_an_address_keeps_to_the_limits_of_its_format():
 def test_whitespace_is_only_ever_jsons_own():
     language = Language(json=many(INTEGER), whitespace_pattern=r"[\sx]{0,2}")
     texts = ["[ \n1\t,2]", "[  ]", "[   ]", "[1,x2]", "[1,\f2]", "[1,\u20032]"]
-    assert [each for each in texts if each in language] == texts[:2]
+    assert [written for written in texts if written in language] == texts[:2]
 
 
 @pytest.mark.parametrize("keyword", ["not", "if", "dependencies", "dependentRequired", "divisibleBy", "extends"])
-def test_a_keyword_that_would_be_passed_over_is_refused_by_name(keyword):
+def test_a_keyword_that_cannot_be_enforced_is_refused_by_name(keyword):
     with pytest.raises(InvalidRequestError, match=f"keyword {keyword} cannot") as refusal:
         Language(json={"properties": {"a": {keyword: {"b": ["c"]}}}})
     assert refusal.value.field == "structured_outputs.json"
@@ -288,7 +290,7 @@ def random_schema(rng, depth, open_objects, top=False):
 
 
 def has_one_key_at_most(value):
-    """Then the order of keys, which the layout fixes, plays no part."""
+    """For such a value, the order of keys, which our grammar fixes, does not matter."""
     if isinstance(value, dict):
         return len(value) < 2 and all(map(has_one_key_at_most, value.values()))
     return not isinstance(value, list) or all(map(has_one_key_at_most, value))
@@ -312,5 +314,5 @@ def check_a_schema(rng):
     return len(samples)
 
 
-def test_random_schemas_hold_just_their_values():
+def test_random_schemas_accept_exactly_their_values():
     assert sum(check_a_schema(random.Random(seed)) for seed in range(120)) > 300

@@ -52,7 +52,7 @@ def check_a_pattern(rng):
     pattern = anchored(rng)
     values = Language(json=text(pattern=pattern))
     keys = Language(json={"type": "object", "patternProperties": {pattern: NULL}, "additionalProperties": {"const": 1}})
-    for word in [json.loads(each) for each in values.samples(rng, 4, PLAIN.encode(), longest=40)] + words(rng):
+    for word in [json.loads(sample) for sample in values.samples(rng, 4, PLAIN.encode(), longest=40)] + words(rng):
         written = json.dumps(word, ensure_ascii=False)
         matches = bool(re.search(pattern, word))
         is_plain = set(word) <= set(PLAIN) and not word.endswith("\n")  # Only Python's `$` matches before that.
@@ -63,7 +63,7 @@ def check_a_pattern(rng):
 
 
 @pytest.mark.parametrize("check", [check_a_regex, check_a_pattern])
-def test_random_regexes_hold_just_their_matches(check):
+def test_random_regexes_accept_exactly_their_matches(check):
     for seed in range(40):
         check(random.Random(seed))
 
@@ -86,7 +86,7 @@ def test_random_regexes_hold_just_their_matches(check):
 )
 def test_a_class_holds_what_javascript_python_and_rust_agree_on(pattern, good, bad):
     language = Language(json=text(pattern=pattern))
-    assert "".join(each for each in good + bad if json.dumps(each, ensure_ascii=False) in language) == good
+    assert "".join(letter for letter in good + bad if json.dumps(letter, ensure_ascii=False) in language) == good
 
 
 @pytest.mark.parametrize("regex", [r"a\bb", "a(?=b)", r"(a)\1", "a$b", "a^b"])

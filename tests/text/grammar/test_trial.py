@@ -1,4 +1,4 @@
-"""The process that tries a structure: what it may use, and whose fault its end is."""
+"""The process that tries a structure: its limits, and who is blamed when it dies."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ def translating_with(monkeypatch, statement):
 
 
 @pytest.mark.parametrize("statement", ["int('secret')", f"os.kill(os.getpid(), {signal.SIGKILL:d})", "os._exit(0)"])
-def test_a_fault_of_ours_is_not_blamed_on_the_caller(monkeypatch, statement):
+def test_an_internal_error_is_not_blamed_on_the_caller(monkeypatch, statement):
     translating_with(monkeypatch, statement)
     with pytest.raises(RuntimeError) as fault:
         trial.tried(PLAIN)
@@ -56,8 +56,8 @@ def test_a_trial_gives_way_to_the_engine_and_holds_none_of_its_sockets():
         connection.set_inheritable(True)
         trial.tried(PLAIN)
     (process,) = trial._idle.queue
-    assert sorted(each.name for each in Path(f"/proc/{process.pid}/fd").iterdir()) == ["0", "1", "2"]
+    assert sorted(entry.name for entry in Path(f"/proc/{process.pid}/fd").iterdir()) == ["0", "1", "2"]
     assert "numpy" not in Path(f"/proc/{process.pid}/maps").read_text()  # Its buffers would count against the limit.
-    ours = os.getpriority(os.PRIO_PROCESS, 0)
-    assert os.getpriority(os.PRIO_PROCESS, process.pid) == min(ours + 10, 19)
+    our_niceness = os.getpriority(os.PRIO_PROCESS, 0)
+    assert os.getpriority(os.PRIO_PROCESS, process.pid) == min(our_niceness + 10, 19)
     assert os.getsid(process.pid) == os.getsid(0)  # Linux shares the CPU among sessions before it weighs priorities.

@@ -35,9 +35,9 @@ SPELLINGS = [
 ]
 
 
-def split(pieces, tools=None, reasoning=None):
+def split(deltas, tools=None, reasoning=None):
     splitter = Splitter(REASONING_PARSERS.get(reasoning), TOOL_PARSERS.get(tools), dict(CALLS))
-    parts = [*(splitter.push(piece, last=False) for piece in pieces), splitter.push("", last=True)]
+    parts = [*(splitter.push(delta, last=False) for delta in deltas), splitter.push("", last=True)]
     return (
         "".join(text for part in parts for text in part.reasoning),
         "".join(text for part in parts for text in part.content),
@@ -46,12 +46,12 @@ def split(pieces, tools=None, reasoning=None):
 
 
 @pytest.mark.parametrize(("tools", "text"), SPELLINGS)
-def test_each_spelling_gives_its_calls_and_no_marker_is_left(tools, text):
+def test_each_spelling_gives_its_tool_calls_and_no_marker_is_left(tools, text):
     assert split([text], tools) == split(text, tools) == ("", "", CALLS)
     assert split(f"<think>\nSo.\n</think>\n\n{text}\n", tools, "qwen3") == ("So.", "", CALLS)
 
 
-def test_prose_around_a_call_is_content():
+def test_prose_around_a_tool_call_is_content():
     assert split(f"I will look.\n{SPELLINGS[0][1]} Wait.", "hermes")[1:] == ("I will look.\n\n Wait.", CALLS)
 
 
@@ -74,17 +74,17 @@ def test_prose_around_a_call_is_content():
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_what_is_no_call_is_content_as_it_was_written(tools, text):
+def test_what_is_not_a_tool_call_is_content_as_it_was_written(tools, text):
     assert split(text, tools, "qwen3") == ("", text, [])
 
 
 @pytest.mark.parametrize(("tools", "text"), SPELLINGS)
-def test_a_call_that_is_cut_off_is_content(tools, text):
+def test_a_tool_call_that_is_cut_off_is_content(tools, text):
     for end in range(text.index("true")):
         assert split([text[:end]], tools) == ("", text[:end], [])
 
 
-def test_a_call_whose_closer_is_cut_off_is_still_a_call():
+def test_a_tool_call_whose_closer_is_cut_off_still_counts():
     assert split(SPELLINGS[0][1][:-4], "hermes") == ("", "", CALLS)
 
 
@@ -96,7 +96,7 @@ def test_a_call_whose_closer_is_cut_off_is_still_a_call():
         ("mistral", '[TOOL_CALLS]find[ARGS]{"a": 1', "[TOOL_CALLS]now[ARGS]{}"),
     ],
 )
-def test_a_malformed_call_spares_the_next(tools, bad, good):
+def test_a_malformed_tool_call_does_not_swallow_the_next(tools, bad, good):
     assert split(bad + good, tools) == ("", bad, [("now", {})])
 
 
@@ -120,7 +120,7 @@ def test_reasoning_is_split_from_the_answer(parser, text, reasoning, content):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "begun", "expected"),
+    ("prompt", "answer_start", "expected"),
     [
         ("assistant\n<think>\n", "", ("a", "b")),
         ("assistant\n<think>\n\n</think>\n\n", "", ("", "a</think>b")),
@@ -130,14 +130,14 @@ def test_reasoning_is_split_from_the_answer(parser, text, reasoning, content):
         ("assistant\n<think>Well.</think>It", "<think>Well.</think>It", ("", "a</think>b")),
     ],
 )
-def test_the_prompt_may_have_opened_or_closed_the_reasoning(prompt, begun, expected):
-    parts = Splitter(REASONING_PARSERS["qwen3"].after(prompt, begun), None, ()).push("a</think>b", last=True)
+def test_the_prompt_may_have_opened_or_closed_the_reasoning(prompt, answer_start, expected):
+    parts = Splitter(REASONING_PARSERS["qwen3"].after(prompt, answer_start), None, ()).push("a</think>b", last=True)
     assert ("".join(parts.reasoning), "".join(parts.content)) == expected
 
 
 def test_content_and_reasoning_are_passed_on_as_they_come():
     splitter = Splitter(REASONING_PARSERS["qwen3"], TOOL_PARSERS["hermes"], ())
-    parts = [splitter.push(piece, last=False) for piece in ("<think>a<", "/think>b <to", "p")]
+    parts = [splitter.push(delta, last=False) for delta in ("<think>a<", "/think>b <to", "p")]
     assert ["".join(part.reasoning + part.content) for part in parts] == ["a", "b", " <top"]
 
 
@@ -145,21 +145,28 @@ def test_where_the_text_is_cut_changes_nothing():
     rng = random.Random(0)
     scraps = ["<think>", "</think>", "</tool_call>", "[ARGS]", "word", "\n", " ", *'<[]{}"\\;']
     for _ in range(600):
-        (tools, whole), reasoning = rng.choice(SPELLINGS), rng.choice([None, *REASONING_PARSERS])
+        (tools, whole) = rng.choice(SPELLINGS)
+        reasoning = rng.choice([None, *REASONING_PARSERS])
         damaged = whole[: rng.randrange(len(whole))]
         text = "".join(rng.choices([whole, whole, damaged, damaged, *scraps], k=rng.randrange(8)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([1, 5, len(text)])))
-        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        _, content, calls = result = split(pieces, tools, reasoning)
-        assert result == split([text], tools, reasoning), pieces
+        deltas = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        _, content, calls = result = split(deltas, tools, reasoning)
+        assert result == split([text], tools, reasoning), deltas
         assert calls or reasoning or content == text
 
 
-@pytest.mark.parametrize(("head", "piece"), [("", " "), ("", "<tool_call>["), ('<tool_call>{"a": "', "x"), ("", "<")])
-def test_text_that_is_held_is_not_read_again(monkeypatch, head, piece):
-    lengths, add = [], reader.Reader.add
-    monkeypatch.setattr(reader.Reader, "add", lambda self, *given: (add(self, *given), lengths.append(len(self._text))))
-    assert split([head, *[piece] * 1000], "hermes", "qwen3")[1] == head + piece * 1000
+@pytest.mark.parametrize(("head", "delta"), [("", " "), ("", "<tool_call>["), ('<tool_call>{"a": "', "x"), ("", "<")])
+def test_text_that_is_held_is_not_read_again(monkeypatch, head, delta):
+    lengths = []
+    add = reader.Reader.add
+
+    def measuring_add(self, text, last):
+        add(self, text, last)
+        lengths.append(len(self._text))
+
+    monkeypatch.setattr(reader.Reader, "add", measuring_add)
+    assert split([head, *[delta] * 1000], "hermes", "qwen3")[1] == head + delta * 1000
     assert max(lengths) < 30
 
 
@@ -175,5 +182,5 @@ def test_text_that_is_held_is_not_read_again(monkeypatch, head, piece):
         ("""<tool_call><function=f></function></tool_call>""", None),
     ],
 )
-def test_the_format_is_told_from_the_chat_template(template, name):
+def test_the_format_is_detected_from_the_chat_template(template, name):
     assert tool_format_of(template) is TOOL_PARSERS.get(name)
