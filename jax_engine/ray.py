@@ -26,27 +26,31 @@ _LARGEST_EXACT = 2**53  # A larger integer, such as a seed, may have lost its la
 
 
 class _Answer(NamedTuple):
+    """One row's result. If the row failed, `error` says why and `field` names the field at fault."""
+
     text: str
     tokens: list[int]
     error: str = ""
     field: str = ""
 
 
-def _restored(cell: object) -> Any:
-    """A cell as its writer meant it. A table marks a gap with null, NaN or NA, and may turn integers into floats."""
+def _python_value(cell: object) -> Any:
+    """Undoes what a table does to a value. Null, NaN and NA become None, and whole floats become integers."""
     value = checks.plain(cell)
     if isinstance(value, Mapping):  # Arrow gives a row every key that any row has.
-        return {key: item for key, given in value.items() if (item := _restored(given)) is not None}
+        return {key: item for key, raw in value.items() if (item := _python_value(raw)) is not None}
     if isinstance(value, list | tuple):
-        return [item if type(item) is int else _restored(item) for item in value]
+        return [item if type(item) is int else _python_value(item) for item in value]
     if isinstance(value, float):
-        is_whole = value.is_integer() and abs(value) < _LARGEST_EXACT
-        return None if math.isnan(value) else int(value) if is_whole else value
-    pandas = sys.modules.get("pandas")  # Its gaps can be here only if it has been imported.
+        if math.isnan(value):
+            return None
+        return int(value) if value.is_integer() and abs(value) < _LARGEST_EXACT else value
+    pandas = sys.modules.get("pandas")  # A cell can hold pandas' NA only if pandas has been imported.
     return None if pandas and (value is pandas.NA or value is pandas.NaT) else value
 
 
-def _given(name: str, cell: object, declaration: type) -> dict[str, Any]:
+def _checked_dict(name: str, cell: object, declaration: type) -> dict[str, Any]:
+    """Checks that the cell is a dict whose keys are all fields of the dataclass `declaration`."""
     if not isinstance(cell, dict):
         raise InvalidRequestError(name, f"{name} must be a dict, not {checks.shown(cell)}")
     known = {field.name for field in fields(declaration)}
@@ -56,14 +60,14 @@ def _given(name: str, cell: object, declaration: type) -> dict[str, Any]:
 
 
 def _token_id(key: object) -> object:
-    """The keys of an Arrow struct are strings."""
+    """Converts a key of logit_bias, which is a string if it comes from an Arrow struct."""
     with suppress(ValueError):
         key = float(key) if isinstance(key, str) else key
-    return _restored(key)
+    return _python_value(key)
 
 
-def _biases(cell: object) -> object:
-    """An Arrow map arrives as a list of pairs."""
+def _logit_bias(cell: object) -> object:
+    """Converts the cell to a dict by token id. An Arrow map arrives as a list of pairs."""
     pairs = list(cell.items()) if isinstance(cell, dict) else cell
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         return cell
@@ -72,18 +76,19 @@ def _biases(cell: object) -> object:
     return {_token_id(id): bias for id, bias in pairs if bias is not None}
 
 
-def _params(cell: object, defaults: SamplingParams) -> SamplingParams:
-    given = {} if cell is None else _given("sampling_params", cell, SamplingParams)
-    if "logit_bias" in given:
-        given["logit_bias"] = _biases(given["logit_bias"])
-    if structure := _given("structured_outputs", given.pop("structured_outputs", {}), StructuredOutputsParams):
+def _sampling_params(cell: object, defaults: SamplingParams) -> SamplingParams:
+    options = {} if cell is None else _checked_dict("sampling_params", cell, SamplingParams)
+    if "logit_bias" in options:
+        options["logit_bias"] = _logit_bias(options["logit_bias"])
+    structure = _checked_dict("structured_outputs", options.pop("structured_outputs", {}), StructuredOutputsParams)
+    if structure:
         if isinstance(structure.get("json"), Mapping):
             raise InvalidRequestError(
                 "structured_outputs.json",
                 "structured_outputs.json must be a JSON string, since Arrow merges the keys of all rows",
             )
-        given["structured_outputs"] = StructuredOutputsParams(**structure)
-    params = replace(defaults, **given)
+        options["structured_outputs"] = StructuredOutputsParams(**structure)
+    params = replace(defaults, **options)
     if params.n != 1:
         message = f"n must be 1, not {checks.shown(params.n)}, since a row has one answer; repeat the row"
         raise InvalidRequestError("n", message)
@@ -91,7 +96,7 @@ def _params(cell: object, defaults: SamplingParams) -> SamplingParams:
 
 
 class Generate:
-    """For `Dataset.map_batches`. Each worker loads the model once, with the `settings` of `LLM`.
+    """A stage for `Dataset.map_batches`. Each worker loads the model once, with the `settings` of `LLM`.
 
     It reads `prompt` or `tokenized_prompt`, and `sampling_params`, whose keys overrule the argument of that name. It
     adds `generated_text`, `generated_tokens`, `num_generated_tokens` and `__inference_error__`, which says why a row
@@ -109,9 +114,10 @@ class Generate:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if not any(name in batch for name in _PROMPT_COLUMNS):
             raise ValueError(f"the rows need a column prompt or tokenized_prompt, and have {checks.shown(list(batch))}")
-        read = [name for name in (*_PROMPT_COLUMNS, "sampling_params") if name in batch]
-        rows = [dict(zip(read, cells, strict=True)) for cells in zip(*(batch[name] for name in read), strict=True)]
-        # With a call for each row, a bad row fails alone. The engine batches the calls.
+        columns = [name for name in (*_PROMPT_COLUMNS, "sampling_params") if name in batch]
+        cells_by_row = zip(*(batch[name] for name in columns), strict=True)
+        rows = [dict(zip(columns, cells, strict=True)) for cells in cells_by_row]
+        # Each row is a separate call to `generate`, so a bad row fails alone. The engine still batches them.
         with ThreadPoolExecutor(2 * self._llm.config.max_num_seqs) as threads:
             answers = list(threads.map(self._answer, rows))
         return {
@@ -124,11 +130,11 @@ class Generate:
         }
 
     def _answer(self, cells: Mapping[str, Any]) -> _Answer:
-        """If the engine itself fails it raises, and Ray fails the task."""
+        """Answers one row, or returns its error. If the engine has stopped, this raises and Ray fails the task."""
         try:
-            row = _restored(cells)
+            row = _python_value(cells)
             prompt = {field: row.get(column) for column, field in _PROMPT_COLUMNS.items()}
-            params = _params(row.get("sampling_params"), self._defaults)
+            params = _sampling_params(row.get("sampling_params"), self._defaults)
             answer = self._llm.generate(prompt, params, use_tqdm=False)[0].outputs[0]
         except InvalidRequestError as error:
             field = "tokenized_prompt" if error.field == "prompt_token_ids" else error.field

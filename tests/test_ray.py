@@ -24,15 +24,16 @@ def test_rows_of_numpy_values_get_the_python_apis_answers(stage, tiny_llm):
         "tokenized_prompt": np.array([None, np.array([5, 6]), None, None], object),
         "sampling_params": np.array([None, sampled, biased, chosen]),
     }
-    each = [
+    row_options = [
         {},
         {"temperature": 1, "seed": 3, "stop": ["zz"]},
         {"logit_bias": {70: 100}},
         {"structured_outputs": StructuredOutputsParams(choice=["yes", "no"])},
     ]
-    params = [SamplingParams(**{"temperature": 0, "max_tokens": 5, **own}) for own in each]
+    params = [SamplingParams(**{"temperature": 0, "max_tokens": 5, **options}) for options in row_options]
     results = tiny_llm.generate(["One", {"prompt_token_ids": [5, 6]}, "Three", "Four"], params, use_tqdm=False)
-    answers, columns = [result.outputs[0] for result in results], stage(batch)
+    answers = [result.outputs[0] for result in results]
+    columns = stage(batch)
     assert columns["generated_text"] == [answer.text for answer in answers]
     assert columns["generated_tokens"] == [answer.token_ids for answer in answers]
     assert columns["num_generated_tokens"] == [len(answer.token_ids) for answer in answers]
@@ -40,7 +41,7 @@ def test_rows_of_numpy_values_get_the_python_apis_answers(stage, tiny_llm):
 
 
 @pytest.mark.parametrize("gap", [None, np.nan, np.float32("nan"), pd.NA, pd.NaT])
-def test_a_gap_is_unset_wherever_it_is(stage, gap):
+def test_a_missing_value_is_unset_wherever_it_is(stage, gap):
     unset = {"max_tokens": gap, "temperature": gap, "stop": gap, "unknown": gap, "logit_bias": {"70": gap}}
     batch = {
         "prompt": ["Hi", gap, "Hi", "Hi"],
@@ -84,10 +85,10 @@ def test_a_bad_row_fails_alone_and_names_its_field(stage, row, field, named):
     assert (columns["__inference_error__"][1], columns["num_generated_tokens"]) == ("", [0, 5])
 
 
-def test_a_bug_is_logged_and_is_not_told_as_the_rows_fault(stage, monkeypatch, caplog):
-    monkeypatch.setattr("jax_engine.ray._params", lambda *_: int("ours"))
+def test_a_bug_is_logged_and_is_not_blamed_on_the_row(stage, monkeypatch, caplog):
+    monkeypatch.setattr("jax_engine.ray._sampling_params", lambda *_: int("secret"))
     (error,) = stage({"prompt": ["Hi"]})["__inference_error__"]
-    assert error.startswith("internal error") and "ours" not in error and "ours" in caplog.text
+    assert error.startswith("internal error") and "secret" not in error and "secret" in caplog.text
 
 
 def test_what_would_be_wrong_for_every_row_raises(stage):

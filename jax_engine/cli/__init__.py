@@ -1,1 +1,1 @@
-"""The command line: one file a subcommand."""
+"""The command line. Each subcommand has a file, whose docstring is its help text."""

@@ -21,11 +21,13 @@ _LARGEST = {"batch_size": 2**14, "input_len": 2**24, "output_len": 2**24, "repea
 
 
 class Row(NamedTuple):
+    """One line of the results."""
+
     batch_size: int
     input_len: int
     output_len: int
     prefill_tokens_per_s: float
-    decode_tokens_per_s: float | None  # None if decoding took less time than the prefill varies by
+    decode_tokens_per_s: float | None  # None if the decode time is lost in the prefill time's noise
     first_token_ms: float
 
 
@@ -40,24 +42,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_once(llm: LLM, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
-    """Seconds until the last request has ended, and the median seconds to a first token."""
+    """Returns the seconds until the last request ends, and the median seconds to a first token."""
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
     results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
     if failed := [result.outputs[0] for result in results if result.outputs[0].finish_reason == "error"]:
         raise ValueError(failed[0].stop_reason)
     times = [result.metrics for result in results]
-    start = min(each.arrival_time for each in times)
-    return max(each.finished_time - start for each in times), median(each.first_token_time - start for each in times)
+    start = min(metrics.arrival_time for metrics in times)
+    total = max(metrics.finished_time - start for metrics in times)
+    return total, median(metrics.first_token_time - start for metrics in times)
 
 
 def measure(llm: LLM, generator: random.Random, batch: int, length: int, output: int, repeats: int) -> Row:
-    """Decode time is what the further tokens add to a run that makes only the first."""
+    """Measures one row. The decode time is a full run's time, less that of a run that stops after one token."""
     ids = sorted(llm.get_tokenizer().get_vocab().values())
     ids = ids[: len(ids) // 2]  # Added tokens come last, and the model may have no embedding for them.
 
     def medians(tokens: int) -> tuple[float, ...]:
         batches = ([generator.choices(ids, k=length) for _ in range(batch)] for _ in range(1 + repeats))
-        _, *timed = (_run_once(llm, prompts, tokens) for prompts in batches)  # The first compiles what the others use.
+        # The first run compiles, so it is dropped.
+        _, *timed = (_run_once(llm, prompts, tokens) for prompts in batches)
         return tuple(map(median, zip(*timed, strict=True)))
 
     prefill, first_token = medians(1)
@@ -74,16 +78,19 @@ def _table_line(row: Row) -> str:
 def run(arguments: argparse.Namespace) -> None:
     for name, largest in _LARGEST.items():
         value = getattr(arguments, name)
-        for each in value if isinstance(value, list) else [value]:
-            checks.integer(f"--{name.replace('_', '-')}", each, 1, largest)
-    length, most = max(arguments.input_len) + arguments.output_len + 1, max(arguments.batch_size)
-    config = engine_config(arguments, max_model_len=length, max_num_seqs=most, enable_prefix_caching=False)
+        for number in value if isinstance(value, list) else [value]:
+            checks.integer(f"--{name.replace('_', '-')}", number, 1, largest)
+    length = max(arguments.input_len) + arguments.output_len + 1
+    largest_batch = max(arguments.batch_size)
+    config = engine_config(arguments, max_model_len=length, max_num_seqs=largest_batch, enable_prefix_caching=False)
     if config.max_model_len and config.max_model_len < length:
         raise ValueError(f"this workload needs max_model_len {length}, not {config.max_model_len}")
     generator = random.Random(0)
     with LLM(**asdict(config)) as llm:
-        if (llm.config.kv_cache_tokens or 0) < most * length:
-            logger.warning("The KV pool cannot hold %d requests of %d tokens, so some will wait.", most, length)
+        if (llm.config.kv_cache_tokens or 0) < largest_batch * length:
+            logger.warning(
+                "The KV pool cannot hold %d requests of %d tokens, so some will wait.", largest_batch, length
+            )
         if not arguments.json:
             print(*_HEADINGS, sep="  ", flush=True)
         for input_length, batch in product(arguments.input_len, arguments.batch_size):

@@ -27,9 +27,11 @@ _CAUSES_SHOWN = 10
 
 @dataclass
 class Outcome:
+    """The timings and token counts of one request."""
+
     start: float
     end: float = 0
-    arrivals: list[float] = field(default_factory=list)  # of the chunks that held tokens
+    arrivals: list[float] = field(default_factory=list)  # the times of the events that held tokens
     input_tokens: int = 0
     output_tokens: int = 0
     failure: str | None = None
@@ -55,12 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def send(client: "Client", route: str, body: dict[str, Any]) -> Outcome:
-    outcome, usage = Outcome(time.perf_counter()), None
+    outcome = Outcome(time.perf_counter())
+    usage = None
     try:
-        async for chunk in client.stream(route, body):
-            if chunk.has_tokens:
+        async for event in client.stream(route, body):
+            if event.has_tokens:
                 outcome.arrivals.append(time.perf_counter())
-            usage = chunk.usage or usage
+            usage = event.usage or usage
         if usage is None:
             raise ValueError("the server did not count the tokens, though stream_options.include_usage asked it to")
         outcome.input_tokens, outcome.output_tokens = usage
@@ -75,12 +78,13 @@ async def _measure(arguments: argparse.Namespace, work: workload.Workload) -> li
 
     host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
     chat = arguments.endpoint == _CHAT if arguments.endpoint else arguments.backend == "openai-chat"
-    slots, outcomes = asyncio.Semaphore(work.max_concurrency), []
+    open_requests = asyncio.Semaphore(work.max_concurrency)
+    outcomes = []
 
-    async def ask(prompt: str) -> None:
-        asked = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
-        outcomes.append(await send(client, "/chat/completions" if chat else "/completions", options | asked))
-        slots.release()
+    async def send_prompt(prompt: str) -> None:
+        fields = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+        outcomes.append(await send(client, "/chat/completions" if chat else "/completions", options | fields))
+        open_requests.release()
         progress.update()
 
     async with connect(arguments.base_url or f"http://{host}:{arguments.port}", arguments.api_key) as client:
@@ -90,17 +94,19 @@ async def _measure(arguments: argparse.Namespace, work: workload.Workload) -> li
             async with asyncio.TaskGroup() as group:
                 start = time.perf_counter()
                 for prompt, due in zip(work.prompts, work.seconds_due, strict=True):
-                    await asyncio.sleep(start + due - time.perf_counter())  # Delays do not add up.
-                    await slots.acquire()
-                    group.create_task(ask(prompt))
+                    # Times are counted from the start, so delays do not add up.
+                    await asyncio.sleep(start + due - time.perf_counter())
+                    await open_requests.acquire()
+                    group.create_task(send_prompt(prompt))
     return outcomes
 
 
 def figures(outcomes: Sequence[Outcome], percentiles: Sequence[float]) -> dict[str, Any]:
-    """Under the keys of `vllm bench serve`. A failed request adds to the duration, and to nothing else."""
-    completed = [each for each in outcomes if each.failure is None]
-    duration = max(each.end for each in outcomes) - min(each.start for each in outcomes)
-    inputs, outputs = sum(each.input_tokens for each in completed), sum(each.output_tokens for each in completed)
+    """Returns the statistics under the keys of `vllm bench serve`. A failed request adds only to the duration."""
+    completed = [outcome for outcome in outcomes if outcome.failure is None]
+    duration = max(outcome.end for outcome in outcomes) - min(outcome.start for outcome in outcomes)
+    inputs = sum(outcome.input_tokens for outcome in completed)
+    outputs = sum(outcome.output_tokens for outcome in completed)
     result: dict[str, Any] = {
         "completed": len(completed),
         "failed": len(outcomes) - len(completed),
@@ -111,18 +117,23 @@ def figures(outcomes: Sequence[Outcome], percentiles: Sequence[float]) -> dict[s
         "output_throughput": outputs / duration,
         "total_token_throughput": (inputs + outputs) / duration,
     }
-    firsts = [(each, (each.arrivals or [each.end])[0]) for each in completed]
+    first_arrivals = [(outcome, (outcome.arrivals or [outcome.end])[0]) for outcome in completed]
     seconds = {
-        "ttft": [first - each.start for each, first in firsts],
-        "itl": [later - earlier for each in completed for earlier, later in pairwise(each.arrivals)],
-        "tpot": [(each.end - first) / (each.output_tokens - 1) for each, first in firsts if each.output_tokens > 1],
-        "e2el": [each.end - each.start for each in completed],
+        "ttft": [first - outcome.start for outcome, first in first_arrivals],
+        "itl": [later - earlier for outcome in completed for earlier, later in pairwise(outcome.arrivals)],
+        "tpot": [
+            (outcome.end - first) / (outcome.output_tokens - 1)
+            for outcome, first in first_arrivals
+            if outcome.output_tokens > 1
+        ],
+        "e2el": [outcome.end - outcome.start for outcome in completed],
     }
     for name, values in seconds.items():
         found = [np.mean(values), *np.percentile(values, [50, *percentiles])] if values else []
         for index, statistic in enumerate(_statistics(percentiles)):
             result[f"{statistic}_{name}_ms"] = 1000 * float(found[index]) if found else None
-    return result | {"failures": dict(Counter(each.failure for each in outcomes if each.failure).most_common())}
+    failures = Counter(outcome.failure for outcome in outcomes if outcome.failure)
+    return result | {"failures": dict(failures.most_common())}
 
 
 def _statistics(percentiles: Sequence[float]) -> list[str]:
@@ -149,7 +160,8 @@ def _print_table(result: dict[str, Any], statistics: Sequence[str]) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     checks.integer("--port", arguments.port, 1, 65535)
-    result = figures(asyncio.run(_measure(arguments, workload.make(arguments))), arguments.metric_percentiles)
+    outcomes = asyncio.run(_measure(arguments, workload.make(arguments)))
+    result = figures(outcomes, arguments.metric_percentiles)
     if arguments.json:
         print(json.dumps(result))
     else:

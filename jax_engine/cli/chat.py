@@ -11,13 +11,13 @@ from importlib import import_module
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.cli import local
-from jax_engine.cli.flags import add_api_key, add_engine_settings, add_sampling, engine_config, given
+from jax_engine.cli.flags import add_api_key, add_engine_settings, add_sampling, engine_config, passed_flags
 from jax_engine.cli.terminal import one_line, printable
 from jax_engine.core.config import EngineConfig
 from jax_engine.core.request.sampling import SamplingParams
 
 Messages = list[dict[str, str]]
-# Passes each piece of the answer to the callback as it comes, and returns the finish reason.
+# An answerer passes each delta of the answer to the callback as it arrives, and returns the finish reason.
 Answerer = Callable[[Messages, Callable[[str], None]], str | None]
 
 _DEFAULT_URL = "http://127.0.0.1:8000/v1"
@@ -40,7 +40,7 @@ def _note(*words: str) -> None:
 
 
 @contextmanager
-def _model(arguments: argparse.Namespace) -> Iterator[Answerer]:
+def _local_answerer(arguments: argparse.Namespace) -> Iterator[Answerer]:
     if arguments.url or arguments.model_name or arguments.api_key:
         raise ValueError("--url, --model-name and --api-key are for a server; leave out them or the model")
 
@@ -54,33 +54,35 @@ def _model(arguments: argparse.Namespace) -> Iterator[Answerer]:
     with closing(ModelInstance(engine_config(arguments, max_num_seqs=1))) as instance:
         if not instance.tokenizer.chat_template:
             raise ValueError(f"{arguments.model} has no chat template; `jax-engine generate --raw` needs none")
-        local.request_for(instance, [0], "", arguments)  # A wrong flag would fail every message.
+        # Validate the flags now, since a wrong one would otherwise fail every message.
+        local.request_for(instance, [0], "", arguments)
         yield answer
 
 
 @contextmanager
-def _server(arguments: argparse.Namespace) -> Iterator[Answerer]:
+def _server_answerer(arguments: argparse.Namespace) -> Iterator[Answerer]:
     from jax_engine.cli.client import connect
 
-    if unused := sorted(given(arguments, EngineConfig).keys() - {"model", "seed"}):
+    if unused := sorted(passed_flags(arguments, EngineConfig).keys() - {"model", "seed"}):
         raise ValueError(f"--{unused[0].replace('_', '-')} is for a local model, and none is named")
     url = arguments.url or _DEFAULT_URL
-    options = {name: value for name, value in given(arguments, SamplingParams).items() if value is not None}
+    options = {name: value for name, value in passed_flags(arguments, SamplingParams).items() if value is not None}
 
     async def first_model() -> str:
         async with connect(url, arguments.api_key) as client:
             return await client.first_model()
 
     async def answer(messages: Messages, show: Callable[[str], None]) -> str | None:
-        body, finish_reason = {"model": model, "messages": messages, **options}, None
+        body = {"model": model, "messages": messages, **options}
+        finish_reason = None
         async with (
             connect(url, arguments.api_key) as client,
-            aclosing(client.stream("/chat/completions", body)) as chunks,
+            aclosing(client.stream("/chat/completions", body)) as events,
         ):
-            async for chunk in chunks:
-                print(printable(chunk.reasoning), end="", file=sys.stderr, flush=True)
-                show(chunk.text)
-                finish_reason = chunk.finish_reason or finish_reason
+            async for event in events:
+                print(printable(event.reasoning), end="", file=sys.stderr, flush=True)
+                show(event.text)
+                finish_reason = event.finish_reason or finish_reason
         return finish_reason
 
     model = arguments.model_name or asyncio.run(first_model())
@@ -88,6 +90,8 @@ def _server(arguments: argparse.Namespace) -> Iterator[Answerer]:
 
 
 class _Conversation:
+    """The turns so far, which are sent again with each new message."""
+
     def __init__(self, answerer: Answerer, system: str | None) -> None:
         self._answerer = answerer
         self._opening: Messages = [] if system is None else [{"role": "system", "content": system}]
@@ -95,23 +99,24 @@ class _Conversation:
 
     def ask(self, text: str) -> None:
         """A turn that fails leaves the conversation as it was. One that is interrupted keeps what was shown."""
-        question, pieces = {"role": "user", "content": text}, list[str]()
+        question = {"role": "user", "content": text}
+        deltas: list[str] = []
 
-        def show(piece: str) -> None:
-            pieces.append(piece)
-            print(printable(piece), end="", flush=True)
+        def show(delta: str) -> None:
+            deltas.append(delta)
+            print(printable(delta), end="", flush=True)
 
         def keep() -> None:
-            self.turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+            self.turns += [question, {"role": "assistant", "content": "".join(deltas)}]
 
         try:
             finish_reason = self._answerer([*self._opening, *self.turns, question], show)
         except KeyboardInterrupt:
-            if any(pieces):
+            if any(deltas):
                 keep()
             raise
         finally:
-            if pieces:
+            if deltas:
                 print(flush=True)
         keep()
         if finish_reason == "length":
@@ -119,8 +124,9 @@ class _Conversation:
 
 
 def _converse(conversation: _Conversation, prompt: str) -> bool:
-    """Until the input ends. Returns whether every message was answered."""
-    answered, interrupted = True, float("-inf")
+    """Answers lines until the input ends. Returns whether every message was answered."""
+    all_answered = True
+    last_interrupt = float("-inf")
     while True:
         try:
             line = input(prompt)
@@ -130,20 +136,20 @@ def _converse(conversation: _Conversation, prompt: str) -> bool:
                 try:
                     conversation.ask(line)
                 except ValueError as error:
-                    answered = False
+                    all_answered = False
                     _note(f"jax-engine: error: {one_line(str(error))} (earlier turns are kept; /clear forgets them)")
         except EOFError:
-            return answered
+            return all_answered
         except KeyboardInterrupt:
-            if time.monotonic() < interrupted + _SECONDS_BETWEEN_INTERRUPTS:
+            if time.monotonic() < last_interrupt + _SECONDS_BETWEEN_INTERRUPTS:
                 raise
-            interrupted = time.monotonic()
+            last_interrupt = time.monotonic()
             _note("[stopped; Ctrl-D, or Ctrl-C twice, ends the chat]")
 
 
 @contextmanager
 def _catching_ctrl_c() -> Iterator[None]:
-    """One that the body lets through has the effect that it would have had outside."""
+    """Makes Ctrl-C raise KeyboardInterrupt in the body. If that escapes, the signal takes its usual effect."""
     before = signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler if before is signal.SIG_DFL else before)
     try:
@@ -156,7 +162,8 @@ def _catching_ctrl_c() -> Iterator[None]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with (_server if arguments.model is None else _model)(arguments) as answerer:
+    open_answerer = _server_answerer if arguments.model is None else _local_answerer
+    with open_answerer(arguments) as answerer:
         conversation = _Conversation(answerer, arguments.system)
         if arguments.quick is not None:
             conversation.ask(arguments.quick)
@@ -165,8 +172,8 @@ def run(arguments: argparse.Namespace) -> None:
             import_module("readline")  # It gives `input` editing, a history, and lines beyond the terminal's limit.
             _note("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D ends it.")
         with _catching_ctrl_c():
-            answered = _converse(conversation, "> " if interactive else "")
+            all_answered = _converse(conversation, "> " if interactive else "")
     if interactive:
         print()
-    elif not answered:
+    elif not all_answered:
         sys.exit(1)

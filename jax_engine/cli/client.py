@@ -25,25 +25,28 @@ class ServerError(ValueError):
 
 
 class StreamEvent(NamedTuple):
+    """One server-sent event of a streamed completion or chat."""
+
     text: str
     reasoning: str
     finish_reason: str | None
-    has_tokens: bool  # A token may have no text, so only a chunk that is there for another purpose has none.
+    has_tokens: bool  # A token may have no text, so this is False only for events such as the role or the usage.
     usage: tuple[int, int] | None  # the tokens in the prompt and in the answer
 
 
-def _message(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     with suppress(*_WRONG_SHAPE):
         return str(json.loads(body)["error"]["message"])
     return body.decode(errors="replace")
 
 
-def _chunk(data: bytes) -> StreamEvent:
+def _parse_event(data: bytes) -> StreamEvent:
     event = json.loads(data)
     if event.get("error"):
-        raise ServerError(f"the answer failed: {_message(data)}")
+        raise ServerError(f"the answer failed: {_error_message(data)}")
     choice = (event["choices"] or [{}])[0]
-    delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason")
+    delta = choice.get("delta") or {}
+    finish_reason = choice.get("finish_reason")
     if finish_reason in ("abort", "error"):
         raise ServerError(f"the server ended the answer with finish_reason {finish_reason}")
     text = str(choice.get("text") or delta.get("content") or "")
@@ -56,19 +59,24 @@ def _chunk(data: bytes) -> StreamEvent:
 
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self._url = session, url
+        self._session = session
+        self._url = url
 
     async def first_model(self) -> str:
         async with self._reply("GET", "/models", timeout=aiohttp.ClientTimeout(_SECONDS_TO_CONNECT)) as response:
             return str(json.loads(await response.read())["data"][0]["id"])
 
     async def stream(self, route: str, body: Mapping[str, Any]) -> AsyncGenerator[StreamEvent, None]:
-        """Closing it closes the connection, which aborts the request."""
+        """Yields the events of a streamed request. Closing the generator closes the connection, which aborts it."""
         done = False
         async with self._reply("POST", route, json={**body, "stream": True}) as response:
             async for line in response.content:
-                if line.startswith(b"data:") and not (done := done or line[5:].strip() == b"[DONE]"):
-                    yield _chunk(line[5:])
+                if done or not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:")
+                done = data.strip() == b"[DONE]"
+                if not done:
+                    yield _parse_event(data)
         if not done:
             raise ServerError("the stream ended before the answer did")
 
@@ -77,7 +85,9 @@ class Client:
         try:
             async with self._session.request(method, self._url + route, allow_redirects=False, **options) as response:
                 if response.status != 200:
-                    raise ServerError(f"HTTP {response.status}: {_message(await response.read()) or response.reason}")
+                    raise ServerError(
+                        f"HTTP {response.status}: {_error_message(await response.read()) or response.reason}"
+                    )
                 yield response
         except ServerError:
             raise

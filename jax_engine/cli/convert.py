@@ -10,7 +10,7 @@ from jax_engine.api.saving import destination, save
 from jax_engine.cli.flags import add_flag, engine_config
 from jax_engine.core.config import EngineConfig
 
-# These decide what is saved, or where it is held meanwhile. A checkpoint keeps none of the engine's other settings.
+# These settings decide what is saved, or where it is held until then. A checkpoint keeps no other setting.
 _SETTINGS = ("quantization", "dtype", "tokenizer", "revision", "load_format", "tensor_parallel_size", "kernel_backend")
 
 
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     path = destination(arguments.path)
-    config = engine_config(arguments, max_num_seqs=1, max_model_len=16, kv_cache_tokens=16)  # It answers no request.
+    # The engine serves no request, so its KV pool can be tiny.
+    config = engine_config(arguments, max_num_seqs=1, max_model_len=16, kv_cache_tokens=16)
     with closing(ModelInstance(config)) as instance:
         save(instance, path)
         print(

@@ -1,4 +1,4 @@
-"""Flags made from the declarations of settings."""
+"""Builds command-line flags from the dataclasses that declare the settings."""
 
 import argparse
 import json
@@ -14,9 +14,14 @@ _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"]}
 
 
 def add_flag(group: Any, name: str, kind: Any, **options: Any) -> None:
-    """A flag that is left out sets nothing, so the default stays where it is declared."""
-    parsing: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
-    parsing = {"nargs": "+", "action": "extend"} if kind is list else parsing
+    """Adds the flag for one setting. If it is left out it sets nothing, so the setting's own default applies."""
+    parsing: dict[str, Any]
+    if kind is bool:
+        parsing = {"action": argparse.BooleanOptionalAction}
+    elif kind is list:
+        parsing = {"nargs": "+", "action": "extend"}
+    else:
+        parsing = {"type": kind}
     flags = [f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, [])]
     group.add_argument(*flags, **{"default": argparse.SUPPRESS, **parsing, **options})
 
@@ -29,14 +34,16 @@ def add_settings(
     only: Collection[str] = (),
 ) -> None:
     group = parser.add_argument_group(title)
-    for declared in (each for each in fields(settings) if not only or each.name in only):
-        help, kind = declared.metadata["help"], declared.metadata["kind"]
+    for declared in fields(settings):
+        if only and declared.name not in only:
+            continue
+        help = declared.metadata["help"]
+        kind = declared.metadata["kind"]
         if declared.name == "model":
             parser.add_argument("model", help=help, nargs="?" if optional_model else None)
         else:
-            add_flag(
-                group, declared.name, kind, help=help + ("" if declared.default is None else f" [{declared.default}]")
-            )
+            default = "" if declared.default is None else f" [{declared.default}]"
+            add_flag(group, declared.name, kind, help=help + default)
 
 
 def _json_or_text(text: str) -> object:
@@ -56,7 +63,7 @@ def add_engine_settings(parser: argparse.ArgumentParser, optional_model: bool = 
 def add_sampling(
     parser: argparse.ArgumentParser, max_tokens: int | None, unset: str = "no limit", temperature: float = 0
 ) -> None:
-    """`unset` and `temperature` are for the help: what the command does without those two flags."""
+    """`unset` and `temperature` appear only in the help, as what applies without --max-tokens and --temperature."""
     sampling = parser.add_argument_group(
         "sampling", "A default in brackets applies unless the model's generation_config.json has one."
     )
@@ -73,13 +80,13 @@ def add_api_key(group: Any) -> None:
     group.add_argument("--api-key", help="its key [OPENAI_API_KEY]")
 
 
-def given(arguments: argparse.Namespace, declaration: Any) -> dict[str, Any]:
-    """The flags that were passed, of those named like this dataclass's fields."""
+def passed_flags(arguments: argparse.Namespace, declaration: Any) -> dict[str, Any]:
+    """Returns the values of the flags that were passed and that are named after this dataclass's fields."""
     return {field.name: getattr(arguments, field.name) for field in fields(declaration) if field.name in arguments}
 
 
 def engine_config(arguments: argparse.Namespace, **defaults: Any) -> EngineConfig:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax-engine")
     defaults["compilation_cache_dir"] = os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache
-    others = {name: getattr(arguments, name) for name in VLLM_SETTINGS if name in arguments}
-    return EngineConfig.from_settings(defaults | others | given(arguments, EngineConfig))
+    vllm_settings = {name: getattr(arguments, name) for name in VLLM_SETTINGS if name in arguments}
+    return EngineConfig.from_settings(defaults | vllm_settings | passed_flags(arguments, EngineConfig))

@@ -16,9 +16,11 @@ from jax_engine.core.request.types import Request
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_settings(parser)
     parser.add_argument("prompt", help="the user's message; - reads it from standard input")
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--system", help="a system message")
-    form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    template_flags = parser.add_mutually_exclusive_group()
+    template_flags.add_argument("--system", help="a system message")
+    template_flags.add_argument(
+        "--raw", action="store_true", help="continue the prompt as it is, with no chat template"
+    )
     add_sampling(parser, max_tokens=None)
 
 
@@ -33,7 +35,7 @@ def _request(instance: ModelInstance, prompt: str, arguments: argparse.Namespace
 
 
 def _chunk_sizes(instance: ModelInstance, length: int) -> Iterator[int]:
-    """The steps that a prompt takes when it runs alone."""
+    """Yields the size of each chunk that a prompt is computed in when it runs alone."""
     while length:
         size = instance.runner.programs.buckets.fitting(min(length, instance.limits.max_num_batched_tokens))
         yield size
@@ -41,10 +43,12 @@ def _chunk_sizes(instance: ModelInstance, length: int) -> Iterator[int]:
 
 
 def _stream(instance: ModelInstance, request: Request) -> None:
-    start, times, shown = time.perf_counter(), [], printable if sys.stdout.isatty() else str
+    start = time.perf_counter()
+    times = []
+    displayed = printable if sys.stdout.isatty() else str
     for update in local.updates(instance, request):
         times.append(time.perf_counter())
-        print(shown(update.text), end="\n" if update.finish_reason else "", flush=True)
+        print(displayed(update.text), end="\n" if update.finish_reason else "", flush=True)
     rate = f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
     cut = f"; {local.CUT_SHORT}" if update.finish_reason == "length" else ""
     drafts = f"; {update.accepted} of {update.drafted} drafts accepted" if update.drafted else ""
@@ -62,5 +66,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("the prompt is empty")
     with closing(ModelInstance(config)) as instance:
         request = _request(instance, prompt, arguments)
-        instance.warm_up([*_chunk_sizes(instance, len(request.prompt)), 1])  # This keeps compiling out of the speeds.
+        # Compile now, so that the reported speeds leave it out.
+        instance.warm_up([*_chunk_sizes(instance, len(request.prompt)), 1])
         _stream(instance, request)

@@ -1,4 +1,4 @@
-"""One answer at a time from a model in this process."""
+"""Runs one request at a time on a model in this process, for `generate` and `chat`."""
 
 import argparse
 from collections.abc import Generator, Mapping, Sequence
@@ -6,7 +6,7 @@ from itertools import chain
 from queue import SimpleQueue
 
 from jax_engine.api.instance import ModelInstance
-from jax_engine.cli.flags import given
+from jax_engine.cli.flags import passed_flags
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
@@ -25,10 +25,10 @@ def rendered(instance: ModelInstance, messages: Sequence[Mapping[str, str]]) -> 
 
 
 def request_for(instance: ModelInstance, prompt: Prompt, name: str, arguments: argparse.Namespace) -> Request:
-    """`name` is what an error calls the prompt."""
+    """Builds a validated request from a prompt and the sampling flags. `name` is what an error calls the prompt."""
     tokens = _encoder(instance).encode(prompt, name, add_special_tokens=isinstance(prompt, str))
-    options = {option: value for option, value in given(arguments, SamplingParams).items() if value is not None}
-    # Asking for a filter or a seed is asking to sample.
+    options = {option: value for option, value in passed_flags(arguments, SamplingParams).items() if value is not None}
+    # The default is greedy, but a filter or a seed shows that the user wants sampling.
     samples = options.keys() & {"top_p", "top_k", "min_p", "seed"}
     defaults = {"temperature": 1.0 if samples else 0.0, "max_tokens": None, **instance.sampling_defaults}
     params = SamplingParams(**defaults | options)
@@ -36,7 +36,7 @@ def request_for(instance: ModelInstance, prompt: Prompt, name: str, arguments: a
 
 
 def updates(instance: ModelInstance, request: Request) -> Generator[Update, None, None]:
-    """Closing it aborts the request."""
+    """Submits a request and yields its updates. Closing the generator aborts the request."""
     steps: SimpleQueue[list[Update]] = SimpleQueue()
     ids = instance.engine.new_ids(1)
     try:

@@ -27,23 +27,25 @@ _COMMANDS = {
     "bench serve": bench_serve,
     "perplexity": perplexity,
 }
-_POSIX_COMMANDS = ("serve", "batch", "convert")  # They need its signals or its file locks.
+_POSIX_COMMANDS = ("serve", "batch", "convert")  # These need POSIX signals or file locks.
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """The usage runs to thirty lines, and would bury the message."""
+        """Leaves out the usage, which runs to thirty lines and would bury the message."""
         self.exit(2, f"jax-engine: error: {' '.join(message.splitlines())}; see `{self.prog} --help`\n")
 
 
 def _with_dashes(words: Sequence[str]) -> list[str]:
-    """--max_model_len is --max-model-len. What follows a bare -- is never a flag."""
+    """Rewrites flags such as --max_model_len with dashes. What follows a bare -- is never a flag."""
     end = words.index("--") if "--" in words else len(words)
-    parts = (word.partition("=") for word in words[:end])
-    return [
-        (name.replace("_", "-") if name.startswith("--") and " " not in name else name) + equals + value
-        for name, equals, value in parts
-    ] + list(words[end:])
+    rewritten = []
+    for word in words[:end]:
+        name, equals, value = word.partition("=")
+        if name.startswith("--") and " " not in name:
+            name = name.replace("_", "-")
+        rewritten.append(name + equals + value)
+    return [*rewritten, *words[end:]]
 
 
 def _refuse(command: argparse.ArgumentParser, extras: Sequence[str]) -> NoReturn:
@@ -64,8 +66,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    if (two := " ".join(words[:2])) in _COMMANDS:  # argparse cannot offer both a model and a subcommand after `bench`.
-        words = [two, *words[2:]]
+    # argparse cannot offer both a model and a subcommand after `bench`, so "bench serve" is passed as one word.
+    if (first_two := " ".join(words[:2])) in _COMMANDS:
+        words = [first_two, *words[2:]]
     arguments, extras = parser.parse_known_args(_with_dashes(words))
     if extras:
         _refuse(commands.choices[arguments.command], extras)
@@ -80,8 +83,8 @@ def run(words: Sequence[str]) -> int:
             require_posix(f"jax-engine {arguments.command}")
         arguments.run(arguments)
     except BrokenPipeError:
-        return 141
-    except (ValueError, OSError, EngineStoppedError) as error:  # a fault of a flag, a file or a model's folder
+        return 141  # what a shell reports for SIGPIPE
+    except (ValueError, OSError, EngineStoppedError) as error:  # a mistake in a flag, a file or a model's folder
         print("jax-engine: error:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except Exception:
@@ -92,12 +95,13 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> int:
-    # A KeyboardInterrupt waits for a compilation to end, and is lost if it lands in JAX's garbage-collection hook.
+    # Let Ctrl-C kill the process. A KeyboardInterrupt would wait for a compilation to end, and is lost if it lands in
+    # JAX's garbage-collection hook.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write characters that the terminal's encoding lacks.
-    # JAX keeps to three quarters of a GPU by default, to leave room for a program's other libraries. Ours has none.
+    # By default JAX uses three quarters of a GPU's memory, to leave room for other libraries. This process has none.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log, at length, the errors that we report.

@@ -22,7 +22,8 @@ from jax_engine.text.pieces import encode_blocks
 from jax_engine.text.tokenizer import Tokenizer
 
 _FORMATS = {"tokens": "d", "kl_divergence": ".5f", "top_token_agreement": ".2%"}
-_BLOCK = 2**15  # characters read at once
+_BLOCK_CHARACTERS = 2**15  # read from the file at once
+_POSITIONS_AT_ONCE = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def windows_of(blocks: Iterable[str], tokenizer: Tokenizer, context: int) -> Iterator[list[int]]:
-    """Every token but the text's first is predicted once. Each window begins with a BOS, if the tokenizer adds one."""
+    """Cuts a text into windows of tokens, so that each token is predicted once.
+
+    Each window begins with a BOS if the tokenizer adds one. Otherwise it begins with the last token of the window
+    before, and the text's first token is never predicted.
+    """
     tokens = encode_blocks(tokenizer.encode_piece, blocks)
     bos = [id for id in tokenizer.added_around[0][:1] if id == tokenizer.bos_token_id]
     start = bos or list(islice(tokens, 1))
@@ -53,25 +58,28 @@ def windows_of(blocks: Iterable[str], tokenizer: Tokenizer, context: int) -> Ite
 def read_blocks(file: Path) -> Generator[str, None, None]:
     with open(os.path.expanduser(file), encoding="utf-8-sig") as text:
         try:
-            yield from iter(partial(text.read, _BLOCK), "")
+            yield from iter(partial(text.read, _BLOCK_CHARACTERS), "")
         except UnicodeDecodeError as error:
             raise ValueError(f"{file} is not UTF-8 text: {error}") from error
 
 
-def _logits(instance: ModelInstance, window: list[int], count: int) -> Iterator[np.ndarray]:
-    """After each token but the last, `count` positions at a time, whatever the runner's own tiles are."""
+def _logits(instance: ModelInstance, window: list[int]) -> Iterator[np.ndarray]:
+    """Yields the logits after each token but the last, in batches of one size whatever the runner's tiles are."""
     rows = (row for tile in instance.runner.logits(window[:-1]) for row in tile)
-    for first in range(1, len(window), count):
-        yield np.stack([next(rows) for _ in window[first : first + count]])
+    for first in range(1, len(window), _POSITIONS_AT_ONCE):
+        yield np.stack([next(rows) for _ in window[first : first + _POSITIONS_AT_ONCE]])
 
 
-def _score(windows: Iterable[list[int]], instances: list[ModelInstance], file: Path, most: int | None) -> Quality:
+def _measure(
+    windows: Iterable[list[int]], instances: list[ModelInstance], file: Path, max_windows: int | None
+) -> Quality:
     quality = Quality()
-    for window in tqdm(islice(windows, most), total=most, desc="Scoring", unit="window", leave=False, disable=None):
+    windows = islice(windows, max_windows)
+    for window in tqdm(windows, total=max_windows, desc="Scoring", unit="window", leave=False, disable=None):
         checks.token_ids(f"the tokens of {file}", [max(window)], instances[0].limits.vocab_size, 1)
-        tiles = zip(*(_logits(instance, window, 32) for instance in instances), strict=True)
-        for first, logits in zip(range(1, len(window), 32), tiles, strict=True):
-            quality.add(np.array(window[first : first + 32]), *logits)
+        batches = zip(*(_logits(instance, window) for instance in instances), strict=True)
+        for first, logits in zip(range(1, len(window), _POSITIONS_AT_ONCE), batches, strict=True):
+            quality.add(np.array(window[first : first + _POSITIONS_AT_ONCE]), *logits)
     return quality
 
 
@@ -91,22 +99,24 @@ def _configs(arguments: argparse.Namespace) -> list[EngineConfig]:
 def run(arguments: argparse.Namespace) -> None:
     configs = _configs(arguments)
     blocks = read_blocks(arguments.file)
-    if not (opening := next(blocks, "")):  # A wrong file is told before the model loads.
+    if not (first_block := next(blocks, "")):  # Report a bad file before the model loads.
         raise ValueError(f"{arguments.file} is empty")
-    most = None if arguments.windows is None else checks.integer("--windows", arguments.windows, 1, checks.INT64_MAX)
+    max_windows = (
+        None if arguments.windows is None else checks.integer("--windows", arguments.windows, 1, checks.INT64_MAX)
+    )
     with ExitStack() as stack:
         stack.callback(blocks.close)
-        first, *others = instances = [stack.enter_context(closing(ModelInstance(config))) for config in configs]
+        instances = [stack.enter_context(closing(ModelInstance(config))) for config in configs]
+        first, *others = instances
         for other in others:
-            if (other.limits.vocab_size, other.tokenizer.get_vocab()) != (
-                first.limits.vocab_size,
-                first.tokenizer.get_vocab(),
-            ):
+            same_size = other.limits.vocab_size == first.limits.vocab_size
+            if not same_size or other.tokenizer.get_vocab() != first.tokenizer.get_vocab():
                 raise ValueError(f"{other.config.model} has another vocabulary than {first.config.model}")
-        windows = windows_of(chain([opening], blocks), first.tokenizer, arguments.context)
+        windows = windows_of(chain([first_block], blocks), first.tokenizer, arguments.context)
         if not (window := next(windows, None)):
             raise ValueError(f"{arguments.file} is too short to predict anything in")
-        figures = _score(chain([window], windows), instances, arguments.file, most).figures(compared=bool(others))
+        quality = _measure(chain([window], windows), instances, arguments.file, max_windows)
+        figures = quality.figures(compared=bool(others))
     if arguments.json:
         print(json.dumps(figures))
     else:

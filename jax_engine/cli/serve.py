@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from jax_engine.api.instance import ModelInstance, on_first_host, show_log
-from jax_engine.cli.flags import add_engine_settings, add_settings, engine_config, given
+from jax_engine.cli.flags import add_engine_settings, add_settings, engine_config, passed_flags
 from jax_engine.core.config import EngineConfig
 from jax_engine.serve.config import ServerConfig
 
@@ -40,7 +40,7 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
 
     def load() -> ModelInstance:
         instance = load_instance(engine, config)
-        gc.freeze()  # Or each full collection would stop every thread while it walks all of JAX's objects.
+        gc.freeze()  # Otherwise each full collection would stop every thread to walk all of JAX's objects.
         return instance
 
     await server.run(load)
@@ -50,12 +50,14 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings: dict[str, Any] = {name: os.environ.get(variable) or None for name, variable in _VARIABLES.items()}
-    settings |= given(arguments, ServerConfig)
-    engine, config = engine_config(arguments), ServerConfig(**settings)
+    settings |= passed_flags(arguments, ServerConfig)
+    engine = engine_config(arguments)
+    config = ServerConfig(**settings)
     if config.kv_transfer_secret:
         engine.require_one_host("--kv-transfer-secret")
     show_log()
-    # The engine and the event loop each wait this long for a busy thread after every system call. Python waits 5 ms.
+    # After every system call, the engine and the event loop may wait this long for a busy thread to release the GIL.
+    # Python's default is 5 ms.
     sys.setswitchinterval(_SWITCH_SECONDS)
     with on_first_host(engine):
         asyncio.run(_serve(engine, config))

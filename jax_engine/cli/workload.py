@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from jax_engine.core import checks
 
-_MOST_PROMPTS = 2**20
-_MOST_WORDS = 2**28
-# After a space, each is one token in the common vocabularies, so a prompt's length needs no tokenizer.
+_MAX_PROMPTS = 2**20
+_MAX_WORDS = 2**28
+# After a space, each of these is one token in the common vocabularies, so a prompt's length needs no tokenizer.
 _WORDS = (
     "the of and to in is that for it as was with be by on not he this are or his from at which but have an had they "
     "you were their one all we can her has there been if more when will would who so no time year people way day man "
@@ -23,6 +23,8 @@ _WORDS = (
 
 
 class Workload(NamedTuple):
+    """The requests of one run. `seconds_due` says when to send each prompt, counted from the start."""
+
     prompts: list[str]
     seconds_due: list[float]
     max_concurrency: int
@@ -33,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("workload").add_argument
     add("--num-prompts", type=int, default=1000, help="requests to send [1000]")
     add("--request-rate", type=float, default=math.inf, help="requests a second, as a Poisson process [inf]")
-    add("--max-concurrency", type=int, default=_MOST_PROMPTS, help="the most requests open at once [no limit]")
+    add("--max-concurrency", type=int, default=_MAX_PROMPTS, help="the most requests open at once [no limit]")
     add("--dataset-name", choices=["random", "custom"], help="random words, or the prompts of --dataset-path")
     add("--dataset-path", type=Path, help='a file with {"prompt": TEXT} on each line, repeated if it is too short')
     add("--input-len", "--random-input-len", type=int, help="words in a random prompt, each about a token [1024]")
@@ -71,12 +73,12 @@ def _prompts(arguments: argparse.Namespace, count: int, generator: random.Random
             raise ValueError("--input-len is for random prompts; those of --dataset-path are sent whole")
         return _file_prompts(arguments.dataset_path, count)
     length = 1024 if arguments.input_len is None else arguments.input_len
-    checks.integer(f"--input-len for {count} prompts", length, 1, _MOST_WORDS // count)
+    checks.integer(f"--input-len for {count} prompts", length, 1, _MAX_WORDS // count)
     return [random_text(generator, length) for _ in range(count)]
 
 
 def make(arguments: argparse.Namespace) -> Workload:
-    count = checks.integer("--num-prompts", arguments.num_prompts, 1, _MOST_PROMPTS)
+    count = checks.integer("--num-prompts", arguments.num_prompts, 1, _MAX_PROMPTS)
     rate = checks.number("--request-rate", arguments.request_rate, 0, math.inf, above=True)
     concurrency = checks.integer("--max-concurrency", arguments.max_concurrency, 1, checks.INT64_MAX)
     options: dict[str, Any] = {"max_tokens": checks.integer("--output-len", arguments.output_len, 1, checks.INT64_MAX)}

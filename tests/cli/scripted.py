@@ -20,8 +20,8 @@ def usage(prompt, completion):
     return event(choices=[], usage={"prompt_tokens": prompt, "completion_tokens": completion})
 
 
-def answer(*pieces):
-    return 200, [delta(role="assistant"), *map(delta, pieces), delta(finish_reason="stop"), usage(7, len(pieces)), DONE]
+def answer(*texts):
+    return 200, [delta(role="assistant"), *map(delta, texts), delta(finish_reason="stop"), usage(7, len(texts)), DONE]
 
 
 def refusal(status, message):
@@ -51,9 +51,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def scripted_server():
+    """Yields a server that records `bodies` and `heads`. Set its `script`, or give `play` the replies in order."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.socket.listen(128)
-        server.bodies, server.heads, server.url = [], set(), f"http://127.0.0.1:{server.server_port}"
+        server.bodies = []
+        server.heads = set()
+        server.url = f"http://127.0.0.1:{server.server_port}"
         server.script = lambda _: answer("a", "b")
         server.play = lambda *replies: setattr(server, "script", lambda _, left=list(replies): left.pop(0))
         threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()

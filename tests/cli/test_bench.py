@@ -9,7 +9,7 @@ WORK = ("--input-len", 8, 20, "--batch-size", 1, 3, "--output-len", 4, "--repeat
 def script_the_clock(monkeypatch, seconds):
     """Each run takes the next of these times, and has its first token after half of it."""
     times = iter(seconds)
-    monkeypatch.setattr(bench, "_run_once", lambda *_: (each := next(times), each / 2))
+    monkeypatch.setattr(bench, "_run_once", lambda *_: (taken := next(times), taken / 2))
 
 
 def test_table_has_a_row_for_each_length_and_batch(command, tiny_folder, caplog):

@@ -30,14 +30,14 @@ def test_figures_equal_those_worked_out_by_hand():
     seconds = {"ttft": (2, 2, 2.5), "itl": (7 / 3, 2, 3), "tpot": (2.5, 2.5, 3.25), "e2el": (5.5, 5.5, 6.25)}
     for name, values in seconds.items():
         totals |= {
-            f"{kind}_{name}_ms": 1000 * each for kind, each in zip(("mean", "median", "p75"), values, strict=True)
+            f"{kind}_{name}_ms": 1000 * value for kind, value in zip(("mean", "median", "p75"), values, strict=True)
         }
     result = figures(outcomes, [75])
     assert result.pop("failures") == {"died": 1}
     assert result == pytest.approx(totals)
 
 
-def test_only_chunks_with_tokens_are_timed(bench, server, monkeypatch):
+def test_only_events_with_tokens_are_timed(bench, server, monkeypatch):
     timed = []
     monkeypatch.setattr(
         bench_serve, "figures", lambda outcomes, *rest: timed.extend(outcomes) or figures(outcomes, *rest)
@@ -55,7 +55,8 @@ def test_arrivals_are_a_poisson_process_at_the_asked_rate():
 
 
 def test_each_request_waits_until_it_is_due(bench, server, monkeypatch):
-    waits, sleep = [], asyncio.sleep
+    waits = []
+    sleep = asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
     words = ["--num-prompts", "4", "--seed", "1", "--request-rate", "1e-9"]
     bench(*words)
@@ -64,13 +65,16 @@ def test_each_request_waits_until_it_is_due(bench, server, monkeypatch):
 
 @pytest.mark.parametrize(("flags", "count", "most"), [(["--max-concurrency", 3], 9, 3), ([], 110, 110)])
 def test_concurrency_reaches_its_limit_and_no_more(flags, count, most, bench, server, monkeypatch):
-    together, opened, peaks, stream = threading.Barrier(most, timeout=PATIENCE), set(), [], Client.stream
+    together = threading.Barrier(most, timeout=PATIENCE)
+    opened = set()
+    peaks = []
+    stream = Client.stream
 
     async def counted(self, route, body):
         opened.add(body["prompt"])
         peaks.append(len(opened))
-        async for chunk in stream(self, route, body):
-            yield chunk
+        async for received in stream(self, route, body):
+            yield received
         opened.remove(body["prompt"])
 
     monkeypatch.setattr(Client, "stream", counted)
@@ -80,7 +84,8 @@ def test_concurrency_reaches_its_limit_and_no_more(flags, count, most, bench, se
 
 
 def test_failures_are_counted_by_cause_and_add_no_tokens(bench, server):
-    full, died = refusal(429, "full"), (200, [delta("a"), usage(7, 1), event(error={"message": "died"}), DONE])
+    full = refusal(429, "full")
+    died = (200, [delta("a"), usage(7, 1), event(error={"message": "died"}), DONE])
     server.play(answer("a", "b"), full, died, full, (200, [delta("a")]), (200, [delta("a"), DONE]))
     status, out, _ = bench("--num-prompts", 6, "--max-concurrency", 1)
     lines = out.splitlines()

@@ -22,10 +22,10 @@ def turns(*texts):
 
 
 def shown(text):
-    kept = (each for each in text if each != "\r")
+    kept = (letter for letter in text if letter != "\r")
     return "".join(
-        f"\\x{ord(each):02x}" if each < "\xa0" and not each.isprintable() and each not in "\n\t" else each
-        for each in kept
+        f"\\x{ord(letter):02x}" if letter < "\xa0" and not letter.isprintable() and letter not in "\n\t" else letter
+        for letter in kept
     )
 
 
@@ -52,7 +52,8 @@ def test_local_answers_equal_the_python_apis_around_a_message_that_is_too_long(s
 
 
 def test_ctrl_c_aborts_a_local_request_and_the_next_is_answered(say, tiny_folder, monkeypatch):
-    events, interrupts = [], [signal.SIGINT]
+    events = []
+    interrupts = [signal.SIGINT]
     for name in ("submit", "abort"):
         real = getattr(Engine, name)
         spy = lambda self, ids, *rest, name=name, real=real: (events.append((name, *ids)), real(self, ids, *rest))  # noqa: E731
@@ -70,8 +71,8 @@ def test_server_is_sent_the_conversation_the_key_and_only_the_given_options(say,
     assert result == (0, "A\nBb\nC\n", "hm")
     assert server.heads == {("/v1/chat/completions", "Bearer secret")}
     assert server.bodies == [
-        {"model": "first", "messages": [{"role": "system", "content": "S"}, *each], "top_k": 5, "stream": True}
-        for each in (turns("1"), turns("1", "A", "2"), turns("3"))
+        {"model": "first", "messages": [{"role": "system", "content": "S"}, *history], "top_k": 5, "stream": True}
+        for history in (turns("1"), turns("1", "A", "2"), turns("3"))
     ]
 
 
@@ -114,27 +115,27 @@ def test_server_that_is_down_is_one_line(command):
 def test_ctrl_c_on_a_terminal_stops_only_the_answer(server, cache_home):
     hung_up = []
     server.play((200, [delta("half"), lambda connection: hung_up.append(connection.recv(1))]), answer("whole"))
-    ours, theirs = pty.openpty()
+    terminal, child_side = pty.openpty()
 
     def read_until(text, seen=b""):
         while text not in seen:
-            seen += os.read(ours, 1)
+            seen += os.read(terminal, 1)
 
     command = [sys.executable, "-c", f"import signal; signal.alarm({PATIENCE})\n{MAIN}", "chat", "--url", server.url]
     with subprocess.Popen(
-        command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment(cache_home), cwd=ROOT
+        command, stdin=child_side, stdout=child_side, stderr=child_side, env=environment(cache_home), cwd=ROOT
     ) as process:
-        os.close(theirs)
+        os.close(child_side)
         read_until(b"> ")
-        os.write(ours, b"1\n")
+        os.write(terminal, b"1\n")
         read_until(b"half")
         process.send_signal(signal.SIGINT)
         read_until(b"> ")
-        os.write(ours, b"2\n")
+        os.write(terminal, b"2\n")
         read_until(b"whole")
         read_until(b"> ")
-        os.write(ours, b"\x04")
-    os.close(ours)
+        os.write(terminal, b"\x04")
+    os.close(terminal)
     assert (process.returncode, hung_up) == (0, [b""])
     assert server.bodies[1]["messages"] == turns("1", "half", "2")
 

@@ -4,7 +4,8 @@ from tests import tiny
 
 
 def test_convert_saves_the_quantised_model(command, tmp_path):
-    source, path = tiny.write_model(tmp_path / "source", tiny.LLAMA | {"num_hidden_layers": 1}), tmp_path / "saved"
+    source = tiny.write_model(tmp_path / "source", tiny.LLAMA | {"num_hidden_layers": 1})
+    path = tmp_path / "saved"
     assert command("convert", source, path, "--quantization", "int8") == (0, "", f"Saved {source} to {path} in int8\n")
     index = json.loads((path / "save-1" / "weights.json").read_text())
     assert index["quantized"]["layers.0.mlp.down.weights.0"] == {"bits": 8, "group": 32, "inputs": 106}

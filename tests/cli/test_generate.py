@@ -12,7 +12,8 @@ def test_chat_answer_equals_the_python_apis_and_ends_with_its_speed(command, tin
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
     (expected,) = tiny_llm.chat(messages, SamplingParams(temperature=0, max_tokens=20), use_tqdm=False)
     assert (status, out) == (0, expected.outputs[0].text + "\n")
-    prompt, new = len(expected.prompt_token_ids), len(expected.outputs[0].token_ids)
+    prompt = len(expected.prompt_token_ids)
+    new = len(expected.outputs[0].token_ids)
     assert re.search(rf"\[{prompt} prompt tokens in [\d.]+ s, {new} new tokens at [\d.]+ tokens/s.*\]\n$", err)
     assert any((cache_home / "jax-engine").iterdir()), "compiled steps are kept"
 

@@ -1,4 +1,4 @@
-"""Each mistake is one line that names it."""
+"""Each mistake on the command line is reported in one line that names it."""
 
 import shutil
 import subprocess
@@ -62,7 +62,7 @@ def test_missing_or_damaged_file_is_named(file, harm, command, tiny_folder, tmp_
     assert file in error_line(command("generate", tmp_path / "model", "hi"))
 
 
-def test_empty_prompt_is_told_before_the_model_is_opened(command):
+def test_empty_prompt_is_reported_before_the_model_is_opened(command):
     assert "the prompt is empty" in error_line(command("generate", "/no/such/folder", ""))
 
 
@@ -91,7 +91,7 @@ def test_underscores_in_text_are_kept():
 
 
 @pytest.mark.parametrize("bug", [lambda _: 1 / 0, lambda _: {}["x"]])
-def test_a_bug_is_not_told_as_a_mistake(bug, command, monkeypatch):
+def test_a_bug_is_not_reported_as_a_mistake(bug, command, monkeypatch):
     monkeypatch.setattr("jax_engine.cli.convert.destination", bug)
     status, _, errors = command("convert", "model", "path")
     assert status == 1 and "Traceback" in errors and "internal error" in errors

@@ -19,24 +19,25 @@ def distributions(folder, **settings):
         ids = llm.get_tokenizer().encode(TEXT)
         windows = [ids[first : first + CONTEXT] for first in range(0, len(ids) - 1, CONTEXT - 1)]
         results = complete(llm, windows, SamplingParams(max_tokens=1, prompt_logprobs=tiny.VOCAB))
-    rows = [scores for result in results for scores in result.prompt_logprobs[1:]]
-    return np.exp([[scores[id].logprob for id in range(tiny.VOCAB)] for scores in rows]), ids[1:]
+    rows = [logprobs for result in results for logprobs in result.prompt_logprobs[1:]]
+    return np.exp([[logprobs[id].logprob for id in range(tiny.VOCAB)] for logprobs in rows]), ids[1:]
 
 
 def test_the_figures_match_those_worked_out_from_logprobs(command, tiny_folder, tmp_path):
     (tmp_path / "text").write_text("\ufeff" + TEXT, encoding="utf-8", newline="\r\n")
     flags = ["--context", CONTEXT, "--max-num-batched-tokens", 40, "--quantization", "int4", "--compare", "--json"]
     status, output, _ = command("perplexity", tiny_folder, tmp_path / "text", *flags)
-    (ours, following), (original, _) = distributions(tiny_folder, quantization="int4"), distributions(tiny_folder)
+    (quantised, following) = distributions(tiny_folder, quantization="int4")
+    (original, _) = distributions(tiny_folder)
     rows = np.arange(len(following))
     assert status == 0
     assert json.loads(output) == pytest.approx(
         {
             "tokens": len(following),
-            "perplexity": np.exp(-np.log(ours[rows, following]).mean()),
+            "perplexity": np.exp(-np.log(quantised[rows, following]).mean()),
             "original_perplexity": np.exp(-np.log(original[rows, following]).mean()),
-            "kl_divergence": rel_entr(original, ours).sum(1).mean(),
-            "top_token_agreement": (ours.argmax(1) == original.argmax(1)).mean(),
+            "kl_divergence": rel_entr(original, quantised).sum(1).mean(),
+            "top_token_agreement": (quantised.argmax(1) == original.argmax(1)).mean(),
         },
         rel=1e-3,
     )

@@ -33,10 +33,10 @@ def test_two_workers_give_the_python_apis_answers(cluster, tiny_folder, tiny_llm
         def __call__(self, batch):
             return super().__call__(batch) | {"worker": [os.getpid()] * len(batch["id"])}
 
-    own = [{"seed": 1}, {"seed": 2**62 + 1, "max_tokens": 3}, {"temperature": 0.0, "stop": ["e", "zz"]}]
+    checked_options = [{"seed": 1}, {"seed": 2**62 + 1, "max_tokens": 3}, {"temperature": 0.0, "stop": ["e", "zz"]}]
     # It takes two of the example's batches to reach both workers. Only the rows that are checked have long answers.
-    each = [{"max_tokens": 1} if id % 25 else own[id % 3] for id in range(1200)]
-    rows = [{"id": id, "prompt": f"Row {id}", "sampling_params": params} for id, params in enumerate(each)]
+    row_options = [{"max_tokens": 1} if id % 25 else checked_options[id % 3] for id in range(1200)]
+    rows = [{"id": id, "prompt": f"Row {id}", "sampling_params": params} for id, params in enumerate(row_options)]
     rows[7]["prompt"] = "x" * 2000
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.setattr("jax_engine.ray.Generate", Signed)
@@ -50,7 +50,7 @@ def test_two_workers_give_the_python_apis_answers(cluster, tiny_folder, tiny_llm
     assert "maximum context length" in written.pop(7)["__inference_error__"]
     assert not any(row["__inference_error__"] for row in written)
     checked = [row for row in written if row["id"] % 25 == 0]
-    params = [SamplingParams(**{"temperature": 0.7, "max_tokens": 64, **each[row["id"]]}) for row in checked]
+    params = [SamplingParams(**{"temperature": 0.7, "max_tokens": 64, **row_options[row["id"]]}) for row in checked]
     results = tiny_llm.generate([row["prompt"] for row in checked], params, use_tqdm=False)
     for row, result in zip(checked, results, strict=True):
         answer = result.outputs[0]
