@@ -1,1 +1,1 @@
-"""The host half: requests, pages and scheduling. Nothing here imports JAX."""
+"""The engine's work on the host: requests, pages and scheduling. Nothing here imports JAX."""

@@ -1,4 +1,4 @@
-"""The one refusal, and the checks of values from outside. Each returns a plain Python value, or refuses by name."""
+"""Checks of values from outside. Each returns a plain Python value, or raises an error that names the field."""
 
 import json
 import reprlib
@@ -10,18 +10,21 @@ from typing import Any
 
 import numpy as np
 
-INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+INT64_MIN = -(2**63)
+INT64_MAX = 2**63 - 1
 
 
 class InvalidRequestError(ValueError):
     """What the caller asked for cannot be done. `field` is the argument at fault, or None if no single one is.
 
-    A server answers it with 400 or INVALID_ARGUMENT. It takes any other exception for a fault of its own.
+    Every refusal of a request has this type. A server answers it with 400 or INVALID_ARGUMENT, and treats any other
+    exception as its own fault.
     """
 
     def __init__(self, field: str | None, message: str) -> None:
         super().__init__(field, message)
-        self.field, self.message = field, message
+        self.field = field
+        self.message = message
 
     def __str__(self) -> str:
         return self.message
@@ -32,25 +35,26 @@ class InvalidRequestError(ValueError):
 
 
 def shown(value: object) -> str:
-    """A short form on one line, whatever the value holds."""
+    """The value as an error message shows it: short and on one line, whatever it holds."""
     try:
         return reprlib.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
         return "a value too large to print"
 
 
-def _refusal(name: str, each: bool, rule: str, value: object) -> InvalidRequestError:
-    """`each` says that the value is one item of the field."""
-    return InvalidRequestError(name, f"{'each item of ' * each}{name} must be {rule}, not {shown(value)}")
+def _refusal(name: str, is_item: bool, rule: str, value: object) -> InvalidRequestError:
+    """`is_item` says that the value is one item of the field, and not the whole field."""
+    subject = f"each item of {name}" if is_item else name
+    return InvalidRequestError(name, f"{subject} must be {rule}, not {shown(value)}")
 
 
-def integer(name: str, value: object, lowest: int, highest: int, each: bool = False) -> int:
+def integer(name: str, value: object, lowest: int, highest: int, is_item: bool = False) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
-        raise _refusal(name, each, f"an integer from {lowest} to {highest}", value)
+        raise _refusal(name, is_item, f"an integer from {lowest} to {highest}", value)
     return int(value)
 
 
-def number(name: str, value: Any, lowest: float, highest: float, above: bool = False, each: bool = False) -> float:
+def number(name: str, value: Any, lowest: float, highest: float, above: bool = False, is_item: bool = False) -> float:
     """`above` leaves out the lowest value itself."""
     if isinstance(value, Real) and not isinstance(value, bool):
         with suppress(OverflowError):
@@ -58,7 +62,7 @@ def number(name: str, value: Any, lowest: float, highest: float, above: bool = F
             if (lowest < real if above else lowest <= real) and real <= highest:  # NaN fails every comparison.
                 return real
     start = f"above {lowest:g} and at most" if above else f"from {lowest:g} to"
-    raise _refusal(name, each, f"a number {start} {highest:g}", value)
+    raise _refusal(name, is_item, f"a number {start} {highest:g}", value)
 
 
 def flag(name: str, value: object) -> bool:
@@ -67,14 +71,14 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def text(name: str, value: object, longest: int, each: bool = False) -> str:
+def text(name: str, value: object, longest: int, is_item: bool = False) -> str:
     if not isinstance(value, str) or not 0 < len(value) <= longest:
-        raise _refusal(name, each, f"a string of 1 to {longest} characters", value)
+        raise _refusal(name, is_item, f"a string of 1 to {longest} characters", value)
     return value
 
 
 def plain(value: object) -> object:
-    """Any library's array as Python values."""
+    """Converts an array of any library to Python values, and returns anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -89,13 +93,13 @@ def items(name: str, value: object, most: int) -> list[object]:
 
 def token_ids(name: str, value: object, vocab_size: int, most: int) -> tuple[int, ...]:
     return tuple(
-        id if type(id) is int and 0 <= id < vocab_size else integer(name, id, 0, vocab_size - 1, each=True)
+        id if type(id) is int and 0 <= id < vocab_size else integer(name, id, 0, vocab_size - 1, is_item=True)
         for id in items(name, value, most)
     )
 
 
 def json_object(file: Path) -> dict[str, Any]:
-    """What a model's file holds, or nothing if there is no such file."""
+    """Reads one of a model's JSON files. A missing file gives an empty dict."""
     if not file.exists():
         return {}
     try:

@@ -12,13 +12,17 @@ import numpy as np
 
 from jax_engine.core import checks
 
-_MOST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 DRAFT_MODEL_KEYS = ("model", "revision", "quantization", "max_model_len")
 HOST_SETTINGS = ("nnodes", "node_rank", "master_addr", "master_port", "detect_hosts", "distributed_timeout_seconds")
 
 
 def setting(default: Any, help: str, kind: Callable[[str], Any], check: Callable[[str, Any], Any] | None = None) -> Any:
-    """`kind` parses the flag. `check` returns the value to keep, and is skipped for a None that is the default."""
+    """Declares a field of `Settings`.
+
+    `kind` parses the flag's text. `check` validates a value and returns the one to keep; it is skipped for None if None
+    is the default.
+    """
     return field(default=default, metadata={"help": help, "kind": kind, "check": check or _CHECKS[kind]})
 
 
@@ -45,7 +49,7 @@ def _page_size(name: str, value: Any) -> int:
     return int(value)
 
 
-_CHECKS: dict[object, Callable[[str, Any], Any]] = {int: between(1, _MOST), bool: checks.flag, str: _path_or_name}
+_CHECKS: dict[object, Callable[[str, Any], Any]] = {int: between(1, _INT32_MAX), bool: checks.flag, str: _path_or_name}
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class SpeculativeConfig(Settings):
+    """The keys of the `speculative_config` setting."""
+
     method: str = setting("ngram", "what drafts", str, one_of("ngram", "draft_model"))
     num_speculative_tokens: int = setting(5, "the most drafts a step for one sequence", int, between(1, 32))
     prompt_lookup_min: int | None = setting(None, "the shortest n-gram to match", int, between(1, 16))
@@ -68,20 +74,20 @@ class SpeculativeConfig(Settings):
     model: str | None = setting(None, "the draft model's name or folder", str)
     revision: str | None = setting(None, "its revision", str)
     quantization: str | None = setting(None, "as the engine's", str)
-    max_model_len: int | None = setting(None, "no drafts are made beyond this length", int, between(2, _MOST))
+    max_model_len: int | None = setting(None, "no drafts are made beyond this length", int, between(2, _INT32_MAX))
 
     @classmethod
-    def from_mapping(cls, given: object) -> "SpeculativeConfig":
-        if not isinstance(given, Mapping):
-            raise ValueError(f"speculative_config must be a dict, not {checks.shown(given)}")
-        values = {name: value for name, value in given.items() if value is not None}
+    def from_mapping(cls, mapping: object) -> "SpeculativeConfig":
+        if not isinstance(mapping, Mapping):
+            raise ValueError(f"speculative_config must be a dict, not {checks.shown(mapping)}")
+        values = {name: value for name, value in mapping.items() if value is not None}
         if values.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
             del values["model"]
         method = values.setdefault("method", "draft_model" if "model" in values else "ngram")
-        own = ("prompt_lookup_min", "prompt_lookup_max") if method == "ngram" else DRAFT_MODEL_KEYS
+        method_keys = ("prompt_lookup_min", "prompt_lookup_max") if method == "ngram" else DRAFT_MODEL_KEYS
         try:
             cls(method=method)
-            if unknown := [name for name in values if name not in ("method", "num_speculative_tokens", *own)]:
+            if unknown := [name for name in values if name not in ("method", "num_speculative_tokens", *method_keys)]:
                 raise ValueError(f"{checks.shown(unknown[0])} is not supported with the method {method}")
             config = cls(**values)
             if method == "draft_model" and not config.model:
@@ -103,6 +109,8 @@ class SpeculativeConfig(Settings):
 
 @dataclass(frozen=True)
 class EngineConfig(Settings):
+    """The settings that `LLM` and the commands share, under vLLM's names wherever vLLM has them."""
+
     model: str = setting("", "a model's name on the Hugging Face Hub, or its folder", str)
     tokenizer: str | None = setting(None, "a name or folder to take the tokenizer from, if not the model's", str)
     revision: str | None = setting(None, "the model's branch, tag or commit on the Hub", str)
@@ -128,7 +136,7 @@ class EngineConfig(Settings):
         None,
         "the most tokens in a prompt and its answer; unset, the model's limit or what fits",
         int,
-        between(2, _MOST),
+        between(2, _INT32_MAX),
     )
     max_num_seqs: int = setting(128, "the most sequences that run at once", int, between(1, 2**14))
     max_num_batched_tokens: int | None = setting(
@@ -174,7 +182,9 @@ class EngineConfig(Settings):
     )
     compilation_cache_dir: str | None = setting(None, "where JAX keeps compiled steps, for the whole process", str)
     nnodes: int = setting(1, "the hosts that the model is divided over; each runs the same command", int)
-    node_rank: int = setting(0, "this host's index among them; host 0 schedules and serves", int, between(0, _MOST))
+    node_rank: int = setting(
+        0, "this host's index among them; host 0 schedules and serves", int, between(0, _INT32_MAX)
+    )
     master_addr: str = setting("127.0.0.1", "host 0's address, on a network that you trust", str)
     master_port: int = setting(29501, "host 0 listens for the others on this port and the next", int, between(1, 65534))
     detect_hosts: bool = setting(
@@ -199,21 +209,21 @@ class EngineConfig(Settings):
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "EngineConfig":
-        """Takes vLLM's other settings too, where they change nothing. As in vLLM, None leaves a setting unset."""
-        ours = [declared.name for declared in fields(cls)]
+        """Also accepts vLLM's other settings, with values that change nothing. As in vLLM, None means unset."""
+        supported = [declared.name for declared in fields(cls)]
         for name, value in settings.items():
-            if name in ours:
+            if name in supported:
                 continue
             if name not in VLLM_SETTINGS:
-                close = difflib.get_close_matches(name, ours, n=1)
+                close = difflib.get_close_matches(name, supported, n=1)
                 raise ValueError(f"the setting {name} is not supported" + (f"; is it {close[0]}?" if close else ""))
             harmless = VLLM_SETTINGS[name]
             if harmless is not ANY and value is not None and value not in harmless:
                 raise ValueError(f"{name}={checks.shown(value)} is not supported")
-        return cls(**{name: value for name, value in settings.items() if name in ours and value is not None})
+        return cls(**{name: value for name, value in settings.items() if name in supported and value is not None})
 
 
-ANY: tuple[object, ...] = (True, False, ...)
+ANY: tuple[object, ...] = (True, False, ...)  # stands for every value
 
 # vLLM's settings that we do not have, each with the values besides None that cannot change an answer.
 VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
@@ -245,7 +255,7 @@ class Limits:
     """The bounds that are fixed at start-up, which requests, the scheduler and the runner all keep to."""
 
     vocab_size: int
-    token_bits: np.ndarray  # The ids that have a token. A model's embedding may be padded with others.
+    token_bits: np.ndarray  # the mask of the ids that the tokenizer has; a model's vocabulary may be padded with others
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -259,5 +269,5 @@ class Limits:
 
     @property
     def top_count(self) -> int:
-        """The alternatives that the sampler has room for in each row."""
+        """How many top logprobs the sampler has room for in each row."""
         return min(self.max_logprobs, self.vocab_size)

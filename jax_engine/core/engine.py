@@ -1,4 +1,4 @@
-"""The thread that owns the loop. Other threads reach it by a queue, and hear back through their sink."""
+"""The thread that owns the loop. Other threads send it commands through a queue, and get updates in a callback."""
 
 import itertools
 import logging
@@ -22,12 +22,12 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Called on the engine's thread with one step's updates, so it must be quick.
+# The callback that takes a caller's updates from one step. It runs on the engine's thread, so it must be quick.
 Sink = Callable[[list[Update]], None]
 
 
 class EngineStoppedError(RuntimeError):
-    """The engine was closed, a step raised and took the KV pool with it, or this is a forked copy of it."""
+    """The engine was closed, a step raised and so lost the KV pool, or this process is a fork of the engine's."""
 
 
 def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
@@ -39,26 +39,28 @@ def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
 
 
 class Engine:
+    """Runs an `EngineLoop` on a thread of its own. Any thread may call its public methods."""
+
     def __init__(self, loop: EngineLoop) -> None:
         self.loop = loop
         self.failure: BaseException | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self.refusal: str | None = None  # why no request can run now. Only `call_when_idle`'s work may set it.
-        self._awaiting_idle: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._held: dict[int, Request] = {}  # They came after that work, and begin once it is done.
-        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._idle_work: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._postponed: dict[int, Request] = {}  # Requests that arrived after the idle work start once it is done.
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None tells the thread to stop.
         self._sinks: dict[int, Sink] = {}
         self._ids = itertools.count()
-        self._gate = threading.RLock()  # Nothing is submitted after the gate has shut.
-        self._open = True
-        self._process = os.getpid()
-        self._thread = threading.Thread(target=self._work, name="jax-engine", daemon=True)
+        self._gate = threading.RLock()  # It guards `_is_open`, so that no command is queued after the None.
+        self._is_open = True
+        self._process_id = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="jax-engine", daemon=True)
         self._thread.start()
 
     @property
     def is_forked(self) -> bool:
-        """Whether this is a child's copy. That has no thread, and its gate may be held for ever."""
-        return os.getpid() != self._process
+        """Whether this is the copy in a forked process, which has no thread and whose lock may be held for ever."""
+        return os.getpid() != self._process_id
 
     def check_process(self) -> None:
         if self.is_forked:
@@ -66,12 +68,12 @@ class Engine:
 
     def check_running(self) -> None:
         self.check_process()
-        if not self._open:
+        if not self._is_open:
             reason = f"failed: {self.failure!r}" if self.failure else "is closed"
             raise EngineStoppedError(f"the engine {reason}") from self.failure
 
     def new_ids(self, count: int) -> list[int]:
-        """Issued before submission, so that a caller who is interrupted at any point knows what to abort."""
+        """Ids are issued before submission, so that a caller who is interrupted at any point knows what to abort."""
         self.check_process()
         with self._gate:
             return list(itertools.islice(self._ids, count))
@@ -82,40 +84,40 @@ class Engine:
         def add() -> None:
             for id, request in pairs:
                 self._sinks[id] = sink
-                if self._awaiting_idle:
-                    self._held[id] = request
+                if self._idle_work:
+                    self._postponed[id] = request
                 else:
                     self._admit(id, request)
 
         with self._while_running():
             if self.refusal:
                 raise RuntimeError(self.refusal)
-            self._inbox.put(add)
+            self._commands.put(add)
 
     def abort(self, ids: Iterable[int]) -> None:
         listed = list(ids)
         self._send(lambda: self._end(listed, "abort"))
 
     def flush_cache(self, tenant: str) -> None:
-        """Takes effect before any request that is submitted later."""
+        """Drops a tenant's cached pages. This takes effect before any request that is submitted later."""
         self._send(lambda: self.loop.scheduler.pool.flush(tenant))
 
     def call(self, work: Callable[[], T]) -> Future[T]:
-        """Runs `work` on the engine's thread, between two steps. The earlier step may not have been read yet."""
+        """Runs `work` on the engine's thread, between two steps. The earlier step may still be in flight."""
         future: Future[T] = Future()
         with self._while_running():
-            self._inbox.put(partial(_fulfil, future, work))
+            self._commands.put(partial(_fulfil, future, work))
         return future
 
     def call_when_idle(self, work: Callable[[], T]) -> Future[T]:
         """As `call`, once the requests submitted before it have ended. Those submitted later wait for it."""
         future: Future[T] = Future()
         with self._while_running():
-            self._inbox.put(partial(self._awaiting_idle.append, (future, work)))
+            self._commands.put(partial(self._idle_work.append, (future, work)))
         return future
 
     def fail(self, error: BaseException) -> None:
-        """Stops the engine as a step that raised this would, even if it is idle."""
+        """Stops the engine as if a step had raised this error, even if the engine is idle."""
 
         def throw() -> None:
             if not self.failure:
@@ -127,7 +129,7 @@ class Engine:
         """Aborts the live requests, and waits for the step in progress."""
         if self.is_forked:
             return
-        self._shut()
+        self._stop_accepting()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -142,41 +144,42 @@ class Engine:
         if self.is_forked:
             return
         with self._gate:
-            if self._open:
-                self._inbox.put(command)
+            if self._is_open:
+                self._commands.put(command)
 
-    def _shut(self) -> None:
+    def _stop_accepting(self) -> None:
         with self._gate:
             self._send(None)
-            self._open = False
+            self._is_open = False
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         try:
-            while self._obey(wait=not self.loop.has_work):
+            while self._run_commands(wait=not self.loop.has_work):
                 if self.loop.has_work:
                     self.loop.step()
                     self._deliver()
-                self._use_idleness()
+                self._run_idle_work()
         except BaseException as error:
             logger.exception("The engine has stopped")
             self.failure = error
-            self._shut()
+            self._stop_accepting()
             self.on_failure()
-            while self._obey(wait=True):
+            while self._run_commands(wait=True):
                 continue
-            self._end([*self.loop.jobs, *self._held], "error", f"the engine failed: {error!r}")
-        self._end([*self.loop.jobs, *self._held], "abort")
+            self._end([*self.loop.jobs, *self._postponed], "error", f"the engine failed: {error!r}")
+        self._end([*self.loop.jobs, *self._postponed], "abort")
         self._deliver()
-        for future, _ in self._awaiting_idle:
+        for future, _ in self._idle_work:
             _fulfil(future, self.check_running)
-        self._awaiting_idle.clear()
+        self._idle_work.clear()
 
-    def _use_idleness(self) -> None:
-        while self._awaiting_idle and (not self.loop.has_work or self._awaiting_idle[0][0].cancelled()):
-            _fulfil(*self._awaiting_idle.popleft())
-        if self._held and not self._awaiting_idle:
-            for id in list(self._held):
-                self._admit(id, self._held.pop(id))
+    def _run_idle_work(self) -> None:
+        """Runs the work of `call_when_idle` once no request is live, and then admits the postponed requests."""
+        while self._idle_work and (not self.loop.has_work or self._idle_work[0][0].cancelled()):
+            _fulfil(*self._idle_work.popleft())
+        if self._postponed and not self._idle_work:
+            for id in list(self._postponed):
+                self._admit(id, self._postponed.pop(id))
             self._deliver()
 
     def _admit(self, id: int, request: Request) -> None:
@@ -184,10 +187,10 @@ class Engine:
         if self.refusal:
             self.loop.end(id, "error", self.refusal)
 
-    def _obey(self, wait: bool) -> bool:
-        """Carries out the commands that have arrived. Returns False on reaching the last."""
-        for _ in range(max(self._inbox.qsize(), wait)):
-            command = self._inbox.get()
+    def _run_commands(self, wait: bool) -> bool:
+        """Carries out the commands that have arrived. Returns False if one of them says to stop."""
+        for _ in range(max(self._commands.qsize(), wait)):
+            command = self._commands.get()
             if command is None:
                 return False
             command()
@@ -196,16 +199,18 @@ class Engine:
 
     def _end(self, ids: Iterable[int], reason: FinishReason, message: str | None = None) -> None:
         for id in ids:
-            if id in self._held:
-                self.loop.add(id, self._held.pop(id))
+            if id in self._postponed:  # Only the loop makes final updates, so the request passes through it.
+                self.loop.add(id, self._postponed.pop(id))
             self.loop.end(id, reason, message)
 
     def _deliver(self) -> None:
+        """Passes the loop's updates to their sinks, and forgets the sinks of the requests that have ended."""
         while updates := self.loop.take_updates():
             batches: dict[Sink, list[Update]] = defaultdict(list)
             for update in updates:
                 batches[self._sinks[update.request_id]].append(update)
-            for id in {update.request_id for update in filter(attrgetter("finish_reason"), updates)}:
+            finals = filter(attrgetter("finish_reason"), updates)
+            for id in {update.request_id for update in finals}:
                 if id not in self.loop.jobs:
                     del self._sinks[id]
             for sink, batch in batches.items():

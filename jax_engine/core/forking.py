@@ -1,4 +1,4 @@
-"""A process made by `os.fork` has none of its parent's threads, so whatever waits for ours or for JAX's would hang."""
+"""A process made by `os.fork` has none of its parent's threads, so waiting for the engine or JAX there would hang."""
 
 import os
 
@@ -7,12 +7,12 @@ FORKED = (
     'start the process with multiprocessing.get_context("spawn"), and make its LLM there'
 )
 
-_first_user: int | None = None
+_claimed_by: int | None = None  # the id of the process that first loaded a model
 
 
 def claim_process() -> None:
-    """Call it before loading a model. JAX's threads are made once, so even a new engine cannot run in a child."""
-    global _first_user
-    _first_user = _first_user or os.getpid()
-    if _first_user != os.getpid():
+    """Call it before loading a model. JAX starts its threads only once, so even a new engine cannot run in a fork."""
+    global _claimed_by
+    _claimed_by = _claimed_by or os.getpid()
+    if _claimed_by != os.getpid():
         raise RuntimeError(FORKED)

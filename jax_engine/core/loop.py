@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.checks import InvalidRequestError
@@ -21,8 +22,8 @@ from jax_engine.core.updates import NOT_FINITE, FinishReason, TokenLogprobs, Upd
 logger = logging.getLogger(__name__)
 
 
-def _why_invalid(sequence: Sequence, position: int) -> Exception:
-    """A constraint that raised when the row's mask was made raises again here."""
+def _invalid_row_error(sequence: Sequence, position: int) -> Exception:
+    """Finds out why a row was invalid. A constraint that raised when the row's mask was made raises again here."""
     mask = sequence.allowed(position) if position >= sequence.prompt_length else None
     if mask is None or mask.any():
         return FloatingPointError(NOT_FINITE)
@@ -32,13 +33,24 @@ def _why_invalid(sequence: Sequence, position: int) -> Exception:
     )
 
 
-def _score(result: StepResult, row: int, count: int) -> TokenLogprobs:
+def _row_logprobs(result: StepResult, row: int, count: int) -> TokenLogprobs:
     top = zip(result.top_ids[row, :count].tolist(), result.top_logprobs[row, :count].tolist(), strict=True)
     possible = tuple((token, logprob) for token, logprob in top if logprob > -math.inf)
     return TokenLogprobs(int(result.tokens[row]), float(result.logprobs[row]), int(result.ranks[row]), possible)
 
 
+class _StepInFlight(NamedTuple):
+    """A step that has been launched and sampled, and whose result has not been read."""
+
+    chunks: list[Chunk]
+    token_count: int
+    launched: LaunchedStep
+    late_rows: dict[Sequence, int]  # as `make_edits` returns them
+
+
 class EngineLoop:
+    """Takes requests through scheduling and steps, and collects their updates. Only one thread may use it."""
+
     def __init__(
         self,
         limits: Limits,
@@ -47,7 +59,7 @@ class EngineLoop:
         drafter: Callable[[PagePool], Drafter] | None = None,
         fit: Fit = whole_step,
     ) -> None:
-        """With `overlap`, each step is launched before the one before it is read."""
+        """With `overlap`, each step is launched before the previous one is read."""
         self.scheduler = Scheduler(limits, fit)
         self.speculator = Speculator(limits, self.scheduler, drafter(self.scheduler.pool) if drafter else None, fit)
         self.masks = MaskScheduler()
@@ -55,13 +67,13 @@ class EngineLoop:
         self._launch = launch
         self._overlap = overlap
         self._page_size = limits.block_size
-        self._unread: tuple[list[Chunk], int, LaunchedStep, dict[Sequence, int]] | None = None
+        self._in_flight: _StepInFlight | None = None
         self._last_seconds = 0.0  # of the last step that was read
         self._updates: list[Update] = []
 
     @property
     def has_work(self) -> bool:
-        return bool(self.jobs or self._unread)
+        return bool(self.jobs or self._in_flight)
 
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
@@ -69,89 +81,103 @@ class EngineLoop:
 
     def add(self, id: int, request: Request) -> None:
         """Among requests of one priority, the lowest id runs first."""
-        job = self.jobs[id] = SequenceGroup(id, request)
+        group = self.jobs[id] = SequenceGroup(id, request)
         try:
-            self._begin(job, 1)
+            self._start_choices(group, 1)
         except Exception as error:
-            self._fail(job, error)
+            self._fail(group, error)
 
     def end(
         self, id: int, reason: FinishReason, message: str | None = None, refusal: InvalidRequestError | None = None
     ) -> None:
-        """Ends every choice that has not ended. Valid in any state, and for an id that is no longer live."""
-        job = self.jobs.pop(id, None)
-        if job is None:
+        """Ends a request's remaining choices, whatever their state. It does nothing if the request is not live."""
+        group = self.jobs.pop(id, None)
+        if group is None:
             return
-        for sequence in list(job.sequences.values()):
+        for sequence in list(group.sequences.values()):
             text = ""
             with suppress(Exception):  # A broken detokeniser may be why it is ending.
                 text = sequence.flush()
-            self._exit(sequence, job.end(sequence.choice, reason, message, text)._replace(refusal=refusal))
-        for choice in range(job.begun, job.request.sampling.n):
-            self._updates.append(job.end(choice, reason, message)._replace(refusal=refusal))
+            final = group.final_update(sequence.choice, reason, message, text)
+            self._finish(sequence, final._replace(refusal=refusal))
+        for choice in range(group.started_choices, group.request.sampling.n):
+            self._updates.append(group.final_update(choice, reason, message)._replace(refusal=refusal))
 
     def step(self) -> None:
-        if self._unread and self.speculator.would_draft():
+        """Launches the next step, and commits the result of the previous one or, without overlap, of this one."""
+        if self._in_flight and self.speculator.would_draft():
             self._read()
-        self.masks.begin_step(self.scheduler.running, self._last_seconds, may_wait=not self._unread)
-        # A sequence is never preempted with a step unread, so a result always belongs to the pages that it holds.
-        if not (chunks := self.scheduler.schedule(may_preempt=not self._unread)):
-            if not self._unread:
-                self.masks.idle()
+        self.masks.begin_step(self.scheduler.running, self._last_seconds, may_wait=not self._in_flight)
+        # Nothing is preempted while a step is in flight, so a result always belongs to the pages that a sequence holds.
+        chunks = self.scheduler.schedule(may_preempt=not self._in_flight)
+        if not chunks:
+            if not self._in_flight:
+                self.masks.wait_while_idle()
             self._read()
             return
-        with_drafts = None if self._unread else self.speculator.add_drafts(chunks)
+        with_drafts = None if self._in_flight else self.speculator.add_drafts(chunks)
         chunks = with_drafts or chunks
         plan = make_plan(chunks)
         launched = self._launch(plan)
-        self._read()  # The device is busy with the forward, which needs no token from the host. The masks may.
-        edits, late = make_edits(chunks)
+        # The forward takes the previous step's tokens from the device. The masks need them on the host, so that step is
+        # read now, while the forward runs.
+        self._read()
+        edits, late_rows = make_edits(chunks)
         launched.sample(edits)
-        for sequence in late:  # Its last token is computed again, to the same bits, when its mask is there.
+        for sequence in late_rows:  # Its last token is computed again, to the same bits, once its mask is ready.
             sequence.computed = len(sequence.tokens) - 1
-        self._unread = chunks, len(plan.tokens), launched, late
+        self._in_flight = _StepInFlight(chunks, len(plan.tokens), launched, late_rows)
         if with_drafts or not self._overlap:  # The next step's positions depend on how many drafts are accepted.
             self._read()
 
     def _read(self) -> None:
-        if self._unread is None:
+        """Waits for the step in flight, if there is one, and commits its result."""
+        if self._in_flight is None:
             return
-        (chunks, size, launched, late), self._unread = self._unread, None
-        result, running, row = launched.read(), self.scheduler.running, 0
-        self.speculator.costs.record(size, result.seconds)
+        chunks, token_count, launched, late_rows = self._in_flight
+        self._in_flight = None
+        result = launched.read()
+        self.speculator.costs.record(token_count, result.seconds)
         self._last_seconds = result.seconds
-        tokens, valid = result.tokens.tolist(), result.valid.tolist()
-        for (sequence, _, position, end), finite in zip(chunks, result.finite.tolist(), strict=True):
-            rows = range(row, row := row + end - position)
+        tokens = result.tokens.tolist()
+        valid = result.valid.tolist()
+        running = self.scheduler.running
+        next_row = 0
+        for (sequence, _, logits_start, end), finite in zip(chunks, result.finite.tolist(), strict=True):
+            first_row = next_row
+            next_row += end - logits_start
+            rows = range(first_row, next_row)
             if sequence not in running:  # It has ended since the step was launched.
                 continue
-            if late and sequence in late:
-                rows = rows[: -late[sequence]]
+            if late_rows and sequence in late_rows:
+                rows = rows[: -late_rows[sequence]]
             try:
                 if sequence.drafts:
                     rows = self.speculator.verify(sequence, rows, tokens, valid, finite)
                 elif not finite:
                     raise FloatingPointError(NOT_FINITE)
-                self._commit(sequence, position, rows, result, tokens, valid)
+                self._commit(sequence, logits_start, rows, result, tokens, valid)
             except Exception as error:
-                self._fail(sequence.job, error)
+                self._fail(sequence.group, error)
 
     def _commit(
         self, sequence: Sequence, position: int, rows: range, result: StepResult, tokens: list[int], valid: list[bool]
     ) -> None:
-        """`position` is that of the first row's input."""
-        job, sampling, final = sequence.job, sequence.sampling, None
+        """Applies a sequence's rows of the result. `position` is that of the first row's input token."""
+        group = sequence.group
+        sampling = sequence.sampling
+        final = None
         for row in rows:
             position += 1
             if not valid[row]:
-                raise _why_invalid(sequence, position)
+                raise _invalid_row_error(sequence, position)
             if position < sequence.prompt_length:
-                job.prompt_logprobs.append(_score(result, row, sampling.prompt_logprobs or 0))
+                group.prompt_logprobs.append(_row_logprobs(result, row, sampling.prompt_logprobs or 0))
                 continue
-            if job.begun < sampling.n:
-                self._begin(job, sampling.n)
-            score = None if sampling.logprobs is None else _score(result, row, sampling.logprobs)
-            update = sequence.append(tokens[row], score)
+            if group.started_choices < sampling.n:
+                self._start_choices(group, sampling.n)
+            logprobs = None if sampling.logprobs is None else _row_logprobs(result, row, sampling.logprobs)
+            update = sequence.append(tokens[row], logprobs)
             if update.finish_reason:
                 sequence.accepted -= max(rows[-1] - row - 1, 0)  # Drafts after the end do not count.
                 final = update
@@ -160,37 +186,41 @@ class EngineLoop:
         if position // self._page_size > sequence.published:
             self.scheduler.publish(sequence, position)
         if final:
-            self._exit(sequence, final)
-            if not job.sequences:
-                del self.jobs[job.id]
+            self._finish(sequence, final)
+            if not group.sequences:
+                del self.jobs[group.id]
 
-    def _begin(self, job: SequenceGroup, choices: int) -> None:
-        while job.begun < choices:
-            sequence = job.sequences[job.begun] = Sequence(job, job.begun)
+    def _start_choices(self, group: SequenceGroup, count: int) -> None:
+        """Queues the request's choices until `count` of them have started."""
+        while group.started_choices < count:
+            sequence = Sequence(group, group.started_choices)
+            group.sequences[sequence.choice] = sequence
             self.masks.defer(sequence)
             self.scheduler.add(sequence)
-            job.begun += 1
+            group.started_choices += 1
 
-    def _exit(self, sequence: Sequence, final: Update) -> None:
-        """The one way out for a sequence: it frees the pages and sends the final update."""
-        del sequence.job.sequences[sequence.choice]
+    def _finish(self, sequence: Sequence, final: Update) -> None:
+        """Frees a sequence's pages and sends its final update. Every sequence ends here."""
+        del sequence.group.sequences[sequence.choice]
         self.scheduler.remove(sequence)
         self.masks.drop(sequence)
-        sequence.deferred, sequence.is_edited = None, False  # It may have a row left in a step, which needs no mask.
+        # It may still have a row in a step that has been launched. That row is discarded, so it needs no mask.
+        sequence.deferred = None
+        sequence.has_edits = False
         self._updates.append(
             final._replace(
                 draft_steps=sequence.draft_steps,
                 drafted=sequence.drafted,
                 accepted=sequence.accepted,
-                scheduled_at=sequence.job.scheduled_at,
+                scheduled_at=sequence.group.scheduled_at,
             )
         )
 
-    def _fail(self, job: SequenceGroup, error: Exception) -> None:
+    def _fail(self, group: SequenceGroup, error: Exception) -> None:
         if isinstance(error, InvalidRequestError):
-            logger.warning("Request %d cannot go on: %s", job.id, error)
+            logger.warning("Request %d cannot go on: %s", group.id, error)
             # A copy has no traceback, whose frames would keep the sequence alive for as long as the update.
-            self.end(job.id, "error", error.message, InvalidRequestError(error.field, error.message))
+            self.end(group.id, "error", error.message, InvalidRequestError(error.field, error.message))
         else:
-            logger.error("Request %d failed", job.id, exc_info=error)
-            self.end(job.id, "error", str(error) or type(error).__name__)
+            logger.error("Request %d failed", group.id, exc_info=error)
+            self.end(group.id, "error", str(error) or type(error).__name__)

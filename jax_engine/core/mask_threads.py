@@ -1,4 +1,7 @@
-"""The threads that compute slow constraints' masks. Each tenant has its own, so it can hold up no other."""
+"""The threads that compute slow constraints' masks.
+
+Each tenant has two of its own, one for quick tasks and one for slow ones, so that it cannot hold up another tenant.
+"""
 
 import threading
 import time
@@ -8,45 +11,47 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from weakref import WeakKeyDictionary
 
-_TURN_SECONDS = 0.002  # of CPU time, after which a thread turns to its next line
-_SLOW_SECONDS = 0.005  # A line whose last task took longer moves to its tenant's second thread.
-_IDLE_SECONDS = 5  # after which a thread ends
+_TURN_SECONDS = 0.002  # of CPU time, after which a thread turns to its next lane
+_SLOW_SECONDS = 0.005  # A lane whose last task took longer moves to its tenant's second thread.
+_IDLE_SECONDS = 5  # A thread ends after this long with no task.
 
 
 @dataclass
-class _Line:
+class _Lane:
     """The tasks that share some state, and so run one at a time, in order."""
 
     tenant: str
     tasks: deque[Callable[[], None]] = field(default_factory=deque)
     is_slow: bool = False
-    is_taken: bool = False  # It is in a thread's queue, or is being run.
+    is_queued: bool = False  # It is in a thread's queue, or is being run.
 
 
 class MaskThreads:
+    """Runs tasks on their tenant's threads, which start on demand and take the tenant's lanes in turn."""
+
     def __init__(self) -> None:
-        self._lines: WeakKeyDictionary[object, _Line] = WeakKeyDictionary()
-        self._queues: dict[tuple[str, bool], SimpleQueue[_Line]] = {}  # one for each thread that is alive
+        self._lanes: WeakKeyDictionary[object, _Lane] = WeakKeyDictionary()
+        self._queues: dict[tuple[str, bool], SimpleQueue[_Lane]] = {}  # of the live threads, by tenant and `is_slow`
         self._lock = threading.Lock()
 
     def submit(self, tenant: str, shared: object, task: Callable[[], None]) -> None:
-        """The task must not raise. Those with one `shared` run in order."""
-        line = self._lines.get(shared) or self._lines.setdefault(shared, _Line(tenant))
+        """The task must not raise. Tasks with the same `shared` run one at a time, in order."""
+        lane = self._lanes.get(shared) or self._lanes.setdefault(shared, _Lane(tenant))
         with self._lock:
-            line.tasks.append(task)
-            if not line.is_taken:
-                self._hand_over(line)
+            lane.tasks.append(task)
+            if not lane.is_queued:
+                self._enqueue(lane)
 
-    def _hand_over(self, line: _Line) -> None:
-        key = line.tenant, line.is_slow
+    def _enqueue(self, lane: _Lane) -> None:
+        key = lane.tenant, lane.is_slow
         if key not in self._queues:
-            queue: SimpleQueue[_Line] = SimpleQueue()
+            queue: SimpleQueue[_Lane] = SimpleQueue()
             threading.Thread(target=self._work, args=(key, queue), name="jax-engine-masks", daemon=True).start()
             self._queues[key] = queue
-        line.is_taken = True
-        self._queues[key].put(line)
+        lane.is_queued = True
+        self._queues[key].put(lane)
 
-    def _work(self, key: tuple[str, bool], queue: "SimpleQueue[_Line]") -> None:
+    def _work(self, key: tuple[str, bool], queue: "SimpleQueue[_Lane]") -> None:
         while True:
             try:
                 self._take_turn(queue.get(timeout=_IDLE_SECONDS))
@@ -56,14 +61,14 @@ class MaskThreads:
                         del self._queues[key]
                         return
 
-    def _take_turn(self, line: _Line) -> None:
+    def _take_turn(self, lane: _Lane) -> None:
         began = now = time.thread_time()
-        while line.tasks and now - began < _TURN_SECONDS:
+        while lane.tasks and now - began < _TURN_SECONDS:
             before = now
-            line.tasks.popleft()()
+            lane.tasks.popleft()()
             now = time.thread_time()
-            line.is_slow = now - before > _SLOW_SECONDS
+            lane.is_slow = now - before > _SLOW_SECONDS
         with self._lock:
-            line.is_taken = False
-            if line.tasks:
-                self._hand_over(line)
+            lane.is_queued = False
+            if lane.tasks:
+                self._enqueue(lane)

@@ -8,7 +8,9 @@ import numpy as np
 
 MAX_LOGIT_BIASES = 1024
 
-# One logit row's options. The last four change from row to row; the others are fixed for a sequence.
+# The sampling options of one logit row, which the kernels' `SamplingOptions` mirrors. The last four change from row to
+# row, and the others are fixed for a sequence. A row for a prompt logprob has `is_given` set: it samples nothing, and
+# reports the logprob of `given_token`.
 ROW = np.dtype(
     [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{kind}_penalty", np.float32) for kind in ("repetition", "presence", "frequency")]
@@ -16,7 +18,7 @@ ROW = np.dtype(
     + [(name, np.int32) for name in ("prompt_length", "bias_count", "wants_logprobs")]
     + [(name, np.int32) for name in ("position", "history_length", "is_given", "given_token")]
 )
-PLAIN_ROW = np.zeros(1, ROW)  # greedy, with nothing changed
+PLAIN_ROW = np.zeros(1, ROW)  # greedy, with no penalty, filter or bias
 PLAIN_ROW["top_p"] = PLAIN_ROW["repetition_penalty"] = 1
 
 
@@ -27,7 +29,7 @@ def pack_bits(ids: Iterable[int], vocab_size: int) -> np.ndarray:
     return np.packbits(present, bitorder="little").view("<u4")
 
 
-def _none() -> np.ndarray:
+def _no_indices() -> np.ndarray:
     return np.zeros(0, np.int32)
 
 
@@ -41,34 +43,53 @@ class LogitRows:
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The token sampled after the last of sequence i stays on the device, in carry slot i + 1, for the next step."""
+    """One step's inputs: the chunks of all its sequences, end to end.
+
+    The token that the step samples last for sequence i stays on the device, in slot i + 1 of an array called the carry.
+    The next step can take it from there, and so can be launched before the host has read this one.
+    """
 
     tokens: np.ndarray
     positions: np.ndarray
     starts: np.ndarray  # where each sequence's tokens begin, and then their total
-    carry_slots: np.ndarray  # for each sequence; where above 0, its first token is the one in that slot
+    carry_slots: np.ndarray  # for each sequence, the slot that holds its first token, or 0 if `tokens` has it
     pages: np.ndarray  # all the sequences' pages, end to end
-    page_counts: np.ndarray
+    page_counts: np.ndarray  # for each sequence
     rows: LogitRows
 
     @classmethod
     def empty(cls) -> "StepPlan":
-        rows = LogitRows(_none(), np.zeros(0, ROW))
-        return cls(_none(), _none(), np.zeros(1, np.int32), _none(), _none(), _none(), rows)
+        return cls(
+            tokens=_no_indices(),
+            positions=_no_indices(),
+            starts=np.zeros(1, np.int32),
+            carry_slots=_no_indices(),
+            pages=_no_indices(),
+            page_counts=_no_indices(),
+            rows=LogitRows(_no_indices(), np.zeros(0, ROW)),
+        )
 
     @classmethod
-    def scoring(cls, tokens: Sequence[int], start: int, page_size: int) -> "StepPlan":
-        """One sequence on the pool's first pages, with a logit row for every token."""
-        indices, pages = np.arange(len(tokens)), np.arange(-(-(start + len(tokens)) // page_size)) + 1
+    def of_one_sequence(cls, tokens: Sequence[int], start: int, page_size: int) -> "StepPlan":
+        """Computes these tokens from position `start`, on the pool's first pages, with a logit row for every token."""
+        indices = np.arange(len(tokens))
+        page_count = -(-(start + len(tokens)) // page_size)
         rows = LogitRows(indices, PLAIN_ROW.repeat(len(tokens)))
         rows.options["position"] = start + indices + 1
-        starts = np.array([0, len(tokens)])
-        return cls(np.array(tokens), start + indices, starts, starts[:1], pages, pages[-1:], rows)
+        return cls(
+            tokens=np.array(tokens),
+            positions=start + indices,
+            starts=np.array([0, len(tokens)]),
+            carry_slots=np.array([0]),
+            pages=np.arange(1, page_count + 1),
+            page_counts=np.array([page_count]),
+            rows=rows,
+        )
 
 
 @dataclass(frozen=True)
 class PlanEdits:
-    """The masks and biases of the logit rows that have one. A mask that is short allows no later token."""
+    """The token masks and logit biases of the rows that have any, by row. A mask allows no id beyond its end."""
 
     allowed: dict[int, np.ndarray] = field(default_factory=dict)
     bias_ids: dict[int, np.ndarray] = field(default_factory=dict)
@@ -77,11 +98,11 @@ class PlanEdits:
 
 @dataclass(frozen=True)
 class StepResult:
-    """`finite` has an entry for each sequence of the step, and the other arrays for each logit row."""
+    """What a step computed. `finite` has an entry for each sequence, and the other arrays for each logit row."""
 
-    finite: np.ndarray
+    finite: np.ndarray  # whether the final hidden states of all the sequence's tokens are finite
     tokens: np.ndarray
-    valid: np.ndarray
+    valid: np.ndarray  # false if the row had no usable logit, as when its mask allows nothing
     logprobs: np.ndarray
     ranks: np.ndarray
     top_ids: np.ndarray
@@ -90,7 +111,7 @@ class StepResult:
 
 
 class LaunchedStep(Protocol):
-    """A step whose forward is on its way. It must be sampled before the next is launched."""
+    """A step whose forward has been dispatched. It must be sampled before the next step is launched."""
 
     def sample(self, edits: PlanEdits) -> None:
         """Launches the head and the sampler."""
@@ -101,8 +122,8 @@ class LaunchedStep(Protocol):
 
 Launch = Callable[[StepPlan], LaunchedStep]
 
-# Takes the tokens that a step could compute, and gives how many it should, so that the runner pads it little. That is
-# never fewer than one for each sequence, and never less for a larger step.
+# Maps the number of tokens that a step could compute to the number that it should, so that the runner adds little
+# padding. The result leaves a token for each running sequence, and never falls as the argument rises.
 Fit = Callable[[int], int]
 
 

@@ -1,34 +1,46 @@
-"""Writes a step's plan from the sequences in it. Nothing is kept from an earlier step, so nothing can be stale."""
+"""Builds a step's plan from the chunks that the scheduler chose.
+
+Every array is made afresh from the sequences. The one thing taken from the previous step is `Sequence.carry_slot`,
+which says where that step left the sequence's next token on the device.
+"""
 
 from array import array
 
 import numpy as np
 
-from jax_engine.core.masks import LateMaskError, gather
+from jax_engine.core.masks import LateMaskError, collect_masks
 from jax_engine.core.plan import ROW, LogitRows, PlanEdits, StepPlan
 from jax_engine.core.sequence import Sequence
 
-# A sequence's part in a step: it computes the positions from the first number to the last, and needs logits from the
-# second. A named tuple would cost more to make than all the rest of scheduling.
+# (sequence, start, logits_start, end): the step computes the sequence's positions in range(start, end), and needs
+# logits for those in range(logits_start, end). A named tuple would cost more to make than all the rest of scheduling.
 Chunk = tuple[Sequence, int, int, int]
 
 
 def make_plan(chunks: list[Chunk]) -> StepPlan:
-    """Plain Python, since each call to NumPy is slow once a step has emptied the processor's caches."""
-    tokens, positions, starts, carry_slots = array("i"), array("i"), array("i", [0]), array("i")
-    pages, rows, options = [], array("i"), []
-    for slot, (sequence, start, first, end) in enumerate(chunks, 1):
+    """Lays the chunks end to end, and gives each sequence its new carry slot.
+
+    It uses plain Python, since each call to NumPy is slow once a step has emptied the processor's caches.
+    """
+    tokens = array("i")
+    positions = array("i")
+    starts = array("i", [0])
+    carry_slots = array("i")
+    pages = []
+    row_tokens = array("i")
+    row_options = []
+    for slot, (sequence, start, logits_start, end) in enumerate(chunks, 1):
         if start < len(sequence.tokens):
             tokens += sequence.tokens[start:end]
             carry_slots.append(0)
-        else:
+        else:  # The previous step has not been read, so only the device has this token.
             tokens.append(0)
             carry_slots.append(sequence.carry_slot)
         sequence.carry_slot = slot
         for position in range(start, end):
-            if position >= first:
-                rows.append(len(positions))
-                options.append(sequence.row(position + 1))
+            if position >= logits_start:
+                row_tokens.append(len(positions))
+                row_options.append(sequence.row_options(position + 1))
             positions.append(position)
         starts.append(len(tokens))
         pages.append(sequence.pages)
@@ -39,33 +51,39 @@ def make_plan(chunks: list[Chunk]) -> StepPlan:
         carry_slots=np.frombuffer(carry_slots, np.int32),
         pages=np.frombuffer(b"".join(pages), np.int32),
         page_counts=np.frombuffer(array("i", map(len, pages)), np.int32),
-        rows=LogitRows(np.frombuffer(rows, np.int32), np.frombuffer(bytearray().join(options), ROW)),
+        rows=LogitRows(np.frombuffer(row_tokens, np.int32), np.frombuffer(bytearray().join(row_options), ROW)),
     )
 
 
 def make_edits(chunks: list[Chunk]) -> tuple[PlanEdits, dict[Sequence, int]]:
-    """Call it once every token that the rows follow is known.
+    """Collects the logit rows' masks and biases. A mask depends on the tokens before it, so those must all be known.
 
-    It also gives the sequences whose masks were late, each with the number of its last rows that must not be used.
+    Also returns the sequences whose masks were late, each with the number of its last rows that must be discarded.
     """
-    edits, next_row = PlanEdits(), 0
-    late: dict[Sequence, int] = {}
-    if deferring := [sequence for sequence, _, first, end in chunks if sequence.deferred and first < end]:
-        gather(deferring)
-    for sequence, _, first, end in chunks:
-        next_row += end - first
-        if not sequence.is_edited:
+    edits = PlanEdits()
+    late_rows: dict[Sequence, int] = {}
+    deferring = [sequence for sequence, _, logits_start, end in chunks if sequence.deferred and logits_start < end]
+    if deferring:
+        collect_masks(deferring)
+    rows_end = 0  # one past this chunk's last row
+    for sequence, _, logits_start, end in chunks:
+        rows_end += end - logits_start
+        if not sequence.has_edits:
             continue
-        for position in range(max(first + 1, sequence.prompt_length), min(end, len(sequence.tokens)) + 1):
-            row = next_row - 1 - (end - position)
+        # Each position here is that of the token which a row samples. Rows for prompt logprobs get no edits.
+        first_position = max(logits_start + 1, sequence.prompt_length)
+        for position in range(first_position, min(end, len(sequence.tokens)) + 1):
+            rows_left = end - position + 1
+            row = rows_end - rows_left
             try:
                 mask = sequence.allowed(position)
-            except Exception as error:  # The row is not valid, which fails its request if the row is used.
+            except Exception as error:  # An empty mask makes the row invalid, which fails the request if it is used.
                 mask = np.zeros(0, np.uint32)
                 if isinstance(error, LateMaskError):
-                    late.setdefault(sequence, end - position + 1)
+                    late_rows.setdefault(sequence, rows_left)
             if mask is not None:
                 edits.allowed[row] = mask
             if len(sequence.sampling.bias_ids):
-                edits.bias_ids[row], edits.bias_values[row] = sequence.sampling.bias_ids, sequence.sampling.bias_values
-    return edits, late
+                edits.bias_ids[row] = sequence.sampling.bias_ids
+                edits.bias_values[row] = sequence.sampling.bias_values
+    return edits, late_rows

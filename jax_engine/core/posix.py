@@ -1,4 +1,4 @@
-"""What Windows lacks. Nothing is imported until it is needed, so the package and `--help` load there."""
+"""File locks, which Windows lacks. `fcntl` is imported only when needed, so the package and `--help` load there."""
 
 from importlib import import_module
 
@@ -11,7 +11,7 @@ def require_posix(feature: str) -> None:
 
 
 def try_lock(descriptor: int) -> bool:
-    """False if another holds the lock. The system frees it however its holder ends, so none is ever stale."""
+    """Returns False if the file is locked already. The system frees a lock when its holder dies, so none is stale."""
     import fcntl
 
     try:

@@ -1,10 +1,10 @@
 """Decides which sequences hold pages and which tokens each step computes.
 
-There are no phases. A sequence has known tokens and computed tokens, and each step spends its budget closing that gap.
-Chunked prefill, decode, cache hits and resuming after preemption are all this one rule.
+There are no phases. A sequence has known tokens and computed tokens, and each step spends its token budget on those
+that are known but not computed. Chunked prefill, decode, cache hits and resuming after preemption all follow from this.
 
-A sequence that lacks pages holds up nobody who fits. It takes a ticket, and those who start later give way to it as
-soon as that would make it fit.
+A waiting sequence that lacks pages does not block smaller ones, which may overtake it. So that it cannot starve, it
+takes a numbered ticket, and sequences with later tickets are preempted as soon as that would make it fit.
 """
 
 import heapq
@@ -22,17 +22,19 @@ from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
 from jax_engine.core.sequence import Sequence
 
-_order, _tenant, _pages, _sits_out = map(attrgetter, ("order", "tenant", "pages", "sits_out"))
+_order = attrgetter("order")
+_tenant = attrgetter("tenant")
+_pages = attrgetter("pages")
+_is_paused = attrgetter("is_paused")
 
-# Looking for room takes the engine's thread. So finding cached pages counts as work, and a sequence that found no room
-# waits one more step to try again for each so many pages that it found, and tenants that are looking too.
-_LOOKUPS_A_TOKEN = 16
-_LOOKUPS_A_RETRY = 512
-_TENANTS_A_RETRY = 32
-_FARTHEST_PASSER = 8192  # in its tenant's queue
+# Admission runs on the engine's thread, so these bound the time that it takes from a step.
+_LOOKUPS_PER_TOKEN = 16  # This many lookups in the prefix cache count as one token of a tenant's work.
+_LOOKUPS_PER_RETRY = 512  # A sequence that did not fit waits one more step for each this many cached pages it found,
+_TENANTS_PER_RETRY = 32  # and one more for each this many tenants that are waiting.
+_OVERTAKING_DEPTH = 8192  # how far back in a tenant's queue to look for a sequence that may overtake
 
 
-class _Room(NamedTuple):
+class _Admission(NamedTuple):
     """A sequence that can start with these cached pages, once the victims have been preempted."""
 
     sequence: Sequence
@@ -44,22 +46,27 @@ def _ticket(sequence: Sequence) -> float:
     return math.inf if sequence.ticket is None else sequence.ticket
 
 
-def _gap(sequence: Sequence) -> int:
+def _uncomputed(sequence: Sequence) -> int:
     return len(sequence.tokens) - sequence.computed
 
 
 class Scheduler:
+    """Holds the waiting and running sequences, and divides pages and each step's tokens fairly among the tenants.
+
+    In its methods, `running_counts` is the number of running sequences that each tenant has.
+    """
+
     def __init__(self, limits: Limits, fit: Fit) -> None:
         self.pool = PagePool(limits.pages)
         self.running: dict[Sequence, None] = {}  # in order of admission
-        self.waiting: dict[str, list[Sequence]] = {}  # by tenant, sorted; no list is empty
+        self.waiting: dict[str, list[Sequence]] = {}  # by tenant, sorted by `Sequence.order`; no list is empty
         self.preemptions = 0
         self._budget = limits.max_num_batched_tokens
         self._fit = fit
-        self._seats = min(limits.max_num_seqs, self._budget)  # so that each has a token in every step
+        self._max_running = min(limits.max_num_seqs, self._budget)  # so that every step has a token for each
         self._page_size = limits.block_size
         self._tickets = itertools.count()
-        self._attempts = 0  # at admission, of which a step makes one
+        self._attempts = 0  # at admission; a step makes one if any sequence is waiting
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting.setdefault(sequence.tenant, []), sequence, key=_order)
@@ -77,62 +84,90 @@ class Scheduler:
             del self.waiting[sequence.tenant]
 
     def schedule(self, may_preempt: bool) -> list[Chunk]:
-        """The next step, whose tokens count as computed from here on. It is empty if it may not preempt and must."""
+        """Returns the next step's chunks, whose tokens count as computed from here on.
+
+        It returns no chunks if the step needs a preemption and `may_preempt` is false.
+        """
         if not (self._grow(may_preempt) and self._admit(may_preempt)):
             return []
         chunks: list[Chunk] = []
-        behind: dict[str, list[Sequence]] = {}
+        prefilling: dict[str, list[Sequence]] = {}  # by tenant
         for sequence in self.running:
-            if sequence.sits_out:
+            if sequence.is_paused:
                 continue
             start = sequence.computed
             if start + 1 < len(sequence.tokens):
-                behind.setdefault(sequence.tenant, []).append(sequence)
+                prefilling.setdefault(sequence.tenant, []).append(sequence)
             elif start < sequence.last_position:  # It is decoding, and its token may be known only to the device.
                 chunks.append((sequence, start, start, start + 1))
                 sequence.computed = start + 1
-        needs = {tenant: sum(map(_gap, sequences)) for tenant, sequences in behind.items()}
-        budget = self._fit(min(len(chunks) + sum(needs.values()), self._budget)) - len(chunks)
-        # The tenants share the rest evenly. Those who need least go first, so that what they leave is not lost.
+        needs = {tenant: sum(map(_uncomputed, sequences)) for tenant, sequences in prefilling.items()}
+        step_tokens = self._fit(min(len(chunks) + sum(needs.values()), self._budget))
+        budget = step_tokens - len(chunks)
+        # The tenants share the rest evenly. Those that need least go first, so that others can use what they leave.
         for served, tenant in enumerate(sorted(needs, key=needs.__getitem__)):
-            share = budget // (len(behind) - served)
-            for sequence in behind[tenant]:
-                if count := min(share, _gap(sequence)):
-                    start, end = sequence.computed, sequence.computed + count
-                    chunks.append((sequence, start, min(max(start, sequence.first_needing_logits), end), end))
-                    sequence.computed, share, budget = end, share - count, budget - count
+            tenant_budget = budget // (len(prefilling) - served)
+            for sequence in prefilling[tenant]:
+                if count := min(tenant_budget, _uncomputed(sequence)):
+                    start = sequence.computed
+                    end = start + count
+                    logits_start = min(max(start, sequence.first_needing_logits), end)
+                    chunks.append((sequence, start, logits_start, end))
+                    sequence.computed = end
+                    tenant_budget -= count
+                    budget -= count
         return chunks
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """Makes room for drafts, if that leaves a page for each running sequence. They never cause a preemption."""
+        """Tries to give a sequence pages for this many tokens, drafts included, and returns whether it has them.
+
+        Drafts never cause a preemption, so this leaves a page available for each running sequence.
+        """
         while len(sequence.pages) * self._page_size < tokens and self.pool.available > len(self.running):
             sequence.pages.append(self.pool.take())
         return len(sequence.pages) * self._page_size >= tokens
 
     def publish(self, sequence: Sequence, count: int) -> None:
-        """Offers the cache the full pages among these tokens. Call it once the flags have shown that they are sound."""
-        while sequence.published < count // self._page_size and sequence.job.request.cache_root:
-            key, tokens = sequence.page_identity(sequence.published, self._page_size)
-            self.pool.cache.publish(sequence.pages[sequence.published], key, tokens, sequence.job.request.cache_owner)
+        """Caches the full pages of the first `count` tokens. Call it only once they are known to be finite."""
+        request = sequence.group.request
+        while sequence.published < count // self._page_size and request.cache_root:
+            key, tokens = sequence.page_key_and_tokens(sequence.published, self._page_size)
+            self.pool.cache.publish(sequence.pages[sequence.published], key, tokens, request.cache_owner)
             sequence.published += 1
 
     def _grow(self, may_preempt: bool) -> bool:
-        size = self._page_size
-        for sequence in [each for each in self.running if len(each.pages) * size == each.computed < each.last_position]:
+        """Gives a page to each running sequence that has filled its last. False if it must preempt and may not."""
+        page_size = self._page_size
+        full = [
+            sequence
+            for sequence in self.running
+            if len(sequence.pages) * page_size == sequence.computed < sequence.last_position
+        ]
+        for sequence in full:
             while not self.pool.available and sequence in self.running:
                 if not may_preempt:
                     return False
-                self._preempt(self._last_of(self._short_of_pages()))
+                self._preempt(self._least_urgent(self._tenant_to_preempt()))
             if sequence in self.running:
                 sequence.pages.append(self.pool.take())
         return True
 
-    def _short_of_pages(self) -> str:
-        """The tenant with the most pages. A tenant's only sequence gives way once, or a long one might never finish."""
-        seats = Counter(map(_tenant, self.running))
-        spared = {each.tenant for each in self.running if each.was_preempted and seats[each.tenant] == 1}
-        others = (tenant for tenant, _ in self._pages_held().most_common() if tenant not in spared)
-        return next(others, max(self.running, key=lambda sequence: sequence.job.id).tenant)
+    def _tenant_to_preempt(self) -> str:
+        """The tenant that holds the most pages.
+
+        A tenant whose only sequence has been preempted before is spared, or a long sequence might never finish. If all
+        are spared, it is the tenant of the newest request.
+        """
+        running_counts = Counter(map(_tenant, self.running))
+        spared = {
+            sequence.tenant
+            for sequence in self.running
+            if sequence.was_preempted and running_counts[sequence.tenant] == 1
+        }
+        for tenant, _ in self._pages_held().most_common():
+            if tenant not in spared:
+                return tenant
+        return max(self.running, key=lambda sequence: sequence.group.id).tenant
 
     def _pages_held(self) -> Counter[str]:
         held: dict[str, set[int]] = {}  # A page that several sequences share counts once.
@@ -140,7 +175,7 @@ class Scheduler:
             held.setdefault(sequence.tenant, set()).update(sequence.pages)
         return Counter({tenant: len(pages) for tenant, pages in held.items()})
 
-    def _last_of(self, tenant: str) -> Sequence:
+    def _least_urgent(self, tenant: str) -> Sequence:
         return max((sequence for sequence in self.running if sequence.tenant == tenant), key=_order)
 
     def _preempt(self, victim: Sequence) -> None:
@@ -151,147 +186,171 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self, may_preempt: bool) -> bool:
-        """Starts sequences of the tenant that runs the fewest, until each has a step's worth of work or lacks room."""
+        """Starts waiting sequences, each time from the tenant that runs the fewest.
+
+        A tenant drops out once it has a step's worth of work or lacks room. False if it must preempt and may not.
+        """
         if not self.waiting:
             return True
         self._attempts += 1
-        seats = Counter(map(_tenant, self.running))
-        work: Counter[str] = Counter()
-        is_alone = len(seats.keys() | self.waiting.keys()) == 1
-        if is_alone and len(self.running) == self._seats and not any(map(_sits_out, self.running)):
+        running_counts = Counter(map(_tenant, self.running))
+        has_one_tenant = len(running_counts.keys() | self.waiting.keys()) == 1
+        if has_one_tenant and len(self.running) == self._max_running and not any(map(_is_paused, self.running)):
             return True
+        work: Counter[str] = Counter()  # in tokens, by tenant
         for sequence in self.running:
-            work[sequence.tenant] += 0 if sequence.sits_out else max(_gap(sequence), 1)
-        turns = sorted(self._turn(tenant, seats) for tenant in self.waiting)  # a heap
+            work[sequence.tenant] += 0 if sequence.is_paused else max(_uncomputed(sequence), 1)
+        turns = sorted(self._turn(tenant, running_counts) for tenant in self.waiting)  # A sorted list is a heap.
         while turns:
             tenant = heapq.heappop(turns)[-1]
             if work[tenant] >= self._budget:
                 continue
-            head = self.waiting[tenant][0]
-            if (room := self._room(head, seats) or self._room_to_pass(head, seats)) is None:
+            first = self.waiting[tenant][0]
+            admission = self._find_room(first, running_counts) or self._find_overtaker(first, running_counts)
+            if admission is None:
                 continue
-            if room.victims and not may_preempt:
+            if admission.victims and not may_preempt:
                 return False
-            self.pool.share(room.cached)
-            for victim in room.victims:
+            self.pool.share(admission.cached)
+            for victim in admission.victims:
                 self._preempt(victim)
-                seats[victim.tenant] -= 1
-                work[victim.tenant] = self._budget  # It starts nothing more in this step.
-            self._start(room.sequence, room.cached)
-            seats[tenant] += 1
-            work[tenant] += _gap(room.sequence) + len(room.cached) // _LOOKUPS_A_TOKEN
+                running_counts[victim.tenant] -= 1
+                work[victim.tenant] = self._budget  # The victim's tenant starts nothing more in this step.
+            self._start(admission.sequence, admission.cached)
+            running_counts[tenant] += 1
+            work[tenant] += _uncomputed(admission.sequence) + len(admission.cached) // _LOOKUPS_PER_TOKEN
             if tenant in self.waiting:
-                heapq.heappush(turns, self._turn(tenant, seats))
+                heapq.heappush(turns, self._turn(tenant, running_counts))
         return True
 
-    def _turn(self, tenant: str, seats: Counter[str]) -> tuple[int, float, int, str]:
-        head = self.waiting[tenant][0]
-        return seats[tenant], _ticket(head), head.job.id, tenant
+    def _turn(self, tenant: str, running_counts: Counter[str]) -> tuple[int, float, int, str]:
+        """The key that orders the tenants for admission. It ends with the tenant."""
+        first = self.waiting[tenant][0]
+        return running_counts[tenant], _ticket(first), first.group.id, tenant
 
-    def _room(self, sequence: Sequence, seats: Counter[str]) -> _Room | None:
-        """How a waiting sequence can start now, with pages for all its known tokens."""
-        unseated = self._unseated(sequence, seats) if len(self.running) == self._seats else []
-        if unseated is None or (self._attempts < sequence.next_try and self.running):
+    def _find_room(self, sequence: Sequence, running_counts: Counter[str]) -> _Admission | None:
+        """How a waiting sequence can start now, with pages for all its known tokens, or None if it cannot."""
+        displaced = self._to_displace(sequence, running_counts) if len(self.running) == self._max_running else []
+        if displaced is None or (self._attempts < sequence.next_attempt and self.running):
             return None
-        sequence.load(self._page_size)
+        sequence.load_prompt(self._page_size)
         cached = self._cached_pages(sequence)
         # A page to spare for each running sequence keeps a newcomer from being preempted at once.
         needed = self._pages_for(sequence) - len(cached) + self.pool.count_idle(cached) + len(self.running)
-        if (lacking := needed - self.pool.available) <= 0:
-            return _Room(sequence, cached, unseated)
-        for givers in self._richer, self._passers:
-            if victims := self._enough(givers(sequence, seats), lacking, cached):
-                return _Room(sequence, cached, victims)
+        lacking = needed - self.pool.available
+        if lacking <= 0:
+            return _Admission(sequence, cached, displaced)
+        for find_candidates in self._excess_of_largest_tenant, self._preemptible_overtakers:
+            if victims := self._choose_victims(find_candidates(sequence, running_counts), lacking, cached):
+                return _Admission(sequence, cached, victims)
         if sequence.ticket is None and sequence is self.waiting[sequence.tenant][0]:
             sequence.ticket = next(self._tickets)
-        sequence.next_try = self._attempts + len(cached) // _LOOKUPS_A_RETRY + len(self.waiting) // _TENANTS_A_RETRY
+        delay = len(cached) // _LOOKUPS_PER_RETRY + len(self.waiting) // _TENANTS_PER_RETRY
+        sequence.next_attempt = self._attempts + delay
         return None
 
-    def _room_to_pass(self, head: Sequence, seats: Counter[str]) -> _Room | None:
-        """For a sequence behind its tenant's first, which must wait: a far smaller one, or one that needs no mask."""
-        behind = itertools.islice(self.waiting[head.tenant], 1, _FARTHEST_PASSER)
-        if len(self.running) == self._seats and self._is_stalled(head.tenant, seats):
-            passer = next((each for each in behind if not each.deferred), None)
-        elif head.ticket is not None and len(self.waiting[head.tenant]) > 1:
-            passed = sum(len(each.pages) for each in self._passed(head) if each.tenant == head.tenant)
+    def _find_overtaker(self, first: Sequence, running_counts: Counter[str]) -> _Admission | None:
+        """Looks for a sequence that can start in place of the first in its tenant's queue, which must wait.
+
+        If the tenant is stalled on masks, that is one with no slow constraint. If the first lacks pages, it is one that
+        is far smaller: all of the tenant's overtakers together start with at most half the pages that the first needs.
+        """
+        behind = itertools.islice(self.waiting[first.tenant], 1, _OVERTAKING_DEPTH)
+        if len(self.running) == self._max_running and self._is_stalled(first.tenant, running_counts):
+            candidates = (other for other in behind if not other.deferred)
+        elif first.ticket is not None and len(self.waiting[first.tenant]) > 1:
+            taken = sum(len(other.pages) for other in self._overtakers(first) if other.tenant == first.tenant)
             spare = max(self.pool.available - len(self.running), 1)
-            longest = min(self._pages_for(head) // 2 - passed, spare) * self._page_size
-            passer = next((each for each in behind if each.prompt_length <= longest and each.length <= longest), None)
+            longest = min(self._pages_for(first) // 2 - taken, spare) * self._page_size
+            candidates = (other for other in behind if other.prompt_length <= longest and other.length <= longest)
         else:
             return None
-        return self._room(passer, seats) if passer else None
+        overtaker = next(candidates, None)
+        return self._find_room(overtaker, running_counts) if overtaker else None
 
-    def _is_stalled(self, tenant: str, seats: Counter[str]) -> bool:
-        """Whether most of its seats are taken by sequences that wait for their masks."""
-        if seats[tenant] < 2:
+    def _is_stalled(self, tenant: str, running_counts: Counter[str]) -> bool:
+        """Whether the tenant runs several sequences, and most of them are paused for their masks."""
+        if running_counts[tenant] < 2:
             return False
-        return 2 * sum(each.sits_out and each.tenant == tenant for each in self.running) > seats[tenant]
+        paused = sum(sequence.is_paused and sequence.tenant == tenant for sequence in self.running)
+        return 2 * paused > running_counts[tenant]
 
-    def _unseated(self, sequence: Sequence, seats: Counter[str]) -> list[Sequence] | None:
-        """Who gives up a seat: a tenant that then still has as many, or the sequence's own if that is stalled."""
-        richest, most = seats.most_common(1)[0]
-        if most > seats[sequence.tenant] + 1:
-            return [self._last_of(richest)]
-        if not sequence.deferred and self._is_stalled(sequence.tenant, seats):
-            return [
-                max((each for each in self.running if each.sits_out and each.tenant == sequence.tenant), key=_order)
-            ]
+    def _to_displace(self, sequence: Sequence, running_counts: Counter[str]) -> list[Sequence] | None:
+        """The sequence to preempt for this one when no more may run, or None if this one must wait.
+
+        It comes from the tenant that runs the most, if that would still run as many as this one's tenant. Otherwise a
+        sequence with no slow constraint may displace a paused one of its own tenant, if that tenant is stalled.
+        """
+        busiest, count = running_counts.most_common(1)[0]
+        if count > running_counts[sequence.tenant] + 1:
+            return [self._least_urgent(busiest)]
+        if not sequence.deferred and self._is_stalled(sequence.tenant, running_counts):
+            paused = (other for other in self.running if other.is_paused and other.tenant == sequence.tenant)
+            return [max(paused, key=_order)]
         return None
 
-    def _richer(self, sequence: Sequence, seats: Counter[str]) -> list[Sequence]:
-        """The sequences that the tenant with the most pages can give up while it has more than this one's would."""
-        if all(count < 2 for tenant, count in seats.items() if tenant != sequence.tenant):
+    def _excess_of_largest_tenant(self, sequence: Sequence, running_counts: Counter[str]) -> list[Sequence]:
+        """The sequences that the tenant with the most pages could give up for this one, least urgent first.
+
+        That tenant gives them up only while it holds more pages than this sequence's tenant would with the sequence.
+        """
+        if all(count < 2 for tenant, count in running_counts.items() if tenant != sequence.tenant):
             return []
         held = self._pages_held()
-        richest, most = held.most_common(1)[0]
-        # Its first sequence stays, and so can finish.
-        givers = sorted((each for each in self.running if each.tenant == richest), key=_order)[:0:-1]
-        fair = held[sequence.tenant] + self._pages_for(sequence)
-        for count, freed in enumerate(self.pool.freed_by(map(_pages, givers), kept=())):
-            if most <= fair:
-                return givers[:count]
-            most -= freed
-        return givers
+        largest, largest_holds = held.most_common(1)[0]
+        by_urgency = sorted((other for other in self.running if other.tenant == largest), key=_order)
+        candidates = list(reversed(by_urgency[1:]))  # Its most urgent sequence stays, and so can finish.
+        fair_pages = held[sequence.tenant] + self._pages_for(sequence)
+        for count, freed in enumerate(self.pool.freed_by(map(_pages, candidates), kept=())):
+            if largest_holds <= fair_pages:
+                return candidates[:count]
+            largest_holds -= freed
+        return candidates
 
-    def _passed(self, sequence: Sequence) -> list[Sequence]:
-        """Those that started while it waited for pages. Its own tenant's more urgent ones had the right to."""
-        later = (each for each in self.running if _ticket(each) > _ticket(sequence))
-        return [each for each in later if each.tenant != sequence.tenant or each.order > sequence.order]
+    def _overtakers(self, sequence: Sequence) -> list[Sequence]:
+        """The sequences that started while this one waited for pages, except its own tenant's more urgent ones."""
+        later = (other for other in self.running if _ticket(other) > _ticket(sequence))
+        return [other for other in later if other.tenant != sequence.tenant or other.order > sequence.order]
 
-    def _passers(self, sequence: Sequence, seats: Counter[str]) -> list[Sequence]:
-        """Those that passed it give way, largest first, once its tenant has no others. So it is never starved."""
-        passers = self._passed(sequence)
-        if seats[sequence.tenant] > sum(each.tenant == sequence.tenant for each in passers):
+    def _preemptible_overtakers(self, sequence: Sequence, running_counts: Counter[str]) -> list[Sequence]:
+        """The sequence's overtakers, largest first, once its tenant runs nothing else. This keeps it from starving."""
+        overtakers = self._overtakers(sequence)
+        if running_counts[sequence.tenant] > sum(other.tenant == sequence.tenant for other in overtakers):
             return []
-        return sorted(passers, key=lambda each: -len(each.pages))
+        return sorted(overtakers, key=lambda other: -len(other.pages))
 
-    def _enough(self, givers: list[Sequence], lacking: int, cached: list[int]) -> list[Sequence]:
-        """As many of them as make up for the pages that are lacking. If all of them would not, nobody is preempted."""
-        for count, freed in enumerate(self.pool.freed_by(map(_pages, givers), kept=cached), 1):
-            lacking -= freed + 1  # Its page to spare comes too.
+    def _choose_victims(self, candidates: list[Sequence], lacking: int, cached: list[int]) -> list[Sequence]:
+        """The first few candidates that together free the pages that are lacking, or none if all of them would not."""
+        for count, freed in enumerate(self.pool.freed_by(map(_pages, candidates), kept=cached), 1):
+            lacking -= freed + 1  # A victim no longer needs its page to spare either.
             if lacking <= 0:
-                return givers[:count]
+                return candidates[:count]
         return []
 
     def _pages_for(self, sequence: Sequence) -> int:
         return -(-sequence.length // self._page_size)
 
     def _start(self, sequence: Sequence, cached: list[int]) -> None:
-        """It already holds the cached pages."""
+        """Moves a waiting sequence to the running ones. The caller has already taken a hold on the cached pages."""
         self.remove(sequence)
         self.running[sequence] = None
-        sequence.pages.extend(cached + [self.pool.take() for _ in range(self._pages_for(sequence) - len(cached))])
+        fresh = [self.pool.take() for _ in range(self._pages_for(sequence) - len(cached))]
+        sequence.pages.extend(cached + fresh)
         sequence.published = len(cached)
-        sequence.computed, sequence.draft_computed = len(cached) * self._page_size, 0
+        sequence.computed = len(cached) * self._page_size
+        sequence.draft_computed = 0
         if sequence.ticket is None:
             sequence.ticket = next(self._tickets)
-        if sequence.job.scheduled_at is None:
-            sequence.job.scheduled_at, sequence.job.cached_tokens = time.monotonic(), sequence.computed
+        group = sequence.group
+        if group.scheduled_at is None:
+            group.scheduled_at = time.monotonic()
+            group.cached_tokens = sequence.computed
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
+        """The sequence's first pages that the prefix cache can serve."""
         pages: list[int] = []
-        while sequence.job.request.cache_root and len(pages) < sequence.first_needing_logits // self._page_size:
-            page = self.pool.cache.find(*sequence.page_identity(len(pages), self._page_size))
+        while sequence.group.request.cache_root and len(pages) < sequence.first_needing_logits // self._page_size:
+            page = self.pool.cache.find(*sequence.page_key_and_tokens(len(pages), self._page_size))
             if page is None:
                 break
             pages.append(page)

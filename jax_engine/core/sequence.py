@@ -8,13 +8,16 @@ import numpy as np
 
 from jax_engine.core.cache.prefix_cache import page_key
 from jax_engine.core.masks import DeferredConstraint
-from jax_engine.core.plan import PLAIN_ROW
+from jax_engine.core.plan import PLAIN_ROW, ROW
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.request.types import Detokenizer, Request
 from jax_engine.core.updates import FinishReason, LogprobArrays, TokenLogprobs, Update
 
-_NO_TOTALS = Update(0, 0, 0)[Update._fields.index("stop_reason") + 1 :]
-_ROW_END = struct.Struct("4i")  # the fields of ROW that change from row to row
+_UPDATE_DEFAULTS = Update(0, 0, 0)[Update._fields.index("stop_reason") + 1 :]  # of the fields after `stop_reason`
+
+# The fields of ROW that change from row to row. Filling them by name through NumPy would be too slow for every token.
+_ROW_END = struct.Struct("4i")
+assert (ROW.names or ())[-4:] == ("position", "history_length", "is_given", "given_token"), "see `row_options`"
 
 
 @dataclass(eq=False)
@@ -23,28 +26,29 @@ class SequenceGroup:
 
     id: int
     request: Request
-    sequences: dict[int, "Sequence"] = field(default_factory=dict)  # by choice; those begun and not yet ended
-    begun: int = 0  # Choices after the first begin once the prompt is computed, so that they can share its pages.
+    sequences: dict[int, "Sequence"] = field(default_factory=dict)  # by choice; those that have started and not ended
+    started_choices: int = 0  # Choices after the first start once the prompt is computed, so that they share its pages.
     cached_tokens: int = 0
     scheduled_at: float | None = None
     prompt_logprobs: LogprobArrays = field(default_factory=LogprobArrays)
-    prompt_keys: list[bytes] = field(default_factory=list)
+    first_choice_page_keys: list[bytes] = field(default_factory=list)  # The other choices copy those of the prompt.
 
-    def end(self, choice: int, reason: FinishReason, stop_reason: str | None, text: str = "") -> Update:
+    def final_update(self, choice: int, reason: FinishReason, stop_reason: str | None, text: str = "") -> Update:
         return Update(self.id, choice, self.cached_tokens, text=text, finish_reason=reason, stop_reason=stop_reason)
 
 
 def _row_start(**options: object) -> bytes:
+    """The bytes of the ROW fields that are fixed for a sequence."""
     row = PLAIN_ROW.copy()
     for name, value in options.items():
         row[name] = value
     return row.tobytes()[: -_ROW_END.size]
 
 
-_SCORING = _row_start(wants_logprobs=True)
+_PROMPT_LOGPROB_ROW_START = _row_start(wants_logprobs=True)
 
 
-def _choosing(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
+def _sampling_row_start(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
     return _row_start(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -63,45 +67,49 @@ def _choosing(sampling: Sampling, choice: int, prompt_length: int) -> bytes:
 
 
 class Sequence:
-    """It holds nothing of its prompt's size until `load`, since thousands may be waiting with one long prompt."""
+    """One choice of a request. Thousands may wait with one long prompt, so it copies that only in `load_prompt`."""
 
-    def __init__(self, job: SequenceGroup, choice: int) -> None:
-        request, sampling = job.request, job.request.sampling
-        self.job = job
+    def __init__(self, group: SequenceGroup, choice: int) -> None:
+        request = group.request
+        sampling = request.sampling
+        self.group = group
         self.choice = choice
         self.sampling = sampling
         self.tenant = request.tenant
-        self.order = (request.priority, job.id, choice)
+        self.order = (request.priority, group.id, choice)  # Within a tenant, the lowest is the most urgent.
         self.prompt_length = len(request.prompt)
-        self.tokens = array("i")
-        self.last_position = self.prompt_length + sampling.max_tokens - 1  # Its token is never computed.
+        self.tokens = array("i")  # the prompt, the answer so far, and any drafts
+        self.last_position = self.prompt_length + sampling.max_tokens - 1  # The token there is never a step's input.
+
         self.constraints = [make() for make in request.constraints]
-        self.is_edited = bool(sampling.allowed_early is not None or len(sampling.bias_ids) or self.constraints)
-        self.deferred: DeferredConstraint | None = (
-            None  # the one of its constraints whose masks come from another thread
-        )
-        self.sits_out = False  # It keeps its pages, but has no part in a step until its mask is there.
-        self.ticket: int | None = None  # its place among all sequences, from when it started or first lacked pages
-        self.next_try = 0  # the attempt at admission before which its cached pages are not looked for again
+        self.has_edits = bool(sampling.allowed_early is not None or len(sampling.bias_ids) or self.constraints)
+        self.deferred: DeferredConstraint | None = None  # the constraint whose masks come from another thread
+        self.is_paused = False  # While it waits for a mask, it keeps its pages but is in no step.
+
+        self.ticket: int | None = None  # taken when it starts or first lacks pages, and again when it is preempted
+        self.next_attempt = 0  # The scheduler does not look for room again before this attempt at admission.
+        self.was_preempted = False
         self.computed = 0  # tokens whose keys and values are in the pool, or will be once the launched steps have run
-        self.carry_slot = 0  # where its last step leaves its next token on the device
-        self.drafts = 0  # of the last tokens. There are none between steps.
-        self.may_draft, self.was_preempted = True, False
-        self.draft_computed = 0  # as `computed`, in the draft model's pool
-        self.draft_steps = self.drafted = self.accepted = 0
+        self.carry_slot = 0  # where its latest step leaves the sampled token on the device
         self.pages = array("i")
-        self.published = 0  # pages that have been offered to the prefix cache
-        self._choosing = b""
+        self.published = 0  # how many of its pages have been offered to the prefix cache
+
+        self.drafts = 0  # how many of its last tokens are drafts; none are between steps
+        self.may_draft = True
+        self.draft_computed = 0  # as `computed`, in the draft model's pool
+        self.draft_steps = self.drafted = self.accepted = 0  # the totals that its final update reports
+
+        self._row_start = b""
         self._penalised = sampling.penalised
-        self._keys = job.prompt_keys
+        self._page_keys = group.first_choice_page_keys
         self._detokenizer: Detokenizer | None = None
 
-    def load(self, page_size: int) -> None:
+    def load_prompt(self, page_size: int) -> None:
         if not self.tokens:
-            self.tokens = array("i", self.job.request.prompt)
-            self._choosing = _choosing(self.sampling, self.choice, self.prompt_length)
-            if self.choice:  # The first choice goes on to add the keys of its own answer.
-                self._keys = self.job.prompt_keys[: self.prompt_length // page_size]
+            self.tokens = array("i", self.group.request.prompt)
+            self._row_start = _sampling_row_start(self.sampling, self.choice, self.prompt_length)
+            if self.choice:
+                self._page_keys = self.group.first_choice_page_keys[: self.prompt_length // page_size]
 
     @property
     def length(self) -> int:
@@ -113,32 +121,34 @@ class Sequence:
 
     @property
     def first_needing_logits(self) -> int:
-        """Every logit from this position on is wanted, so the prefix cache can serve only the tokens before it."""
-        scored = len(self.job.prompt_logprobs)
-        if self.sampling.prompt_logprobs is not None and scored < self.prompt_length - 1:
-            return scored
+        """The first position whose logits are still needed. The prefix cache can serve only the tokens before it."""
+        done = len(self.group.prompt_logprobs)
+        if self.sampling.prompt_logprobs is not None and done < self.prompt_length - 1:
+            return done
         return len(self.tokens) - 1
 
-    def page_identity(self, index: int, page_size: int) -> tuple[bytes, bytes]:
-        """A full page's key and tokens. Ask for them in order."""
+    def page_key_and_tokens(self, index: int, page_size: int) -> tuple[bytes, bytes]:
+        """What the prefix cache knows a full page by. Each key depends on the one before, so ask in order."""
         tokens = self.tokens[index * page_size : (index + 1) * page_size].tobytes()
-        if index == len(self._keys):
-            self._keys.append(page_key(self._keys[-1] if index else self.job.request.cache_root or b"", tokens))
-        return self._keys[index], tokens
+        if index == len(self._page_keys):
+            parent = self._page_keys[-1] if index else self.group.request.cache_root or b""
+            self._page_keys.append(page_key(parent, tokens))
+        return self._page_keys[index], tokens
 
-    def row(self, position: int) -> bytes:
-        """The ROW that gives the token at this position. One of the prompt's is scored rather than chosen."""
+    def row_options(self, position: int) -> bytes:
+        """The ROW that samples the token at this position or, within the prompt, gives that token's logprob."""
         if position < self.prompt_length:
-            return _SCORING + _ROW_END.pack(position, 0, True, self.tokens[position])
-        return self._choosing + _ROW_END.pack(position, position * self._penalised, False, 0)
+            return _PROMPT_LOGPROB_ROW_START + _ROW_END.pack(position, 0, True, self.tokens[position])
+        history_length = position if self._penalised else 0
+        return self._row_start + _ROW_END.pack(position, history_length, False, 0)
 
     def allowed(self, position: int) -> np.ndarray | None:
-        """The tokens that may stand at this position, if not all may."""
+        """The mask of the tokens that are allowed at this position, or None if all are."""
         sampling = self.sampling
         mask = sampling.allowed_early if position - self.prompt_length < sampling.min_tokens else sampling.allowed
         for constraint in self.constraints:
-            own = constraint.allowed(self.tokens, position)
-            mask = own if mask is None else mask & own
+            constraint_mask = constraint.allowed(self.tokens, position)
+            mask = constraint_mask if mask is None else mask & constraint_mask
         return mask
 
     def add_draft(self, token: int) -> None:
@@ -146,40 +156,58 @@ class Sequence:
         self.drafts += 1
 
     def take_drafts(self) -> "array[int]":
+        """Removes the drafts from the sequence, and returns them."""
         known = len(self.tokens) - self.drafts
-        drafts, self.drafts = self.tokens[known:], 0
+        drafts = self.tokens[known:]
+        self.drafts = 0
         del self.tokens[known:]
         for constraint in self.constraints:
             constraint.rewind(known)
         return drafts
 
-    def append(self, token: int, score: TokenLogprobs | None) -> Update:
-        """Commits one token. The stream and the whole answer both come from here."""
-        sampling, job, position = self.sampling, self.job, len(self.tokens)
-        if position == self.prompt_length and job.request.detokenizer:
-            self._detokenizer = job.request.detokenizer(job.request.prompt, sampling)
+    def append(self, token: int, token_logprobs: TokenLogprobs | None) -> Update:
+        """Commits one token, detokenises it and checks the stop conditions."""
+        sampling = self.sampling
+        group = self.group
+        position = len(self.tokens)
+        if position == self.prompt_length and group.request.detokenizer:
+            self._detokenizer = group.request.detokenizer(group.request.prompt, sampling)
         self.tokens.append(token)
         reason: FinishReason | None = None
         stop_reason: int | str | None = None
         if token in sampling.eos_token_ids:
             reason = "stop"
         elif token in sampling.stop_token_ids:
-            reason, stop_reason = "stop", token
+            reason = "stop"
+            stop_reason = token
         text = ""
         if self._detokenizer and (reason is None or sampling.include_stop_str_in_output):
-            text, stop = self._detokenizer.push(token, position - self.prompt_length >= sampling.min_tokens)
-            if stop is not None:
-                reason, stop_reason = "stop", stop
+            may_stop = position - self.prompt_length >= sampling.min_tokens
+            text, stop_string = self._detokenizer.push(token, may_stop)
+            if stop_string is not None:
+                reason = "stop"
+                stop_reason = stop_string
         if reason is None and position == self.last_position:
             reason = "length"
         if reason is not None:
             text += self.flush()
-        logprobs = (score,) if score else ()
-        scored = (
-            job.prompt_logprobs if position == self.prompt_length and sampling.prompt_logprobs is not None else None
+        logprobs = (token_logprobs,) if token_logprobs else ()
+        prompt_logprobs = None
+        if position == self.prompt_length and sampling.prompt_logprobs is not None:
+            prompt_logprobs = group.prompt_logprobs
+        fields = (
+            group.id,
+            self.choice,
+            group.cached_tokens,
+            (token,),
+            text,
+            logprobs,
+            prompt_logprobs,
+            reason,
+            stop_reason,
         )
-        fields = job.id, self.choice, job.cached_tokens, (token,), text, logprobs, scored, reason, stop_reason
-        return tuple.__new__(Update, fields + _NO_TOTALS)  # It takes half the time of Update(...).
+        return tuple.__new__(Update, fields + _UPDATE_DEFAULTS)  # This takes half the time of Update(...).
 
     def flush(self) -> str:
+        """Returns the text that the detokeniser has held back."""
         return self._detokenizer.flush() if self._detokenizer else ""

@@ -99,7 +99,7 @@ class Runner:
         largest, page_size = self.programs.buckets.sizes[-1], self.programs.limits.block_size
         for start in range(0, len(tokens), largest):
             chunk = tokens[start : start + largest]
-            step = self.launch(StepPlan.scoring(chunk, start, page_size))
+            step = self.launch(StepPlan.of_one_sequence(chunk, start, page_size))
             for first, (hidden, _) in zip(range(0, len(chunk), step.height), step.tiles, strict=False):
                 live = min(step.height, len(chunk) - first)
                 yield np.asarray(self._unembed(self.unembedding, hidden, np.int32(live)))[:live]

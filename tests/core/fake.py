@@ -43,8 +43,12 @@ def pick(context, options, seed, choice, allowed, penalised, biases):
 
 
 class FakeRunner:
-    def __init__(self, limits, seconds=lambda tokens: 1.0, errs=lambda context: False):
-        self.limits, self.seconds, self.errs = limits, seconds, errs
+    """A `Launch`. `seconds` gives a step's time from its tokens, and `is_wrong_after` makes it a poor draft model."""
+
+    def __init__(self, limits, seconds=lambda tokens: 1.0, is_wrong_after=lambda context: False):
+        self.limits = limits
+        self.seconds = seconds
+        self.is_wrong_after = is_wrong_after
         self.pool = np.full((limits.pages + 1, PAGE), POISON)
         self.carry = {}
         self.plans = []
@@ -72,8 +76,10 @@ class FakeRunner:
         def context(index):
             return self.pool[tables[owners[index]]].ravel()[: plan.positions[index] + 1].tolist()
 
-        finite, valid = np.ones(len(tables), bool), np.ones(len(plan.rows.tokens), bool)
-        (flag, which), self.spoil, self.spoiled = self.spoil or (None, 0), None, None
+        finite = np.ones(len(tables), bool)
+        valid = np.ones(len(plan.rows.tokens), bool)
+        flag, which = self.spoil or (None, 0)
+        self.spoil = self.spoiled = None
         if flag == "finite":
             self.spoiled = context(which % len(slots))
             finite[owners[which % len(slots)]] = False
@@ -81,7 +87,8 @@ class FakeRunner:
         elif flag == "valid" and len(valid):
             self.spoiled = context(plan.rows.tokens[which % len(valid)])
             valid[which % len(valid)] = False
-        contexts, tokens = [context(index) for index in plan.rows.tokens], []
+        contexts = [context(index) for index in plan.rows.tokens]
+        tokens = []
 
         def sample(edits):
             self.calls.append(("sample", number))
@@ -95,24 +102,26 @@ class FakeRunner:
             logprobs = np.array([logprob(*pair) for pair in zip(contexts, tokens, strict=True)]) * wanted
             top_ids = np.tile(np.arange(TOP), (len(tokens), 1))
             top = np.array([[logprob(seen, id) for id in range(TOP)] for seen in contexts])
-            ranks, seconds = np.ones(len(tokens), int), self.seconds(len(plan.tokens))
+            ranks = np.ones(len(tokens), int)
+            seconds = self.seconds(len(plan.tokens))
             return StepResult(finite, np.array(tokens), valid, logprobs, ranks, top_ids, top, seconds)
 
         return SimpleNamespace(sample=sample, read=read)
 
-    def _token(self, given, edits, row, context):
-        assert given["position"] == len(context)
-        if given["is_given"]:
-            return int(given["given_token"])
+    def _token(self, options, edits, row, context):
+        assert options["position"] == len(context)
+        if options["is_given"]:
+            return int(options["given_token"])
         bits = edits.allowed.get(row, self.limits.token_bits)
         allowed = [id for id in range(min(VOCAB, 32 * len(bits))) if bits[id // 32] >> id % 32 & 1] or [0]
-        length = given["history_length"]
-        penalised = (context[:length], int(given["prompt_length"])) if length else None
+        length = options["history_length"]
+        penalised = (context[:length], int(options["prompt_length"])) if length else None
         biases = edits.bias_ids.get(row, []), edits.bias_values.get(row, [])
-        biased = {int(id): float(value) for id, value in list(zip(*biases, strict=True))[: given["bias_count"]]}
-        seed = int(given["seed_high"]) << 32 | int(given["seed_low"])
-        seed += self.errs(context)
-        return pick(context, [given[name] for name in OPTIONS], seed, int(given["choice"]), allowed, penalised, biased)
+        biased = {int(id): float(value) for id, value in list(zip(*biases, strict=True))[: options["bias_count"]]}
+        seed = int(options["seed_high"]) << 32 | int(options["seed_low"])
+        seed += self.is_wrong_after(context)
+        values = [options[name] for name in OPTIONS]
+        return pick(context, values, seed, int(options["choice"]), allowed, penalised, biased)
 
 
 class Steps:
@@ -153,24 +162,24 @@ class SlowSteps(Steps):
 
 
 def solo(prompt, params, choice, max_model_len, constraint=None):
-    """The tokens of one choice, and its finish reason."""
-    enders = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else [EOS])}
+    """The oracle: the tokens and the finish reason of one choice, if it ran alone."""
+    ending_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else [EOS])}
     options = [getattr(params, name) for name in OPTIONS]
     biases = {id: float(value) for id, value in (params.logit_bias or {}).items()}
     answer = []
     while len(answer) != params.max_tokens and len(prompt) + len(answer) < max_model_len:
         context = [*prompt, *answer]
-        banned = enders if len(answer) < params.min_tokens else set()
+        banned = ending_ids if len(answer) < params.min_tokens else set()
         allowed = sorted(set(params.allowed_token_ids or range(VOCAB)) - banned)
         allowed = [id for id in allowed if not constraint or id in constraint.after(context)]
         penalised = (context, len(prompt)) if options[-3:] != [1, 0, 0] else None
         answer.append(pick(context, options, (params.seed or 0) % 2**64, choice, allowed, penalised, biases))
-        if answer[-1] in enders:
+        if answer[-1] in ending_ids:
             return answer, "stop"
     return answer, "length"
 
 
-def scores_of(tokens, first, alternatives):
+def logprobs_of(tokens, first, alternatives):
     return [
         (
             tokens[at],
@@ -199,6 +208,8 @@ def numbers(start, length):
 
 
 class Rig:
+    """The real `EngineLoop` on a `FakeRunner`. It records every request and update, for `finish` to check."""
+
     def __init__(self, pages=32, seqs=8, budget=64, length=None, scope="key", detokenizer=NumberDetokenizer, **options):
         bits = pack_bits(range(VOCAB), VOCAB)
         self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages)
@@ -206,19 +217,20 @@ class Rig:
         self.runner = FakeRunner(self.limits)
         self._options = options
         self.drafting(None)
-        self.asked, self.constraints = {}, {}
+        self.submitted = {}  # (prompt, params), by request
+        self.constraints = {}
         self.updates = defaultdict(list)
         self.ended = []  # (request, choice), in order
         self._ids = count()
 
-    def draft_model(self, longest=3, length=None, seconds=lambda tokens: 0.01, **options):
-        """Starts again with a draft model, which is right wherever `errs` does not say otherwise."""
+    def draft_model(self, max_drafts=3, length=None, seconds=lambda tokens: 0.01, **options):
+        """Starts again with a draft model, which is right unless `is_wrong_after` says otherwise."""
         limits = replace(self.limits, max_model_len=length or self.limits.max_model_len)
         self.draft_runner = FakeRunner(limits, seconds, **options)
-        return self.drafting(partial(ModelDrafter, longest, limits, self.draft_runner))
+        return self.drafting(partial(ModelDrafter, max_drafts, limits, self.draft_runner))
 
-    def ngrams(self, longest=3):
-        return self.drafting(lambda _: NgramDrafter(longest, range(1, 4)))
+    def ngrams(self, max_drafts=3):
+        return self.drafting(lambda _: NgramDrafter(max_drafts, range(1, 4)))
 
     def drafting(self, drafter):
         self.loop = EngineLoop(self.limits, self.runner, drafter=drafter, **self._options)
@@ -237,7 +249,7 @@ class Rig:
         request = replace(request, constraints=(constraint,) if constraint else ())
         id = next(self._ids)
         self.constraints[id] = constraint
-        self.asked[id] = list(prompt), params
+        self.submitted[id] = list(prompt), params
         self.loop.add(id, request)
         self._collect()
         return id
@@ -268,7 +280,7 @@ class Rig:
     def cached(self, prompt, **options):
         """Serves a request, and returns how many of its tokens came from the cache."""
         id = self.add(prompt, **options)
-        self.finish(cut_short=set(self.asked) - {id})
+        self.finish(cut_short=set(self.submitted) - {id})
         return self.answers(id)[0].cached_tokens
 
     @property
@@ -282,7 +294,7 @@ class Rig:
                 self.step()
         assert not self.loop.jobs and not self.scheduler.running and not self.scheduler.waiting
         assert self.scheduler.pool.available == self.limits.pages
-        for id, (prompt, params) in self.asked.items():
+        for id, (prompt, params) in self.submitted.items():
             assert sorted(choice for ended, choice in self.ended if ended == id) == list(range(params.n))
             for answer in self.answers(id):
                 tokens, reason = solo(prompt, params, answer.choice, self.limits.max_model_len, self.constraints[id])
@@ -290,6 +302,6 @@ class Rig:
                     tokens, reason = tokens[: len(answer.token_ids)], answer.finish_reason
                 assert (answer.token_ids, answer.finish_reason) == (tokens, reason)
                 if params.logprobs is not None:
-                    assert answer.logprobs == scores_of(prompt + tokens, len(prompt), params.logprobs)
+                    assert answer.logprobs == logprobs_of(prompt + tokens, len(prompt), params.logprobs)
                 if params.prompt_logprobs is not None and tokens:
-                    assert list(answer.prompt_logprobs) == scores_of(prompt, 1, params.prompt_logprobs)
+                    assert list(answer.prompt_logprobs) == logprobs_of(prompt, 1, params.prompt_logprobs)

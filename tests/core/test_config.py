@@ -61,7 +61,7 @@ def test_paths_and_aliases_become_plain_values():
     assert config(model=Path("a/b"), dtype="float") == EngineConfig(model="a/b", dtype="float32")
 
 
-def test_the_host_half_does_not_import_jax():
+def test_core_does_not_import_jax():
     program = """
 import importlib, pkgutil, sys
 import jax_engine.core as core

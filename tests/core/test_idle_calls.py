@@ -3,33 +3,34 @@
 import pytest
 
 from jax_engine.core.engine import EngineStoppedError
-from tests.core.test_engine import PATIENCE, bench  # noqa: F401 (a fixture)
+from tests.core.gated_engine import PATIENCE
 
 
 @pytest.fixture
-def busy(bench):  # noqa: F811
+def busy(gated):
     """A request is inside its first step."""
-    _, bench.first = bench.submit([1, 2, 3], max_tokens=9)
-    assert bench.stepping.wait(PATIENCE)
-    return bench
+    _, gated.first = gated.submit([1, 2, 3], max_tokens=9)
+    assert gated.stepping.wait(PATIENCE)
+    return gated
 
 
-def test_it_runs_after_earlier_requests_and_before_later_ones(busy):
+def test_idle_work_runs_after_earlier_requests_and_before_later_ones(busy):
     engine = busy.engine
     seen = engine.call_when_idle(lambda: (engine.loop.has_work, len(engine._sinks)))
-    (_, later), (id, aborted) = busy.submit([4], max_tokens=2), busy.submit([5], n=2)
+    _, later = busy.submit([4], max_tokens=2)
+    id, aborted = busy.submit([5], n=2)
     engine.abort([id])
     busy.allowed.set()
     assert seen.result(PATIENCE) == (False, 1), "only the later request is left, and it has not begun"
-    assert [each.finish_reason for each in busy.first() + later() + aborted()] == ["length"] * 2 + ["abort"] * 2
+    assert [answer.finish_reason for answer in busy.first() + later() + aborted()] == ["length"] * 2 + ["abort"] * 2
 
 
-def test_a_request_that_waited_for_a_refusal_ends_with_it(busy):
+def test_a_request_postponed_behind_work_that_sets_a_refusal_ends_with_that_refusal(busy):
     refusing = busy.engine.call_when_idle(lambda: setattr(busy.engine, "refusal", "asleep"))
     _, later = busy.submit([4])
     busy.allowed.set()
     refusing.result(PATIENCE)
-    assert [(each.finish_reason, each.stop_reason) for each in later()] == [("error", "asleep")]
+    assert [(answer.finish_reason, answer.stop_reason) for answer in later()] == [("error", "asleep")]
     with pytest.raises(RuntimeError, match="asleep"):
         busy.submit([4])
 
@@ -43,7 +44,8 @@ def test_cancelled_work_never_runs_and_holds_nobody_up(busy):
 
 
 def test_a_failed_step_releases_the_work_and_the_requests_behind_it(busy):
-    waiting, (_, later) = busy.engine.call_when_idle(lambda: None), busy.submit([4])
+    waiting = busy.engine.call_when_idle(lambda: None)
+    _, later = busy.submit([4])
     busy.error = ZeroDivisionError()
     busy.allowed.set()
     with pytest.raises(EngineStoppedError, match="ZeroDivisionError"):

@@ -14,16 +14,17 @@ PATIENCE = 20  # seconds before a hang is reported as one
 
 
 class ScriptedThreads:
-    """Runs the tasks in order, when the test says so or when `is_prompt` does."""
+    """Runs the tasks in order, when the test says so or when `runs_at_once` does."""
 
-    def __init__(self, rig, is_prompt=lambda: False):
-        self.tasks, self.is_prompt = deque(), is_prompt
+    def __init__(self, rig, runs_at_once=lambda: False):
+        self.tasks = deque()
+        self.runs_at_once = runs_at_once
         rig.loop.masks.threads = self
         rig.runner.seconds = lambda tokens: 1e-9
 
     def submit(self, tenant, shared, task):
         self.tasks.append(task)
-        if self.is_prompt():
+        if self.runs_at_once():
             self.run()
 
     def run(self):
@@ -31,15 +32,15 @@ class ScriptedThreads:
             self.tasks.popleft()()
 
     def finish(self, rig, **options):
-        self.is_prompt = lambda: True
+        self.runs_at_once = lambda: True
         self.run()
         rig.finish(**options)
         assert not rig.loop.masks.active
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(masks, "LEAST_PATIENCE", 0)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(masks, "MIN_WAIT_SECONDS", 0)
 
 
 def generated(rig, id):
@@ -68,7 +69,7 @@ def test_a_mask_that_does_not_come_holds_up_no_other_request_and_no_abort(tenant
     rig.finish(cut_short=[aborted])
 
 
-def test_late_masks_change_no_answer_under_drafts_preemption_and_aborts(impatient, monkeypatch):
+def test_late_masks_change_no_answer_under_drafts_preemption_and_aborts(no_waiting, monkeypatch):
     reached = Counter()
     for seed in range(40):
         random = Random(seed)
@@ -79,33 +80,34 @@ def test_late_masks_change_no_answer_under_drafts_preemption_and_aborts(impatien
         if (drafter := random.choice([None, "ngram", "model"])) == "ngram":
             rig.ngrams()
         elif drafter:
-            rig.draft_model(seconds=lambda tokens: 1e-12, errs=lambda context: digest(context) % 4 == 0)
-        threads, aborted = ScriptedThreads(rig, lambda random=random: random.random() < 0.6), []
+            rig.draft_model(seconds=lambda tokens: 1e-12, is_wrong_after=lambda context: digest(context) % 4 == 0)
+        threads = ScriptedThreads(rig, lambda random=random: random.random() < 0.6)
+        aborted = []
         for index in range(5):
             options = {"n": random.choice([1, 2]), "prompt_logprobs": random.choice([None, 1]), "logprobs": 1}
             constraint = SlowSteps if index else None
             id = rig.add(numbers(index, random.randint(1, 9)), constraint, max_tokens=20, seed=seed, **options)
             for _ in range(random.randrange(12)):
                 rig.step()
-                reached["late"] += any(each.sits_out for each in rig.scheduler.running)
+                reached["late"] += any(sequence.is_paused for sequence in rig.scheduler.running)
                 if random.random() < 0.5:
                     threads.run()
             if random.random() < 0.1:
                 rig.abort(id)
                 aborted.append(id)
         threads.finish(rig, cut_short=aborted)
-        assert not any("error" in rig.reasons(id) for id in rig.asked)
-        reached[drafter] += sum(answer.accepted for id in rig.asked for answer in rig.answers(id))
+        assert not any("error" in rig.reasons(id) for id in rig.submitted)
+        reached[drafter] += sum(answer.accepted for id in rig.submitted for answer in rig.answers(id))
         reached["preemption"] += rig.scheduler.preemptions
     assert all(reached[event] for event in ["late", None, "ngram", "model", "preemption"]), reached
 
 
-def test_a_plain_request_takes_a_seat_from_its_own_tenants_stalled_choices(impatient):
+def test_a_plain_request_displaces_its_own_tenants_stalled_choices(no_waiting):
     rig = Rig(pages=64, seqs=4, budget=4)
     threads = ScriptedThreads(rig, lambda: True)
     rig.add([1], SlowSteps, n=9)
     rig.step()
-    threads.is_prompt = lambda: False
+    threads.runs_at_once = lambda: False
     rig.step(2)
     plain = rig.add([2], max_tokens=3)
     rig.step(3)
@@ -113,7 +115,7 @@ def test_a_plain_request_takes_a_seat_from_its_own_tenants_stalled_choices(impat
     threads.finish(rig)
 
 
-def test_a_tenants_large_constraints_take_turns_and_hold_up_no_other(impatient):
+def test_a_tenants_large_constraints_take_turns_and_hold_up_no_other(no_waiting):
     large = type("Large", (SlowSteps,), {"own_bytes": masks.TENANT_BYTES // 2})
     rig = Rig(pages=64)
     threads = ScriptedThreads(rig, lambda: True)
@@ -121,23 +123,25 @@ def test_a_tenants_large_constraints_take_turns_and_hold_up_no_other(impatient):
     ids.append(rig.add([1], SlowSteps, tenant="a", max_tokens=30))
     rig.step(5)
     assert [generated(rig, id) >= 5 for id in ids] == [True, True, False, False, True, True]
-    assert [not each.constraint.seen for each in rig.loop.masks.active.values()].count(True) == 2
+    assert [not deferred.constraint.seen for deferred in rig.loop.masks.active.values()].count(True) == 2
     threads.finish(rig)
 
 
 def test_a_constraint_that_raises_on_its_thread_fails_only_its_request():
     class Broken(SlowSteps):
         def allowed(self, tokens, position):
-            raise SystemExit  # Like a panic in native code, it is no Exception.
+            raise SystemExit  # Like a panic in native code, it does not derive from Exception.
 
     rig = Rig()
-    broken, _ = rig.add([1], Broken), rig.add([1], SlowSteps)
+    broken = rig.add([1], Broken)
+    rig.add([1], SlowSteps)
     rig.finish(cut_short=[broken])
     assert rig.reasons(broken) == ["error"]
 
 
 def test_one_tenants_endless_task_holds_up_no_other_tenants():
-    threads, opened, done = MaskThreads(), threading.Event(), threading.Event()
+    threads = MaskThreads()
+    opened, done = threading.Event(), threading.Event()
     first, second = SlowSteps(), SlowSteps()
     threads.submit("stuck", first, lambda: opened.wait(2 * PATIENCE))
     threads.submit("other", second, done.set)

@@ -23,7 +23,7 @@ def test_a_carried_token_follows_its_sequence_when_the_one_before_it_ends():
     assert [plan.carry_slots.tolist() for plan in rig.runner.plans[1:]] == [[1, 2, 3], [2, 3], [2], [1]]
 
 
-def test_the_spare_step_of_a_request_that_stopped_harms_no_heir_to_its_pages():
+def test_the_extra_step_of_a_request_that_stopped_does_not_harm_the_next_holder_of_its_pages():
     rig = Rig(pages=3, seqs=1, overlap=True)
     stopped = rig.add(numbers(0, 7), allowed_token_ids=[EOS], ignore_eos=False, max_tokens=4)
     rig.add(numbers(1, 8), max_tokens=4)
@@ -43,7 +43,7 @@ def test_an_abort_between_a_launch_and_its_read_changes_no_other_answer(steps):
     rig.finish(cut_short=[id])
 
 
-def test_a_preemption_waits_for_the_unread_step():
+def test_a_preemption_waits_for_the_step_in_flight():
     rig = Rig(pages=10, overlap=True)
     for seed in range(3):
         rig.add(numbers(seed, 3), seed=seed, max_tokens=30, logprobs=1)

@@ -46,14 +46,18 @@ class Traffic(RuleBasedStateMachine):
     @initialize(random=SEEDS)
     def start(self, random):
         pages, seqs, budget = map(random.choice, ([7, 8, 12], [1, 3, 6, 6], [1, 3, 7, 32]))
-        scope, self.overlap = random.choice(["key", "key", "salt", "off"]), random.random() < 0.5
+        scope = random.choice(["key", "key", "salt", "off"])
+        self.overlap = random.random() < 0.5
         self.rig = Rig(pages, seqs, budget, length=28, scope=scope, overlap=self.overlap)
-        self.drafter, longest = random.choice([None, None, "ngram", "model"]), random.choice([1, 3, 9])
+        self.drafter = random.choice([None, None, "ngram", "model"])
+        max_drafts = random.choice([1, 3, 9])
         if self.drafter == "ngram":
-            self.rig.ngrams(longest)
+            self.rig.ngrams(max_drafts)
         elif self.drafter == "model":
-            self.rig.draft_model(longest, random.choice([18, 28]), errs=lambda context: digest(context) % 4 == 0)
-        self.owners, self.cut_short = {}, set()
+            length = random.choice([18, 28])
+            self.rig.draft_model(max_drafts, length, is_wrong_after=lambda context: digest(context) % 4 == 0)
+        self.owners = {}
+        self.cut_short = set()
         for _ in range(3):
             self.arrive(random)
 
@@ -79,8 +83,8 @@ class Traffic(RuleBasedStateMachine):
     def abort(self, wanted):
         """Waits a few steps for a sequence to be in the wanted state."""
         for _ in range(30 if wanted == "preempted" else 3):
-            for id, job in self.rig.loop.jobs.items():
-                if any(state(self.rig, sequence) == wanted for sequence in job.sequences.values()):
+            for id, group in self.rig.loop.jobs.items():
+                if any(state(self.rig, sequence) == wanted for sequence in group.sequences.values()):
                     REACHED[wanted] += 1
                     self.cut_short.add(id)
                     self.rig.abort(id)
@@ -90,18 +94,20 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(flag=st.sampled_from(["finite", "valid"]), which=st.integers(0, 31))
     def spoil_a_step(self, flag, which):
-        rig, live = self.rig, list(self.rig.loop.jobs)
+        rig = self.rig
+        live = list(rig.loop.jobs)
         if not live:
             return
         rig.runner.spoil = flag, which
         rig.step()
-        spoiled, rig.runner.spoil = None if rig.runner.spoil else rig.runner.spoiled, None
+        spoiled = None if rig.runner.spoil else rig.runner.spoiled  # `spoil` is still set if no step was launched.
+        rig.runner.spoil = None
         self.run(self.overlap)
         failed = [id for id in live if "error" in rig.reasons(id)]
         may_miss = self.overlap or self.drafter or any(rig.constraints.values())  # on a spare step or a draft
         assert len(failed) == (spoiled is not None) or (may_miss and not failed)
         for id in failed:
-            prompt = rig.asked[id][0]
+            prompt = rig.submitted[id][0]
             assert prompt[: len(spoiled)] == spoiled[: len(prompt)]
             REACHED[flag] += 1
         self.cut_short.update(failed)
@@ -115,7 +121,7 @@ class Traffic(RuleBasedStateMachine):
         holders = {}
         for sequence in self.rig.scheduler.running:
             for page in sequence.pages:
-                assert holders.setdefault(page, self.owners[sequence.job.id]) == self.owners[sequence.job.id]
+                assert holders.setdefault(page, self.owners[sequence.group.id]) == self.owners[sequence.group.id]
         assert len(holders) + self.rig.scheduler.pool.available == self.rig.limits.pages
 
     def teardown(self):

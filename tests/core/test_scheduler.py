@@ -9,7 +9,7 @@ from tests.core.fake import PAGE, Rig, numbers
 
 
 def waiting(rig):
-    return [sequence.job.id for queue in rig.scheduler.waiting.values() for sequence in queue]
+    return [sequence.group.id for queue in rig.scheduler.waiting.values() for sequence in queue]
 
 
 def test_a_long_prompt_is_chunked_without_stalling_a_decode():
@@ -73,7 +73,7 @@ def test_a_shared_page_counts_once_towards_what_a_tenant_holds():
 
 
 @pytest.mark.parametrize("scope", ["key", "off"])
-def test_seeds_penalties_masks_and_scores_survive_preemption(scope):
+def test_seeds_penalties_masks_and_logprobs_survive_preemption(scope):
     rig = Rig(pages=10, budget=5, scope=scope)
     for seed in range(3):
         options = {"presence_penalty": 1, "min_tokens": 25, "stop_token_ids": [3], "logprobs": 1, "prompt_logprobs": 1}
@@ -82,12 +82,12 @@ def test_seeds_penalties_masks_and_scores_survive_preemption(scope):
     assert rig.scheduler.preemptions >= 2
 
 
-def test_a_prompt_preempted_while_it_is_being_scored_has_each_score_once():
+def test_a_prompt_preempted_part_way_has_each_prompt_logprob_once():
     rig = Rig(pages=10, budget=2, scope="off")
     rig.add([1], max_tokens=30)
-    scored = rig.add(numbers(0, 30), prompt_logprobs=2)
+    id = rig.add(numbers(0, 30), prompt_logprobs=2)
     step_until_preemption(rig)
-    assert waiting(rig) == [scored] and rig.loop.jobs[scored].prompt_logprobs and not rig.updates[scored]
+    assert waiting(rig) == [id] and rig.loop.jobs[id].prompt_logprobs and not rig.updates[id]
     rig.finish()
 
 
@@ -120,7 +120,7 @@ def test_a_request_inherits_nothing_from_the_one_whose_place_it_takes():
 @pytest.mark.parametrize(
     ("limits", "length"),
     [({"seqs": 4, "pages": 99}, 2), ({"seqs": 99, "pages": 24}, 9), ({"pages": 99, "budget": 8}, 90)],
-    ids=["every seat", "every page", "every token of the budget"],
+    ids=["all of max_num_seqs", "every page", "every token of the budget"],
 )
 def test_a_flood_that_takes_everything_delays_another_tenants_first_token_by_a_few_steps(limits, length, overlap):
     rig = Rig(**limits, overlap=overlap)
@@ -176,7 +176,7 @@ def test_a_long_prompt_finishes_while_another_tenant_keeps_the_pool_full():
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("tenants", ["123", "111", "122", "112"])
-def test_small_requests_pass_one_that_does_not_fit_and_never_delay_it(tenants, overlap):
+def test_small_requests_overtake_one_that_does_not_fit_and_never_delay_it(tenants, overlap):
     rig = Rig(pages=100, seqs=32, budget=512, overlap=overlap)
     holder = rig.add(numbers(0, 50 * PAGE), tenant=tenants[0], max_tokens=20)
     rig.step()
@@ -214,16 +214,18 @@ def test_waiting_choices_and_requests_hold_no_copy_of_their_prompt():
     tracemalloc.start()
     for id in range(300):
         rig.loop.add(id, request)
-    rig.loop._begin(rig.loop.jobs[0], 300)
+    rig.loop._start_choices(rig.loop.jobs[0], 300)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(rig.scheduler.waiting[""]) == 599 and held < 599 * 8000 * 4 / 8
 
 
 def test_a_step_looks_up_few_cached_pages_however_many_choices_start_or_wait(monkeypatch):
-    rig, lookups = Rig(pages=1300, seqs=64, budget=64), Counter()
+    rig = Rig(pages=1300, seqs=64, budget=64)
+    lookups = Counter()
     prompt = numbers(0, 1024 * PAGE + 1)
-    plans, find = rig.runner.plans, rig.scheduler.pool.cache.find
+    plans = rig.runner.plans
+    find = rig.scheduler.pool.cache.find
     rig.cached(prompt, max_tokens=1)
     monkeypatch.setattr(rig.scheduler.pool.cache, "find", lambda *key: lookups.update([len(plans)]) or find(*key))
     choices = rig.add(prompt, n=60, max_tokens=99)

@@ -23,7 +23,7 @@ def test_a_drafter_that_knows_the_answer_is_always_accepted_whatever_the_options
     """It sees the same noise, penalties and masks as the target, through preemptions and cache hits."""
     rig = Rig(pages=16, overlap=overlap).draft_model()
     options = [{"n": 2}, {"frequency_penalty": 1}, {"logit_bias": {3: 1}, "logprobs": 2}, {"min_tokens": 9}]
-    ids = [rig.add(numbers(0, 9), seed=seed, max_tokens=30, **each) for seed, each in enumerate(options)]
+    ids = [rig.add(numbers(0, 9), seed=seed, max_tokens=30, **extra) for seed, extra in enumerate(options)]
     rig.finish()
     assert rig.scheduler.preemptions
     assert all(accepted == drafted > 10 for id in ids for accepted, drafted in totals(rig, id))
@@ -41,7 +41,7 @@ def test_a_cache_hit_serves_the_draft_model_too_and_a_recycled_page_does_not():
 
 @pytest.mark.parametrize("stop_at", range(3, 9))
 def test_an_answer_ends_at_a_stop_token_among_accepted_drafts(stop_at):
-    rig = Rig().draft_model(longest=5)
+    rig = Rig().draft_model(max_drafts=5)
     tokens, _ = solo([1], rig.request([1], max_tokens=20)[1], 0, 99)
     id = rig.add([1], max_tokens=20, stop_token_ids=[tokens[stop_at]])
     rig.finish()
@@ -69,7 +69,7 @@ def test_a_fault_in_the_draft_model_fails_nothing(fault):
         rig.add([1], seed=seed, max_tokens=20)
     rig.step(3)
     rig.draft_runner.spoil = fault, 0
-    rig.draft_runner.errs = (lambda _: 1 / 0) if fault == "raises" else rig.draft_runner.errs
+    rig.draft_runner.is_wrong_after = (lambda _: 1 / 0) if fault == "raises" else rig.draft_runner.is_wrong_after
     rig.finish()
     assert rig.draft_runner.spoil is None
 
@@ -78,7 +78,7 @@ def test_a_fault_in_the_draft_model_fails_nothing(fault):
     ("flag", "row", "reason"), [("valid", 0, "error"), ("valid", 2, "length"), ("finite", 2, "length")]
 )
 def test_a_fault_in_a_rejected_draft_fails_nothing_and_one_in_a_real_row_only_its_request(flag, row, reason):
-    rig = Rig().draft_model(errs=lambda context: context[0] == 1)
+    rig = Rig().draft_model(is_wrong_after=lambda context: context[0] == 1)
     struck, healthy = rig.add([1], max_tokens=20), rig.add([2], max_tokens=20)
     rig.step()
     rig.runner.spoil = flag, row
@@ -112,7 +112,8 @@ def test_a_constraint_that_raises_fails_its_request_only_at_a_position_that_is_r
     rig = Rig().drafting(lambda _: ngram.NgramDrafter(3, range(1, 2)))
     options = {"allowed_token_ids": [1, 2], "max_tokens": 20}
     answer, _ = solo([1], rig.request([1], **options)[1], 0, 99)
-    id, _ = rig.add([1], constraint=Fragile, **options), rig.add([2])
+    id = rig.add([1], constraint=Fragile, **options)
+    rig.add([2])
     rig.finish(cut_short=[id])
     (got,) = rig.answers(id)
     assert (got.token_ids, got.stop_reason) == (answer[:11], "too complex") and got.drafted > got.accepted
@@ -129,33 +130,38 @@ def like_a_cpu(tokens):
     return 20 + tokens
 
 
-def run_under_load(requests, accuracy, drafter_share=0.2):
-    """The simulated time, beside that without drafts."""
+def speed_up_from_drafts(requests, accuracy, drafter_cost=0.2):
+    """The simulated time without drafts, over that with them. `drafter_cost` is relative to the target's step."""
     seconds = []
     for drafts in (True, False):
         rig = Rig(pages=1000, seqs=32, budget=256, length=128)
         rig.runner.seconds = like_a_cpu
-        rig.draft_model(5, errs=lambda c: digest(c) % 100 >= accuracy, seconds=lambda n: drafter_share * like_a_cpu(n))
+        rig.draft_model(
+            max_drafts=5,
+            is_wrong_after=lambda context: digest(context) % 100 >= accuracy,
+            seconds=lambda tokens: drafter_cost * like_a_cpu(tokens),
+        )
         rig.draft_runner.plans.clear()
-        rig.drafting(None) if not drafts else None
+        if not drafts:
+            rig.drafting(None)
         for seed in range(requests):
             rig.add(numbers(seed, 20), seed=seed, max_tokens=100)
         rig.finish()
         target, draft = (sum(map(like_a_cpu, sizes(runner.plans))) for runner in (rig.runner, rig.draft_runner))
-        seconds.append(target + drafter_share * draft)
+        seconds.append(target + drafter_cost * draft)
     return seconds[1] / seconds[0]
 
 
 @pytest.mark.parametrize(
-    ("requests", "accuracy", "drafter_share", "least"),
+    ("requests", "accuracy", "drafter_cost", "least"),
     [(1, 80, 0.2, 1.3), (1, 0, 0.2, 0.93), (1, 80, 1, 1), (32, 70, 0.3, 0.99)],
 )
-def test_drafting_turns_itself_down_where_it_does_not_pay(requests, accuracy, drafter_share, least):
-    assert run_under_load(requests, accuracy, drafter_share) >= least
+def test_drafting_turns_itself_down_where_it_does_not_pay(requests, accuracy, drafter_cost, least):
+    assert speed_up_from_drafts(requests, accuracy, drafter_cost) >= least
 
 
 def test_drafting_stops_when_further_tokens_cost_as_much_as_the_first():
-    rig = Rig(pages=64).draft_model(errs=lambda context: digest(context) % 2)
+    rig = Rig(pages=64).draft_model(is_wrong_after=lambda context: digest(context) % 2)
     rig.runner.seconds = float
     id = rig.add([1], max_tokens=200)
     rig.finish()
@@ -163,14 +169,18 @@ def test_drafting_stops_when_further_tokens_cost_as_much_as_the_first():
 
 
 def test_an_ngram_match_is_the_latest_of_the_longest_size_and_costs_the_same_in_any_context(monkeypatch):
-    random, hashed, crc32 = Random(0), [], ngram.crc32
+    random = Random(0)
+    hashed = []
+    crc32 = ngram.crc32
     monkeypatch.setattr(ngram, "crc32", lambda gram: hashed.append(gram) or crc32(gram))
-    tokens, right = array("i", [0]), 0
+    tokens = array("i", [0])
+    right = 0
     index = ngram._Index(SimpleNamespace(last_position=2000, prompt_length=1), range(2, 5))
     for _ in range(600):
         tokens.append(random.randrange(5))
         hashed.clear()
-        matched, text = index.match(tokens), bytes(list(tokens))
+        matched = index.match(tokens)
+        text = bytes(list(tokens))
         assert len(hashed) <= 6
         ends = [found + size for size in (4, 3, 2) if (found := text[:-1].rfind(text[-size:])) >= 0]
         right += (index.source if matched else None) == next(iter(ends), None)

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 
 def _digest(**fields: bytes) -> bytes:
-    """Each field is tagged and counted, so that no two sets of fields have the same bytes."""
+    """Each field is prefixed with its name and length, so that no two sets of fields have the same bytes."""
     return hashlib.sha256(
         b"".join(b"%s:%d:%s" % (tag.encode(), len(value), value) for tag, value in fields.items())
     ).digest()
 
 
 def root_key(tenant: str, salt: str | None) -> bytes:
+    """The parent of a sequence's first page. Sequences share pages only if they have the same root."""
     return _digest(tenant=tenant.encode(errors="surrogatepass"), salt=(salt or "").encode(errors="surrogatepass"))
 
 
@@ -26,10 +27,12 @@ class _Entry(NamedTuple):
 
 
 class PrefixCache:
+    """Maps keys to pages. `PagePool` decides when a page leaves it."""
+
     def __init__(self) -> None:
         self._pages: dict[bytes, int] = {}
         self._entries: dict[int, _Entry] = {}
-        self._owned: dict[str, set[int]] = {}  # No set is empty.
+        self._owned: dict[str, set[int]] = {}  # each owner's pages; no set is empty
 
     def __contains__(self, page: int) -> bool:
         return page in self._entries
@@ -39,7 +42,7 @@ class PrefixCache:
         return page if page is not None and self._entries[page].tokens == tokens else None
 
     def publish(self, page: int, key: bytes, tokens: bytes, owner: str) -> None:
-        """If another page has the same contents already, that one stays."""
+        """Caches a page, unless it or another page with the same contents is cached already."""
         if key not in self._pages and page not in self._entries:
             self._pages[key] = page
             self._entries[page] = _Entry(key, tokens, set())

@@ -1,6 +1,6 @@
-"""A prompt's full pages in the prefix cache, which is where they wait before and after a trip between two workers.
+"""The pages that a prefill worker hands to a decode worker. On both workers they wait in the prefix cache.
 
-They wait under a claim, which makes them the last to be reused but never leaves a sequence short of a page. So the
+They wait under a claim, which makes them the last to be evicted but never leaves a sequence short of a page. So the
 scheduler knows nothing of transfers, and whoever comes for the pages must be ready to find that some are gone.
 """
 
@@ -22,11 +22,15 @@ class NoRoomError(Exception):
 
 
 class PromptPages:
-    """Those that a cache hit can serve: the full pages before the last token. Its methods need the engine's thread."""
+    """The pages of one prompt that a cache hit can serve, which are the full pages before its last token.
+
+    Its methods must run on the engine's thread.
+    """
 
     def __init__(self, request: Request, page_size: int, pool: PagePool) -> None:
         prompt = np.array(request.prompt, np.int32)
-        self.request, self._pool = request, pool
+        self.request = request
+        self._pool = pool
         self.hash = hashlib.sha256(prompt.tobytes()).digest()
         self.count = (len(prompt) - 1) // page_size
         self._tokens = prompt[: self.count * page_size].reshape(self.count, page_size)
@@ -34,7 +38,7 @@ class PromptPages:
         _, *self._keys = accumulate(rows, page_key, initial=request.cache_root or b"")
 
     def find(self, first: int, end: int) -> list[int]:
-        """This range of them, as far as the first that is not cached."""
+        """Returns the pages for this range of the prompt's, up to the first that is not cached."""
         pages = []
         for key, tokens in zip(self._keys[first:end], self._tokens[first:end], strict=True):
             if (page := self._pool.cache.find(key, tokens.tobytes())) is None:
@@ -43,11 +47,11 @@ class PromptPages:
         return pages
 
     def claim(self) -> list[int]:
-        """Claims and returns those that are cached."""
+        """Claims and returns the prompt's first pages, as far as they are cached."""
         return self._claim(0, self.count)
 
     def fill(self, first: int, end: int, write: Callable[[list[int], np.ndarray], None]) -> None:
-        """Caches and claims this range of them. `write` is given the pages to fill, and their tokens."""
+        """Allocates, caches and claims this range of pages. `write` gets the pages to fill, and their tokens."""
         if end - first > self._pool.available:
             raise NoRoomError
         pages = [self._pool.take() for _ in range(first, end)]
@@ -60,39 +64,52 @@ class PromptPages:
         self._claim(first, end)
 
     def let_go(self) -> None:
-        """Call it after its request has ended. Pages that no other request may share are freed."""
+        """Ends the claim, once the request has ended. Pages that no other request may share are freed."""
         self._pool.unclaim(self)
         if self.request.cache_owner != self.request.tenant:
             self._pool.flush(self.request.cache_owner)
 
     def _claim(self, first: int, end: int) -> list[int]:
-        self._pool.claim(pages := self.find(first, end), self)
-        for page in pages:  # Even those that no other request may share are now in reach of its tenant's flush.
+        pages = self.find(first, end)
+        self._pool.claim(pages, self)
+        for page in pages:  # The tenant's flush now drops the page, even if no other request may share it.
             self._pool.cache.add_owner(page, self.request.tenant)
         return pages
 
 
 class Reservations:
-    """The prompts that a decode worker has made room for. Pages that came sooner would push out those before them."""
+    """The prompts that a decode worker has made room for.
+
+    Without a reservation, the pages of one prompt could evict those of an earlier prompt that has not started yet.
+    """
 
     def __init__(self, scheduler: Scheduler, pages: int) -> None:
-        self._scheduler, self._pages = scheduler, pages
+        self._scheduler = scheduler
+        self._pages = pages
         self._expected: set[PromptPages] = set()
 
     def expect(self, prompts: Sequence[PromptPages]) -> list[int] | None:
-        """How many pages of each of one call's prompts are here already, or None if they must wait for room."""
-        pool, running = self._scheduler.pool, self._scheduler.running
-        if (whole := sum(prompt.count + 1 for prompt in prompts)) > self._pages:
+        """Reserves room for one call's prompts.
+
+        Returns how many pages of each are cached already, or None if the prompts must wait for room.
+        """
+        pool = self._scheduler.pool
+        running = self._scheduler.running
+        total_pages = sum(prompt.count + 1 for prompt in prompts)
+        if total_pages > self._pages:
             raise NoRoomError
-        cached, started = [prompt.claim() for prompt in prompts], {sequence.job.request for sequence in running}
-        needed = whole - sum(len(pages) - pool.count_idle(pages) for pages in cached)
-        ahead = sum(prompt.count + 1 for prompt in self._expected if prompt.request not in started)
-        if needed + ahead + len(running) <= pool.available:
+        cached = [prompt.claim() for prompt in prompts]
+        already_held = sum(len(pages) - pool.count_idle(pages) for pages in cached)
+        needed = total_pages - already_held
+        started = {sequence.group.request for sequence in running}
+        promised = sum(prompt.count + 1 for prompt in self._expected if prompt.request not in started)
+        if needed + promised + len(running) <= pool.available:
             self._expected.update(prompts)
             return list(map(len, cached))
-        seats = Counter(sequence.tenant for sequence in running)
-        if seats[prompts[0].request.tenant] < max(seats.values(), default=0):
-            raise NoRoomError  # It must not wait on another tenant. The scheduler can preempt that one for it.
+        running_counts = Counter(sequence.tenant for sequence in running)
+        if running_counts[prompts[0].request.tenant] < max(running_counts.values(), default=0):
+            # A tenant must not wait for a busier one. Without a reservation, the scheduler can preempt that one for it.
+            raise NoRoomError
         return None
 
     def forget(self, prompts: Sequence[PromptPages]) -> None:

@@ -16,16 +16,16 @@ _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "
 _PARAMETERS = {key: key for key in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
 
 # Settings of transformers' `generate` that vLLM leaves to each request, with the value at which each does nothing.
-_NOT_DEFAULTS: dict[str, object] = {"num_beams": 1, "typical_p": 1, "guidance_scale": 1}
-_NOT_DEFAULTS |= dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0)
-_NOT_DEFAULTS |= dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0)
-_NOT_DEFAULTS |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"))
-_NOT_DEFAULTS |= dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id"))
+_NOT_APPLIED: dict[str, object] = {"num_beams": 1, "typical_p": 1, "guidance_scale": 1}
+_NOT_APPLIED |= dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0)
+_NOT_APPLIED |= dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0)
+_NOT_APPLIED |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"))
+_NOT_APPLIED |= dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id"))
 
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """A value that no request could use is dropped with a warning, so that it does not fail them all."""
+    """A model's generation_config.json. An invalid value is dropped with a warning, so that it fails no request."""
 
     values: Mapping[str, Any]
     file: str
@@ -41,7 +41,8 @@ class GenerationSettings:
         stored = self.values.get("eos_token_id")
         listed = stored if isinstance(stored, list) else [stored]
         ids = set()
-        for id, source in [*((id, self.file) for id in listed), (tokenizer_eos, "the tokenizer")]:
+        candidates = [(id, self.file) for id in listed] + [(tokenizer_eos, "the tokenizer")]
+        for id, source in candidates:
             if type(id) is int and 0 <= id < vocab_size:
                 ids.add(id)
             elif id is not None:
@@ -50,7 +51,7 @@ class GenerationSettings:
         return frozenset(ids)
 
     def sampling_defaults(self, limits: Limits) -> dict[str, Any]:
-        """By their names in `SamplingParams`."""
+        """The model's defaults for sampling, under their names in `SamplingParams`."""
         defaults = {}
         for key, name in _PARAMETERS.items():
             if (value := self.values.get(key)) is None:
@@ -61,6 +62,7 @@ class GenerationSettings:
                 logger.warning("Ignoring %s of %s: %s", key, self.file, error)
             else:
                 defaults[name] = value
-        if unused := [key for key, idle in _NOT_DEFAULTS.items() if self.values.get(key) not in (None, [], idle)]:
+        unused = [key for key, neutral in _NOT_APPLIED.items() if self.values.get(key) not in (None, [], neutral)]
+        if unused:
             logger.warning("As in vLLM, these settings of %s are not applied: %s", self.file, ", ".join(unused))
         return defaults

@@ -1,4 +1,4 @@
-"""Sampling options: the mutable form that callers fill in, and the checked form that the engine accepts."""
+"""Sampling options: the `SamplingParams` that callers fill in, and the validated `Sampling` that the engine uses."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -52,7 +52,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, eq=False)
 class Sampling:
-    """Made only by `check_sampling`. Its arrays are never written."""
+    """Validated sampling options. Only `check_sampling` makes them, and their arrays are never written."""
 
     n: int
     temperature: float
@@ -69,8 +69,8 @@ class Sampling:
     prompt_logprobs: int | None
     bias_ids: np.ndarray
     bias_values: np.ndarray
-    allowed: np.ndarray | None
-    allowed_early: np.ndarray | None  # until min_tokens, so without the tokens that would end the answer
+    allowed: np.ndarray | None  # the mask of allowed_token_ids
+    allowed_early: np.ndarray | None  # the mask until min_tokens, which also bans the tokens that end the answer
     eos_token_ids: frozenset[int]
     stop_token_ids: frozenset[int]
     stop: tuple[str, ...]
@@ -88,38 +88,39 @@ def _optional(name: str, value: object, lowest: int, highest: int) -> int | None
     return None if value is None else checks.integer(name, value, lowest, highest)
 
 
-def _biases(given: object, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    biases = {} if given is None else given
+def _biases(logit_bias: object, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    biases = {} if logit_bias is None else logit_bias
     if not isinstance(biases, Mapping):
         raise InvalidRequestError("logit_bias", f"logit_bias must map token ids to numbers, not {checks.shown(biases)}")
     ids = checks.token_ids("logit_bias", biases.keys(), vocab_size, MAX_LOGIT_BIASES)
-    values = [checks.number("logit_bias", value, -100, 100, each=True) for value in biases.values()]
+    values = [checks.number("logit_bias", value, -100, 100, is_item=True) for value in biases.values()]
     return np.array(ids, np.int32), np.array(values, np.float32)
 
 
 def _stop_strings(params: SamplingParams) -> tuple[str, ...]:
-    given = [] if params.stop is None else [params.stop] if isinstance(params.stop, str) else params.stop
-    stops = tuple(
-        checks.text("stop", stop, MAX_STOP_LENGTH, each=True) for stop in checks.items("stop", given, MAX_STOP_STRINGS)
-    )
+    if params.stop is None:
+        return ()
+    listed = [params.stop] if isinstance(params.stop, str) else checks.items("stop", params.stop, MAX_STOP_STRINGS)
+    stops = tuple(checks.text("stop", stop, MAX_STOP_LENGTH, is_item=True) for stop in listed)
     if stops and not params.detokenize:
         raise InvalidRequestError("stop", "stop strings need detokenize=True")
     return stops
 
 
 def _masks(
-    given: object, min_tokens: int, enders: frozenset[int], limits: Limits
+    allowed_token_ids: object, min_tokens: int, ending_ids: frozenset[int], limits: Limits
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Returns `Sampling.allowed` and `Sampling.allowed_early`."""
     allowed = None
-    if given is not None:
-        ids = checks.token_ids("allowed_token_ids", given, limits.vocab_size, 2 * limits.vocab_size)
+    if allowed_token_ids is not None:
+        ids = checks.token_ids("allowed_token_ids", allowed_token_ids, limits.vocab_size, 2 * limits.vocab_size)
         allowed = pack_bits(ids, limits.vocab_size) & limits.token_bits
         if not allowed.any():
             message = "allowed_token_ids must hold at least one id that the tokenizer has"
             raise InvalidRequestError("allowed_token_ids", message)
     if not min_tokens:
         return allowed, allowed
-    early = (limits.token_bits if allowed is None else allowed) & ~pack_bits(enders, limits.vocab_size)
+    early = (limits.token_bits if allowed is None else allowed) & ~pack_bits(ending_ids, limits.vocab_size)
     if not early.any():
         message = "min_tokens cannot be reached, since every token in allowed_token_ids ends the answer"
         raise InvalidRequestError("min_tokens", message)
@@ -127,7 +128,7 @@ def _masks(
 
 
 def check_sampling(params: SamplingParams, limits: Limits, eos_token_ids: frozenset[int]) -> Sampling:
-    """It serves any prompt, so its `max_tokens` is not yet cut to the context and its seed may be `NO_SEED`."""
+    """The result suits any prompt, so its `max_tokens` is not yet cut to the context and its seed may be `NO_SEED`."""
     if not isinstance(params, SamplingParams):
         message = f"sampling_params must be a SamplingParams, not {checks.shown(params)}"
         raise InvalidRequestError("sampling_params", message)
@@ -141,8 +142,8 @@ def check_sampling(params: SamplingParams, limits: Limits, eos_token_ids: frozen
     max_tokens = _optional("max_tokens", params.max_tokens, 1, checks.INT64_MAX) or checks.INT64_MAX
     min_tokens = checks.integer("min_tokens", params.min_tokens, 0, max_tokens)
     bias_ids, bias_values = _biases(params.logit_bias, limits.vocab_size)
-    given_stops = () if params.stop_token_ids is None else params.stop_token_ids
-    stop_ids = frozenset(checks.token_ids("stop_token_ids", given_stops, limits.vocab_size, MAX_STOP_TOKENS))
+    stop_token_ids = () if params.stop_token_ids is None else params.stop_token_ids
+    stop_ids = frozenset(checks.token_ids("stop_token_ids", stop_token_ids, limits.vocab_size, MAX_STOP_TOKENS))
     eos_ids = frozenset() if checks.flag("ignore_eos", params.ignore_eos) else eos_token_ids
     allowed, allowed_early = _masks(params.allowed_token_ids, min_tokens, eos_ids | stop_ids, limits)
     return Sampling(

@@ -1,4 +1,4 @@
-"""What an answer's text must be, and must not hold: the form that callers fill in, and the checked form."""
+"""Validates the options that constrain an answer's text: `structured_outputs` and `bad_words`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ STRUCTURE_KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 @dataclass(kw_only=True, slots=True)
 class StructuredOutputsParams:
-    """The form of the answer, with vLLM's names. Set exactly one of the first five.
+    """The structure that the answer must have, with vLLM's names. Set exactly one of the first five.
 
     JSON is laid out as `json.dumps` does it, on one line, unless one of the two whitespace options is set.
     """
@@ -34,10 +34,10 @@ class StructuredOutputsParams:
 
 
 class Structure(NamedTuple):
-    """Made only by `check_structure`, which bounds its size and leaves its text unread."""
+    """Validated `StructuredOutputsParams`. `check_structure` bounds the size of the text, but does not parse it."""
 
-    kind: str
-    text: str
+    kind: str  # one of STRUCTURE_KINDS
+    text: str  # the schema, regex or grammar, or the choices as JSON
     compact: bool
     whitespace: str | None
 
@@ -87,4 +87,4 @@ def check_structure(params: object) -> Structure:
 
 def check_bad_words(words: object) -> tuple[str, ...]:
     listed = checks.items("bad_words", words, MAX_BAD_WORDS)
-    return tuple(checks.text("bad_words", word, MAX_BAD_WORD_LENGTH, each=True) for word in listed)
+    return tuple(checks.text("bad_words", word, MAX_BAD_WORD_LENGTH, is_item=True) for word in listed)

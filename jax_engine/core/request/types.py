@@ -12,7 +12,7 @@ from jax_engine.core.request.structure import Structure
 
 
 class Detokenizer(Protocol):
-    """One sequence's text, a token at a time."""
+    """Turns one sequence's tokens into text, a token at a time."""
 
     def push(self, token: int, may_stop: bool) -> tuple[str, str | None]:
         """Returns the text that is now safe to send, and the stop string that ended it, if one did."""
@@ -25,10 +25,10 @@ DetokenizerFactory = Callable[[tuple[int, ...], Sampling], Detokenizer]
 
 
 class Constraint(Protocol):
-    """One sequence's limit on its next token, such as a grammar. `tokens` are its prompt, answer and drafts."""
+    """Restricts one sequence's next token, as a grammar does. `tokens` are its prompt, answer and drafts."""
 
     def allowed(self, tokens: "array[int]", position: int) -> np.ndarray:
-        """The packed set that may follow tokens[:position]; empty after a draft that it forbids. It may raise."""
+        """The mask of the tokens that may follow tokens[:position], empty after a forbidden draft. It may raise."""
 
     def forced(self, tokens: "array[int]") -> list[int]:
         """The first few of the tokens that must come next. It never raises."""
@@ -38,6 +38,8 @@ class Constraint(Protocol):
 
 
 class ConstraintFactory(Protocol):
+    """A compiled grammar or list of bad words. Calling it cheaply makes the constraint for one sequence."""
+
     @property
     def bytes(self) -> int:
         """The memory that it holds."""
@@ -46,23 +48,25 @@ class ConstraintFactory(Protocol):
 
 
 class ConstraintCompiler(Protocol):
-    """Turns text into constraints, or refuses it. Only requests with one owner may share what it makes."""
+    """Compiles constraints from text, or refuses the text. Only requests with the same owner may share a result."""
 
     def grammar(
         self, structure: Structure, owner: Hashable, prompt_length: int, enders: frozenset[int]
     ) -> ConstraintFactory:
-        """`enders` are allowed wherever the structure is complete."""
+        """`enders` are the tokens that end the answer. They are allowed wherever the structure is complete."""
 
     def bad_words(self, words: tuple[str, ...], owner: Hashable, prompt_length: int) -> ConstraintFactory: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A request as the engine accepts it. Only `RequestValidator` makes one."""
+
     prompt: tuple[int, ...]
     sampling: Sampling
     priority: int  # Within a tenant, the lowest runs first.
     tenant: str
-    cache_root: bytes | None  # The key that its pages' keys descend from. With None it leaves the cache alone.
-    cache_owner: str  # The name that flushes its cached pages: the tenant, unless they serve this request alone.
+    cache_root: bytes | None  # The root of its pages' keys. With None, it neither reads nor writes the prefix cache.
+    cache_owner: str  # Whose flush drops its cached pages: the tenant's, unless they are private to this request.
     detokenizer: DetokenizerFactory | None
-    constraints: tuple[ConstraintFactory, ...] = ()  # Each makes one for a sequence, cheaply.
+    constraints: tuple[ConstraintFactory, ...] = ()

@@ -21,7 +21,7 @@ CacheScope = Literal["key", "salt", "off"]
 
 @dataclass(frozen=True, eq=False)
 class ValidatedParams:
-    """`SamplingParams`, checked once and held once for all the prompts that have them."""
+    """Validated `SamplingParams`. Many prompts can share one, so that it is checked and stored only once."""
 
     sampling: Sampling
     bad_words: tuple[str, ...]
@@ -30,6 +30,8 @@ class ValidatedParams:
 
 @dataclass(frozen=True)
 class RequestValidator:
+    """Turns a caller's prompt and options into a `Request`, or raises `InvalidRequestError`."""
+
     limits: Limits
     eos_token_ids: frozenset[int]
     cache_scope: CacheScope
@@ -53,16 +55,17 @@ class RequestValidator:
         prompt: object,
         params: SamplingParams | ValidatedParams,
         *,
-        spare_seed: int,
+        spare_seed: int,  # the seed to use if the params have none
         priority: object = 0,
         cache_salt: object = None,
         tenant: str = "",
-        prompt_field: str = "prompt_token_ids",
-        call: Hashable = None,  # what it shares with the requests that came in the same message
+        prompt_field: str = "prompt_token_ids",  # the name that errors give the prompt
+        call: Hashable = None,  # identifies the call, whose requests may share compiled constraints
         transfers: bool = False,  # whether its prompt's pages go to another worker, or come from one
     ) -> Request:
-        """A request that is not refused can finish, even alone in the pool."""
-        prompt, length = checks.plain(prompt), self.limits.max_model_len
+        """Builds a request. One that is not refused fits in the pool by itself, so it can always finish."""
+        prompt = checks.plain(prompt)
+        length = self.limits.max_model_len
         if isinstance(prompt, Sized) and len(prompt) >= length:
             raise InvalidRequestError(
                 prompt_field,
@@ -72,12 +75,12 @@ class RequestValidator:
         tokens = checks.token_ids(prompt_field, prompt, self.limits.vocab_size, length)
         if not tokens:
             raise InvalidRequestError(prompt_field, f"{prompt_field} is empty; a prompt needs at least one token")
-        checked = params if isinstance(params, ValidatedParams) else self.check(params)
-        seed = spare_seed if checked.sampling.seed == NO_SEED else checked.sampling.seed
-        max_tokens = min(checked.sampling.max_tokens, length - len(tokens))
-        sampling = replace(checked.sampling, seed=seed, max_tokens=max_tokens)
+        validated = params if isinstance(params, ValidatedParams) else self.check(params)
+        seed = spare_seed if validated.sampling.seed == NO_SEED else validated.sampling.seed
+        max_tokens = min(validated.sampling.max_tokens, length - len(tokens))
+        sampling = replace(validated.sampling, seed=seed, max_tokens=max_tokens)
         salt = None if cache_salt is None else checks.text("cache_salt", cache_salt, MAX_SALT_LENGTH)
-        cache_root, cache_owner = self._cache(tenant, salt, is_needed=sampling.n > 1 or transfers)
+        cache_root, cache_owner = self._cache_root_and_owner(tenant, salt, is_needed=sampling.n > 1 or transfers)
         return Request(
             prompt=tokens,
             sampling=sampling,
@@ -86,7 +89,7 @@ class RequestValidator:
             cache_root=cache_root,
             cache_owner=cache_owner,
             detokenizer=self.detokenizer if sampling.detokenize else None,
-            constraints=self._constraints(checked, self._owner(tenant, salt, call), len(tokens)),
+            constraints=self._constraints(validated, self._constraint_owner(tenant, salt, call), len(tokens)),
         )
 
     def _constraints(
@@ -96,16 +99,19 @@ class RequestValidator:
         if params.bad_words:
             constraints.append(self.compiler.bad_words(params.bad_words, owner, prompt_length))
         if params.structure:
-            enders = params.sampling.eos_token_ids | params.sampling.stop_token_ids
-            constraints.append(self.compiler.grammar(params.structure, owner, prompt_length, enders))
+            ending_ids = params.sampling.eos_token_ids | params.sampling.stop_token_ids
+            constraints.append(self.compiler.grammar(params.structure, owner, prompt_length, ending_ids))
         return tuple(constraints)
 
-    def _owner(self, tenant: str, salt: str | None, call: Hashable) -> Hashable:
-        """A grammar that is ready at once reveals an earlier request, just as a cached page does."""
+    def _constraint_owner(self, tenant: str, salt: str | None, call: Hashable) -> Hashable:
+        """Who may share compiled constraints. Like a cache hit, a quick compilation reveals an earlier request."""
         return (tenant, salt or call or object()) if self.cache_scope == "salt" else tenant
 
-    def _cache(self, tenant: str, salt: str | None, is_needed: bool) -> tuple[bytes | None, str]:
+    def _cache_root_and_owner(self, tenant: str, salt: str | None, is_needed: bool) -> tuple[bytes | None, str]:
         if self.cache_scope == "key" or (self.cache_scope == "salt" and salt):
             return root_key(tenant, salt), tenant
-        # Choices and workers pass a prompt on through the cache. Under a root of its own, no other request sees it.
-        return (secrets.token_bytes(32), secrets.token_hex(16)) if is_needed else (None, tenant)
+        if not is_needed:
+            return None, tenant
+        # A prompt's pages reach the other choices, or another worker, through the cache. A random root keeps them from
+        # every other request.
+        return secrets.token_bytes(32), secrets.token_hex(16)

@@ -1,1 +1,1 @@
-"""Guesses at a sequence's next tokens, which the step then samples as it always would. No guess changes an answer."""
+"""Speculative decoding. A draft is accepted only if the model samples the same token, so no draft changes an answer."""

@@ -6,32 +6,37 @@ from statistics import median_low
 
 import numpy as np
 
-_SAMPLES = 5  # of each size; their median ignores a hiccup
-_LIFETIME = 256  # steps, after which a size that has not recurred is forgotten, and so is tried again
+_SAMPLES = 5  # kept for each size class; their median ignores an outlier
+_LIFETIME = 256  # steps, after which a size class that has not recurred is forgotten, and so is tried again
 
 
-def _size(tokens: int) -> int:
+def _size_class(tokens: int) -> int:
+    """There are three classes for each doubling of a step's tokens."""
     return round(3 * math.log2(tokens))
 
 
 class StepCosts:
+    """Keeps the times of recent steps by size, and predicts the time of others from them."""
+
     def __init__(self) -> None:
-        self._samples: dict[int, deque[tuple[float, int]]] = {}
+        self._samples: dict[int, deque[tuple[float, int]]] = {}  # (seconds, tokens), by size class
         self._last_seen: dict[int, int] = {}
         self._steps = 0
 
     def record(self, tokens: int, seconds: float) -> None:
         self._steps += 1
-        self._samples.setdefault(_size(tokens), deque(maxlen=_SAMPLES)).append((seconds, tokens))
-        self._last_seen[_size(tokens)] = self._steps
-        for size in sorted(self._samples)[:-1]:  # The largest stays, since it gives the cost of a further token.
-            if self._steps - self._last_seen[size] > _LIFETIME:
-                del self._samples[size]
+        self._samples.setdefault(_size_class(tokens), deque(maxlen=_SAMPLES)).append((seconds, tokens))
+        self._last_seen[_size_class(tokens)] = self._steps
+        for size_class in sorted(self._samples)[:-1]:  # The largest stays, since it gives the cost of a further token.
+            if self._steps - self._last_seen[size_class] > _LIFETIME:
+                del self._samples[size_class]
 
     def knows(self, tokens: int) -> bool:
-        return _size(tokens) in self._samples
+        return _size_class(tokens) in self._samples
 
     def seconds(self, tokens: np.ndarray) -> np.ndarray:
-        """Interpolated. Beyond the largest step so far, more tokens are taken to be free, so that they are tried."""
-        seconds, sizes = zip(*(median_low(self._samples[size]) for size in sorted(self._samples)), strict=True)
-        return np.interp(tokens, sizes, np.minimum.accumulate(seconds[::-1])[::-1])
+        """Interpolates the times of such steps. Tokens beyond the largest step so far count as free, to be tried."""
+        medians = (median_low(self._samples[size_class]) for size_class in sorted(self._samples))
+        seconds, sizes = zip(*medians, strict=True)
+        rising = np.minimum.accumulate(seconds[::-1])[::-1]  # No step is taken to be slower than a larger one.
+        return np.interp(tokens, sizes, rising)

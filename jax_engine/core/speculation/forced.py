@@ -9,7 +9,7 @@ def _forced(sequence: Sequence) -> list[int]:
 
 
 class ForcedDrafter:
-    def offer(self, sequence: Sequence) -> DraftEstimate | None:
+    def estimate(self, sequence: Sequence) -> DraftEstimate | None:
         length = len(_forced(sequence)) if sequence.constraints else 0
         return DraftEstimate(length, chance=1, kind="forced") if length else None
 

@@ -46,7 +46,8 @@ def test_a_hash_collision_is_not_a_hit(monkeypatch):
 
 
 def test_a_prompt_of_whole_pages_recomputes_its_end_and_keeps_the_chain():
-    rig, prompt = Rig(), numbers(0, 3 * PAGE)
+    rig = Rig()
+    prompt = numbers(0, 3 * PAGE)
     assert [rig.cached(prompt), rig.cached(prompt), rig.cached([*prompt, 1])] == [0, 2 * PAGE, 3 * PAGE]
 
 
@@ -74,7 +75,8 @@ def test_a_flush_drops_only_its_tenants_pages_and_spares_a_running_request():
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
-    rig, old, new = Rig(pages=8), numbers(0, 13), numbers(1, 13)
+    rig = Rig(pages=8)
+    old, new = numbers(0, 13), numbers(1, 13)
     for prompt in (old, new, numbers(2, 9)):
         rig.cached(prompt, max_tokens=1)
     assert rig.cached(old[:13], max_tokens=1) == 2 * PAGE

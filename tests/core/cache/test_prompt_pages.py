@@ -17,7 +17,8 @@ def fill(rig, pages):
 
 
 def test_claimed_pages_outlast_newer_ones_until_the_last_claim_ends():
-    rig, prompt = Rig(pages=8), numbers(0, 9)
+    rig = Rig(pages=8)
+    prompt = numbers(0, 9)
     first, second = pages_of(rig, prompt), pages_of(rig, prompt)
     fill(rig, first)
     second.claim()
@@ -30,7 +31,8 @@ def test_claimed_pages_outlast_newer_ones_until_the_last_claim_ends():
 
 def test_claims_on_the_whole_pool_starve_no_request_and_give_up_their_end_first():
     rig = Rig(pages=8)
-    fill(rig, pages := pages_of(rig, numbers(0, 29)))
+    pages = pages_of(rig, numbers(0, 29))
+    fill(rig, pages)
     assert rig.cached(numbers(1, 7)) == 0
     assert len(pages.find(0, pages.count)) == 5
     assert rig.cached(numbers(2, 26)) == 0
@@ -45,24 +47,26 @@ def test_failed_write_caches_nothing():
 
 def test_prompt_waits_for_room_only_behind_its_own_tenant():
     rig = Rig(pages=8)
-    arrivals = Reservations(rig.scheduler, 8)
+    reservations = Reservations(rig.scheduler, 8)
     first, second = ([pages_of(rig, numbers(start, 17))] for start in (0, 1))
-    assert (arrivals.expect(first), arrivals.expect(second)) == ([0], None)
+    assert (reservations.expect(first), reservations.expect(second)) == ([0], None)
     with pytest.raises(NoRoomError):
-        arrivals.expect(first + second)
-    arrivals.forget(first)
+        reservations.expect(first + second)
+    reservations.forget(first)
     rig.add(numbers(2, 17))
     rig.step()
-    assert arrivals.expect(second) is None
+    assert reservations.expect(second) is None
     with pytest.raises(NoRoomError):
-        arrivals.expect([pages_of(rig, numbers(1, 17), tenant="other")])
+        reservations.expect([pages_of(rig, numbers(1, 17), tenant="other")])
     rig.finish()
-    assert arrivals.expect(second) == [0]
+    assert reservations.expect(second) == [0]
 
 
 @pytest.mark.parametrize("drafts", [False, True])
 def test_pages_that_arrive_between_any_two_steps_change_no_answer(drafts):
-    random, rig, claimants = Random(0), Rig(pages=12, seqs=3, budget=7, length=28, overlap=True), []
+    random = Random(0)
+    rig = Rig(pages=12, seqs=3, budget=7, length=28, overlap=True)
+    claimants = []
     if drafts:
         rig.draft_model()
     for _ in range(300):
@@ -79,4 +83,4 @@ def test_pages_that_arrive_between_any_two_steps_change_no_answer(drafts):
             rig.scheduler.pool.flush("")
         rig.step(random.randrange(1, 3))
     rig.finish()
-    assert sum(rig.answers(id)[0].cached_tokens for id in rig.asked)
+    assert sum(rig.answers(id)[0].cached_tokens for id in rig.submitted)

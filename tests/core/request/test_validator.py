@@ -107,15 +107,19 @@ def test_numpy_values_are_taken_as_the_python_ones():
     rig = Rig()
     options = {"temperature": np.float32(0.5), "repetition_penalty": np.float16(2), "max_tokens": np.int64(3)}
     id = rig.add(np.array([1, 2]), stop_token_ids=np.array([0]), ignore_eos=np.True_, **options)
-    rig.asked[id] = [1, 2], SamplingParams(temperature=0.5, repetition_penalty=2, max_tokens=3, stop_token_ids=[0])
+    rig.submitted[id] = [1, 2], SamplingParams(temperature=0.5, repetition_penalty=2, max_tokens=3, stop_token_ids=[0])
     rig.finish()
 
 
 def test_changing_the_arguments_after_submission_changes_nothing():
-    rig, prompt, allowed, biases = Rig(), [1, 2], [3, 4, 5], {3: 1}
+    rig = Rig()
+    prompt = [1, 2]
+    allowed = [3, 4, 5]
+    biases = {3: 1}
     id = rig.add(prompt, allowed_token_ids=allowed, logit_bias=biases)
-    params = rig.asked[id][1]
+    params = rig.submitted[id][1]
     expected, _ = solo(prompt, params, 0, 99)
-    prompt[0], allowed[0], biases[3], params.temperature = 9, 9, 9, 0
+    prompt[0] = allowed[0] = biases[3] = 9
+    params.temperature = 0
     rig.step(6)
     assert rig.answers(id)[0].token_ids == expected
