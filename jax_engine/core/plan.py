@@ -1,10 +1,12 @@
 """What passes between the scheduler and the runner: plain arrays, with no padding."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
+
+from jax_engine.core.config import Limits, pages_behind
 
 MAX_LOGIT_BIASES = 1024
 
@@ -47,6 +49,9 @@ class StepPlan:
 
     The token that the step samples last for sequence i stays on the device, in slot i + 1 of an array called the carry.
     The next step can take it from there, and so can be launched before the host has read this one.
+
+    A sequence may write the state slot that it reads, at any one of its tokens. Several may read one slot, and then
+    none writes it. No slot is written twice. The arrays of a cache group that the model lacks are empty.
     """
 
     tokens: np.ndarray
@@ -56,6 +61,12 @@ class StepPlan:
     pages: np.ndarray  # all the sequences' pages, end to end
     page_counts: np.ndarray  # for each sequence
     rows: LogitRows
+    # As `pages`, for the window layers. It has the null page where a sequence has given a page back or has none yet.
+    window_pages: np.ndarray = field(default_factory=_no_indices)
+    # For each sequence, the slot with the recurrent state that its chunk starts from, or 0 for a state of zeros.
+    state_reads: np.ndarray = field(default_factory=_no_indices)
+    # For each token, the slot that gets the recurrent state after it, or 0 if that state is not kept.
+    state_writes: np.ndarray = field(default_factory=_no_indices)
 
     @classmethod
     def empty(cls) -> "StepPlan":
@@ -70,13 +81,16 @@ class StepPlan:
         )
 
     @classmethod
-    def of_one_sequence(cls, tokens: Sequence[int], start: int, page_size: int) -> "StepPlan":
-        """Computes these tokens from position `start`, on the pool's first pages, with a logit row for every token."""
+    def of_one_sequence(cls, tokens: Sequence[int], start: int, limits: Limits) -> "StepPlan":
+        """Computes these tokens from position `start`, with a logit row for every token.
+
+        It overwrites the pools' first pages. If `start` is not 0, the step before must be such a plan that ended there.
+        """
         indices = np.arange(len(tokens))
-        page_count = -(-(start + len(tokens)) // page_size)
+        page_count = -(-(start + len(tokens)) // limits.block_size)
         rows = LogitRows(indices, PLAIN_ROW.repeat(len(tokens)))
         rows.options["position"] = start + indices + 1
-        return cls(
+        plan = cls(
             tokens=np.array(tokens),
             positions=start + indices,
             starts=np.array([0, len(tokens)]),
@@ -85,6 +99,21 @@ class StepPlan:
             page_counts=np.array([page_count]),
             rows=rows,
         )
+        if limits.window:
+            plan = replace(plan, window_pages=_window_ring(start, page_count, limits))
+        if limits.state_slots:
+            writes = np.where(indices == len(tokens) - 1, 1, 0)
+            plan = replace(plan, state_reads=np.array([1 if start else 0]), state_writes=writes)
+        return plan
+
+
+def _window_ring(start: int, page_count: int, limits: Limits) -> np.ndarray:
+    """A window table that uses the pool as a ring, so that consecutive chunks agree on where each page is."""
+    first = max(start // limits.block_size - pages_behind(limits.window, limits.block_size), 0)
+    if page_count - first > limits.window_pages:
+        raise ValueError(f"the chunk needs {page_count - first} window pages, and the pool has {limits.window_pages}")
+    columns = np.arange(page_count)
+    return np.where(columns >= first, 1 + columns % limits.window_pages, 0)
 
 
 @dataclass(frozen=True)

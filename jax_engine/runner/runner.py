@@ -96,10 +96,10 @@ class Runner:
 
     def logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """The logits after each token, a tile at a time. It overwrites pages, so use it only with no requests."""
-        largest, page_size = self.programs.buckets.sizes[-1], self.programs.limits.block_size
+        largest = self.programs.buckets.sizes[-1]
         for start in range(0, len(tokens), largest):
             chunk = tokens[start : start + largest]
-            step = self.launch(StepPlan.of_one_sequence(chunk, start, page_size))
+            step = self.launch(StepPlan.of_one_sequence(chunk, start, self.programs.limits))
             for first, (hidden, _) in zip(range(0, len(chunk), step.height), step.tiles, strict=False):
                 live = min(step.height, len(chunk) - first)
                 yield np.asarray(self._unembed(self.unembedding, hidden, np.int32(live)))[:live]

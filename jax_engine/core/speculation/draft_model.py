@@ -34,7 +34,7 @@ class ModelDrafter:
         self._costs = StepCosts()
         self._timed_sizes = np.array([1, min(32, limits.max_num_batched_tokens, limits.max_model_len)])
         for size in self._timed_sizes.repeat(3):
-            self._run(StepPlan.of_one_sequence([0] * size, 0, limits.block_size), PlanEdits())
+            self._run(StepPlan.of_one_sequence([0] * size, 0, limits), PlanEdits())
         self._estimate_costs()
 
     def estimate(self, sequence: Sequence) -> DraftEstimate | None:
