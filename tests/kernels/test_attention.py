@@ -79,3 +79,19 @@ def test_a_layer_without_keys_reads_the_pool_that_another_wrote(backend, dtype):
 def test_latent_attention_matches_dense_attention(backend, dtype, shape):
     case = LatentCase([270, 1, 21], *shape)
     assert_matches(case, case.run(backend, dtype, random_chunks(0)), dtype)
+
+
+@pytest.mark.parametrize("backend", ["xla", *NATIVE], indirect=True)
+@pytest.mark.parametrize("shape", [(8, 1, 512, 16), (4, 2, 256, 32, 140)])
+def test_large_heads_match_dense_attention(backend, shape):
+    case = Case([290, 9], *shape)
+    for queries, _, _ in case.data:
+        queries /= 4
+    assert_matches(case, case.run(backend, jnp.float32, random_chunks(0)), jnp.float32)
+
+
+def test_latent_attention_has_the_same_bits_in_any_chunk_and_on_any_threads(native, dtype):
+    case = LatentCase([150, 20], 40, 288, 16, 32)
+    expected = case.run(replace(native, threads=1), dtype, lambda: 1)
+    got = case.run(replace(native, threads=5), dtype, random_chunks(0))
+    assert [part.tobytes() for part in got] == [part.tobytes() for part in expected]

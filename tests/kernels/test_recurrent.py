@@ -115,3 +115,11 @@ def test_gated_norm_matches_float64(backend, shape, gate_first):
     values = inputs * (factors if gate_first else np.float64(1))
     expected = values / np.sqrt(np.mean(values**2, -1, keepdims=True) + 0.1) * weight * (1 if gate_first else factors)
     np.testing.assert_allclose(got[:13], expected[:13], **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", EACH_RULE)
+def test_the_native_kernels_refuse_a_pool_of_another_shape(native, name):
+    case = CASES[name]
+    inputs, batch = case.batch([(0, range(5))], [0], [1])
+    with pytest.raises(ValueError, match="the pool has shape"):
+        case.compiled(native)(inputs, case.new_pool(native)[:, 1:], batch)

@@ -15,24 +15,27 @@ from jax.typing import DTypeLike
 from jax_engine.kernels.cpu import panels
 from jax_engine.kernels.cpu.allowance import usable_cores
 from jax_engine.kernels.cpu.library import supported_instruction_sets
-from jax_engine.kernels.cpu.panels import BLOCK
+from jax_engine.kernels.cpu.panels import BLOCK, PANEL
 from jax_engine.kernels.interface import (
     Activation,
+    Backend,
     Batch,
+    ConvolutionActivation,
     Dispatch,
     LogitEdits,
     Matrices,
     Normalization,
     Packed,
+    Recurrence,
+    RecurrenceWeights,
     Samples,
     SamplingOptions,
     SigmoidRouter,
+    StateBatch,
 )
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
-from jax_engine.kernels.xla import routing
-from jax_engine.kernels.xla.backend import XlaBackend
 
-_MAX_HEAD_SIZE = 512  # kMaxHeadSize in native/pages.h
+_MAX_HEAD_SIZE = 576  # kMaxHeadSize in native/pages.h
 
 
 def _like(array: Array | np.ndarray) -> jax.ShapeDtypeStruct:
@@ -44,8 +47,32 @@ def _optional(array: Array | None, dtype: DTypeLike = np.float32) -> Array | np.
     return np.zeros(0, dtype) if array is None else array
 
 
+def _float32(weight: Array | None) -> Array | np.ndarray:
+    """A small weight as an operand. It may be absent, or stored in a narrower type."""
+    return _optional(weight).astype(np.float32)
+
+
+def _activation_code(activation: Activation) -> np.int32:
+    return np.int32(get_args(Activation).index(activation))
+
+
+def _strips(pages: int, kv_heads: int, page_size: int, parts: int, size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """The layout that native/pages.h describes. `parts` is 2 for keys and values, or 1 for latent keys alone."""
+    if size > _MAX_HEAD_SIZE:
+        raise ValueError(f"the CPU kernels take head_dim up to {_MAX_HEAD_SIZE}; use kernel_backend='xla'")
+    # A 32-bit word holds two bfloat16 values.
+    words, stored = (BLOCK // 2, jnp.uint32) if dtype == jnp.bfloat16 else (BLOCK, jnp.float32)
+    return jax.ShapeDtypeStruct((pages, kv_heads, page_size // BLOCK, parts, -(-size // BLOCK), words, BLOCK), stored)
+
+
+def _expect_shape(name: str, array: Array | None, shape: tuple[int, ...]) -> None:
+    """The kernels take each size from one operand, and would run past the end of another that disagrees."""
+    if array is not None and array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but the other operands need {shape}")
+
+
 @dataclass(frozen=True)
-class CpuBackend(XlaBackend):
+class CpuBackend(Backend):
     """The C++ kernels, on one instruction set and with at most `threads` threads."""
 
     instruction_set: str
@@ -109,8 +136,6 @@ class CpuBackend(XlaBackend):
     ) -> Sequence[Array]:
         """A dense product is a grouped one with a single expert, whose count is the number of live rows."""
         fusion = packed.fusion
-        if fusion.activation not in ("none", "silu", "gelu_tanh"):
-            raise ValueError(f"the CPU kernels lack the activation {fusion.activation}; use kernel_backend='xla'")
         weights = packed.weights
         widths = packed.outputs[:1] if fusion.gated else packed.outputs
         kernel = self._kernel("linear", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
@@ -135,17 +160,25 @@ class CpuBackend(XlaBackend):
             _optional(packed.bias),
             bits=np.int32(bits),
             group=np.int32(group),
-            activation=np.int32(get_args(Activation).index(fusion.activation)),
+            activation=_activation_code(fusion.activation),
+            limit=np.float32(fusion.limit),
             gated=fusion.gated,
         )
 
     def route(
         self, logits: Array, top: int, renormalized: bool, live: Array, sigmoid: SigmoidRouter | None = None
     ) -> tuple[Array, Array]:
-        if sigmoid is not None:
-            return routing.route(logits, top, renormalized, sigmoid)
+        bias = None if sigmoid is None else sigmoid.bias
+        _expect_shape("the router's bias", bias, logits.shape[1:])
         results = [jax.ShapeDtypeStruct((len(logits), top), dtype) for dtype in (jnp.int32, jnp.float32)]
-        choices, weights = self._kernel("route", results)(live, logits, renormalized=renormalized)
+        choices, weights = self._kernel("route", results)(
+            live,
+            logits,
+            _float32(bias),
+            renormalized=renormalized,
+            groups=np.int32(1 if sigmoid is None else sigmoid.groups),
+            top_groups=np.int32(1 if sigmoid is None else sigmoid.top_groups),
+        )
         return choices, weights
 
     def sort_by_expert(self, choices: Array, experts: int, live: Array) -> tuple[Dispatch, Array]:
@@ -174,16 +207,18 @@ class CpuBackend(XlaBackend):
         )
         return normed, inputs if update is None else total
 
+    def gated_norm(
+        self, inputs: Array, gates: Array, weight: Array, epsilon: float, gate_first: bool, live: Array
+    ) -> Array:
+        _expect_shape("gates", gates, inputs.shape)
+        _expect_shape("weight", weight, inputs.shape[1:])
+        kernel = self._kernel("gated_norm", [_like(inputs)])
+        return kernel(live, inputs, gates, _float32(weight), epsilon=np.float32(epsilon), gate_first=gate_first)[0]
+
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
     ) -> jax.ShapeDtypeStruct:
-        if head_size > _MAX_HEAD_SIZE:
-            raise ValueError(f"the CPU kernels take head_dim up to {_MAX_HEAD_SIZE}; use kernel_backend='xla'")
-        # native/pages.h describes this layout. A 32-bit word holds two bfloat16 values.
-        words, stored = (BLOCK // 2, jnp.uint32) if dtype == jnp.bfloat16 else (BLOCK, jnp.float32)
-        return jax.ShapeDtypeStruct(
-            (pages, kv_heads, page_size // BLOCK, 2, -(-head_size // BLOCK), words, BLOCK), stored
-        )
+        return _strips(pages, kv_heads, page_size, 2, head_size, dtype)
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
         return self._allocate(shape, _optional(None))
@@ -200,11 +235,83 @@ class CpuBackend(XlaBackend):
         window: int,
         sinks: Array | None = None,
     ) -> tuple[Array, Array]:
-        if keys is None or sinks is not None or 2 * rotation.shape[2] < queries.shape[2]:
-            raise ValueError("the CPU kernels lack shared pools, sinks and partial RoPE; use kernel_backend='xla'")
+        _expect_shape("sinks", sinks, queries.shape[1:2])
         kernel = self._kernel("attend", [_like(queries), _like(pool)], input_output_aliases={0: 1})
-        outputs, pool = kernel(
-            pool, queries, keys, values, rotation, *batch, scale=np.float32(scale), window=np.int32(window)
+        operands = (queries, _optional(keys), _optional(values), rotation, _float32(sinks))
+        outputs, pool = kernel(pool, *operands, *batch, scale=np.float32(scale), window=np.int32(window))
+        return outputs, pool
+
+    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        return _strips(pages, 1, page_size, 1, key_size, dtype)
+
+    def attend_latent(
+        self, queries: Array, keys: Array, rotation: Array, pool: Array, batch: Batch, scale: float
+    ) -> tuple[Array, Array]:
+        tokens, heads, key_size = queries.shape
+        _expect_shape("keys", keys, (tokens, key_size))
+        latents = jax.ShapeDtypeStruct((tokens, heads, key_size - 2 * rotation.shape[2]), jnp.float32)
+        kernel = self._kernel("attend", [latents, _like(pool)], input_output_aliases={0: 1})
+        operands = (queries, keys, _optional(None), rotation, _optional(None))
+        window = batch.page_table.shape[1] * pool.shape[2] * BLOCK
+        outputs, pool = kernel(pool, *operands, *batch, scale=np.float32(scale), window=np.int32(window))
+        return outputs, pool
+
+    def convolution_pool_shape(self, slots: int, channels: int, taps: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((slots, taps - 1, channels), jnp.float32)
+
+    def convolve(
+        self,
+        inputs: tuple[Array, ...],
+        weights: tuple[Array, ...],
+        biases: tuple[Array, ...],
+        activation: ConvolutionActivation,
+        pool: Array,
+        batch: StateBatch,
+    ) -> tuple[tuple[Array, ...], Array]:
+        taps = weights[0].shape[1]
+        channels = sum(len(weight) for weight in weights)
+        _expect_shape("the pool", pool, self.convolution_pool_shape(len(pool), channels, taps).shape)
+        operands: list[Array | np.ndarray] = []
+        for part, weight, bias in zip(inputs, weights, biases or [None] * len(inputs), strict=True):
+            _expect_shape("a weight", weight, (part.shape[1], taps))
+            _expect_shape("a bias", bias, part.shape[1:])
+            _expect_shape("writes", batch.writes, part.shape[:1])
+            operands += [part, _float32(weight), _float32(bias)]
+        kernel = self._kernel("convolve", [_like(pool), *map(_like, inputs)], input_output_aliases={0: 0})
+        pool, *outputs = kernel(pool, *batch, *operands, activation=_activation_code(activation))
+        return tuple(outputs), pool
+
+    def recurrence_pool_shape(self, slots: int, heads: int, key_size: int, value_size: int) -> jax.ShapeDtypeStruct:
+        # native/recurrence.h describes this layout.
+        return jax.ShapeDtypeStruct((slots, heads, -(-value_size // PANEL), key_size, PANEL), jnp.float32)
+
+    def recur(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        steps: Array,
+        strengths: Array | None,
+        weights: RecurrenceWeights,
+        kind: Recurrence,
+        pool: Array,
+        batch: StateBatch,
+    ) -> tuple[Array, Array]:
+        kind.check(strengths, weights)
+        tokens, heads, value_size = values.shape
+        _, key_heads, key_size = keys.shape
+        if heads % key_heads:
+            raise ValueError(f"{heads} value heads cannot share {key_heads} key heads evenly")
+        _expect_shape("the pool", pool, self.recurrence_pool_shape(len(pool), heads, key_size, value_size).shape)
+        _expect_shape("queries", queries, keys.shape)
+        _expect_shape("steps", steps, (tokens, heads))
+        _expect_shape("strengths", strengths, (tokens, heads))
+        _expect_shape("writes", batch.writes, (tokens,))
+        for name, weight in weights._asdict().items():
+            _expect_shape(name, weight, (heads,))
+        kernel = self._kernel("recur", [_like(pool), _like(values)], input_output_aliases={0: 0})
+        pool, outputs = kernel(
+            pool, *batch, queries, keys, values, steps, _optional(strengths), *map(_float32, weights)
         )
         return outputs, pool
 

@@ -9,7 +9,20 @@ import jax
 from jax_engine.kernels.cpu.sources import INSTRUCTION_SETS, source_hash
 
 _PATH = Path(__file__).with_name("libkernels.so")
-_HANDLERS = ("linear", "quantize", "route", "sort_by_expert", "combine", "norm", "attend", "sample", "allocate")
+_HANDLERS = (
+    "linear",
+    "quantize",
+    "route",
+    "sort_by_expert",
+    "combine",
+    "norm",
+    "gated_norm",
+    "attend",
+    "convolve",
+    "recur",
+    "sample",
+    "allocate",
+)
 
 
 class LibraryError(Exception):

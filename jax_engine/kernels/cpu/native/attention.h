@@ -10,6 +10,8 @@ namespace engine {
 namespace {
 
 constexpr int64_t kMostSharedFloats = 16 << 20;
+// Where very many query heads share a KV head, a run has fewer tokens, so that its rows stay in cache.
+constexpr int64_t kMostRows = 256;
 
 template <class Format>
 class Attention {
@@ -20,11 +22,12 @@ class Attention {
   Attention(const AttentionCall& call, int threads)
       : call_(call), threads_(threads), width_(partial_width(call)),
         runs_(scratch<PlacedRun>(Scratch::kTiles, call.starts[call.sequences])) {
+    const int64_t longest_run = larger(1, kMostRows / (call.heads / call.kv_heads));
     int64_t work = 0;
     for (int32_t sequence = 0; sequence < call.sequences; ++sequence) {
       const int32_t end = call.starts[sequence + 1];
       for (int32_t token = call.starts[sequence], length; token < end; token += length) {
-        length = smaller(end - token, kBlock - call.positions[token] % kBlock);
+        length = smaller(smaller(end - token, longest_run), kBlock - call.positions[token] % kBlock);
         runs_[count_] = {{sequence, token, length}, -1};
         work += length * spans_of(count_++) * call.kv_heads;
       }
@@ -46,11 +49,13 @@ class Attention {
 
   void run() const {
     const int64_t tasks = count_ * call_.kv_heads;
-    parallel_for(threads_for(call_.starts[call_.sequences] * call_.kv_heads * call_.head_size * 4, threads_), tasks,
-                 [&](int64_t task) {
-                   head(smaller(task + 1, tasks - 1)).expect();
-                   head(task).write();
-                 });
+    if (call_.keys) {
+      const int64_t floats = call_.starts[call_.sequences] * call_.kv_heads * call_.head_size;
+      parallel_for(threads_for(floats * 4, threads_), tasks, [&](int64_t task) {
+        head(smaller(task + 1, tasks - 1)).expect();
+        head(task).write();
+      });
+    }
     parallel_for(threads_, piece_count_, [&](int64_t index) {
       const Piece piece = pieces_[index], next = pieces_[smaller(index + 1, piece_count_ - 1)];
       const Head<Format> own = head(piece.task);
@@ -91,11 +96,11 @@ class Attention {
     const int64_t run = run_of(task);
     float* sums = scratch<float>(Scratch::kPartials, 2 * floats_of(run));
     Attender attender(own);
-    const int64_t group_floats = call_.heads / call_.kv_heads * call_.head_size;
+    const int64_t group = call_.heads / call_.kv_heads;
     for (int token = 0; token < next.run.count; ++token) {
-      const int64_t offset = Attender::row_offset(next, 0) + token * call_.heads * call_.head_size;
-      fetch_to_read(call_.queries + offset, group_floats);
-      fetch_to_write(call_.outputs + offset, group_floats);
+      const int64_t row = Attender::row_index(next, 0) + token * call_.heads;
+      fetch_to_read(call_.queries + row * call_.head_size, group * call_.head_size);
+      fetch_to_write(call_.outputs + row * call_.value_size, group * call_.value_size);
     }
     const int first = Spans::first_of(own), last = Spans::last_of(own);
     Spans span(own, first);
@@ -123,7 +128,7 @@ class Attention {
       const float peak = maximum(before.peak, span.peak);
       const Floats factors = Attender::weight(call_, Floats{before.peak - peak, span.peak - peak});
       const Floats fade = splat(factors[0]), gain = splat(factors[1]);
-      for (int64_t at = 0; at < padded; at += kLanes)
+      for (int64_t at = first_value_block(call_) * kBlock; at < padded; at += kLanes)
         store(sums + at, fma(load(sums + at), fade, load(partials + at) * gain));
       store(sums + padded, Softmax{peak, before.total * fade[0] + span.total * gain[0]});
     }
@@ -132,10 +137,14 @@ class Attention {
   void finish(int32_t task, const float* sums) const {
     const Head<Format> own = head(task);
     for (int row = 0, rows = rows_of(run_of(task)); row < rows; ++row, sums += width_) {
-      float* to = call_.outputs + Attender::row_offset(own, row);
-      const float share = 1 / load<Softmax>(sums + width_ - kBlock).total;
-      for (int64_t at = 0; at < call_.head_size; at += kLanes)
-        store_first(to + at, call_.head_size - at, load(sums + at) * share);
+      const int64_t index = Attender::row_index(own, row), size = call_.value_size;
+      Softmax softmax = load<Softmax>(sums + width_ - kBlock);
+      // `exp` saturates, so a sink far above the peak leaves the total finite and the output zero.
+      if (call_.sinks) softmax.total += exp(splat(call_.sinks[index % call_.heads] - softmax.peak * call_.scale))[0];
+      const float share = 1 / softmax.total;
+      const float* from = sums + call_.head_size - size;
+      float* to = call_.outputs + index * size;
+      for (int64_t at = 0; at < size; at += kLanes) store_first(to + at, size - at, load(from + at) * share);
     }
   }
 

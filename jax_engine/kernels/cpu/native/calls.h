@@ -13,7 +13,8 @@ constexpr int kPanel = 2 * kBlock;
 constexpr int kRun = 32;
 constexpr int kMaxOutputs = 3;
 
-enum class Activation : int32_t { kNone, kSilu, kGelu };
+// The values of Activation in kernels/interface.py, in its order.
+enum class Activation : int32_t { kNone, kSilu, kGelu, kReluSquared, kSoftCap, kClampedSwiglu };
 
 struct LinearCall {
   const float* inputs;  // [rows / repeats, depth]
@@ -30,6 +31,7 @@ struct LinearCall {
   int64_t group;          // the depths under one scale
   const float* bias;      // [experts, panels, kPanel], or null
   Activation activation;
+  float limit;
   bool gated;  // A panel's first block is the gate of its second, so it yields kBlock columns.
   struct Output {
     float* data;  // [rows, width]
@@ -52,6 +54,8 @@ struct RouteCall {
   const float* logits;  // [tokens, experts]
   int64_t tokens, experts, top;
   bool renormalized;
+  const float* bias;  // [experts] for the sigmoid router, or null for a softmax
+  int64_t groups, top_groups;
   int32_t* choices;  // [tokens, top]
   float* weights;
 };
@@ -84,21 +88,71 @@ struct NormCall {
   float* updated;  // inputs + update; null with it
 };
 
+struct GatedNormCall {
+  const float* inputs;  // [tokens, groups, size]
+  const float* gates;
+  const float* weight;  // [groups, size]
+  int64_t tokens, groups, size;
+  float epsilon;
+  bool gate_first;
+  float* outputs;
+};
+
 struct AttentionCall {
   const float* queries;   // [tokens, heads, head_size]
-  const float* keys;      // [tokens, kv_heads, head_size]
-  const float* values;    // [tokens, kv_heads, head_size]
-  const float* rotation;  // [tokens, 2, head_size / 2]: cosines, then sines
+  const float* keys;      // [tokens, kv_heads, head_size], or null if the pool has them already
+  const float* values;    // shaped like the keys; null if they are, or if `latent`
+  const float* rotation;  // [tokens, 2, half]: cosines, then sines
+  const float* sinks;     // [heads], or null
   const int32_t* positions;
   const int32_t* starts;      // [sequences + 1]: where each sequence's tokens begin
   const int32_t* page_table;  // [sequences, table_width]
-  int64_t sequences, table_width, heads, kv_heads, head_size;
+  int64_t sequences, table_width, heads, kv_heads, head_size, half, value_size;
+  bool latent;     // The pool holds only keys, and a value is the last `value_size` features of its key.
   int32_t window;  // A token sees this many positions, its own included.
   bool bfloat16;
-  void* pool;  // [pages, kv_heads, strips_per_page, 2, head blocks, block]
+  void* pool;  // [pages, kv_heads, strips_per_page, 2 or 1 if latent, head blocks, block]
   int64_t strips_per_page;
   float scale;
-  float* outputs;  // [tokens, heads, head_size]
+  float* outputs;  // [tokens, heads, value_size]
+};
+
+// A pool of recurrent states, and the StateBatch of kernels/interface.py.
+struct States {
+  float* pool;  // [slots, slot_floats]
+  int64_t slots, slot_floats, sequences;
+  const int32_t* starts;  // [sequences + 1]
+  const int32_t* reads;   // [sequences]
+  const int32_t* writes;  // [tokens]
+};
+
+struct ConvolutionCall {
+  struct Part {
+    const float* inputs;   // [tokens, channels]
+    const float* weights;  // [channels, taps]
+    const float* bias;     // or null
+    float* outputs;
+    int64_t channels;
+  };
+  const Part* parts;
+  int64_t part_count, taps;
+  int64_t channels;  // of all the parts
+  Activation activation;
+  States states;
+};
+
+struct RecurrenceCall {
+  const float* queries;  // [tokens, key_heads, key_size]
+  const float* keys;
+  const float* values;     // [tokens, heads, value_size]
+  const float* steps;      // [tokens, heads]
+  const float* strengths;  // [tokens, heads] for the delta rule, or null for the Mamba rule
+  const float* log_decay;  // [heads]
+  const float* step_bias;
+  const float* skip;  // [heads] for the Mamba rule, or null
+  int64_t key_heads, heads, key_size, value_size;
+  States states;
+  float* outputs;  // [tokens, heads, value_size]
 };
 
 // The fields of SamplingOptions in kernels/interface.py, in its order.
@@ -137,6 +191,9 @@ struct Kernels {
   void (*route)(const RouteCall&, int threads);
   void (*sort_by_expert)(const SortCall&, int threads);
   void (*combine)(const CombineCall&, int threads);
+  void (*gated_norm)(const GatedNormCall&, int threads);
+  void (*convolve)(const ConvolutionCall&, int threads);
+  void (*recur)(const RecurrenceCall&, int threads);
 };
 
 extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, neon_dotprod;

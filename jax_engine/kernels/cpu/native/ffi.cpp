@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <string_view>
+#include <vector>
 
 #include "calls.h"
 #include "threads.h"
@@ -59,7 +60,7 @@ T* optional(const Buffer& buffer) {
 
 ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assignments, Floats inputs,
                   AnyBuffer values, AnyBuffer scales, Bytes zeros, Ints order, Floats bias, int32_t bits,
-                  int32_t group, int32_t activation, bool gated, ffi::RemainingRets outputs) {
+                  int32_t group, int32_t activation, float limit, bool gated, ffi::RemainingRets outputs) {
   LinearCall call{};
   const auto shape = values.dimensions().last(5);
   call.inputs = inputs.typed_data(), call.depth = inputs.dimensions()[1];
@@ -70,6 +71,7 @@ ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assig
   call.scales = optional<void>(scales), call.wide_scales = scales.element_type() == ffi::F32;
   call.zeros = optional<uint8_t>(zeros), call.order = optional<int32_t>(order);
   call.bias = optional<float>(bias), call.activation = Activation(activation), call.gated = gated;
+  call.limit = limit;
   if (outputs.size() > kMaxOutputs) return ffi::Error::InvalidArgument("too many matrices in one linear call");
   for (size_t i = 0; i < outputs.size(); ++i) {
     Result<Floats> output = *outputs.get<Floats>(i);
@@ -88,11 +90,12 @@ ffi::Error quantize(std::string_view set, int32_t threads, Floats weights, Float
   return run(&Kernels::quantize, call, set, threads);
 }
 
-ffi::Error route(std::string_view set, int32_t threads, Ints live, Floats logits, bool renormalized,
-                 Result<Ints> choices, Result<Floats> weights) {
+ffi::Error route(std::string_view set, int32_t threads, Ints live, Floats logits, Floats bias, bool renormalized,
+                 int32_t groups, int32_t top_groups, Result<Ints> choices, Result<Floats> weights) {
   RouteCall call{};
   call.logits = logits.typed_data(), call.tokens = *live.typed_data(), call.experts = logits.dimensions()[1];
   call.top = choices->dimensions()[1], call.renormalized = renormalized;
+  call.bias = optional<float>(bias), call.groups = groups, call.top_groups = top_groups;
   call.choices = choices->typed_data(), call.weights = weights->typed_data();
   return run(&Kernels::route, call, set, threads);
 }
@@ -127,19 +130,67 @@ ffi::Error norm(std::string_view set, int32_t threads, Ints live, Floats inputs,
   return run(&Kernels::norm, call, set, threads);
 }
 
+ffi::Error gated_norm(std::string_view set, int32_t threads, Ints live, Floats inputs, Floats gates, Floats weight,
+                      float epsilon, bool gate_first, Result<Floats> outputs) {
+  GatedNormCall call{};
+  call.inputs = inputs.typed_data(), call.gates = gates.typed_data(), call.weight = weight.typed_data();
+  call.tokens = *live.typed_data(), call.groups = inputs.dimensions()[1], call.size = inputs.dimensions()[2];
+  call.epsilon = epsilon, call.gate_first = gate_first, call.outputs = outputs->typed_data();
+  return run(&Kernels::gated_norm, call, set, threads);
+}
+
 ffi::Error attend(std::string_view set, int32_t threads, AnyBuffer, Floats queries, Floats keys, Floats values,
-                  Floats rotation, Ints positions, Ints starts, Ints page_table, float scale, int32_t window,
-                  Result<Floats> outputs, Result<AnyBuffer> pool) {
+                  Floats rotation, Floats sinks, Ints positions, Ints starts, Ints page_table, float scale,
+                  int32_t window, Result<Floats> outputs, Result<AnyBuffer> pool) {
   AttentionCall call{};
-  call.queries = queries.typed_data(), call.keys = keys.typed_data(), call.values = values.typed_data();
+  call.queries = queries.typed_data(), call.keys = optional<float>(keys), call.values = optional<float>(values);
+  call.sinks = optional<float>(sinks), call.half = rotation.dimensions()[2];
   call.rotation = rotation.typed_data(), call.positions = positions.typed_data(), call.starts = starts.typed_data();
   call.page_table = page_table.typed_data();
   call.sequences = page_table.dimensions()[0], call.table_width = page_table.dimensions()[1];
-  call.heads = queries.dimensions()[1], call.kv_heads = keys.dimensions()[1], call.head_size = keys.dimensions()[2];
+  call.heads = queries.dimensions()[1], call.kv_heads = pool->dimensions()[1];
+  call.head_size = queries.dimensions()[2], call.value_size = outputs->dimensions()[2];
   call.bfloat16 = pool->element_type() != ffi::F32, call.pool = pool->untyped_data();
-  call.strips_per_page = pool->dimensions()[2];
+  call.strips_per_page = pool->dimensions()[2], call.latent = pool->dimensions()[3] == 1;
   call.scale = scale, call.window = window, call.outputs = outputs->typed_data();
   return run(&Kernels::attend, call, set, threads);
+}
+
+States states_of(Floats pool, Ints starts, Ints reads, Ints writes) {
+  States states{};
+  states.pool = pool.typed_data(), states.slots = pool.dimensions()[0];
+  states.slot_floats = pool.element_count() / states.slots, states.sequences = reads.element_count();
+  states.starts = starts.typed_data(), states.reads = reads.typed_data(), states.writes = writes.typed_data();
+  return states;
+}
+
+// The operands are the inputs, weights and bias of each part in turn.
+ffi::Error convolve(std::string_view set, int32_t threads, Floats, Ints starts, Ints reads, Ints writes,
+                    ffi::RemainingArgs operands, int32_t activation, Result<Floats> pool, ffi::RemainingRets outputs) {
+  std::vector<ConvolutionCall::Part> parts;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto operand = [&](size_t place) { return *operands.get<Floats>(3 * i + place); };
+    parts.push_back({operand(0).typed_data(), operand(1).typed_data(), optional<float>(operand(2)),
+                     (*outputs.get<Floats>(i))->typed_data(), operand(0).dimensions()[1]});
+  }
+  ConvolutionCall call{};
+  call.parts = parts.data(), call.part_count = parts.size();
+  call.taps = pool->dimensions()[1] + 1, call.channels = pool->dimensions()[2];
+  call.activation = Activation(activation), call.states = states_of(*pool, starts, reads, writes);
+  return run(&Kernels::convolve, call, set, threads);
+}
+
+ffi::Error recur(std::string_view set, int32_t threads, Floats, Ints starts, Ints reads, Ints writes, Floats queries,
+                 Floats keys, Floats values, Floats steps, Floats strengths, Floats log_decay, Floats step_bias,
+                 Floats skip, Result<Floats> pool, Result<Floats> outputs) {
+  RecurrenceCall call{};
+  call.queries = queries.typed_data(), call.keys = keys.typed_data(), call.values = values.typed_data();
+  call.steps = steps.typed_data(), call.strengths = optional<float>(strengths);
+  call.log_decay = log_decay.typed_data(), call.step_bias = step_bias.typed_data(), call.skip = optional<float>(skip);
+  call.key_heads = keys.dimensions()[1], call.key_size = keys.dimensions()[2];
+  call.heads = values.dimensions()[1], call.value_size = values.dimensions()[2];
+  call.states = states_of(*pool, starts, reads, writes), call.outputs = outputs->typed_data();
+  return run(&Kernels::recur, call, set, threads);
 }
 
 ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logits, Ints options,
@@ -190,7 +241,7 @@ auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set").
 EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<AnyBuffer>().Arg<AnyBuffer>()
       .Arg<Bytes>().Arg<Ints>().Arg<Floats>().Attr<int32_t>("bits").Attr<int32_t>("group")
-      .Attr<int32_t>("activation").Attr<bool>("gated").RemainingRets().To(linear).release();
+      .Attr<int32_t>("activation").Attr<float>("limit").Attr<bool>("gated").RemainingRets().To(linear).release();
   return handler->Call(frame);
 }
 
@@ -201,8 +252,8 @@ EXPORT XLA_FFI_Error* jax_engine_quantize(XLA_FFI_CallFrame* frame) {
 }
 
 EXPORT XLA_FFI_Error* jax_engine_route(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Attr<bool>("renormalized")
-      .Ret<Ints>().Ret<Floats>().To(route).release();
+  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Floats>().Attr<bool>("renormalized")
+      .Attr<int32_t>("groups").Attr<int32_t>("top_groups").Ret<Ints>().Ret<Floats>().To(route).release();
   return handler->Call(frame);
 }
 
@@ -227,8 +278,27 @@ EXPORT XLA_FFI_Error* jax_engine_norm(XLA_FFI_CallFrame* frame) {
 
 EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-      .Arg<Ints>().Arg<Ints>().Arg<Ints>().Attr<float>("scale").Attr<int32_t>("window")
+      .Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Attr<float>("scale").Attr<int32_t>("window")
       .Ret<Floats>().Ret<AnyBuffer>().To(attend).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_gated_norm(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+      .Attr<float>("epsilon").Attr<bool>("gate_first").Ret<Floats>().To(gated_norm).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_convolve(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs()
+      .Attr<int32_t>("activation").Ret<Floats>().RemainingRets().To(convolve).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_recur(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+      .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+      .Ret<Floats>().Ret<Floats>().To(recur).release();
   return handler->Call(frame);
 }
 

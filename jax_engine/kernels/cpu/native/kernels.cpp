@@ -1,8 +1,10 @@
 // Compiled once for each instruction set, with that set's flags and its name in INSTRUCTION_SET.
 #include "attention.h"
+#include "convolution.h"
 #include "linear.h"
 #include "norm.h"
 #include "quantize.h"
+#include "recurrence.h"
 #include "routing.h"
 #include "sample.h"
 
@@ -21,6 +23,8 @@ void any_attend(const AttentionCall& call, int threads) {
 
 }  // namespace
 
-const Kernels INSTRUCTION_SET = {any_linear, quantize, norm, any_attend, sample, route, sort_by_expert, combine};
+const Kernels INSTRUCTION_SET = {
+    any_linear, quantize, norm, any_attend, sample, route, sort_by_expert, combine, gated_norm, convolve, recur,
+};
 
 }  // namespace engine

@@ -4,6 +4,7 @@
 // is one band times one panel, so a thread reads the weights as one forward stream. A dense layer is a single expert.
 #pragma once
 
+#include "activation.h"
 #include "float_product.h"
 #include "integer_product.h"
 
@@ -11,13 +12,6 @@ namespace engine {
 namespace {
 
 constexpr int64_t kBandBytes = 256 << 10;
-
-ALWAYS_INLINE Floats activate(Activation activation, Floats x) {
-  if (activation == Activation::kNone) return x;
-  // GELU's tanh form is x times a sigmoid too.
-  const Floats slope = activation == Activation::kSilu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
-  return x / (1 + exp(-slope));
-}
 
 // Rows of one expert, counted in the order that `assignments` sorts them into.
 struct RowTile {
@@ -58,8 +52,9 @@ class Destination {
       };
       float* to = row_of(tile, row);
       for (int column = 0; column < columns_ && column < room_; column += kLanes) {
-        const Floats value = activate(call_.activation, biased(column));
-        store_first(to + column, room_ - column, call_.gated ? value * biased(kBlock + column) : value);
+        Floats value = activate(call_.activation, call_.limit, biased(column));
+        if (call_.gated) value *= gated_operand(call_.activation, call_.limit, biased(kBlock + column));
+        store_first(to + column, room_ - column, value);
       }
     }
   }

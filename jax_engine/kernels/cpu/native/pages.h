@@ -1,7 +1,8 @@
 // The KV pool's layout, RoPE and the KV write.
 //
 // A strip is kBlock positions of one KV head: its key blocks (depth is the feature, column the position), then its
-// value blocks (the reverse). Both of attention's products are then the loop in tile.h.
+// value blocks (the reverse). Both of attention's products are then the loop in tile.h. Latent attention stores
+// only the key blocks, and transposes them when it needs values.
 #pragma once
 
 #include "tile.h"
@@ -9,7 +10,28 @@
 namespace engine {
 namespace {
 
-constexpr int kMaxHeadSize = 512;
+constexpr int kMaxHeadSize = 576;
+
+// The first block of a head that holds a feature of its value.
+inline int64_t first_value_block(const AttentionCall& call) { return (call.head_size - call.value_size) / kBlock; }
+
+inline void transpose_block(const float* from, float* to) {
+  for (int row = 0; row < kBlock; ++row) {
+    UNROLLED for (int column = 0; column < kBlock; ++column) to[row * kBlock + column] = from[column * kBlock + row];
+  }
+}
+
+// Two neighbouring words hold two depths of two columns. Those squares move whole, and their middle values swap.
+inline void transpose_block(const uint16_t* from, uint16_t* to) {
+  constexpr int kSquares = kBlock / 2;
+  for (int row = 0; row < kSquares; ++row) {
+    UNROLLED for (int column = 0; column < kSquares; ++column) {
+      const uint64_t square = load<uint64_t>(from + (column * kSquares + row) * 4);
+      const uint64_t change = (square ^ square >> 16) & 0xffff0000;
+      store(to + (row * kSquares + column) * 4, square ^ change ^ change << 16);
+    }
+  }
+}
 
 // Consecutive tokens of one sequence that lie in one strip.
 struct Run {
@@ -26,6 +48,7 @@ struct Head {
   const int64_t kv_head;
 
   int64_t blocks() const { return ceil_divide(call.head_size, kBlock); }
+  int64_t strip_blocks() const { return call.latent ? blocks() : 2 * blocks(); }
   int32_t position(int token) const { return call.positions[run.first + token]; }
   int last_strip() const { return position(0) / kBlock; }
 
@@ -33,26 +56,28 @@ struct Head {
     const uint32_t strips = call.strips_per_page;
     const int64_t page = call.page_table[run.sequence * call.table_width + index / strips];
     const int64_t at = (page * call.kv_heads + kv_head) * strips + index % strips;
-    return static_cast<Stored*>(call.pool) + at * 2 * blocks() * kBlockArea;
+    return static_cast<Stored*>(call.pool) + at * strip_blocks() * kBlockArea;
   }
 
   void rotate(const float* from, int token, float* to) const {
-    const int64_t half = call.head_size / 2;
-    const float* angles = call.rotation + (run.first + token) * call.head_size;
+    const int64_t half = call.half;
+    const float* angles = call.rotation + (run.first + token) * 2 * half;
     for (int64_t at = 0; at < half; at += kLanes) {
       const Floats cosine = load_first(angles + at, half - at), sine = load_first(angles + half + at, half - at);
       const Floats low = load_first(from + at, half - at), high = load_first(from + half + at, half - at);
       store_first(to + at, half - at, low * cosine - high * sine);
       store_first(to + half + at, half - at, high * cosine + low * sine);
     }
+    if (2 * half < call.head_size)
+      std::memcpy(to + 2 * half, from + 2 * half, (call.head_size - 2 * half) * sizeof *to);
   }
 
   // Fetches what `write` will touch.
   void expect() const {
-    fetch_to_write(strip(last_strip()), 2 * blocks() * kBlockArea);
+    fetch_to_write(strip(last_strip()), strip_blocks() * kBlockArea);
     for (int token = 0; token < run.count; ++token) {
       fetch_to_read(call.keys + offset(token), call.head_size);
-      fetch_to_read(call.values + offset(token), call.head_size);
+      if (!call.latent) fetch_to_read(call.values + offset(token), call.head_size);
     }
   }
 
@@ -67,11 +92,12 @@ struct Head {
         Stored key[kBlock], value[kBlock];
         for (int64_t lane = 0, at = block * kBlock; lane < kBlock; lane += kLanes, at += kLanes) {
           narrow(key + lane, load_first(rotated + at, call.head_size - at));
-          narrow(value + lane, load_first(call.values + offset(token) + at, call.head_size - at));
+          if (!call.latent) narrow(value + lane, load_first(call.values + offset(token) + at, call.head_size - at));
         }
         UNROLLED for (int i = 0; i < kBlock; i += Format::kDepths) {
           store(keys + block * kBlockArea + index_in_block<Format>(i, slot), load<uint32_t>(key + i));
         }
+        if (call.latent) continue;
         UNROLLED for (int i = 0; i < kBlock; ++i) {
           values[block * kBlockArea + index_in_block<Format>(slot, i)] = value[i];
         }
@@ -80,12 +106,11 @@ struct Head {
   }
 
   // Copies the last strip's values. The slots after the run hold anything, and a weight of zero would not cancel a NaN.
-  void mask_last_values(Stored* to) const {
-    const Stored* values = strip(last_strip()) + blocks() * kBlockArea;
+  void mask_last_values(const Stored* values, Stored* to) const {
     const int written = position(run.count - 1) % kBlock + 1;
     for (int depth = 0; depth < kBlock; depth += Format::kDepths) {
       const uint32_t keep = depth >= written ? 0 : depth + Format::kDepths <= written ? ~0u : 0xffff;
-      for (int64_t block = 0; block < blocks(); ++block) {
+      for (int64_t block = first_value_block(call); block < blocks(); ++block) {
         UNROLLED for (int column = 0; column < kBlock; column += kLanes) {
           const int64_t at = block * kBlockArea + index_in_block<Format>(depth, column);
           store(to + at, load<Words>(values + at) & keep);

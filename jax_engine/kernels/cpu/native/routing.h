@@ -1,26 +1,65 @@
 // A mixture's choice of experts, the sorting of those choices, and the sum of the experts' outputs.
 #pragma once
 
-#include "calls.h"
-#include "vectors.h"
+#include "activation.h"
 
 namespace engine {
 namespace {
 
-constexpr float kNotANumber = __builtin_nanf("");
-
-void route_token(const RouteCall& call, int64_t token) {
-  const float* logits = call.logits + token * call.experts;
-  int32_t* choices = call.choices + token * call.top;
-  float* weights = call.weights + token * call.top;
-  bool finite = true;
-  for (int32_t expert = 0; expert < call.experts; ++expert) {
-    finite &= logits[expert] - logits[expert] == 0;
-    int64_t place = smaller(expert, call.top);
-    for (; place > 0 && logits[expert] > weights[place - 1]; --place)
-      if (place < call.top) choices[place] = choices[place - 1], weights[place] = weights[place - 1];
-    if (place < call.top) choices[place] = expert, weights[place] = logits[expert];
+// Finds the `top` largest scores in falling order, the first on a tie. The indices are distinct even if a score is NaN.
+void find_top(const float* scores, int64_t count, int64_t top, int32_t* indices, float* largest) {
+  for (int32_t index = 0; index < count; ++index) {
+    int64_t place = smaller(index, top);
+    for (; place > 0 && scores[index] > largest[place - 1]; --place)
+      if (place < top) indices[place] = indices[place - 1], largest[place] = largest[place - 1];
+    if (place < top) indices[place] = index, largest[place] = scores[index];
   }
+}
+
+bool all_finite(const float* values, int64_t count) {
+  Floats zeros{};
+  for (int64_t at = 0; at < count; at += kLanes) zeros += load_first(values + at, count - at) * 0;
+  return !any(zeros != 0);
+}
+
+// Gives minus infinity to the experts outside the groups whose best two scores have the largest sums.
+void keep_top_groups(const RouteCall& call, float* scores) {
+  const int64_t size = call.experts / call.groups;
+  float* sums = scratch<float>(Scratch::kPartials, call.groups + call.top_groups);
+  int32_t* top_groups = scratch<int32_t>(Scratch::kQueries, call.top_groups);
+  for (int64_t group = 0; group < call.groups; ++group) {
+    int32_t experts[2];
+    float best[2] = {};
+    find_top(scores + group * size, size, 2, experts, best);
+    sums[group] = best[0] + best[1];
+  }
+  find_top(sums, call.groups, call.top_groups, top_groups, sums + call.groups);
+  for (int64_t group = 0; group < call.groups; ++group) {
+    bool kept = false;
+    for (int64_t place = 0; place < call.top_groups; ++place) kept |= top_groups[place] == group;
+    for (int64_t expert = 0; !kept && expert < size; ++expert) scores[group * size + expert] = -kInfinity;
+  }
+}
+
+void route_by_sigmoid(const RouteCall& call, const float* logits, int32_t* choices, float* weights) {
+  const int64_t experts = call.experts, padded = round_up(experts, kLanes);
+  float* sigmoids = scratch<float>(Scratch::kTask, 2 * padded);
+  float* scores = sigmoids + padded;
+  for (int64_t at = 0; at < experts; at += kLanes) {
+    const Floats values = sigmoid(load_first(logits + at, experts - at));
+    store(sigmoids + at, values);
+    store(scores + at, values + load_first(call.bias + at, experts - at));
+  }
+  if (call.top_groups < call.groups) keep_top_groups(call, scores);
+  find_top(scores, experts, call.top, choices, weights);
+  float total = 1e-20f;  // Every sigmoid may underflow.
+  for (int64_t place = 0; place < call.top; ++place) total += sigmoids[choices[place]];
+  const float divisor = !all_finite(logits, experts) ? kNotANumber : call.renormalized ? total : 1;
+  for (int64_t place = 0; place < call.top; ++place) weights[place] = sigmoids[choices[place]] / divisor;
+}
+
+void route_by_softmax(const RouteCall& call, const float* logits, int32_t* choices, float* weights) {
+  find_top(logits, call.experts, call.top, choices, weights);
   const float best = weights[0];
   const auto exponentials = [=](const float* from, int64_t count) {
     return exp(load_first(from, count, -kInfinity) - best);
@@ -29,16 +68,18 @@ void route_token(const RouteCall& call, int64_t token) {
   const int64_t count = call.renormalized ? call.top : call.experts;
   Floats totals{};
   for (int64_t at = 0; at < count; at += kLanes) totals += exponentials(counted + at, count - at);
-  const float total = finite ? sum_lanes(totals) : kNotANumber;
+  const float total = all_finite(logits, call.experts) ? sum_lanes(totals) : kNotANumber;
   for (int64_t at = 0; at < call.top; at += kLanes)
     store_first(weights + at, call.top - at, exponentials(weights + at, call.top - at) / total);
 }
 
 void route(const RouteCall& call, int threads) {
   threads = threads_for(call.tokens * call.experts * call.top, threads);
+  const auto route_token = call.bias ? route_by_sigmoid : route_by_softmax;
   parallel_for(threads, ceil_divide(call.tokens, kBlock), [&](int64_t task) {
     for (int64_t token = task * kBlock; token < smaller(call.tokens, (task + 1) * kBlock); ++token)
-      route_token(call, token);
+      route_token(call, call.logits + token * call.experts, call.choices + token * call.top,
+                  call.weights + token * call.top);
   });
 }
 

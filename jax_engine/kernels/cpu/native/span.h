@@ -12,6 +12,9 @@ namespace {
 constexpr int kSpanStrips = 16, kSpan = kSpanStrips * kBlock;
 constexpr float kLowest = -1e38f;  // The peak of no scores. It is finite, so merging such a span changes nothing.
 
+// The largest heads take shorter spans, so that this span and the next fit the second-level cache together.
+inline int strips_per_span(const AttentionCall& call) { return call.head_size > 256 ? kSpanStrips / 2 : kSpanStrips; }
+
 // The strips of one span that a run can see.
 template <class Format>
 struct Span {
@@ -21,13 +24,13 @@ struct Span {
   static int first_strip(const Head<Format>& head) {
     return larger(0, head.position(0) - head.call.window + 1) / kBlock;
   }
-  static int first_of(const Head<Format>& head) { return first_strip(head) / kSpanStrips; }
-  static int last_of(const Head<Format>& head) { return head.last_strip() / kSpanStrips; }
+  static int first_of(const Head<Format>& head) { return first_strip(head) / strips_per_span(head.call); }
+  static int last_of(const Head<Format>& head) { return head.last_strip() / strips_per_span(head.call); }
 
   Span() = default;
   Span(const Head<Format>& head, int index)
-      : first(larger(index * kSpanStrips, first_strip(head))),
-        count(smaller((index + 1) * kSpanStrips, head.last_strip() + 1) - first) {
+      : first(larger(index * strips_per_span(head.call), first_strip(head))),
+        count(smaller((index + 1) * strips_per_span(head.call), head.last_strip() + 1) - first) {
     for (int i = 0; i < count; ++i) strips[i] = head.strip(first + i);
   }
 };
@@ -56,28 +59,32 @@ class SpanAttention {
     share_evenly(rows_, tiles_, [&](int first, int count) {
       for (int row = 0; row < count; ++row) {
         float rotated[kMaxHeadSize];
-        head.rotate(call_.queries + row_offset(head, first + row), (first + row) / group_, rotated);
+        head.rotate(call_.queries + row_index(head, first + row) * call_.head_size, (first + row) / group_, rotated);
         set_input_row(tile, row, rotated, call_.head_size, padded_);
       }
       tile += blocks_ * kTileArea;
     });
   }
 
-  // Where a row lies in the queries and the outputs.
-  static int64_t row_offset(const Head<Format>& head, uint32_t row) {
+  // A row's index among all rows of the queries and of the outputs.
+  static int64_t row_index(const Head<Format>& head, uint32_t row) {
     const uint32_t group = uint32_t(head.call.heads) / uint32_t(head.call.kv_heads);
     const int64_t token = head.run.first + row / group;
-    return (token * head.call.heads + head.kv_head * group + row % group) * head.call.head_size;
+    return token * head.call.heads + head.kv_head * group + row % group;
   }
 
   // Writes each row's softmax over `span`. Meanwhile it fetches `next`, since a span's pages lie anywhere.
   void attend(const Span<Format>& span, const Span<Format>& next, float* partials) {
-    for (int i = 0; i < span.count; ++i) work_.values[i] = span.strips[i] + blocks_ * kBlockArea;
+    if (call_.latent) {
+      transpose_keys(span);
+    } else {
+      for (int i = 0; i < span.count; ++i) work_.values[i] = span.strips[i] + blocks_ * kBlockArea;
+    }
     if (span.first + span.count > head_.last_strip()) {
-      head_.mask_last_values(work_.last_values);
+      head_.mask_last_values(work_.values[span.count - 1], work_.last_values);
       work_.values[span.count - 1] = work_.last_values;
     }
-    Fetcher fetcher{next.strips, next.strips + next.count, blocks_};
+    Fetcher fetcher{next.strips, next.strips + next.count, ceil_divide(head_.strip_blocks(), 2)};
     const Input* queries = queries_;
     const int64_t width = partial_width(call_);
     share_evenly(rows_, tiles_, [&](int first, int count) {
@@ -104,6 +111,16 @@ class SpanAttention {
     Stored last_values[kMaxHeadSize / kBlock * kBlockArea];
     const Stored* values[kSpanStrips];
   };
+
+  // Makes the values of latent attention. All of a token's heads share them, so this costs little beside the products.
+  void transpose_keys(const Span<Format>& span) {
+    Stored* values = scratch<Stored>(Scratch::kValues, span.count * blocks_ * kBlockArea);
+    for (int i = 0; i < span.count; ++i, values += blocks_ * kBlockArea) {
+      for (int64_t block = first_value_block(call_); block < blocks_; ++block)
+        transpose_block(span.strips[i] + block * kBlockArea, values + block * kBlockArea);
+      work_.values[i] = values;
+    }
+  }
 
   // Hands out strips two blocks at a time, which is as much as one block of a tile's depths uses.
   struct Fetcher {
@@ -172,7 +189,7 @@ class SpanAttention {
   template <int Rows>
   __attribute__((noinline)) void mix(int strips, Fetcher& shared, float* partials) {
     Fetcher fetcher = shared;
-    for (int64_t first = 0; first < padded_; first += 2 * kLanes) {
+    for (int64_t first = first_value_block(call_) * kBlock; first < padded_; first += 2 * kLanes) {
       int64_t offsets[2];
       UNROLLED for (int v = 0; v < 2; ++v) {
         const int64_t column = smaller(first + v * kLanes, padded_ - kLanes);

@@ -23,8 +23,8 @@ constexpr int kTasksPerThread = 4;
 // How many threads a pass over this many floats is worth. Handing work to another core costs about a microsecond.
 constexpr int threads_for(int64_t floats, int most) { return floats / 4096 < most ? floats / 4096 + 1 : most; }
 
-// A thread's buffers: three for what it prepares for all tasks of a call, and three for the task it is running.
-enum class Scratch { kTiles, kBands, kInputs, kQueries, kPartials, kTask };
+// A thread's buffers: three for what it prepares for all tasks of a call, and four for the task it is running.
+enum class Scratch { kTiles, kBands, kInputs, kQueries, kPartials, kValues, kTask };
 
 // This thread's buffer, aligned to a cache line. Asking for it again may move it.
 void* scratch_bytes(Scratch which, size_t bytes);

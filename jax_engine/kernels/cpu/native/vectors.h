@@ -32,6 +32,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 constexpr int kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
+constexpr float kNotANumber = __builtin_nanf("");
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
