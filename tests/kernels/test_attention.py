@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_engine.kernels.interface import Batch
 from jax_engine.kernels.xla import attention
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import rotate
@@ -75,9 +76,9 @@ def test_a_layer_without_keys_reads_the_pool_that_another_wrote(backend, dtype):
     assert_matches(case, case.run(backend, dtype, lambda: 37, attend, frees_pages=True), dtype)
 
 
-@pytest.mark.parametrize("shape", [(3, 30, 32, 6), (40, 576, 16, 64)])
-def test_latent_attention_matches_dense_attention(backend, dtype, shape):
-    case = LatentCase([270, 1, 21], *shape)
+@pytest.mark.parametrize(("length", "shape"), [(270, (3, 30, 32, 6)), (140, (18, 576, 16, 64))])
+def test_latent_attention_matches_dense_attention(backend, dtype, length, shape):
+    case = LatentCase([length, 1, 21], *shape)
     assert_matches(case, case.run(backend, dtype, random_chunks(0)), dtype)
 
 
@@ -95,3 +96,13 @@ def test_latent_attention_has_the_same_bits_in_any_chunk_and_on_any_threads(nati
     expected = case.run(replace(native, threads=1), dtype, lambda: 1)
     got = case.run(replace(native, threads=5), dtype, random_chunks(0))
     assert [part.tobytes() for part in got] == [part.tobytes() for part in expected]
+
+
+def test_xla_updates_the_latent_pool_in_place_and_lowers_for_a_tpu():
+    backend = XlaBackend()
+    pool = backend.latent_pool_shape(4096, 16, 48, jnp.bfloat16)
+    batch = Batch(np.zeros(8, np.int32), np.zeros(3, np.int32), np.zeros((2, 4), np.int32))
+    attend = jax.jit(lambda *arrays: backend.attend_latent(*arrays, SCALE), donate_argnums=3)
+    traced = attend.trace(np.zeros((8, 4, 48), "f"), np.zeros((8, 48), "f"), np.zeros((8, 2, 8), "f"), pool, batch)
+    assert traced.lower().compile().memory_analysis().temp_size_in_bytes < pool.size / 4
+    assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
