@@ -1,1 +1,1 @@
-"""The device half: it turns a step plan into a step result."""
+"""The engine's work on the devices: it turns a `StepPlan` into a `StepResult`."""

@@ -21,10 +21,10 @@ def _live_bytes(device: jax.Device) -> int:
 
 @dataclass(frozen=True)
 class Memory:
-    """One device's bytes. Of several devices, it is the one with the least room."""
+    """One device's memory, in bytes. For several devices, it is that of the one with the least room."""
 
-    kind: str
-    total: float  # infinite if JAX does not tell
+    kind: str  # "cpu", or the accelerator's name
+    total: float  # infinite if JAX does not report it
     taken: int  # by arrays that are not the engine's
 
     @classmethod
@@ -43,15 +43,15 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Needs:
-    """Bytes on one device."""
+class MemoryNeeds:
+    """The bytes that the engine needs on one device: for the weights, for each page of the pool, and for a step."""
 
     weights: int
     page: int
     step: int = 0
 
 
-def _too_large(config: EngineConfig, memory: Memory, needs: Needs, pages: int) -> ValueError:
+def _too_large(config: EngineConfig, memory: Memory, needs: MemoryNeeds, pages: int) -> ValueError:
     parts = {
         "of weights": needs.weights,
         f"for a KV pool of {pages * config.block_size} tokens": pages * needs.page,
@@ -59,8 +59,10 @@ def _too_large(config: EngineConfig, memory: Memory, needs: Needs, pages: int) -
         "already in use": memory.taken,
     }
     remedies = ["lower kv_cache_tokens or max_model_len"]
-    remedies += ["lower max_num_batched_tokens or max_num_seqs"] * (needs.step > 0)
-    remedies += ["set quantization"] * (config.quantization in (None, "int8"))
+    if needs.step > 0:
+        remedies.append("lower max_num_batched_tokens or max_num_seqs")
+    if config.quantization in (None, "int8"):
+        remedies.append("set quantization")
     if memory.kind != "cpu":
         remedies += ["raise tensor_parallel_size", "give JAX more of a GPU with XLA_PYTHON_CLIENT_MEM_FRACTION"]
     wanted = ", ".join(f"{size / _GIB:.2f} GiB {what}" for what, size in parts.items() if size)
@@ -75,40 +77,42 @@ def _fewest_pages(config: EngineConfig, model_length: int) -> int:
     return -(-tokens // config.block_size)
 
 
-def _spent(needs: Needs, memory: Memory) -> int:
-    """On all but the pool's usable pages. The null page is not one."""
+def _fixed_bytes(needs: MemoryNeeds, memory: Memory) -> int:
+    """The bytes of everything but the pool's usable pages. That includes the null page."""
     return memory.taken + needs.weights + needs.step + needs.page
 
 
-def _default_pages(config: EngineConfig, pages_a_sequence: int, needs: Needs, memory: Memory) -> int:
+def _default_pages(config: EngineConfig, pages_per_sequence: int, needs: MemoryNeeds, memory: Memory) -> int:
     if memory.kind == "cpu":
-        return min(min(int(memory.total) // 8, 4 * _GIB) // needs.page, pages_a_sequence * config.max_num_seqs)
+        pool_bytes = min(int(memory.total) // 8, 4 * _GIB)
+        return min(pool_bytes // needs.page, pages_per_sequence * config.max_num_seqs)
     if math.isinf(memory.total):
         raise ValueError(
             f"JAX does not report how much memory it may use on the {memory.kind}, so the KV pool cannot be sized; "
             "set kv_cache_tokens, or unset XLA_PYTHON_CLIENT_ALLOCATOR"
         )
-    pages = (int(memory.total * config.gpu_memory_utilization) - _spent(needs, memory)) // needs.page
-    # The pool's size is a part of every program, so a few bytes more or less in use must not miss JAX's cache.
+    pages = (int(memory.total * config.gpu_memory_utilization) - _fixed_bytes(needs, memory)) // needs.page
+    # The pool's size is a part of every program. It is rounded so that a few more bytes in use do not miss JAX's cache.
     dropped = max(pages.bit_length() - _POOL_BITS, 0)
     return pages >> dropped << dropped
 
 
-def spare_bytes(config: EngineConfig, model_length: int, needs: Needs, memory: Memory) -> float:
+def spare_bytes(config: EngineConfig, model_length: int, needs: MemoryNeeds, memory: Memory) -> float:
     """What is left beside the smallest pool that the settings allow."""
-    return memory.total - _spent(needs, memory) - _fewest_pages(config, model_length) * needs.page
+    return memory.total - _fixed_bytes(needs, memory) - _fewest_pages(config, model_length) * needs.page
 
 
-def size_pool(config: EngineConfig, model_length: int, needs: Needs, memory: Memory) -> tuple[int, int]:
+def size_pool(config: EngineConfig, model_length: int, needs: MemoryNeeds, memory: Memory) -> tuple[int, int]:
     """Returns the pages and max_model_len. A sequence of that length always fits in the pool alone."""
-    length, page_size = config.max_model_len or model_length, config.block_size
+    length = config.max_model_len or model_length
+    page_size = config.block_size
     if length > model_length:
         raise ValueError(f"max_model_len {length} is more than the model's max_position_embeddings, {model_length}")
     needed = -(-length // page_size)
     pages = _fewest_pages(config, model_length)
     if not config.kv_cache_tokens:
         pages = max(pages, _default_pages(config, needed, needs, memory))
-    if _spent(needs, memory) + pages * needs.page > memory.total:
+    if _fixed_bytes(needs, memory) + pages * needs.page > memory.total:
         raise _too_large(config, memory, needs, pages)
     if pages >= needed:
         return pages, length

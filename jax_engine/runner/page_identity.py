@@ -13,12 +13,12 @@ from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.cpu.sources import source_hash
 from jax_engine.runner.runner import Runner
 
-_ROPE_POSITIONS = 4096  # Not max_model_len, in which workers may differ.
+_ROPE_POSITIONS = 4096  # This is not max_model_len, since workers may differ in that.
 
 
 @jax.jit
 def _checksum(weight: Array) -> UInt32[Array, ""]:
-    """Each value is mixed with its place, so two that change places change the sum. Integers add alike in any order."""
+    """Each value is mixed with its index, so swapping two changes the sum. An integer sum is the same in any order."""
     mixed = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
     for axis in range(weight.ndim):
         mixed = (mixed + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)
@@ -31,8 +31,13 @@ def _digest(data: bytes) -> str:
 
 
 def page_identity(runner: Runner) -> dict[str, str]:
-    """It reads every weight once, on its own device. The weights come last, since most other differences move them."""
-    programs, backend, layers = runner.programs, runner.programs.backend, runner.pools.layers
+    """The facts to compare, by name. This reads every weight once, on the device that holds it.
+
+    The weights come last, so that a mismatch names its cause: most other differences change the packed weights too.
+    """
+    programs = runner.programs
+    backend = programs.backend
+    layers = runner.pools.layers
     is_invariant = getattr(backend, "batch_invariant", False)  # The native CPU kernels ignore the setting.
     identity = {
         "the version of jaxlib": version("jaxlib"),
@@ -53,4 +58,6 @@ def page_identity(runner: Runner) -> dict[str, str]:
     if is_invariant or isinstance(backend, CpuBackend):
         ropes = [rope.table(_ROPE_POSITIONS) for rope in programs.architecture.ropes]
         identity["NumPy's rounding of RoPE"] = _digest(b"".join(table.tobytes() for table in ropes))
-    return identity | {"weights": _digest(repr([int(_checksum(weight)) for weight in runner.weights]).encode())}
+    checksums = [int(_checksum(weight)) for weight in runner.weights]
+    identity["weights"] = _digest(repr(checksums).encode())
+    return identity

@@ -21,25 +21,32 @@ from jax_engine.weights.placement.mesh import AXIS, PlacedLinear
 _FEW_ROWS = 64  # Up to here, a collective's latency costs more than its bytes.
 
 
-def sum_over_devices(share: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
-    """Adds the shares in the devices' order, in float32. An all-reduce's order depends on a row's place in the step."""
+def sum_over_devices(partial_sum: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+    """Adds the devices' partial sums in the order of the devices, in float32.
 
-    def add(shares: Array) -> Array:
-        return reduce(jnp.add, shares.astype(jnp.float32)).astype(share.dtype)
+    An all-reduce would not do, since its order of addition depends on a row's place in the step.
+    """
 
-    devices, (rows, width) = lax.axis_size(AXIS), share.shape
-    if devices <= 2:  # Two numbers have one sum.
-        return lax.psum(share, AXIS) if devices == 2 else share
+    def add(partial_sums: Array) -> Array:
+        return reduce(jnp.add, partial_sums.astype(jnp.float32)).astype(partial_sum.dtype)
+
+    devices = lax.axis_size(AXIS)
+    rows, width = partial_sum.shape
+    if devices <= 2:  # Two numbers have the same sum in either order.
+        return lax.psum(partial_sum, AXIS) if devices == 2 else partial_sum
     if rows <= _FEW_ROWS or rows % devices:
-        return add(lax.all_gather(share, AXIS))
+        return add(lax.all_gather(partial_sum, AXIS))
     # Each device sums its own part of the rows, which moves as many bytes as an all-reduce would.
-    return lax.all_gather(add(lax.all_to_all(share.reshape(devices, -1, width), AXIS, 0, 0)), AXIS, tiled=True)
+    local_rows = lax.all_to_all(partial_sum.reshape(devices, -1, width), AXIS, 0, 0)
+    return lax.all_gather(add(local_rows), AXIS, tiled=True)
 
 
 def _apply(
     module: PlacedLinear, inputs: Hidden, kernel: Callable[[Hidden, Packed], tuple[Array, ...]]
 ) -> tuple[Array, ...]:
-    if module.packs[0].inputs > inputs.shape[1]:  # This device's quantised columns multiply others' inputs too.
+    """Runs the kernel on each of the module's packed matrices. With only one, the kernel does the fusion itself."""
+    # A quantised matrix whose columns were reordered needs the other devices' inputs too.
+    if module.packs[0].inputs > inputs.shape[1]:
         inputs = lax.all_gather(inputs, AXIS, axis=1, tiled=True)
     if len(module.packs) == 1:
         return kernel(inputs, module.packs[0])
@@ -54,7 +61,7 @@ class PagedOperations:
     backend: Backend
     architecture: Architecture
     batch: Batch
-    live: Int[Array, ""]
+    live: Int[Array, ""]  # how many of the rows are not padding
     rotations: dict[Rope, Float[Array, "tokens 2 half"]]
     pools: list[Array]
     dtype: DTypeLike = jnp.float32  # of the hidden states
@@ -63,20 +70,21 @@ class PagedOperations:
         (table,) = module.packs
         if module.split == "none":
             return self.backend.embed(ids, table).astype(self.dtype)
-        (share,) = table.outputs
-        local, mine = checked_index(ids - lax.axis_index(AXIS) * share, share)
-        rows = jnp.where(mine[:, None], self.backend.embed(local, table), 0).astype(self.dtype)
-        return lax.psum(rows, AXIS) if lax.axis_size(AXIS) > 1 else rows  # Zeros add alike in any order.
+        (shard_rows,) = table.outputs
+        local, is_local = checked_index(ids - lax.axis_index(AXIS) * shard_rows, shard_rows)
+        rows = jnp.where(is_local[:, None], self.backend.embed(local, table), 0).astype(self.dtype)
+        # Only one device has each row and the others add zeros, so the order of this sum does not matter.
+        return lax.psum(rows, AXIS) if lax.axis_size(AXIS) > 1 else rows
 
     def linear(self, inputs: Hidden, module: PlacedLinear) -> tuple[Hidden, ...]:
         outputs = _apply(module, inputs, lambda rows, packed: self.backend.linear(rows, packed, self.live))
         return tuple(map(sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
     def experts(self, inputs: Hidden, logits: Hidden, kind: Experts, up: PlacedLinear, down: PlacedLinear) -> Hidden:
-        held = up.experts // lax.axis_size(AXIS) if up.split == "experts" else up.experts
-        first = lax.axis_index(AXIS) * held if held < up.experts else 0
+        local_count = up.experts // lax.axis_size(AXIS) if up.split == "experts" else up.experts
+        first = lax.axis_index(AXIS) * local_count if local_count < up.experts else 0
         choices, weights, dispatch, served = self.backend.route_and_sort(
-            logits, kind.per_token, kind.renormalized, first, held, self.live
+            logits, kind.per_token, kind.renormalized, first, local_count, self.live
         )
 
         def by_expert(rows: Hidden, packed: Packed) -> tuple[Array]:
@@ -84,9 +92,13 @@ class PagedOperations:
 
         (inner,) = _apply(up, inputs, by_expert)
         outputs = _apply(down, inner, by_expert)[0].reshape(*choices.shape, -1)
-        if held < up.experts:  # Another device's expert adds nothing here. One that no device has stays unserved.
-            elsewhere = checked_index(choices, up.experts)[1] & ~checked_index(choices - first, held)[1]
-            outputs, served = jnp.where(elsewhere[..., None], 0, outputs), served | elsewhere
+        if local_count < up.experts:
+            # Another device's expert adds zero here. An id that no device has stays unserved, which fails its token.
+            _, exists = checked_index(choices, up.experts)
+            _, is_local = checked_index(choices - first, local_count)
+            elsewhere = exists & ~is_local
+            outputs = jnp.where(elsewhere[..., None], 0, outputs)
+            served = served | elsewhere
         return sum_over_devices(self.backend.combine(outputs, weights, served, self.live))
 
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
@@ -102,10 +114,11 @@ class PagedOperations:
         return self.linear(normed, module), total
 
     def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads:
-        spec, pool = self.architecture, self.pools[layer]
-        rotation = self.rotations[spec.layers[layer].rope]
+        rotation = self.rotations[self.architecture.layers[layer].rope]
+        scale = self.architecture.attention_scale
+        window = self.architecture.window(layer)
         attended, self.pools[layer] = self.backend.norm_and_attend(
-            norms, queries, keys, values, rotation, pool, self.batch, spec.attention_scale, spec.window(layer)
+            norms, queries, keys, values, rotation, self.pools[layer], self.batch, scale, window
         )
         return attended
 

@@ -17,13 +17,13 @@ from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
 from jax_engine.runner import step
 from jax_engine.runner.buckets import choose_buckets
-from jax_engine.runner.compiling import GPU_OPTIONS, compile_side_by_side
+from jax_engine.runner.compiling import GPU_OPTIONS, compile_in_parallel
 from jax_engine.runner.inputs import no_edits
 from jax_engine.runner.upload import ROW_WORDS, UploadLayout
 from jax_engine.weights.placement.mesh import AXIS, kv_heads_per_device
 from jax_engine.weights.placement.place import shapes_of
 
-Key = tuple[str | int, ...]  # names an executable
+Key = tuple[str | int, ...]  # of an executable: ("forward", bucket) or ("head", rows in a tile, sequences)
 
 
 def pool_shapes(
@@ -37,29 +37,37 @@ def pool_shapes(
 
 
 class Programs:
-    """Only executables compiled ahead of time are called, so an odd input is an error and never a compilation."""
+    """The executables of one model: a forward for each bucket, and the heads that the buckets share.
+
+    They are compiled ahead of time, so an input of an unexpected shape is an error and never a compilation.
+    """
 
     def __init__(
         self, model: Decoder, dtype: DTypeLike, backend: Backend, mesh: Mesh, limits: Limits, processed_logprobs: bool
     ) -> None:
         """`model` is a placed decoder, or its shapes and shardings."""
-        self.architecture = spec = model.architecture
-        self.backend, self.mesh, self.limits = backend, mesh, limits
+        self.architecture = model.architecture
+        self.backend = backend
+        self.mesh = mesh
+        self.limits = limits
         self._platform = mesh.devices.flat[0].platform
         self.buckets = choose_buckets(limits, self._platform, backend.padding_is_free)
         self.layouts = {bucket: UploadLayout.of(limits, self.buckets, bucket) for bucket in self.buckets.sizes}
         self.dtype = dtype
-        self.pool_shares = pool_shapes(spec, dtype, backend, mesh.size, limits.pages + 1, limits.block_size)
+        self.pool_shards = pool_shapes(
+            self.architecture, dtype, backend, mesh.size, limits.pages + 1, limits.block_size
+        )
         self.executables: dict[Key, Compiled] = {}
         self._processed_logprobs = processed_logprobs
-        # Walking a tree of modules on every step would cost more than a small model's arithmetic.
+        # The forward takes a flat list, since walking the modules at each step costs more than a small model's maths.
         weights, self._structure = jax.tree.flatten(model)
-        self._weights, self._unembedding = shapes_of(weights), shapes_of(model.unembedding)
-        self._pools = jax.tree.map(self._end_to_end, self.pool_shares)
-        self._carry = self._everywhere((limits.max_num_seqs + 1,))
+        self._weights = shapes_of(weights)
+        self._unembedding = shapes_of(model.unembedding)
+        self._pools = jax.tree.map(self._global_shape, self.pool_shards)
+        self._carry = self._replicated((limits.max_num_seqs + 1,))
 
     def compile(self, buckets: Iterable[int]) -> None:
-        """Compiles whatever steps in these buckets still lack."""
+        """Compiles the forwards and heads that these buckets still lack."""
         lowerings: dict[Key, Callable[[], Lowered]] = {}
         for bucket in buckets:
             lowerings["forward", bucket] = partial(self._lower_forward, bucket)
@@ -79,35 +87,36 @@ class Programs:
         return self.executables[key]
 
     def step(self, bucket: int) -> tuple[Compiled, Compiled]:
-        """The forward and the head. On first use they compile side by side."""
+        """The forward and the head. On first use they compile in parallel."""
         if ("forward", bucket) not in self.executables:
             self.compile([bucket])
         return self.forward(bucket), self.head(bucket)
 
-    def allocator(self, share: jax.ShapeDtypeStruct) -> Compiled:
-        """Makes a pool with this share on each device."""
-        return jax.jit(self.on_each_device(partial(self.backend.new_pool, share), (), P(AXIS))).lower().compile()
+    def allocator(self, shard: jax.ShapeDtypeStruct) -> Compiled:
+        """Compiles a program that makes an empty pool, with a shard of this shape on each device."""
+        return jax.jit(self.on_each_device(partial(self.backend.new_pool, shard), (), P(AXIS))).lower().compile()
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`jax.jit`, for a function whose bits reach a user."""
+        """`jax.jit` with the options that make results repeatable. Use it for any function whose result a user sees."""
         return jax.jit(function, compiler_options=GPU_OPTIONS if self._platform == "gpu" else None, **options)
 
     def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def _everywhere(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> Any:
+    def _replicated(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, P()))
 
-    def _end_to_end(self, share: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        shape = (share.shape[0] * self.mesh.size, *share.shape[1:])
-        return jax.ShapeDtypeStruct(shape, share.dtype, sharding=NamedSharding(self.mesh, P(AXIS)))
+    def _global_shape(self, shard: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """The array that is made of one such shard from each device, joined along the first axis."""
+        shape = (shard.shape[0] * self.mesh.size, *shard.shape[1:])
+        return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=NamedSharding(self.mesh, P(AXIS)))
 
     def _head_key(self, bucket: int) -> Key:
         return "head", self.buckets.tile(bucket), self.layouts[bucket].sequences
 
     def _compile(self, lowerings: Mapping[Key, Callable[[], Lowered]]) -> None:
         if missing := [key for key in lowerings if key not in self.executables]:
-            compiled = compile_side_by_side(lowerings[key]() for key in missing)
+            compiled = compile_in_parallel(lowerings[key]() for key in missing)
             self.executables.update(zip(missing, compiled, strict=True))
 
     def _lower_forward(self, bucket: int) -> Lowered:
@@ -120,9 +129,10 @@ class Programs:
             return run(jax.tree.unflatten(self._structure, weights), *others)
 
         shapes = [(self.limits.max_model_len, rope.table(1).size) for rope in self.architecture.ropes]
-        tables = [self._everywhere(shape, jnp.float32) for shape in shapes]
-        uploads = [self._everywhere((length,)) for length in layout.lengths]
-        return self._lower(forward, (self._weights, tables, self._pools, self._carry, uploads), (P(AXIS), P(), P()))
+        tables = [self._replicated(shape, jnp.float32) for shape in shapes]
+        uploads = [self._replicated((length,)) for length in layout.lengths]
+        arguments = self._weights, tables, self._pools, self._carry, uploads
+        return self._lower(forward, arguments, (P(AXIS), P(), P()))
 
     def _lower_head(self, bucket: int) -> Lowered:
         head = partial(
@@ -132,22 +142,24 @@ class Programs:
             top_count=self.limits.top_count,
             processed_logprobs=self._processed_logprobs,
         )
-        rows, layout = self.buckets.tile(bucket), self.layouts[bucket]
+        rows = self.buckets.tile(bucket)
+        layout = self.layouts[bucket]
         tile = step.HeadRows(
-            hidden=self._everywhere((rows, self.architecture.width), jnp.float32),
-            rows=self._everywhere((rows, ROW_WORDS)),
+            hidden=self._replicated((rows, self.architecture.width), jnp.float32),
+            rows=self._replicated((rows, ROW_WORDS)),
         )
         sequences = step.Sequences(
-            page_table=self._everywhere((layout.sequences, layout.table_width)),
-            finite=self._everywhere((layout.sequences,)),
+            page_table=self._replicated((layout.sequences, layout.table_width)),
+            finite=self._replicated((layout.sequences,)),
         )
-        edits = jax.tree.map(lambda array: self._everywhere(array.shape, array.dtype), no_edits(self.limits, rows))
+        edits = jax.tree.map(lambda array: self._replicated(array.shape, array.dtype), no_edits(self.limits, rows))
         return self._lower(head, (self._unembedding, self._pools.tokens, self._carry, tile, sequences, edits), P())
 
     def _lower(self, function: Callable[..., Any], arguments: Any, out_specs: Any) -> Lowered:
         """The third argument is donated: the pools for the forward, and the carry for the head."""
-        mapped = self.on_each_device(function, jax.tree.map(lambda shape: shape.sharding.spec, arguments), out_specs)
-        # The step is written for 32-bit defaults, whatever the program has chosen.
+        in_specs = jax.tree.map(lambda shape: shape.sharding.spec, arguments)
+        mapped = self.on_each_device(function, in_specs, out_specs)
+        # The step is written for 32-bit defaults, even if the user's script has turned on 64-bit types.
         with jax.enable_x64(False), jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             lowered: Lowered = self.jit(mapped, donate_argnums=2).lower(*arguments)
         return lowered

@@ -22,31 +22,36 @@ from jax_engine.weights.sources.update import Given
 
 
 class Runner:
-    """`update`, `sleep` and `wake_up` change what a step reads, so call them only while none is in flight."""
+    """Runs one model's steps.
+
+    `update`, `sleep` and `wake_up` change what a step reads, so call them only while no step is in flight.
+    """
 
     def __init__(self, store: WeightStore, programs: Programs) -> None:
-        limits, backend = programs.limits, programs.backend
-        self.store, self.programs = store, programs
+        limits = programs.limits
+        self.store = store
+        self.programs = programs
         self.weights: list[jax.Array] = []
         self.unembedding: object = None
         self._take_weights()
-        to_all = partial(upload, sharding=NamedSharding(programs.mesh, P()))
-        # They have two axes, since a TPU would copy a whole table of three to gather from it.
+        replicate = partial(upload, sharding=NamedSharding(programs.mesh, P()))
+        # The tables are flattened to two axes. With three, a TPU would copy a whole table to gather from it.
         tables = [rope.table(limits.max_model_len) for rope in programs.architecture.ropes]
-        self.rope_tables = [to_all(table.reshape(len(table), -1)) for table in tables]
-        self.carry = to_all(np.zeros(limits.max_num_seqs + 1, np.int32))
+        self.rope_tables = [replicate(table.reshape(len(table), -1)) for table in tables]
+        self.carry = replicate(np.zeros(limits.max_num_seqs + 1, np.int32))  # See `StepPlan`.
         # These two are uploaded once and never written, so a step pays only for the arrays that it fills.
-        self.no_edits = cache(lambda tile: jax.tree.map(to_all, no_edits(limits, tile)))
-        self._zeros = cache(lambda length: to_all(np.zeros(length, np.int32)))
+        self.no_edits = cache(lambda tile: jax.tree.map(replicate, no_edits(limits, tile)))
+        self._zeros = cache(lambda length: replicate(np.zeros(length, np.int32)))
         allocator = cache(programs.allocator)
-        self._new_pools = partial(jax.tree.map, lambda share: allocator(share)(), programs.pool_shares)
+        self._new_pools = partial(jax.tree.map, lambda shard: allocator(shard)(), programs.pool_shards)
         self.pools = self._new_pools()
         self.asleep = False
-        self.last_read = 0.0
-        unembed = partial(paged.unembed, backend=backend, vocabulary=programs.architecture.vocabulary)
+        self.last_read = 0.0  # when the latest step was read
+        unembed = partial(paged.unembed, backend=programs.backend, vocabulary=programs.architecture.vocabulary)
         self._unembed = programs.jit(programs.on_each_device(unembed, (P(AXIS), P(), P()), P()))
 
     def launch(self, plan: StepPlan, bucket: int | None = None) -> "Step":
+        """Dispatches a step's forward, and does not wait for it."""
         bucket = bucket or self.programs.buckets.holding(len(plan.tokens))
         forward, head = self.programs.step(bucket)
         began = time.perf_counter()
@@ -57,7 +62,7 @@ class Runner:
         return Step(self, plan, head, self.programs.buckets.tile(bucket), tiles, sequences, began)
 
     def update(self, given: Given) -> None:
-        self.weights, self.unembedding = [], None  # Each old module goes as its successor arrives.
+        self._drop_weights()  # So that each old module is freed as soon as its replacement is placed.
         try:
             self.store.update(given)
         finally:
@@ -70,22 +75,28 @@ class Runner:
         self.asleep = True
         if level == 2:
             self.store.free()
-            self.weights, self.unembedding = [], None
+            self._drop_weights()
 
     def wake_up(self) -> None:
         if self.asleep:
-            self.pools, self.asleep = jax.block_until_ready(self._new_pools()), False
+            self.pools = jax.block_until_ready(self._new_pools())
+            self.asleep = False
 
     def _take_weights(self) -> None:
         if not self.store.missing:
             model = self.store.placed()
-            self.weights, self.unembedding = jax.tree.leaves(model), model.unembedding
+            self.weights = jax.tree.leaves(model)
+            self.unembedding = model.unembedding
+
+    def _drop_weights(self) -> None:
+        self.weights = []
+        self.unembedding = None
 
     def compile(self, buckets: list[int]) -> None:
         self.programs.compile(buckets)
 
     def warm_up(self, step_sizes: Sequence[int] = ()) -> None:
-        """Compiles and runs what steps of these many tokens call, or else everything that a step can call."""
+        """Compiles and runs the programs for steps with these numbers of tokens or, by default, all the programs."""
         buckets = self.programs.buckets
         wanted = sorted(set(map(buckets.holding, step_sizes or buckets.sizes)))
         self.compile(wanted)
@@ -96,23 +107,24 @@ class Runner:
 
     def logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """The logits after each token, a tile at a time. It overwrites pages, so use it only with no requests."""
-        largest, page_size = self.programs.buckets.sizes[-1], self.programs.limits.block_size
+        largest = self.programs.buckets.sizes[-1]
+        page_size = self.programs.limits.block_size
         for start in range(0, len(tokens), largest):
             chunk = tokens[start : start + largest]
             step = self.launch(StepPlan.of_one_sequence(chunk, start, page_size))
-            for first, (hidden, _) in zip(range(0, len(chunk), step.height), step.tiles, strict=False):
+            for first, tile in zip(range(0, len(chunk), step.height), step.tiles, strict=False):
                 live = min(step.height, len(chunk) - first)
-                yield np.asarray(self._unembed(self.unembedding, hidden, np.int32(live)))[:live]
+                yield np.asarray(self._unembed(self.unembedding, tile.hidden, np.int32(live)))[:live]
 
 
 @dataclass
 class Step:
-    """A `Launched`. Only `read` waits for the device."""
+    """The runner's `LaunchedStep`. Only `read` waits for the device."""
 
     runner: Runner
     plan: StepPlan
     head: jax.stages.Compiled
-    height: int  # of a tile
+    height: int  # the rows in a tile
     tiles: list[HeadRows]
     sequences: Sequences
     began: float
@@ -120,9 +132,11 @@ class Step:
 
     def sample(self, edits: PlanEdits) -> None:
         """The first tile runs even with no rows, since its download also carries the sequences' flags."""
-        runner, height = self.runner, self.height
-        for first, tile in zip(range(0, max(len(self.plan.rows.tokens), 1), height), self.tiles, strict=False):
-            padded = padded_edits(edits, runner.programs.limits, range(first, first + height), runner.no_edits(height))
+        runner = self.runner
+        firsts = range(0, max(len(self.plan.rows.tokens), 1), self.height)
+        for first, tile in zip(firsts, self.tiles, strict=False):
+            rows = range(first, first + self.height)
+            padded = padded_edits(edits, runner.programs.limits, rows, runner.no_edits(self.height))
             download, runner.carry = self.head(
                 runner.unembedding, runner.pools.tokens, runner.carry, tile, self.sequences, padded
             )
@@ -130,7 +144,9 @@ class Step:
             self.downloads.append(download)
 
     def read(self) -> StepResult:
-        runner, downloads = self.runner, [np.asarray(download) for download in self.downloads]
-        began, runner.last_read = max(self.began, runner.last_read), time.perf_counter()
-        top = runner.programs.limits.top_count
-        return unpack_result(downloads, self.plan, self.height, top, runner.last_read - began)
+        runner = self.runner
+        downloads = [np.asarray(download) for download in self.downloads]
+        began = max(self.began, runner.last_read)  # An overlapped step spent the time before that in the queue.
+        runner.last_read = time.perf_counter()
+        top_count = runner.programs.limits.top_count
+        return unpack_result(downloads, self.plan, self.height, top_count, runner.last_read - began)

@@ -1,4 +1,4 @@
-"""From settings and a model's folder to a runner: the back end, the mesh, the pool's size, then the weights."""
+"""Starts a runner from settings and a model's folder: it chooses the mesh and back end, loads, and sizes the pool."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -21,7 +21,7 @@ from jax_engine.runner.cluster.mirror import LeadingRunner
 from jax_engine.runner.compilation_cache import use_compilation_cache
 from jax_engine.runner.invariance import require_batch_invariance
 from jax_engine.runner.kernel_shapes import kernel_shapes
-from jax_engine.runner.memory import Memory, Needs, size_pool, spare_bytes
+from jax_engine.runner.memory import Memory, MemoryNeeds, size_pool, spare_bytes
 from jax_engine.runner.programs import Programs, pool_shapes
 from jax_engine.runner.runner import Runner
 from jax_engine.runner.step_memory import compiled_step_bytes, estimated_step_bytes
@@ -50,14 +50,15 @@ def _choose_dtype(config: EngineConfig, folder: ModelFolder, device: jax.Device)
     return "bfloat16"
 
 
-class _Model:
-    """A model on its way to the devices. Until `load`, nothing is read but headers."""
+class _StartingModel:
+    """A model during start-up. Until `load`, only the checkpoint's headers are read."""
 
     def __init__(
         self, config: EngineConfig, folder: ModelFolder, devices: Sequence[jax.Device], weights: object = None
     ) -> None:
-        described = folder.config
-        self.config, self.architecture = config, read_architecture(described)
+        model_config = folder.config
+        self.config = config
+        self.architecture = read_architecture(model_config)
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
         self.device = self.mesh.local_devices[0]
         self.dtype = _choose_dtype(config, folder, self.device)
@@ -67,19 +68,20 @@ class _Model:
         self._given = None if weights is None else read_given(self.decoder, weights)
         if self._given:
             check_complete(self.decoder, self._given)
-            if "quantization_config" in described or (folder.is_saved and SavedCheckpoint(folder).quantization):
+            if "quantization_config" in model_config or (folder.is_saved and SavedCheckpoint(folder).quantization):
                 raise ValueError("weights cannot stand in for a quantised checkpoint; load it, then update_weights")
-        unread = config.load_format == "dummy" or weights is not None
-        self.source = open_weights(folder, self.decoder, config.quantization, unread)
+        use_dummy_weights = config.load_format == "dummy" or weights is not None
+        self.source = open_weights(folder, self.decoder, config.quantization, use_dummy_weights)
         if self.mesh.is_multi_process and isinstance(self.source.checkpoint, HuggingFaceCheckpoint):
             self.source.checkpoint.leaves_unread = not self.source.quantization
-        expert_parallel, quantization = config.enable_expert_parallel, self.source.quantization
+        expert_parallel = config.enable_expert_parallel
+        quantization = self.source.quantization
         self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization)
         self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
         if self.device.platform != "cpu" and (self.source.bits or not self.source.quantization):
-            placing = self.backend, self.mesh, self.source.bits, expert_parallel
-            self.weight_bytes = bytes_per_device(placed_shapes(self.decoder, *placing))  # exact, but slower to find
-        self._processed = config.logprobs_mode == "processed_logprobs"
+            placed = placed_shapes(self.decoder, self.backend, self.mesh, self.source.bits, expert_parallel)
+            self.weight_bytes = bytes_per_device(placed)  # This is exact, but slower to find.
+        self._processed_logprobs = config.logprobs_mode == "processed_logprobs"
         self._programs: dict[tuple[int, int], Programs] = {}
 
     def _check_invariance(self) -> None:
@@ -88,8 +90,9 @@ class _Model:
 
     @property
     def page_bytes(self) -> int:
-        shape = self.architecture, jnp.dtype(self.dtype), self.backend, self.mesh.size
-        return weight_bytes(pool_shapes(*shape, 1, self.config.block_size))
+        dtype = jnp.dtype(self.dtype)
+        page = pool_shapes(self.architecture, dtype, self.backend, self.mesh.size, 1, self.config.block_size)
+        return weight_bytes(page)
 
     def load(self) -> None:
         if self._given:
@@ -100,15 +103,17 @@ class _Model:
         self.weight_bytes = bytes_per_device(self.decoder)
 
     def check_kernels(self, limits: Limits) -> None:
-        shapes = kernel_shapes(self.decoder, jnp.dtype(self.dtype), self.mesh.size, limits, self._processed)
+        shapes = kernel_shapes(self.decoder, jnp.dtype(self.dtype), self.mesh.size, limits, self._processed_logprobs)
         self.backend = checked(self.backend, shapes, self.device, self.config.kernel_backend != "auto")
         self._check_invariance()
 
     def programs(self, limits: Limits) -> Programs:
-        """What was compiled to check a pool's size serves the runner that gets that pool."""
+        """The programs are kept, so that the runner reuses what was compiled to check the pool's size."""
         if (pool := (limits.pages, limits.max_model_len)) not in self._programs:
             dtype = jnp.dtype(self.dtype)
-            self._programs[pool] = Programs(self.decoder, dtype, self.backend, self.mesh, limits, self._processed)
+            self._programs[pool] = Programs(
+                self.decoder, dtype, self.backend, self.mesh, limits, self._processed_logprobs
+            )
         return self._programs[pool]
 
     def step_bytes(self, limits: Limits) -> int:
@@ -121,11 +126,13 @@ class _Model:
         return compiled_step_bytes(self.programs(replace(limits, pages=1)))
 
     def limits(self, token_ids: Collection[int], pages: int, length: int) -> Limits:
-        config, spec, on_cpu = self.config, self.architecture, self.device.platform == "cpu"
+        config = self.config
+        architecture = self.architecture
+        on_cpu = self.device.platform == "cpu"
         return Limits(
-            vocab_size=spec.vocabulary,
-            token_bits=pack_bits([id for id in token_ids if id < spec.vocabulary], spec.vocabulary),
-            max_model_len=min(length, spec.max_length, config.max_model_len or length),
+            vocab_size=architecture.vocabulary,
+            token_bits=pack_bits([id for id in token_ids if id < architecture.vocabulary], architecture.vocabulary),
+            max_model_len=min(length, architecture.max_length, config.max_model_len or length),
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens or (512 if on_cpu else 4096),
             max_logprobs=config.max_logprobs,
@@ -140,8 +147,12 @@ class _Model:
         runner = make(self.store, self.programs(limits))
         logger.info(
             "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",
-            *(self.config.model, self.source.quantization or self.dtype, weight_bytes(self.decoder) / 1e9),
-            *(limits.pages * limits.block_size, weight_bytes(runner.pools) / 1e9, limits.max_model_len),
+            self.config.model,
+            self.source.quantization or self.dtype,
+            weight_bytes(self.decoder) / 1e9,
+            limits.pages * limits.block_size,
+            weight_bytes(runner.pools) / 1e9,
+            limits.max_model_len,
             self.backend.describe(),
         )
         return runner
@@ -161,28 +172,41 @@ def start_runners(
     """
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
-    if folder := sources[0][0].compilation_cache_dir:
-        use_compilation_cache(folder)
-    devices = shared_devices(hosts, sources[0][0]) if hosts else [] if mesh is None else list(mesh.devices.flat)
+    (config, folder), *draft_sources = sources
+    if config.compilation_cache_dir:
+        use_compilation_cache(config.compilation_cache_dir)
+    devices = []  # With none, `make_mesh` takes JAX's first.
+    if hosts:
+        devices = shared_devices(hosts, config)
+    elif mesh is not None:
+        devices = list(mesh.devices.flat)
     if not devices and jax.process_count() > 1:  # In a trainer of several processes, JAX's first may be another's.
         devices = jax.local_devices()
-    own = jax.local_devices() if hosts else devices
+    draft_devices = jax.local_devices() if hosts else devices  # A draft model runs on the first host alone.
     with jax.set_mesh(None):  # The engine has a mesh of its own, even on a trainer's devices.
-        models = [_Model(*sources[0], devices, weights), *(_Model(*draft, own) for draft in sources[1:])]
+        models = [_StartingModel(config, folder, devices, weights)]
+        models += [_StartingModel(*source, draft_devices) for source in draft_sources]
         return _start(models, token_ids, hosts)
 
 
 def _start(
-    models: Sequence[_Model], token_ids: Iterable[int], hosts: Hosts | None
+    models: Sequence[_StartingModel], token_ids: Iterable[int], hosts: Hosts | None
 ) -> tuple[list[Runner], EngineConfig]:
-    config = models[0].config
-    target, memory = models[0], Memory.of(models[0].mesh.local_devices)
-    ids, longest = [id for id in token_ids if id < target.architecture.vocabulary], target.architecture.max_length
+    target = models[0]
+    config = target.config
+    memory = Memory.of(target.mesh.local_devices)
+    ids = [id for id in token_ids if id < target.architecture.vocabulary]
+    longest = target.architecture.max_length
 
-    def needs(step_bytes: int) -> Needs:
-        return Needs(sum(model.weight_bytes for model in models), sum(model.page_bytes for model in models), step_bytes)
+    def needs(step_bytes: int) -> MemoryNeeds:
+        return MemoryNeeds(
+            weights=sum(model.weight_bytes for model in models),
+            page=sum(model.page_bytes for model in models),
+            step=step_bytes,
+        )
 
     def fitting(step_bytes: int) -> tuple[int, int]:
+        """The pool's pages and max_model_len, if a step takes this many bytes."""
         fits = size_pool(config, longest, needs(step_bytes), memory)
         return agreed_pool(hosts, target.backend, target.device, fits) if hosts else fits
 
@@ -194,7 +218,8 @@ def _start(
             model.check_kernels(model.limits(ids, pages, length))
         # The pool's size is a part of every program. So it follows an estimate, which the real programs then check.
         estimate = sum(estimated_step_bytes(model.programs(model.limits(ids, pages, length))) for model in models)
-        reserved = int(min(estimate, max(spare_bytes(config, longest, needs(0), memory), 0)))
+        spare = max(spare_bytes(config, longest, needs(0), memory), 0)
+        reserved = int(min(estimate, spare))  # An estimate that is too high must not refuse a model that would fit.
         pages, length = fitting(reserved)
         compiled = sum(model.step_bytes(model.limits(ids, pages, length)) for model in models)
         pages, length = fitting(max(reserved, compiled))

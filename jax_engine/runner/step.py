@@ -17,23 +17,29 @@ from jax_engine.weights.placement.mesh import PlacedLinear
 
 
 class Pools(NamedTuple):
-    """What is kept for each page."""
+    """The arrays that hold something for each page."""
 
-    layers: list[Array]
-    tokens: Int[Array, "pages page_size"]  # for the penalties
+    layers: list[Array]  # each layer's keys and values
+    tokens: Int[Array, "pages page_size"]  # the token ids, which the penalties read
 
 
 class HeadRows(NamedTuple):
+    """One tile of logit rows, which the forward passes to the head."""
+
     hidden: Float[Array, "rows width"]
     rows: Int[Array, "rows fields"]  # as in `RowColumns`
 
 
 class Sequences(NamedTuple):
+    """What the forward tells the head about each sequence."""
+
     page_table: Int[Array, "sequences pages"]
-    finite: Int[Array, " sequences"]  # whether all its tokens' final hidden states are
+    finite: Int[Array, " sequences"]  # whether the final hidden states of all its tokens are finite
 
 
 class HeadEdits(NamedTuple):
+    """One tile's `PlanEdits`, padded to static shapes."""
+
     allowed: UInt32[Array, "rows words"]
     bias_ids: Int[Array, "rows biases"]
     bias_values: Float[Array, "rows biases"]
@@ -52,25 +58,26 @@ def forward(
     tile: int,
 ) -> tuple[Pools, list[HeadRows], Sequences]:
     """Returns the pools, and what the head needs: the logit rows in tiles, and their sequences."""
-    spec = model.architecture
+    architecture = model.architecture
     inputs = layout.read(uploads)
     batch = Batch(inputs.positions, inputs.starts, layout.page_table(inputs))
     tokens = jnp.where(inputs.carry_slots > 0, carry[inputs.carry_slots], inputs.tokens)
     rotations = {
         rope: table[batch.positions].reshape(len(tokens), 2, -1)
-        for rope, table in zip(spec.ropes, rope_tables, strict=True)
+        for rope, table in zip(architecture.ropes, rope_tables, strict=True)
     }
     ops = PagedOperations(
-        backend, spec, batch, batch.starts[-1], rotations, list(pools.layers), backend.activation_dtype(dtype)
+        backend, architecture, batch, batch.starts[-1], rotations, list(pools.layers), backend.activation_dtype(dtype)
     )
     hidden = model.hidden_states(tokens, batch.positions, ops)
-    written = pools.tokens.at[inputs.written_pages, batch.positions % pools.tokens.shape[1]].set(tokens)
-    places = jnp.arange(len(tokens))
-    owned = (places >= batch.starts[:-1, None]) & (places < batch.starts[1:, None])
-    finite = (jnp.isfinite(hidden).all(-1) | ~owned).all(-1).astype(jnp.int32)
-    cuts = [slice(first, first + tile) for first in range(0, layout.logit_rows, tile)]
-    tiles = [HeadRows(hidden[inputs.logit_tokens[cut]], inputs.rows[cut]) for cut in cuts]
-    return Pools(ops.pools, written), tiles, Sequences(batch.page_table, finite)
+    page_size = pools.tokens.shape[1]
+    token_pool = pools.tokens.at[inputs.written_pages, batch.positions % page_size].set(tokens)
+    indices = jnp.arange(len(tokens))
+    in_sequence = (indices >= batch.starts[:-1, None]) & (indices < batch.starts[1:, None])  # [sequences, tokens]
+    finite = (jnp.isfinite(hidden).all(-1) | ~in_sequence).all(-1).astype(jnp.int32)
+    slices = [slice(first, first + tile) for first in range(0, layout.logit_rows, tile)]
+    tiles = [HeadRows(hidden[inputs.logit_tokens[rows]], inputs.rows[rows]) for rows in slices]
+    return Pools(ops.pools, token_pool), tiles, Sequences(batch.page_table, finite)
 
 
 def head(
@@ -89,9 +96,9 @@ def head(
     """Returns the packed result, and the carry with each token in its slot for the next step to read."""
     rows = RowColumns.of(tile.rows)
     live = rows.is_live.sum()
-    named = zip(ROW.names or (), rows.options.T, strict=True)
-    options = SamplingOptions(**{name: lax.bitcast_convert_type(field, ROW[name]) for name, field in named})
+    columns = zip(ROW.names or (), rows.options.T, strict=True)
+    options = SamplingOptions(**{name: lax.bitcast_convert_type(column, ROW[name]) for name, column in columns})
     logits = unembed(unembedding, tile.hidden, live, backend=backend, vocabulary=vocabulary)
-    all_edits = LogitEdits(*edits, history, sequences.page_table[rows.sequence])
+    all_edits = LogitEdits(**edits._asdict(), history=history, history_pages=sequences.page_table[rows.sequence])
     samples = backend.sample(logits, options, all_edits, live, top_count, processed_logprobs)
-    return pack_result(samples, sequences.finite), carry.at[rows.carry_slot].set(samples.tokens)
+    return pack_result(samples, sequences.finite, top_count), carry.at[rows.carry_slot].set(samples.tokens)

@@ -10,7 +10,6 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -22,17 +21,16 @@ from jax_engine.core.config import Limits
 from jax_engine.core.plan import ROW
 from jax_engine.runner.buckets import Buckets
 
-ROW_WORDS = 3 + ROW.itemsize // 4
 _NULL_PAGE = 0
 
 
-class Inputs(NamedTuple):
-    """The parts of the upload, in order: NumPy's views of it on the host, and JAX's slices on the device."""
+class StepInputs(NamedTuple):
+    """The parts of the upload. They are NumPy views of it on the host, and JAX slices of it on the device."""
 
     tokens: Any
     positions: Any
-    written_pages: Any  # the page of each token
-    carry_slots: Any
+    written_pages: Any  # the page that each token is written to
+    carry_slots: Any  # for each token, the slot of the carry that holds it, or 0 if `tokens` has it
     logit_tokens: Any  # each logit row's index among the tokens
     rows: Any  # `RowColumns` names the columns.
     starts: Any  # where each sequence's tokens begin, and then their total
@@ -41,21 +39,25 @@ class Inputs(NamedTuple):
 
 
 class RowColumns(NamedTuple):
-    """What the head is told of each logit row."""
+    """The columns of `StepInputs.rows`, which has a row for each logit row."""
 
-    is_live: Any
-    sequence: Any
+    is_live: Any  # false for padding
+    sequence: Any  # its sequence's index in the step
     carry_slot: Any  # where its token is left for the next step. Slot 0 is never read.
     options: Any  # the bits of `ROW`
 
     @classmethod
     def of(cls, rows: Any) -> Self:
-        return cls(is_live=rows[:, 0], sequence=rows[:, 1], carry_slot=rows[:, 2], options=rows[:, 3:])
+        return cls._make([rows[:, columns] for columns in _ROW_COLUMNS])
+
+
+_ROW_COLUMNS = RowColumns(is_live=0, sequence=1, carry_slot=2, options=slice(3, None))
+ROW_WORDS: int = _ROW_COLUMNS.options.start + ROW.itemsize // 4
 
 
 @dataclass(frozen=True)
 class UploadLayout:
-    """Where each of `Inputs` lies, for one bucket.
+    """Where each of `StepInputs` lies, for one bucket.
 
     The native CPU kernels read the host's memory, and would only lose time by spreading pages. So their layout is not
     compact: `pages` is the whole table, `page_starts` is empty, and there is one length.
@@ -79,31 +81,35 @@ class UploadLayout:
         )
 
     @cached_property
-    def _places(self) -> list[tuple[slice, tuple[int, ...]]]:
-        """Where each of `Inputs` before the pages lies, and its shape."""
-        *shapes, _ = Inputs(
-            tokens=(self.tokens,),
-            positions=(self.tokens,),
-            written_pages=(self.tokens,),
-            carry_slots=(self.tokens,),
-            logit_tokens=(self.logit_rows,),
-            rows=(self.logit_rows, ROW_WORDS),
-            starts=(self.sequences + 1,),
-            page_starts=(self.sequences + 1 if self.is_compact else 0,),
-            pages=None,
-        )
-        bounds = list(accumulate(map(math.prod, shapes), initial=0))
-        return list(zip(map(slice, bounds, bounds[1:]), shapes, strict=True))
+    def _fixed_parts(self) -> dict[str, tuple[slice, tuple[int, ...]]]:
+        """The place and the shape of each of `StepInputs` except `pages`, which takes the rest of the upload."""
+        shapes = {
+            "tokens": (self.tokens,),
+            "positions": (self.tokens,),
+            "written_pages": (self.tokens,),
+            "carry_slots": (self.tokens,),
+            "logit_tokens": (self.logit_rows,),
+            "rows": (self.logit_rows, ROW_WORDS),
+            "starts": (self.sequences + 1,),
+            "page_starts": (self.sequences + 1 if self.is_compact else 0,),
+        }
+        parts = {}
+        start = 0
+        for name, shape in shapes.items():
+            end = start + math.prod(shape)
+            parts[name] = slice(start, end), shape
+            start = end
+        return parts
 
     @cached_property
     def _pages_start(self) -> int:
-        return int(self._places[-1][0].stop)
+        return sum(math.prod(shape) for _, shape in self._fixed_parts.values())
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
-        """The longest holds a full table, since sequences that share pages may list more than the pool has.
+        """The lengths that an upload may have. They are powers of two, so that all the buckets can use the same zeros.
 
-        Powers of two let all the buckets use the same zeros.
+        The longest holds a full table, since sequences that share pages may list more pages than the pool has.
         """
         fullest = self._pages_start + self.sequences * self.table_width
         if not self.is_compact:
@@ -113,21 +119,24 @@ class UploadLayout:
     def length_for(self, pages: int) -> int:
         return self.lengths[bisect_left(self.lengths, self._pages_start + pages)]
 
-    def split(self, upload: Any) -> Inputs:
-        return Inputs._make([*(upload[cut].reshape(shape) for cut, shape in self._places), upload[self._pages_start :]])
+    def split(self, upload: Any) -> StepInputs:
+        parts = {name: upload[place].reshape(shape) for name, (place, shape) in self._fixed_parts.items()}
+        return StepInputs(**parts, pages=upload[self._pages_start :])
 
-    def read(self, uploads: Sequence[Int[Array, " _length"]]) -> Inputs:
-        """On the device. There is an array of each length, and all but one hold zeros, so their sum is the upload."""
-        start, cells = self._pages_start, self.sequences * self.table_width
+    def read(self, uploads: Sequence[Int[Array, " _length"]]) -> StepInputs:
+        """Runs on the device. It gets an array of each length. All but one hold zeros, so their sum is the upload."""
+        start = self._pages_start
+        cells = self.sequences * self.table_width
         fixed = reduce(jnp.add, (upload[:start] for upload in uploads))
-        lists = (upload[start : start + cells] for upload in uploads)
-        pages = reduce(jnp.add, (jnp.pad(listed, (0, cells - len(listed))) for listed in lists))
+        page_lists = (upload[start : start + cells] for upload in uploads)
+        pages = reduce(jnp.add, (jnp.pad(listed, (0, cells - len(listed))) for listed in page_lists))
         return self.split(fixed)._replace(pages=pages)
 
-    def page_table(self, inputs: Inputs) -> Int[Array, "sequences pages"]:
-        """On the device. The host has checked that no sequence has more pages than a row, so each slice is in range."""
+    def page_table(self, inputs: StepInputs) -> Int[Array, "sequences pages"]:
+        """Runs on the device. The host has checked that each sequence's pages fit in a row, so no slice is clamped."""
         if not self.is_compact:
             return jnp.reshape(inputs.pages, (self.sequences, self.table_width))
         firsts = inputs.page_starts[:-1]
         rows = jax.vmap(lambda first: lax.dynamic_slice_in_dim(inputs.pages, first, self.table_width))(firsts)
-        return jnp.where(jnp.arange(self.table_width) < jnp.diff(inputs.page_starts)[:, None], rows, _NULL_PAGE)
+        is_live = jnp.arange(self.table_width) < jnp.diff(inputs.page_starts)[:, None]
+        return jnp.where(is_live, rows, _NULL_PAGE)

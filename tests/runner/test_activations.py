@@ -1,4 +1,4 @@
-"""What passes between a GPU's kernels: bfloat16, with any bits in the dead rows. XLA's forms stand in for them."""
+"""What passes between a GPU's kernels: bfloat16, with any bits in the padding rows. XLA stands in for the kernels."""
 
 import re
 import shutil
@@ -31,7 +31,7 @@ SETTINGS = {"dtype": "bfloat16", "max_model_len": 32, "max_num_batched_tokens": 
 
 @dataclass(frozen=True)
 class LikeAGpu(XlaBackend):
-    """It fills the dead rows of each result with `filler`, and notes the type of each operation's activations."""
+    """It fills the padding rows of each result with `filler`, and notes the type of each operation's activations."""
 
     name = "gpu"
 
@@ -94,12 +94,12 @@ def test_activations_and_collectives_have_the_models_dtype_but_for_the_routers_l
         text = programs._lower_forward(8).as_text("hlo")
     experts = programs.architecture.layers[-1].experts.count
     assert {operation for operation, _, _ in backend.seen} == {"linear", "norm", "combine", "grouped_linear", "attend"}
-    assert {each for each in backend.seen if each[2] != "bfloat16"} == {("linear", experts, "float32")}
+    assert {noted for noted in backend.seen if noted[2] != "bfloat16"} == {("linear", experts, "float32")}
     collectives = set(re.findall(r"= (\w+)\[\S* (all-reduce|all-gather)\(", text))
     assert collectives == {("bf16", "all-reduce"), *([] if settings else [("bf16", "all-gather")])}
 
 
-def test_nan_in_the_dead_rows_changes_no_bit(tmp_path, monkeypatch):
+def test_nan_in_the_padding_rows_changes_no_bit(tmp_path, monkeypatch):
     def answers(filler):
         with engine(monkeypatch, tmp_path, LikeAGpu(filler), load_format="dummy", enable_expert_parallel=True) as llm:
             return list(map(answer, complete(llm, [[1, 2, 3], [4, 5]], params)))
@@ -112,19 +112,23 @@ def test_nan_in_the_dead_rows_changes_no_bit(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 64, 130, 256])
-def test_the_devices_shares_add_in_their_order_and_round_once(rows):
+def test_the_devices_partial_sums_add_in_their_order_and_round_once(rows):
     random = np.random.default_rng(0)
-    shares = (random.normal(size=(4, rows, 256)) * 2.0 ** random.integers(0, 30, (4, rows, 256))).astype(jnp.bfloat16)
-    shares[2, :, ::2] = -shares[0, :, ::2]  # What is left of the second share then shows the order.
+    partial_sums = (random.normal(size=(4, rows, 256)) * 2.0 ** random.integers(0, 30, (4, rows, 256))).astype(
+        jnp.bfloat16
+    )
+    partial_sums[2, :, ::2] = -partial_sums[0, :, ::2]  # What is left of the second then shows the order.
     mesh = Mesh(np.array(jax.devices()[:4]), (AXIS,))
     add = jax.jit(
-        jax.shard_map(lambda own: sum_over_devices(own[0]), mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
+        jax.shard_map(
+            lambda shard: sum_over_devices(shard[0]), mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False
+        )
     )
-    first, second, third, fourth = shares.astype(np.float32)
+    first, second, third, fourth = partial_sums.astype(np.float32)
     expected = (first + second + third + fourth).astype(jnp.bfloat16)
     assert (expected != (first + third + second + fourth).astype(jnp.bfloat16)).any()
-    np.testing.assert_array_equal(np.asarray(add(shares)).view(np.uint16), expected.view(np.uint16))
-    assert "all_reduce" not in add.lower(shares).as_text()
+    np.testing.assert_array_equal(np.asarray(add(partial_sums)).view(np.uint16), expected.view(np.uint16))
+    assert "all_reduce" not in add.lower(partial_sums).as_text()
 
 
 def test_workers_that_hand_pages_over_must_agree_on_batch_invariant_and_then_on_the_card(tiny_folder, monkeypatch):

@@ -1,4 +1,4 @@
-"""Programs compile side by side. Barriers show it, so no test needs a clock."""
+"""Programs compile in parallel. Barriers show it, so no test needs a clock."""
 
 import signal
 import threading
@@ -11,7 +11,7 @@ from jax.stages import Lowered
 
 from jax_engine import LLM
 from jax_engine.runner import compiling
-from jax_engine.runner.compiling import compile_side_by_side
+from jax_engine.runner.compiling import compile_in_parallel
 
 PATIENCE = 60  # seconds, after which a test that would hang fails
 
@@ -24,7 +24,8 @@ def machine(monkeypatch, cores, gibibytes=64):
 @pytest.mark.usefixtures("quick_compilation")
 def test_warming_up_compiles_all_the_programs_at_once(tiny_folder, monkeypatch):
     machine(monkeypatch, cores=4)
-    barrier, usual = threading.Barrier(4, timeout=PATIENCE), Lowered.compile
+    barrier = threading.Barrier(4, timeout=PATIENCE)
+    usual = Lowered.compile
 
     def together(lowered):
         barrier.wait()
@@ -39,7 +40,8 @@ def test_warming_up_compiles_all_the_programs_at_once(tiny_folder, monkeypatch):
 @pytest.mark.parametrize(("cores", "gibibytes", "threads"), [(3, 64, 3), (64, 4, 2), (64, 1, 1), (64, 512, 8)])
 def test_the_cores_and_the_memory_bound_how_many_programs_are_held_at_once(monkeypatch, cores, gibibytes, threads):
     machine(monkeypatch, cores, gibibytes)
-    barrier, finished = threading.Barrier(threads, timeout=PATIENCE), []
+    barrier = threading.Barrier(threads, timeout=PATIENCE)
+    finished = []
 
     def lower(index):
         def compile():
@@ -50,7 +52,7 @@ def test_the_cores_and_the_memory_bound_how_many_programs_are_held_at_once(monke
         assert index - len(finished) <= threads
         return SimpleNamespace(compile=compile)
 
-    assert compile_side_by_side(map(lower, range(3 * threads))) == list(range(3 * threads))
+    assert compile_in_parallel(map(lower, range(3 * threads))) == list(range(3 * threads))
 
 
 def test_an_error_reaches_the_caller_and_no_later_program_is_compiled(monkeypatch):
@@ -58,13 +60,14 @@ def test_an_error_reaches_the_caller_and_no_later_program_is_compiled(monkeypatc
     later = []
     programs = [SimpleNamespace(compile=lambda: 1 / 0), SimpleNamespace(compile=lambda: later.append(1))]
     with pytest.raises(ZeroDivisionError):
-        compile_side_by_side(programs)
+        compile_in_parallel(programs)
     assert later == []
 
 
 def test_ctrl_c_starts_no_more_and_leaves_no_compilation_running(monkeypatch):
     machine(monkeypatch, cores=2)
-    interrupted, finished = threading.Event(), []
+    interrupted = threading.Event()
+    finished = []
 
     def programs():
         yield SimpleNamespace(compile=lambda: finished.append(interrupted.wait(PATIENCE)))
@@ -75,7 +78,7 @@ def test_ctrl_c_starts_no_more_and_leaves_no_compilation_running(monkeypatch):
         yield SimpleNamespace(compile=lambda: finished.append("a later one"))
 
     with pytest.raises(KeyboardInterrupt):
-        compile_side_by_side(programs())
+        compile_in_parallel(programs())
     assert finished == [True] and "jax-engine-compile" not in [thread.name for thread in threading.enumerate()]
 
 

@@ -20,7 +20,7 @@ PARAMS = SamplingParams(seed=1, max_tokens=5, ignore_eos=True, logprobs=1, promp
     ("name", "quantization"), [("qwen2_moe", None), ("granitemoe", "int4"), ("gemma3_text", "int8")]
 )
 def test_every_bucket_gives_the_same_bits(tmp_path, name, quantization):
-    """Promise 1 for what runs in XLA between the kernels, and for windows and quantised weights."""
+    """It covers what runs in XLA between the kernels, and windows and quantised weights."""
     prompts = [np.random.default_rng(length).integers(0, 256, length).tolist() for length in (2, 7, 30, 100, 300)]
     # In bfloat16, the next rounding would hide most differences in the last bit.
     with LLM(cases.write_tiny(tmp_path, name), dtype="float32", quantization=quantization, kernel_backend="cpu") as llm:

@@ -47,17 +47,18 @@ def test_the_gpu_kernels_are_as_near_to_float32_as_xla_is_in_bfloat16(tmp_path, 
     """
     folder = cases.write_tiny(tmp_path, name)
 
-    def scores(backend, dtype):
+    def logprobs(backend, dtype):
         with engine(monkeypatch, folder, backend, dtype=dtype, quantization=quantization) as llm:
             assert llm.config.kernel_backend == backend.name
             return prompt_logprobs(llm, PROMPTS[1])
 
-    exact, gpu = scores(XlaBackend(), "float32"), [*GPUS.values()][card % len(GPUS)]
+    exact = logprobs(XlaBackend(), "float32")
+    gpu = [*GPUS.values()][card % len(GPUS)]
     # The GPU kernels also round each quantised weight.
     monkeypatch.setattr(linear, "column_values", lambda matrix: lax.reduce_precision(column_values(matrix), 8, 7))
-    ours, xlas = (np.abs(scores(backend, "bfloat16") - exact) for backend in (gpu, RoundingXla()))
-    assert np.median(ours) < 2 * np.median(xlas) < exact.std() / 10
-    assert np.quantile(ours, 0.9) < 2 * np.quantile(xlas, 0.9)
+    gpu_errors, xla_errors = (np.abs(logprobs(backend, "bfloat16") - exact) for backend in (gpu, RoundingXla()))
+    assert np.median(gpu_errors) < 2 * np.median(xla_errors) < exact.std() / 10
+    assert np.quantile(gpu_errors, 0.9) < 2 * np.quantile(xla_errors, 0.9)
 
 
 def test_with_batch_invariant_an_answer_has_the_same_bits_alone_and_in_larger_buckets(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.core.config import EngineConfig
-from jax_engine.runner.memory import Memory, Needs, size_pool
+from jax_engine.runner.memory import Memory, MemoryNeeds, size_pool
 from tests.answers import complete
 from tests.oracle.cases import REAL
 
@@ -51,15 +51,17 @@ def card(total, used):
     return SimpleNamespace(platform="gpu", device_kind="H100", memory_stats=lambda: stats)
 
 
-def test_a_gpus_pool_is_its_share_of_the_fullest_card_less_the_weights_and_the_step():
-    memory, needs = Memory.of([card(80, 1), card(80, 10)]), Needs(weights=16 * GIB, page=GIB // 512, step=2 * GIB)
+def test_a_gpus_pool_is_its_fraction_of_the_fullest_card_less_the_weights_and_the_step():
+    memory = Memory.of([card(80, 1), card(80, 10)])
+    needs = MemoryNeeds(weights=16 * GIB, page=GIB // 512, step=2 * GIB)
     pages, length = size_pool(EngineConfig("m", gpu_memory_utilization=0.5), 131072, needs, memory)
     room = (40 - 10 - 16 - 2) * 512 - 1
     assert room * 63 / 64 < pages <= room and length == pages * 16
 
 
 def test_a_few_more_arrays_on_the_card_leave_the_pool_and_so_the_programs_as_they_were():
-    needs, config = Needs(weights=16 * GIB, page=GIB // 512), EngineConfig("m")
+    needs = MemoryNeeds(weights=16 * GIB, page=GIB // 512)
+    config = EngineConfig("m")
     pools = {size_pool(config, 8192, needs, Memory("H100", 80 * GIB, taken * 2**20)) for taken in range(1, 100)}
     assert len(pools) == 1
 
@@ -83,7 +85,8 @@ class Accelerator:
 
 @pytest.mark.parametrize("stats", [None, {}, {"bytes_in_use": 0}, {"bytes_limit": -1, "bytes_in_use": 0}])
 def test_a_card_that_reports_no_limit_needs_kv_cache_tokens(stats):
-    memory, needs = Memory.of([Accelerator(stats)]), Needs(weights=16 * GIB, page=GIB // 512, step=GIB)
+    memory = Memory.of([Accelerator(stats)])
+    needs = MemoryNeeds(weights=16 * GIB, page=GIB // 512, step=GIB)
     assert size_pool(EngineConfig("m", kv_cache_tokens=1600), 8192, needs, memory) == (100, 1600)
     with pytest.raises(ValueError, match=r"does not report .* H100.* set kv_cache_tokens"):
         size_pool(EngineConfig("m"), 8192, needs, memory)
@@ -93,12 +96,12 @@ def test_the_live_arrays_stand_in_for_a_card_that_does_not_report_its_use():
     gc.collect()
     device = Accelerator({"bytes_limit": GIB})
     before = Memory.of([device])
-    arrays = [jax.device_put(np.zeros(1000, np.int32), each) for each in (jax.devices()[0], jax.devices()[-1])]
+    arrays = [jax.device_put(np.zeros(1000, np.int32), holder) for holder in (jax.devices()[0], jax.devices()[-1])]
     assert Memory.of([device]) == Memory("H100", GIB, before.taken + arrays[-1].nbytes)
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_numbers_and_what_would_help():
-    needs = Needs(weights=76 * GIB, page=GIB // 512, step=3 * GIB)
+    needs = MemoryNeeds(weights=76 * GIB, page=GIB // 512, step=3 * GIB)
     numbers = r"76.00 GiB of weights, 0.12 GiB for .* 1024 tokens, 3.00 GiB for the step, 1.00 GiB already .* 80.00 GiB"
     with pytest.raises(ValueError, match=f"{numbers} .*max_num_batched_tokens.*quantization.*tensor_parallel_size"):
         size_pool(EngineConfig("m"), 131072, needs, Memory.of([card(80, 1)]))

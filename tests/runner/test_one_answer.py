@@ -1,24 +1,12 @@
-"""Promise 1, through the whole engine on the native kernels."""
+"""One request, one answer: nothing else in the engine changes a request's bits on the native kernels."""
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
-from jax_engine import LLM, SamplingParams
+from jax_engine import LLM
 from tests.answers import all_pages_are_back, answer, complete
-
-random = np.random.default_rng(0)
-PROMPTS = [random.integers(0, 256, length).tolist() for length in (3, 300, 64, 17, 100, 33)]
-BASE = SamplingParams(seed=7, max_tokens=40, ignore_eos=True, logprobs=3)
-PARAMS = [
-    replace(BASE, max_tokens=200, frequency_penalty=0.5, repetition_penalty=1.3),
-    replace(BASE, temperature=0, prompt_logprobs=2),
-    replace(BASE, top_p=0.8, top_k=30, min_p=0.01, n=3),
-    replace(BASE, allowed_token_ids=[5, 9, 200], seed=-(2**63)),
-    replace(BASE, logit_bias={4: 3.0, 257: 5.0}, min_tokens=20, ignore_eos=False),
-    replace(BASE, temperature=2.0, presence_penalty=-1.0),
-]
+from tests.runner.varied_requests import BASE, PARAMS, PROMPTS
 
 
 @pytest.fixture(scope="module", params=["bfloat16", "float32"])
@@ -57,12 +45,12 @@ def test_preemption_and_overlapped_steps_change_no_bit(start, solo, monkeypatch,
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_a_request_does_not_inherit_the_mask_of_the_one_that_it_replaces(tiny_folder, backend):
-    """All steps fall in the smallest bucket, within which the XLA back end keeps the promise too."""
+    """All steps fall in the smallest bucket, within which the XLA back end gives the same bits too."""
     prompts = [[1, 2], [3, 4], [5, 6]]
     params = [replace(BASE, allowed_token_ids=[1, 2], max_tokens=3), replace(BASE, allowed_token_ids=[8, 9]), BASE]
     with LLM(tiny_folder, kernel_backend=backend, max_num_seqs=2, max_model_len=64) as llm:
         together = complete(llm, prompts, params)
-        alone = [complete(llm, [prompt], each)[0] for prompt, each in zip(prompts, params, strict=True)]
+        alone = [complete(llm, [prompt], options)[0] for prompt, options in zip(prompts, params, strict=True)]
     assert list(map(answer, together)) == list(map(answer, alone))
     first, second, third = (set(result.outputs[0].token_ids) for result in together)
     assert first <= {1, 2} and second == {8, 9} and len(third) > 10

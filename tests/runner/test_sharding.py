@@ -68,14 +68,16 @@ def test_several_devices_give_the_greedy_tokens_of_one(tmp_path, name):
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_an_expert_that_no_device_has_spoils_only_its_token(monkeypatch, backend):
-    random, backend = np.random.default_rng(0), choose_backend(backend, jax.devices()[0])
+    random = np.random.default_rng(0)
+    backend = choose_backend(backend, jax.devices()[0])
     mesh = Mesh(np.array(jax.devices()[:4]), (AXIS,))
     up, down, bias, inputs, weights = (
         random.normal(size=shape).astype("f") for shape in [(8, 6, 5), (8, 5, 6), (8, 5), (7, 5), (7, 2)]
     )
     # No valid choice is the third device's, so it has no rows at all.
     choices = np.array([[0, 7], [8, 1], [2, 3], [6, -1], [2**31 - 1, 0], [1, 6], [3, -(2**31)]], np.int32)
-    place, grouped_linear = placer(backend, mesh, expert_parallel=True), backend.grouped_linear
+    place = placer(backend, mesh, expert_parallel=True)
+    grouped_linear = backend.grouped_linear
     modules = (
         place(holding(Linear(5, [6], "outputs", jnp.float32, experts=8), [up])),
         place(holding(Linear(6, [5], "inputs", jnp.float32, bias=True, experts=8), [down, bias])),

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from jax_engine import LLM, SamplingParams
 from tests import tiny
 from tests.answers import all_pages_are_back, answer, complete, dense_logits, totals
-from tests.runner.test_one_answer import PARAMS, PROMPTS
+from tests.runner.varied_requests import PARAMS, PROMPTS
 
 pytestmark = pytest.mark.usefixtures("eager_drafts")
 SETTINGS = {"kernel_backend": "cpu", "max_model_len": 352, "max_num_seqs": 16}
@@ -53,8 +53,9 @@ def test_drafts_change_no_bit(tiny_folder, tiny_llm, tmp_path, drafter, length, 
 
 
 def test_the_xla_kernels_verify_drafts_too(tiny_folder):
-    """Every step is in the smallest bucket, within which that back end keeps promise 1."""
-    params, settings = replace(PARAMS[0], allowed_token_ids=[1, 2, 3], max_tokens=40), {"kernel_backend": "xla"}
+    """Every step is in the smallest bucket, within which that back end gives the same bits."""
+    params = replace(PARAMS[0], allowed_token_ids=[1, 2, 3], max_tokens=40)
+    settings = {"kernel_backend": "xla"}
     with LLM(tiny_folder, **settings) as plain, LLM(tiny_folder, speculative_config={}, **settings) as drafting:
         expected, got = (complete(llm, [[1, 2]], params) for llm in (plain, drafting))
     assert answer(got[0]) == answer(expected[0]) and totals(got)[0] > 0
@@ -63,7 +64,9 @@ def test_the_xla_kernels_verify_drafts_too(tiny_folder):
 @pytest.mark.usefixtures("quick_compilation")
 def test_verified_samples_follow_the_processed_softmax(tiny_folder, tmp_path):
     """The third token is one that was drafted. Its distribution given the two before it comes from the dense model."""
-    ids, temperature, penalty = [11, 12, 13], 1.5, 0.7
+    ids = [11, 12, 13]
+    temperature = 1.5
+    penalty = 0.7
     params = SamplingParams(n=1000, seed=0, max_tokens=4, allowed_token_ids=ids, temperature=temperature)
     with LLM(tiny_folder, speculative_config=write_drafter(tmp_path), dtype="float32", **SETTINGS) as llm:
         results = complete(llm, [[5]] * 3, [replace(params, seed=seed, frequency_penalty=penalty) for seed in range(3)])
@@ -73,7 +76,8 @@ def test_verified_samples_follow_the_processed_softmax(tiny_folder, tmp_path):
     logits = dense_logits(tiny_folder, np.insert(answers[:, :2], 0, 5, axis=1))[..., ids]
     chosen = answers[..., None] == ids
     chances = softmax((logits - penalty * (chosen.cumsum(1) - chosen)) / temperature, axis=-1)[chosen].reshape(-1, 3)
-    counts, expected = [seen[tuple(each)] for each in answers.tolist()], chances.astype(float).prod(1)
+    counts = [seen[tuple(row)] for row in answers.tolist()]
+    expected = chances.astype(float).prod(1)
     assert stats.chisquare(counts, 3000 * expected / expected.sum()).pvalue > 0.001
 
 
@@ -84,7 +88,8 @@ def test_a_draft_model_full_of_nan_fails_no_request(tiny_folder, tiny_llm, tmp_p
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny_folder, tmp_path):
-    config, file = write_drafter(tmp_path), tmp_path / "tokenizer.json"
+    config = write_drafter(tmp_path)
+    file = tmp_path / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_text())).replace("<|user|>", "<|human|>"))
     with pytest.raises(ValueError, match=r"another tokenizer .* 2 tokens, such as '<\|human"):
         LLM(tiny_folder, speculative_config=config)

@@ -55,7 +55,8 @@ def held_bytes(runner):
 @pytest.fixture
 def lowered(monkeypatch):
     """The pages of the pool that each program was lowered for."""
-    pools, usual = [], Programs._lower
+    pools = []
+    usual = Programs._lower
 
     def lower(programs, *arguments):
         pools.append(programs.limits.pages)
@@ -84,7 +85,7 @@ def test_a_named_back_end_with_a_wrong_kernel_does_not_start(folder, monkeypatch
 def test_no_program_is_compiled_only_to_size_the_pool_and_a_second_start_compiles_none(
     tiny_folder, monkeypatch, lowered
 ):
-    monkeypatch.setattr(start, "estimated_step_bytes", lambda _: CARD // 8)  # XLA's own forms take more than ours.
+    monkeypatch.setattr(start, "estimated_step_bytes", lambda _: CARD // 8)  # XLA's kernels take more memory than ours.
     pass_for_gpus(monkeypatch, XlaBackend)
     with LLM(tiny_folder, **SETTINGS) as llm:
         llm._instance.warm_up()
@@ -130,7 +131,8 @@ def test_a_wrong_estimate_of_the_step_still_gives_a_pool_that_fits(tiny_folder, 
 )
 def test_auto_is_bfloat16_on_a_gpu_and_the_log_tells_of_lost_bits(caplog, platform, setting, stored, chosen):
     caplog.set_level(logging.INFO, "jax_engine")
-    folder, device = SimpleNamespace(config={"torch_dtype": stored}), SimpleNamespace(platform=platform)
+    folder = SimpleNamespace(config={"torch_dtype": stored})
+    device = SimpleNamespace(platform=platform)
     assert start._choose_dtype(EngineConfig("m", dtype=setting), folder, device) == chosen
     assert ("float32 weights in bfloat16" in caplog.text) == (chosen == "bfloat16" and stored != "float16")
 
@@ -156,7 +158,9 @@ def test_batch_invariant_is_refused_wherever_it_cannot_be_kept(folder, monkeypat
 
 
 def test_batch_invariant_reaches_the_back_end_and_changes_no_native_program(tiny_folder, monkeypatch):
-    asked, usual, texts = [], start.choose_backend, set()
+    asked = []
+    usual = start.choose_backend
+    texts = set()
     monkeypatch.setattr(start, "choose_backend", lambda *arguments: asked.append(arguments[2]) or usual(*arguments))
     for batch_invariant in (False, True):
         with LLM(tiny_folder, kernel_backend="cpu", batch_invariant=batch_invariant, **SETTINGS) as llm:

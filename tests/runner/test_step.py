@@ -1,12 +1,16 @@
+"""The compiled step: its transfers, its checks of indices, its memory and how many programs it takes."""
+
 from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
 import pytest
+from jax.stages import Lowered
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.core.plan import PLAIN_ROW, LogitRows, PlanEdits, StepPlan
+from jax_engine.runner.buckets import choose_buckets
 from tests import tiny
 from tests.answers import all_pages_are_back, answer, complete
 
@@ -29,7 +33,8 @@ def llm(tiny_folder):
 
 
 def test_steps_take_their_tokens_from_the_device_with_one_upload_and_one_download_each(llm, monkeypatch):
-    expected, runner = complete(llm, [[7, 8, 9]], GREEDY)[0].outputs[0].token_ids, llm._instance.runner
+    expected = complete(llm, [[7, 8, 9]], GREEDY)[0].outputs[0].token_ids
+    runner = llm._instance.runner
     steps, uploads = [], []
 
     def watched(executable, *arguments):
@@ -94,32 +99,64 @@ def test_no_step_copies_or_gathers_the_pool(tiny_folder, backend, devices):
         runner = llm._instance.runner
         before = runner.pools.layers[0]
         complete(llm, [[1, 2, 3]], GREEDY)
-        share = runner.pools.layers[0].nbytes // devices
+        shard_bytes = runner.pools.layers[0].nbytes // devices
         assert before.is_deleted()
         assert all(
-            step.memory_analysis().temp_size_in_bytes < share / 4 for step in runner.programs.executables.values()
+            step.memory_analysis().temp_size_in_bytes < shard_bytes / 4 for step in runner.programs.executables.values()
         )
         assert "all-gather" not in runner.programs.forward(runner.programs.buckets.sizes[0]).as_text()
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+# Worked out by hand from "Buckets and compilation" in docs/architecture.md. A head is (rows in a tile, sequences).
+UP_TO_128 = [8, 16, 32, 64, 128]
+# Above 256, each is the largest multiple of 32 that pads the next step after the previous bucket by at most 15%.
+UP_TO_512 = [*UP_TO_128, 256, 288, 320, 352, 384, 416, 448, 512]
+DOCUMENTED_PROGRAMS = {
+    "native kernels": ("cpu", "cpu", 128, [32, 512], [(32, 32), (32, 128)], 4),
+    "accelerator": ("gpu", "xla", 128, [*UP_TO_128, 256, 512, 1024, 2048, 4096], [(n, n) for n in UP_TO_128], 15),
+    "512 sequences": ("gpu", "xla", 512, [*UP_TO_512, 1024, 2048, 4096], [(n, n) for n in UP_TO_512], 29),
+}
+
+
+@pytest.mark.parametrize("case", DOCUMENTED_PROGRAMS)
+def test_a_server_compiles_as_many_programs_as_the_docs_say(tmp_path, monkeypatch, case):
+    """Each program is really lowered. The compiler only counts it, to save time."""
+    platform, backend, max_num_seqs, forwards, heads, total = DOCUMENTED_PROGRAMS[case]
+    monkeypatch.setattr(
+        "jax_engine.runner.programs.choose_buckets", lambda limits, _, free: choose_buckets(limits, platform, free)
+    )
+    folder = tiny.write_model(tmp_path, tiny.LLAMA | {"num_hidden_layers": 1}, {})
+    settings = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": forwards[-1], "max_model_len": 32}
+    compiled = []
+    with LLM(folder, kernel_backend=backend, load_format="dummy", **settings) as llm:
+        programs = llm._instance.runner.programs
+        monkeypatch.setattr(Lowered, "compile", lambda lowered: compiled.append(lowered))
+        programs.compile(programs.buckets.sizes)
+    assert len(compiled) == total
+    assert set(programs.executables) == {("forward", size) for size in forwards} | {("head", *head) for head in heads}
+
+
+# For steps of up to 64 tokens, the buckets are 32 and 64 with the native kernels, and 8, 16, 32 and 64 with XLA's. Each
+# bucket has a forward and, since it has another number of sequences, a head.
+@pytest.mark.parametrize(("backend", "programs"), [("cpu", 4), ("xla", 8)])
 @pytest.mark.usefixtures("quick_compilation")
-def test_nothing_compiles_after_warming_up(tiny_folder, backend):
+def test_warming_up_compiles_each_program_once_and_nothing_compiles_after_it(tiny_folder, backend, programs):
     compilations = []
 
     def count(event, *_, **__):
-        compilations.extend([event] * ("compile" in event))
+        if "compile" in event:  # These include tracing and lowering.
+            compilations.append(event)
 
     with LLM(tiny_folder, kernel_backend=backend, max_num_batched_tokens=64, logprobs_mode="processed_logprobs") as llm:
         jax.monitoring.register_event_duration_secs_listener(count)
         try:
             llm._instance.runner.warm_up()
-            assert compilations
+            assert compilations.count("/jax/core/compile/backend_compile_duration") == programs
             compilations.clear()
             options = [{}, {"n": 40}, {"prompt_logprobs": 20}, {"logit_bias": {1: 1}}, {"min_tokens": 2}]
             options += [{"top_p": 0.5, "top_k": 2, "logprobs": 5}, {"repetition_penalty": 2}]
-            for length, each in zip((1, 9, 130, 17, 33, 64, 2), options, strict=True):
-                complete(llm, [[1] * length], SamplingParams(max_tokens=3, **each))
+            for length, extra in zip((1, 9, 130, 17, 33, 64, 2), options, strict=True):
+                complete(llm, [[1] * length], SamplingParams(max_tokens=3, **extra))
         finally:
             jax.monitoring.unregister_event_duration_listener(count)
     assert compilations == []

@@ -19,10 +19,11 @@ PAGE, POOL = 16, 9000
 
 def decoding(tables):
     """A step in which each sequence writes the first slot of its last page."""
-    counts, each = np.array([len(table) for table in tables]), np.arange(len(tables))
-    rows = LogitRows(each, PLAIN_ROW.repeat(len(tables)))
+    counts = np.array([len(table) for table in tables])
+    indices = np.arange(len(tables))
+    rows = LogitRows(indices, PLAIN_ROW.repeat(len(tables)))
     starts = np.arange(len(tables) + 1)
-    return StepPlan(each, (counts - 1) * PAGE, starts, 0 * each, np.concatenate(tables), counts, rows)
+    return StepPlan(indices, (counts - 1) * PAGE, starts, 0 * indices, np.concatenate(tables), counts, rows)
 
 
 def uploaded(plan, max_model_len):
@@ -72,7 +73,8 @@ def test_more_pages_than_a_row_holds_never_reach_the_device():
 
 @pytest.mark.usefixtures("quick_compilation")
 def test_sequences_that_share_more_pages_than_the_pool_has_need_one_upload_a_step_and_no_other_program(tiny_folder):
-    prompt, uploads = list(range(250)) * 2, []
+    prompt = list(range(250)) * 2
+    uploads = []
     params = SamplingParams(temperature=0, max_tokens=3, repetition_penalty=1.5, logprobs=0, ignore_eos=True)
     with LLM(tiny_folder, kernel_backend="xla", kv_cache_tokens=1024, max_num_batched_tokens=8, max_num_seqs=8) as llm:
         (alone,) = complete(llm, [prompt], params)

@@ -1,1 +1,1 @@
-"""One model over several hosts. The first schedules, and the others repeat what it does to its runner."""
+"""One model over several hosts. Host 0 schedules, and the others repeat each operation of its runner on their own."""

@@ -40,7 +40,7 @@ def detect(seconds: int) -> tuple[str, int, int]:
 
 
 @contextmanager
-def _output_to_errors() -> Iterator[None]:
+def _stdout_to_stderr() -> Iterator[None]:
     """Gloo announces its connections on standard output, where a command's answers go."""
     output = os.dup(1)
     os.dup2(2, 1)
@@ -57,7 +57,7 @@ def _leave() -> None:
 
 
 def shared_devices(hosts: Hosts, config: EngineConfig) -> list[jax.Device]:
-    """Starts JAX on all the hosts, and returns an equal number of each one's devices, a host's side by side."""
+    """Starts JAX on all the hosts, and returns an equal number of each one's devices, grouped by host."""
     size = config.tensor_parallel_size
     if size % hosts.count:
         raise ValueError(f"tensor_parallel_size counts the devices of all {hosts.count} hosts, so it cannot be {size}")
@@ -72,14 +72,15 @@ def shared_devices(hosts: Hosts, config: EngineConfig) -> list[jax.Device]:
             cluster_detection_method="deactivate",
         )
     hosts.leave = _leave
-    share = size // hosts.count
-    each = [[device for device in jax.devices() if device.process_index == index] for index in range(hosts.count)]
-    if (fewest := min(map(len, each))) < share:
-        raise ValueError(f"tensor_parallel_size {size} takes {share} devices of each host, but one has {fewest}")
-    devices = [device for own in each for device in own[:share]]
-    # The first collective waits only briefly for the others. Later, a host may fall far behind in loading or compiling.
+    per_host = size // hosts.count
+    by_host = [[device for device in jax.devices() if device.process_index == rank] for rank in range(hosts.count)]
+    if (fewest := min(map(len, by_host))) < per_host:
+        raise ValueError(f"tensor_parallel_size {size} takes {per_host} devices of each host, but one has {fewest}")
+    devices = [device for host_devices in by_host for device in host_devices[:per_host]]
+    # The first collective connects the hosts, and waits only briefly. So one is run now, before any host can fall far
+    # behind in loading or compiling.
     hosts.gather(None)
-    with _output_to_errors():
+    with _stdout_to_stderr():
         upload(np.zeros(size, np.int32), NamedSharding(Mesh(devices, (AXIS,)), P(AXIS))).sum().block_until_ready()
     return devices
 

@@ -1,4 +1,4 @@
-"""The hosts of one model, as one of them sees the rest. They agree, they stop together, and they fail together."""
+"""One host's view of the other hosts of its model. The hosts exchange messages, and stop or fail together."""
 
 import atexit
 import logging
@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-GRACE_SECONDS = 8  # that the first host has, after a failure, to tell its callers
-_PARTING_SECONDS = 1  # that a host waits for the others to hear its last message
+GRACE_SECONDS = 8  # After a failure, the first host has this long to tell its callers.
+_LAST_MESSAGE_SECONDS = 1  # A host waits this long for the others to hear its last message.
 
 
 def in_background(work: Callable[..., object], *arguments: Any) -> None:
@@ -31,15 +31,17 @@ class Hosts:
     """The first host has a link to each of the others. An error that leaves a `with` block fails them all."""
 
     def __init__(self, rank: int, count: int) -> None:
-        self.rank, self.count = rank, count
-        self.joined: Future[None] = Future()  # Only the first host learns when all have.
+        self.rank = rank
+        self.count = count
+        self.joined: Future[None] = Future()  # It is set once all the hosts have joined, and only on the first host.
         self.failed: Future[BaseException] = Future()
         self.leave: Callable[[], None] = lambda: None  # what each host does once the first has said to stop
         self._links: list[Link] = []
         self._closings: list[Future[None]] = []  # one for each link
         self._inbox: SimpleQueue[tuple[int, Message] | None] = SimpleQueue()
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._ending, self._ended = threading.Lock(), False
+        self._ending = threading.Lock()
+        self._ended = False
         self._claimed = False
         in_background(self._exit_after_grace)  # Started now, since Python 3.12 starts no thread in an exit handler.
         if rank == 0:
@@ -53,14 +55,15 @@ class Hosts:
             self.fail(error)
 
     def claim(self) -> None:
-        """JAX's distributed runtime starts only once in a process."""
+        """Refuses a second model, since JAX's distributed runtime starts only once in a process."""
         if self._claimed:
             raise ValueError("a process can run only one model over several hosts, and this one already has")
         self._claimed = True
 
     def add(self, rank: int, link: Link) -> None:
         self._links.append(link)
-        self._closings.append(closed := Future[None]())
+        closed: Future[None] = Future()
+        self._closings.append(closed)
         in_background(self._listen, rank, link, closed)
 
     def gather(self, value: Any) -> list[Any]:
@@ -76,7 +79,7 @@ class Hosts:
         return values
 
     def agree(self, facts: Mapping[str, Any]) -> None:
-        """Every host calls it. They all raise if they differ in any of these, and name the first."""
+        """Every host calls it. If the hosts differ in any of these facts, all raise an error that names the first."""
         first, *others = self.gather(facts)
         for rank, theirs in enumerate(others, 1):
             for name in first:
@@ -87,7 +90,8 @@ class Hosts:
     def order(self, message: Message, work: Callable[[], T]) -> T:
         """The first host sends the message to the others, and does its own part.
 
-        A collective may never return once a host has gone, so the work runs on another thread, and this raises.
+        A collective may never return once a host has gone, so the work runs on another thread. That lets this
+        raise as soon as any host fails.
         """
         done: Future[T] = Future()
 
@@ -105,7 +109,7 @@ class Hosts:
         return done.result()
 
     def receive(self) -> Message:
-        """Another host waits for the first's next message. If that says to stop, it raises `SystemExit`."""
+        """On any other host, waits for the first host's next message. Raises `SystemExit` if that says to stop."""
         _, message = self._next()
         if message[0] == "stop":
             self.leave()
@@ -122,11 +126,11 @@ class Hosts:
         self._wait_for(self.joined)
         if self._end():
             self._send(["stop"])
-            wait(self._closings, _PARTING_SECONDS)
+            wait(self._closings, _LAST_MESSAGE_SECONDS)
             self.leave()
 
     def fail(self, error: BaseException, reason: str | None = None) -> None:
-        """Every host's process then exits with status 1, whatever its threads are doing."""
+        """Makes every host's process exit with status 1, whatever its threads are doing."""
         if not self._end():
             return
         reason = reason or f"host {self.rank} failed: {str(error) or type(error).__name__}"
@@ -146,16 +150,17 @@ class Hosts:
 
     def _exit_failed(self) -> NoReturn:
         """On an ordinary exit, JAX would wait for the hosts that have gone, and for any collective left stuck."""
-        wait(self._closings, _PARTING_SECONDS)
+        wait(self._closings, _LAST_MESSAGE_SECONDS)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
         os._exit(1)
 
     def _end(self) -> bool:
-        """True only for the first stop or failure. Links close after either, and that is no news."""
+        """Returns True only for the first stop or failure. Links close after either, which is not another failure."""
         with self._ending:
-            first, self._ended = not self._ended, True
+            first = not self._ended
+            self._ended = True
         return first
 
     def _send(self, message: Message) -> None:

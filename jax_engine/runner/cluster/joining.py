@@ -17,18 +17,19 @@ from jax_engine.weights.folder import TOKENIZER_FILES, ModelFolder
 logger = logging.getLogger(__name__)
 
 # These may differ between hosts. The model and the tokenizer are compared by their contents, wherever they lie.
-_OWN_SETTINGS = (*HOST_SETTINGS, "model", "revision", "tokenizer", "compilation_cache_dir")
+_PER_HOST_SETTINGS = (*HOST_SETTINGS, "model", "revision", "tokenizer", "compilation_cache_dir")
 
 _hosts: Hosts | None = None
 
 
-def _admit(hosts: Hosts, callers: SimpleQueue[tuple[int, int, Link]], seconds: int, close: Callable[[], None]) -> None:
-    """The first host takes callers until every rank has come, and then closes its port."""
-    deadline, awaited = time.monotonic() + seconds, set(range(1, hosts.count))
+def _admit(hosts: Hosts, arrivals: SimpleQueue[tuple[int, int, Link]], seconds: int, close: Callable[[], None]) -> None:
+    """The first host accepts other hosts until every rank has joined, and then closes its port."""
+    deadline = time.monotonic() + seconds
+    awaited = set(range(1, hosts.count))
     try:
         while awaited:
-            rank, count, link = callers.get(timeout=max(deadline - time.monotonic(), 0))
-            hosts.add(rank, link)  # Even one that does not fit, so that it hears why.
+            rank, count, link = arrivals.get(timeout=max(deadline - time.monotonic(), 0))
+            hosts.add(rank, link)  # Even a host that is about to be refused is added, so that it hears why.
             if count != hosts.count:
                 raise ValueError(f"the hosts differ in nnodes: host 0 has {hosts.count}, and host {rank} has {count}")
             if rank not in awaited:
@@ -43,15 +44,16 @@ def _admit(hosts: Hosts, callers: SimpleQueue[tuple[int, int, Link]], seconds: i
 
 
 def _join(host: str, port: int, rank: int, count: int, seconds: int) -> Hosts:
-    from jax_engine.runner.cluster import streams  # One host need not wait for gRPC to import.
+    from jax_engine.runner.cluster import streams  # An engine on one host need not wait for gRPC to import.
 
-    hosts, address = Hosts(rank, count), address_of(host, port)
+    hosts = Hosts(rank, count)
+    address = address_of(host, port)
     if rank:
         logger.info("Host %d of %d is joining host 0 at %s", rank, count, address)
-        hosts.add(0, streams.call(address, rank, count, seconds))
+        hosts.add(0, streams.connect(address, rank, count, seconds))
     else:
-        callers: SimpleQueue[tuple[int, int, Link]] = SimpleQueue()
-        in_background(_admit, hosts, callers, seconds, streams.listen(address, callers.put))
+        arrivals: SimpleQueue[tuple[int, int, Link]] = SimpleQueue()
+        in_background(_admit, hosts, arrivals, seconds, streams.listen(address, arrivals.put))
         logger.info("Host 0 of %d is waiting for the others at %s", count, address)
     return hosts
 
@@ -70,9 +72,10 @@ def join(config: EngineConfig) -> Hosts:
 
 
 def check_alike(hosts: Hosts, config: EngineConfig, folder: ModelFolder, text_folder: ModelFolder) -> None:
+    """Raises on every host unless all have the same versions, settings, model and tokenizer."""
     versions = {"the version of jax-engine": __version__}
     versions |= {f"the version of {package}": version(package) for package in ("jax", "jaxlib")}
-    settings = {name: value for name, value in asdict(config).items() if name not in _OWN_SETTINGS}
+    settings = {name: value for name, value in asdict(config).items() if name not in _PER_HOST_SETTINGS}
     model = sampled_digest(folder)
     tokenizer = file_digests(text_folder, TOKENIZER_FILES)
     hosts.agree(versions | settings | {"the model's files": model, "the tokenizer's files": tokenizer})

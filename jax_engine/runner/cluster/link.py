@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_engine.core.plan import ROW
 
-SILENT_SECONDS = 60  # after which a host that answers no ping is lost
+SILENT_SECONDS = 60  # A host that answers no ping for this long is lost.
 _DTYPES = {"row": ROW} | {name: np.dtype(name) for name in ("bool", "int32", "int64", "uint32", "float32", "float64")}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -43,5 +43,7 @@ def decode(encoded: bytes) -> Message:
 
 
 class Link(NamedTuple):
+    """The two directions of one stream, as encoded messages."""
+
     incoming: Iterator[bytes]  # It ends or raises once the other end has closed, died or fallen silent.
     outgoing: SimpleQueue[bytes | None]  # gRPC drains it, so sending never waits or raises. None closes this end.

@@ -12,7 +12,11 @@ from jax_engine.runner.weights import WeightStore
 
 
 class LeadingRunner(Runner):
-    """Anything else that runs on the mesh would wait for the other hosts for ever: see `require_one_host`."""
+    """The first host's runner.
+
+    Any operation on the mesh that it does not send to the other hosts would wait for them for ever. So features that
+    need one call `EngineConfig.require_one_host`.
+    """
 
     def __init__(self, hosts: Hosts, store: WeightStore, programs: Programs) -> None:
         super().__init__(store, programs)
@@ -20,7 +24,8 @@ class LeadingRunner(Runner):
 
     def launch(self, plan: StepPlan, bucket: int | None = None) -> Step:
         message = ["launch", vars(plan) | {"rows": vars(plan.rows)}, bucket]
-        return _LeadingStep(**vars(self.hosts.order(message, partial(super().launch, plan, bucket))))
+        step = self.hosts.order(message, partial(super().launch, plan, bucket))
+        return _LeadingStep(**vars(step))
 
     def compile(self, buckets: list[int]) -> None:
         self.hosts.order(["compile", buckets], partial(super().compile, buckets))
@@ -44,16 +49,17 @@ class _LeadingStep(Step):
 
 
 def follow(hosts: Hosts, runner: Runner) -> NoReturn:
-    """It reads each step too, since only that shows an error on its devices."""
-    unread: deque[Step] = deque()
+    """Repeats the first host's operations. It reads each step too, since only that reveals an error on its devices."""
+    in_flight: deque[Step] = deque()
     while True:
         match hosts.receive():
             case ["launch", plan, bucket]:
-                unread.append(runner.launch(StepPlan(**plan | {"rows": LogitRows(**plan["rows"])}), bucket))
+                fields = plan | {"rows": LogitRows(**plan["rows"])}
+                in_flight.append(runner.launch(StepPlan(**fields), bucket))
             case ["sample", *edits]:
-                unread[-1].sample(PlanEdits(*map(dict, edits)))
+                in_flight[-1].sample(PlanEdits(*map(dict, edits)))
             case ["read"]:
-                unread.popleft().read()
+                in_flight.popleft().read()
             case ["compile", buckets]:
                 runner.compile(buckets)
             case ["sleep", level]:

@@ -11,7 +11,8 @@ import grpc
 from jax_engine.runner.cluster.hosts import in_background
 from jax_engine.runner.cluster.link import SILENT_SECONDS, Link
 
-_SERVICE, _METHOD = "jax_engine.Hosts", "Follow"
+_SERVICE = "jax_engine.Hosts"
+_METHOD = "Follow"
 
 
 def _options() -> list[tuple[str, int]]:
@@ -32,8 +33,8 @@ def _options() -> list[tuple[str, int]]:
     ]
 
 
-class _Background(ThreadPoolExecutor):
-    """Python would wait for a pool's own threads before it ran the exit handler that ends their streams."""
+class _DaemonExecutor(ThreadPoolExecutor):
+    """Uses daemon threads. Python would wait for ordinary ones before running the exit handler that ends them."""
 
     def submit(self, work: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
         done: Future[Any] = Future()
@@ -42,24 +43,29 @@ class _Background(ThreadPoolExecutor):
 
 
 def listen(address: str, arrive: Callable[[tuple[int, int, Link]], None]) -> Callable[[], None]:
-    """Passes on each caller's rank, count of hosts and link. Returns what closes the port, but not the links."""
+    """Passes each arriving host's rank, host count and link to `arrive`.
+
+    Returns a function that closes the port and leaves the links open.
+    """
 
     def follow(incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        caller, link = dict(context.invocation_metadata()), Link(incoming, SimpleQueue())
+        caller = dict(context.invocation_metadata())
+        link = Link(incoming, SimpleQueue())
         arrive((int(caller["rank"]), int(caller["count"]), link))
         return iter(link.outgoing.get, None)
 
     handler = grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: grpc.stream_stream_rpc_method_handler(follow)})
-    server = grpc.server(_Background(), [handler], options=_options())
+    server = grpc.server(_DaemonExecutor(), [handler], options=_options())
     try:
         server.add_insecure_port(address)
     except RuntimeError:
         raise OSError(f"master_addr and master_port, {address}, are taken or are not this host's") from None
     server.start()
-    return lambda: in_background(server.stop, threading.TIMEOUT_MAX)  # Its timer is a daemon only if its caller is.
+    # `stop` starts a timer thread, which is a daemon only if the thread that calls it is.
+    return lambda: in_background(server.stop, threading.TIMEOUT_MAX)
 
 
-def call(address: str, rank: int, count: int, seconds: int) -> Link:
+def connect(address: str, rank: int, count: int, seconds: int) -> Link:
     channel = grpc.insecure_channel(f"dns:///{address}", _options())
     try:
         grpc.channel_ready_future(channel).result(seconds)

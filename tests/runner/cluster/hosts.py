@@ -57,10 +57,13 @@ class Host:
 class Cluster(ExitStack):
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.port, self.hosts = folder, free_ports(), []
+        self.folder = folder
+        self.port = free_ports()
+        self.hosts = []
 
     def start(self, program, *arguments):
-        self.hosts.append(host := Host(self.folder, len(self.hosts), program, arguments))
+        host = Host(self.folder, len(self.hosts), program, arguments)
+        self.hosts.append(host)
         self.callback(host.process.wait)
         self.callback(host.process.kill)
         return host

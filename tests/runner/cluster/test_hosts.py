@@ -53,7 +53,8 @@ os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def test_idle_hosts_stay_up_and_a_frozen_one_ends_the_others_even_in_a_stuck_step(cluster, failures, monkeypatch):
-    leader, _ = cluster.start(STUCK, cluster.port), cluster.start(FROZEN, cluster.port)
+    leader = cluster.start(STUCK, cluster.port)
+    cluster.start(FROZEN, cluster.port)
     monkeypatch.setattr(streams, "SILENT_SECONDS", 1)
     follower = joining._join("127.0.0.1", cluster.port + 1, 1, 2, PATIENCE)
     assert follower.gather(None) == ["read", None]
@@ -171,7 +172,7 @@ def test_a_second_model_is_refused_by_name_even_on_another_port(cluster, failure
 def test_jax_detects_the_hosts_only_when_asked(monkeypatch):
     calls = []
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **given: calls.append(given))
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
     monkeypatch.setattr(joining, "_join", lambda *where: where)
     found = SimpleNamespace(coordinator_address="[::1]:8476", process_id=3, num_processes=4)
     monkeypatch.setattr(devices, "global_state", found)
@@ -179,9 +180,12 @@ def test_jax_detects_the_hosts_only_when_asked(monkeypatch):
     assert joining.join(EngineConfig("m", detect_hosts=True)) == ("::1", 29501, 3, 4, 600)
     with pytest.raises(ValueError, match="takes 1 devices of each host, but one has 0"):
         devices.shared_devices(Hosts(1, 2), EngineConfig("m", nnodes=2, node_rank=1, tensor_parallel_size=2))
-    detected, given = calls
+    detected, explicit = calls
     assert not detected.keys() & {"coordinator_address", "cluster_detection_method"}
-    assert (given["cluster_detection_method"], given["coordinator_bind_address"]) == ("deactivate", "127.0.0.1:29502")
+    assert (explicit["cluster_detection_method"], explicit["coordinator_bind_address"]) == (
+        "deactivate",
+        "127.0.0.1:29502",
+    )
 
 
 def test_only_plain_arrays_cross_a_link():

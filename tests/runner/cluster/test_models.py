@@ -95,9 +95,9 @@ def test_a_script_runs_only_on_the_first_host_and_its_end_ends_both_cleanly(clus
     settings = SIZES | {"model": folder, "quantization": "int8", "max_model_len": None}
     params = {"seed": 3, "max_tokens": 12, "allowed_token_ids": [*range(50, 90)], "logit_bias": {60: 2.0}}
     for rank in range(2):
-        own = {"nnodes": 2, "node_rank": rank, "master_port": cluster.port, "tensor_parallel_size": 2}
-        own["speculative_config"] = {"model": folder, "num_speculative_tokens": 2}
-        cluster.start(ON_LOOPBACK + SCRIPT, settings | own, params)
+        per_host = {"nnodes": 2, "node_rank": rank, "master_port": cluster.port, "tensor_parallel_size": 2}
+        per_host["speculative_config"] = {"model": folder, "num_speculative_tokens": 2}
+        cluster.start(ON_LOOPBACK + SCRIPT, settings | per_host, params)
     with LLM(**settings) as alone:
         (expected,) = complete(alone, [alone.get_tokenizer().encode("ababababab")], SamplingParams(**params))
     first, second = cluster.hosts
