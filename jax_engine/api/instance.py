@@ -1,4 +1,4 @@
-"""A loaded model with its engine running: the host half joined to the device half. `LLM` and the server stand on it."""
+"""A loaded model with its tokenizer, runners and engine. Both `LLM` and the server are built on one."""
 
 import atexit
 import hashlib
@@ -44,20 +44,23 @@ def show_log() -> None:
 
 
 def _detokenizer(tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling) -> StreamDetokenizer:
-    """After a prompt with no text, SentencePiece would drop an opening space that the grammar has counted."""
+    """A structured answer is decoded as if it followed the tokenizer's anchor rather than its prompt.
+
+    After a prompt with no text, SentencePiece would drop a leading space that the grammar has already matched.
+    """
     return StreamDetokenizer(tokenizer, tokenizer.anchor if sampling.is_structured else prompt, sampling)
 
 
 def _draft_source(
     config: EngineConfig, speculation: SpeculativeConfig, tokenizer: Tokenizer
 ) -> tuple[EngineConfig, ModelFolder]:
-    """A draft model is small, so it runs whole on the first device. Its rounding changes no answer."""
-    own = {name: getattr(speculation, name) for name in DRAFT_MODEL_KEYS}
-    draft = replace(config, **own, tensor_parallel_size=1, max_logprobs=0, batch_invariant=False)
+    """The draft model's settings and folder. It is small, so it is not sharded, and its rounding changes no answer."""
+    overrides = {name: getattr(speculation, name) for name in DRAFT_MODEL_KEYS}
+    draft = replace(config, **overrides, tensor_parallel_size=1, max_logprobs=0, batch_invariant=False)
     folder = ModelFolder.open(draft.model, draft.revision)
     if (folder.path / "tokenizer.json").exists():
-        ours, theirs = tokenizer.get_vocab(), Tokenizer(draft.model, folder.path).get_vocab()
-        if differing := sorted(ours.items() ^ theirs.items()):
+        draft_vocab = Tokenizer(draft.model, folder.path).get_vocab()
+        if differing := sorted(tokenizer.get_vocab().items() ^ draft_vocab.items()):
             raise ValueError(
                 f"the draft model {draft.model} has another tokenizer than {tokenizer.name_or_path}: "
                 f"they differ on {len(dict(differing))} tokens, such as {checks.shown(differing[0][0])}"
@@ -67,7 +70,10 @@ def _draft_source(
 
 @contextmanager
 def on_first_host(config: EngineConfig) -> Iterator[None]:
-    """For a command that takes ports or files before it makes its `ModelInstance`. No other host enters the block."""
+    """Runs the block only on the first host, while the others follow its steps.
+
+    It is for a command that opens ports or files before it makes its `ModelInstance`.
+    """
     if not config.spans_hosts:
         yield
         return
@@ -81,6 +87,8 @@ def on_first_host(config: EngineConfig) -> Iterator[None]:
 
 
 class ModelInstance:
+    """Loads a model, and starts the engine's thread on it."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -89,7 +97,7 @@ class ModelInstance:
         mesh: Any = None,
         weights: object = None,
     ) -> None:
-        """Of several hosts, only the first returns. The others follow it here, and exit when it closes."""
+        """On several hosts, this returns only on the first. The others stay here to run its steps, and then exit."""
         claim_process()
         show_log()
         if mesh is not None or weights is not None:
@@ -102,29 +110,30 @@ class ModelInstance:
         with hosts:
             self._start(config, cache_scope, warm_up)
         hosts.failed.add_done_callback(lambda failed: self.engine.fail(failed.result()))
-        atexit.register(self.close)  # It must run before JAX's own, which waits for the other hosts.
+        atexit.register(self.close)  # It must run before JAX's exit handler, which waits for the other hosts.
 
     def _start(
         self, config: EngineConfig, cache_scope: CacheScope, warm_up: bool, mesh: Any = None, weights: object = None
     ) -> None:
-        hosts, folder = self._hosts, ModelFolder.open(config.model, config.revision)
+        hosts = self._hosts
+        folder = ModelFolder.open(config.model, config.revision)
         generation = GenerationSettings.read(folder.path, folder.config)
-        text_folder = (
-            ModelFolder.open(config.tokenizer) if config.tokenizer and config.tokenizer != config.model else folder
-        )
-        self.tokenizer = Tokenizer(config.tokenizer or config.model, text_folder.path)
-        self.tokenizer_path = text_folder.path
-        # For saving and for gateways, by when the folders may be gone or written over.
-        self.files = text_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)
+        has_separate_tokenizer = config.tokenizer and config.tokenizer != config.model
+        tokenizer_folder = ModelFolder.open(str(config.tokenizer)) if has_separate_tokenizer else folder
+        self.tokenizer = Tokenizer(config.tokenizer or config.model, tokenizer_folder.path)
+        self.tokenizer_path = tokenizer_folder.path
+        # `save` and GetTokenizer need these later, when the folders may be gone or overwritten.
+        self.files = tokenizer_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
         sources = [(config, folder)]
         if speculation and speculation.model and not (hosts and hosts.rank):
             sources.append(_draft_source(config, speculation, self.tokenizer))
         if hosts:
-            check_alike(hosts, config, folder, text_folder)
+            check_alike(hosts, config, folder, tokenizer_folder)
 
-        from jax_engine.runner.start import start_runners  # JAX takes a second to import; mistakes are told before.
+        # JAX takes a second to import, so the checks above report their errors first.
+        from jax_engine.runner.start import start_runners
 
         self.runners, self.config = start_runners(sources, self.tokenizer.get_vocab().values(), mesh, weights, hosts)
         if hosts:
@@ -168,10 +177,12 @@ class ModelInstance:
         self.runners = []
 
     def _drafter(self, speculation: SpeculativeConfig, pool: PagePool) -> Drafter:
-        longest = speculation.num_speculative_tokens
+        max_draft_tokens = speculation.num_speculative_tokens
         if speculation.method == "ngram":
-            return NgramDrafter(longest, speculation.ngram_sizes)
-        return ModelDrafter(longest, self.runners[1].programs.limits, lambda plan: self.runners[1].launch(plan), pool)
+            return NgramDrafter(max_draft_tokens, speculation.ngram_sizes)
+        return ModelDrafter(
+            max_draft_tokens, self.runners[1].programs.limits, lambda plan: self.runners[1].launch(plan), pool
+        )
 
     def spare_seeds(self) -> Iterator[int]:
         """Seeds for one call's prompts: random, or a function of (the engine's seed, the call, the prompt's index)."""

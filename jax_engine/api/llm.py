@@ -47,16 +47,17 @@ class LLM:
         weights: Mapping[Any, Any] | None = None,
         **settings: Any,
     ) -> None:
-        """It runs on the devices of `mesh`, and copies `weights` rather than reading the model's own.
+        """With `mesh`, it runs on those devices. With `weights`, it copies them instead of reading the checkpoint.
 
-        Of several hosts, only the first returns. The others serve its steps here, and exit when it closes.
+        On several hosts, this returns only on the first. The others stay here to run its steps until it closes.
         """
         if settings.get("tensor_parallel_size") is None:
             settings["tensor_parallel_size"] = getattr(mesh, "size", None)
         config = EngineConfig.from_settings({"model": model, **settings})
         self._live: ModelInstance | None = ModelInstance(config, mesh=mesh, weights=weights)
         self.config = self._live.config
-        self._mesh, self._architecture = mesh, self._live.runner.programs.architecture
+        self._mesh = mesh
+        self._architecture = self._live.runner.programs.architecture
         self._stop = weakref.finalize(self, self._live.close)
 
     def __repr__(self) -> str:
@@ -81,7 +82,8 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order. A lower priority runs sooner."""
-        return complete(self._instance, self._asking(listed_prompts(prompts), sampling_params, priority)(), use_tqdm)
+        build_requests = self._request_builder(listed_prompts(prompts), sampling_params, priority)
+        return complete(self._instance, build_requests(), use_tqdm)
 
     async def agenerate(
         self,
@@ -92,13 +94,14 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, without blocking the event loop. Cancelling it aborts its requests."""
-        asked = await asyncio.to_thread(self._asking(listed_prompts(prompts), sampling_params, priority))
-        return await acomplete(self._instance, asked, use_tqdm)
+        build_requests = self._request_builder(listed_prompts(prompts), sampling_params, priority)
+        requests = await asyncio.to_thread(build_requests)
+        return await acomplete(self._instance, requests, use_tqdm)
 
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Stream:
         """Yields a `CompletionOutput` with what is new, a token at a time, to `for` or `async for`."""
-        (asked,) = self._asking([prompt], sampling_params)()
-        return Stream(self._instance, asked, owner=self)
+        (request,) = self._request_builder([prompt], sampling_params)()
+        return Stream(self._instance, request, owner=self)
 
     def chat(
         self,
@@ -132,7 +135,8 @@ class LLM:
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
             sampling_params.max_tokens = self._instance.sampling_defaults.get("max_tokens")
-        return complete(self._instance, self._asking(chats, sampling_params, read=read_chat)(), use_tqdm)
+        build_requests = self._request_builder(chats, sampling_params, read=read_chat)
+        return complete(self._instance, build_requests(), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._instance.tokenizer
@@ -173,7 +177,7 @@ class LLM:
         lifecycle.sleep(self._instance, level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Makes a new KV pool. With vLLM's `tags=["weights"]` it does not, since updating needs no waking."""
+        """Makes a new KV pool. vLLM's `tags=["weights"]` does nothing, since weights can be updated while asleep."""
         listed = ["kv_cache"] if tags is None else checks.items("tags", tags, 2)
         if "kv_cache" in [one_of("weights", "kv_cache")("the tag", tag) for tag in listed]:
             lifecycle.wake_up(self._instance)
@@ -200,14 +204,17 @@ class LLM:
         self._live.engine.check_process()
         return self._live
 
-    def _asking(
+    def _request_builder(
         self,
         prompts: Sequence[Any],
         params: Any,
         priority: Any = None,
         read: Callable[[PromptEncoder, Any], TokenizedPrompt] = read_prompt,
     ) -> Callable[[], list[PromptRequest]]:
-        """The call takes its seeds now. What is returned does the slow part, such as tokenising, on any thread."""
+        """Returns a function that tokenises and validates the prompts, on any thread.
+
+        The seeds are taken now, so that they follow the order of the calls and not that of the threads.
+        """
         instance = self._instance
         params = self.get_default_sampling_params() if params is None else params
         encoder = PromptEncoder(instance.tokenizer, instance.limits.max_model_len)

@@ -11,6 +11,8 @@ from jax_engine.core.updates import TokenLogprobs, Update
 
 @dataclass(slots=True)
 class Logprob:
+    """One token's logprob at one position."""
+
     logprob: float
     rank: int  # 1 for the most likely token; among equals, the lowest id is first
     decoded_token: str | None
@@ -18,6 +20,8 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
+    """One choice of a request or, in a stream, what is new in it."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -25,7 +29,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None  # stop, length, abort or error
     stop_reason: int | str | None  # the stop token id, the stop string, or an error's message
-    num_draft_tokens: int = field(default=0, compare=False)  # They depend on the load, which the answer does not.
+    # Equality ignores the rest. The counts of drafts depend on the load, while the answer does not.
+    num_draft_tokens: int = field(default=0, compare=False)
     num_accepted_tokens: int = field(default=0, compare=False)
     weight_version: int = field(default=0, compare=False)  # of the weights that sampled all its tokens
 
@@ -37,7 +42,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """Seconds since the epoch."""
+    """A request's times, in seconds since the epoch."""
 
     arrival_time: float
     first_token_time: float
@@ -46,6 +51,8 @@ class RequestMetrics:
 
 @dataclass
 class RequestOutput:
+    """The result of one prompt, with an output for each of its `n` choices."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -64,29 +71,29 @@ class RequestOutput:
 
 
 def _logprobs(
-    scores: Sequence[TokenLogprobs], sampling: Sampling, decode: Callable[[int], str]
+    positions: Sequence[TokenLogprobs], sampling: Sampling, decode: Callable[[int], str]
 ) -> list[dict[int, Logprob]]:
-    def at_one_position(score: TokenLogprobs) -> dict[int, Logprob]:
-        ranked = [(score.token, score.logprob, score.rank)]
-        ranked += [(token, logprob, rank) for rank, (token, logprob) in enumerate(score.top, 1)]
+    def at_one_position(position: TokenLogprobs) -> dict[int, Logprob]:
+        ranked = [(position.token, position.logprob, position.rank)]
+        ranked += [(token, logprob, rank) for rank, (token, logprob) in enumerate(position.top, 1)]
         return {
             token: Logprob(logprob, rank, decode(token) if sampling.detokenize else None)
             for token, logprob, rank in ranked
         }
 
-    return [at_one_position(score) for score in scores]
+    return [at_one_position(position) for position in positions]
 
 
 def completion_output(
     sampling: Sampling, update: Update, decode: Callable[[int], str], weight_version: int
 ) -> CompletionOutput:
-    scored = sampling.logprobs is not None
+    has_logprobs = sampling.logprobs is not None
     return CompletionOutput(
         index=update.choice,
         text=update.text,
         token_ids=list(update.token_ids),
-        cumulative_logprob=sum(score.logprob for score in update.logprobs) if scored else None,
-        logprobs=_logprobs(update.logprobs, sampling, decode) if scored else None,
+        cumulative_logprob=sum(position.logprob for position in update.logprobs) if has_logprobs else None,
+        logprobs=_logprobs(update.logprobs, sampling, decode) if has_logprobs else None,
         finish_reason=update.finish_reason,
         stop_reason=update.stop_reason,
         num_draft_tokens=update.drafted,
@@ -104,12 +111,13 @@ def request_output(
     weight_version: int,
 ) -> RequestOutput:
     sampling = request.sampling
-    first, scores = choices[0], choices[0].prompt_logprobs
+    first = choices[0]
+    prompt_logprobs = first.prompt_logprobs
     return RequestOutput(
         request_id=str(first.request_id),
         prompt=prompt,
         prompt_token_ids=list(request.prompt),
-        prompt_logprobs=None if scores is None else [None, *_logprobs(scores, sampling, decode)],
+        prompt_logprobs=None if prompt_logprobs is None else [None, *_logprobs(prompt_logprobs, sampling, decode)],
         outputs=[completion_output(sampling, choice, decode, weight_version) for choice in choices],
         finished=True,
         num_cached_tokens=first.cached_tokens,

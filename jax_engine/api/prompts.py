@@ -1,4 +1,4 @@
-"""From the arguments of a Python call to checked requests."""
+"""Turns the arguments of a Python call into validated requests."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -12,6 +12,8 @@ from jax_engine.text.prompt import PromptEncoder
 
 
 class TokensPrompt(TypedDict):
+    """A prompt that is already tokenised, as in vLLM."""
+
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str]
 
@@ -20,7 +22,7 @@ Prompt = str | TokensPrompt | Mapping[str, Any]
 
 
 class TokenizedPrompt(NamedTuple):
-    """A prompt as token ids, which have not been checked."""
+    """A prompt as token ids, which have not been validated."""
 
     field: str  # what an error calls it
     text: str | None
@@ -29,6 +31,8 @@ class TokenizedPrompt(NamedTuple):
 
 
 class PromptRequest(NamedTuple):
+    """A validated request, with its prompt's text for the result."""
+
     request: Request
     text: str | None
 
@@ -45,7 +49,9 @@ def read_prompt(encoder: PromptEncoder, prompt: object) -> TokenizedPrompt:
         )
     if unknown := [key for key in fields if key not in ("prompt", "prompt_token_ids", "cache_salt")]:
         raise InvalidRequestError(str(unknown[0]), f"{checks.shown(unknown[0])} in a prompt is not supported")
-    text, ids, salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt")
+    text = fields.get("prompt")
+    ids = fields.get("prompt_token_ids")
+    salt = fields.get("cache_salt")
     if text is not None and not isinstance(text, str):
         raise InvalidRequestError("prompt", f"prompt must be a string, not {checks.shown(text)}")
     if ids is not None:
@@ -60,7 +66,7 @@ def read_chat(encoder: PromptEncoder, chat: ChatInput) -> TokenizedPrompt:
     return TokenizedPrompt("messages", prompt.text, encoder.encode(prompt, "messages", add_special_tokens=False))
 
 
-def _one_each(name: str, values: Any, count: int) -> list[Any]:
+def _one_per_prompt(name: str, values: Any, count: int) -> list[Any]:
     listed = checks.items(name, values, checks.INT64_MAX)
     if len(listed) != count:
         raise InvalidRequestError(name, f"{name} has {len(listed)} items for {count} prompts")
@@ -75,20 +81,23 @@ def make_requests(
     params: Any,
     priority: Any,
 ) -> list[PromptRequest]:
-    """A refusal names the first bad prompt."""
-    count, asked = len(prompts), []
-    each_params = _one_each("sampling_params", params, count) if isinstance(params, list | tuple) else [params] * count
-    priorities = [0] * count if priority is None else _one_each("priority", priority, count)
-    checked: dict[int, ValidatedParams] = {}  # by identity, so that prompts share one check and one mask
+    """Tokenises each prompt with `read`, and validates it. An error gives the index of the first bad prompt."""
+    count = len(prompts)
+    requests = []
+    params_per_prompt = (
+        _one_per_prompt("sampling_params", params, count) if isinstance(params, list | tuple) else [params] * count
+    )
+    priorities = [0] * count if priority is None else _one_per_prompt("priority", priority, count)
+    validated: dict[int, ValidatedParams] = {}  # by identity, so that prompts share one validation and one mask
     for index, seed in zip(range(count), seeds, strict=False):
         try:
             field, text, tokens, salt = read(prompts[index])
-            own = each_params[index]
-            if id(own) not in checked:
-                checked[id(own)] = validator.check(own)
+            prompt_params = params_per_prompt[index]
+            if id(prompt_params) not in validated:
+                validated[id(prompt_params)] = validator.check(prompt_params)
             request = validator.request(
                 tokens,
-                checked[id(own)],
+                validated[id(prompt_params)],
                 spare_seed=seed,
                 priority=priorities[index],
                 cache_salt=salt,
@@ -96,5 +105,5 @@ def make_requests(
             )
         except InvalidRequestError as error:
             raise InvalidRequestError(error.field, f"prompt {index}: {error}") from None
-        asked.append(PromptRequest(request, text))
-    return asked
+        requests.append(PromptRequest(request, text))
+    return requests

@@ -1,4 +1,4 @@
-"""A Python call in flight: it submits its requests, takes their updates from the engine's thread, and can abort."""
+"""Runs the Python API's calls: it submits their requests, receives the engine's updates, and aborts on interruption."""
 
 import asyncio
 import time
@@ -82,14 +82,14 @@ class _PendingCall:
 
 @contextmanager
 def _running(
-    instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool
+    instance: ModelInstance, requests: Sequence[PromptRequest], use_tqdm: bool
 ) -> Iterator[tuple[_PendingCall, Iterator[int]]]:
-    """Ctrl-C, cancellation or any error inside aborts the requests."""
+    """Submits the requests. Ctrl-C, cancellation or any error inside the block aborts them."""
     engine = instance.engine
-    ids = engine.new_ids(len(asked))
-    pending = _PendingCall(instance, dict(zip(ids, asked, strict=True)))
+    ids = engine.new_ids(len(requests))
+    pending = _PendingCall(instance, dict(zip(ids, requests, strict=True)))
     try:
-        engine.submit(ids, [request for request, _ in asked], pending)
+        engine.submit(ids, [request for request, _ in requests], pending)
         yield pending, iter(tqdm(ids, desc="Generating", unit="prompt", disable=not use_tqdm))
     except BaseException:
         engine.abort(ids)
@@ -98,15 +98,15 @@ def _running(
         engine.check_running()
 
 
-def complete(instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:
-    with _running(instance, asked, use_tqdm) as (pending, progress):
+def complete(instance: ModelInstance, requests: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:
+    with _running(instance, requests, use_tqdm) as (pending, progress):
         for _ in progress:
             pending.build_output(*pending.finished.get())
     return pending.outputs()
 
 
-async def acomplete(instance: ModelInstance, asked: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:
-    with _running(instance, asked, use_tqdm) as (pending, progress):
+async def acomplete(instance: ModelInstance, requests: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:
+    with _running(instance, requests, use_tqdm) as (pending, progress):
         for _ in progress:
             pending.build_output(*await pending.finished.aget())
     return pending.outputs()
@@ -115,18 +115,22 @@ async def acomplete(instance: ModelInstance, asked: Sequence[PromptRequest], use
 class Stream:
     """One prompt's deltas, for `for` or `async for`. Closing it, dropping it or interrupting a read aborts."""
 
-    def __init__(self, instance: ModelInstance, asked: PromptRequest, owner: object) -> None:
-        request, engine = asked.request, instance.engine
+    def __init__(self, instance: ModelInstance, prompt_request: PromptRequest, owner: object) -> None:
+        request = prompt_request.request
+        engine = instance.engine
         if request.sampling.prompt_logprobs is not None:
             raise ValueError("prompt_logprobs is not supported in a stream; use generate")
-        self._owner = owner  # An `LLM` closes when it is dropped.
-        self._engine, self._open_choices = engine, request.sampling.n
+        self._owner = owner  # This keeps the `LLM` alive, which would close if it were dropped.
+        self._engine = engine
+        self._open_choices = request.sampling.n
         self._output = partial(completion_output, request.sampling, decode=instance.tokenizer.token_text)
         mailbox: _Mailbox[tuple[Update, int]] = _Mailbox()
-        self._mailbox, ids = mailbox, engine.new_ids(1)
+        self._mailbox = mailbox
+        ids = engine.new_ids(1)
         self._abort = weakref.finalize(self, engine.abort, ids)
 
-        def sink(updates: list[Update]) -> None:  # It must not hold the stream, or that could never be dropped.
+        # The engine holds the sink, so a reference from it to `self` would keep a dropped stream alive.
+        def sink(updates: list[Update]) -> None:
             for update in updates:
                 mailbox.put((update, instance.weight_version))
 

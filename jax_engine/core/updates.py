@@ -22,10 +22,10 @@ class TokenLogprobs(NamedTuple):
 
 
 class LogprobArrays(Sequence[TokenLogprobs]):
-    """Many logprobs in flat arrays, which take a fifteenth of the memory of as many `TokenLogprobs`s."""
+    """Many logprobs in flat arrays, which take a fifteenth of the memory of a list of `TokenLogprobs`."""
 
     def __init__(self) -> None:
-        # A position's own token comes first, and then its alternatives. The device gives logprobs as float32.
+        # A position's chosen token comes first, and then its alternatives. The device gives logprobs as float32.
         self._tokens = array("i")
         self._logprobs = array("f")
         self._starts = array("I", [0])
@@ -35,31 +35,32 @@ class LogprobArrays(Sequence[TokenLogprobs]):
     def bytes_per_position(alternatives: int) -> int:
         return 16 + 8 * alternatives
 
-    def append(self, score: TokenLogprobs) -> None:
-        tokens, logprobs = zip((score.token, score.logprob), *score.top, strict=True)
+    def append(self, position: TokenLogprobs) -> None:
+        tokens, logprobs = zip((position.token, position.logprob), *position.top, strict=True)
         self._tokens.extend(tokens)
         self._logprobs.extend(logprobs)
         self._starts.append(len(self._tokens))
-        self._ranks.append(score.rank)
+        self._ranks.append(position.rank)
 
     def __len__(self) -> int:
         return len(self._ranks)
 
     def __getitem__(self, index: Any) -> Any:
-        at = range(len(self))[index]
-        return list(map(self._score, at)) if isinstance(at, range) else self._score(at)
+        selected = range(len(self))[index]  # `index` may be negative, or a slice.
+        return list(map(self._at, selected)) if isinstance(selected, range) else self._at(selected)
 
     def __iter__(self) -> Iterator[TokenLogprobs]:
-        return map(self._score, range(len(self)))
+        return map(self._at, range(len(self)))
 
-    def _score(self, index: int) -> TokenLogprobs:
-        start, end = self._starts[index], self._starts[index + 1]
+    def _at(self, index: int) -> TokenLogprobs:
+        start = self._starts[index]
+        end = self._starts[index + 1]
         top = zip(self._tokens[start + 1 : end], self._logprobs[start + 1 : end], strict=True)
         return TokenLogprobs(self._tokens[start], self._logprobs[start], self._ranks[index], tuple(top))
 
 
 class Update(NamedTuple):
-    """What is new in one choice of one request. Each choice gets exactly one that has a finish reason, its last."""
+    """What is new in one choice of one request. A choice's last update, and no other, has a finish reason."""
 
     request_id: int
     choice: int
@@ -71,11 +72,12 @@ class Update(NamedTuple):
     prompt_logprobs: Sequence[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop token, the stop string or the error's message
-    draft_steps: int = 0  # The last update has the choice's totals.
+    # Only a choice's last update sets the remaining fields. The first three are its totals of speculation.
+    draft_steps: int = 0
     drafted: int = 0
     accepted: int = 0
-    scheduled_at: float | None = None  # It also has when the request first ran, by time.monotonic.
-    refusal: InvalidRequestError | None = None  # The error, if it is the caller's, as when no token is allowed.
+    scheduled_at: float | None = None  # when the request first ran, by time.monotonic
+    refusal: InvalidRequestError | None = None  # the error, if the caller caused it, such as allowing no token
 
 
 class _OpenChoice:

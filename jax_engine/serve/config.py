@@ -1,4 +1,4 @@
-"""The server's settings, beside the engine's."""
+"""The server's settings. The engine's are in `EngineConfig`."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from jax_engine.text.tools.formats import REASONING_PARSERS, TOOL_PARSERS
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:
-    """It never shows a value, since these may be keys."""
+    """The error never shows the value, which may be a key."""
     texts = (value,) if isinstance(value, str) else tuple(value)
     if not texts or not all(isinstance(text, str) and text.strip() == text != "" for text in texts):
         raise ValueError(f"{name} must be strings that are not empty and have no spaces around them")
@@ -28,8 +28,9 @@ def _keys(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _origins(name: str, value: Any) -> tuple[str, ...]:
-    """vLLM takes one JSON list."""
-    first, *_ = texts = _texts(name, value)
+    """It also accepts one JSON list, which is how vLLM takes them."""
+    texts = _texts(name, value)
+    first = texts[0]
     if len(texts) > 1 or not first.startswith("["):
         return texts
     try:

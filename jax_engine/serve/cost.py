@@ -1,4 +1,4 @@
-"""What one call may cost. Limits on single fields multiply, so the whole is estimated before any of the work."""
+"""Limits on a call as a whole. Limits on single fields multiply, so the total is estimated before any work is done."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,10 @@ from jax_engine.core.checks import INT64_MAX, InvalidRequestError
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.updates import ChoiceCollector, LogprobArrays
 
-MAX_SEQUENCES = 4096  # of one call: its prompts times their n
-MAX_CALL_BYTES = 192 * 2**20  # of its prompts and answers in memory
-MAX_REPEATED_BYTES = 512 * 2**20  # of its reply, where choices repeat their prompt. Only the host's time pays for them.
+MAX_SEQUENCES = 4096  # a call's prompts times n
+MAX_CALL_BYTES = 192 * 2**20  # the memory of a call's prompts and answers
+# What choices may add to a reply by repeating their prompt. A reply is written in pieces, so this costs only time.
+MAX_REPEATED_BYTES = 512 * 2**20
 
 _PROMPT_TOKEN_BYTES = 48
 _ANSWER_TOKEN_BYTES = 16  # with its text
@@ -20,11 +21,11 @@ _OPEN_ENDED_TOKENS = 4096
 
 
 def prompt_bytes(sampling: Sampling, tokens: int) -> int:
-    """What a request holds before it has any answer."""
-    return tokens * (_PROMPT_TOKEN_BYTES + _score_bytes(sampling.prompt_logprobs)) + sampling.n * _SEQUENCE_BYTES
+    """The memory that a request holds before it has generated anything."""
+    return tokens * (_PROMPT_TOKEN_BYTES + _logprob_bytes(sampling.prompt_logprobs)) + sampling.n * _SEQUENCE_BYTES
 
 
-def _score_bytes(alternatives: int | None) -> int:
+def _logprob_bytes(alternatives: int | None) -> int:
     return 0 if alternatives is None else LogprobArrays.bytes_per_position(alternatives)
 
 
@@ -37,42 +38,47 @@ def _too_much_output(estimate: str) -> InvalidRequestError:
 
 
 @dataclass
-class Cost:
-    context: int
-    sequences: int = 0
-    prompts: int = 0  # The rest are bytes.
-    answers: int = 0
-    repeats: int = 0
+class CostEstimate:
+    """The sequences, memory and reply size that a call's prompts add up to."""
 
-    def add(self, sampling: Sampling, tokens: int, echoes: bool, echoed_characters: int, streamed: bool) -> None:
-        """Adds a prompt of at most so many tokens."""
+    max_model_len: int
+    sequences: int = 0
+    prompt_bytes: int = 0
+    answer_bytes: int = 0
+    repeated_bytes: int = 0
+
+    def add(
+        self, sampling: Sampling, tokens: int, repeats_prompt: bool, echoed_characters: int, streamed: bool
+    ) -> None:
+        """Adds a prompt of at most `tokens` tokens. The last three arguments are as in `RawRequest`."""
         self.sequences += sampling.n
-        self.prompts += prompt_bytes(sampling, tokens)
+        self.prompt_bytes += prompt_bytes(sampling, tokens)
         if not streamed:
             longest = _OPEN_ENDED_TOKENS if sampling.max_tokens == INT64_MAX else sampling.max_tokens
-            each = _ANSWER_TOKEN_BYTES + _score_bytes(sampling.logprobs)
-            self.answers += sampling.n * min(longest, self.context) * each
-        logprobs = 0 if sampling.prompt_logprobs is None else sampling.prompt_logprobs + 2
-        written = tokens * (echoes * _WRITTEN_TOKEN_BYTES + logprobs * _WRITTEN_LOGPROB_BYTES) + echoed_characters
-        self.repeats += (sampling.n - 1) * written
+            bytes_per_token = _ANSWER_TOKEN_BYTES + _logprob_bytes(sampling.logprobs)
+            self.answer_bytes += sampling.n * min(longest, self.max_model_len) * bytes_per_token
+        logprobs_per_token = 0 if sampling.prompt_logprobs is None else sampling.prompt_logprobs + 2
+        written_per_token = repeats_prompt * _WRITTEN_TOKEN_BYTES + logprobs_per_token * _WRITTEN_LOGPROB_BYTES
+        self.repeated_bytes += (sampling.n - 1) * (tokens * written_per_token + echoed_characters)
 
     def check(self, prompt_field: str) -> None:
         if self.sequences > MAX_SEQUENCES:
             message = f"the items of {prompt_field} times n may be at most {MAX_SEQUENCES}"
             raise InvalidRequestError(prompt_field, message)
-        if self.prompts > MAX_CALL_BYTES:
+        if self.prompt_bytes > MAX_CALL_BYTES:
             raise InvalidRequestError(
                 prompt_field,
-                f"{prompt_field}, with any logprobs of it, could take {self.prompts >> 20} MiB of memory, and a call "
-                f"may hold {MAX_CALL_BYTES >> 20} MiB; send fewer prompts in each call, or ask for fewer logprobs",
+                f"{prompt_field}, with any logprobs of it, could take {self.prompt_bytes >> 20} MiB of memory, and a "
+                f"call may hold {MAX_CALL_BYTES >> 20} MiB; send fewer prompts in each call, or ask for fewer logprobs",
             )
-        if (held := self.prompts + self.answers) > MAX_CALL_BYTES:
+        if (held := self.prompt_bytes + self.answer_bytes) > MAX_CALL_BYTES:
             raise _too_much_output(f"up to {held >> 20} MiB")
-        if self.repeats > MAX_REPEATED_BYTES:
+        if self.repeated_bytes > MAX_REPEATED_BYTES:
             raise InvalidRequestError(
                 "n",
-                f"n choices that each repeat the prompt or its logprobs would add {self.repeats >> 20} MiB to the "
-                f"reply, and may add {MAX_REPEATED_BYTES >> 20} MiB; lower n, or ask for the prompt in another call",
+                f"n choices that each repeat the prompt or its logprobs would add {self.repeated_bytes >> 20} MiB to "
+                f"the reply, and may add {MAX_REPEATED_BYTES >> 20} MiB; lower n, or ask for the prompt in another "
+                "call",
             )
 
 

@@ -1,4 +1,4 @@
-"""Why a call was not served. Each transport gives these, and `InvalidRequestError`, its own statuses."""
+"""Why a call was not served. Each transport maps these, and `InvalidRequestError`, to its statuses."""
 
 import logging
 
@@ -18,7 +18,7 @@ class UnknownModelError(Exception):
 
 
 class QueueFullError(Exception):
-    """The caller has its share of a full queue."""
+    """The server is at one of its limits, and the tenant already has its fair share of it."""
 
 
 class UnavailableError(Exception):
@@ -26,8 +26,10 @@ class UnavailableError(Exception):
 
 
 class EngineUnavailableError(UnavailableError):
+    """The engine has stopped. The message leaves out the cause, which could reveal another caller's request."""
+
     def __init__(self) -> None:
-        super().__init__("the engine has stopped; the server's log has the cause")  # which could tell of another caller
+        super().__init__("the engine has stopped; the server's log has the cause")
 
 
 class SlowReaderError(Exception):
@@ -38,23 +40,23 @@ class UnknownHandleError(Exception):
     """A peer asks for pages that are not held for that tenant."""
 
 
-class MismatchError(Exception):
+class PeerMismatchError(Exception):
     """A peer asks for pages that are of another model or prompt than its own."""
 
 
 class RequestFailedError(Exception):
-    """The request ended with a fault of ours. An exception's text could hold anything, so it stays in the log."""
+    """The request failed inside the server. An exception's text could hold anything, so it goes only to the log."""
 
     def __init__(self, cause: object) -> None:
         super().__init__(NOT_FINITE if cause == NOT_FINITE else "the request failed; the server's log has the cause")
 
 
-def our_fault(error: Exception) -> RequestFailedError:
-    """Logs any other exception, and returns what the caller is told in its place."""
+def internal_error(error: Exception) -> RequestFailedError:
+    """Logs an unexpected exception, and returns the error to show the caller instead."""
     logger.error("A request failed", exc_info=error)
     return RequestFailedError(error)
 
 
 def drop_frames(error: BaseException) -> None:
-    """A traceback's frames hold the request's body, in a cycle that could wait long for the garbage collector."""
+    """Frees the request's body now. A traceback holds it in a cycle, which would wait for the garbage collector."""
     error.__traceback__ = error.__context__ = error.__cause__ = None

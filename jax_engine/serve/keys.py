@@ -1,4 +1,4 @@
-"""Who is calling. Each API key is a tenant, and a server with no keys has one."""
+"""Authentication. Each API key is a tenant, and a server with no keys has a single tenant."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,17 +7,19 @@ from jax_engine.serve.errors import UnauthenticatedError
 
 
 def _tenant(key: str) -> str:
-    """Comparing digests takes a time that tells nothing about a key, and nothing downstream holds one."""
+    """A tenant is its key's digest, so a comparison's timing reveals nothing and no other code holds a key."""
     return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
 
 
-class Keys:
+class ApiKeys:
+    """The accepted keys. `kind` is what an error calls them."""
+
     def __init__(self, keys: Iterable[str], kind: str = "API key") -> None:
         self._kind = kind
         self.tenants = frozenset(map(_tenant, keys))
 
     def tenant(self, authorization: str | None) -> str:
-        """`authorization` is that header or metadata, if the call has it."""
+        """The tenant of a call with this `authorization` header or metadata. It raises if the key is not accepted."""
         if not self.tenants:
             return ""
         scheme, _, key = (authorization or "").partition(" ")

@@ -1,4 +1,4 @@
-"""What the two transports' listeners have in common."""
+"""The limits and addresses that the HTTP and gRPC listeners share."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,31 +10,33 @@ HEADER_SECONDS = 10
 BODY_SECONDS = 60
 UNREAD_SECONDS = 300
 
-_MOST_FILES = 2**15
-_OWN_FILES = 192  # for the model, pipes, peers, and connections that are about to close
+_MAX_FILES = 2**15
+_RESERVED_FILES = 192  # for the model, pipes, peers, and connections that are about to close
 _METRICS_CONNECTIONS = 32
 
 
 class ConnectionLimits(NamedTuple):
+    """The most connections that each port keeps open."""
+
     http: int
     grpc: int
     metrics: int
 
 
 def connection_limits() -> ConnectionLimits:
-    """Raises the process's limit of open files, and divides it so that no port can take another's.
+    """Raises the process's limit of open files, and divides it among the ports so that none can starve another.
 
     gRPC gets more, since it cannot close an idle connection to make room for a new one.
     """
-    import resource  # Batch jobs import this module, and need no limit.
+    import resource  # It exists only on Unix. Batch jobs import this module, but never call this function.
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    wanted = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with suppress(ValueError):  # macOS has a lower limit than the hard one that it reports.
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**64, _MOST_FILES)  # Infinity may be -1.
-    shared = max(files - _OWN_FILES - _METRICS_CONNECTIONS, 32)
+    files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**64, _MAX_FILES)  # Infinity may be -1.
+    shared = max(files - _RESERVED_FILES - _METRICS_CONNECTIONS, 32)
     return ConnectionLimits(http=shared * 2 // 5, grpc=shared * 3 // 5, metrics=_METRICS_CONNECTIONS)
 
 

@@ -1,6 +1,6 @@
 """Prometheus metrics under vLLM's names, and the figures of the periodic log line.
 
-Every caller may see the overall load. Cache hits, lengths and timings tell of single requests, so they are by tenant.
+Every caller may see the overall load. Cache hits, lengths and timings reveal single requests, so they are per tenant.
 """
 
 import time
@@ -15,26 +15,26 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import FinishReason, Update
 
-# Why a decode worker computed a prompt that it was to pull.
-Fallback = Literal[
+# Why a decode worker computed a prompt instead of pulling its pages from the prefill worker.
+FallbackReason = Literal[
     "unknown_peer", "unknown_handle", "mismatch", "peer_failed", "evicted", "no_room", "timeout", "prompt_logprobs"
 ]
 
 # The bounds are vLLM's, since dashboards add up histograms from several servers.
-_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
-_FIRST = (
+_REQUEST_BOUNDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_FIRST_TOKEN_BOUNDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
-_BETWEEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
-_TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
+_INTER_TOKEN_BOUNDS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_LENGTH_BOUNDS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 
-_LOAD_COUNTERS = {
+_OVERALL_COUNTERS = {
     "prompt_tokens": "Tokens in prompts that have been computed",
     "generation_tokens": "Tokens generated",
     "num_preemptions": "Sequences that gave up their pages",
 }
-_COUNTERS = {
+_TENANT_COUNTERS = {
     "prefix_cache_queries": "Prompt tokens looked for in the prefix cache",
     "prefix_cache_hits": "Prompt tokens found there",
     "spec_decode_num_drafts": "Steps in which a sequence had drafts",
@@ -42,28 +42,30 @@ _COUNTERS = {
     "spec_decode_num_accepted_tokens": "Drafted tokens accepted",
     "kv_transfer_pulled_tokens": "Prompt tokens whose pages came from another worker",
 }
-_HISTOGRAMS = {
-    "time_to_first_token_seconds": ("From arrival to a choice's first token", _FIRST),
-    "inter_token_latency_seconds": ("Between a choice's tokens", _BETWEEN),
-    "request_time_per_output_token_seconds": ("A choice's mean time between tokens", _BETWEEN),
-    "e2e_request_latency_seconds": ("From arrival to a choice's end", _REQUEST),
-    "request_queue_time_seconds": ("From arrival to the first step", _REQUEST),
-    "request_prefill_time_seconds": ("From the first step to the first token", _REQUEST),
-    "request_decode_time_seconds": ("From the first token to the last", _REQUEST),
-    "request_prompt_tokens": ("Tokens in a prompt", _TOKENS),
-    "request_generation_tokens": ("Tokens in an answer", _TOKENS),
-    "kv_transfer_seconds": ("From asking a peer for a prompt's pages to having them", _FIRST),
+_TENANT_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("From arrival to a choice's first token", _FIRST_TOKEN_BOUNDS),
+    "inter_token_latency_seconds": ("Between a choice's tokens", _INTER_TOKEN_BOUNDS),
+    "request_time_per_output_token_seconds": ("A choice's mean time between tokens", _INTER_TOKEN_BOUNDS),
+    "e2e_request_latency_seconds": ("From arrival to a choice's end", _REQUEST_BOUNDS),
+    "request_queue_time_seconds": ("From arrival to the first step", _REQUEST_BOUNDS),
+    "request_prefill_time_seconds": ("From the first step to the first token", _REQUEST_BOUNDS),
+    "request_decode_time_seconds": ("From the first token to the last", _REQUEST_BOUNDS),
+    "request_prompt_tokens": ("Tokens in a prompt", _LENGTH_BOUNDS),
+    "request_generation_tokens": ("Tokens in an answer", _LENGTH_BOUNDS),
+    "kv_transfer_seconds": ("From asking a peer for a prompt's pages to having them", _FIRST_TOKEN_BOUNDS),
 }
 
 
-class Load(NamedTuple):
+class SchedulerStats(NamedTuple):
+    """The numbers of sequences, and how full the KV pool is."""
+
     running: int = 0
     waiting: int = 0
-    pool_use: float = 0  # the share of the pages that sequences hold
+    kv_cache_usage: float = 0  # the fraction of the pages that sequences hold
 
 
 class _Registry(CollectorRegistry):
-    """Its metrics all have the same labels."""
+    """A registry whose metrics all carry the same labels."""
 
     def __init__(self, labels: dict[str, str]) -> None:
         super().__init__()
@@ -73,22 +75,23 @@ class _Registry(CollectorRegistry):
         return kind(f"vllm:{name}", help, list(self.labels), registry=self, **options).labels(**self.labels)
 
     def counters(self, label: str, values: object, name: str, help: str) -> dict[str, Counter]:
-        """One for each of a `Literal`'s values."""
+        """A counter for each value of the `Literal` type `values`, with that value as its `label`."""
         counter = Counter(f"vllm:{name}", help, [*self.labels, label], registry=self)
         return {value: counter.labels(**self.labels, **{label: value}) for value in get_args(values)}
 
 
-class _Series:
+class _TenantMetrics:
     """The metrics that only one tenant may see."""
 
     def __init__(self, labels: dict[str, str]) -> None:
         self.registry = registry = _Registry(labels)
-        self.counters = {name: registry.new(Counter, name, help) for name, help in _COUNTERS.items()}
+        self.counters = {name: registry.new(Counter, name, help) for name, help in _TENANT_COUNTERS.items()}
         self.histograms = {
-            name: registry.new(Histogram, name, help, buckets=bounds) for name, (help, bounds) in _HISTOGRAMS.items()
+            name: registry.new(Histogram, name, help, buckets=bounds)
+            for name, (help, bounds) in _TENANT_HISTOGRAMS.items()
         }
         self.fallbacks = registry.counters(
-            "reason", Fallback, "kv_transfer_fallbacks", "Calls that pulled too few pages"
+            "reason", FallbackReason, "kv_transfer_fallbacks", "Calls that pulled too few pages"
         )
 
     def count(self, **amounts: int) -> None:
@@ -101,117 +104,132 @@ class _Series:
 
 
 @dataclass
-class _Choice:
-    first: float
-    last: float
+class _ChoiceTimes:
+    """When a choice's first and latest tokens came."""
+
+    first_time: float
+    last_time: float
     tokens: int = 0
 
 
 @dataclass
-class _Timeline:
-    series: _Series
+class _RequestTimeline:
+    """What is needed to time one unfinished request."""
+
+    metrics: _TenantMetrics
     arrival: float
     prompt_tokens: int
     open_choices: int
-    choices: dict[int, _Choice] = field(default_factory=dict)
+    choices: dict[int, _ChoiceTimes] = field(default_factory=dict)
 
 
 class Metrics:
+    """Records the service's requests and updates, on the event loop."""
+
     def __init__(self, model_name: str, by_tenant: bool) -> None:
         """Without `by_tenant`, all tenants are counted together, for a port that only the operator reads."""
         labels = {"model_name": model_name, "engine": "0"}
         self.prompt_tokens = self.generated_tokens = 0
         self.pulling = 0  # sequences that wait for their prompt's pages
         self._by_tenant = by_tenant
-        self._series: dict[str, _Series] = defaultdict(lambda: _Series(labels))
+        self._tenants: dict[str, _TenantMetrics] = defaultdict(lambda: _TenantMetrics(labels))
         self._instance: ModelInstance | None = None
-        self._timelines: dict[int, _Timeline] = {}
+        self._timelines: dict[int, _RequestTimeline] = {}
         self._preemptions = 0
         self._overall = overall = _Registry(labels)
         ProcessCollector(registry=overall)
-        self._counters = {name: overall.new(Counter, name, help) for name, help in _LOAD_COUNTERS.items()}
+        self._counters = {name: overall.new(Counter, name, help) for name, help in _OVERALL_COUNTERS.items()}
         self._ended = overall.counters("finished_reason", FinishReason, "request_success", "Ended choices")
         self.held_pages = overall.new(Gauge, "kv_transfer_held_pages", "Pages of the prompts that wait to be pulled")
-        overall.new(Gauge, "num_requests_running", "Sequences with pages").set_function(lambda: self.load().running)
-        overall.new(Gauge, "num_requests_waiting", "Sequences without").set_function(lambda: self.load().waiting)
-        overall.new(Gauge, "kv_cache_usage_perc", "The pool's use, 0 to 1").set_function(lambda: self.load().pool_use)
+        running = overall.new(Gauge, "num_requests_running", "Sequences with pages")
+        running.set_function(lambda: self.scheduler_stats().running)
+        waiting = overall.new(Gauge, "num_requests_waiting", "Sequences without")
+        waiting.set_function(lambda: self.scheduler_stats().waiting)
+        usage = overall.new(Gauge, "kv_cache_usage_perc", "The pool's use, 0 to 1")
+        usage.set_function(lambda: self.scheduler_stats().kv_cache_usage)
 
     def watch(self, instance: ModelInstance) -> None:
-        self._instance, limits = instance, instance.limits
+        self._instance = instance
+        limits = instance.limits
         labels = self._overall.labels | {"block_size": str(limits.block_size), "num_gpu_blocks": str(limits.pages)}
         Gauge("vllm:cache_config_info", "The pool's size", list(labels), registry=self._overall).labels(**labels).set(1)
 
     def writer(self, tenant: str) -> Callable[[], bytes]:
-        """Writes what this tenant may see as Prometheus text, on any thread."""
-        own = self._of(tenant).registry
-        return lambda: generate_latest(self._overall) + generate_latest(own)
+        """Returns a function, for any thread, that writes what this tenant may see as Prometheus text."""
+        tenant_registry = self._for_tenant(tenant).registry
+        return lambda: generate_latest(self._overall) + generate_latest(tenant_registry)
 
-    def load(self) -> Load:
-        """Read while the engine's thread runs, so its figures may be of neighbouring steps."""
+    def scheduler_stats(self) -> SchedulerStats:
+        """The engine's thread runs meanwhile, so the figures may come from different steps."""
         if self._instance is None:
-            return Load()
+            return SchedulerStats()
         scheduler = self._instance.engine.loop.scheduler
         waiting = sum(map(len, list(scheduler.waiting.values()))) + self.pulling
-        return Load(len(scheduler.running), waiting, 1 - scheduler.pool.available / self._instance.limits.pages)
+        kv_cache_usage = 1 - scheduler.pool.available / self._instance.limits.pages
+        return SchedulerStats(len(scheduler.running), waiting, kv_cache_usage)
 
-    def arrived(self, id: int, request: Request, seconds_ago: float) -> None:
+    def record_arrival(self, id: int, request: Request, seconds_ago: float) -> None:
         arrival = time.monotonic() - seconds_ago
-        self._timelines[id] = _Timeline(self._of(request.tenant), arrival, len(request.prompt), request.sampling.n)
+        metrics = self._for_tenant(request.tenant)
+        self._timelines[id] = _RequestTimeline(metrics, arrival, len(request.prompt), request.sampling.n)
 
-    def pulled(self, tenant: str, tokens: int, seconds: float) -> None:
+    def record_pull(self, tenant: str, tokens: int, seconds: float) -> None:
         if tokens:
-            self._of(tenant).count(kv_transfer_pulled_tokens=tokens)
-            self._of(tenant).observe(kv_transfer_seconds=seconds)
+            self._for_tenant(tenant).count(kv_transfer_pulled_tokens=tokens)
+            self._for_tenant(tenant).observe(kv_transfer_seconds=seconds)
 
-    def fell_back(self, tenant: str, reason: Fallback) -> None:
-        self._of(tenant).fallbacks[reason].inc()
+    def record_fallback(self, tenant: str, reason: FallbackReason) -> None:
+        self._for_tenant(tenant).fallbacks[reason].inc()
 
-    def updated(self, updates: Sequence[Update]) -> None:
-        now, tokens = time.monotonic(), 0
+    def record_updates(self, updates: Sequence[Update]) -> None:
+        now = time.monotonic()
+        tokens = 0
         for update in updates:
             timeline = self._timelines[update.request_id]
             if update.token_ids:
-                choice = timeline.choices.get(update.choice) or self._began(timeline, update, now)
-                if choice.last < now:  # Accepted drafts come together.
-                    timeline.series.histograms["inter_token_latency_seconds"].observe(now - choice.last)
-                choice.last, choice.tokens, tokens = now, choice.tokens + 1, tokens + 1
+                choice = timeline.choices.get(update.choice) or self._record_first_token(timeline, update, now)
+                if choice.last_time < now:  # Accepted drafts arrive at once, and only the first is timed.
+                    timeline.metrics.histograms["inter_token_latency_seconds"].observe(now - choice.last_time)
+                choice.last_time = now
+                choice.tokens += 1
+                tokens += 1
             if update.finish_reason:
                 self._ended[update.finish_reason].inc()
-                self._finished(timeline, update, now)
+                self._record_finish(timeline, update, now)
         self.generated_tokens += tokens
         self._counters["generation_tokens"].inc(tokens)
-        if self._instance and (more := self._instance.engine.loop.scheduler.preemptions - self._preemptions):
-            self._preemptions += more
-            self._counters["num_preemptions"].inc(more)
+        if self._instance and (new_preemptions := self._instance.engine.loop.scheduler.preemptions - self._preemptions):
+            self._preemptions += new_preemptions
+            self._counters["num_preemptions"].inc(new_preemptions)
 
-    def _began(self, timeline: _Timeline, update: Update, now: float) -> _Choice:
+    def _record_first_token(self, timeline: _RequestTimeline, update: Update, now: float) -> _ChoiceTimes:
         if not timeline.choices:
             self.prompt_tokens += timeline.prompt_tokens
             self._counters["prompt_tokens"].inc(timeline.prompt_tokens)
-            timeline.series.count(prefix_cache_queries=timeline.prompt_tokens, prefix_cache_hits=update.cached_tokens)
-        timeline.series.observe(time_to_first_token_seconds=now - timeline.arrival)
-        return timeline.choices.setdefault(update.choice, _Choice(now, now))
+            timeline.metrics.count(prefix_cache_queries=timeline.prompt_tokens, prefix_cache_hits=update.cached_tokens)
+        timeline.metrics.observe(time_to_first_token_seconds=now - timeline.arrival)
+        return timeline.choices.setdefault(update.choice, _ChoiceTimes(now, now))
 
-    def _finished(self, timeline: _Timeline, update: Update, now: float) -> None:
+    def _record_finish(self, timeline: _RequestTimeline, update: Update, now: float) -> None:
         timeline.open_choices -= 1
         if not timeline.open_choices:
             del self._timelines[update.request_id]
-        timeline.series.count(spec_decode_num_drafts=update.draft_steps, spec_decode_num_draft_tokens=update.drafted)
-        timeline.series.count(spec_decode_num_accepted_tokens=update.accepted)
+        timeline.metrics.count(spec_decode_num_drafts=update.draft_steps, spec_decode_num_draft_tokens=update.drafted)
+        timeline.metrics.count(spec_decode_num_accepted_tokens=update.accepted)
         if (choice := timeline.choices.get(update.choice)) is None or update.scheduled_at is None:
             return
-        timeline.series.observe(
+        timeline.metrics.observe(
             e2e_request_latency_seconds=now - timeline.arrival,
             request_queue_time_seconds=max(update.scheduled_at - timeline.arrival, 0),
-            request_prefill_time_seconds=choice.first - update.scheduled_at,
-            request_decode_time_seconds=choice.last - choice.first,
+            request_prefill_time_seconds=choice.first_time - update.scheduled_at,
+            request_decode_time_seconds=choice.last_time - choice.first_time,
             request_prompt_tokens=timeline.prompt_tokens,
             request_generation_tokens=choice.tokens,
         )
         if choice.tokens > 1:
-            timeline.series.observe(
-                request_time_per_output_token_seconds=(choice.last - choice.first) / (choice.tokens - 1)
+            timeline.metrics.observe(
+                request_time_per_output_token_seconds=(choice.last_time - choice.first_time) / (choice.tokens - 1)
             )
 
-    def _of(self, tenant: str) -> _Series:
-        return self._series[tenant if self._by_tenant else ""]
+    def _for_tenant(self, tenant: str) -> _TenantMetrics:
+        return self._tenants[tenant if self._by_tenant else ""]

@@ -1,4 +1,4 @@
-"""A request as a transport gives it, and its tokenising and validation. Both may be slow, so they run on workers."""
+"""Tokenises and validates a transport's raw requests. Both may be slow, so they run on worker threads."""
 
 import secrets
 from collections.abc import Iterable, Sequence, Sized
@@ -15,9 +15,9 @@ from jax_engine.core.request.structure import STRUCTURE_KINDS
 from jax_engine.core.request.types import Request
 from jax_engine.core.request.validator import ValidatedParams
 from jax_engine.core.updates import Update
-from jax_engine.serve.cost import Cost
+from jax_engine.serve.cost import CostEstimate
 from jax_engine.serve.errors import RequestFailedError
-from jax_engine.serve.handover.params import read_transfer
+from jax_engine.serve.handover.params import read_transfer_params
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.prompt import Prompt, PromptEncoder
 
@@ -26,12 +26,12 @@ _STRUCTURE_FIELDS = ("structured_outputs", *(f"structured_outputs.{kind}" for ki
 
 @dataclass(frozen=True, kw_only=True)
 class RawRequest:
-    """Nothing in it has been checked. The asks of one call differ only in their prompts."""
+    """A request before it is tokenised and validated. The raw requests of one call differ only in their prompts."""
 
     prompt: Prompt
     params: SamplingParams
-    prompt_field: str = "prompt"  # its name in the caller's protocol, for errors
-    structure_field: str = ""  # the same for its structured_outputs, if the transport made those
+    prompt_field: str = "prompt"  # what errors call the prompt, in the caller's protocol
+    structure_field: str = ""  # what errors call structured_outputs, if the transport built it from other fields
     add_special_tokens: bool = True
     markers: Sequence[str] = ()  # The answer's text keeps these even if they are special tokens.
     truncate_prompt_tokens: int | None = None  # keeps this many from the end; -1 keeps as many as fit
@@ -44,48 +44,52 @@ class RawRequest:
     repeats_prompt: bool = False  # Each choice's reply has the prompt's text or ids.
     echoed_characters: int = 0  # of other text that each choice repeats
 
-    def in_own_words(self, error: InvalidRequestError) -> InvalidRequestError:
-        """A refusal of a structure that the transport made names the fields that it was made from."""
-        is_ours = self.structure_field and error.field in _STRUCTURE_FIELDS
-        return error.renamed(self.structure_field) if is_ours else error
+    def rename_error_field(self, error: InvalidRequestError) -> InvalidRequestError:
+        """Makes an error about a structure that the transport built name the fields that the caller sent."""
+        is_built = self.structure_field and error.field in _STRUCTURE_FIELDS
+        return error.renamed(self.structure_field) if is_built else error
 
     def failure(self, last: Update) -> Exception:
-        """Why its request ended in the engine with no answer."""
-        return self.in_own_words(last.refusal) if last.refusal else RequestFailedError(last.stop_reason)
+        """The exception for a choice that the engine ended with an error."""
+        return self.rename_error_field(last.refusal) if last.refusal else RequestFailedError(last.stop_reason)
 
 
-def _most_tokens(prompt: Prompt, context: int) -> int:
-    """A token has at least one byte, a character has at most four, and a tokenizer adds a few tokens of its own."""
+def _max_prompt_tokens(prompt: Prompt, max_model_len: int) -> int:
+    """An upper bound: a token has at least one byte, a character at most four, and a tokenizer adds a few tokens."""
     if isinstance(prompt, str):
         return len(prompt) * (1 if prompt.isascii() else 4) + 4
-    return len(prompt) if isinstance(prompt, Sized) else context
+    return len(prompt) if isinstance(prompt, Sized) else max_model_len
 
 
 class Preprocessor:
+    """Turns the raw requests of one call into the engine's validated requests."""
+
     def __init__(self, instance: ModelInstance) -> None:
         self._instance = instance
         self.encoder = PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
 
     def requests(
-        self, tenant: str, asks: Sequence[RawRequest], transfers: bool = False, seeds: Sequence[int] = ()
+        self, tenant: str, raw_requests: Sequence[RawRequest], transfers: bool = False, seeds: Sequence[int] = ()
     ) -> list[Request]:
-        """With `transfers` the caller has read the transfer fields, and acts on them. Otherwise they must be off.
+        """`transfers` says that the caller acts on `kv_transfer_params`. Without it, they must ask for no transfer.
 
-        `seeds` are for prompts that have none, in place of the engine's spare ones.
+        `seeds` replace the instance's spare seeds, which are used when the sampling parameters have none.
         """
-        first, validator, call = asks[0], self._instance.validator, object()
-        seeds = seeds or list(islice(self._instance.spare_seeds(), len(asks)))
+        first = raw_requests[0]
+        validator = self._instance.validator
+        call = object()  # It tells the validator that these requests belong together.
+        seeds = seeds or list(islice(self._instance.spare_seeds(), len(raw_requests)))
         params = first.params
         if not transfers:
-            read_transfer(first.kv_transfer_params, first.ec_transfer_params, is_enabled=False)
+            read_transfer_params(first.kv_transfer_params, first.ec_transfer_params, is_enabled=False)
         elif params.structured_outputs and params.max_tokens == 1:
-            params = replace(params, ignore_eos=False)  # smg sets it for prefill, and the validator would refuse it.
+            params = replace(params, ignore_eos=False)  # The smg router sets it for prefill; the validator refuses it.
         try:
-            checked = validator.check(params)
+            validated = validator.check(params)
             requests = [
                 validator.request(
                     prompt,
-                    checked,
+                    validated,
                     spare_seed=seed,
                     priority=first.priority,
                     cache_salt=secrets.token_hex(16) if first.bypass_cache else first.cache_salt,
@@ -94,38 +98,42 @@ class Preprocessor:
                     call=call,
                     transfers=transfers,
                 )
-                for prompt, seed in zip(self._prompts(asks, checked), seeds, strict=True)
+                for prompt, seed in zip(self._tokenize(raw_requests, validated), seeds, strict=True)
             ]
         except InvalidRequestError as error:
-            raise first.in_own_words(error) from None
+            raise first.rename_error_field(error) from None
         if not first.markers:
             return requests
         tokenizer = self._instance.tokenizer
-        kept = {token for marker in first.markers for token in tokenizer.encode(marker, add_special_tokens=False)}
-        return [replace(request, detokenizer=partial(StreamDetokenizer, tokenizer, kept=kept)) for request in requests]
+        marker_ids = {token for marker in first.markers for token in tokenizer.encode(marker, add_special_tokens=False)}
+        return [
+            replace(request, detokenizer=partial(StreamDetokenizer, tokenizer, kept=marker_ids)) for request in requests
+        ]
 
-    def _prompts(self, asks: Sequence[RawRequest], params: ValidatedParams) -> Iterable[Sequence[int]]:
-        """Each prompt's ids. The context bounds the work for one prompt; several are estimated first."""
-        first, context = asks[0], self._instance.limits.max_model_len
+    def _tokenize(self, raw_requests: Sequence[RawRequest], params: ValidatedParams) -> Iterable[Sequence[int]]:
+        """Each prompt's ids. The context bounds the work for one prompt, but several have their cost checked first."""
+        first = raw_requests[0]
+        max_model_len = self._instance.limits.max_model_len
         if (keep := first.truncate_prompt_tokens) is not None:
-            keep = context - 1 if keep == -1 else checks.integer("truncate_prompt_tokens", keep, 1, context)
+            keep = max_model_len - 1 if keep == -1 else checks.integer("truncate_prompt_tokens", keep, 1, max_model_len)
 
         def encode(prompt: Prompt) -> Sequence[int]:
             pause()
             return self.encoder.encode(prompt, first.prompt_field, first.add_special_tokens, keep)
 
         def check_cost(lengths: Iterable[int]) -> None:
-            cost = Cost(context)
+            cost = CostEstimate(max_model_len)
             for length in lengths:
-                tokens = min(length, keep or context)
+                tokens = min(length, keep or max_model_len)
                 cost.add(params.sampling, tokens, first.repeats_prompt, first.echoed_characters, first.streamed)
             cost.check(first.prompt_field)
 
-        if len(asks) == 1:
+        if len(raw_requests) == 1:
             ids = encode(first.prompt)
             check_cost([len(ids)])
             return [ids]
-        lengths = [_most_tokens(ask.prompt, context) for ask in asks]
+        lengths = [_max_prompt_tokens(raw_request.prompt, max_model_len) for raw_request in raw_requests]
         check_cost(lengths)
-        encode(asks[lengths.index(max(lengths))].prompt)  # One that does not fit is refused before the others' work.
-        return (encode(ask.prompt) for ask in asks)
+        longest = raw_requests[lengths.index(max(lengths))]
+        encode(longest.prompt)  # If it does not fit, the call is refused before the others are tokenised.
+        return (encode(raw_request.prompt) for raw_request in raw_requests)

@@ -1,4 +1,4 @@
-"""What the requests in the server hold, counted against their tenants."""
+"""Per-tenant accounting of what calls hold: places in the queue, memory and connections."""
 
 import time
 from collections import Counter
@@ -9,20 +9,27 @@ _SMALL_BYTES = 2**18
 
 
 class Quota:
-    """One tenant may take all of it, and each other can then still take its even share."""
+    """A limit that the tenants share.
 
-    def __init__(self, limit: int, tenants: int, complaint: str) -> None:
+    A tenant is refused only when the total is at the limit and it holds at least an even share. So one tenant may use
+    the whole limit, and each of the others can still add its share on top.
+    """
+
+    def __init__(self, limit: int, tenants: int, message: str) -> None:
         self.limit = limit
         self.total = 0
         self._tenants = max(tenants, 1)
-        self._complaint = complaint
+        self._message = message
         self._used: Counter[str] = Counter()
 
-    def check(self, tenant: str, slack: float = 1, own: int = 0) -> None:
-        """`own` is what the asking request holds. It is left out, or a large one could never be served."""
+    def check(self, tenant: str, slack: float = 1, excluded: int = 0) -> None:
+        """Raises if the tenant may add no more. `slack` multiplies the limit.
+
+        `excluded` is what the calling request already holds. If it counted, a large request could never be served.
+        """
         limit = slack * self.limit
-        if self.total - own >= limit and self._used[tenant] - own >= limit / self._tenants:
-            raise QueueFullError(f"{self._complaint}; try again shortly")
+        if self.total - excluded >= limit and self._used[tenant] - excluded >= limit / self._tenants:
+            raise QueueFullError(f"{self._message}; try again shortly")
 
     def add(self, tenant: str, amount: int) -> None:
         self._used[tenant] += amount
@@ -30,19 +37,19 @@ class Quota:
 
 
 class Ticket:
-    """One HTTP request or RPC, and the memory that it holds until its reply has been sent."""
+    """What one HTTP request or RPC holds of the quotas. Leaving its `with` block gives it all back."""
 
     def __init__(self, tenant: str, memory: Quota) -> None:
         self.tenant = tenant
         self.arrival = time.monotonic_ns()
         self.body_bytes = 0
-        self.is_with_workers = False
+        self.is_off_loop = False  # whether the call is waiting for a worker thread, or running on one
         self._memory = memory
         self._held = 0
         self._taken: list[Quota] = []
 
     def take(self, quota: Quota, slack: float = 1) -> None:
-        """Takes one of something else, for as long as the memory, or refuses."""
+        """Takes one unit of another quota, such as a connection, until the call ends. It raises if there is none."""
         quota.check(self.tenant, slack)
         quota.add(self.tenant, 1)
         self._taken.append(quota)
@@ -53,8 +60,9 @@ class Ticket:
         self._memory.add(self.tenant, size)
 
     def reserve(self, size: int) -> None:
-        """As `hold`, or refuses. Small requests have more room, so that a few large ones cannot shut them out."""
-        self._memory.check(self.tenant, slack=2 if self._held + size <= _SMALL_BYTES else 1, own=self._held)
+        """As `hold`, but raises if memory is full. Small calls get twice the room, so large ones cannot starve them."""
+        is_small = self._held + size <= _SMALL_BYTES
+        self._memory.check(self.tenant, slack=2 if is_small else 1, excluded=self._held)
         self.hold(size)
 
     def __enter__(self) -> "Ticket":

@@ -1,4 +1,4 @@
-"""The server's life: listen, load and compile, serve, drain."""
+"""The server's life cycle: listen, load and compile, serve, and drain."""
 
 import asyncio
 import ctypes
@@ -12,8 +12,8 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.core.config import EngineConfig
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.grpc.listener import GrpcListener
-from jax_engine.serve.handover.exchange import Handover
-from jax_engine.serve.handover.store import Store
+from jax_engine.serve.handover.page_store import PageStore
+from jax_engine.serve.handover.transfer import Handover
 from jax_engine.serve.http.app import make_app, make_metrics_app
 from jax_engine.serve.http.listener import HttpListener
 from jax_engine.serve.listening import connection_limits
@@ -67,7 +67,10 @@ async def _first_of(*futures: asyncio.Future[Any]) -> None:
 
 
 class Server:
-    """It listens from the start, so that a taken port fails at once and probes can tell loading from dead."""
+    """The service and its listeners.
+
+    It listens before the model loads, so a port in use fails at once, and a probe can see that it is loading.
+    """
 
     def __init__(self, config: ServerConfig, model: str) -> None:
         self.service = Service(config, model)
@@ -84,11 +87,13 @@ class Server:
 
     async def run(self, load: Callable[[], ModelInstance]) -> None:
         """Serves until `stopping` is set. Raises if the model cannot load or the engine dies."""
-        listeners: list[GrpcListener | HttpListener] = [self.grpc, self.http, *([self.metrics] if self.metrics else [])]
+        listeners: list[GrpcListener | HttpListener] = [self.grpc, self.http]
+        if self.metrics:
+            listeners.append(self.metrics)
         await asyncio.gather(*(listener.start() for listener in listeners))
         stopped = asyncio.create_task(self.stopping.wait())
         try:
-            loading = _in_background(lambda: self._with_store(load()))
+            loading = _in_background(lambda: self._with_page_store(load()))
             await _first_of(loading, stopped)
             if loading.done():
                 await self._serve(*loading.result(), stopped)
@@ -98,40 +103,47 @@ class Server:
             if self.service.handover:
                 await self.service.handover.peers.close()
 
-    def _with_store(self, instance: ModelInstance) -> tuple[ModelInstance, Store | None]:
-        return instance, Store(instance) if self.service.config.kv_transfer_secret else None
+    def _with_page_store(self, instance: ModelInstance) -> tuple[ModelInstance, PageStore | None]:
+        return instance, PageStore(instance) if self.service.config.kv_transfer_secret else None
 
-    async def _serve(self, instance: ModelInstance, store: Store | None, stopped: asyncio.Task[bool]) -> None:
-        service, seconds = self.service, self.service.config.shutdown_timeout
+    async def _serve(self, instance: ModelInstance, store: PageStore | None, stopped: asyncio.Task[bool]) -> None:
+        service = self.service
+        seconds = self.service.config.shutdown_timeout
         service.handover = Handover(store, service.config, service.metrics) if store else None
         service.start(instance)
-        await self.grpc.report()
+        await self.grpc.update_health()
         metrics = f", metrics on {self.metrics.url}/metrics" if self.metrics else ""
         logger.info("Ready: gRPC on %s and HTTP on %s%s", self.grpc.address, self.http.url, metrics)
         broken = asyncio.create_task(service.broken.wait())
-        chores = [asyncio.create_task(chore) for chore in (self._log_load(), _return_freed_memory())]
+        background = [asyncio.create_task(work) for work in (self._log_stats(), _return_freed_memory())]
         await _first_of(broken, stopped)
-        for task in (broken, *chores):
+        for task in (broken, *background):
             task.cancel()
         if service.state != "broken":
             service.state = "stopping"
             logger.info("Stopping: running requests have %g s to finish", seconds)
-        await self.grpc.report()
+        await self.grpc.update_health()
         await service.drain(seconds)
         await asyncio.to_thread(instance.engine.close)
         if instance.engine.failure:
             instance.engine.check_running()
 
-    async def _log_load(self) -> None:
-        """An idle server logs nothing."""
+    async def _log_stats(self) -> None:
+        """Logs the throughput and the load at intervals, unless the server is idle."""
         metrics = self.service.metrics
         while True:
-            prompt, generated = metrics.prompt_tokens, metrics.generated_tokens
+            prompt_before = metrics.prompt_tokens
+            generated_before = metrics.generated_tokens
             await asyncio.sleep(_SECONDS_BETWEEN_LOGS)
-            counts, load = (metrics.prompt_tokens - prompt, metrics.generated_tokens - generated), metrics.load()
-            if any(counts) or load.running:
+            prompt_tokens = metrics.prompt_tokens - prompt_before
+            generated_tokens = metrics.generated_tokens - generated_before
+            stats = metrics.scheduler_stats()
+            if prompt_tokens or generated_tokens or stats.running:
                 logger.info(
                     "%.1f prompt and %.1f generated tokens/s; %d running, %d waiting; KV pool %.1f%% full",
-                    *(count / _SECONDS_BETWEEN_LOGS for count in counts),
-                    *(load.running, load.waiting, 100 * load.pool_use),
+                    prompt_tokens / _SECONDS_BETWEEN_LOGS,
+                    generated_tokens / _SECONDS_BETWEEN_LOGS,
+                    stats.running,
+                    stats.waiting,
+                    100 * stats.kv_cache_usage,
                 )

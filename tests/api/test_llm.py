@@ -75,7 +75,8 @@ def test_every_form_of_a_prompt_gives_one_answer(tiny_llm, library):
 
 
 def test_results_keep_the_prompts_order_whichever_ends_first(tiny_llm):
-    prompts, lengths = ["one", "two", "three"], [9, 1, 4]
+    prompts = ["one", "two", "three"]
+    lengths = [9, 1, 4]
     results = tiny_llm.generate(prompts, [seeded(max_tokens=length) for length in lengths], priority=[2, 0, 1])
     assert answers(results) == [[answer(tiny_llm, p, max_tokens=n)] for p, n in zip(prompts, lengths, strict=True)]
 
@@ -186,7 +187,8 @@ def test_the_prefix_cache_is_reported_salted_and_reset(tiny_llm):
 
 def test_concurrent_callers_share_steps_and_get_their_solo_answers(tiny_llm, monkeypatch):
     expected = [answer(tiny_llm, seed=seed) for seed in range(4)]
-    engine, submitted = tiny_llm._instance.engine, threading.Semaphore(0)
+    engine = tiny_llm._instance.engine
+    submitted = threading.Semaphore(0)
     submit = engine.submit
     monkeypatch.setattr(engine, "submit", lambda *arguments: (submit(*arguments), submitted.release()))
     plans = before_steps(monkeypatch, tiny_llm, lambda step: step > 1 or [submitted.acquire() for _ in range(4)])
@@ -196,7 +198,8 @@ def test_concurrent_callers_share_steps_and_get_their_solo_answers(tiny_llm, mon
 
 
 def test_ctrl_c_aborts_the_call_and_leaves_the_engine_usable(tiny_llm, monkeypatch):
-    expected, interrupted = answer(tiny_llm), threading.Event()
+    expected = answer(tiny_llm)
+    interrupted = threading.Event()
 
     def interrupt(step):
         if step == 3:

@@ -24,11 +24,11 @@ def test_a_streams_deltas_add_up_to_the_whole_answer(tiny_llm, gather):
     params = seeded(n=2, logprobs=2)
     deltas = asyncio.run(gather(tiny_llm.stream("hello", params)))
     for whole in tiny_llm.generate("hello", params, use_tqdm=False)[0].outputs:
-        own = [delta for delta in deltas if delta.index == whole.index]
-        assert "".join(delta.text for delta in own) == whole.text
-        assert [delta.token_ids for delta in own] == [[token] for token in whole.token_ids]
-        assert [delta.logprobs[0] for delta in own] == whole.logprobs
-        assert [delta.finish_reason for delta in own] == [None] * 11 + ["length"]
+        of_choice = [delta for delta in deltas if delta.index == whole.index]
+        assert "".join(delta.text for delta in of_choice) == whole.text
+        assert [delta.token_ids for delta in of_choice] == [[token] for token in whole.token_ids]
+        assert [delta.logprobs[0] for delta in of_choice] == whole.logprobs
+        assert [delta.finish_reason for delta in of_choice] == [None] * 11 + ["length"]
 
 
 def test_async_calls_run_together_and_answer_as_generate_does(tiny_llm):
@@ -72,7 +72,8 @@ async def cancel_agenerate(llm, params, stalled):
 
 @pytest.mark.parametrize("leave", [close, drop, cancel_a_read, cancel_agenerate])
 def test_a_caller_who_leaves_aborts_the_request(tiny_llm, monkeypatch, leave):
-    reached, left = threading.Event(), threading.Event()
+    reached = threading.Event()
+    left = threading.Event()
     plans = before_steps(monkeypatch, tiny_llm, lambda step: step == 4 and (reached.set(), left.wait(PATIENCE)))
     kept = asyncio.run(leave(tiny_llm, seeded(max_tokens=400), lambda: asyncio.to_thread(reached.wait, PATIENCE)))
     left.set()

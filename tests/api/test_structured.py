@@ -121,9 +121,11 @@ def test_neighbours_and_forced_drafts_change_no_bit(tiny_llm, alone_and_undrafte
 def test_drafters_change_no_bit(tiny_folder, tmp_path, alone_and_undrafted, eager_drafts, method, overlap):
     tensors = tiny.llama_tensors()
     tensors["lm_head.weight"] *= 1.5  # So the draft model is often right, and often wrong.
-    own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": tiny.write_model(tmp_path, tensors=tensors)}
+    method_settings = (
+        {"prompt_lookup_min": 1} if method == "ngram" else {"model": tiny.write_model(tmp_path, tensors=tensors)}
+    )
     settings = {"kernel_backend": "cpu", "max_model_len": 512, "max_num_seqs": 16, "async_scheduling": overlap}
-    with LLM(tiny_folder, speculative_config={"method": method, **own}, **settings) as llm:
+    with LLM(tiny_folder, speculative_config={"method": method, **method_settings}, **settings) as llm:
         results = complete(llm, *mixed(llm))
         assert list(map(answer, results)) == alone_and_undrafted
         accepted, drafted = totals(results)
@@ -132,7 +134,8 @@ def test_drafters_change_no_bit(tiny_folder, tmp_path, alone_and_undrafted, eage
 
 def test_a_structure_that_fails_midway_fails_alone_and_is_not_logged(tiny_llm, alone_and_undrafted, caplog):
     prompts, params = mixed(tiny_llm)
-    heavy, short = asking(tiny_llm, n=1, regex="secret[xy]((a{999}){999}){999}"), asking(tiny_llm, n=1, regex="secret")
+    heavy = asking(tiny_llm, n=1, regex="secret[xy]((a{999}){999}){999}")
+    short = asking(tiny_llm, n=1, regex="secret")
     *healthy, first, second = complete(tiny_llm, [*prompts, [1], [1]], [*params, heavy, replace(short, min_tokens=9)])
     assert list(map(answer, healthy)) == alone_and_undrafted
     assert [result.outputs[0].finish_reason for result in (first, second)] == ["error"] * 2

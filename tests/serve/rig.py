@@ -40,14 +40,14 @@ def wait_until(condition):
 
 
 def request(prompt=PROMPT, id="", stream=True, **params):
-    given = {"text": prompt} if isinstance(prompt, str) else {"tokenized": {"input_ids": prompt}}
-    return pb.GenerateRequest(request_id=id, stream=stream, sampling_params=SEEDED | params, **given)
+    prompt_fields = {"text": prompt} if isinstance(prompt, str) else {"tokenized": {"input_ids": prompt}}
+    return pb.GenerateRequest(request_id=id, stream=stream, sampling_params=SEEDED | params, **prompt_fields)
 
 
 def solo(llm, prompt=PROMPT, **params):
     """The Python API's answer to `request(prompt, **params)`."""
-    given = prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt}
-    return llm.generate(given, SamplingParams(**SEEDED | params), use_tqdm=False)[0]
+    llm_prompt = prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt}
+    return llm.generate(llm_prompt, SamplingParams(**SEEDED | params), use_tqdm=False)[0]
 
 
 def completes(stream):
@@ -66,6 +66,8 @@ def refusal(stream):
 
 
 class Client:
+    """A client of vllm.grpc.engine.VllmEngine."""
+
     def __init__(self, address, options=()):
         self.address = address
         self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
@@ -78,11 +80,15 @@ class Client:
         self.stub.Abort(pb.AbortRequest(request_ids=ids), timeout=PATIENCE)
 
     def health(self):
-        """The standard health service's names that are serving, and the protocol's own report."""
+        """The names that the standard health service reports as serving, and HealthCheck's two fields."""
         check = health_pb2_grpc.HealthStub(self.channel).Check
         replies = {name: check(health_pb2.HealthCheckRequest(service=name), timeout=PATIENCE) for name in HEALTH_NAMES}
-        own = self.stub.HealthCheck(pb.HealthCheckRequest(), timeout=PATIENCE)
-        return {name for name, reply in replies.items() if reply.status == reply.SERVING}, own.healthy, own.message
+        report = self.stub.HealthCheck(pb.HealthCheckRequest(), timeout=PATIENCE)
+        return (
+            {name for name, reply in replies.items() if reply.status == reply.SERVING},
+            report.healthy,
+            report.message,
+        )
 
 
 class Rig(Client):
@@ -92,7 +98,9 @@ class Rig(Client):
         self.instance = copy.copy(loaded)
         self.loop = EngineLoop(loaded.limits, self._step, overlap, drafter)
         self.instance.engine = Engine(self.loop)
-        self.steps, self.allowed_steps, self.held = 0, float("inf"), False
+        self.steps = 0
+        self.allowed_steps = float("inf")
+        self.held = False
         self.after_launch = lambda step: step
         self.after_step = lambda plan, result: result
         self.may_load = threading.Event()
@@ -133,13 +141,14 @@ class Rig(Client):
         self.allowed_steps = float("inf")
 
     def wait_for_calls(self, count):
-        """Until just this many calls are with the engine, or in its queue."""
+        """Waits until exactly this many requests have been submitted to the engine and not yet closed."""
         wait_until(lambda: len(self.server.service._receivers) == count)
         asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._event_loop).result(PATIENCE)
 
     def wait_until_empty(self):
-        """Until no request is left anywhere, and every page is back."""
-        service, pool = self.server.service, self.loop.scheduler.pool
+        """Waits until no request is left anywhere, and every page is back."""
+        service = self.server.service
+        pool = self.loop.scheduler.pool
         wait_until(lambda: not (self.loop.jobs or service._calls or service._receivers or service._queued.total))
         wait_until(lambda: not (service.metrics._timelines or service._memory.total))
         wait_until(lambda: pool.available == self.instance.limits.pages)

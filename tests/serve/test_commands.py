@@ -23,7 +23,8 @@ def test_chat_answers_equal_the_python_apis(make_rig, tiny_llm, monkeypatch, cap
 def test_bench_counts_the_tokens_that_the_server_did(rig, capsys):
     words = f"bench serve --base-url {rig.url} --num-prompts 6 --input-len 5 --output-len 7 --json"
     assert run(words.split()) == 0
-    result, metrics = json.loads(capsys.readouterr().out), rig.server.service.metrics
+    result = json.loads(capsys.readouterr().out)
+    metrics = rig.server.service.metrics
     rig.wait_until_empty()
     assert (result["completed"], result["total_input_tokens"]) == (6, metrics.prompt_tokens)
     assert result["total_output_tokens"] == metrics.generated_tokens == 6 * 7

@@ -58,7 +58,8 @@ def test_step_that_raises_ends_every_request_and_fails_health(rig, monkeypatch):
     def lose_the_device(plan, result):
         raise RuntimeError("the device is gone")
 
-    reports, close = [], rig.instance.engine.close
+    reports = []
+    close = rig.instance.engine.close
     monkeypatch.setattr(rig.instance.engine, "close", lambda: reports.append(rig.health()) or close())
     rig.hold_after(0)
     streams = [rig.generate() for _ in range(6)]

@@ -28,8 +28,9 @@ def test_a_call_that_is_never_read_keeps_one_place_once_its_choices_have_ended(r
 
 
 def test_unsalted_prompts_share_a_compiled_constraint_only_within_one_call(rig, monkeypatch):
-    made, compile = [], constraints.BadWords
+    made = []
+    compile = constraints.BadWords
     monkeypatch.setattr(constraints, "BadWords", lambda *arguments: made.append(1) or compile(*arguments))
-    asks = [RawRequest(prompt=PROMPT, params=SamplingParams(bad_words=["no"]))] * 5
-    kept = [rig.server.service.preparer.requests("", asks) for _ in range(2)]
+    raw_requests = [RawRequest(prompt=PROMPT, params=SamplingParams(bad_words=["no"]))] * 5
+    kept = [rig.server.service.preprocessor.requests("", raw_requests) for _ in range(2)]
     assert (len(made), list(map(len, kept))) == (2, [5, 5])

@@ -26,7 +26,8 @@ from tests.serve.rig import PATIENCE, Rig, completes, request
 from tests.text.grammar.schemas import SCHEMAS
 
 REQUESTS = int(os.environ.get("STORM_REQUESTS", 150))
-VOCAB, CLIENTS = 8193, 12  # One id more than a whole number of tiles, and of mask words.
+VOCAB = 8193  # One id more than a whole number of tiles, and of mask words.
+CLIENTS = 12
 LAST = VOCAB - 1
 PAIRS = list(itertools.product(map(chr, range(33, 127)), repeat=2))[: VOCAB - 258]
 DOOMED_SEEDS = range(10**6, 10**6 + REQUESTS, 50)
@@ -83,7 +84,8 @@ def random_call(index):
     prompt = [*range(rng.choice([0, 0, 20])), *rng.choices(ids, k=rng.randint(1, 25))]
     params = {name: rng.choice(values) for name, values in OPTIONS.items() if rng.random() < 0.25}
     params |= {"seed": index, "max_tokens": rng.randint(1, 50), "ignore_eos": False}
-    only_id, kind = None, rng.random()
+    only_id = None
+    kind = rng.random()
     if kind < 0.2:
         only_id, mask = rng.choice(ONLY_ONE_ID)
         params |= mask | {"frequency_penalty": 0}
@@ -125,7 +127,7 @@ def solo_runs(server_loop, instance):
 
 
 def plant_nan(step, row):
-    """In the head's input, so that the whole row of logits is NaN and nothing before the sampler has seen it."""
+    """Puts a NaN in the head's input, so that the whole row of logits is NaN and only the sampler sees it."""
     index, row = divmod(row, step.height)
     tile = step.tiles[index]
     hidden = np.array(tile.hidden)
@@ -135,7 +137,8 @@ def plant_nan(step, row):
 
 def play(rig, call):
     """Returns the responses that came, and the status."""
-    stream, responses = rig.stub.Generate(call.request, timeout=PATIENCE), []
+    stream = rig.stub.Generate(call.request, timeout=PATIENCE)
+    responses = []
     try:
         responses += itertools.islice(stream, call.after)
         if call.upset == "abort":
@@ -176,7 +179,10 @@ def check(call, responses, solo_run, counts):
 
 @pytest.mark.parametrize(("method", "overlap"), [("ngram", True), ("draft_model", False)])
 def test_every_request_in_a_storm_gets_its_solo_answer(make_rig, instance, solo_runs, eager_drafts, method, overlap):
-    counts, planted, draft_steps, draft_runner = Counter(), set(), itertools.count(), instance.runners[1]
+    counts = Counter()
+    planted = set()
+    draft_steps = itertools.count()
+    draft_runner = instance.runners[1]
 
     def launch_drafter(plan):
         step = draft_runner.launch(plan)

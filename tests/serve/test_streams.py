@@ -74,7 +74,9 @@ def test_repeated_abort_ends_the_stream_normally_and_once(state, rig, tiny_llm):
 
 @pytest.mark.parametrize("ending", ["abort", "cancel"])
 def test_request_ended_while_it_is_tokenised_does_not_run(ending, rig, monkeypatch):
-    entered, resume, encoder = threading.Event(), threading.Event(), rig.server.service.preparer.encoder
+    entered = threading.Event()
+    resume = threading.Event()
+    encoder = rig.server.service.preprocessor.encoder
     monkeypatch.setattr(encoder, "encode", lambda *_: entered.set() or (resume.wait(PATIENCE) and PROMPT))
     rig.hold_after(0)
     stream = rig.generate("text", id="it", **LONG)

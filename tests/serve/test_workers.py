@@ -12,8 +12,7 @@ import pytest
 from jax_engine.core.pacing import pause
 from jax_engine.serve import workers
 from jax_engine.serve.http import reading
-from jax_engine.serve.protocols import parsing
-from jax_engine.serve.protocols.openai.completions import Completion
+from jax_engine.serve.protocols.openai.completions import CompletionHandler
 from tests.serve.http.web import COMPLETIONS, GENERATE, Web, body_for
 from tests.serve.rig import PATIENCE, wait_until
 
@@ -23,7 +22,9 @@ from tests.serve.rig import PATIENCE, wait_until
     [([], False, 1), ([], True, 1 / 2), (["bob", "bob"], True, 1 / 3), (["ann", "bob"], False, 1 / 4)],
 )
 def test_long_work_sleeps_until_it_has_had_only_its_share(monkeypatch, others, engine_is_busy, share):
-    clock, sleeps, done = threading.local(), [], threading.Event()
+    clock = threading.local()
+    sleeps = []
+    done = threading.Event()
 
     def now():
         return getattr(clock, "seconds", 0)
@@ -33,7 +34,7 @@ def test_long_work_sleeps_until_it_has_had_only_its_share(monkeypatch, others, e
             pause()
 
     async def run():
-        pool = workers.Workers(lambda: engine_is_busy)
+        pool = workers.WorkerThreads(lambda: engine_is_busy)
         beside = [asyncio.create_task(pool.run(tenant, "large", done.wait)) for tenant in others]
         await asyncio.sleep(0)
         await pool.run("ann", "large", work)
@@ -48,7 +49,8 @@ def test_long_work_sleeps_until_it_has_had_only_its_share(monkeypatch, others, e
 
 
 def test_work_for_a_caller_who_has_left_stops_at_its_next_pause(rig, monkeypatch):
-    began, ended = threading.Event(), threading.Event()
+    began = threading.Event()
+    ended = threading.Event()
 
     def endless(_):
         began.set()
@@ -60,7 +62,7 @@ def test_work_for_a_caller_who_has_left_stops_at_its_next_pause(rig, monkeypatch
             ended.set()
             raise
 
-    monkeypatch.setattr(Completion, "asks", endless)
+    monkeypatch.setattr(CompletionHandler, "raw_requests", endless)
     with Web(rig.url) as web, web.raw(COMPLETIONS, json.dumps(body_for(COMPLETIONS)).encode()):
         assert began.wait(PATIENCE)
     assert ended.wait(PATIENCE)
@@ -69,8 +71,10 @@ def test_work_for_a_caller_who_has_left_stops_at_its_next_pause(rig, monkeypatch
 
 @pytest.mark.parametrize("padding", [0, 100_000], ids=["small", "large"])
 def test_tenants_stuck_work_holds_up_neither_its_abort_nor_another_tenant(make_rig, monkeypatch, padding):
-    rig, may_go, asks = make_rig(api_key=("ann", "bob")), threading.Event(), Completion.asks
-    monkeypatch.setattr(Completion, "asks", lambda self: may_go.wait(PATIENCE) and asks(self))
+    rig = make_rig(api_key=("ann", "bob"))
+    may_go = threading.Event()
+    raw_requests = CompletionHandler.raw_requests
+    monkeypatch.setattr(CompletionHandler, "raw_requests", lambda self: may_go.wait(PATIENCE) and raw_requests(self))
     stuck = json.dumps(body_for(COMPLETIONS, top={"padding": " " * padding})).encode()
     with Web(rig.url, "ann") as ann, Web(rig.url, "bob") as bob, ExitStack() as stack:
         stack.callback(may_go.set)
@@ -86,17 +90,10 @@ def test_tenants_stuck_work_holds_up_neither_its_abort_nor_another_tenant(make_r
         assert bob.ids() == (ann.ids() if padding else bob.ids())
 
 
-@pytest.mark.parametrize("item", [0.123456789, 123456, "a string"])
-def test_parsing_a_long_list_gives_way_often(monkeypatch, item):
-    pauses = []
-    monkeypatch.setattr(parsing, "pause", lambda: pauses.append(1))
-    body = {"ignored": [item] * 100_000}
-    assert parsing.parse_object(json.dumps(body).encode()) == body
-    assert len(pauses) >= (100 if isinstance(item, float) else 10)
-
-
 def test_abort_reaches_a_request_that_still_waits_to_be_parsed_and_no_later_one(rig, monkeypatch):
-    may_go, entered, parse = threading.Event(), threading.Event(), reading.parse_and_measure
+    may_go = threading.Event()
+    entered = threading.Event()
+    parse = reading.parse_and_measure
     body = body_for(GENERATE, top={"request_id": "it"})
 
     def slow(raw):

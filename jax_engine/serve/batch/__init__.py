@@ -1,1 +1,1 @@
-"""Batch files: each line goes through the server's translation, and a job that was stopped can be finished."""
+"""Batch files: each line goes through the server's route handlers, and a job that was stopped can be finished."""

@@ -14,7 +14,7 @@ from typing import Any, Self
 from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
 from jax_engine.core.config import HOST_SETTINGS, EngineConfig, Settings
-from jax_engine.serve.batch.sources import Sources
+from jax_engine.serve.batch.sources import SourceFolders
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.weights.fingerprint import file_digests, sampled_digest, weights_digest
@@ -28,40 +28,45 @@ _FREE_SETTINGS = {
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens"),
     *("gpu_memory_utilization", "enable_prefix_caching", *HOST_SETTINGS),
 }
-# The engine decides these as it starts unless they are given, so it is what they come to that is compared.
+# When these are unset the engine chooses them as it starts, so the values that it ends up with are compared.
 _DECIDED_SETTINGS = ("dtype", "max_model_len", "kernel_backend")
 _UNCOMPARED_IN_FORMAT_1 = ("kernel_backend", "tensor_parallel_size", "enable_expert_parallel")
 
 
-def _changed(settings: Settings) -> Json:
-    """Defaults are left out, so a release may add a setting and still resume the jobs of earlier ones."""
-    values = ((each.name, getattr(settings, each.name), each.default) for each in fields(settings))
+def _non_default(settings: Settings) -> Json:
+    """The settings that are not at their defaults. So a release can add one and still resume older jobs."""
+    values = ((setting.name, getattr(settings, setting.name), setting.default) for setting in fields(settings))
     return {name: value for name, value, default in values if value != default and name not in _FREE_SETTINGS}
 
 
-def _settings(engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any], but: Collection[str]) -> Json:
-    given = {**_changed(engine), **_changed(server), **defaults}
-    return json.loads(json.dumps({name: given[name] for name in given if name not in but}, sort_keys=True))
+def _settings(
+    engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any], excluded: Collection[str]
+) -> Json:
+    merged = {**_non_default(engine), **_non_default(server), **defaults}
+    compared = {name: value for name, value in merged.items() if name not in excluded}
+    return json.loads(json.dumps(compared, sort_keys=True))  # as they would be read back from the file
 
 
-def _part(stored: Json, name: str) -> Json:
+def _section(stored: Json, name: str) -> Json:
     return stored[name] if isinstance(stored.get(name), dict) else {}
 
 
-def _first_difference(then: Json, now: Json) -> str | None:
-    return next((name for name in sorted(then.keys() | now.keys()) if then.get(name) != now.get(name)), None)
+def _first_difference(stored: Json, current: Json) -> str | None:
+    return next(
+        (name for name in sorted(stored.keys() | current.keys()) if stored.get(name) != current.get(name)), None
+    )
 
 
-def _change(name: str, then: Json, now: Json) -> str:
-    """A setting is named by its flag, which is how to set it back."""
-    before, after = (checks.shown(each[name]) if name in each else "unset" for each in (then, now))
+def _describe_change(name: str, stored: Json, current: Json) -> str:
+    """Describes a difference. A setting is named by its flag, since that is how the user can set it back."""
+    before, after = (checks.shown(values[name]) if name in values else "unset" for values in (stored, current))
     shown = f"--{name.replace('_', '-')}" if name.isidentifier() and name.islower() else name
     return f"{shown} was {before}, and is now {after}"
 
 
 @dataclass(frozen=True)
-class Identity:
-    """A job of format 1 has only the first four fields."""
+class JobIdentity:
+    """What the output's first row stores as `job`. A job of format 1 has only the first four fields."""
 
     format: int
     input: str
@@ -69,35 +74,35 @@ class Identity:
     settings: Json
     model_files: Json = field(default_factory=dict)
     tokenizer_files: Json = field(default_factory=dict)
-    # These two are not known until the model has loaded and the first row is read, so no label depends on them.
+    # These two are known only once the model has loaded and the first row has been read, so `label` leaves them out.
     engine: Json = field(default_factory=dict)
     date: str | None = None  # what a chat template takes for today, if it asks
 
     @classmethod
     def of(
-        cls, input: str, sources: Sources, engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any]
+        cls, input: str, sources: SourceFolders, engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any]
     ) -> Self:
         texts = [*sources.tokenizer.read_files(TOKENIZER_FILES).values(), (server.chat_template or "").encode()]
         return cls(
             format=FORMAT,
             input=input,
             model="dummy" if engine.load_format == "dummy" else weights_digest(sources.model),
-            settings=_settings(engine, server, defaults, but=("tokenizer", *_DECIDED_SETTINGS)),
+            settings=_settings(engine, server, defaults, excluded=("tokenizer", *_DECIDED_SETTINGS)),
             model_files=file_digests(sources.model, MODEL_FILES),
             tokenizer_files=file_digests(sources.tokenizer, TOKENIZER_FILES),
-            engine={name: value for name, value in _changed(engine).items() if name in _DECIDED_SETTINGS},
+            engine={name: value for name, value in _non_default(engine).items() if name in _DECIDED_SETTINGS},
             date=date.today().isoformat() if any(b"strftime_now" in text for text in texts) else None,
         )
 
     @classmethod
     def of_format_1(
-        cls, input: str, sources: Sources, engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any]
+        cls, input: str, sources: SourceFolders, engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any]
     ) -> Self:
-        settings = _settings(engine, server, defaults, but=_UNCOMPARED_IN_FORMAT_1)
+        settings = _settings(engine, server, defaults, excluded=_UNCOMPARED_IN_FORMAT_1)
         return cls(1, input, sampled_digest(sources.model), settings)
 
-    def on_engine(self, instance: ModelInstance) -> Self:
-        """Adds what the engine decided, and how it rounds."""
+    def with_engine(self, instance: ModelInstance) -> Self:
+        """Adds the settings that the engine chose, and the hardware that decides how it rounds."""
         if self.format == 1:
             return self
         programs = instance.runner.programs
@@ -115,23 +120,24 @@ class Identity:
         labelled = replace(self, engine={}, date=None).as_json()
         return hashlib.sha256(json.dumps(labelled).encode()).hexdigest()[:16]
 
-    def label(self, place: int) -> str:
-        """Unique to a line of this job, and the same in every run of it."""
-        return f"{self._digest}-{place}"
+    def label(self, position: int) -> str:
+        """The request id of a line. It is unique to this job, and the same in every run of it."""
+        return f"{self._digest}-{position}"
 
-    def objection(self, stored: Json) -> str | None:
-        """Why a file whose first row has this `job`, of the same format, is not ours."""
+    def mismatch(self, stored: Json) -> str | None:
+        """Why a file with this `job` in its first row belongs to another job, if it does. The formats must be equal."""
         if stored.get("input") != self.input:
             return "holds the answers to another input"
         if stored.get("model") != self.model:
             return "holds the answers of another model, or of another revision of this one"
-        if name := _first_difference(_part(stored, "model_files"), self.model_files):
+        if name := _first_difference(_section(stored, "model_files"), self.model_files):
             return f"holds the answers of another model: its {name} was not the same"
-        if name := _first_difference(_part(stored, "tokenizer_files"), self.tokenizer_files):
+        if name := _first_difference(_section(stored, "tokenizer_files"), self.tokenizer_files):
             return f"was written with another tokenizer: its {name} was not the same"
-        if name := _first_difference(theirs := _part(stored, "settings"), self.settings):
-            return f"was written with other settings: {_change(name, theirs, self.settings)}"
-        theirs = _part(stored, "engine")
-        if name := next((name for name, value in self.engine.items() if theirs.get(name) != value), None):
-            return f"was written by an engine that gives other answers: {_change(name, theirs, self.engine)}"
+        settings = _section(stored, "settings")
+        if name := _first_difference(settings, self.settings):
+            return f"was written with other settings: {_describe_change(name, settings, self.settings)}"
+        engine = _section(stored, "engine")
+        if name := next((name for name, value in self.engine.items() if engine.get(name) != value), None):
+            return f"was written by an engine that gives other answers: {_describe_change(name, engine, self.engine)}"
         return None

@@ -1,4 +1,4 @@
-"""The input file as lines, and a line as the body of one of the server's routes."""
+"""Reads the input file's lines, and turns each into the body of one of the server's routes."""
 
 import hashlib
 import io
@@ -14,20 +14,25 @@ from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
 from jax_engine.serve.protocols.bodies import Json
-from jax_engine.serve.protocols.openai.chat import Chat
-from jax_engine.serve.protocols.openai.completions import Completion
+from jax_engine.serve.protocols.handler import RouteHandler
+from jax_engine.serve.protocols.openai.chat import ChatCompletionHandler
+from jax_engine.serve.protocols.openai.completions import CompletionHandler
 from jax_engine.serve.protocols.parsing import parse_object
-from jax_engine.serve.protocols.translation import Translation
 
-ROUTES: dict[str, type[Translation[Any]]] = {"/v1/chat/completions": Chat, "/v1/completions": Completion}
-# As `jax-engine generate`. OpenAI's 16 would cut most answers short, and a base model may never stop by itself.
+ROUTES: dict[str, type[RouteHandler[Any]]] = {
+    "/v1/chat/completions": ChatCompletionHandler,
+    "/v1/completions": CompletionHandler,
+}
+# The same as in `jax-engine generate`. OpenAI's 16 would cut most answers short, and a base model may never stop.
 SIMPLE_PROMPT_TOKENS = 512
 
 
 class Line(NamedTuple):
-    number: int  # as an editor counts
-    place: int  # among the lines that are not blank, from 0
-    raw: bytes  # One that is too long is cut, and is still too long.
+    """One line of the input that is not blank."""
+
+    number: int  # from 1, as an editor counts
+    position: int  # among the lines that are not blank, from 0
+    raw: bytes  # A line over the size limit is cut, but stays over it, so that `fields` refuses it.
 
     def fields(self) -> Json:
         if len(self.raw) > MAX_REQUEST_BYTES:
@@ -48,18 +53,18 @@ def custom_id(fields: Json) -> str | int | None:
     raise InvalidRequestError("custom_id", f"custom_id must be a string or an integer, not {checks.shown(id)}")
 
 
-def route(fields: Json, defaults: Mapping[str, Any], simple_tokens: int) -> tuple[type[Translation[Any]], Json]:
-    """An OpenAI line names its route and holds a body. A simple line is a body. `defaults` fill in either.
+def route(fields: Json, defaults: Mapping[str, Any], simple_tokens: int) -> tuple[type[RouteHandler[Any]], Json]:
+    """A line's handler and body. A line in OpenAI's format has a url and a body, and a simple line is itself a body.
 
-    `simple_tokens` is the max_tokens of a simple prompt that gets none from them.
+    `defaults` fill in either kind. `simple_tokens` is the max_tokens of a simple prompt that has no other.
     """
     fields = _without_nulls(fields)
     if fields.keys() & {"prompt", "messages"} and "body" not in fields:
         if fields.keys() >= {"prompt", "messages"}:
             raise InvalidRequestError("prompt", "a line may have prompt or messages, but not both")
         if "messages" in fields:
-            return Chat, {**defaults, **fields}
-        return Completion, {"max_tokens": simple_tokens, **defaults, **fields}
+            return ChatCompletionHandler, {**defaults, **fields}
+        return CompletionHandler, {"max_tokens": simple_tokens, **defaults, **fields}
     if not isinstance(body := fields.get("body"), dict):
         missing = "body" if fields.keys() & {"url", "body"} else "prompt"
         message = "a line needs a prompt, or messages, or a url and a body that is a JSON object"
@@ -75,14 +80,16 @@ def _without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-class Lines:
-    """Read once for their count and digest, and again for the work. Line ends and blank lines are in neither."""
+class InputFile:
+    """It is read once for its count and digest, which ignore line endings and blank lines, and again for the work."""
 
     def __init__(self, file: IO[bytes], path: str) -> None:
         # A byte that is not UTF-8 is passed on, so that it fails only its own line.
-        self._text, self._path = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape"), path
+        self._text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
+        self._path = path
         self._stamp = self._current_stamp()
-        digest, self.count = hashlib.sha256(), 0
+        digest = hashlib.sha256()
+        self.count = 0
         for line in self:
             digest.update(line.raw + b"\n")
             self.count += 1
@@ -92,15 +99,17 @@ class Lines:
 
     def __iter__(self) -> Iterator[Line]:
         self._text.seek(0)
-        read, place = partial(self._text.readline, MAX_REQUEST_BYTES + 1), 0
+        read = partial(self._text.readline, MAX_REQUEST_BYTES + 1)
+        position = 0
         for number, text in enumerate(iter(read, ""), 1):
             rest = text
-            while rest and not rest.endswith("\n"):
+            while rest and not rest.endswith("\n"):  # Skip the rest of a line that is too long.
                 rest = read()
             self._check_unchanged()
-            if text := text.strip() if len(text) <= MAX_REQUEST_BYTES or text.endswith("\n") else text:
-                yield Line(number, place, text.encode(errors="surrogateescape"))
-                place += 1
+            is_whole = len(text) <= MAX_REQUEST_BYTES or text.endswith("\n")
+            if text := text.strip() if is_whole else text:
+                yield Line(number, position, text.encode(errors="surrogateescape"))
+                position += 1
         self._check_unchanged()
 
     def _current_stamp(self) -> tuple[int, int]:
@@ -108,18 +117,19 @@ class Lines:
         return status.st_size, status.st_mtime_ns
 
     def _check_unchanged(self) -> None:
-        """Or the output would hold answers to other lines than those that it claims to answer."""
+        """If the file changed, the output would hold answers to other lines than its digest says."""
         if self._current_stamp() != self._stamp:
             raise ValueError(f"{self._path} changed while it was being read")
 
 
 @contextmanager
-def open_lines(path: str) -> Iterator[Lines]:
+def open_lines(path: str) -> Iterator[InputFile]:
     """A pipe can be read only once, so it is copied to a temporary file."""
     with ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(open(path, "rb"))
         if not file.seekable():
-            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+            pipe = file
+            file = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, file)
             file.flush()
-        yield Lines(file, path)
+        yield InputFile(file, path)

@@ -1,4 +1,4 @@
-"""The folders that a job's answers come from."""
+"""The folders of a job's model and tokenizer."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +9,18 @@ from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
 
 
 @dataclass(frozen=True)
-class Sources:
+class SourceFolders:
+    """The folders, and the state of their files when they were opened."""
+
     model: ModelFolder
     tokenizer: ModelFolder
-    stamps: dict[Path, tuple[int, int, int]]  # They differ if a file was written, or if a name now means another.
+    stamps: dict[Path, tuple[int, int, int]]  # inode, size and time, which change if a file is written or replaced
 
     @classmethod
     def open(cls, engine: EngineConfig) -> Self:
         model = ModelFolder.open(engine.model, engine.revision)
-        is_apart = engine.tokenizer and engine.tokenizer != engine.model
-        tokenizer = ModelFolder.open(str(engine.tokenizer)) if is_apart else model
+        is_separate = engine.tokenizer and engine.tokenizer != engine.model
+        tokenizer = ModelFolder.open(str(engine.tokenizer)) if is_separate else model
         weights = () if model.hub_name else ("*.safetensors", "*.safetensors.index.json", "weights.json")
         files = [file for pattern in (*MODEL_FILES, *weights) for file in model.path.glob(pattern)]
         files += [file for pattern in TOKENIZER_FILES for file in tokenizer.path.glob(pattern)]
@@ -27,6 +29,6 @@ class Sources:
         return cls(model, tokenizer, stamps)
 
     def check_unchanged(self, engine: EngineConfig) -> None:
-        """Or the output would name one model, and hold the answers of another that a trainer saved meanwhile."""
+        """If a trainer saved over the model meanwhile, the output would name one model and hold another's answers."""
         if changed := self.stamps.items() ^ self.open(engine).stamps.items():
             raise ValueError(f"{min(changed)[0]} changed while the model was loading; run the command again")

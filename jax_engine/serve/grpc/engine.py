@@ -1,4 +1,4 @@
-"""Translates vllm.grpc.engine.VllmEngine, the protocol of `vllm serve --grpc`."""
+"""Serves vllm.grpc.engine.VllmEngine, the protocol of `vllm serve --grpc`."""
 
 import json
 import time
@@ -16,62 +16,71 @@ from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.call import Call
 from jax_engine.serve.generated import smg_common_pb2 as common
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
-from jax_engine.serve.grpc.fields import abort_ids, field_names, optional, refuse_unsupported, structured_outputs
-from jax_engine.serve.grpc.gate import Caller, Context
+from jax_engine.serve.grpc.fields import (
+    abort_ids,
+    optional,
+    refuse_unsupported,
+    renaming_error_fields,
+    structured_outputs,
+)
+from jax_engine.serve.grpc.interceptor import Caller, Context
 from jax_engine.serve.grpc.tokenizer_zip import tokenizer_chunks
 from jax_engine.serve.handover.params import MAX_SIZE
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.service import Service
 
-_REFUSED = {
+# Each has the one value that leaves its feature off.
+_UNSUPPORTED = {
     "mm_inputs": b"",
     "media_refs": b"",
     "extra_mm_inputs": None,
     "structural_tag": None,
     "data_parallel_rank": 0,
 }
-_NAMES = {
+# This protocol's names for the fields that the validator's errors name.
+_FIELD_NAMES = {
     "structured_outputs": "constraint",
     "structured_outputs.json": "json_schema",
     **{f"structured_outputs.{kind}": kind for kind in ("regex", "choice", "grammar")},
 }
 
 
-def _sampling_params(given: pb.SamplingParams) -> SamplingParams:
+def _sampling_params(message: pb.SamplingParams) -> SamplingParams:
     return SamplingParams(
-        n=given.n or 1,
-        temperature=optional(given, "temperature", 1.0),
-        top_p=given.top_p or 1.0,
-        top_k=given.top_k,
-        min_p=given.min_p,
-        presence_penalty=given.presence_penalty,
-        frequency_penalty=given.frequency_penalty,
-        repetition_penalty=given.repetition_penalty or 1.0,
-        seed=optional(given, "seed"),
-        max_tokens=optional(given, "max_tokens"),
-        min_tokens=given.min_tokens,
-        logprobs=optional(given, "logprobs"),
-        prompt_logprobs=optional(given, "prompt_logprobs"),
-        logit_bias=given.logit_bias,
-        stop=given.stop,
-        stop_token_ids=given.stop_token_ids,
-        structured_outputs=structured_outputs(given, "constraint"),
-        ignore_eos=given.ignore_eos,
-        include_stop_str_in_output=given.include_stop_str_in_output,
-        detokenize=bool(given.stop),  # The protocol carries no text back.
-        skip_special_tokens=given.skip_special_tokens,
+        n=message.n or 1,
+        temperature=optional(message, "temperature", 1.0),
+        top_p=message.top_p or 1.0,
+        top_k=message.top_k,
+        min_p=message.min_p,
+        presence_penalty=message.presence_penalty,
+        frequency_penalty=message.frequency_penalty,
+        repetition_penalty=message.repetition_penalty or 1.0,
+        seed=optional(message, "seed"),
+        max_tokens=optional(message, "max_tokens"),
+        min_tokens=message.min_tokens,
+        logprobs=optional(message, "logprobs"),
+        prompt_logprobs=optional(message, "prompt_logprobs"),
+        logit_bias=message.logit_bias,
+        stop=message.stop,
+        stop_token_ids=message.stop_token_ids,
+        structured_outputs=structured_outputs(message, "constraint"),
+        ignore_eos=message.ignore_eos,
+        include_stop_str_in_output=message.include_stop_str_in_output,
+        detokenize=bool(message.stop),  # The protocol carries no text back.
+        skip_special_tokens=message.skip_special_tokens,
     )
 
 
-def _transfer_field(given: pb.GenerateRequest) -> str:
-    """The typed form is only an address, so if it holds anything it is the one to refuse."""
-    return "kv_transfer_params" if given.kv_transfer_params.ListFields() else "kv_transfer_params_json"
+def _transfer_field(message: pb.GenerateRequest) -> str:
+    """The field that an error names. The typed one holds only an address, so it is refused whenever it is set."""
+    return "kv_transfer_params" if message.kv_transfer_params.ListFields() else "kv_transfer_params_json"
 
 
-def _transfer(given: pb.GenerateRequest) -> object:
-    if typed := given.kv_transfer_params.ListFields():
+def _transfer_params(message: pb.GenerateRequest) -> object:
+    if typed := message.kv_transfer_params.ListFields():
         return {field.name: value for field, value in typed}
-    name, text = "kv_transfer_params_json", given.kv_transfer_params_json
+    name = "kv_transfer_params_json"
+    text = message.kv_transfer_params_json
     if len(text) > MAX_SIZE:
         raise InvalidRequestError(name, f"{name} may hold at most {MAX_SIZE} characters")
     try:
@@ -80,52 +89,54 @@ def _transfer(given: pb.GenerateRequest) -> object:
         raise InvalidRequestError(name, f"{name} cannot be read as JSON: {error}") from error
 
 
-def _ask(given: pb.GenerateRequest) -> RawRequest:
-    refuse_unsupported(given, _REFUSED)
-    if given.WhichOneof("input") is None:
+def _raw_request(message: pb.GenerateRequest) -> RawRequest:
+    refuse_unsupported(message, _UNSUPPORTED)
+    if message.WhichOneof("input") is None:
         raise InvalidRequestError("input", "input is missing: set text or tokenized")
     return RawRequest(
-        prompt=given.text if given.HasField("text") else given.tokenized.input_ids,
-        prompt_field="text" if given.HasField("text") else "input_ids",
-        params=_sampling_params(given.sampling_params),
-        truncate_prompt_tokens=optional(given.sampling_params, "truncate_prompt_tokens"),
-        kv_transfer_params=_transfer(given),
+        prompt=message.text if message.HasField("text") else message.tokenized.input_ids,
+        prompt_field="text" if message.HasField("text") else "input_ids",
+        params=_sampling_params(message.sampling_params),
+        truncate_prompt_tokens=optional(message.sampling_params, "truncate_prompt_tokens"),
+        kv_transfer_params=_transfer_params(message),
     )
 
 
-def _add_top(message: pb.OutputLogProbs | pb.InputLogProbs, scores: Iterable[TokenLogprobs]) -> None:
-    for score in scores:
+def _add_top_logprobs(message: pb.OutputLogProbs | pb.InputLogProbs, positions: Iterable[TokenLogprobs]) -> None:
+    for position in positions:
         pause()
-        message.top_logprobs.add(token_ids=[id for id, _ in score.top], values=[value for _, value in score.top])
+        message.top_logprobs.add(token_ids=[id for id, _ in position.top], values=[value for _, value in position.top])
 
 
-def _fill(message: pb.GenerateStreamChunk | pb.GenerateComplete, request: Request, update: Update) -> None:
-    """What a chunk and a complete message have in common. A message that is filled in place is never copied."""
+def _fill_shared_fields(
+    message: pb.GenerateStreamChunk | pb.GenerateComplete, request: Request, update: Update
+) -> None:
+    """Sets the fields that a chunk and a complete message share. Filling a message in place avoids a copy."""
     message.index = update.choice
     message.prompt_tokens = len(request.prompt)
     message.completion_tokens = len(update.token_ids)
     message.cached_tokens = update.cached_tokens
     if update.logprobs:
         message.output_logprobs.token_ids.extend(update.token_ids)
-        message.output_logprobs.token_logprobs.extend(score.logprob for score in update.logprobs)
+        message.output_logprobs.token_logprobs.extend(position.logprob for position in update.logprobs)
         if request.sampling.logprobs:
-            _add_top(message.output_logprobs, update.logprobs)
-    if (scores := update.prompt_logprobs) is not None:
+            _add_top_logprobs(message.output_logprobs, update.logprobs)
+    if (positions := update.prompt_logprobs) is not None:
         logprobs = message.input_logprobs
         logprobs.token_ids.extend(request.prompt)
         logprobs.token_logprobs.add()
-        for score in scores:
+        for position in positions:
             pause()
-            logprobs.token_logprobs.add(value=score.logprob)
+            logprobs.token_logprobs.add(value=position.logprob)
         if request.sampling.prompt_logprobs:
             logprobs.top_logprobs.add()
-            _add_top(logprobs, scores)
+            _add_top_logprobs(logprobs, positions)
 
 
 def _chunk(update: Update, request: Request) -> pb.GenerateResponse:
     response = pb.GenerateResponse()
     response.chunk.token_ids.extend(update.token_ids)
-    _fill(response.chunk, request, update)
+    _fill_shared_fields(response.chunk, request, update)
     return response
 
 
@@ -137,65 +148,68 @@ def _complete(whole: Update, call: Call) -> pb.GenerateResponse:
         fields["matched_stop_str" if isinstance(whole.stop_reason, str) else "matched_token_id"] = whole.stop_reason
     fields |= {"output_ids": whole.token_ids, "finish_reason": whole.finish_reason}
     response = pb.GenerateResponse(complete=fields)
-    _fill(response.complete, call.requests[0], whole)
+    _fill_shared_fields(response.complete, call.requests[0], whole)
     return response
 
 
 class EngineServicer:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._version, self._started = __version__, time.monotonic()
+        self._version = __version__
+        self._started = time.monotonic()
         self._tokenizer_chunks = cache(lambda: tokenizer_chunks(service.instance.files))
 
-    async def Generate(self, given: pb.GenerateRequest, caller: Caller) -> None:
-        with field_names(_NAMES | {"kv_transfer_params": _transfer_field(given)}):
-            async with self._service.call(caller.ticket, given.request_id, lambda: [_ask(given)]) as call:
+    async def Generate(self, message: pb.GenerateRequest, caller: Caller) -> None:
+        with renaming_error_fields(_FIELD_NAMES | {"kv_transfer_params": _transfer_field(message)}):
+            async with self._service.call(caller.ticket, message.request_id, lambda: [_raw_request(message)]) as call:
                 (request,) = call.requests
                 async for _, update in call.updates():
-                    if given.stream and update.token_ids:
-                        await caller.send(await caller.built(update, _chunk, request))
+                    if message.stream and update.token_ids:
+                        await caller.send(await caller.build_message(update, _chunk, request))
                     call.collect(update)
                     if update.finish_reason:
                         whole = call.collector.pop(update.request_id, update.choice)
-                        await caller.send(await caller.built(whole, _complete, call))
+                        await caller.send(await caller.build_message(whole, _complete, call))
 
-    async def Abort(self, given: pb.AbortRequest, caller: Caller) -> pb.AbortResponse:
-        self._service.abort(caller.tenant, abort_ids(given.request_ids))
+    async def Abort(self, message: pb.AbortRequest, caller: Caller) -> pb.AbortResponse:
+        self._service.abort(caller.tenant, abort_ids(message.request_ids))
         return pb.AbortResponse()
 
-    async def FlushCache(self, given: common.FlushCacheRequest, caller: Caller) -> common.FlushCacheResponse:
+    async def FlushCache(self, message: common.FlushCacheRequest, caller: Caller) -> common.FlushCacheResponse:
         self._service.flush_cache(caller.tenant)
         return common.FlushCacheResponse(success=True)
 
-    async def HealthCheck(self, given: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
+    async def HealthCheck(self, message: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
         return pb.HealthCheckResponse(healthy=self._service.state == "ready", message=self._service.state)
 
-    async def GetTokenizer(self, given: common.GetTokenizerRequest, caller: Caller) -> None:
+    async def GetTokenizer(self, message: common.GetTokenizerRequest, caller: Caller) -> None:
         for chunk in await self._service.off_loop(caller.ticket, self._tokenizer_chunks, "large"):
             await caller.send(chunk)
 
-    async def GetLoads(self, given: pb.GetLoadsRequest, caller: Caller) -> pb.GetLoadsResponse:
-        if given.dp_rank:
+    async def GetLoads(self, message: pb.GetLoadsRequest, caller: Caller) -> pb.GetLoadsResponse:
+        if message.dp_rank:
             raise InvalidRequestError("dp_rank", "dp_rank must be 0, since this server has one rank")
-        limits, load = self._service.instance.limits, self._service.metrics.load()
-        pool = limits.pages * limits.block_size
-        ours = pb.SchedulerLoad(
-            num_running_reqs=load.running,
-            num_waiting_reqs=load.waiting,
-            num_total_reqs=load.running + load.waiting,
-            num_used_tokens=round(load.pool_use * pool),
-            max_total_num_tokens=pool,
-            token_usage=load.pool_use,
-            utilization=load.pool_use,
+        limits = self._service.instance.limits
+        stats = self._service.metrics.scheduler_stats()
+        pool_tokens = limits.pages * limits.block_size
+        load = pb.SchedulerLoad(
+            num_running_reqs=stats.running,
+            num_waiting_reqs=stats.waiting,
+            num_total_reqs=stats.running + stats.waiting,
+            num_used_tokens=round(stats.kv_cache_usage * pool_tokens),
+            max_total_num_tokens=pool_tokens,
+            token_usage=stats.kv_cache_usage,
+            utilization=stats.kv_cache_usage,
             max_running_requests=limits.max_num_seqs,
         )
         now = datetime.now(UTC).isoformat()
-        return pb.GetLoadsResponse(timestamp=now, version=self._version, dp_rank_count=1, loads=[ours])
+        return pb.GetLoadsResponse(timestamp=now, version=self._version, dp_rank_count=1, loads=[load])
 
-    async def GetServerInfo(self, given: pb.GetServerInfoRequest, caller: Caller) -> pb.GetServerInfoResponse:
-        instance, load = self._service.instance, self._service.metrics.load()
+    async def GetServerInfo(self, message: pb.GetServerInfoRequest, caller: Caller) -> pb.GetServerInfoResponse:
+        instance = self._service.instance
+        stats = self._service.metrics.scheduler_stats()
         info = pb.GetServerInfoResponse(
-            active_requests=load.running + load.waiting,
+            active_requests=stats.running + stats.waiting,
             uptime_seconds=time.monotonic() - self._started,
             server_type="vllm-grpc",  # Gateways know the protocol by this name.
             data_parallel_size=1,
@@ -205,19 +219,22 @@ class EngineServicer:
             max_num_seqs=instance.limits.max_num_seqs,
             constrained_decoding_start="first_token",
         )
-        if handover := self._service.handover:  # Gateways know the exchange by the name of vLLM's connector.
-            info.kv_connector, info.kv_role, info.kv_engine_id = "NixlConnector", "kv_both", handover.holds.engine_id
+        if handover := self._service.handover:  # Gateways know KV transfer by the name of vLLM's connector.
+            info.kv_connector = "NixlConnector"
+            info.kv_role = "kv_both"
+            info.kv_engine_id = handover.holds.engine_id
         return info
 
-    async def GetModelInfo(self, given: pb.GetModelInfoRequest, caller: Caller) -> pb.GetModelInfoResponse:
+    async def GetModelInfo(self, message: pb.GetModelInfoRequest, caller: Caller) -> pb.GetModelInfoResponse:
         instance = self._service.instance
-        architecture, limits = instance.runner.programs.architecture, instance.limits
+        architecture = instance.runner.programs.architecture
+        limits = instance.limits
         return pb.GetModelInfoResponse(
             model_path=instance.config.model,
             is_generation=True,
             max_context_length=limits.max_model_len,
             vocab_size=limits.vocab_size,
-            served_model_name=self._service.names[0],
+            served_model_name=self._service.model_names[0],
             tokenizer_path=str(instance.tokenizer_path.resolve()),
             model_type=architecture.family,
             architectures=[architecture.class_name],

@@ -1,4 +1,4 @@
-"""What the two protocols have in common in reading a request."""
+"""Reads the fields of a request in the ways that both gRPC protocols need."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +22,7 @@ def refuse_unknown(message: Message) -> None:
 
 
 def _messages(field: Any, value: Any) -> Iterable[Message]:
+    """The messages that a field's value holds."""
     if (kind := field.message_type) is None:
         return ()
     if kind.GetOptions().map_entry:
@@ -29,15 +30,15 @@ def _messages(field: Any, value: Any) -> Iterable[Message]:
     return value if field.is_repeated else [value]
 
 
-def refuse_unsupported(message: Message, refused: Mapping[str, object]) -> None:
-    """At any depth. `refused` gives each field that is not served the one value that leaves its feature off."""
+def refuse_unsupported(message: Message, unsupported: Mapping[str, object]) -> None:
+    """Refuses unknown and unsupported fields at any depth. `unsupported` maps each to the value that turns it off."""
     pause()
     refuse_unknown(message)
     for field, value in message.ListFields():
-        if field.name in refused and (field.is_repeated or value != refused[field.name]):
+        if field.name in unsupported and (field.is_repeated or value != unsupported[field.name]):
             raise InvalidRequestError(field.name, f"{field.name} is not supported")
         for inner in _messages(field, value):
-            refuse_unsupported(inner, refused)
+            refuse_unsupported(inner, unsupported)
 
 
 def optional(message: Message, name: str, default: Any = None) -> Any:
@@ -57,8 +58,8 @@ def abort_ids(ids: Sequence[str]) -> list[Any]:
 
 
 @contextmanager
-def field_names(names: Mapping[str, str]) -> Iterator[None]:
-    """Gives a refusal the protocol's name for its field."""
+def renaming_error_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Renames the field of an `InvalidRequestError` raised inside to the protocol's name for it."""
     try:
         yield
     except InvalidRequestError as error:

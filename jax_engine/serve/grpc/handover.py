@@ -1,14 +1,14 @@
-"""Translates jax_engine.Handover, by which other workers pull the pages that this one holds."""
+"""Serves jax_engine.Handover, by which other workers pull the pages that this one holds."""
 
 from jax_engine.serve.errors import UnavailableError
 from jax_engine.serve.generated import handover_pb2 as pb
-from jax_engine.serve.grpc.gate import Caller
+from jax_engine.serve.grpc.interceptor import Caller
 from jax_engine.serve.handover.holds import Holds
 from jax_engine.serve.service import Service
 
 
 class HandoverServicer:
-    """The caller is a worker, which says whose request it is serving."""
+    """Its callers are other workers, which name the tenant in each request."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -19,14 +19,16 @@ class HandoverServicer:
             raise UnavailableError(f"the server is {self._service.state}")
         return self._service.handover.holds
 
-    async def Identify(self, given: pb.IdentifyRequest, caller: Caller) -> pb.IdentifyResponse:
+    async def Identify(self, request: pb.IdentifyRequest, caller: Caller) -> pb.IdentifyResponse:
         return pb.IdentifyResponse(engine_id=self._holds.engine_id)
 
-    async def Pull(self, given: pb.PullRequest, caller: Caller) -> None:
-        chunks = self._holds.chunks(given.tenant, given.handle, given.prompt_hash, given.model, given.first_page)
+    async def Pull(self, request: pb.PullRequest, caller: Caller) -> None:
+        chunks = self._holds.chunks(
+            request.tenant, request.handle, request.prompt_hash, request.model, request.first_page
+        )
         async for chunk in chunks:
             await caller.send(pb.PullResponse(pages=chunk))
 
-    async def Release(self, given: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
-        self._holds.release(given.tenant, given.handle)
+    async def Release(self, request: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
+        self._holds.release(request.tenant, request.handle)
         return pb.ReleaseResponse()

@@ -1,4 +1,4 @@
-"""Translates vllm.Inference, the generating half of the protocol of vLLM's Rust front end."""
+"""Serves vllm.Inference, the generating half of the protocol of vLLM's Rust front end."""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -14,18 +14,20 @@ from jax_engine.core.request.types import Request
 from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.call import Call
 from jax_engine.serve.generated import vllm_inference_pb2 as pb
-from jax_engine.serve.grpc.fields import field_names, optional, refuse_unsupported, structured_outputs
-from jax_engine.serve.grpc.gate import Caller
+from jax_engine.serve.grpc.fields import optional, refuse_unsupported, renaming_error_fields, structured_outputs
+from jax_engine.serve.grpc.interceptor import Caller
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.service import Service
 
 _MAX_STRUCT_BYTES = 2**18  # It holds 20,000 page ids. Each value of a Struct is slow to reach from Python.
-_REFUSED = {
+# Each has the one value that leaves its feature off.
+_UNSUPPORTED = {
     **dict.fromkeys(("media", "lora_name", "bad_words_token_ids", "structural_tag")),
     **dict.fromkeys(("kv_hints", "engine_reasoning_gate", "media_io_kwargs"), b""),
     "thinking_token_budget": -1,
 }
-_NAMES = {
+# This protocol's names for the fields that the validator's errors name.
+_FIELD_NAMES = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
     "stop": "stop_strings",
@@ -35,7 +37,7 @@ _NAMES = {
     **{f"structured_outputs.{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
 }
 _FINISH_REASONS = {"length": pb.FinishInfo.LENGTH, "stop": pb.FinishInfo.STOP, "abort": pb.FinishInfo.ABORTED}
-_FIRST_PROMPT_SCORE = TokenLogprobs(token=0, logprob=0, rank=0, top=())
+_FIRST_PROMPT_LOGPROBS = TokenLogprobs(token=0, logprob=0, rank=0, top=())  # Nothing predicts that token.
 
 
 def _json(value: Value) -> object:
@@ -54,8 +56,8 @@ def _json_object(struct: Struct) -> dict[str, object]:
     return {key: _json(value) for key, value in struct.fields.items()}
 
 
-def _transfer(name: str, params: Struct) -> object:
-    """The parser has bounded its depth."""
+def _transfer_params(name: str, params: Struct) -> object:
+    """A Struct as JSON. Only its size is checked here, since protobuf's parser has bounded its depth."""
     if params.ByteSize() > _MAX_STRUCT_BYTES:
         raise InvalidRequestError(name, f"{name} may take at most {_MAX_STRUCT_BYTES} bytes")
     return _json_object(params)
@@ -68,14 +70,17 @@ def _candidates(name: str, candidates: pb.CandidateTokens) -> int:
     return candidates.top_n
 
 
-def _sampling_params(given: pb.GenerateRequest, defaults: SamplingParams) -> SamplingParams:
-    sampling, decoding, stopping, wanted = given.sampling, given.decoding, given.stopping, given.response
+def _sampling_params(message: pb.GenerateRequest, defaults: SamplingParams) -> SamplingParams:
+    sampling = message.sampling
+    decoding = message.decoding
+    stopping = message.stopping
+    options = message.response
     if sampling.num_sequences > 1:
         raise InvalidRequestError("num_sequences", "num_sequences above 1 is not supported")
-    if decoding.HasField("structured_output") and (older := decoding.WhichOneof("kind")):
-        raise InvalidRequestError("structured_output", f"structured_output and {older} cannot both be set")
+    if decoding.HasField("structured_output") and (older_field := decoding.WhichOneof("kind")):
+        raise InvalidRequestError("structured_output", f"structured_output and {older_field} cannot both be set")
     return SamplingParams(
-        temperature=given.temperature,
+        temperature=message.temperature,
         top_k=optional(sampling, "top_k", defaults.top_k),
         top_p=optional(sampling, "top_p", defaults.top_p),
         min_p=optional(sampling, "min_p", defaults.min_p),
@@ -92,50 +97,53 @@ def _sampling_params(given: pb.GenerateRequest, defaults: SamplingParams) -> Sam
         stop=stopping.stop_strings,
         include_stop_str_in_output=stopping.include_stop_strings,
         ignore_eos=stopping.ignore_eos,
-        logprobs=_candidates("output_candidates", wanted.output_candidates) if wanted.output_logprobs else None,
-        prompt_logprobs=_candidates("prompt_candidates", wanted.prompt_candidates) if wanted.prompt_logprobs else None,
-        detokenize=optional(wanted, "output_text", True) or bool(stopping.stop_strings),
-        skip_special_tokens=optional(wanted, "skip_special_tokens", True),
+        logprobs=_candidates("output_candidates", options.output_candidates) if options.output_logprobs else None,
+        prompt_logprobs=_candidates("prompt_candidates", options.prompt_candidates)
+        if options.prompt_logprobs
+        else None,
+        detokenize=optional(options, "output_text", True) or bool(stopping.stop_strings),
+        skip_special_tokens=optional(options, "skip_special_tokens", True),
     )
 
 
-def _ask(given: pb.GenerateRequest, defaults: SamplingParams) -> RawRequest:
-    # These come first, since the search for unknown fields is only as quick as they are small.
-    kv_transfer = _transfer("kv_transfer_params", given.kv.kv_transfer_params)
-    ec_transfer = _transfer("ec_transfer_params", given.kv.ec_transfer_params)
-    refuse_unsupported(given, _REFUSED)
-    if (field := given.WhichOneof("prompt")) is None:
+def _raw_request(message: pb.GenerateRequest, defaults: SamplingParams) -> RawRequest:
+    # Their sizes are checked first, since `refuse_unsupported` would be slow on a large one.
+    kv_transfer = _transfer_params("kv_transfer_params", message.kv.kv_transfer_params)
+    ec_transfer = _transfer_params("ec_transfer_params", message.kv.ec_transfer_params)
+    refuse_unsupported(message, _UNSUPPORTED)
+    if (field := message.WhichOneof("prompt")) is None:
         raise InvalidRequestError("prompt", "prompt is missing: set text or token_ids")
     return RawRequest(
-        prompt=given.text if field == "text" else given.token_ids.ids,
+        prompt=message.text if field == "text" else message.token_ids.ids,
         prompt_field=field,
-        params=_sampling_params(given, defaults),
-        truncate_prompt_tokens=given.truncate_prompt_tokens or None,
-        priority=given.priority,
-        cache_salt=given.kv.cache_salt or None,
-        bypass_cache=given.kv.bypass_prefix_cache,
+        params=_sampling_params(message, defaults),
+        truncate_prompt_tokens=message.truncate_prompt_tokens or None,
+        priority=message.priority,
+        cache_salt=message.kv.cache_salt or None,
+        bypass_cache=message.kv.bypass_prefix_cache,
         kv_transfer_params=kv_transfer,
         ec_transfer_params=ec_transfer,
     )
 
 
-def _add_scores(message: pb.PromptInfo | pb.SequenceOutput, scores: Iterable[TokenLogprobs]) -> None:
-    for score in scores:
+def _add_logprobs(message: pb.PromptInfo | pb.SequenceOutput, positions: Iterable[TokenLogprobs]) -> None:
+    for position in positions:
         pause()
-        message.logprobs.append(score.logprob)
-        message.ranks.append(score.rank)
+        message.logprobs.append(position.logprob)
+        message.ranks.append(position.rank)
         candidates = message.candidate_tokens.add().tokens
-        for rank, (id, logprob) in enumerate(score.top, 1):
+        for rank, (id, logprob) in enumerate(position.top, 1):
             candidates.add(id=id, logprob=logprob, rank=rank)
 
 
-def _opening(first: Update, request: Request, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
+def _prompt_response(first: Update, request: Request, options: pb.ResponseOptions) -> pb.GenerateResponse:
+    """The response that describes the prompt, which comes before any output."""
     response = pb.GenerateResponse()
     response.prompt_info.num_prompt_tokens = len(request.prompt)
-    if wanted.prompt_token_ids:
+    if options.prompt_token_ids:
         response.prompt_info.token_ids.extend(request.prompt)
     if first.prompt_logprobs is not None:
-        _add_scores(response.prompt_info, chain([_FIRST_PROMPT_SCORE], first.prompt_logprobs))
+        _add_logprobs(response.prompt_info, chain([_FIRST_PROMPT_LOGPROBS], first.prompt_logprobs))
     return response
 
 
@@ -153,24 +161,26 @@ def _finish_info(last: Update, generated: int, call: Call) -> pb.FinishInfo:
     return info
 
 
-def _output(
-    update: Update, generated: int, call: Call, wanted: pb.ResponseOptions, response: pb.GenerateResponse
+def _add_output(
+    update: Update, generated: int, call: Call, options: pb.ResponseOptions, response: pb.GenerateResponse
 ) -> pb.GenerateResponse:
-    """It runs for every token, and filling a message in place is cheaper than passing one to another's constructor."""
+    """Adds an update to `response`. It runs for every token, so it fills the message in place to avoid a copy."""
     output = response.outputs
     output.num_tokens = len(update.token_ids)
-    if update.text and optional(wanted, "output_text", True):
+    if update.text and optional(options, "output_text", True):
         output.text = update.text
-    if wanted.output_token_ids:
+    if options.output_token_ids:
         output.token_ids.extend(update.token_ids)
-    _add_scores(output, update.logprobs)
+    _add_logprobs(output, update.logprobs)
     if update.finish_reason:
         output.finish_info.CopyFrom(_finish_info(update, generated, call))
     return response
 
 
-def _whole(answer: Update, call: Call, wanted: pb.ResponseOptions) -> pb.GenerateResponse:
-    return _output(answer, len(answer.token_ids), call, wanted, _opening(answer, call.requests[0], wanted))
+def _whole_response(answer: Update, call: Call, options: pb.ResponseOptions) -> pb.GenerateResponse:
+    return _add_output(
+        answer, len(answer.token_ids), call, options, _prompt_response(answer, call.requests[0], options)
+    )
 
 
 class InferenceServicer:
@@ -178,23 +188,28 @@ class InferenceServicer:
         self._service = service
 
     @asynccontextmanager
-    async def _call(self, given: pb.GenerateRequest, caller: Caller) -> AsyncIterator[Call]:
-        self._service.check_model(given.model)
+    async def _call(self, message: pb.GenerateRequest, caller: Caller) -> AsyncIterator[Call]:
+        self._service.check_model(message.model)
         defaults = replace(SamplingParams(max_tokens=None), **self._service.instance.sampling_defaults)
-        with field_names(_NAMES):
-            async with self._service.call(caller.ticket, given.request_id, lambda: [_ask(given, defaults)]) as call:
+        with renaming_error_fields(_FIELD_NAMES):
+            async with self._service.call(
+                caller.ticket, message.request_id, lambda: [_raw_request(message, defaults)]
+            ) as call:
                 yield call
 
-    async def Generate(self, given: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
-        async with self._call(given, caller) as call:
+    async def Generate(self, message: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
+        async with self._call(message, caller) as call:
             ((answer,),) = await call.answers()
-            return await caller.built(answer, _whole, call, given.response)
+            return await caller.build_message(answer, _whole_response, call, message.response)
 
-    async def GenerateStream(self, given: pb.GenerateRequest, caller: Caller) -> None:
-        wanted, generated = given.response, 0
-        async with self._call(given, caller) as call:
+    async def GenerateStream(self, message: pb.GenerateRequest, caller: Caller) -> None:
+        options = message.response
+        generated = 0
+        async with self._call(message, caller) as call:
             async for _, update in call.updates():
                 if not generated:
-                    await caller.send(await caller.built(update, _opening, call.requests[0], wanted))
+                    await caller.send(await caller.build_message(update, _prompt_response, call.requests[0], options))
                 generated += len(update.token_ids)
-                await caller.send(await caller.built(update, _output, generated, call, wanted, pb.GenerateResponse()))
+                await caller.send(
+                    await caller.build_message(update, _add_output, generated, call, options, pb.GenerateResponse())
+                )

@@ -15,9 +15,9 @@ from jax_engine.serve.generated.vllm_inference_pb2_grpc import (
 )
 from jax_engine.serve.grpc.control import ControlServicer
 from jax_engine.serve.grpc.engine import EngineServicer
-from jax_engine.serve.grpc.gate import Gate
 from jax_engine.serve.grpc.handover import HandoverServicer
 from jax_engine.serve.grpc.inference import InferenceServicer
+from jax_engine.serve.grpc.interceptor import AuthInterceptor
 from jax_engine.serve.listening import HEADER_SECONDS, SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
 from jax_engine.serve.service import Service
 
@@ -33,12 +33,12 @@ _OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
-    # gRPC would cancel calls at random once a thousand wait for the event loop. Our own queue decides.
+    # gRPC would cancel calls at random once a thousand wait for the event loop. The service's quotas decide instead.
     ("grpc.server.max_pending_requests", 2**16),
     ("grpc.server.max_pending_requests_hard_limit", 2**16),
     ("grpc.http2.bdp_probe", 0),  # It would let each call send megabytes before we ask for them.
     ("grpc.server_handshake_timeout_ms", 1000 * HEADER_SECONDS),
-    ("grpc.max_connection_idle_ms", 300_000),  # A client reconnects unseen, and no call is lost.
+    ("grpc.max_connection_idle_ms", 300_000),  # A client reconnects by itself, and no call is lost.
 ]
 
 
@@ -46,16 +46,18 @@ def _bind(server: grpc.aio.Server, config: ServerConfig) -> int:
     wanted = address(config.host, config.grpc_port)
     if config.ssl_certfile is None:
         return server.add_insecure_port(wanted)
-    pair = Path(config.ssl_keyfile or config.ssl_certfile).read_bytes(), Path(config.ssl_certfile).read_bytes()
-    return server.add_secure_port(wanted, grpc.ssl_server_credentials([pair]))
+    key = Path(config.ssl_keyfile or config.ssl_certfile).read_bytes()
+    certificate = Path(config.ssl_certfile).read_bytes()
+    return server.add_secure_port(wanted, grpc.ssl_server_credentials([(key, certificate)]))
 
 
 class GrpcListener:
     def __init__(self, service: Service, connections: int) -> None:
-        config, self._service = service.config, service
+        config = service.config
+        self._service = service
         self._health = health.aio.HealthServicer()
         options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)]
-        self._grpc = grpc.aio.server(interceptors=[Gate(service)], options=options)
+        self._grpc = grpc.aio.server(interceptors=[AuthInterceptor(service)], options=options)
         add_VllmEngineServicer_to_server(EngineServicer(service), self._grpc)
         add_InferenceServicer_to_server(InferenceServicer(service), self._grpc)
         add_ControlServicer_to_server(ControlServicer(service), self._grpc)
@@ -69,13 +71,15 @@ class GrpcListener:
             raise cannot_listen(config.host, config.grpc_port) from error
 
     async def start(self) -> None:
-        await self.report()
+        await self.update_health()
         await self._grpc.start()
 
-    async def report(self) -> None:
-        """Call it when the service's state has changed."""
-        state, statuses = self._service.state, health_pb2.HealthCheckResponse
-        for name, serving in {"liveness": state != "broken", **dict.fromkeys(_READY_NAMES, state == "ready")}.items():
+    async def update_health(self) -> None:
+        """Sets the standard health service's statuses. Call it whenever the service's state changes."""
+        state = self._service.state
+        statuses = health_pb2.HealthCheckResponse
+        is_serving = {"liveness": state != "broken", **dict.fromkeys(_READY_NAMES, state == "ready")}
+        for name, serving in is_serving.items():
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     async def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""The tokenizer as a gateway on another machine fetches it."""
+"""The tokenizer's files as a zip, which a gateway on another machine fetches with GetTokenizer."""
 
 import hashlib
 import io

@@ -1,1 +1,1 @@
-"""Prefill handed to decode: one worker holds a prompt's KV pages, and another pulls them."""
+"""Disaggregated prefill: a prefill worker holds a prompt's KV pages, and a decode worker pulls them."""

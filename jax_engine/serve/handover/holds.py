@@ -1,4 +1,4 @@
-"""The prefill worker's half: prompts that wait under handles, and their pages on the way out."""
+"""The prefill worker's side: it holds computed prompts under secret handles, and sends their pages when asked."""
 
 import asyncio
 import secrets
@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from jax_engine.core.cache.prompt_pages import PromptPages
-from jax_engine.serve.errors import MismatchError, UnknownHandleError
-from jax_engine.serve.handover.store import Store
+from jax_engine.serve.errors import PeerMismatchError, UnknownHandleError
+from jax_engine.serve.handover.page_store import PageStore
 
 
 @dataclass
 class Hold:
-    """The prompts of one call."""
+    """The prompts of one call, kept for a decode worker to pull."""
 
     tenant: str
     label: str
@@ -29,24 +29,28 @@ class Hold:
 
 
 class Holds:
-    def __init__(self, store: Store, seconds: float, most_a_tenant: int) -> None:
+    """All of a worker's holds. A tenant that has too many loses its oldest."""
+
+    def __init__(self, store: PageStore, timeout: float, max_per_tenant: int) -> None:
         self.engine_id = secrets.token_hex(16)
         self.pages = 0
-        self._store, self._seconds, self._most = store, seconds, most_a_tenant
+        self._store = store
+        self._timeout = timeout
+        self._max_per_tenant = max_per_tenant
         self._holds: dict[str, dict[str, Hold]] = defaultdict(dict)  # by tenant, then by handle, oldest first
 
     def add(self, hold: Hold) -> None:
-        own = self._holds[hold.tenant]
-        if len(own) == self._most:
-            self.release(hold.tenant, next(iter(own)))
-        own[hold.handle] = hold
+        tenant_holds = self._holds[hold.tenant]
+        if len(tenant_holds) == self._max_per_tenant:
+            self.release(hold.tenant, next(iter(tenant_holds)))
+        tenant_holds[hold.handle] = hold
         self.pages += hold.pages
 
     def keep(self, hold: Hold) -> None:
-        """Its time starts now that the prompts are computed."""
+        """Claims the pages of the prompts, which have now been computed, and starts the time until they expire."""
         for prompt in hold.prompts:
-            self._store.tell_engine(prompt.claim)
-        hold.expiry = asyncio.get_running_loop().call_later(self._seconds, self.release, hold.tenant, hold.handle)
+            self._store.post_to_engine(prompt.claim)
+        hold.expiry = asyncio.get_running_loop().call_later(self._timeout, self.release, hold.tenant, hold.handle)
 
     def __contains__(self, hold: Hold) -> bool:
         return hold.handle in self._holds[hold.tenant]
@@ -57,7 +61,7 @@ class Holds:
             if hold.expiry:
                 hold.expiry.cancel()
             for prompt in hold.prompts:
-                self._store.tell_engine(prompt.let_go)
+                self._store.post_to_engine(prompt.let_go)
 
     def abort(self, tenant: str, labels: Collection[str]) -> None:
         for handle in [hold.handle for hold in self._holds[tenant].values() if hold.label in labels]:
@@ -66,22 +70,25 @@ class Holds:
     async def chunks(
         self, tenant: str, handle: str, prompt_hash: bytes, model: Mapping[str, str], first: int
     ) -> AsyncIterator[bytes]:
+        """A prompt's pages from page `first` on, a few at a time. It stops early at a page that has been evicted."""
         hold = self._find(tenant, handle)
-        for name, ours in hold.model.items():
-            if (theirs := model.get(name)) != ours:
-                raise MismatchError(f"the workers differ in {name}: {ours} for prefill, {theirs} for decode")
-        if (prompt := next((each for each in hold.prompts if each.hash == prompt_hash), None)) is None:
-            raise MismatchError("the handle is for another prompt")
+        for name, prefill_value in hold.model.items():
+            if (decode_value := model.get(name)) != prefill_value:
+                raise PeerMismatchError(
+                    f"the workers differ in {name}: {prefill_value} for prefill, {decode_value} for decode"
+                )
+        if (prompt := next((held for held in hold.prompts if held.hash == prompt_hash), None)) is None:
+            raise PeerMismatchError("the handle is for another prompt")
         while first < prompt.count and (chunks := await self._store.read(prompt, first)):
             if self._store.model != hold.model:
-                raise MismatchError("its weights have changed since it computed the prompt")
+                raise PeerMismatchError("its weights have changed since it computed the prompt")
             for chunk in chunks:
-                self._find(tenant, handle)
+                self._find(tenant, handle)  # It raises if the hold was released meanwhile.
                 yield chunk
                 first += len(chunk) // self._store.page_bytes
 
     def _find(self, tenant: str, handle: str) -> Hold:
-        """Another tenant's handle is told from a forged one by nothing."""
+        """Another tenant's handle gets the same error as a forged one."""
         if (hold := self._holds.get(tenant, {}).get(handle)) is None:
             raise UnknownHandleError("the handle is unknown, used, aborted or expired")
         return hold

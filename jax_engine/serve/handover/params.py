@@ -1,4 +1,4 @@
-"""The one reader of `kv_transfer_params` and `ec_transfer_params`, the JSON that routers pass between workers."""
+"""Validates `kv_transfer_params` and `ec_transfer_params`, the JSON that routers pass between workers."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,18 +8,19 @@ from jax_engine.core.checks import InvalidRequestError
 
 MAX_DEPTH = 16
 MAX_SIZE = 2**20  # values and characters. The page ids of a long prompt take a few tens of thousands.
-_SWITCHES, _IDS = ("do_remote_decode", "do_remote_prefill"), ("remote_engine_id", "remote_request_id")
+_SWITCHES = ("do_remote_decode", "do_remote_prefill")
+_IDS = ("remote_engine_id", "remote_request_id")
 _LONGEST_ID = 1024
 
 
-class Source(NamedTuple):
-    """Where a prompt's pages are held. It has no address: a worker knows its peers' from its operator."""
+class RemotePrefill(NamedTuple):
+    """Where a prompt's pages are held. It has no address, since a worker dials only the peers in its settings."""
 
     engine_id: str
     handle: str
 
     def params(self) -> dict[str, Any]:
-        """With the keys of vLLM's NIXL connector, which routers copy into the decode worker's request."""
+        """The reply's `kv_transfer_params`, with the keys of vLLM's NIXL connector. Routers pass them to decode."""
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
@@ -29,39 +30,47 @@ class Source(NamedTuple):
         }
 
 
-class Transfer(NamedTuple):
-    hold: bool  # the prompt's pages, for a decode worker
-    source: Source | None  # to pull them from
+class KVTransferParams(NamedTuple):
+    """What a request's `kv_transfer_params` ask for."""
+
+    hold: bool  # whether to hold the prompt's pages for a decode worker
+    source: RemotePrefill | None  # where to pull them from
 
 
-def read_transfer(kv_params: object, ec_params: object, is_enabled: bool) -> Transfer | None:
-    """Routers also send objects in which everything is off. Beside a switch that is on, no key changes an answer."""
-    kv, ec = _checked("kv_transfer_params", kv_params), _checked("ec_transfer_params", ec_params)
-    _refuse("ec_transfer_params", ec, "")
+def read_transfer_params(kv_params: object, ec_params: object, is_enabled: bool) -> KVTransferParams | None:
+    """Returns None for an object in which everything is off, which routers also send.
+
+    With a switch on, unknown keys are ignored, since none can change the answer.
+    """
+    kv = _bounded_object("kv_transfer_params", kv_params)
+    ec = _bounded_object("ec_transfer_params", ec_params)
+    _refuse_if_set("ec_transfer_params", ec, "")
     if not any(map(kv.get, _SWITCHES)):
-        _refuse("kv_transfer_params", kv, " without do_remote_decode or do_remote_prefill")
+        _refuse_if_set("kv_transfer_params", kv, " without do_remote_decode or do_remote_prefill")
         return None
     if not is_enabled:
-        _refuse("kv_transfer_params", kv, " unless it is started with --kv-transfer-secret")
+        _refuse_if_set("kv_transfer_params", kv, " unless it is started with --kv-transfer-secret")
     hold, pull = (checks.flag(f"kv_transfer_params.{key}", kv.get(key) or False) for key in _SWITCHES)
-    return Transfer(hold, Source(*(_id(key, kv.get(key)) for key in _IDS)) if pull else None)
+    source = RemotePrefill(*(_required_id(key, kv.get(key)) for key in _IDS)) if pull else None
+    return KVTransferParams(hold, source)
 
 
-def _id(key: str, value: object) -> str:
-    """The error does not show it, since a handle is a secret."""
+def _required_id(key: str, value: object) -> str:
+    """The error does not show the value, since a handle is a secret."""
     if not (isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isascii()):
         name = f"kv_transfer_params.{key}"
         raise InvalidRequestError(name, f"{name} must be the string that the prefill worker returned")
     return value
 
 
-def _refuse(name: str, params: dict[str, object], condition: str) -> None:
-    if asked := [key for key, value in params.items() if value]:
-        message = f"{name} sets {checks.shown(asked[0])}, but this server cannot do such a transfer{condition}"
+def _refuse_if_set(name: str, params: dict[str, object], condition: str) -> None:
+    if set_keys := [key for key, value in params.items() if value]:
+        message = f"{name} sets {checks.shown(set_keys[0])}, but this server cannot do such a transfer{condition}"
         raise InvalidRequestError(name, message)
 
 
-def _checked(name: str, params: object) -> dict[str, object]:
+def _bounded_object(name: str, params: object) -> dict[str, object]:
+    """Bounds the object's size, depth and numbers, one level of nesting at a time."""
     if params is None:
         return {}
     if not isinstance(params, dict):
@@ -79,11 +88,13 @@ def _checked(name: str, params: object) -> dict[str, object]:
                 raise InvalidRequestError(name, f"{name} holds a number that is not finite")
             if isinstance(value, float) and not checks.INT64_MIN <= value <= 2**64:  # how protobuf carries integers
                 raise InvalidRequestError(name, f"{name} holds a number beyond 64 bits")
-        level = [inner for value in level for inner in _inside(value)]
+        level = [inner for value in level for inner in _children(value)]
     if level:
         raise InvalidRequestError(name, f"{name} may be nested at most {MAX_DEPTH} deep")
     return params
 
 
-def _inside(value: object) -> list[object]:
-    return [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
+def _children(value: object) -> list[object]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    return value if isinstance(value, list) else []

@@ -11,7 +11,7 @@ import grpc
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.generated import handover_pb2 as pb
 from jax_engine.serve.generated.handover_pb2_grpc import HandoverStub
-from jax_engine.serve.handover.params import Source
+from jax_engine.serve.handover.params import RemotePrefill
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +31,25 @@ _FRAMING_BYTES = 1024
 
 
 class Peer:
+    """A gRPC client of one prefill worker."""
+
     def __init__(self, address: str, config: ServerConfig, chunk_bytes: int) -> None:
-        target, options = f"dns:///{address}", [*_OPTIONS, ("grpc.max_receive_message_length", chunk_bytes)]
+        target = f"dns:///{address}"
+        options = [*_OPTIONS, ("grpc.max_receive_message_length", chunk_bytes)]
         if config.kv_transfer_ca_certs:
             trusted = grpc.ssl_channel_credentials(Path(config.kv_transfer_ca_certs).read_bytes())
             self.channel = grpc.aio.secure_channel(target, trusted, options)
         else:
             self.channel = grpc.aio.insecure_channel(target, options)
-        self.address, self.engine_id = address, ""
+        self.address = address
+        self.engine_id = ""
         self._stub = HandoverStub(self.channel)
         self._metadata = [("authorization", f"Bearer {config.kv_transfer_secret}")]
         self._identifying: asyncio.Task[None] | None = None
-        self._told: set[object] = set()
+        self._logged_codes: set[object] = set()
 
     def identify(self) -> asyncio.Task[None]:
-        """All who ask meanwhile share one call, so requests that name unknown workers cannot flood it."""
+        """Asks for the peer's engine id. Concurrent callers share one RPC, so unknown ids cannot flood the peer."""
         if self._identifying is None or self._identifying.done():
             self._identifying = asyncio.create_task(self._identify())
         return self._identifying
@@ -54,39 +58,44 @@ class Peer:
         return self._stub.Pull(request, metadata=self._metadata)
 
     async def release(self, request: pb.ReleaseRequest) -> None:
-        with suppress(grpc.aio.AioRpcError):  # The handle expires.
+        with suppress(grpc.aio.AioRpcError):  # If this fails, the hold expires by itself.
             await self._stub.Release(request, metadata=self._metadata, timeout=_SECONDS_TO_ANSWER)
 
-    def tell(self, error: grpc.aio.AioRpcError) -> None:
+    def log_error(self, error: grpc.aio.AioRpcError) -> None:
         """Logs only the first error of each kind since the peer started, as a caller can cause some at will."""
-        if error.code() not in self._told:
-            self._told.add(error.code())
+        if error.code() not in self._logged_codes:
+            self._logged_codes.add(error.code())
             logger.warning("No pages from the peer %s: %s, %r", self.address, error.code().name, error.details())
 
     async def _identify(self) -> None:
         try:
             reply = await self._stub.Identify(pb.IdentifyRequest(), metadata=self._metadata, timeout=_SECONDS_TO_ANSWER)
         except grpc.aio.AioRpcError as error:
-            self.tell(error)
+            self.log_error(error)
             return
         if reply.engine_id != self.engine_id:
-            self.engine_id, self._told = reply.engine_id, set()
+            self.engine_id = reply.engine_id
+            self._logged_codes = set()
 
 
 class Peers:
+    """Finds the peer that has an engine id. A peer gets a new id whenever it restarts."""
+
     def __init__(self, config: ServerConfig, chunk_bytes: int) -> None:
-        self._peers = [Peer(each, config, chunk_bytes + _FRAMING_BYTES) for each in config.kv_transfer_peers or ()]
+        self._peers = [
+            Peer(address, config, chunk_bytes + _FRAMING_BYTES) for address in config.kv_transfer_peers or ()
+        ]
         self._releases: set[asyncio.Task[None]] = set()
 
     async def find(self, engine_id: str) -> Peer | None:
-        """If none is known by this id they are all asked for theirs, and the slow are not waited for once one is."""
-        asked = set() if self._known(engine_id) else {peer.identify() for peer in self._peers}
-        while asked and not self._known(engine_id):
-            _, asked = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+        """For an unknown id it asks all the peers for theirs, and returns as soon as one matches."""
+        pending = set() if self._known(engine_id) else {peer.identify() for peer in self._peers}
+        while pending and not self._known(engine_id):
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         return self._known(engine_id)
 
-    def release(self, tenant: str, source: Source) -> None:
-        """Nobody waits for it."""
+    def release(self, tenant: str, source: RemotePrefill) -> None:
+        """Tells the prefill worker to let a hold go, without waiting for its reply."""
 
         async def send() -> None:
             if peer := await self.find(source.engine_id):

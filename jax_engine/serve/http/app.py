@@ -1,4 +1,4 @@
-"""The HTTP application: CORS, then the gate, then the routes, with every error in one shape."""
+"""The HTTP application: CORS, then authentication, then the routes. Every error has the same JSON shape."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jax_engine import __version__
 from jax_engine.serve.errors import drop_frames
-from jax_engine.serve.http.gate import Gate
+from jax_engine.serve.http.middleware import AuthMiddleware
 from jax_engine.serve.http.replies import error_reply
 from jax_engine.serve.http.routes import METRICS_TYPE, metrics_router, router
 from jax_engine.serve.protocols.refusals import error_object
@@ -18,13 +18,17 @@ from jax_engine.serve.quota import Quota
 from jax_engine.serve.service import Service
 
 
-async def _refuse_as_http(_: Request, error: HTTPException) -> Response:
+async def _http_exception_reply(_: Request, error: HTTPException) -> Response:
     drop_frames(error)
     return error_reply(error_object(error.status_code, error.detail), error.headers)
 
 
 def _busy_connections(connections: int, tenants: int) -> Quota:
-    """With every tenant's share on top of it, a tenth of the connections is still left for probes and aborts."""
+    """The quota of connections that are being answered.
+
+    Tenants can together hold `2 - 1 / tenants` times a quota's limit. Even then, a tenth of the connections must stay
+    free for probes and aborts.
+    """
     limit = int(0.9 * connections / (2 - 1 / max(tenants, 1)))
     return Quota(limit, tenants, f"the server is answering on {limit} connections, which is all that it has files for")
 
@@ -33,23 +37,24 @@ def make_app(service: Service, connections: int) -> FastAPI:
     app = FastAPI(
         title="jax-engine",
         version=__version__,
-        openapi_url=None,  # Ours is a route. This also removes the docs pages, which load scripts from a CDN.
+        openapi_url=None,  # A route serves it. This also removes the docs pages, which load scripts from a CDN.
         redirect_slashes=False,
-        exception_handlers={HTTPException: _refuse_as_http},
+        exception_handlers={HTTPException: _http_exception_reply},
     )
-    app.state.service, app.state.created = service, int(time.time())
+    app.state.service = service
+    app.state.created = int(time.time())
     app.state.connections = _busy_connections(connections, len(service.keys.tenants))
     app.include_router(router)
     if service.config.metrics_port is None:
         app.include_router(metrics_router)
-    app.add_middleware(Gate, service)
+    app.add_middleware(AuthMiddleware, service)
     if origins := service.config.allowed_origins:
         app.add_middleware(CORSMiddleware, origins, allow_methods=("GET", "POST"), allow_headers=("*",))
     return app
 
 
 def make_metrics_app(service: Service) -> ASGIApp:
-    """For the operator's own port."""
+    """The application of `metrics_port`, which serves all tenants' metrics with no key."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         text = await asyncio.to_thread(service.metrics.writer(""))

@@ -17,17 +17,19 @@ MAX_HEADERS = 128
 MAX_PIPELINED = 16
 MAX_TINY_CHUNKS = 2**15  # Each chunk of a body takes the event loop's time, however little it holds.
 _TINY_BYTES = 64
-BODY_RATE = 2**13  # A body gets a second more for each so many bytes that arrive.
+BODY_RATE = 2**13  # A body's deadline moves one second later whenever this many bytes have arrived.
 
 
 class Connection:
+    """One accepted socket. It has a deadline whenever the server is waiting for its client."""
+
     def __init__(self, connections: "Connections", accepted: socket.socket) -> None:
         self.socket = accepted
         self.drop: Callable[[], object] = lambda: None
         self._connections = connections
 
     def wait(self, seconds: float) -> None:
-        """The next move is the client's, and it has so long."""
+        """Starts waiting for the client, which has `seconds` to send or read something."""
         self.stop_waiting()
         if self in self._connections.open:
             self._connections.deadlines[self] = time.monotonic() + seconds
@@ -45,7 +47,7 @@ class Connection:
 
 
 class Connections:
-    """At the limit, a new connection takes the place of the one whose client has been silent for longest."""
+    """A port's connections. At the limit, a new one replaces the one whose client has been silent for longest."""
 
     def __init__(self, limit: int) -> None:
         self.open: set[Connection] = set()
@@ -71,8 +73,8 @@ class Connections:
         connection.drop()
 
 
-class Protocol(HttpToolsProtocol):
-    """uvicorn would wait for ever for a client, and keep any amount of headers and pipelined requests."""
+class LimitedHttpProtocol(HttpToolsProtocol):
+    """uvicorn's protocol with limits. Alone, it waits for ever and buffers any amount of headers and requests."""
 
     def __init__(self, connection: Connection, **options: Any) -> None:
         super().__init__(**options)
@@ -87,7 +89,7 @@ class Protocol(HttpToolsProtocol):
         self._connection.drop = transport.abort
 
     def connection_lost(self, error: Exception | None) -> None:
-        for cycle in self._unanswered:  # uvicorn tells only the last.
+        for cycle in self._unanswered:  # uvicorn notifies only the last of the pipelined requests.
             cycle.disconnected = True
             cycle.message_event.set()
         self._connection.closed()
@@ -143,25 +145,26 @@ class Protocol(HttpToolsProtocol):
             return
         super().on_message_complete()
         self._is_receiving = False
-        self._await_client()
+        self._update_deadline()
 
     def on_response_complete(self) -> None:
         del self._unanswered[0]
         super().on_response_complete()
-        self._await_client()
+        self._update_deadline()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._await_client()
+        self._update_deadline()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._await_client()
+        self._update_deadline()
 
-    def _await_client(self) -> None:
+    def _update_deadline(self) -> None:
+        """Sets the deadline for whatever the client must do next."""
         if self.flow.write_paused:
             self._connection.wait(UNREAD_SECONDS)
-        elif len(self._unanswered) > self._is_receiving:  # The next move is ours.
+        elif len(self._unanswered) > self._is_receiving:  # A whole request is waiting for the server.
             self._connection.stop_waiting()
         elif self._is_receiving:  # The rest of a refused body is read only so that the reply gets through.
             self._connection.wait(BODY_SECONDS if self._unanswered else HEADER_SECONDS)
@@ -169,11 +172,12 @@ class Protocol(HttpToolsProtocol):
             self._connection.wait(self.timeout_keep_alive)
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 in a header, and httptools then skips the body. So the request is read again."""
+        """Java's client offers HTTP/2 in a header, and httptools then skips the body, so it is parsed again."""
         if (method := self.parser.get_method()) == b"CONNECT":
             self.send_400_response("This server is not a proxy.")
             return
         lines = [b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())]
         lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser, self._header_bytes = httptools.HttpRequestParser(self), 0
+        self.parser = httptools.HttpRequestParser(self)
+        self._header_bytes = 0
         self.data_received(b"\r\n".join([*lines, b"", rest]))

@@ -1,4 +1,4 @@
-"""An HTTP port on the server's own event loop. We accept the connections, and uvicorn speaks HTTP on them."""
+"""An HTTP port on the server's own event loop. It accepts the connections itself, and hands them to uvicorn."""
 
 import asyncio
 import errno
@@ -13,7 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.http.connections import Connection, Connections, Protocol
+from jax_engine.serve.http.connections import Connection, Connections, LimitedHttpProtocol
 from jax_engine.serve.listening import SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
 
 _BACKLOG = 4096
@@ -24,28 +24,28 @@ _TLS_BUFFER_BYTES = 2**15  # It holds a whole record. asyncio gives each connect
 
 class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> Any:
-        """The server handles them, and drains first."""
+        """The `serve` command handles signals, so that it can drain before it stops."""
         return nullcontext()
 
 
 def _listen(host: str, port: int) -> list[socket.socket]:
-    """On what gRPC listens on: each of a name's addresses that this machine has, and both families for `::`."""
+    """Listens where gRPC does: on each of the host's addresses that this machine has, and on IPv4 too for `::`."""
     found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", port, type=socket.SOCK_STREAM)
     sockets: list[socket.socket] = []
     with ExitStack() as opened:
         for family, _, _, _, (ip, _, *scope) in dict.fromkeys(found):
             try:
-                own = socket.create_server(
+                listening = socket.create_server(
                     (ip, port, *scope), family=family, backlog=_BACKLOG, dualstack_ipv6=ip == "::"
                 )
             except OSError as error:
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
                 continue
-            sockets.append(opened.enter_context(own))
-            own.setblocking(False)
-            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-            port = own.getsockname()[1]
+            sockets.append(opened.enter_context(listening))
+            listening.setblocking(False)
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+            port = listening.getsockname()[1]
         if not sockets:
             raise OSError(f"{host} is not an address of this machine")
         opened.pop_all()
@@ -85,31 +85,31 @@ class HttpListener:
 
     async def start(self) -> None:
         self._serving = asyncio.create_task(self._uvicorn.serve([]))
-        for work in (self._sweep(), *map(self._accept, self._sockets)):
-            self._begin(work)
+        for work in (self._drop_late_connections(), *map(self._accept, self._sockets)):
+            self._spawn(work)
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        for own in self._sockets:
-            own.close()
+        for listening in self._sockets:
+            listening.close()
         self._uvicorn.should_exit = True
         await self._serving
 
-    def _begin(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _sweep(self) -> None:
+    async def _drop_late_connections(self) -> None:
         while True:
             await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)
             self.connections.drop_late()
 
     async def _accept(self, listening: socket.socket) -> None:
         while True:
-            await _readable(listening)  # The connections that were dropped close meanwhile.
+            await _readable(listening)  # This also gives dropped connections time to close.
             for _ in range(_ACCEPTED_AT_ONCE):
                 try:
                     accepted, _ = listening.accept()
@@ -130,20 +130,21 @@ class HttpListener:
                 connection.closed()
                 accepted.close()
 
-        opening = self._begin(self._open(connection))
+        opening = self._spawn(self._open(connection))
         opening.add_done_callback(ended)
         connection.drop = opening.cancel
 
     async def _open(self, connection: Connection) -> None:
-        """A connection gets its buffers only once it has said something."""
+        """A connection gets its buffers only once its client has sent something."""
         await _readable(connection.socket)
         options = {"config": self._options, "server_state": self._uvicorn.server_state, "app_state": {}}
-        protocol = partial(Protocol, connection, **options)
+        protocol = partial(LimitedHttpProtocol, connection, **options)
         await asyncio.get_running_loop().connect_accepted_socket(protocol, connection.socket, ssl=self._options.ssl)
 
 
 async def _readable(watched: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
     loop.add_reader(watched, ready.set)
     try:
         await ready.wait()

@@ -17,13 +17,17 @@ from jax_engine.serve.service import Service
 
 T = TypeVar("T")
 
-SLACK = 1.05  # Aborts and metrics still find connections when requests to generate have taken all of theirs.
+# Aborts, metrics and the schema may exceed the quota of connections by this factor, so generation cannot starve them.
+CONTROL_SLACK = 1.05
 _USUAL_ABORT_BYTES = 4096
-_PARSED_BYTES_A_BYTE = 4  # Python stores a whole string in four bytes a character if any one needs them.
+_PARSED_BYTES_PER_BYTE = 4  # Python stores a whole string in four bytes a character if any one needs them.
 
 
-async def read(request: Request, use: Callable[[Json], T], is_abort: bool = False) -> T:
-    """What `use` makes of the body. It runs off the event loop too. A usual abort waits for nothing at all."""
+async def read_body(request: Request, convert: Callable[[Json], T], is_abort: bool = False) -> T:
+    """Reads and parses the JSON body, and returns `convert` of it. Both steps run off the event loop.
+
+    An abort of the usual size skips every quota and queue, so that it works on a server that is full.
+    """
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise InvalidRequestError(None, "the request needs the header `Content-Type: application/json`")
     _check_size(float(request.headers.get("content-length", 0)))
@@ -33,25 +37,27 @@ async def read(request: Request, use: Callable[[Json], T], is_abort: bool = Fals
     async for piece in request.stream():
         raw += piece
         _check_size(len(raw))
-        count = ticket.hold if is_abort and len(raw) <= _USUAL_ABORT_BYTES else ticket.reserve
-        count(_PARSED_BYTES_A_BYTE * len(piece))
+        if is_abort and len(raw) <= _USUAL_ABORT_BYTES:
+            ticket.hold(_PARSED_BYTES_PER_BYTE * len(piece))
+        else:
+            ticket.reserve(_PARSED_BYTES_PER_BYTE * len(piece))
     ticket.body_bytes = len(raw)
 
     def parse() -> tuple[T, int]:
         fields, size = parse_and_measure(raw)
         raw.clear()
-        return use(fields), size
+        return convert(fields), size
 
     if is_abort and len(raw) <= _USUAL_ABORT_BYTES:
         return parse()[0]
-    if is_abort:  # It counts even if its caller does not wait for the reply.
-        ticket.take(request.app.state.connections, SLACK)
+    if is_abort:  # It takes effect even if its caller disconnects.
+        ticket.take(request.app.state.connections, CONTROL_SLACK)
         return (await service.off_loop(ticket, parse, "abort"))[0]
     service.check_room(ticket.tenant)
     ticket.take(request.app.state.connections)
-    used, size = await while_connected(service.off_loop(ticket, parse), request.receive)
+    converted, size = await while_connected(service.off_loop(ticket, parse), request.receive)
     ticket.reserve(size)
-    return used
+    return converted
 
 
 async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
@@ -63,7 +69,7 @@ async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
     finally:
         leaving.cancel()
         working.cancel()
-    await asyncio.wait([working])  # Its ticket must outlast it.
+    await asyncio.wait([working])  # The work must end before its ticket is given back.
     if working.cancelled():
         raise ClientDisconnect
     return working.result()

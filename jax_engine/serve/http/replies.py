@@ -1,4 +1,4 @@
-"""JSON as HTTP responses and events. A long one is sent in pieces."""
+"""Sends JSON as HTTP responses and as server-sent events. A long body is sent in pieces."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -20,7 +20,7 @@ def events(chunks: Iterable[Json]) -> bytes:
 
 
 def reply(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """For a body that is small."""
+    """A response for a small body, which is written on the event loop."""
     return Response(as_json(body), status, headers, "application/json")
 
 
@@ -29,8 +29,8 @@ def error_reply(body: Json, headers: Mapping[str, str] | None = None) -> Respons
     return reply(body, status, headers or _ERROR_HEADERS.get(status))
 
 
-def _piece(text: Iterator[str]) -> bytes:
-    """It is short only if it is the last."""
+def _next_piece(text: Iterator[str]) -> bytes:
+    """The next piece of the text. Only the last piece is shorter than `_PIECE_BYTES`."""
     piece = bytearray()
     for fragment in text:
         piece += fragment.encode()
@@ -41,22 +41,24 @@ def _piece(text: Iterator[str]) -> bytes:
 
 async def send_text(text: Iterator[str], off_loop: OffLoop, send: Send) -> None:
     """Adds to a response that has begun. The next piece is made only when the caller has taken the last."""
-    while piece := await off_loop(partial(_piece, text)):
+    while piece := await off_loop(partial(_next_piece, text)):
         await send({"type": "http.response.body", "body": piece, "more_body": True})
         if len(piece) < _PIECE_BYTES:
             return
 
 
 async def send_json(build: Callable[[], Json], off_loop: OffLoop, send: Send) -> None:
-    """A whole response, for a body of any size."""
+    """Sends a whole response of any size. `build` runs off the event loop."""
 
     def written() -> Iterator[str]:
         yield from fragments(build())
 
     text = written()
-    first = await off_loop(partial(_piece, text))
+    first = await off_loop(partial(_next_piece, text))
     is_whole = len(first) < _PIECE_BYTES
-    headers = [(b"content-type", b"application/json"), *([(b"content-length", b"%d" % len(first))] * is_whole)]
+    headers = [(b"content-type", b"application/json")]
+    if is_whole:
+        headers.append((b"content-length", b"%d" % len(first)))
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": first, "more_body": not is_whole})
     if not is_whole:
@@ -64,12 +66,13 @@ async def send_json(build: Callable[[], Json], off_loop: OffLoop, send: Send) ->
         await send({"type": "http.response.body"})
 
 
-class LongReply(Response):
+class LongJsonResponse(Response):
     """The reply of a route whose JSON may be large."""
 
     def __init__(self, build: Callable[[], Json], off_loop: OffLoop) -> None:
         super().__init__()
-        self._build, self._off_loop = build, off_loop
+        self._build = build
+        self._off_loop = off_loop
 
     async def __call__(self, scope: object, receive: object, send: Send) -> None:
         await send_json(self._build, self._off_loop, send)

@@ -8,22 +8,24 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from jax_engine.serve.errors import UnavailableError
-from jax_engine.serve.http.generation import Generation
-from jax_engine.serve.http.reading import SLACK, read
-from jax_engine.serve.http.replies import LongReply, reply
-from jax_engine.serve.http.schema import Schema
+from jax_engine.serve.http.generation import GenerationResponse
+from jax_engine.serve.http.reading import CONTROL_SLACK, read_body
+from jax_engine.serve.http.replies import LongJsonResponse, reply
+from jax_engine.serve.http.schema import OpenApiSchema
 from jax_engine.serve.protocols.bodies import Body, Items, Json
-from jax_engine.serve.protocols.openai.chat import Chat
-from jax_engine.serve.protocols.openai.completions import Completion
-from jax_engine.serve.protocols.translation import Translation
+from jax_engine.serve.protocols.handler import RouteHandler
+from jax_engine.serve.protocols.openai.chat import ChatCompletionHandler
+from jax_engine.serve.protocols.openai.completions import CompletionHandler
 from jax_engine.serve.protocols.vllm import tokens
-from jax_engine.serve.protocols.vllm.generate import Generate
+from jax_engine.serve.protocols.vllm.generate import TokenGenerationHandler
 from jax_engine.serve.service import Service
 
 MAX_ABORTED_IDS = 16384
 METRICS_TYPE = "text/plain; version=0.0.4"
 
-router, metrics_router, schema = APIRouter(), APIRouter(), Schema()
+router = APIRouter()
+metrics_router = APIRouter()
+schema = OpenApiSchema()
 
 
 class AbortBody(Body):
@@ -37,43 +39,46 @@ def _service(request: Request) -> Service:
 
 
 def _long_reply(request: Request, build: Callable[[], Json]) -> Response:
-    return LongReply(build, partial(_service(request).off_loop, request.state.ticket, kind="reply"))
+    return LongJsonResponse(build, partial(_service(request).off_loop, request.state.ticket, kind="reply"))
 
 
-async def _generation(request: Request, kind: type[Translation[Any]] | None) -> Response:
-    """Without a `kind`, the body tells whether it is a chat."""
+async def _generation(request: Request, handler_type: type[RouteHandler[Any]] | None) -> Response:
+    """Without a `handler_type`, a body with messages is a chat and any other is a completion."""
 
-    def translate(fields: Json) -> Translation[Any]:
-        chosen: type[Translation[Any]] = kind or (Completion if fields.get("messages") is None else Chat)
+    def make_handler(fields: Json) -> RouteHandler[Any]:
+        by_body: type[RouteHandler[Any]] = (
+            CompletionHandler if fields.get("messages") is None else ChatCompletionHandler
+        )
+        chosen = handler_type or by_body
         if fields.get("request_id") is None:
             fields["request_id"] = request.headers.get("x-request-id")
         return chosen(chosen.body_type.read(fields), _service(request))
 
-    return Generation(await read(request, translate), request.state.ticket)
+    return GenerationResponse(await read_body(request, make_handler), request.state.ticket)
 
 
-@router.post("/v1/completions", **schema.takes(Completion.body_type, streams=True))
+@router.post("/v1/completions", **schema.takes(CompletionHandler.body_type, streams=True))
 async def completions(request: Request) -> Response:
     """Continues one prompt or several."""
-    return await _generation(request, Completion)
+    return await _generation(request, CompletionHandler)
 
 
-@router.post("/v1/chat/completions", **schema.takes(Chat.body_type, streams=True))
+@router.post("/v1/chat/completions", **schema.takes(ChatCompletionHandler.body_type, streams=True))
 async def chat_completions(request: Request) -> Response:
     """Answers a conversation."""
-    return await _generation(request, Chat)
+    return await _generation(request, ChatCompletionHandler)
 
 
-@router.post("/invocations", **schema.takes(Completion.body_type, Chat.body_type, streams=True))
+@router.post("/invocations", **schema.takes(CompletionHandler.body_type, ChatCompletionHandler.body_type, streams=True))
 async def invocations(request: Request) -> Response:
     """SageMaker's name for completions and chat completions."""
     return await _generation(request, None)
 
 
-@router.post("/inference/v1/generate", **schema.takes(Generate.body_type, streams=True))
+@router.post("/inference/v1/generate", **schema.takes(TokenGenerationHandler.body_type, streams=True))
 async def generate(request: Request) -> Response:
     """Token ids in, token ids out."""
-    return await _generation(request, Generate)
+    return await _generation(request, TokenGenerationHandler)
 
 
 @router.post("/inference/v1/abort_requests", **schema.takes(AbortBody))
@@ -82,9 +87,10 @@ async def abort_requests(request: Request) -> Response:
 
     def labels(fields: Json) -> set[str]:
         ids = AbortBody.read(fields).request_ids
-        return {id.removeprefix(kind.id_prefix) for id in ids for kind in (Completion, Chat, Generate)}
+        handlers = (CompletionHandler, ChatCompletionHandler, TokenGenerationHandler)
+        return {id.removeprefix(handler.id_prefix) for id in ids for handler in handlers}
 
-    _service(request).abort(request.state.ticket.tenant, await read(request, labels, is_abort=True))
+    _service(request).abort(request.state.ticket.tenant, await read_body(request, labels, is_abort=True))
     return reply({})
 
 
@@ -100,10 +106,10 @@ async def tokenize(request: Request) -> Response:
     """The token ids of a text or a conversation."""
 
     def answer(fields: Json) -> Json:
-        kind = tokens.TokenizeText if fields.get("messages") is None else tokens.TokenizeChat
-        return tokens.tokenize(kind.read(fields), _service(request))
+        body_type = tokens.TokenizeText if fields.get("messages") is None else tokens.TokenizeChat
+        return tokens.tokenize(body_type.read(fields), _service(request))
 
-    body = await read(request, answer)
+    body = await read_body(request, answer)
     return _long_reply(request, lambda: body)
 
 
@@ -111,7 +117,7 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """The text of token ids, special tokens included."""
     text_of = partial(tokens.detokenize, service=_service(request))
-    body = await read(request, lambda fields: text_of(tokens.DetokenizeBody.read(fields)))
+    body = await read_body(request, lambda fields: text_of(tokens.DetokenizeBody.read(fields)))
     return _long_reply(request, lambda: body)
 
 
@@ -127,7 +133,7 @@ async def models(request: Request) -> Response:
     service = _service(request)
     card = {"object": "model", "created": request.app.state.created, "owned_by": "jax-engine", "parent": None}
     card |= {"root": service.instance.config.model, "max_model_len": service.instance.limits.max_model_len}
-    return reply({"object": "list", "data": [{"id": name, **card} for name in service.names]})
+    return reply({"object": "list", "data": [{"id": name, **card} for name in service.model_names]})
 
 
 @router.get("/health")
@@ -148,14 +154,15 @@ async def version(request: Request) -> Response:
 
 @router.get("/openapi.json", include_in_schema=False)
 async def openapi(request: Request) -> Response:
-    request.state.ticket.take(request.app.state.connections, SLACK)
-    return _long_reply(request, partial(schema.of, request.app))
+    request.state.ticket.take(request.app.state.connections, CONTROL_SLACK)
+    return _long_reply(request, partial(schema.document, request.app))
 
 
 @metrics_router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, under vLLM's names: the overall load, and the caller's own requests."""
-    service, ticket = _service(request), request.state.ticket
-    ticket.take(request.app.state.connections, SLACK)
+    service = _service(request)
+    ticket = request.state.ticket
+    ticket.take(request.app.state.connections, CONTROL_SLACK)
     text = await service.off_loop(ticket, service.metrics.writer(ticket.tenant), "reply")
     return Response(text, media_type=METRICS_TYPE)

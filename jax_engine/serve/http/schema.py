@@ -7,7 +7,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from jax_engine.serve.http.gate import OPEN_PATHS
+from jax_engine.serve.http.middleware import KEYLESS_PATHS
 from jax_engine.serve.protocols.bodies import Body, Json
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -29,24 +29,26 @@ def _json(*models: type[BaseModel]) -> Json:
     return {"application/json": {"schema": references[0] if len(models) == 1 else {"anyOf": references}}}
 
 
-class Schema:
+class OpenApiSchema:
+    """Collects the routes' body types, which FastAPI does not see, and adds them to its document."""
+
     def __init__(self) -> None:
         self._models: dict[type[BaseModel], None] = {Error: None}
 
     def takes(self, *bodies: type[Body], streams: bool = False) -> dict[str, Any]:
-        """The options of a route whose body is one of these."""
+        """The keyword arguments for the decorator of a route whose body has one of these types."""
         self._models |= dict.fromkeys(bodies)
         return {
             "openapi_extra": {"requestBody": {"required": True, "content": _json(*bodies)}},
             "responses": {200: {"content": {"text/event-stream": {}}}} if streams else {},
         }
 
-    def of(self, app: FastAPI) -> Json:
+    def document(self, app: FastAPI) -> Json:
         document = get_openapi(title=app.title, version=app.version, routes=app.routes)
         _, models = models_json_schema([(model, "validation") for model in self._models], ref_template=_REFERENCE)
         key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has API keys"}
         for path, operations in document["paths"].items():
             for operation in operations.values():
                 operation["responses"]["default"] = {"description": "An error", "content": _json(Error)}
-                operation["security"] = [] if path in OPEN_PATHS else [{"key": []}, {}]
+                operation["security"] = [] if path in KEYLESS_PATHS else [{"key": []}, {}]
         return document | {"components": {"schemas": models["$defs"], "securitySchemes": {"key": key}}}

@@ -16,7 +16,7 @@ from jax_engine.text.prompt import Prompt
 T = TypeVar("T")
 
 Json = dict[str, Any]
-Items = Annotated[list[T], Field(fail_fast=True)]  # Or a million wrong items would make a million errors.
+Items = Annotated[list[T], Field(fail_fast=True)]  # Otherwise a million bad items make a million errors.
 TokenIds = Items[StrictInt]
 Unsupported = Mapping[str, tuple[object, ...]]
 
@@ -34,7 +34,7 @@ _REPLACEMENTS = {
 class Body(BaseModel):
     """A JSON object from a caller. A null is unset, and an unknown field is ignored."""
 
-    # Fields that would change the answer and that we lack, each with the values that leave it off.
+    # Fields that would change the answer and that the server does not support, each with the values that leave it off.
     unsupported: ClassVar[Unsupported] = {}
 
     @classmethod
@@ -46,12 +46,13 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _given(cls, fields: Any) -> Any:
+    def _drop_unset(cls, fields: Any) -> Any:
+        """Refuses unsupported fields, and drops nulls and unknown ones."""
         if not isinstance(fields, dict):
             return fields
         pause()
-        for name, off in cls.unsupported.items():
-            if fields.get(name) not in (None, *off):
+        for name, off_values in cls.unsupported.items():
+            if fields.get(name) not in (None, *off_values):
                 remedy = f"; use {_REPLACEMENTS[name]}" if name in _REPLACEMENTS else ""
                 raise InvalidRequestError(name, f"{name} is not supported by this server{remedy}")
         return {name: fields[name] for name in fields.keys() & cls._names() if fields[name] is not None}
@@ -123,12 +124,12 @@ class SamplingFields(Body):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
 
-    def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
-        """`defaults` fill in what the caller left out, and `own`, the route's, overrule both."""
-        given = {name: getattr(self, name) for name in self.model_fields_set & SamplingFields.model_fields.keys()}
+    def params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
+        """`defaults` fill in what the caller left out, and the route's `overrides` overrule both."""
+        sent = {name: getattr(self, name) for name in self.model_fields_set & SamplingFields.model_fields.keys()}
         if (structure := self.structure()) is not None:
-            given["structured_outputs"] = StructuredOutputsParams(**structure)
-        return SamplingParams(**{**defaults, **given, **own})
+            sent["structured_outputs"] = StructuredOutputsParams(**structure)
+        return SamplingParams(**{**defaults, **sent, **overrides})
 
     def structure(self) -> Json | None:
         """The arguments of `StructuredOutputsParams`, if the caller constrains the answer."""
@@ -141,7 +142,7 @@ class StreamOptions(Body):
 
 
 class CallFields(Body):
-    """What every route that generates takes beside its prompt and its sampling."""
+    """The fields of every generating route, other than its prompt and its sampling parameters."""
 
     unsupported: ClassVar[Unsupported] = {
         "lora_request": (),
@@ -162,8 +163,8 @@ class CallFields(Body):
     kv_transfer_params: Json | None = None
     ec_transfer_params: Json | None = None
 
-    def ask(self, prompt: Prompt, params: SamplingParams, **own: Any) -> RawRequest:
-        """`own` are further fields of `RawRequest`."""
+    def raw_request(self, prompt: Prompt, params: SamplingParams, **overrides: Any) -> RawRequest:
+        """`overrides` are further fields of `RawRequest`."""
         return RawRequest(
             prompt=prompt,
             params=params,
@@ -173,7 +174,7 @@ class CallFields(Body):
             kv_transfer_params=self.kv_transfer_params,
             ec_transfer_params=self.ec_transfer_params,
             streamed=self.stream,
-            **own,
+            **overrides,
         )
 
 
@@ -187,7 +188,8 @@ class OpenAIFields(CallFields, SamplingFields):
 
     def structure(self) -> Json | None:
         """`structured_outputs` may add its whitespace options to a `response_format`."""
-        structure, format = super().structure(), self.response_format
+        structure = super().structure()
+        format = self.response_format
         if format is None or format.type == "text":
             return structure
         structure = structure or {}

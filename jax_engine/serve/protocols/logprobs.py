@@ -1,4 +1,4 @@
-"""Logprobs as JSON, which has no infinity."""
+"""Logprobs for JSON replies. JSON has no infinity, so they have a floor."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -13,21 +13,21 @@ def floored(logprob: float) -> float:
     return logprob if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
 
 
-def ranked(score: TokenLogprobs) -> dict[int, tuple[float, int]]:
+def ranked(position: TokenLogprobs) -> dict[int, tuple[float, int]]:
     """The logprob and rank of the chosen token, and then of the best ones."""
-    best = {token: (floored(logprob), rank) for rank, (token, logprob) in enumerate(score.top, 1)}
-    return {score.token: (floored(score.logprob), score.rank)} | best
+    best = {token: (floored(logprob), rank) for rank, (token, logprob) in enumerate(position.top, 1)}
+    return {position.token: (floored(position.logprob), position.rank)} | best
 
 
 def prompt_logprobs(
-    scores: Iterable[TokenLogprobs] | None, text: Callable[[int], str | None]
+    positions: Iterable[TokenLogprobs] | None, text: Callable[[int], str | None]
 ) -> Iterator[Json | None] | None:
     """vLLM's `prompt_logprobs`. Nothing predicts the first token."""
 
-    def position(score: TokenLogprobs) -> Json:
+    def as_entries(position: TokenLogprobs) -> Json:
         return {
             str(token): {"logprob": logprob, "rank": rank, "decoded_token": text(token)}
-            for token, (logprob, rank) in ranked(score).items()
+            for token, (logprob, rank) in ranked(position).items()
         }
 
-    return None if scores is None else chain([None], map(position, scores))
+    return None if positions is None else chain([None], map(as_entries, positions))

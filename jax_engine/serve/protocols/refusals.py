@@ -1,4 +1,4 @@
-"""The service's errors as statuses and OpenAI's error objects."""
+"""Turns the service's errors into HTTP statuses and OpenAI's error objects."""
 
 import re
 from http import HTTPStatus
@@ -35,10 +35,11 @@ def error_object(status: int, message: str, param: str | None = None) -> Json:
 
 
 def refusal(error: Exception) -> Json:
-    """The error object for any exception. One that is not in `STATUSES` is our fault, and is logged."""
-    told = error if isinstance(error, tuple(STATUSES)) else errors.our_fault(error)
+    """The error object for any exception. One that is not in `STATUSES` is an internal error, and is logged."""
+    shown = error if isinstance(error, tuple(STATUSES)) else errors.internal_error(error)
     errors.drop_frames(error)
-    status = next(status for kind, status in STATUSES.items() if isinstance(told, kind))
-    field = told.field if isinstance(told, InvalidRequestError | errors.UnknownModelError) else None
+    status = next(status for kind, status in STATUSES.items() if isinstance(shown, kind))
+    field = shown.field if isinstance(shown, InvalidRequestError | errors.UnknownModelError) else None
     # `param` is the outermost name in the field's path. /inference/v1/generate nests what other routes have at the top.
-    return error_object(status, str(told), field and re.split(r"\W", field.removeprefix("sampling_params."))[0])
+    param = field and re.split(r"\W", field.removeprefix("sampling_params."))[0]
+    return error_object(status, str(shown), param)

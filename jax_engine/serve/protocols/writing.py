@@ -1,4 +1,4 @@
-"""Strict JSON in ASCII, so that no character of a model's can end a line of a stream or of a batch output."""
+"""Strict JSON in ASCII, so that no character that a model writes can end a line of a stream or of a batch output."""
 
 import json
 from array import array
@@ -13,7 +13,10 @@ _ITEMS_AT_ONCE = 64
 
 
 def fragments(value: object, is_choices: bool = False) -> Iterator[str]:
-    """A value's JSON, a little at a time. An iterator is written as a list, and is read only as far as is asked for."""
+    """Yields a value's JSON a little at a time. An iterator is written as a list, and is read lazily.
+
+    The items of `choices` can each be large, so they are split up too. Other lists are written in batches.
+    """
     if isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
@@ -21,12 +24,13 @@ def fragments(value: object, is_choices: bool = False) -> Iterator[str]:
             yield from fragments(item, key == "choices")
         yield "}"
     elif isinstance(value, list | tuple | array | Iterator):
-        items, comma = iter(value), ""
+        items = iter(value)
+        comma = ""
         yield "["
-        while some := list(islice(items, 1 if is_choices else _ITEMS_AT_ONCE)):
+        while batch := list(islice(items, 1 if is_choices else _ITEMS_AT_ONCE)):
             pause()
             yield comma
-            yield from fragments(some[0]) if is_choices else [as_json(some)[1:-1]]
+            yield from fragments(batch[0]) if is_choices else [as_json(batch)[1:-1]]
             comma = ","
         yield "]"
     else:

@@ -14,10 +14,14 @@ class Batch:
     """The command in this process, on a runner that is already compiled."""
 
     def __init__(self, folder, model, loaded, capsys):
-        self.input, self.output, self.model = folder / "in.jsonl", folder / "out.jsonl", model
-        self.loop, self.loads = None, 0
+        self.input = folder / "in.jsonl"
+        self.output = folder / "out.jsonl"
+        self.model = model
+        self.loop = None
+        self.loads = 0
         self.after_step = lambda result: result
-        self._loaded, self._capsys = loaded, capsys
+        self._loaded = loaded
+        self._capsys = capsys
 
     def load(self, _):
         def launch(plan):
@@ -36,7 +40,7 @@ class Batch:
         self.input.write_bytes(b"".join(raw + b"\n" for raw in raws))
 
     def run(self, *flags):
-        """Returns the status and what was said."""
+        """Returns the exit status and standard error."""
         status = run(list(map(str, ["batch", self.model, "-i", self.input, "-o", self.output, *flags])))
         return status, self._capsys.readouterr().err
 

@@ -1,4 +1,4 @@
-"""What a line is answered with."""
+"""The row that each kind of input line gets."""
 
 import json
 import os
@@ -28,18 +28,19 @@ def texts(rows):
 
 
 def test_a_line_gets_what_the_server_answers(batch, rig):
-    asked = [
+    requests = [
         (CHAT, {"messages": MESSAGES, "logprobs": True, "top_logprobs": 2, "n": 2, **SEEDED}),
         (COMPLETIONS, {"prompt": ["One", "Two"], "n": 2, "echo": True, "logprobs": 1, **SEEDED}),
         (COMPLETIONS, {"prompt": [5, 6], "temperature": 0}),
     ]
-    rows = batch.answer(openai_line(url, body, id=f"id {at}") for at, (url, body) in enumerate(asked))
+    rows = batch.answer(openai_line(url, body, id=f"id {at}") for at, (url, body) in enumerate(requests))
     assert [(row["custom_id"], row["error"]) for row in rows] == [("id 0", None), ("id 1", None), ("id 2", None)]
     with Web(rig.url) as web:
-        for (url, body), row in zip(asked, rows, strict=True):
-            ours, theirs = row["response"]["body"], web.ask(url, body)
-            assert (row["response"]["status_code"], ours["choices"]) == (200, theirs["choices"])
-            assert ours["usage"].items() < theirs["usage"].items()
+        for (url, body), row in zip(requests, rows, strict=True):
+            in_batch = row["response"]["body"]
+            from_server = web.ask(url, body)
+            assert (row["response"]["status_code"], in_batch["choices"]) == (200, from_server["choices"])
+            assert in_batch["usage"].items() < from_server["usage"].items()
     ChatCompletion.model_validate(rows[0]["response"]["body"])
     Completion.model_validate(rows[2]["response"]["body"])
 
@@ -74,13 +75,13 @@ def test_the_models_own_length_comes_before_that_of_a_simple_prompt(batch, loade
 @pytest.mark.parametrize(
     ("method", "faulty"),
     [
-        ("asks", lambda _: int("ours")),
+        ("raw_requests", lambda _: int("ours")),
         ("response", lambda *_: int("ours")),
         ("choice", lambda *_: {"logprobs": map(int, ["ours"])}),
     ],
 )
 def test_a_bug_fails_its_line_with_a_500_and_is_logged(batch, monkeypatch, caplog, method, faulty):
-    monkeypatch.setattr(f"jax_engine.serve.protocols.openai.completions.Completion.{method}", faulty)
+    monkeypatch.setattr(f"jax_engine.serve.protocols.openai.completions.CompletionHandler.{method}", faulty)
     rows = batch.answer([GOOD, {"messages": MESSAGES, "max_tokens": 1}])
     assert [row["response"]["status_code"] for row in rows] == [500, 200]
     assert "'ours'" in caplog.text and "ours" not in batch.output.read_text()
@@ -206,7 +207,8 @@ def test_few_rows_wait_for_a_slow_line(batch, monkeypatch):
         return result
 
     monkeypatch.setattr("jax_engine.serve.batch.output.MAX_WAITING_BYTES", 2000)
-    newest, batch.after_step = [], note_how_far_it_has_read
+    newest = []
+    batch.after_step = note_how_far_it_has_read
     rows = batch.answer([GOOD | {"max_tokens": 100}] + [GOOD | {"max_tokens": 1}] * 60)
     assert [row["line"] for row in rows] == list(range(1, 62))
     assert max(newest) < 30
@@ -214,12 +216,13 @@ def test_few_rows_wait_for_a_slow_line(batch, monkeypatch):
 
 def test_pipes_give_what_files_give(batch):
     batch.answer([GOOD, b"bad", GOOD])
-    given, expected = batch.input.read_bytes(), batch.output.read_bytes()
+    input_bytes = batch.input.read_bytes()
+    expected = batch.output.read_bytes()
     for path in batch.input, batch.output:
         path.unlink()
         os.mkfifo(path)
     with ThreadPoolExecutor() as threads:
-        threads.submit(batch.input.write_bytes, given)
+        threads.submit(batch.input.write_bytes, input_bytes)
         received = threads.submit(batch.output.read_bytes)
         assert batch.run()[0] == 0
         assert received.result(PATIENCE) == expected

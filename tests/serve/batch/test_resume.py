@@ -69,7 +69,8 @@ def test_a_real_process_killed_at_random_points_leaves_an_uninterrupted_runs_fil
 
 def test_a_write_that_fails_ends_the_run_and_the_next_run_finishes(batch):
     batch.answer(mixed_lines(40), *SEED)
-    expected, limits = batch.output.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    expected = batch.output.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     batch.output.unlink()
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # Like a full disk, it cuts a write short first.
     try:
@@ -106,7 +107,8 @@ def test_an_engine_that_fails_leaves_no_row_that_would_count_as_an_answer(batch)
 
     expected = batch.answer(mixed_lines(30), *SEED)
     batch.output.unlink()
-    steps, batch.after_step = count(), fail
+    steps = count()
+    batch.after_step = fail
     status, said = batch.run(*SEED)
     assert status == 1 and "the device is lost" in said
     assert 0 < len(rows := batch.rows()) < 30 and rows == expected[: len(rows)]
@@ -114,7 +116,8 @@ def test_an_engine_that_fails_leaves_no_row_that_would_count_as_an_answer(batch)
 
 
 def refusal(batch, *flags):
-    before, loads = batch.output.read_bytes(), batch.loads
+    before = batch.output.read_bytes()
+    loads = batch.loads
     status, said = batch.run(*flags)
     assert (status, batch.output.read_bytes(), batch.loads) == (1, before, loads)
     return said
@@ -125,7 +128,8 @@ def test_another_jobs_output_is_refused_and_its_torn_row_is_not_repaired(batch, 
     assert "--seed was 7, and is now unset" in refusal(batch)
     for flag, value in ("--top-k", 5), ("--quantization", "int8"), ("--chat-template", "{{ messages }}"):
         assert f"{flag} was unset" in refusal(batch, *SEED, flag, value)
-    model, tensors = batch.model, tiny.llama_tensors()
+    model = batch.model
+    tensors = tiny.llama_tensors()
     tensors["model.norm.weight"][0] += 1
     batch.model = tiny.write_model(tmp_path / "tuned", tensors=tensors)
     assert "another model" in refusal(batch, *SEED)
@@ -270,10 +274,11 @@ def test_an_input_that_changes_stops_the_job(batch):
 
 
 def test_results_of_format_1_are_resumed_and_a_newer_format_is_refused(batch):
-    """The files were written by version 0.1.0, and must never be written again."""
+    """The files were written by version 0.1.0, and must never be regenerated."""
     stored = (FORMAT_1 / "out.jsonl").read_bytes()
     flags = (*SEED, "--max-tokens", 4, "--stop", "x", "--dtype", "bfloat16", "--served-model-name", "tiny")
-    batch.input, batch.model = FORMAT_1 / "in.jsonl", FORMAT_1 / "model"
+    batch.input = FORMAT_1 / "in.jsonl"
+    batch.model = FORMAT_1 / "model"
     batch.output.write_bytes(stored[:-9])
     status, said = batch.run(*flags)
     assert status == 0 and "2 answered, 1 failed (2 done earlier)" in said

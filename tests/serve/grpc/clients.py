@@ -7,15 +7,15 @@ from tests.serve.rig import PATIENCE, PROMPT, SEEDED, request
 
 
 def inference_request(prompt=PROMPT, **fields):
-    """With no fields, it asks what `rig.request` does."""
-    given = {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
+    """With no fields, it is the same request as `rig.request()`."""
+    prompt_fields = {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
     parts = {
         "sampling": {"seed": SEEDED["seed"]},
         "stopping": {"max_new_tokens": SEEDED["max_tokens"], "ignore_eos": True},
         "response": {"output_token_ids": True},
     }
     merged = {name: part | fields.get(name, {}) for name, part in parts.items()}
-    return pb.GenerateRequest(**given | {"temperature": 1} | fields | merged)
+    return pb.GenerateRequest(**prompt_fields | {"temperature": 1} | fields | merged)
 
 
 def tokens(responses):
@@ -23,10 +23,12 @@ def tokens(responses):
 
 
 class Caller:
-    """It speaks vllm.Inference and vllm.Control."""
+    """A client of vllm.Inference and vllm.Control, with an optional key."""
 
     def __init__(self, rig, key=None):
-        self.rig, self.inference, self.control = rig, InferenceStub(rig.channel), ControlStub(rig.channel)
+        self.rig = rig
+        self.inference = InferenceStub(rig.channel)
+        self.control = ControlStub(rig.channel)
         self.options = {"timeout": PATIENCE, "metadata": [("authorization", f"Bearer {key}")] if key else []}
 
     def generate(self, prompt=PROMPT, **fields):
@@ -48,7 +50,7 @@ class Caller:
 
 
 class EngineCaller(Caller):
-    """It starts and aborts through vllm.grpc.engine."""
+    """A `Caller` that starts and aborts requests through vllm.grpc.engine instead."""
 
     def start(self, id=""):
         return self.rig.stub.Generate(request(id=id), **self.options)

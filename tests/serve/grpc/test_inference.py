@@ -112,7 +112,7 @@ def test_response_holds_only_what_was_asked_for(caller):
     assert response.prompt_info == pb.PromptInfo(num_prompt_tokens=len(PROMPT))
 
 
-def scores(parts):
+def logprobs_of(parts):
     columns = (
         [each for part in parts for each in getattr(part, name)] for name in ("logprobs", "ranks", "candidate_tokens")
     )
@@ -122,7 +122,7 @@ def scores(parts):
     ]
 
 
-def expected_scores(ids, positions, count):
+def expected_logprobs(ids, positions, count):
     def best(position):
         return [(id, each.logprob, each.rank) for id, each in sorted(position.items(), key=lambda item: item[1].rank)]
 
@@ -136,9 +136,11 @@ def test_logprobs_equal_the_python_apis_bit_for_bit(prompt, count, caller, tiny_
     wanted = {"output_logprobs": True, "prompt_logprobs": True}
     wanted |= {"output_candidates": {"top_n": count}, "prompt_candidates": {"top_n": count + 1}}
     for responses in ([caller.generate(prompt, response=wanted)], list(caller.stream(prompt, response=wanted))):
-        assert scores([each.outputs for each in responses]) == expected_scores(choice.token_ids, choice.logprobs, count)
-        first, *others = scores([each.prompt_info for each in responses])
-        assert (first, others) == ((0, 0, []), expected_scores(prompt[1:], expected.prompt_logprobs[1:], count + 1))
+        assert logprobs_of([each.outputs for each in responses]) == expected_logprobs(
+            choice.token_ids, choice.logprobs, count
+        )
+        first, *others = logprobs_of([each.prompt_info for each in responses])
+        assert (first, others) == ((0, 0, []), expected_logprobs(prompt[1:], expected.prompt_logprobs[1:], count + 1))
 
 
 def test_big_messages_are_read_and_built_off_the_event_loop(caller, monkeypatch):
@@ -147,10 +149,10 @@ def test_big_messages_are_read_and_built_off_the_event_loop(caller, monkeypatch)
     def watch(name, function):
         monkeypatch.setattr(inference, name, lambda *a: threads.update({name: threading.get_ident()}) or function(*a))
 
-    for name in ("_ask", "_opening", "_finish_info"):
+    for name in ("_raw_request", "_prompt_response", "_finish_info"):
         watch(name, getattr(inference, name))
     list(caller.stream(PROMPT * 3, response={"prompt_logprobs": True}))
-    assert threads["_finish_info"] not in (threads["_ask"], threads["_opening"])
+    assert threads["_finish_info"] not in (threads["_raw_request"], threads["_prompt_response"])
 
 
 @pytest.mark.parametrize("include", [False, True])
@@ -181,8 +183,8 @@ def test_unset_options_take_the_models_defaults_except_temperature(rig, tiny_llm
 
 
 def test_salt_shares_a_prompt_and_bypassing_the_cache_does_not(caller):
-    asked = [{"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a", "bypass_prefix_cache": True}, {}, {}]
-    cached = [caller.generate(kv=kv).outputs.finish_info.num_cached_tokens for kv in [*asked, {"cache_salt": "a"}]]
+    kv_options = [{"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a", "bypass_prefix_cache": True}, {}, {}]
+    cached = [caller.generate(kv=kv).outputs.finish_info.num_cached_tokens for kv in [*kv_options, {"cache_salt": "a"}]]
     assert cached == [0, 0, 0, 0, 0, 32]
 
 
@@ -319,7 +321,7 @@ def test_long_refusal_is_cut_so_that_the_client_still_gets_its_status(rig, monke
     def refuse(*_):
         raise InvalidRequestError("text", "it is bad: \ud800" + "%\N{SNOWMAN}" * 9999)
 
-    monkeypatch.setattr(rig.server.service.preparer.encoder, "encode", refuse)
+    monkeypatch.setattr(rig.server.service.preprocessor.encoder, "encode", refuse)
     code, details = refusal(Caller(rig).stream("a"))
     assert code == StatusCode.INVALID_ARGUMENT
     assert "is bad" in details

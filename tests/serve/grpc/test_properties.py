@@ -97,7 +97,8 @@ VALID = {
 
 @pytest.mark.parametrize("method", VALID)
 def test_any_request_is_served_or_refused_beside_a_healthy_stream(method, rig, tiny_llm):
-    expected, seen = solo(tiny_llm, max_tokens=4).outputs[0].token_ids, set()
+    expected = solo(tiny_llm, max_tokens=4).outputs[0].token_ids
+    seen = set()
 
     @settings(
         max_examples=60 if "Generate" in method else 5,

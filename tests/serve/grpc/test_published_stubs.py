@@ -61,7 +61,7 @@ def of_kind(kind, responses, index=None):
     return [each[kind] for each in responses if kind in each and index in (None, each[kind]["index"])]
 
 
-def assert_same_scores(tokens, values, tops, expected, count):
+def assert_same_logprobs(tokens, values, tops, expected, count):
     assert np.float32(values).tolist() == [each[token].logprob for token, each in zip(tokens, expected, strict=True)]
     for top, each in zip(tops, expected, strict=True):
         best = sorted(each, key=lambda token: each[token].rank)[:count]
@@ -72,7 +72,8 @@ def assert_same_scores(tokens, values, tops, expected, count):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_answer_equals_the_python_apis(name, stream, replies, tiny_llm):
-    responses, expected = replies[f"{name} {stream}"], solo(tiny_llm, **OPTIONS[name]).outputs
+    responses = replies[f"{name} {stream}"]
+    expected = solo(tiny_llm, **OPTIONS[name]).outputs
     assert len(of_kind("complete", responses)) == len(expected)
     for choice in expected:
         (complete,), chunks = (of_kind(kind, responses, choice.index) for kind in ("complete", "chunk"))
@@ -87,12 +88,13 @@ def test_logprobs_equal_the_python_apis_bit_for_bit(stream, replies, tiny_llm):
     expected = solo(tiny_llm, **OPTIONS["scores"])
     for choice in expected.outputs:
         (complete,) = of_kind("complete", replies[f"scores {stream}"], choice.index)
-        output, given = complete["output_logprobs"], complete["input_logprobs"]
-        assert (output["token_ids"], given["token_ids"]) == (choice.token_ids, PROMPT)
-        assert_same_scores(choice.token_ids, output["token_logprobs"], output["top_logprobs"], choice.logprobs, 3)
-        first, *others = (each.get("value") for each in given["token_logprobs"])
+        output = complete["output_logprobs"]
+        of_prompt = complete["input_logprobs"]
+        assert (output["token_ids"], of_prompt["token_ids"]) == (choice.token_ids, PROMPT)
+        assert_same_logprobs(choice.token_ids, output["token_logprobs"], output["top_logprobs"], choice.logprobs, 3)
+        first, *others = (each.get("value") for each in of_prompt["token_logprobs"])
         assert first is None
-        assert_same_scores(PROMPT[1:], others, given["top_logprobs"][1:], expected.prompt_logprobs[1:], 2)
+        assert_same_logprobs(PROMPT[1:], others, of_prompt["top_logprobs"][1:], expected.prompt_logprobs[1:], 2)
 
 
 def test_chunks_carry_each_logprob_once(replies):
@@ -150,7 +152,8 @@ def test_model_info_describes_the_folder(replies, tiny_folder):
 
 
 def test_server_info_and_loads_describe_the_flags_and_no_cache_hits(replies):
-    info, (load,) = replies["GetServerInfo"], replies["GetLoads"]["loads"]
+    info = replies["GetServerInfo"]
+    (load,) = replies["GetLoads"]["loads"]
     assert (info["max_num_seqs"], info["block_size"], info["constrained_decoding_start"]) == (4, 16, "first_token")
     assert info["uptime_seconds"] > 0
     assert load["max_total_num_tokens"] >= 512

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2
 
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
-from jax_engine.serve.grpc import engine, gate, readers
+from jax_engine.serve.grpc import engine, interceptor, read_limiter
 from jax_engine.serve.grpc.listener import MAX_MESSAGE_BYTES
 from tests.serve.rig import PATIENCE, PROMPT, answer, completes, refusal, request, solo, wait_until
 from tests.tiny import VOCAB
@@ -114,7 +114,8 @@ def test_flood_of_unknown_fields_is_refused_without_listing_them(rig):
 
 
 def test_text_that_cannot_fit_is_never_tokenised_whole(rig, tiny_llm, monkeypatch):
-    lengths, encode = [], rig.instance.tokenizer.encode_piece
+    lengths = []
+    encode = rig.instance.tokenizer.encode_piece
     monkeypatch.setattr(rig.instance.tokenizer, "encode_piece", lambda text: lengths.append(len(text)) or encode(text))
     text = "x " * 500_000 + "the end"
     code, details = refusal(rig.generate(text))
@@ -137,7 +138,8 @@ def test_request_that_fails_in_a_step_ends_alone(rig, tiny_llm):
 
     rig.after_step = flag_from_position_100
     rig.hold_after(1)
-    healthy, doomed = rig.generate(), rig.generate(PROMPT * 3)
+    healthy = rig.generate()
+    doomed = rig.generate(PROMPT * 3)
     rig.wait_for_calls(2)
     rig.release()
     code, details = refusal(doomed)
@@ -166,7 +168,7 @@ def test_value_error_of_our_own_is_internal_and_is_logged_and_not_shown(rig, mon
 
 
 def test_call_that_never_sends_its_request_is_ended(rig, monkeypatch):
-    monkeypatch.setattr(readers, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(read_limiter, "BODY_SECONDS", 0.1)
     never = queue.SimpleQueue()
     call = rig.channel.stream_stream("/vllm.grpc.engine.VllmEngine/Generate")(iter(never.get, None), timeout=PATIENCE)
     assert refusal(call) == (StatusCode.INVALID_ARGUMENT, "the call sent no request within 0.1 s")
@@ -174,7 +176,7 @@ def test_call_that_never_sends_its_request_is_ended(rig, monkeypatch):
 
 
 def test_stream_that_is_never_read_gives_back_its_place(rig, monkeypatch):
-    monkeypatch.setattr(gate, "UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(interceptor, "UNREAD_SECONDS", 0.2)
     monkeypatch.setattr(engine, "_chunk", lambda *_: pb.GenerateResponse(complete={"finish_reason": "a" * 2**21}))
     call = rig.generate(n=50)
     next(call)
@@ -183,7 +185,8 @@ def test_stream_that_is_never_read_gives_back_its_place(rig, monkeypatch):
 
 
 def test_burst_of_calls_all_reach_our_queue(make_rig, server_loop):
-    rig, may_go = make_rig(max_num_queued_reqs=1), threading.Event()
+    rig = make_rig(max_num_queued_reqs=1)
+    may_go = threading.Event()
     rig.hold_after(0)
     first = rig.generate()
     rig.wait_for_calls(1)
@@ -196,9 +199,10 @@ def test_burst_of_calls_all_reach_our_queue(make_rig, server_loop):
 
 
 def test_stalled_calls_give_up_their_turns_to_be_read(make_rig, tiny_llm, monkeypatch):
-    monkeypatch.setattr(gate, "_PATIENCE", 0.1)
-    monkeypatch.setattr(readers, "READS_AT_ONCE", 2)
-    rig, never = make_rig(), queue.SimpleQueue()
+    monkeypatch.setattr(interceptor, "_READ_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(read_limiter, "READS_AT_ONCE", 2)
+    rig = make_rig()
+    never = queue.SimpleQueue()
     start = rig.channel.stream_stream("/vllm.grpc.engine.VllmEngine/Generate")
     stalled = [start(iter(never.get, None), timeout=PATIENCE) for _ in range(6)]
     wait_until(lambda: sum(call.done() for call in stalled) >= 4)
@@ -209,15 +213,17 @@ def test_stalled_calls_give_up_their_turns_to_be_read(make_rig, tiny_llm, monkey
         never.put(None)
 
 
-@pytest.mark.parametrize("rpc", [rpc for rpc in gate._OPEN_RPCS if "List" not in rpc])
+@pytest.mark.parametrize("rpc", [rpc for rpc in interceptor._KEYLESS_RPCS if "List" not in rpc])
 def test_rpc_that_needs_no_key_takes_only_small_messages(rig, rpc):
     large = health_pb2.HealthCheckRequest(service="a" * 2000).SerializeToString()
     code, details = refusal(rig.channel.unary_stream(rpc)(large, timeout=PATIENCE))
     assert (code, "1024 bytes" in details) == (StatusCode.INVALID_ARGUMENT, True)
 
 
-def test_prompt_reader_is_not_blamed_for_the_servers_own_delay(rig, monkeypatch):
+def test_fast_reader_is_not_blamed_for_the_servers_own_delay(rig, monkeypatch):
     monkeypatch.setattr("jax_engine.serve.call.MAX_UNREAD_TOKENS", 100)
     complete = engine._complete
-    monkeypatch.setattr(engine, "_complete", lambda *given: wait_until(lambda: not rig.loop.jobs) or complete(*given))
+    monkeypatch.setattr(
+        engine, "_complete", lambda *arguments: wait_until(lambda: not rig.loop.jobs) or complete(*arguments)
+    )
     assert len(completes(rig.generate(stream=False, n=8, max_tokens=70, logprobs=1))) == 8

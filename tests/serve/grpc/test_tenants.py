@@ -25,7 +25,7 @@ def keyed(make_rig, loaded):
 
 
 def first_status(rig, method, authorization):
-    """Of a call with an empty request. One that has answered may never end."""
+    """The status of a call with an empty request. A stream may never end, so its first response counts as OK."""
     metadata = [("authorization", authorization)] if authorization else []
     call = rig.channel.unary_stream(method)(b"", PATIENCE, metadata)
     try:
@@ -37,7 +37,8 @@ def first_status(rig, method, authorization):
 
 
 def test_every_registered_rpc_needs_a_key_except_health_and_reflection(keyed, monkeypatch):
-    methods, register = [], grpc.method_handlers_generic_handler
+    methods = []
+    register = grpc.method_handlers_generic_handler
 
     def record(service, handlers):
         methods.extend(f"/{service}/{name}" for name in handlers)
@@ -55,8 +56,8 @@ def test_every_registered_rpc_needs_a_key_except_health_and_reflection(keyed, mo
             "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
             "/vllm.grpc.engine.VllmEngine/HealthCheck",
         }
-    ours = {first_status(rig, method, "Bearer ann") for method in methods if method.startswith("/vllm.")}
-    assert ours == {StatusCode.OK, StatusCode.INVALID_ARGUMENT}
+    statuses = {first_status(rig, method, "Bearer ann") for method in methods if method.startswith("/vllm.")}
+    assert statuses == {StatusCode.OK, StatusCode.INVALID_ARGUMENT}
     assert first_status(rig, "/vllm.grpc.engine.VllmEngine/StartProfile", None) == StatusCode.UNIMPLEMENTED
 
 

@@ -10,12 +10,14 @@ from tests.serve.rig import solo
 
 @pytest.fixture
 def worker(make_rig, loaded):
-    """Each has pools of its own, so a page that was not sent holds nothing of use."""
+    """Makes a server with KV pools of its own, so a page that was not sent holds nothing of use."""
 
     def make(*peers, like=loaded, **settings):
-        instance, runner = copy.copy(like), copy.copy(like.runner)
-        own = jax.tree.map(lambda pool: jax.device_put(np.ones(pool.shape, pool.dtype), pool.sharding), runner.pools)
-        runner.pools, runner.carry = own, jax.device_put(np.array(runner.carry), runner.carry.sharding)
+        instance = copy.copy(like)
+        runner = copy.copy(like.runner)
+        pools = jax.tree.map(lambda pool: jax.device_put(np.ones(pool.shape, pool.dtype), pool.sharding), runner.pools)
+        runner.pools = pools
+        runner.carry = jax.device_put(np.array(runner.carry), runner.carry.sharding)
         instance.runners = [runner]
         addresses = tuple(getattr(peer, "address", peer) for peer in peers) or None
         defaults = {"kv_transfer_secret": SECRET, "kv_transfer_peers": addresses, "shutdown_timeout": 0}

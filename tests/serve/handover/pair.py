@@ -43,13 +43,14 @@ def held(worker, key=None):
 
 
 def is_free(worker):
-    pool, handover = worker.loop.scheduler.pool, worker.server.service.handover
-    traces = handover.holds.pages, handover.store.arrivals._expected, pool._claims
+    pool = worker.loop.scheduler.pool
+    handover = worker.server.service.handover
+    traces = handover.holds.pages, handover.store.reservations._expected, pool._claims
     return len(pool._free) == worker.instance.limits.pages and not any(traces)
 
 
 def wait_until_free(*workers):
-    """Not merely idle in the cache: unsalted requests share nothing, so nothing may be left of them."""
+    """The pages must be free, not just idle in the cache, since unsalted requests share nothing."""
     for worker in workers:
         worker.wait_until_empty()
     wait_until(lambda: all(map(is_free, workers)))

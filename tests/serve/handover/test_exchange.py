@@ -60,12 +60,13 @@ def test_http_routes_give_one_workers_tokens_and_logprobs_and_compute_at_most_a_
 def test_both_grpc_protocols_and_a_streamed_prefill_hand_over(prefill, decode, right):
     assert prefill.stub.GetServerInfo(GetServerInfoRequest(), timeout=PATIENCE).kv_connector == "NixlConnector"
     for stream in (False, True):
-        first, second = request(LONG, stream=stream, max_tokens=1), request(LONG, stream=stream)
+        first = request(LONG, stream=stream, max_tokens=1)
+        second = request(LONG, stream=stream)
         first.kv_transfer_params_json = json.dumps(FOR_PREFILL)
         second.kv_transfer_params_json = completes(prefill.stub.Generate(first))[0].kv_transfer_params_json
         (complete,) = completes(decode.stub.Generate(second, timeout=PATIENCE))
         assert (complete.output_ids, complete.cached_tokens) == (right, PULLED)
-    for call in (lambda *given, **fields: [Caller.generate(*given, **fields)], Caller.stream):
+    for call in (lambda *arguments, **fields: [Caller.generate(*arguments, **fields)], Caller.stream):
         *_, last = call(Caller(prefill), LONG, stopping={"max_new_tokens": 1}, kv={"kv_transfer_params": FOR_PREFILL})
         transfer = MessageToDict(last.outputs.finish_info.kv_transfer_params)
         responses = list(call(Caller(decode), LONG, kv={"kv_transfer_params": transfer}))
@@ -134,16 +135,16 @@ def test_ready_workers_compile_nothing(prefill, decode, right):
 
 
 def test_peer_with_tls_is_used_only_if_its_certificate_is_trusted(worker, right, tmp_path):
-    own, other = tmp_path / "own.pem", tmp_path / "other.pem"
+    trusted, other = tmp_path / "own.pem", tmp_path / "other.pem"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    for file in (own, other):
+    for file in (trusted, other):
         options = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", file, "-keyout", file.with_suffix(".key")]
         subprocess.run([*command.split(), *options], check=True, capture_output=True)
-    trust = grpc.ssl_channel_credentials(own.read_bytes())
+    trust = grpc.ssl_channel_credentials(trusted.read_bytes())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(grpc, "insecure_channel", lambda address, options: grpc.secure_channel(address, trust, options))
-        prefill = worker(ssl_certfile=own, ssl_keyfile=own.with_suffix(".key"))
+        prefill = worker(ssl_certfile=trusted, ssl_keyfile=trusted.with_suffix(".key"))
     transfer = hold(prefill)
     assert resume(worker(prefill, kv_transfer_ca_certs=other), transfer) == (right, 0)
-    assert resume(worker(prefill, kv_transfer_ca_certs=own), transfer) == (right, PULLED)
+    assert resume(worker(prefill, kv_transfer_ca_certs=trusted), transfer) == (right, PULLED)
     wait_until_free(prefill)

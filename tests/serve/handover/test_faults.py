@@ -109,7 +109,8 @@ def test_handle_is_good_once_and_expires(worker, prefill, decode, right):
     wait_until_free(prefill)
     assert resume(decode, transfer) == (right, 0)
     brief = worker(kv_transfer_timeout=0.01)
-    decode, transfer = worker(prefill, brief), hold(brief)
+    decode = worker(prefill, brief)
+    transfer = hold(brief)
     wait_until_free(brief)
     assert resume(decode, transfer) == (right, 0)
     assert fallbacks(decode) == {"unknown_handle": 1}
@@ -137,7 +138,8 @@ def test_pages_go_only_to_a_worker_with_the_secret(worker, rig, right):
     assert held(prefill, "ann") == PULLED // PAGE
     cases = [(prefill, "", "UNAUTHENTICATED"), (prefill, "ann", "UNAUTHENTICATED"), (rig, SECRET, "UNIMPLEMENTED")]
     for server, key, status in cases:
-        stub, metadata = HandoverStub(server.channel), [("authorization", f"Bearer {key}")]
+        stub = HandoverStub(server.channel)
+        metadata = [("authorization", f"Bearer {key}")]
         for call in (stub.Identify.future, stub.Pull, stub.Release.future):
             assert call(pb.IdentifyRequest(), metadata=metadata, timeout=PATIENCE).code() == grpc.StatusCode[status]
     with Web(prefill.url, SECRET) as web:
@@ -181,7 +183,8 @@ def test_flush_drops_its_own_tenants_held_pages_though_no_request_may_share_them
     uncached = copy.copy(loaded)
     uncached.validator = dataclasses.replace(loaded.validator, cache_scope="off")
     prefill = worker(like=uncached, api_key=KEYS)
-    decode, transfers = worker(prefill, api_key=KEYS), {key: hold(prefill, key=key) for key in KEYS}
+    decode = worker(prefill, api_key=KEYS)
+    transfers = {key: hold(prefill, key=key) for key in KEYS}
     wait_until(lambda: len(prefill.loop.scheduler.pool._claims) == len(KEYS))
     with Web(prefill.url, "ann") as web:
         web.post("/reset_prefix_cache").raise_for_status()
@@ -211,14 +214,16 @@ def test_pages_that_are_not_finite_fail_their_request_and_leave_the_cache(prefil
 
 
 def test_slow_pull_stalls_no_other_request_and_is_given_up(worker, prefill, right):
-    decode, gate = worker(prefill), pause_after_a_chunk(prefill)
+    decode = worker(prefill)
+    gate = pause_after_a_chunk(prefill)
     with ThreadPoolExecutor(1) as threads:
         pulling = threads.submit(resume, decode, hold(prefill))
         assert gate.paused.wait(PATIENCE)
         assert answer(decode.generate(LONG)) == right
         gate.opened.set()
         assert pulling.result() == (right, PULLED)
-    impatient, _ = worker(prefill, kv_transfer_timeout=0.2), pause_after_a_chunk(prefill)
+    impatient = worker(prefill, kv_transfer_timeout=0.2)
+    _ = pause_after_a_chunk(prefill)
     assert resume(impatient, hold(prefill))[0] == right
     assert fallbacks(impatient) == {"timeout": 1}
     wait_until_free(prefill, decode, impatient)
@@ -271,7 +276,8 @@ def test_request_that_the_decode_worker_refuses_frees_the_prefill_workers_pages(
 
 def test_held_pages_give_way_to_running_requests_and_handles_are_bounded(worker, right):
     prefill = worker(max_num_queued_reqs=9)
-    decode, transfers = worker(prefill), [hold(prefill) for _ in range(10)]
+    decode = worker(prefill)
+    transfers = [hold(prefill) for _ in range(10)]
     assert held(prefill) == 9 * PULLED // PAGE > prefill.instance.limits.pages
     assert [resume(decode, transfers[at]) for at in (0, 1, -1)] == [(right, 0), (right, 0), (right, PULLED)]
     assert fallbacks(decode) == {"unknown_handle": 1, "evicted": 1}
@@ -290,7 +296,8 @@ def test_burst_larger_than_the_decode_pool_waits_its_turn_and_loses_no_page(work
 
 def test_stopping_prefill_worker_waits_for_its_pages_to_be_pulled(worker, right):
     prefill = worker(shutdown_timeout=PATIENCE)
-    decode, transfer = worker(prefill), hold(prefill)
+    decode = worker(prefill)
+    transfer = hold(prefill)
     prefill.stop()
     wait_until(lambda: prefill.server.service.state == "stopping")
     assert resume(decode, transfer) == (right, PULLED)

@@ -35,7 +35,8 @@ def test_each_form_of_prompt_gives_the_python_apis_choices_whole_and_streamed(co
     assert whole.usage.completion_tokens == 12 * len(expected)
 
     *chunks, last = complete(prompt=given, n=2, stream=True, stream_options={"include_usage": True})
-    texts, ends = [""] * len(expected), []
+    texts = [""] * len(expected)
+    ends = []
     for (choice,) in (chunk.choices for chunk in chunks):
         texts[choice.index] += choice.text
         ends += [choice.index] * bool(choice.finish_reason)
@@ -75,7 +76,7 @@ def test_sampling_field_has_its_effect(shared, tiny_llm, healthy, path, params):
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": FLAG}}}, {"json": FLAG}),
     ],
 )
-def test_form_of_the_answer_is_enforced(shared, tiny_llm, healthy, given, structure):
+def test_response_format_is_enforced(shared, tiny_llm, healthy, given, structure):
     expected = solo(tiny_llm, ignore_eos=False, structured_outputs=StructuredOutputsParams(**structure)).outputs[0]
     assert shared.ids(COMPLETIONS, top=given, ignore_eos=False) == expected.token_ids != healthy
 
@@ -116,7 +117,7 @@ def test_stop_string_of_several_tokens_never_leaks_into_a_stream(complete, tiny_
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("max_tokens", [0, 3])
-def test_echo_scores_the_prompt_and_each_generated_token(complete, tiny_llm, max_tokens, stream):
+def test_echo_gives_logprobs_of_the_prompt_and_each_generated_token(complete, tiny_llm, max_tokens, stream):
     expected = solo(tiny_llm, "Hello", logprobs=2, prompt_logprobs=2, max_tokens=3)
     ids = expected.prompt_token_ids + expected.outputs[0].token_ids[:max_tokens]
     positions = (expected.prompt_logprobs + expected.outputs[0].logprobs)[: len(ids)]
@@ -136,7 +137,7 @@ def test_echo_scores_the_prompt_and_each_generated_token(complete, tiny_llm, max
     assert stream or answer.usage.completion_tokens == max_tokens
 
 
-def test_end_of_sequence_is_scored_but_not_in_the_text(complete):
+def test_end_of_sequence_has_a_logprob_but_is_not_in_the_text(complete):
     (choice,) = complete(prompt="Hi", echo=True, logprobs=0, logit_bias={tiny.EOS: 100}, extra_body={}).choices
     assert (choice.text, choice.logprobs.tokens, choice.finish_reason) == ("Hi", ["H", "i", "</s>"], "stop")
 
@@ -163,7 +164,8 @@ def test_generate_gives_logprobs_by_id_whole_and_streamed(shared, tiny_llm):
     params = {"n": 2, "logprobs": 2, "prompt_logprobs": 1}
     expected = solo(tiny_llm, **params)
     body = body_for(GENERATE, top={"request_id": "mine", "return_token_ids": True}, **params)
-    whole, chunks = shared.ask(GENERATE, body), shared.ask(GENERATE, body | {"stream": True})
+    whole = shared.ask(GENERATE, body)
+    chunks = shared.ask(GENERATE, body | {"stream": True})
     for first in (whole, chunks[0]):
         assert (first["request_id"], first["prompt_token_ids"]) == ("mine", PROMPT)
         assert first["prompt_logprobs"] == [
@@ -193,7 +195,8 @@ def test_invocations_is_either_completion_route(shared, path):
 
 
 def test_tokenize_and_detokenize_agree_with_the_tokenizer(shared, tiny_llm):
-    tokenizer, text = tiny_llm.get_tokenizer(), "<s>héllo"
+    tokenizer = tiny_llm.get_tokenizer()
+    text = "<s>héllo"
     tokens = shared.ask("/tokenize", {"prompt": text, "add_special_tokens": False})
     assert (tokens["tokens"], tokens["count"], tokens["max_model_len"]) == (tokenizer.encode(text), 7, 512)
     assert shared.ask("/detokenize", {"tokens": tokens["tokens"]}) == {"prompt": text}

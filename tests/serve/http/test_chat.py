@@ -53,7 +53,7 @@ class Chatter:
         self.client = openai_client(rig.url)
 
     def create(self, says=None, stream=False, **fields):
-        """With `says`, that is what the model writes. A grammar that forbids it fails the request."""
+        """With `says`, the model writes that text. A grammar that forbids it fails the request."""
         self.rig.after_step = lambda plan, result: result
         if says is not None:
             self.rig.after_step = saying([*self.rig.instance.tokenizer.encode(says), tiny.EOS])
@@ -121,7 +121,8 @@ def with_special(make_rig, loaded, tiny_folder, tmp_path):
 def test_choices_and_logprobs_are_the_python_apis(plain, tiny_llm):
     (expected,) = tiny_llm.chat([USER], SamplingParams(n=2, logprobs=3, **SEEDED), use_tqdm=False)
     fields = {"n": 2, "logprobs": True, "top_logprobs": 3, "return_token_ids": True, **SEEDED}
-    response, chunks = plain.create(**fields), list(plain.create(stream=True, **fields))
+    response = plain.create(**fields)
+    chunks = list(plain.create(stream=True, **fields))
     assert response.prompt_token_ids == chunks[0].prompt_token_ids == expected.prompt_token_ids
     assert response.usage.completion_tokens == sum(len(output.token_ids) for output in expected.outputs)
     for choice, output in zip(response.choices, expected.outputs, strict=True):
@@ -173,7 +174,7 @@ def test_automatic_choice_is_refused_where_the_template_never_shows_the_tools(pl
     assert plain.outcome(tools=TOOLS, tool_choice="none", **SEEDED) == plain.outcome(**SEEDED)
 
 
-def test_a_reply_with_no_call_has_no_tool_calls_key(thinker):
+def test_a_reply_with_no_tool_call_has_no_tool_calls_key(thinker):
     message = thinker.create("Ok", tools=TOOLS).choices[0].message
     assert message.to_dict() == {"role": "assistant", "content": "Ok", "reasoning": None}
 
@@ -202,28 +203,28 @@ def test_the_models_own_limit_on_new_tokens_holds_unless_the_caller_gives_one(ma
     assert [create(**limit).usage.completion_tokens for limit in limits] == [3, 5, 4]
 
 
-def test_reasoning_content_and_calls_are_told_apart(thinker):
+def test_reasoning_content_and_tool_calls_are_told_apart(thinker):
     outcome = thinker.outcome(f"<think>\nHm.\n</think>\n\nWait.\n{TWO_CALLS}", tools=TOOLS)
     assert outcome == ("Hm.", "Wait.", [("add", {"n": 1}), ("now", {})], "tool_calls")
 
 
-def test_a_caller_may_decline_reasoning_and_parallel_calls(thinker):
+def test_a_caller_may_decline_reasoning_and_parallel_tool_calls(thinker):
     fields = {"tools": TOOLS, "parallel_tool_calls": False, "include_reasoning": False}
     assert thinker.outcome(f"<think>Hm.</think>{TWO_CALLS}", **fields) == ("", "", [("add", {"n": 1})], "tool_calls")
 
 
-def test_a_call_that_the_limit_cuts_off_is_content(thinker):
+def test_a_tool_call_that_the_limit_cuts_off_is_content(thinker):
     assert thinker.outcome(TWO_CALLS, tools=TOOLS, max_tokens=20) == ("", TWO_CALLS[:20], [], "length")
 
 
-def test_a_strict_tool_is_refused_where_nothing_would_hold_a_call_to_its_schema(thinker):
+def test_a_strict_tool_is_refused_where_nothing_would_hold_a_tool_call_to_its_schema(thinker):
     strict = {"type": "function", "function": {"name": "now", "strict": True}}
     with pytest.raises(openai.BadRequestError, match="strict"):
         thinker.create(tools=[strict], max_tokens=1)
     assert thinker.create(tools=[strict], tool_choice="required", max_tokens=1).choices
 
 
-def test_a_choice_of_none_offers_no_tools_and_finds_no_calls(thinker):
+def test_a_choice_of_none_offers_no_tools_and_finds_no_tool_calls(thinker):
     assert thinker.prompt(tools=TOOLS, tool_choice="none") == "|user:Hi"
     assert thinker.outcome(TWO_CALLS, tools=TOOLS, tool_choice="none") == ("", TWO_CALLS, [], "stop")
 
@@ -238,9 +239,10 @@ def test_answers_and_tool_results_go_back_into_the_template(thinker):
     assert thinker.prompt(messages=messages, tools=TOOLS) == expected
 
 
-def test_a_special_token_may_open_a_call_while_others_are_still_skipped(with_special):
+def test_a_special_token_may_open_a_tool_call_while_others_are_still_skipped(with_special):
     granite = with_special("<|tool_call|>", tool_call_parser="granite")
-    says, expected = f"<|tool_call|>[{written('now')}]", ("", "", [("now", {})], "tool_calls")
+    says = f"<|tool_call|>[{written('now')}]"
+    expected = ("", "", [("now", {})], "tool_calls")
     assert granite.outcome(f"<s>{says}", tools=TOOLS) == expected
     assert granite.outcome(says, tools=TOOLS, response_format=FORMAT) == expected
     assert granite.outcome(says, tools=TOOLS, tool_choice="required") == expected
@@ -251,7 +253,7 @@ def test_a_special_token_may_end_the_reasoning_before_a_structure(with_special):
     assert deepseek.outcome('Hm.</think>{"n": 1}', response_format=FORMAT) == ("Hm.", '{"n": 1}', [], "stop")
 
 
-def test_required_calls_follow_each_tools_own_definitions_on_any_model(plain):
+def test_required_tool_calls_follow_each_tools_own_definitions_on_any_model(plain):
     choices = plain.create(tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=12, seed=0).choices
     schemas = {each["function"]["name"]: each["function"].get("parameters", {"const": {}}) for each in TOOLS}
     for choice in choices:
@@ -261,7 +263,7 @@ def test_required_calls_follow_each_tools_own_definitions_on_any_model(plain):
     assert {choice.message.tool_calls[0].function.name for choice in choices} == schemas.keys()
 
 
-def test_required_calls_may_be_several(plain):
+def test_required_tool_calls_may_be_several(plain):
     outcome = plain.outcome(f"[{written('bin', n='x')}, {written('now')}]", tools=TOOLS, tool_choice="required")
     assert outcome == ("", "", [("bin", {"n": "x"}), ("now", {})], "tool_calls")
 
@@ -273,7 +275,8 @@ def test_a_named_tool_is_called_once(plain):
 
 @pytest.mark.parametrize(("opening", "thought"), [("", "<think>a<b</think>\n\n"), ("<think>", "a<b</think>"), ("", "")])
 def test_a_grammar_begins_where_the_reasoning_ends(thinker, opening, thought):
-    fields, reasoning = {"chat_template_kwargs": {"opening": opening}, "tools": TOOLS}, "a<b" if thought else ""
+    fields = {"chat_template_kwargs": {"opening": opening}, "tools": TOOLS}
+    reasoning = "a<b" if thought else ""
     outcome = thinker.outcome(f"{thought}[{written('now')}]", tool_choice="required", **fields)
     assert outcome == (reasoning, "", [("now", {})], "tool_calls")
     outcome = thinker.outcome(thought + '{"n": 2}', response_format=FORMAT, **fields)

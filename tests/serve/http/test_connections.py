@@ -11,7 +11,7 @@ import pytest
 from jax_engine.serve import server
 from jax_engine.serve.http import connections
 from jax_engine.serve.listening import ConnectionLimits
-from jax_engine.serve.protocols.openai.completions import Completion
+from jax_engine.serve.protocols.openai.completions import CompletionHandler
 from tests.serve.http.web import COMPLETIONS, GENERATE, Web, body_for, error_of, strict
 from tests.serve.rig import PATIENCE, served, wait_until
 
@@ -76,7 +76,7 @@ def test_client_that_stalls_is_dropped_but_one_that_waits_for_us_is_not(impatien
 
 
 def test_client_that_never_reads_its_reply_is_dropped_and_gives_back_its_place(impatient, rig, web, monkeypatch):
-    monkeypatch.setattr(Completion, "choice", lambda *_: {"text": "a" * 2**22})
+    monkeypatch.setattr(CompletionHandler, "choice", lambda *_: {"text": "a" * 2**22})
     with web.raw(COMPLETIONS, json.dumps(body_for(COMPLETIONS, n=50, max_tokens=1)).encode()) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
         rig.wait_until_empty()
@@ -163,9 +163,10 @@ def test_length_with_thousands_of_zeros_is_read(rig):
 
 
 def test_readers_of_metrics_cannot_take_every_connection(cramped, connect, monkeypatch):
-    may_go, service = threading.Event(), cramped.server.service
+    may_go = threading.Event()
+    service = cramped.server.service
     monkeypatch.setattr(service.metrics, "writer", lambda _: lambda: b"" * may_go.wait(PATIENCE))
-    monkeypatch.setattr("jax_engine.serve.http.routes.SLACK", 1)  # A twentieth of ten connections is none.
+    monkeypatch.setattr("jax_engine.serve.http.routes.CONTROL_SLACK", 1)  # A twentieth of ten connections is none.
     with ExitStack() as stack:
         stack.callback(may_go.set)
         for _ in range(9):

@@ -27,7 +27,7 @@ LONG = [5] * 500
 def test_call_whose_fields_multiply_past_the_limit_is_refused_before_it_is_tokenised(
     rig, web, monkeypatch, body, param
 ):
-    monkeypatch.setattr(rig.server.service.preparer.encoder, "encode", lambda *_: pytest.fail("it was tokenised"))
+    monkeypatch.setattr(rig.server.service.preprocessor.encoder, "encode", lambda *_: pytest.fail("it was tokenised"))
     error = error_of(web.send_json(COMPLETIONS, body))
     assert (error["code"], error["param"]) == (400, param)
     assert " MiB" in error["message"]
@@ -76,7 +76,8 @@ def test_long_reply_is_never_whole_in_memory(rig, web, monkeypatch, path, body):
 def test_reply_in_many_pieces_is_the_same_json(shared, tiny_llm, monkeypatch, stream):
     monkeypatch.setattr(replies, "_PIECE_BYTES", 100)
     body = body_for(GENERATE, LONG[:150], {"stream": stream}, prompt_logprobs=2, n=2)
-    reply, expected = shared.ask(GENERATE, body), solo(tiny_llm, LONG[:150], prompt_logprobs=2)
+    reply = shared.ask(GENERATE, body)
+    expected = solo(tiny_llm, LONG[:150], prompt_logprobs=2)
     first, *scored = (reply[0] if stream else reply)["prompt_logprobs"]
     assert first is None
     assert [{int(id): each["logprob"] for id, each in position.items()} for position in scored] == [
@@ -85,7 +86,8 @@ def test_reply_in_many_pieces_is_the_same_json(shared, tiny_llm, monkeypatch, st
 
 
 def test_prompts_of_one_call_share_one_check_and_one_mask(rig, web, monkeypatch):
-    checks, check = [], validator.check_sampling
+    checks = []
+    check = validator.check_sampling
     monkeypatch.setattr(validator, "check_sampling", lambda *arguments: checks.append(1) or check(*arguments))
     rig.hold_after(0)
     body = body_for(COMPLETIONS, [[5]] * 50, allowed_token_ids=list(range(tiny.VOCAB)), max_tokens=1, seed=None)

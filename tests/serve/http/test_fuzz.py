@@ -14,7 +14,7 @@ EXAMPLES = int(os.environ.get("JAX_ENGINE_FUZZ_EXAMPLES", "3"))
 
 
 def one_field_at_a_time(path, body):
-    """A generated body is mostly refused for its first field. In a good request, each of the others is reached."""
+    """A generated body is mostly refused for its first field, so its other fields are tried in a good request."""
     if path in (COMPLETIONS, CHAT, GENERATE) and isinstance(body, dict):
         yield from (body_for(path, [1], {name: value}, max_tokens=1) for name, value in body.items())
         if isinstance(params := body.get("sampling_params"), dict):
@@ -25,7 +25,8 @@ def one_field_at_a_time(path, body):
 def test_no_request_gets_a_500_or_changes_a_healthy_stream(rig, web, tiny_llm):
     schema = schemathesis.openapi.from_dict(web.get("/openapi.json").json())
     operations = [result.ok() for result in schema.get_all_operations()]
-    expected, statuses = solo(tiny_llm, max_tokens=40).outputs[0].token_ids, set()
+    expected = solo(tiny_llm, max_tokens=40).outputs[0].token_ids
+    statuses = set()
     session = requests.Session()
     session.trust_env = False
 

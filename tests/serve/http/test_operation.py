@@ -11,7 +11,7 @@ import pytest
 
 from jax_engine.serve import call
 from jax_engine.serve.http import reading
-from jax_engine.serve.protocols.openai.completions import Completion
+from jax_engine.serve.protocols.openai.completions import CompletionHandler
 from tests.serve.http.web import COMPLETIONS, GENERATE, body_for, error_of, openai_client, streamed_ids
 from tests.serve.rig import PATIENCE, PROMPT, wait_until
 
@@ -44,7 +44,7 @@ def test_disconnect_in_the_middle_of_a_body_logs_no_error(rig, web, caplog):
 
 def test_reader_that_never_reads_is_aborted_and_holds_up_nobody(rig, web, healthy, monkeypatch):
     monkeypatch.setattr(call, "MAX_UNREAD_TOKENS", 500)
-    monkeypatch.setattr(Completion, "delta", lambda *_: {"text": "a" * 2**20})  # It soon fills the socket.
+    monkeypatch.setattr(CompletionHandler, "delta", lambda *_: {"text": "a" * 2**20})  # It soon fills the socket.
     body = body_for(COMPLETIONS, top={"stream": True}, n=3, max_tokens=400)
     with web.raw(COMPLETIONS, json.dumps(body).encode()) as connection:
         rig.wait_for_calls(1)
@@ -56,9 +56,11 @@ def test_reader_that_never_reads_is_aborted_and_holds_up_nobody(rig, web, health
     rig.wait_until_empty()
 
 
-@pytest.mark.parametrize(("owner", "name"), [(reading, "parse_and_measure"), (Completion, "response")])
+@pytest.mark.parametrize(("owner", "name"), [(reading, "parse_and_measure"), (CompletionHandler, "response")])
 def test_slow_parsing_or_writing_of_one_body_stalls_no_other(rig, web, healthy, monkeypatch, owner, name):
-    entered, may_go, original = threading.Event(), threading.Event(), getattr(owner, name)
+    entered = threading.Event()
+    may_go = threading.Event()
+    original = getattr(owner, name)
 
     def slow(*arguments):
         if not entered.is_set():
@@ -138,7 +140,8 @@ def test_metrics_have_vllms_names_and_count_what_was_served(rig, web):
         web.ids(top={"cache_salt": "a"})
     web.ids(prompt=[1, 2], n=2, allowed_token_ids=[5], stop_token_ids=[5])
     rig.wait_until_empty()
-    samples, totals = web.metrics(), Counter()
+    samples = web.metrics()
+    totals = Counter()
     for sample in samples:
         totals[sample.name.removeprefix("vllm:"), sample.labels.get("finished_reason")] += sample.value
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {("tiny", "0")}

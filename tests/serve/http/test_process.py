@@ -11,7 +11,9 @@ from jax_engine.serve.listening import MAX_REQUEST_BYTES
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, Web, body_for, error_of, streamed_ids
 from tests.serve.rig import PATIENCE, PROMPT, served, solo
 
-KEY, WRONG_KEY, SECRET = "key-of-ann", "key-of-eve", "my secret prompt"
+KEY = "key-of-ann"
+WRONG_KEY = "key-of-eve"
+SECRET = "my secret prompt"
 LOG_COMPILATIONS = """
 import sys, jax
 jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: print(event, file=sys.stderr))
@@ -63,7 +65,8 @@ def test_keys_and_prompts_stay_out_of_the_log(server):
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux can cap a running process")
 def test_input_past_a_limit_is_refused_under_a_memory_cap(server, healthy):
     process, web, _ = server
-    running, room = psutil.Process(process.pid), MAX_REQUEST_BYTES - 100
+    running = psutil.Process(process.pid)
+    room = MAX_REQUEST_BYTES - 100
     limits = running.rlimit(psutil.RLIMIT_DATA)
     running.rlimit(psutil.RLIMIT_DATA, (running.memory_info().data + 256 * 2**20, limits[1]))
     endless = (b" " * 2**20 for _ in range(400))

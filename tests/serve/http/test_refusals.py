@@ -4,18 +4,13 @@ import gc
 import json
 import socket
 import tracemalloc
-from unittest.mock import patch
 
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from jax_engine.serve.http.connections import MAX_HEADER_BYTES
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
-from jax_engine.serve.protocols import parsing
-from jax_engine.serve.protocols.openai.completions import Completion
-from jax_engine.serve.protocols.parsing import MAX_JSON_DEPTH, parse_object
+from jax_engine.serve.protocols.openai.completions import CompletionHandler
 from tests import tiny
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, chunks_of, error_of, openai_client, streamed_ids
 from tests.serve.rig import PATIENCE, PROMPT, wait_until
@@ -129,13 +124,6 @@ def test_value_that_pythons_parser_would_choke_on_still_has_its_field_named(shar
     assert error_of(response)["message"].startswith("kv_transfer_params ")
 
 
-def test_brackets_and_commas_in_strings_do_not_count_towards_the_limits():
-    fields = {"a": '\\"[{,' * 2**21, "b": json.loads("[" * (MAX_JSON_DEPTH - 1) + "]" * (MAX_JSON_DEPTH - 1))}
-    assert parse_object(json.dumps(fields).encode()) == fields
-    with pytest.raises(ValueError, match=r"^b takes the JSON past its limits"):
-        parse_object(json.dumps({"b": [fields["b"]]}).encode())
-
-
 @pytest.mark.parametrize(
     "content", [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', '{"prompt": "a"}'.encode("utf-16")]
 )
@@ -166,9 +154,9 @@ def test_param_is_the_field_at_fault_whatever_else_the_body_names(shared):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("place", ["asks", "choice"])
+@pytest.mark.parametrize("place", ["raw_requests", "choice"])
 def test_value_error_of_our_own_is_500_and_is_logged_and_not_shown(rig, web, monkeypatch, caplog, place, stream):
-    monkeypatch.setattr(Completion, place, lambda *_: int("a secret"))
+    monkeypatch.setattr(CompletionHandler, place, lambda *_: int("a secret"))
     response = web.send_json(COMPLETIONS, body_for(COMPLETIONS, top={"stream": stream}))
     is_event = stream and place == "choice"
     error = chunks_of(response.text.split("\n"))[-1]["error"] if is_event else error_of(response)
@@ -191,20 +179,6 @@ def test_refused_body_is_freed_without_the_garbage_collector(shared):
     finally:
         tracemalloc.stop()
         gc.enable()
-
-
-@given(st.recursive(st.text('"\\\\[]{},a'), lambda inner: st.lists(inner) | st.dictionaries(st.text('"\\\\['), inner)))
-def test_depth_of_json_is_found_wherever_its_pieces_are_cut(value):
-    def depth(value):
-        inside = value.values() if isinstance(value, dict) else value
-        return 0 if isinstance(value, str) else 1 + max(map(depth, inside), default=0)
-
-    raw = json.dumps(body := {"a": value}).encode()
-    for piece in (1, 2, 5):
-        with patch.multiple(parsing, _PIECE_BYTES=piece, MAX_JSON_DEPTH=depth(body)):
-            assert parse_object(raw) == body
-        with patch.multiple(parsing, _PIECE_BYTES=piece, MAX_JSON_DEPTH=depth(body) - 1), pytest.raises(ValueError):
-            parse_object(raw)
 
 
 def test_wrong_path_and_method_have_the_same_error_shape(shared):

@@ -14,7 +14,8 @@ from jax_engine.serve.http.app import make_app
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, error_of, streamed_ids
 from tests.serve.rig import wait_until
 
-ABORT, PAGE = "/inference/v1/abort_requests", "https://page.test"
+ABORT = "/inference/v1/abort_requests"
+PAGE = "https://page.test"
 
 
 @pytest.fixture

@@ -20,10 +20,12 @@ class Speaker:
     """A server whose tokenizer adds a BOS, and whose model says what it is told to."""
 
     def __init__(self, family, rig, web):
-        self.family, self.rig, self.web = family, rig, web
+        self.family = family
+        self.rig = rig
+        self.web = web
 
     def ids(self, *pieces):
-        """The last id for each, so a word's rather than its byte's."""
+        """The highest id that spells each text, which is a word's token rather than a byte's."""
         by_piece = {piece: id for id, piece in enumerate(self.family.pieces)}
         return [by_piece[piece if isinstance(piece, bytes) else piece.encode()] for piece in pieces]
 
@@ -45,7 +47,8 @@ class Speaker:
 
 @pytest.fixture(scope="module", params=[byte_level, sentencepiece])
 def speaker(request, server_loop, loaded, tmp_path_factory):
-    family, instance = request.param(), copy.copy(loaded)
+    family = request.param()
+    instance = copy.copy(loaded)
     instance.tokenizer = family.load(tmp_path_factory.mktemp("tokenizer"), pad_token="</s>", eot_token="</s>")
     instance.validator = replace(loaded.validator, detokenizer=partial(StreamDetokenizer, instance.tokenizer))
     rig = Rig(server_loop, instance, chat_template="{{ messages[0].content }}{{ eot_token }}")
@@ -104,7 +107,8 @@ def test_echoed_tokens_stand_where_the_callers_text_has_them(speaker):
 
 
 def test_echoed_ids_are_the_librarys_decode(speaker):
-    prompt, says = speaker.ids("<s>", " a", "é"), speaker.ids(" ab")
+    prompt = speaker.ids("<s>", " a", "é")
+    says = speaker.ids(" ab")
     text, tokens, offsets = speaker.complete(prompt, says, echo=True)
     assert text == speaker.family.library.decode(prompt + says, skip_special_tokens=False) == "".join(tokens)
     assert offsets == [0, 3, 5, 6]

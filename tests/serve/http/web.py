@@ -12,7 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.serve.rig import PATIENCE, PROMPT, SEEDED
 
-GENERATE, COMPLETIONS, CHAT = "/inference/v1/generate", "/v1/completions", "/v1/chat/completions"
+GENERATE = "/inference/v1/generate"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
@@ -26,11 +28,11 @@ def strict(text):
 
 
 def body_for(path, prompt=PROMPT, top=None, **params):
-    """The request that `solo(llm, prompt, **params)` answers. `top` are fields that are not about sampling."""
+    """The request that `solo(llm, prompt, **params)` answers. `top` holds the fields that are not about sampling."""
     if path == GENERATE:
         return {"token_ids": prompt, "sampling_params": SEEDED | params, **(top or {})}
-    given = {"messages": MESSAGES} if path == CHAT else {"prompt": prompt}
-    return given | SEEDED | {"return_token_ids": True} | params | (top or {})
+    prompt_fields = {"messages": MESSAGES} if path == CHAT else {"prompt": prompt}
+    return prompt_fields | SEEDED | {"return_token_ids": True} | params | (top or {})
 
 
 def chunks_of(lines):
@@ -45,7 +47,7 @@ def streamed_ids(chunks, index=0):
 
 
 def saying(tokens):
-    """For a rig's `after_step`: each answer is these tokens. It goes by position, since a row may be computed twice."""
+    """An `after_step` that makes every answer these tokens. It goes by position, since a row may be computed twice."""
 
     def after_step(plan, result):
         answered = plan.rows.options["position"] - plan.rows.options["prompt_length"]
@@ -94,7 +96,7 @@ class Web(httpx.Client):
 
     @contextmanager
     def raw(self, path, body=b"", length=None):
-        """A connection on which a request has been sent, of which the test reads what it likes."""
+        """Sends a request on a bare socket, so that the test can read as little of the reply as it likes."""
         lines = [f"POST {path} HTTP/1.1", "Host: test", f"Content-Length: {length or len(body)}"]
         lines += [f"{name}: {self.headers[name]}" for name in ("content-type", "authorization") if name in self.headers]
         with socket.create_connection((self.base_url.host, self.base_url.port), PATIENCE) as connection:

@@ -1,4 +1,4 @@
-"""The body of a chat completion, and its conversation as a prompt."""
+"""The body of a chat completion, and how its conversation becomes a prompt."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -45,13 +45,13 @@ class Message(Body):
     reasoning_content: str | None = None
 
     def for_template(self) -> Json:
-        """Templates ask whether a key is there, so those that say nothing are left out."""
-        thought = self.reasoning or self.reasoning_content
-        calls = [{**vars(call), "function": vars(call.function)} for call in self.tool_calls or ()]
-        more = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
-        more |= {"reasoning": thought, "reasoning_content": thought}
-        content = self.content or self.refusal or "" if self.role == "assistant" else self.content
-        return {"role": self.role, "content": content, **{key: value for key, value in more.items() if value}}
+        """Templates test whether a key is present, so empty values are left out."""
+        reasoning = self.reasoning or self.reasoning_content
+        tool_calls = [{**vars(tool_call), "function": vars(tool_call.function)} for tool_call in self.tool_calls or ()]
+        optional = {"name": self.name, "tool_calls": tool_calls, "tool_call_id": self.tool_call_id}
+        optional |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        content = (self.content or self.refusal or "") if self.role == "assistant" else self.content
+        return {"role": self.role, "content": content, **{key: value for key, value in optional.items() if value}}
 
 
 class Function(Body):
@@ -87,7 +87,7 @@ class Conversation(Body):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     @property
-    def must_call(self) -> bool:
+    def must_call_tool(self) -> bool:
         return self.tool_choice not in ("auto", "none")
 
     def callable_tools(self) -> dict[str, Json | None]:
@@ -114,7 +114,7 @@ class Conversation(Body):
         )
 
     def render(self, service: Service, encoder: PromptEncoder, truncates: bool = False) -> RenderedChat:
-        """It may be slow, so it is not for the event loop."""
+        """Applies the chat template. It may be slow, so it must not run on the event loop."""
         if reserved := self.chat_template_kwargs.keys() & {*_NOT_VARIABLES, *service.instance.tokenizer.named_tokens}:
             raise InvalidRequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}")
         variables: Json = {"documents": self.documents}
@@ -123,7 +123,7 @@ class Conversation(Body):
         chat = ChatInput(
             messages=[message.for_template() for message in self.messages],
             tools=[tool.for_template() for tool in self.tools] if self.callable_tools() else None,
-            tools_may_go_unseen=self.must_call,
+            tools_may_go_unseen=self.must_call_tool,
             template=self.template(service),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

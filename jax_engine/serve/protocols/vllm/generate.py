@@ -6,8 +6,8 @@ from typing import ClassVar
 from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import CallFields, Json, SamplingFields, TokenIds, Unsupported
+from jax_engine.serve.protocols.handler import RouteHandler
 from jax_engine.serve.protocols.logprobs import prompt_logprobs, ranked
-from jax_engine.serve.protocols.translation import Translation
 from jax_engine.serve.service import Service
 
 
@@ -41,40 +41,41 @@ class GenerateBody(CallFields):
     sampling_params: GenerateParams
 
 
-class Generate(Translation[GenerateBody]):
+class TokenGenerationHandler(RouteHandler[GenerateBody]):
     body_type = GenerateBody
     id_prefix = ""
-    response_object, chunk_object = "generation", "generation.chunk"
+    response_object = "generation"
+    chunk_object = "generation.chunk"
 
     def __init__(self, body: GenerateBody, service: Service) -> None:
         super().__init__(body, service)
-        self._head["request_id"] = self._head.pop("id")
+        self._common_fields["request_id"] = self._common_fields.pop("id")
 
-    def asks(self) -> list[RawRequest]:
-        given = self.body.sampling_params
-        detokenize = given.detokenize and bool(given.stop)  # Only stop strings need the text.
-        params = given.params({"max_tokens": None, **self.defaults}, logprobs=given.logprobs, detokenize=detokenize)
-        bypass = given.skip_reading_prefix_cache
-        return [self.body.ask(self.body.token_ids, params, prompt_field="token_ids", bypass_cache=bypass)]
+    def raw_requests(self) -> list[RawRequest]:
+        fields = self.body.sampling_params
+        detokenize = fields.detokenize and bool(fields.stop)  # Only stop strings need the text.
+        params = fields.params({"max_tokens": None, **self.defaults}, logprobs=fields.logprobs, detokenize=detokenize)
+        bypass = fields.skip_reading_prefix_cache
+        return [self.body.raw_request(self.body.token_ids, params, prompt_field="token_ids", bypass_cache=bypass)]
 
     def response(self, answers: Sequence[Sequence[Update]]) -> Json:
-        return super().response(answers) | self._about_prompt(answers[0][0])
+        return super().response(answers) | self._prompt_fields(answers[0][0])
 
     def chunk(self, index: int, update: Update) -> Json:
-        first = {} if self._generated else self._about_prompt(update)
+        first = {} if self._generated else self._prompt_fields(update)
         return super().chunk(index, update) | first
 
     def choice(self, index: int, answer: Update) -> Json:
-        scored = self.body.sampling_params.logprobs is not None
+        has_logprobs = self.body.sampling_params.logprobs is not None
         return {
             "index": answer.choice,
             "token_ids": answer.token_ids,
-            "logprobs": {"content": map(_position, answer.logprobs)} if scored else None,
+            "logprobs": {"content": map(_position_json, answer.logprobs)} if has_logprobs else None,
             "finish_reason": answer.finish_reason,
             "stop_reason": answer.stop_reason,
         }
 
-    def _about_prompt(self, first: Update) -> Json:
+    def _prompt_fields(self, first: Update) -> Json:
         text = self.tokenizer.token_text if self.body.sampling_params.detokenize else lambda _: None
         return {
             "prompt_logprobs": prompt_logprobs(first.prompt_logprobs, text),
@@ -82,7 +83,7 @@ class Generate(Translation[GenerateBody]):
         }
 
 
-def _position(score: TokenLogprobs) -> Json:
-    """As in vLLM, the chosen token leads the list of the best, which it does not lengthen."""
-    top = [{"token_id": token, "logprob": logprob, "rank": rank} for token, (logprob, rank) in ranked(score).items()]
-    return {**top[0], "top_logprobs": top[: max(len(score.top), 1)]}
+def _position_json(position: TokenLogprobs) -> Json:
+    """As in vLLM, the chosen token comes first in `top_logprobs`, and counts towards its length."""
+    top = [{"token_id": token, "logprob": logprob, "rank": rank} for token, (logprob, rank) in ranked(position).items()]
+    return {**top[0], "top_logprobs": top[: max(len(position.top), 1)]}

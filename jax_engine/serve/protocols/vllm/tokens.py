@@ -1,4 +1,4 @@
-"""/tokenize, /detokenize and /tokenizer_info. The first two may be slow, so they are not for the event loop."""
+"""/tokenize, /detokenize and /tokenizer_info. The first two may be slow, so they run off the event loop."""
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
@@ -7,7 +7,7 @@ from jax_engine.serve.protocols.openai.chat_bodies import Conversation
 from jax_engine.serve.service import Service
 from jax_engine.text.prompt import PromptEncoder
 
-# In either direction, unless the context is longer. A caller may ask by how much a text overflows it.
+# The limit of both routes, unless the context is longer. It is high so that a caller can measure an overlong text.
 MAX_TOKENS = 2**18
 
 
@@ -40,7 +40,8 @@ def _encoder(service: Service) -> PromptEncoder:
 
 def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
     service.check_model(body.model)
-    instance, encoder = service.instance, _encoder(service)
+    instance = service.instance
+    encoder = _encoder(service)
     if isinstance(body, TokenizeText):
         tokens = encoder.encode(body.prompt, "prompt", body.add_special_tokens)
     else:
@@ -55,7 +56,8 @@ def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
 
 def detokenize(body: DetokenizeBody, service: Service) -> Json:
     service.check_model(body.model)
-    instance, encoder = service.instance, _encoder(service)
+    instance = service.instance
+    encoder = _encoder(service)
     tokens = checks.token_ids("tokens", body.tokens, instance.limits.vocab_size, encoder.most_tokens)
     if instance.tokenizer.spelt_length(tokens) > encoder.limit.characters:
         raise InvalidRequestError(

@@ -1,4 +1,4 @@
-"""What every RPC passes through: its key on the way in, and its error's status on the way out."""
+"""Every RPC passes through here, which checks its key, reads its request and turns any exception into a status."""
 
 import asyncio
 from collections import defaultdict
@@ -13,9 +13,9 @@ from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.updates import Update
 from jax_engine.serve import errors
 from jax_engine.serve.grpc.fields import refuse_unknown
-from jax_engine.serve.grpc.readers import Readers
+from jax_engine.serve.grpc.read_limiter import ReadLimiter
 from jax_engine.serve.handover.params import MAX_DEPTH
-from jax_engine.serve.keys import Keys
+from jax_engine.serve.keys import ApiKeys
 from jax_engine.serve.listening import UNREAD_SECONDS
 from jax_engine.serve.quota import Quota, Ticket
 from jax_engine.serve.service import SMALL_BODY_BYTES, Service
@@ -24,37 +24,37 @@ M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 # Probes send no key, and reflection shows only the schemas, which are public.
-_OPEN_RPCS = (
+_KEYLESS_RPCS = (
     *(f"/grpc.health.v1.Health/{name}" for name in ("Check", "List", "Watch")),
     "/vllm.grpc.engine.VllmEngine/HealthCheck",
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
 )
-_OPEN_MESSAGE_BYTES = 1024
-_OPEN_STREAMS = 4096
-# The seconds that a message may take to arrive while others wait. A probe often has only one second in all.
-_PATIENCE = 5
-_OPEN_PATIENCE = 0.5
+_KEYLESS_MESSAGE_BYTES = 1024
+_KEYLESS_STREAMS = 4096
+# How long a message may take to arrive while other calls wait to be read. A probe often has only one second in all.
+_READ_GRACE_SECONDS = 5
+_KEYLESS_READ_GRACE_SECONDS = 0.5
 _PEER_RPCS = "/jax_engine.Handover/"  # They take the workers' secret in place of an API key.
 _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
     errors.UnknownHandleError: grpc.StatusCode.NOT_FOUND,
-    errors.MismatchError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.PeerMismatchError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.QueueFullError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.SlowReaderError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.RequestFailedError: grpc.StatusCode.INTERNAL,
 }
 _LONGEST_DETAILS = 2000  # Escaping may triple it, and a client drops a status whose metadata is over 8 KiB.
-_RANK = "x-data-parallel-rank"
-_PARSED_BYTES_A_BYTE = 32
-_SCORES_BUILT_ON_THE_LOOP = 64
-_UNKNOWN_BYTES_LISTED = 2**16  # Naming one unknown field lists them all, which takes seconds for millions.
+_RANK_HEADER = "x-data-parallel-rank"
+_PARSED_BYTES_PER_BYTE = 32
+_MAX_LOGPROBS_ON_LOOP = 64
+_UNKNOWN_BYTES_LISTED = 2**16  # To name one, protobuf lists all unknown fields; millions take seconds.
 
 
 class Caller(NamedTuple):
-    """What an RPC that needs a key gets in place of its context."""
+    """An authenticated RPC's context, with its ticket. A servicer's method gets it in place of gRPC's context."""
 
     service: Service
     ticket: Ticket
@@ -71,9 +71,9 @@ class Caller(NamedTuple):
         except TimeoutError:
             raise errors.SlowReaderError(f"the stream was left unread for {UNREAD_SECONDS} s") from None
 
-    async def built(self, update: Update, build: Callable[..., M], *arguments: Any) -> M:
-        """`build(update, *arguments)`, off the loop if it has many logprobs: a long prompt's would stall others."""
-        if len(update.logprobs) + len(update.prompt_logprobs or ()) > _SCORES_BUILT_ON_THE_LOOP:
+    async def build_message(self, update: Update, build: Callable[..., M], *arguments: Any) -> M:
+        """Calls `build(update, *arguments)`, off the event loop if the update has enough logprobs to stall it."""
+        if len(update.logprobs) + len(update.prompt_logprobs or ()) > _MAX_LOGPROBS_ON_LOOP:
             return await self.service.off_loop(self.ticket, partial(build, update, *arguments), "reply")
         return build(update, *arguments)
 
@@ -84,11 +84,11 @@ def _escaped(text: str) -> str:
 
 def _status(error: Exception) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
     """A code, a message and trailing metadata, for any exception."""
-    told = error if isinstance(error, tuple(_STATUSES)) else errors.our_fault(error)
+    shown = error if isinstance(error, tuple(_STATUSES)) else errors.internal_error(error)
     errors.drop_frames(error)
-    code = next(code for kind, code in _STATUSES.items() if isinstance(told, kind))
-    field = told.field if isinstance(told, InvalidRequestError | errors.UnknownModelError) else None
-    return code, _escaped(str(told)), (("param", field),) if field else ()
+    code = next(code for kind, code in _STATUSES.items() if isinstance(shown, kind))
+    field = shown.field if isinstance(shown, InvalidRequestError | errors.UnknownModelError) else None
+    return code, _escaped(str(shown)), (("param", field),) if field else ()
 
 
 async def _fail(error: Exception, _: object, context: Context) -> NoReturn:
@@ -105,48 +105,55 @@ def _parse(handler: Any, data: bytes) -> Message:
     message.DiscardUnknownFields()
     if (unknown := size - message.ByteSize()) > _UNKNOWN_BYTES_LISTED:
         raise InvalidRequestError(None, f"the request has {unknown} bytes in fields that are not supported")
-    if unknown:  # Those further in are found with the rest of the call's checks.
-        refuse_unknown(message := handler.request_deserializer(data))
+    if unknown:  # This refuses those at the top level, and `refuse_unsupported` later finds the nested ones.
+        message = handler.request_deserializer(data)
+        refuse_unknown(message)
     return message
 
 
-async def _request(handler: Any, caller: Caller, readers: Readers, is_abort: bool) -> Message:
+async def _read_request(handler: Any, caller: Caller, limiter: ReadLimiter, is_abort: bool) -> Message:
     service, ticket, context = caller
-    if dict(context.invocation_metadata() or ()).get(_RANK, "0") != "0":
-        raise InvalidRequestError(_RANK, f"{_RANK} must be 0, since this server has one rank")
-    if (data := await readers.read(context)) is None:
+    if dict(context.invocation_metadata() or ()).get(_RANK_HEADER, "0") != "0":
+        raise InvalidRequestError(_RANK_HEADER, f"{_RANK_HEADER} must be 0, since this server has one rank")
+    if (data := await limiter.read(context)) is None:
         raise InvalidRequestError(None, "the call sent no request")
     ticket.body_bytes = len(data)
     if len(data) > SMALL_BODY_BYTES:
-        ticket.reserve(_PARSED_BYTES_A_BYTE * len(data))
+        ticket.reserve(_PARSED_BYTES_PER_BYTE * len(data))
         return await service.off_loop(ticket, partial(_parse, handler, data), "abort" if is_abort else "large")
     return _parse(handler, data)
 
 
-async def _open_requests(handler: Any, readers: Readers, context: Context) -> AsyncIterator[Message]:
-    while (data := await readers.read(context)) is not None:
-        if len(data) > _OPEN_MESSAGE_BYTES:
-            raise InvalidRequestError(None, f"a request with no key may have at most {_OPEN_MESSAGE_BYTES} bytes")
+async def _read_keyless_requests(handler: Any, limiter: ReadLimiter, context: Context) -> AsyncIterator[Message]:
+    while (data := await limiter.read(context)) is not None:
+        if len(data) > _KEYLESS_MESSAGE_BYTES:
+            raise InvalidRequestError(None, f"a request with no key may have at most {_KEYLESS_MESSAGE_BYTES} bytes")
         yield _parse(handler, data)
 
 
-class Gate(grpc.aio.ServerInterceptor):
-    """Its handlers read their own requests, as for a stream of them, so that gRPC does not take in all at once."""
+class AuthInterceptor(grpc.aio.ServerInterceptor):
+    """Wraps each RPC's handler.
+
+    The wrapper is always registered as taking a stream of requests. It can then choose when to read one, where gRPC
+    would read every waiting call's request into memory at once.
+    """
 
     def __init__(self, service: Service) -> None:
-        self._service, secret = service, service.config.kv_transfer_secret
-        self._peer_keys = Keys([secret] if secret else [], "kv_transfer_secret")  # With none, they are not served.
-        self._readers: dict[tuple[str, bool], Readers] = defaultdict(partial(Readers, _PATIENCE))
-        self._open_readers = {method: Readers(_OPEN_PATIENCE) for method in _OPEN_RPCS}
-        self._open_streams = Quota(_OPEN_STREAMS, 1, f"{_OPEN_STREAMS} streams with no key are open")
+        self._service = service
+        secret = service.config.kv_transfer_secret
+        self._peer_keys = ApiKeys([secret] if secret else [], "kv_transfer_secret")  # Else Handover is not served.
+        # A tenant's aborts have a limiter of their own, so that they never wait behind its other calls.
+        self._limiters: dict[tuple[str, bool], ReadLimiter] = defaultdict(partial(ReadLimiter, _READ_GRACE_SECONDS))
+        self._keyless_limiters = {method: ReadLimiter(_KEYLESS_READ_GRACE_SECONDS) for method in _KEYLESS_RPCS}
+        self._keyless_streams = Quota(_KEYLESS_STREAMS, 1, f"{_KEYLESS_STREAMS} streams with no key are open")
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         handler = await continuation(details)
         # Clients try RPCs to learn which a server has, so one that is not served is UNIMPLEMENTED, key or no key.
         if handler is None:
             return None
-        if details.method in _OPEN_RPCS:
-            serve = partial(self._serve_open, handler, self._open_readers[details.method])
+        if details.method in _KEYLESS_RPCS:
+            serve = partial(self._serve_keyless, handler, self._keyless_limiters[details.method])
         else:
             keys = self._peer_keys if details.method.startswith(_PEER_RPCS) else self._service.keys
             try:
@@ -161,14 +168,14 @@ class Gate(grpc.aio.ServerInterceptor):
     async def _serve(self, handler: Any, tenant: str, is_abort: bool, context: Context) -> Any:
         with self._service.ticket(tenant) as ticket:
             caller = Caller(self._service, ticket, context)
-            request = await _request(handler, caller, self._readers[tenant, is_abort], is_abort)
+            request = await _read_request(handler, caller, self._limiters[tenant, is_abort], is_abort)
             return await (handler.unary_stream or handler.unary_unary)(request, caller)
 
-    async def _serve_open(self, handler: Any, readers: Readers, context: Context) -> Any:
+    async def _serve_keyless(self, handler: Any, limiter: ReadLimiter, context: Context) -> Any:
         with self._service.ticket("") as ticket:
             if handler.response_streaming:
-                ticket.take(self._open_streams)
-            requests = _open_requests(handler, readers, context)
+                ticket.take(self._keyless_streams)
+            requests = _read_keyless_requests(handler, limiter, context)
             if handler.stream_stream:
                 async for response in handler.stream_stream(requests, context):
                     await Caller(self._service, ticket, context).send(response)

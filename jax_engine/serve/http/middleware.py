@@ -1,4 +1,4 @@
-"""Who may call, and what they are told of any exception. It stands before the router, so no route is outside it."""
+"""Authentication and error replies. They come before the router, so no route can be left outside them."""
 
 from collections.abc import Awaitable
 
@@ -12,24 +12,27 @@ from jax_engine.serve.http.replies import error_reply
 from jax_engine.serve.protocols.refusals import error_object, refusal
 from jax_engine.serve.service import Service
 
-OPEN_PATHS = frozenset({"/health", "/ping", "/version"})
+KEYLESS_PATHS = frozenset({"/health", "/ping", "/version"})
 
 
-class Gate:
+class AuthMiddleware:
+    """Checks a request's key and origin, gives it a ticket, and turns any exception into an error reply."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service = app, service
+        self._app = app
+        self._service = service
         self._origins = service.config.allowed_origins or ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
 
-        def watched(message: Message) -> Awaitable[None]:
+        def send_and_note(message: Message) -> Awaitable[None]:
             nonlocal has_begun
             has_begun = True
             return send(message)
 
         try:
-            await (self._app if scope["path"] in OPEN_PATHS else self._admit)(scope, receive, watched)
+            await (self._app if scope["path"] in KEYLESS_PATHS else self._admit)(scope, receive, send_and_note)
         except ClientDisconnect as error:
             drop_frames(error)
         except Exception as error:
@@ -38,8 +41,9 @@ class Gate:
                 await reply(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """No body has been read yet."""
-        headers, keys = Headers(scope=scope), self._service.keys
+        """It runs before any of the body is read."""
+        headers = Headers(scope=scope)
+        keys = self._service.keys
         tenant = keys.tenant(headers.get("authorization"))
         # Any web page can reach a loopback port, and CORS only hides the reply. Browsers name the page on every POST.
         origin = headers.get("origin")
@@ -47,5 +51,6 @@ class Gate:
             message = f"pages from {checks.shown(origin)} may not call this server; see --allowed-origins"
             await error_reply(error_object(403, message))(scope, receive, send)
             return
-        with self._service.ticket(tenant) as scope["state"]["ticket"]:
+        with self._service.ticket(tenant) as ticket:
+            scope["state"]["ticket"] = ticket
             await self._app(scope, receive, send)

@@ -1,4 +1,4 @@
-"""One call of a route that generates: its body as asks, and its updates as a response or as chunks."""
+"""The base of the generating routes, which turn a body into raw requests and updates into a response or chunks."""
 
 import secrets
 import time
@@ -14,7 +14,7 @@ from jax_engine.serve.service import Service
 
 B = TypeVar("B", bound=CallFields)
 
-_SCORES_ON_LOOP = 32
+_MAX_LOGPROBS_ON_LOOP = 32
 
 
 def usage(prompt: int, generated: int, cached: int) -> Json:
@@ -26,11 +26,12 @@ def usage(prompt: int, generated: int, cached: int) -> Json:
     }
 
 
-class Translation(ABC, Generic[B]):
-    """Whoever runs one submits its `asks` and sets its `requests`. Then comes `response`, or else `chunk` for each
-    update and `last_chunks`. Only `chunk` runs for every token, so it builds plain dicts and nothing else.
+class RouteHandler(ABC, Generic[B]):
+    """Translates one call of a route. A subclass defines `raw_requests` and `choice`.
 
-    A subclass gives `asks` and `choice`. An `index` is that of a prompt.
+    The transport submits `raw_requests()` and sets `requests` to their validated versions. It then calls `response`
+    once, or, for a stream, `chunk` for each update and finally `last_chunks`. `chunk` runs for every token, so it only
+    builds plain dicts. An `index` is always that of a prompt in the call.
     """
 
     body_type: ClassVar[type[CallFields]]
@@ -40,19 +41,25 @@ class Translation(ABC, Generic[B]):
 
     def __init__(self, body: B, service: Service) -> None:
         service.check_model(body.model)
-        self.body, self.service = body, service
-        self.tokenizer, self.defaults = service.instance.tokenizer, service.instance.sampling_defaults
+        self.body = body
+        self.service = service
+        self.tokenizer = service.instance.tokenizer
+        self.defaults = service.instance.sampling_defaults
         self.label = body.request_id or secrets.token_hex(16)
         self.id = self.id_prefix + self.label
         self.requests: Sequence[Request] = ()
-        self._head = {"id": self.id, "created": int(time.time()), "model": body.model or service.names[0]}
+        self._common_fields = {
+            "id": self.id,
+            "created": int(time.time()),
+            "model": body.model or service.model_names[0],
+        }
         self._generated: dict[tuple[int, int], int] = {}  # by prompt and choice
         self._cached: dict[int, int] = {}  # by prompt
         self._repeats_prompt = body.return_token_ids
 
     @abstractmethod
-    def asks(self) -> Sequence[RawRequest]:
-        """Runs off the event loop."""
+    def raw_requests(self) -> Sequence[RawRequest]:
+        """One for each prompt. It runs off the event loop."""
 
     @abstractmethod
     def choice(self, index: int, answer: Update) -> Json:
@@ -63,36 +70,38 @@ class Translation(ABC, Generic[B]):
         return self.choice(index, update)
 
     def response(self, answers: Sequence[Sequence[Update]]) -> Json:
-        """Its choices, and any long list in them, are iterators: a reply is never whole in memory."""
-        choices = (self.choice(index, answer) for index, each in enumerate(answers) for answer in each)
-        generated = sum(len(answer.token_ids) for each in answers for answer in each)
-        used = usage(self._prompt_tokens(), generated, sum(each[0].cached_tokens for each in answers))
+        """The unstreamed reply. Its choices and their long lists are iterators, so it is never whole in memory."""
+        choices = (self.choice(index, answer) for index, of_prompt in enumerate(answers) for answer in of_prompt)
+        generated = sum(len(answer.token_ids) for of_prompt in answers for answer in of_prompt)
+        cached = sum(of_prompt[0].cached_tokens for of_prompt in answers)
+        used = usage(self._prompt_tokens(), generated, cached)
         transfers = {"kv_transfer_params": None, "ec_transfer_params": None}
-        return {**self._head, "object": self.response_object, "choices": choices, "usage": used, **transfers}
+        return {**self._common_fields, "object": self.response_object, "choices": choices, "usage": used, **transfers}
 
     def chunk(self, index: int, update: Update) -> Json:
-        chunk = {**self._head, "object": self.chunk_object, "choices": [self.delta(index, update)]}
-        generated, options = self._count(index, update), self.body.stream_options
+        chunk = {**self._common_fields, "object": self.chunk_object, "choices": [self.delta(index, update)]}
+        generated = self._count(index, update)
+        options = self.body.stream_options
         if options.include_usage and options.continuous_usage_stats:
             chunk["usage"] = usage(len(self.requests[index].prompt), generated, self._cached[index])
         return chunk
 
     def is_slow(self, index: int, update: Update) -> bool:
         """Whether the chunk of this update takes too long to build on the event loop."""
-        scores = len(update.logprobs) + len(update.prompt_logprobs or ())
-        return scores > _SCORES_ON_LOOP or (self._repeats_prompt and self.is_first(index, update))
+        positions = len(update.logprobs) + len(update.prompt_logprobs or ())
+        return positions > _MAX_LOGPROBS_ON_LOOP or (self._repeats_prompt and self.is_first(index, update))
 
     def is_first(self, index: int, update: Update) -> bool:
-        """In `delta` too: whether nothing of this choice has been sent."""
+        """Whether nothing of this choice has been sent yet. It stays true while its first `delta` is built."""
         return (index, update.choice) not in self._generated
 
     def last_chunks(self) -> Iterable[Json]:
         if self.body.stream_options.include_usage:
             used = usage(self._prompt_tokens(), sum(self._generated.values()), sum(self._cached.values()))
-            yield {**self._head, "object": self.chunk_object, "choices": [], "usage": used}
+            yield {**self._common_fields, "object": self.chunk_object, "choices": [], "usage": used}
 
     def _count(self, index: int, update: Update) -> int:
-        """Returns the tokens of the update's choice so far."""
+        """Counts the update's tokens for `usage`, and returns its choice's total so far."""
         self._cached.setdefault(index, update.cached_tokens)
         key = index, update.choice
         self._generated[key] = generated = self._generated.get(key, 0) + len(update.token_ids)

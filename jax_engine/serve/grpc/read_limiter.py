@@ -1,4 +1,4 @@
-"""Bounds the messages that are being received. gRPC tells a message's size only once all of it is in memory."""
+"""Limits how many messages are received at once, since gRPC reveals a message's size only once it is all in memory."""
 
 import asyncio
 from typing import Any
@@ -12,11 +12,14 @@ from jax_engine.serve.listening import BODY_SECONDS
 READS_AT_ONCE = 24
 
 
-class Readers:
-    """A slow sender gives up its turn to one who waits. The newest goes first, so stalled calls delay it only once."""
+class ReadLimiter:
+    """Lets `READS_AT_ONCE` calls read at a time. One that takes over `grace_seconds` is refused if others are waiting.
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience  # in seconds
+    The newest waiting call goes first, so any number of stalled calls delay it by only one grace period.
+    """
+
+    def __init__(self, grace_seconds: float) -> None:
+        self._grace_seconds = grace_seconds
         self._free = READS_AT_ONCE
         self._waiting: dict[asyncio.Future[None], None] = {}
 
@@ -27,15 +30,17 @@ class Readers:
                 await self._take_turn()
                 reading = asyncio.create_task(context.read())
                 try:
-                    while not (await asyncio.wait([reading], timeout=self._patience))[0]:
-                        if self._waiting:
+                    while not reading.done():
+                        await asyncio.wait([reading], timeout=self._grace_seconds)
+                        if self._waiting and not reading.done():
                             raise QueueFullError(f"{READS_AT_ONCE} requests are arriving slowly; try again shortly")
                 finally:
                     reading.cancel()
                     self._pass_turn()
         except TimeoutError:
             raise InvalidRequestError(None, f"the call sent no request within {BODY_SECONDS} s") from None
-        return data if isinstance(data := reading.result(), bytes) else None
+        data = reading.result()
+        return data if isinstance(data, bytes) else None
 
     async def _take_turn(self) -> None:
         if self._free:

@@ -1,4 +1,4 @@
-"""This worker's cached pages, as the event loop reaches them."""
+"""Reads and writes this worker's cached pages from the event loop, by way of the engine's thread."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -21,19 +21,26 @@ _WINDOW_BYTES = 128 * 2**20
 _READS_AT_ONCE = 4
 
 
-class Store:
+class PageStore:
+    """The prefix cache as bytes. A chunk is the `chunk_pages` pages, or fewer, that one copy and one message hold."""
+
     def __init__(self, instance: ModelInstance) -> None:
         """It compiles the copies, so make it before the server is ready."""
-        from jax_engine.runner.page_copy import PageCopier  # Like the runner, they must not import JAX early.
+        from jax_engine.runner.page_copy import PageCopier  # These import JAX, which the server does only later.
         from jax_engine.runner.page_identity import page_identity
 
-        self._instance, self._copier = instance, PageCopier(instance.runner)
-        scheduler, self.page_size = instance.engine.loop.scheduler, instance.limits.block_size
-        self._pool, self.arrivals = scheduler.pool, Reservations(scheduler, instance.limits.pages)
-        self.page_bytes, self.chunk_pages = self._copier.page_bytes, self._copier.chunk_pages
+        self._instance = instance
+        self._copier = PageCopier(instance.runner)
+        scheduler = instance.engine.loop.scheduler
+        self.page_size = instance.limits.block_size
+        self._pool = scheduler.pool
+        self.reservations = Reservations(scheduler, instance.limits.pages)
+        self.page_bytes = self._copier.page_bytes
+        self.chunk_pages = self._copier.chunk_pages
         window = max(_WINDOW_BYTES // (self.chunk_pages * self.page_bytes), 1)
         self._window_pages = window * self.chunk_pages
-        self._reads, self._writes = asyncio.Semaphore(_READS_AT_ONCE), asyncio.Semaphore(window)
+        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
+        self._writes = asyncio.Semaphore(window)
         self._model = {
             "the version of jax-engine": version("jax-engine"),
             "dtype": instance.config.dtype,
@@ -43,20 +50,23 @@ class Store:
 
     @property
     def model(self) -> dict[str, str]:
-        """All that decides a page's bytes, besides the prompt. A model's name or folder does not."""
+        """Everything but the prompt that decides a page's bytes. The model's name and folder do not matter."""
         return self._model | {"weight_version": str(self._instance.weight_version)}
 
-    def on_engine(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    def run_on_engine(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """Runs `work` on the engine's thread, between two steps."""
         try:
             return asyncio.wrap_future(self._instance.engine.call(partial(work, *arguments)))
         except EngineStoppedError as error:
             raise EngineUnavailableError from error
 
     async def pages_of(self, requests: Sequence[Request]) -> list[PromptPages]:
-        return await asyncio.to_thread(lambda: [PromptPages(each, self.page_size, self._pool) for each in requests])
+        return await asyncio.to_thread(
+            lambda: [PromptPages(request, self.page_size, self._pool) for request in requests]
+        )
 
-    def tell_engine(self, work: Callable[..., object], *arguments: Any) -> None:
-        """For work on the pool, which is of no account once the engine has stopped."""
+    def post_to_engine(self, work: Callable[..., object], *arguments: Any) -> None:
+        """As `run_on_engine`, with no result. It is skipped if the engine has stopped, when the pool is of no use."""
         with suppress(EngineStoppedError):
             self._instance.engine.call(partial(work, *arguments))
 
@@ -64,21 +74,22 @@ class Store:
         self._instance.engine.flush_cache(tenant)
 
     async def read(self, prompt: PromptPages, first: int) -> list[bytes]:
-        """Some chunks from this page on, or none if it is not cached."""
+        """The next few chunks from page `first` on, or none if that page is not cached."""
 
         def launch() -> list[tuple[Any, int]]:
             pages = prompt.find(first, first + self._window_pages)
-            chunks = (pages[at : at + self.chunk_pages] for at in range(0, len(pages), self.chunk_pages))
+            chunks = (pages[start : start + self.chunk_pages] for start in range(0, len(pages), self.chunk_pages))
             return [(self._copier.read(chunk), len(chunk)) for chunk in chunks]
 
         async with self._reads:
-            launched = await self.on_engine(launch)
+            launched = await self.run_on_engine(launch)
             return await asyncio.to_thread(lambda: [self._copier.to_bytes(*chunk) for chunk in launched])
 
     async def write(self, prompt: PromptPages, first: int, chunk: bytes) -> asyncio.Future[None]:
-        """Returns once the chunk is in the engine's queue."""
+        """Returns once the chunk is in the engine's queue, with a future for the write itself."""
         await self._writes.acquire()
-        end, write = first + len(chunk) // self.page_bytes, partial(self._copier.write, data=chunk)
-        written = self.on_engine(prompt.fill, first, end, write)
+        end = first + len(chunk) // self.page_bytes
+        write = partial(self._copier.write, data=chunk)
+        written = self.run_on_engine(prompt.fill, first, end, write)
         written.add_done_callback(lambda _: self._writes.release())
         return written
