@@ -9,10 +9,10 @@ from grpc import StatusCode
 from tests.serve.rig import MAIN, PATIENCE, ROOT, completes, environment, refusal, served, solo
 
 BREAK_THE_STEP = """
-from jax_engine.core.loop import Loop
+from jax_engine.core.loop import EngineLoop
 def step(self):
     raise RuntimeError("the device is gone")
-Loop.step = step
+EngineLoop.step = step
 """
 
 
