@@ -17,8 +17,9 @@ from jax_engine.core import checks
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.operations import DenseOperations, Hidden
-from jax_engine.weights.loading import holding, modules_of, with_modules
-from jax_engine.weights.sources.update import assembled, check_complete, read_given
+from jax_engine.weights.assembly import assemble
+from jax_engine.weights.modules import holding, modules_of, with_modules
+from jax_engine.weights.sources.update import WeightUpdate, check_complete, read_given
 
 Edit = Callable[[int, Hidden], Hidden]
 T = TypeVar("T")
@@ -74,22 +75,23 @@ class Forward:
         return self._apply(_unembedded, weights, (hidden,), hidden.ndim - 1)
 
     def _apply(self, function: Callable[..., T], weights: Any, inputs: tuple[Any, ...], token_axes: int) -> T:
-        """`function(model, *inputs)`. Its results begin with the first `token_axes` axes of the first input."""
-        unfilled = Decoder(self._architecture, jnp.float32)
-        given = read_given(unfilled, weights)
-        check_complete(unfilled, given)
+        """Calls `function(model, *inputs)` on a decoder that holds the weights.
 
-        def run(arrays: dict[str, list[Any]], *inputs: Any) -> T:
+        The results' leading axes must be the first `token_axes` axes of the first input, and are sharded like them.
+        """
+        unfilled = Decoder(self._architecture, jnp.float32)
+        update = read_given(unfilled, weights)
+        check_complete(unfilled, update)
+
+        def run(update: WeightUpdate, *inputs: Any) -> T:
             modules = {}
             for path, module in modules_of(unfilled).items():
-                parts = [part._replace(array=array) for part, array in zip(given[path], arrays[path], strict=True)]
-                modules[path] = holding(
-                    module, assembled(module, parts, lambda _, array: jax.tree.map(jnp.asarray, array))
-                )
+                parts = jax.tree.map(jnp.asarray, update.parts[path])
+                modules[path] = holding(module, assemble(path, module, parts, lambda _, array: array))
             return function(with_modules(unfilled, modules), *inputs)
 
-        arrays = {path: [part.array for part in parts] for path, parts in given.items()}
-        return _sharded_by_the_compiler(run, (arrays, *inputs), P(*jax.typeof(inputs[0]).sharding.spec[:token_axes]))
+        result_sharding = P(*jax.typeof(inputs[0]).sharding.spec[:token_axes])
+        return _sharded_by_the_compiler(run, (update, *inputs), result_sharding)
 
     def _inputs(self, tokens: Any, mask: Any) -> tuple[Any, Any]:
         tokens, mask = (

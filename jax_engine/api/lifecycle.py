@@ -37,15 +37,15 @@ def _drop_cached_pages(instance: ModelInstance) -> None:
 def update_weights(instance: ModelInstance, weights: object) -> int:
     from jax_engine.weights.sources.update import read_given  # It imports JAX.
 
-    given = read_given(instance.runner.store.unfilled, weights)
+    update = read_given(instance.runner.store.unfilled, weights)
 
-    def update() -> int:
-        instance.runner.update(given)
+    def apply() -> int:
+        instance.runner.update(update.parts)
         _drop_cached_pages(instance)
         instance.weight_version += 1
         return instance.weight_version
 
-    return _when_idle(instance, update)
+    return _when_idle(instance, apply)
 
 
 def sleep(instance: ModelInstance, level: int) -> None:

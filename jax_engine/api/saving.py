@@ -146,7 +146,9 @@ def _config(instance: ModelInstance) -> bytes:
 
 
 def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:
-    from jax_engine.weights.loading import modules_of, weight_bytes  # The command line checks a path before JAX loads.
+    # These import JAX, and the command line uses this module to check a path before that slow import.
+    from jax_engine.weights.loading import weight_bytes
+    from jax_engine.weights.modules import modules_of
     from jax_engine.weights.sources.saved import write_weights
 
     def write(folder: Path) -> None:

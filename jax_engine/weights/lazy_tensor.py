@@ -35,8 +35,13 @@ class LazyTensor:
         return LazyTensor(tuple(map(len, kept)), self.dtype, read)
 
     @property
-    def T(self) -> "LazyTensor":
-        return LazyTensor(self.shape[::-1], self.dtype, lambda region: self.read(region[::-1]).T)
+    def mT(self) -> "LazyTensor":
+        """The transpose of a matrix, or of each matrix in a stack."""
+
+        def swapped(axes: tuple[Any, ...]) -> tuple[Any, ...]:
+            return (*axes[:-2], axes[-1], axes[-2])
+
+        return LazyTensor(swapped(self.shape), self.dtype, lambda region: self.read(swapped(region)).mT)
 
     def cast(self, convert: Callable[[np.ndarray], Any]) -> "LazyTensor":
         dtype = convert(np.zeros(0, self.dtype)).dtype
@@ -46,7 +51,7 @@ class LazyTensor:
         return LazyTensor((1, *self.shape), self.dtype, lambda region: self.read(region[1:])[None])
 
 
-def end_to_end(pieces: Sequence[Any]) -> LazyTensor:
+def concatenate(pieces: Sequence[Any]) -> LazyTensor:
     """Joins `LazyTensor` matrices and arrays along the first axis."""
     ends = list(accumulate(map(len, pieces), initial=0))
 

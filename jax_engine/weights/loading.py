@@ -1,6 +1,6 @@
 """Fills a decoder from a checkpoint, one module at a time, so that the weights are never in memory twice."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,46 +10,26 @@ from tqdm.auto import tqdm
 
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.weights.placement.mesh import PlacedLinear
+from jax_engine.weights.modules import holding, modules_of, with_modules
+from jax_engine.weights.quantization.matching import Weight
 from jax_engine.weights.quantization.quantize import Quantizer, recipe_for
-from jax_engine.weights.sources.hugging_face import Convert, Reader
+
+Convert = Callable[[np.ndarray], Weight]  # casts or quantises an array of floats
+Reader = Callable[[Convert], list[Weight]]  # reads one module's weights, or its biases, in canonical layout
 
 
 class Checkpoint(Protocol):
-    """A `Checkpoint`, or what stands in for one."""
+    """A source of all of a model's weights. Every module is claimed before any is read, so a mismatch shows early."""
 
-    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]: ...
+    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
+        """Checks that the module's tensors are there, and returns readers of its weights and of its biases."""
 
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """Refuses a checkpoint that holds a tensor which no module claimed."""
 
 
 def weight_bytes(tree: object) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def _is_module(node: object) -> bool:
-    return isinstance(node, Linear | PlacedLinear | Norm)
-
-
-def _spelt(keys: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator=".")
-
-
-def modules_of(model: Decoder) -> dict[str, Any]:
-    """The modules that hold weights, by their paths. Each is a `Norm`, or a `Linear` that may be placed."""
-    return {_spelt(keys): module for keys, module in jax.tree.leaves_with_path(model, is_leaf=_is_module)}
-
-
-def with_modules(model: Decoder, modules: Mapping[str, Any]) -> Decoder:
-    return jax.tree.map_with_path(lambda keys, _: modules[_spelt(keys)], model, is_leaf=_is_module)
-
-
-def holding(module: Linear | Norm, values: Sequence[Any]) -> Any:
-    """A copy of the module with these weights and then these biases."""
-    module = jax.tree.map(lambda leaf: leaf, module)
-    for parameter, value in zip([*module.weights, *module.biases], values, strict=True):
-        parameter.set_value(value)
-    return module
 
 
 def load(
@@ -64,21 +44,25 @@ def load(
     checkpoint.finish()
 
     def filled(path: str) -> Any:
-        module, (weights, biases) = modules[path], readers[path]
+        module = modules[path]
+        read_weights, read_biases = readers[path]
         convert: Convert = partial(np.asarray, dtype=module.weights[0].dtype)
         if quantizer and (recipe := recipe_for(path, module, quantizer.bits, model.architecture.tied_head)):
             convert = quantizer.converter(recipe.bits, filled(recipe.norm) if recipe.norm else None)
-        return holding(module, weights(convert) + biases(partial(np.asarray, dtype=np.float32)))
+        return holding(module, read_weights(convert) + read_biases(partial(np.asarray, dtype=np.float32)))
 
-    sizes, placed = {path: weight_bytes(module) for path, module in modules.items()}, {}
+    sizes = {path: weight_bytes(module) for path, module in modules.items()}
+    placed = {}
     with tqdm(
         total=sum(sizes.values()), desc="Loading weights", unit="B", unit_scale=True, leave=False, disable=None
     ) as bar:
+        previous = None
         # The largest go first, while there is most room for the copies that placing them takes.
-        last = None
         for path in sorted(modules, key=lambda path: -sizes[path]):
-            read = [filled(path)]  # The devices are still packing the module before it.
-            jax.block_until_ready(last)
-            last = placed[path] = place(read.pop())
+            # This module is read while the devices still pack the previous one. Popping it from a list leaves `place`
+            # with the only reference, so that it can free the host's copy early.
+            on_host = [filled(path)]
+            jax.block_until_ready(previous)
+            previous = placed[path] = place(on_host.pop())
             bar.update(sizes[path])
     return jax.block_until_ready(with_modules(model, placed))

@@ -34,10 +34,6 @@ def weights(llm):
     return llm.weights()
 
 
-def stored(name):
-    return {key: tiny.random_tensor(key, tuple(shape)) for key, shape in cases.golden(name)["shapes"].items()}
-
-
 def test_sampled_logprobs_are_those_of_forward_after_the_same_processing(llm, weights):
     forward = jax.jit(llm.forward)
     for temperature, top_k in [(1, 0), (0.7, 5)]:
@@ -71,7 +67,7 @@ def test_the_gradient_matches_finite_differences(llm, weights):
 @pytest.mark.parametrize("name", ["mistral", "gpt2"])
 def test_padding_anywhere_changes_no_real_token(name):
     """One model has a window and RoPE, and the other learned positions and transposed, joined tensors."""
-    forward = jax.jit(partial(Forward(read_architecture(cases.TINY[name])), stored(name)))
+    forward = jax.jit(partial(Forward(read_architecture(cases.TINY[name])), cases.tensors(name)))
     mask = np.ones((4, 30), int)
     mask[0, :6] = mask[1, 24:] = mask[2, 10:16] = 0
     padded = np.full((4, 30), -100)
@@ -96,7 +92,7 @@ def test_patching_in_a_captured_layer_gives_the_run_that_it_came_from(llm, weigh
     assert source.hidden[1].shape == (24, 72)
     np.testing.assert_allclose(patched.logits, source.logits, atol=1e-5)
     np.testing.assert_array_equal(patched.hidden[0], source.hidden[0])
-    last, tensors = patched.hidden[-1], stored("granite")
+    last, tensors = patched.hidden[-1], cases.tensors("granite")
     normed = last / np.sqrt((last**2).mean(-1, keepdims=True) + 1e-5) * tensors["model.norm.weight"]
     np.testing.assert_allclose(normed @ tensors["lm_head.weight"].T / 2, source.logits, atol=1e-4)
 
@@ -118,7 +114,7 @@ def test_unembedding_a_layer_gives_the_logits_of_a_model_that_ends_there(llm, we
 def test_unembedding_on_an_explicit_mesh_divides_the_tokens_and_not_the_odd_vocabulary(llm):
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
         hidden = jax.device_put(np.ones((4, 72), np.float32), P("data", "model"))
-        assert jax.eval_shape(llm.forward.unembed, stored("granite"), hidden).sharding.spec == P("data", None)
+        assert jax.eval_shape(llm.forward.unembed, cases.tensors("granite"), hidden).sharding.spec == P("data", None)
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,8 @@ from jax_engine import LLM
 from jax_engine.kernels.quantized import dequantize
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
-from jax_engine.weights.loading import modules_of
-from jax_engine.weights.sources.update import assembled, check_complete, parameters, read_given
 from tests import tiny
-from tests.answers import SMALL, before_steps, dense_model, seeded
-from tests.api.test_forward import stored
+from tests.answers import SMALL, before_steps, seeded
 from tests.oracle import cases
 
 PATIENCE = 20  # seconds before a hang is reported as one
@@ -262,13 +259,3 @@ def test_weights_go_back_and_forth_on_a_trainers_mesh(tmp_path):
         (result,) = llm.generate({"prompt_token_ids": tokens[0]}, seeded(max_tokens=1, prompt_logprobs=0))
     scored = [scores[token].logprob for token, scores in zip(tokens[0, 1:], result.prompt_logprobs[1:], strict=True)]
     np.testing.assert_allclose(scored, jax.nn.log_softmax(logits[1])[np.arange(7), tokens[0, 1:]], atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ["gpt2", "phi3", "gemma3_text", "granitemoe", "qwen2_moe", "qwen3_moe_stacked"])
-def test_hugging_face_names_fill_the_places_that_a_checkpoint_does(tmp_path, name):
-    loaded = dense_model(cases.write_tiny(tmp_path, name))
-    given = read_given(loaded, stored(name))
-    check_complete(loaded, given)
-    for path, module in modules_of(loaded).items():
-        for value, parameter in zip(assembled(module, given[path], lambda _, a: a), parameters(module), strict=True):
-            np.testing.assert_array_equal(value, parameter.get_value(), strict=True)

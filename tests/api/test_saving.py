@@ -20,7 +20,8 @@ from jax_engine.kernels.choose import choose_backend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.weights.folder import ModelFolder
-from jax_engine.weights.loading import load, modules_of
+from jax_engine.weights.loading import load
+from jax_engine.weights.modules import modules_of
 from jax_engine.weights.placement.mesh import make_mesh
 from jax_engine.weights.quantization.quantize import Quantizer
 from jax_engine.weights.sources import orbax, saved

@@ -150,7 +150,10 @@ def golden(name):
     return json.loads(golden_file(name).read_text())
 
 
+def tensors(name):
+    """The case's weights, under the names and shapes that transformers gives them."""
+    return {key: tiny.random_tensor(key, tuple(shape)) for key, shape in golden(name)["shapes"].items()}
+
+
 def write_tiny(folder, name, config=None):
-    """The case's checkpoint, under the names and shapes that transformers gives its tensors."""
-    tensors = {key: tiny.random_tensor(key, tuple(shape)) for key, shape in golden(name)["shapes"].items()}
-    return tiny.write_model(folder, config or TINY[name], tensors)
+    return tiny.write_model(folder, config or TINY[name], tensors(name))

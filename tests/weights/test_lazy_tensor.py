@@ -12,7 +12,8 @@ from jax_engine.model.families import read_architecture
 from jax_engine.model.layers import Linear
 from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.lazy_tensor import LazyTensor
-from jax_engine.weights.loading import load, modules_of
+from jax_engine.weights.loading import load
+from jax_engine.weights.modules import modules_of
 from jax_engine.weights.placement.mesh import AXIS
 from jax_engine.weights.placement.place import shard_specs
 from jax_engine.weights.placement.shards import to_shards

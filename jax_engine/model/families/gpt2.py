@@ -7,7 +7,7 @@ from jax_engine.model.architecture import Architecture, LayerKind
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.families.common import ACTIVATIONS, Family, base_architecture
 from jax_engine.model.rope import Rope
-from jax_engine.model.weight_names import WeightNames
+from jax_engine.model.weight_names import Spelling, WeightNames
 
 ALIASES = {
     "hidden_size": "n_embd",
@@ -53,13 +53,12 @@ WEIGHT_NAMES = WeightNames(
     layer_prefixes=["transformer.h", "h"],
     layer={
         "attention_norm": ["ln_1"],
-        "attention.query_key_value": ["attn.c_attn"],
-        "attention.output": ["attn.c_proj"],
+        "attention.query_key_value": [Spelling("attn.c_attn", transposed=True)],
+        "attention.output": [Spelling("attn.c_proj", transposed=True)],
         "mlp_norm": ["ln_2"],
-        "mlp.up": ["mlp.c_fc"],
-        "mlp.down": ["mlp.c_proj"],
+        "mlp.up": [Spelling("mlp.c_fc", transposed=True)],
+        "mlp.down": [Spelling("mlp.c_proj", transposed=True)],
     },
-    transposed=True,
     skipped=(".attn.bias", ".attn.masked_bias"),  # the causal mask
 )
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_engine.kernels.interface import Backend, Matrices, Packed
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.weights.loading import holding
+from jax_engine.weights.modules import holding
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear
 from jax_engine.weights.placement.place import shard_specs
 from jax_engine.weights.placement.shards import from_shards

@@ -15,7 +15,7 @@ from jax_engine.kernels.interface import Backend, Fusion, Matrices, Packed
 from jax_engine.kernels.quantized import Quantized, along_outputs
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear, Norm, Split
-from jax_engine.weights.loading import holding, modules_of, with_modules
+from jax_engine.weights.modules import holding, modules_of, with_modules
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear, upload
 from jax_engine.weights.placement.shards import to_shards
 from jax_engine.weights.quantization.matching import packable_together

@@ -13,7 +13,7 @@ import numpy as np
 from jax_engine.kernels.interface import Matrices
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs
 from jax_engine.model.layers import Split
-from jax_engine.weights.lazy_tensor import LazyTensor, end_to_end
+from jax_engine.weights.lazy_tensor import LazyTensor, concatenate
 from jax_engine.weights.quantization.matching import with_order
 
 
@@ -60,7 +60,7 @@ def _pad(array: Any, axis: int, count: int, value: int) -> Any:
     if array is None or count == 0:
         return array
     if isinstance(array, LazyTensor):  # It is a plain matrix, so only its rows are ever padded.
-        return end_to_end([array, np.full((count, *array.shape[1:]), value, array.dtype)])
+        return concatenate([array, np.full((count, *array.shape[1:]), value, array.dtype)])
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, count)
     return array.__array_namespace__().pad(array, widths, constant_values=value)
@@ -72,7 +72,7 @@ def _a_head_for_each_device(array: Any, head_size: int, devices: int) -> Any:
         return array
     if isinstance(array, LazyTensor):
         firsts = np.arange(0, len(array), head_size).repeat(devices // heads)
-        return end_to_end([array[first : first + head_size,] for first in firsts])
+        return concatenate([array[first : first + head_size,] for first in firsts])
     return array.reshape(heads, head_size, *rest).repeat(devices // heads, axis=0).reshape(-1, *rest)
 
 

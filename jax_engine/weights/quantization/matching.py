@@ -48,8 +48,8 @@ def packable_together(weights: Sequence[Weight]) -> list[Weight] | None:
     return matched if all(np.array_equal(order, orders[0]) for order in orders) else None
 
 
-def stack(experts: Sequence[Weight], name: str) -> Weight:
+def stack_quantized(experts: Sequence[Weight], name: str) -> Weight:
     matched = alike(experts)
     if matched is None:
         raise ValueError(f"{name} is not quantised in the same way for every expert, which is not supported")
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *matched)
+    return jax.tree.map(lambda *arrays: arrays[0].__array_namespace__().stack(arrays), *matched)

@@ -1,1 +1,1 @@
-"""Where weights come from. Each source gives modules in canonical form."""
+"""The places that weights come from: a Hugging Face checkpoint, a saved one, random values, or a caller's arrays."""

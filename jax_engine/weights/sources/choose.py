@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import jax
 
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.families import FAMILIES
 from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.loading import Checkpoint, weight_bytes
 from jax_engine.weights.quantization.choose import read_scheme
@@ -56,14 +55,13 @@ def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, 
     if scheme and dummy:
         raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
     files = [] if dummy else folder.weight_files()
-    names, tied_head = FAMILIES[model.architecture.family].weight_names, model.architecture.tied_head
     tensors = Tensors(files)
     if not scheme and any(name.endswith(".qweight") for name in tensors.unclaimed):
         raise ValueError(
             "the weights are quantised, but config.json has no quantization_config; as in transformers, a separate "
             "quantize_config.json or quant_config.json is not read, so copy its settings there with a quant_method"
         )
-    checkpoint = DummyCheckpoint() if dummy else HuggingFaceCheckpoint(tensors, names, scheme, tied_head)
+    checkpoint = DummyCheckpoint() if dummy else HuggingFaceCheckpoint(tensors, model.architecture, scheme)
     if scheme:
         return Source(checkpoint, scheme.name, None, sum(file.stat().st_size for file in files))
     return _from_floats(checkpoint, model, quantization)

@@ -9,8 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, along_outputs
 from jax_engine.model.layers import Linear, Norm
+from jax_engine.weights.loading import Convert, Reader
+from jax_engine.weights.naming import Shape
 from jax_engine.weights.quantization.matching import Weight
-from jax_engine.weights.sources.hugging_face import Convert, Reader, Shape
 
 
 def _random_weight(name: str, shape: Shape, mean: float, convert: Convert) -> Weight:

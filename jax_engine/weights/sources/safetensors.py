@@ -46,7 +46,7 @@ class Tensors:
         self.unclaimed.discard(name)
         return partial(self._holders[name].get_tensor, name)
 
-    def claim_unread(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
+    def claim_lazy(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
         """As `claim`, for a tensor of floats that is wanted only in part."""
         self.claim(name, shape)
 

@@ -19,8 +19,10 @@ from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.layers import Linear, Norm
 from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.loading import Convert, Reader
+from jax_engine.weights.modules import canonical_names, parameters
+from jax_engine.weights.naming import Shape
 from jax_engine.weights.quantization.matching import Weight
-from jax_engine.weights.sources.hugging_face import Convert, Reader, Shape
 from jax_engine.weights.sources.orbax import PART_ENTRY, start_reading, write_part
 
 _INDEX = "weights.json"
@@ -63,9 +65,8 @@ def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Norm]], qu
             part[name] = value
 
     for path, module in modules:
-        for kind in ("weights", "biases"):
-            for at, parameter in enumerate(getattr(module, kind)):
-                add(f"{path}.{kind}.{at}", jax.device_get(parameter.get_value()))
+        for name, parameter in zip(canonical_names(path, module), parameters(module), strict=True):
+            add(name, jax.device_get(parameter.get_value()))
         if sum(array.nbytes for array in part.values()) >= _PART_BYTES:
             end_part()
     if part:
@@ -102,11 +103,15 @@ class SavedCheckpoint:
         self._reading: dict[str, Any] = {}  # TensorStore's futures
 
     def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
-        def reader(kind: str) -> Reader:
-            reads = [self._claim_weight(f"{path}.{kind}.{at}", p.shape) for at, p in enumerate(getattr(module, kind))]
+        def reader(reads: Sequence[Callable[[Convert], Weight]]) -> Reader:
             return lambda convert: [read(convert) for read in reads]
 
-        return reader("weights"), reader("biases")
+        reads = [
+            self._claim_weight(name, parameter.shape)
+            for name, parameter in zip(canonical_names(path, module), parameters(module), strict=True)
+        ]
+        first_bias = len(module.weights)
+        return reader(reads[:first_bias]), reader(reads[first_bias:])
 
     def finish(self) -> None:
         if self._unclaimed:

@@ -6,11 +6,11 @@ import pytest
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.kernels.interface import Fusion
 from jax_engine.model.layers import Linear
-from jax_engine.weights.loading import holding
+from jax_engine.weights.modules import holding
 from jax_engine.weights.placement.gather import gatherer
 from jax_engine.weights.placement.place import placer
 from tests.kernels.matrices import quantized
-from tests.weights.placement.test_place import mesh_of
+from tests.weights.placement.meshes import mesh_of
 
 GATED = Fusion("silu", gated=True)
 # A module's inputs, outputs, split and options; each matrix's quantisation; and whether experts stay whole.

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jax_engine.kernels.choose import choose_backend
@@ -13,13 +12,15 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.layers import Linear
 from jax_engine.runner.paged import PagedOperations
-from jax_engine.weights.loading import holding, load
+from jax_engine.weights.loading import load
+from jax_engine.weights.modules import holding
 from jax_engine.weights.placement.mesh import AXIS, make_mesh
 from jax_engine.weights.placement.place import bytes_per_device, placed_shapes, placer
 from jax_engine.weights.quantization.quantize import Quantizer
 from jax_engine.weights.sources.dummy import DummyCheckpoint
 from tests.kernels.matrices import quantized
 from tests.oracle import cases
+from tests.weights.placement.meshes import mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 MIXTURE = cases.TINY["qwen2_moe"] | {
@@ -34,10 +35,6 @@ MIXTURE = cases.TINY["qwen2_moe"] | {
 
 def unfilled(config):
     return Decoder(read_architecture(config), jnp.bfloat16)
-
-
-def mesh_of(devices):
-    return Mesh(np.array(jax.devices()[:devices]), (AXIS,))
 
 
 @pytest.mark.parametrize(("backend", "bits", "expert_parallel"), [("cpu", 4, False), ("xla", None, True)])

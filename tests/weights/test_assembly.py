@@ -1,0 +1,74 @@
+"""A family's names and reshaping rules, which must give the same model by loading and by an update."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from jax_engine.api.forward import Forward
+from jax_engine.kernels.quantized import dequantize
+from jax_engine.model.decoder import Decoder
+from jax_engine.model.families import FAMILIES, read_architecture
+from jax_engine.model.weight_names import Spelling
+from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.loading import load
+from jax_engine.weights.sources import update
+from jax_engine.weights.sources.choose import open_weights
+from tests import tiny
+from tests.kernels.matrices import quantized
+from tests.oracle import cases
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+TOKENS = np.array(cases.TOKENS)
+
+
+def forward_logits(name, tensors):
+    forward = Forward(read_architecture(cases.TINY[name]))
+    return np.asarray(jax.jit(partial(forward, tokens=TOKENS))(tensors).logits)
+
+
+def assert_matches_transformers(name, logits):
+    np.testing.assert_allclose(logits[:, : cases.KEPT_LOGITS], cases.golden(name)["logits"], atol=3e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "phi3", "gemma3_text", "granitemoe", "qwen2_moe", "qwen3_moe_stacked"])
+def test_a_callers_tensors_under_hugging_face_names_give_transformers_logits(name):
+    assert_matches_transformers(name, forward_logits(name, cases.tensors(name)))
+
+
+@pytest.fixture
+def transposed_stacks(monkeypatch):
+    """Changes Qwen3-MoE's table to expect stacks of [experts, inputs, outputs], and returns such tensors."""
+    family = FAMILIES["qwen3_moe"]
+    rows = {
+        "mlp.experts.up": [Spelling("mlp.experts.gate_up_proj", transposed=True)],
+        "mlp.experts.down": [Spelling("mlp.experts.down_proj", transposed=True)],
+    }
+    monkeypatch.setitem(FAMILIES, "qwen3_moe", replace(family, weight_names=family.weight_names.with_layer(rows)))
+    monkeypatch.setattr(update, "_destinations_by_name", update._destinations_by_name.__wrapped__)  # with no cache
+    tensors = cases.tensors("qwen3_moe_stacked")
+    return {name: tensor.transpose(0, 2, 1).copy() if tensor.ndim == 3 else tensor for name, tensor in tensors.items()}
+
+
+def test_a_rule_in_the_table_applies_to_an_update(transposed_stacks):
+    assert_matches_transformers("qwen3_moe_stacked", forward_logits("qwen3_moe_stacked", transposed_stacks))
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_a_rule_in_the_table_applies_to_loading(tmp_path, transposed_stacks, lazily):
+    folder = ModelFolder(tiny.write_model(tmp_path, cases.TINY["qwen3_moe_stacked"], transposed_stacks))
+    unfilled = Decoder(read_architecture(folder.config), np.float32)
+    checkpoint = open_weights(folder, unfilled, quantization=None, dummy=False).checkpoint
+    checkpoint.leaves_unread = lazily
+    model = load(unfilled, checkpoint, partial(jax.tree.map, np.asarray))
+    assert_matches_transformers("qwen3_moe_stacked", jax.jit(lambda model: model(TOKENS))(model))
+
+
+def test_a_quantised_matrix_is_not_transposed_under_a_name_whose_floats_are():
+    name = "transformer.h.0.attn.c_proj.weight"
+    matrix, _ = quantized(np.random.default_rng(0), (72, 72))
+    tensors = cases.tensors("gpt2")
+    expected = forward_logits("gpt2", tensors | {name: dequantize(matrix).T})
+    np.testing.assert_allclose(forward_logits("gpt2", tensors | {name: matrix}), expected, atol=1e-4)
