@@ -26,17 +26,19 @@ T = TypeVar("T")
 
 
 class Activations(NamedTuple):
+    """What `llm.forward` returns."""
+
     logits: Float[Array, "*batch length vocabulary"]
     hidden: dict[int, Hidden]  # the residual stream after each captured layer
 
     def __repr__(self) -> str:
-        """Shapes only, since a notebook would print pages of numbers."""
+        """Shows only shapes, since a notebook would print pages of numbers."""
         return f"<Activations: logits {np.shape(self.logits)}, hidden after layers {list(self.hidden)}>"
 
 
 @dataclass(frozen=True)
 class Forward:
-    """It holds no array and no engine, so a function that closes over it keeps neither alive."""
+    """`llm.forward`. It holds no array and no engine, so a function that closes over it keeps neither alive."""
 
     _architecture: Architecture
 
@@ -62,14 +64,17 @@ class Forward:
         called after each layer and returns the hidden states to go on with, which are also those that are captured.
         """
         layers = self.num_layers
-        listed = range(layers * capture) if isinstance(capture, bool) else checks.items("capture", capture, 2 * layers)
+        if isinstance(capture, bool):
+            capture = range(layers if capture else 0)
+        listed = checks.items("capture", capture, 2 * layers)
         wanted = [checks.integer("each layer in capture", layer, -layers, layers - 1) for layer in listed]
         tokens, mask = self._inputs(tokens, mask)
         return self._apply(partial(_activations, wanted=wanted, edit=edit), weights, (tokens, mask), tokens.ndim)
 
     def unembed(self, weights: Any, hidden: Any) -> Float[Array, "*tokens vocabulary"]:
         """The logits that the final norm and the head make of any hidden states, [..., width]."""
-        hidden, width = jnp.asarray(hidden, jnp.float32), self._architecture.width
+        hidden = jnp.asarray(hidden, jnp.float32)
+        width = self._architecture.width
         if hidden.shape[-1:] != (width,):
             raise ValueError(f"hidden has shape {hidden.shape}, but must be [..., {width}]")
         return self._apply(_unembedded, weights, (hidden,), hidden.ndim - 1)
@@ -94,28 +99,35 @@ class Forward:
         return _sharded_by_the_compiler(run, (update, *inputs), result_sharding)
 
     def _inputs(self, tokens: Any, mask: Any) -> tuple[Any, Any]:
-        tokens, mask = (
-            each if each is None or isinstance(each, Array) else np.asarray(each) for each in (tokens, mask)
-        )
-        spec = self._architecture
+        tokens = _as_array(tokens)
+        mask = _as_array(mask)
+        architecture = self._architecture
         if tokens is None or not tokens.ndim or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError("tokens must be an array of token ids, [..., length]")
-        if tokens.shape[-1] > spec.max_length:
-            raise ValueError(f"tokens has length {tokens.shape[-1]}, but the model's limit is {spec.max_length}")
+        if tokens.shape[-1] > architecture.max_length:
+            raise ValueError(
+                f"tokens has length {tokens.shape[-1]}, but the model's limit is {architecture.max_length}"
+            )
         if mask is not None and mask.shape != tokens.shape:
             raise ValueError(f"mask has shape {mask.shape}, but tokens has {tokens.shape}")
         # An id that is on a device or traced cannot be checked here. The embedding makes a bad one NaN.
         if not isinstance(tokens, Array) and not isinstance(mask, Array):
             used = tokens if mask is None else tokens[mask != 0]
-            for id in used[(used < 0) | (used >= spec.vocabulary)][:1]:
-                checks.integer("each id in tokens", int(id), 0, spec.vocabulary - 1)
+            out_of_range = used[(used < 0) | (used >= architecture.vocabulary)]
+            if out_of_range.size:  # The check raises the usual error for the first of them.
+                checks.integer("each id in tokens", int(out_of_range[0]), 0, architecture.vocabulary - 1)
         return jnp.asarray(tokens), None if mask is None else jnp.asarray(mask != 0)
+
+
+def _as_array(value: Any) -> Any:
+    return value if value is None or isinstance(value, Array) else np.asarray(value)
 
 
 def _activations(
     model: Decoder, tokens: Array, mask: Array | None, wanted: list[int], edit: Edit | None
 ) -> Activations:
-    ops, streams = DenseOperations(model.architecture, mask), []
+    ops = DenseOperations(model.architecture, mask)
+    streams = []
 
     def after_layer(layer: int, hidden: Hidden) -> Hidden:
         edited = hidden if edit is None else edit(layer, hidden)
@@ -136,7 +148,10 @@ def _unembedded(model: Decoder, hidden: Hidden) -> Float[Array, "*tokens vocabul
 
 
 def _sharded_by_the_compiler(run: Callable[..., T], arguments: tuple[Any, ...], results: P) -> T:
-    """On a mesh with explicit axes, every product would have to say how its result is divided."""
+    """Calls `run`. On a mesh with explicit axes, the compiler chooses the shardings inside it.
+
+    Otherwise JAX would require every product in the model to say how its result is sharded.
+    """
     meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments)]
     if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
         return run(*arguments)

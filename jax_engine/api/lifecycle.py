@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 
 def _refusal(instance: ModelInstance) -> str | None:
+    """Why the engine cannot take requests in its present state, or None if it can."""
     if any(runner.asleep for runner in instance.runners):
         return "the engine is asleep; call wake_up first"
     if missing := instance.runner.store.missing:

@@ -18,7 +18,7 @@ def _logprobs(logits: Logits) -> Logits:
 
 @dataclass
 class Quality:
-    """Sums over the positions seen so far."""
+    """Running sums of a model's loss, and of how it differs from an original model, over the positions so far."""
 
     tokens: int = 0
     loss: float = 0
@@ -26,16 +26,17 @@ class Quality:
     divergence: float = 0
     agreements: int = 0
 
-    def add(self, following: Int[np.ndarray, " positions"], logits: Logits, original: Logits | None = None) -> None:
-        """`following` holds the token that really came after each position."""
-        rows, logprobs = np.arange(len(following)), _logprobs(logits)
-        self.tokens += len(following)
-        self.loss -= float(logprobs[rows, following].sum())
+    def add(self, next_tokens: Int[np.ndarray, " positions"], logits: Logits, original: Logits | None = None) -> None:
+        """`next_tokens` holds the token that really came after each position."""
+        rows = np.arange(len(next_tokens))
+        logprobs = _logprobs(logits)
+        self.tokens += len(next_tokens)
+        self.loss -= float(logprobs[rows, next_tokens].sum())
         if original is not None:
-            wanted = _logprobs(original)
-            self.original_loss -= float(wanted[rows, following].sum())
-            self.divergence += float((np.exp(wanted) * (wanted - logprobs)).sum())
-            self.agreements += int((wanted.argmax(-1) == logprobs.argmax(-1)).sum())
+            original_logprobs = _logprobs(original)
+            self.original_loss -= float(original_logprobs[rows, next_tokens].sum())
+            self.divergence += float((np.exp(original_logprobs) * (original_logprobs - logprobs)).sum())
+            self.agreements += int((original_logprobs.argmax(-1) == logprobs.argmax(-1)).sum())
 
     def figures(self, compared: bool) -> dict[str, float]:
         figures = {"tokens": self.tokens, "perplexity": self._perplexity(self.loss)}

@@ -3,8 +3,9 @@
 Each save has a folder of its own, and becomes the checkpoint when the marker file that names it replaces the last one.
 Renaming a file is atomic on network file systems too, which cannot swap two folders.
 
-A save's folder that holds a marker with its own number is disposable, unless it is the checkpoint: it is being written,
-or is about to be replaced. That is the proof by which a save removes a folder, and a user's copy never has it.
+A save's folder holds a marker with its own number only while it is being written, or once it is about to be replaced.
+A later save removes only a folder that has such a marker and is not the checkpoint. A copy that the user made has no
+marker, or one with another folder's number, so it stays.
 """
 
 import hashlib
@@ -22,10 +23,10 @@ from jax_engine.core.posix import require_posix, try_lock
 from jax_engine.weights.folder import FORMAT_VERSION, MARKER, last_save, save_folder
 
 
-def destination(given: str | os.PathLike[str]) -> Path:
-    """Refuses a place that holds anything but a checkpoint that this release can read."""
+def destination(target: str | os.PathLike[str]) -> Path:
+    """The absolute path to save to. It must be new, empty, or a checkpoint that this release can read."""
     require_posix("saving a checkpoint")
-    if not (name := os.fspath(given)) or "://" in name:
+    if not (name := os.fspath(target)) or "://" in name:
         raise ValueError(f"a checkpoint is saved to a local or mounted folder, and {name!r} does not name one")
     named = os.path.expanduser(name)
     path = Path(os.path.realpath(named))  # The working folder may change before the engine's thread writes.
@@ -55,7 +56,7 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _own_marker(folder: Path) -> dict[str, Any] | None:
+def _disposal_marker(folder: Path) -> dict[str, Any] | None:
     """The marker in a save's folder, if it names that very folder."""
     if folder.is_symlink() or os.path.exists(folder / folder.name):  # A checkpoint may have been saved into another.
         return None
@@ -67,25 +68,26 @@ def _own_marker(folder: Path) -> dict[str, Any] | None:
     return marker if isinstance(number, int) and save_folder(folder.parent, number) == folder else None
 
 
-def _remove_save(folder: Path, marker: Mapping[str, Any], is_whole: bool) -> None:
-    """Leaves whatever the user added, edited or linked there, and with it the folder."""
+def _remove_save(folder: Path, marker: Mapping[str, Any], was_completed: bool) -> None:
+    """Removes what a save wrote. Whatever the user added, edited or linked there stays, and then so does the folder."""
     from jax_engine.weights.sources.saved import is_weights_entry
 
-    files, digests = marker.get("files", []), marker.get("sha256", {})  # Version 0.1.0 kept no digests.
+    files = marker.get("files", [])
+    digests = marker.get("sha256", {})  # Version 0.1.0 kept no digests.
     folders = {str(parent) for name in files for parent in PurePosixPath(name).parents}
 
-    def is_ours(entry: Path) -> bool:
+    def is_from_the_save(entry: Path) -> bool:
         name = entry.relative_to(folder).as_posix()
         if entry.is_symlink():
             return False
-        if is_whole and name in digests:
+        if was_completed and name in digests:
             return digests[name] == _digest(entry.read_bytes())
         return name in files or name in folders or is_weights_entry(name)
 
     for parent, subfolders, names in os.walk(folder, topdown=False):
         for entry in (Path(parent, name) for name in (*names, *subfolders)):
             with suppress(OSError):  # A folder that is not empty stays.
-                if is_ours(entry):
+                if is_from_the_save(entry):
                     (os.rmdir if entry.is_dir() else os.unlink)(entry)
     with suppress(OSError):
         (folder / MARKER).unlink()  # It goes last, so that the next save finishes a removal that was killed.
@@ -93,15 +95,15 @@ def _remove_save(folder: Path, marker: Mapping[str, Any], is_whole: bool) -> Non
 
 
 def _remove_other_saves(path: Path) -> None:
-    """A save that failed or was killed leaves either its own folder or the one that it replaced."""
+    """Removes the save that was replaced, and whatever a save that failed or was killed left behind."""
     last, _ = last_save(path)
     for folder in list(path.iterdir()):
-        if not (marker := _own_marker(folder)):
+        if not (marker := _disposal_marker(folder)):
             continue
         if marker["save"] == last:
             (folder / MARKER).unlink()  # It was not replaced after all.
         else:
-            _remove_save(folder, marker, is_whole=marker["save"] < last)
+            _remove_save(folder, marker, was_completed=marker["save"] < last)
 
 
 def _mark_as_replaced(path: Path, number: int) -> None:
@@ -124,7 +126,8 @@ def _publish(path: Path, files: Mapping[str, bytes], write_weights: Callable[[Pa
         folder = save_folder(path, number)
         digests = {name: _digest(content) for name, content in files.items()}
         marker = {"format_version": FORMAT_VERSION, "save": number, "files": list(files), "sha256": digests}
-        for name, content in {MARKER: _as_json(marker), **files}.items():  # The marker comes first, as the proof.
+        # The marker is written first, so that the next save can remove this folder if this one is killed.
+        for name, content in {MARKER: _as_json(marker), **files}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
         write_weights(folder)
@@ -139,9 +142,9 @@ def _as_json(values: object) -> bytes:
 
 
 def _config(instance: ModelInstance) -> bytes:
-    """The model's own, but with the type that the engine runs in, and nothing about how the source was packed."""
-    described = json.loads(instance.files["config.json"])
-    kept = {key: value for key, value in described.items() if key not in ("torch_dtype", "quantization_config")}
+    """The model's config.json, with the engine's dtype and without the source's quantization_config."""
+    original = json.loads(instance.files["config.json"])
+    kept = {key: value for key, value in original.items() if key not in ("torch_dtype", "quantization_config")}
     return _as_json(kept | {"dtype": instance.config.dtype})
 
 
@@ -154,9 +157,10 @@ def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:
     def write(folder: Path) -> None:
         store = instance.runner.store
         modules = modules_of(store.unfilled)
-        paths = sorted(modules, key=lambda path: -weight_bytes(modules[path]))  # as they will be loaded
+        paths = sorted(modules, key=lambda path: -weight_bytes(modules[path]))  # the order in which they will load
         write_weights(folder, ((path, store.canonical(path)) for path in paths), instance.config.quantization)
 
-    target, files = destination(path), instance.files | {"config.json": _config(instance)}
+    target = destination(path)
+    files = instance.files | {"config.json": _config(instance)}
     # On the engine's thread, no update of the weights can land between two modules.
     instance.engine.call(lambda: _publish(target, files, write)).result()

@@ -1,6 +1,6 @@
 """Tells whether two folders hold the same model, by their contents, since a folder may be moved or written over.
 
-Batch results store these digests, so a change to one needs a new format of theirs.
+Batch results store these digests, so changing how one is computed needs a new version of their format.
 """
 
 import hashlib
@@ -14,23 +14,26 @@ _SAMPLED_FILES = (
     *("config.json", "generation_config.json", "*.safetensors", "weights.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
 )
-_READ_WHOLE, _STRIDE, _SAMPLE = 2**26, 2**20, 2**12
-_READERS = 8  # One thread hashes more slowly than a fast disk reads.
+# A sampled digest reads all of a file up to this size. Of a larger one, it reads one sample in every stride of bytes.
+_READ_WHOLE_BYTES = 2**26
+_STRIDE = 2**20
+_SAMPLE = 2**12
+_HASHING_THREADS = 8  # One thread hashes more slowly than a fast disk reads.
 
 
 def file_digests(folder: ModelFolder, patterns: Sequence[str]) -> dict[str, str]:
-    """Of each small file that matches, by its name."""
+    """A digest of each small file that matches a pattern, by the file's name."""
     files = folder.read_files(patterns)
     return {name: hashlib.sha256(files[name]).hexdigest()[:16] for name in sorted(files)}
 
 
 def weights_digest(folder: ModelFolder) -> str:
-    """Of every byte, since a fine-tune may change only a few small tensors. A Hub model is known by its commit."""
+    """A digest of every byte, since a fine-tune may change only a few small tensors. A Hub model's is its commit."""
     if folder.hub_name:
         return folder.path.name
     # A saved checkpoint's index has a checksum for every array, and loading checks each.
     files = [folder.path / "weights.json"] if folder.is_saved else folder.weight_files()
-    with ThreadPoolExecutor(_READERS) as readers:
+    with ThreadPoolExecutor(_HASHING_THREADS) as readers:
         return hashlib.sha256(b"".join(readers.map(_whole_digest, files))).hexdigest()
 
 
@@ -40,7 +43,10 @@ def _whole_digest(path: Path) -> bytes:
 
 
 def sampled_digest(folder: ModelFolder) -> str:
-    """For a host that reads only its shares of the weights, and for batch results of format 1."""
+    """A quicker digest, of samples of the model's files.
+
+    It serves a host that reads only its shards of the weights, and batch results of format 1.
+    """
     if folder.hub_name:
         return folder.path.name  # A snapshot's folder is named for its commit.
     files = (path for pattern in _SAMPLED_FILES for path in folder.path.glob(pattern) if path.is_file())
@@ -48,9 +54,10 @@ def sampled_digest(folder: ModelFolder) -> str:
 
 
 def _samples_digest(path: Path) -> bytes:
-    """The samples reach every tensor of a stride or more."""
+    """Every tensor that is at least a stride long has a sample in it."""
     size = path.stat().st_size
-    digest, length = hashlib.sha256(b"%d " % size), _STRIDE if size <= _READ_WHOLE else _SAMPLE
+    digest = hashlib.sha256(b"%d " % size)
+    length = _STRIDE if size <= _READ_WHOLE_BYTES else _SAMPLE
     with path.open("rb") as file:
         for offset in range(0, size, _STRIDE):
             file.seek(offset)

@@ -33,7 +33,7 @@ FORMAT_VERSION = 1
 
 
 def _is_inside(name: object) -> bool:
-    """Whether it is the name of a file in a folder, or below it."""
+    """Whether it is a relative path that cannot lead out of its folder."""
     return isinstance(name, str) and not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
 
 
@@ -63,11 +63,14 @@ def last_save(path: Path) -> tuple[int, list[str]]:
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """Opening one fetches only the small files, so an unsupported model is refused before its weights download."""
+    """A model's files on the local disk.
+
+    Opening one fetches only the small files, so an unsupported model is refused before its weights download.
+    """
 
     path: Path
-    snapshot: Snapshot | None = None  # if it is from the Hub
-    is_saved: bool = False  # by us. Then `path` is the folder of the last save.
+    snapshot: Snapshot | None = None  # It is set if the model is from the Hub.
+    is_saved: bool = False  # It is a checkpoint that `LLM.save` wrote, and `path` is the folder of its last save.
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "ModelFolder":
@@ -113,11 +116,11 @@ class ModelFolder:
         return {file.relative_to(self.path).as_posix(): file.read_bytes() for file in files}
 
     def weight_files(self) -> list[Path]:
-        """Fetches them if need be."""
+        """The safetensors files, which are fetched from the Hub if need be."""
         if (self.path.parent / MARKER).exists() and not any(self.path.glob("*.safetensors")):
             raise ValueError(f"{self.path} is only a part of a saved checkpoint; give {self.path.parent}")
         first = self._first_weight_file(self._weight_candidates())
-        names = self._shards(first) if first.endswith(".json") else [first]
+        names = self._files_in_index(first) if first.endswith(".json") else [first]
         if self.snapshot:
             self.snapshot.fetch(names)
         if missing := [name for name in names if not (self.path / name).is_file()]:
@@ -149,11 +152,11 @@ class ModelFolder:
             raise self._adapter_refusal()
         raise ValueError(f"{self.hub_name or self.path} has no {candidates[0]}; only safetensors weights can be loaded")
 
-    def _shards(self, index: str) -> list[str]:
-        shards = self.read_json(index).get("weight_map")
-        if not isinstance(shards, dict) or not all(map(_is_inside, shards.values())):
+    def _files_in_index(self, index: str) -> list[str]:
+        weight_map = self.read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(map(_is_inside, weight_map.values())):
             raise ValueError(f"weight_map in {self.path / index} must name files in that folder")
-        return sorted(set(shards.values()))
+        return sorted(set(weight_map.values()))
 
     def _adapter_refusal(self) -> ValueError:
         return ValueError(

@@ -21,14 +21,16 @@ SECONDS_IF_CACHED = 10.0
 SECONDS_IF_NOT_CACHED = 30.0
 
 
-class _NoBar(tqdm):  # type: ignore[type-arg]
+class _SilentProgressBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options["disable"] = True
         super().__init__(*arguments, **options)
 
 
-def _download(name: str, revision: str, patterns: Sequence[str], online: bool = True, bar: Any = _NoBar) -> Path:
-    """Given a commit, this moves no ref in the cache. Given a branch, it would move the ref before the first file."""
+def _download(
+    name: str, revision: str, patterns: Sequence[str], online: bool = True, bar: Any = _SilentProgressBar
+) -> Path:
+    """Online, `revision` must be a commit. For a branch, the client moves the cache's ref before any file arrives."""
     files = list(patterns)
     return Path(
         snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=not online, tqdm_class=bar)
@@ -51,8 +53,11 @@ def _refusal(name: str, revision: str, error: Exception, advice: str) -> ValueEr
     )
 
 
-def _within(seconds: float, work: Callable[[], str]) -> str:
-    """The client lists files with no timeout, and sleeps through rate limits, so it is left behind on a thread."""
+def _with_timeout(seconds: float, work: Callable[[], str]) -> str:
+    """Runs the work on a thread, which is abandoned if it is late.
+
+    The Hub's client lists files with no timeout, and sleeps through rate limits.
+    """
     outcome: Future[str] = Future()
 
     def run() -> None:
@@ -70,7 +75,7 @@ def _within(seconds: float, work: Callable[[], str]) -> str:
 
 
 def _look_up(name: str, revision: str) -> str:
-    """The revision's commit. Fetching its two smallest files makes the client cache the list of them all."""
+    """The revision's commit. It also fetches two small files, which makes the client cache the list of all files."""
     is_commit = re.fullmatch("[0-9a-f]{40}", revision)
     commit = revision if is_commit else HfApi().model_info(name, revision=revision, timeout=SECONDS_IF_NOT_CACHED).sha
     return _download(name, str(commit), ("config.json", "tokenizer_config.json")).name
@@ -97,7 +102,8 @@ class Snapshot:
         except errors.LocalEntryNotFoundError:
             advice += ", since the cache has no whole copy"
         try:
-            commit = _within(SECONDS_IF_CACHED if cached else SECONDS_IF_NOT_CACHED, lambda: _look_up(name, revision))
+            seconds = SECONDS_IF_CACHED if cached else SECONDS_IF_NOT_CACHED
+            commit = _with_timeout(seconds, lambda: _look_up(name, revision))
             snapshot = cls(name, revision, _download(name, commit, [*needed, *optional]), online=True)
         except Exception as error:  # The network errors are those of whichever HTTP library the Hub client uses.
             if not cached or isinstance(error, errors.RevisionNotFoundError):
@@ -105,12 +111,14 @@ class Snapshot:
             if not isinstance(error, errors.OfflineModeIsEnabled):
                 logger.warning("Using the cached %s, since the Hugging Face Hub failed (%s)", name, _first_line(error))
             return cls(name, revision, cached, online=False)
-        if not snapshot._ref_has_weights():  # Nothing is lost, and a tokenizer alone can then be opened offline.
+        # The ref usually waits for the weights. If its present commit has none, moving it now loses nothing, and lets
+        # the tokenizer be opened offline.
+        if not snapshot._ref_has_weights():
             snapshot.move_ref()
         return snapshot
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Those of the files that the commit has."""
+        """Downloads these files. One that the commit does not have is skipped."""
         if all((self.path / name).exists() for name in names):
             return
         try:
@@ -131,10 +139,10 @@ class Snapshot:
         commit = self.path.name
         if not self.online or self.revision == commit or (self._ref.is_file() and self._ref.read_text() == commit):
             return
-        draft = self._ref.with_name(f".{secrets.token_hex(8)}")
+        temporary = self._ref.with_name(f".{secrets.token_hex(8)}")
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(commit)
-            draft.replace(self._ref)
+            temporary.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(commit)
+            temporary.replace(self._ref)
         except OSError as error:  # A cache may be read-only.
             logger.warning("Offline starts will not find commit %s of %s: %s", commit, self.name, error)

@@ -1,4 +1,4 @@
-"""A matrix that is still on the disk, so that a host which holds only a part of it reads only that part."""
+"""A tensor that is still on the disk, so that a host which holds only some of its shards reads only those."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ Region = tuple[slice, ...]  # a start and a stop for every axis
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Slicing it and joining it read nothing. `np.asarray` reads what is left."""
+    """It can be sliced, transposed, cast and concatenated with no reading. `np.asarray` then reads the result."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -26,7 +26,8 @@ class LazyTensor:
 
     def __getitem__(self, index: Region) -> "LazyTensor":
         """Takes slices of the first axes, with no step."""
-        kept = [range(size)[cut] for size, cut in zip(self.shape, (*index, *np.s_[:, :, :]), strict=False)]
+        cuts = (*index, *[slice(None)] * (len(self.shape) - len(index)))
+        kept = [range(size)[cut] for size, cut in zip(self.shape, cuts, strict=True)]
 
         def read(region: Region) -> np.ndarray:
             spans = (span[cut] for span, cut in zip(kept, region, strict=True))
@@ -52,7 +53,7 @@ class LazyTensor:
 
 
 def concatenate(pieces: Sequence[Any]) -> LazyTensor:
-    """Joins `LazyTensor` matrices and arrays along the first axis."""
+    """Joins lazy tensors and arrays along the first axis."""
     ends = list(accumulate(map(len, pieces), initial=0))
 
     def read(region: Region) -> np.ndarray:

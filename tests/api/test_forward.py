@@ -42,7 +42,7 @@ def test_sampled_logprobs_are_those_of_forward_after_the_same_processing(llm, we
         logits = np.array(forward(weights, np.array([*TOKENS[:8], *choice.token_ids])).logits)[7:-1, : tiny.TOKENS]
         logits[logits < np.sort(logits)[:, -top_k, None]] = -np.inf
         expected = np.asarray(jax.nn.log_softmax(logits / temperature))[np.arange(16), choice.token_ids]
-        sampled = [scores[token].logprob for token, scores in zip(choice.token_ids, choice.logprobs, strict=True)]
+        sampled = [logprobs[token].logprob for token, logprobs in zip(choice.token_ids, choice.logprobs, strict=True)]
         np.testing.assert_allclose(sampled, expected, atol=1e-4, rtol=0)
 
 
@@ -92,7 +92,8 @@ def test_patching_in_a_captured_layer_gives_the_run_that_it_came_from(llm, weigh
     assert source.hidden[1].shape == (24, 72)
     np.testing.assert_allclose(patched.logits, source.logits, atol=1e-5)
     np.testing.assert_array_equal(patched.hidden[0], source.hidden[0])
-    last, tensors = patched.hidden[-1], cases.tensors("granite")
+    last = patched.hidden[-1]
+    tensors = cases.tensors("granite")
     normed = last / np.sqrt((last**2).mean(-1, keepdims=True) + 1e-5) * tensors["model.norm.weight"]
     np.testing.assert_allclose(normed @ tensors["lm_head.weight"].T / 2, source.logits, atol=1e-4)
 
@@ -145,7 +146,9 @@ def test_a_notebook_shows_the_weights_in_outline_and_they_stay_plain_nnx_state(w
 
 def test_a_traced_forward_outlives_its_engine(tiny_folder):
     llm = LLM(tiny_folder, **SMALL)
-    forward, weights, alive = jax.jit(llm.forward), tiny.llama_tensors(), weakref.ref(llm)
+    forward = jax.jit(llm.forward)
+    weights = tiny.llama_tensors()
+    alive = weakref.ref(llm)
     del llm
     assert alive() is None
     assert forward.eval_shape(weights, jnp.zeros((2, 3), int)).logits.shape == (2, 3, tiny.VOCAB)

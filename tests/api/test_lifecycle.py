@@ -25,7 +25,9 @@ from tests.oracle import cases
 PATIENCE = 20  # seconds before a hang is reported as one
 ONE_BUCKET = SMALL | {"max_num_batched_tokens": 8}
 TIED = tiny.LLAMA | {"tie_word_embeddings": True, "num_hidden_layers": 1}
-QUERY, NORM, TABLE = "model.layers.0.self_attn.q_proj.weight", "model.norm.weight", "model.embed_tokens.weight"
+QUERY = "model.layers.0.self_attn.q_proj.weight"
+NORM = "model.norm.weight"
+TABLE = "model.embed_tokens.weight"
 
 
 def changed(tensors):
@@ -36,14 +38,14 @@ OLD = tiny.llama_tensors(TIED)
 NEW = changed(OLD)
 
 
-def ask(llm):
+def completion(llm):
     """The prompt fills two pages, so a stale one in the prefix cache would show."""
     return llm.generate("abc" * 12, seeded(logprobs=1), use_tqdm=False)[0].outputs[0]
 
 
 def fresh(folder, tensors, config=TIED, **settings):
     with LLM(tiny.write_model(folder, config, tensors), **ONE_BUCKET, **settings) as llm:
-        return ask(llm)
+        return completion(llm)
 
 
 @contextmanager
@@ -69,7 +71,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engine(folder):
     with LLM(folder, enable_sleep_mode=True, **ONE_BUCKET) as llm:
-        yield llm, ask(llm)
+        yield llm, completion(llm)
 
 
 @pytest.fixture
@@ -92,17 +94,17 @@ def new(tmp_path_factory):
 def test_an_update_gives_a_fresh_engines_bits_and_a_second_compiles_nothing(llm, old, new):
     state = llm.weights()
     version = llm.update_weights(NEW | {"lm_head.weight": NEW[TABLE].copy()})
-    assert ask(llm) == new != old and ask(llm).weight_version == version
+    assert completion(llm) == new != old and completion(llm).weight_version == version
     llm.update_weights(state)
     with no_compilation():
-        assert llm.update_weights(NEW) == version + 2 and ask(llm) == new
-        assert llm.update_weights(state) == version + 3 and ask(llm) == old
+        assert llm.update_weights(NEW) == version + 2 and completion(llm) == new
+        assert llm.update_weights(state) == version + 3 and completion(llm) == old
 
 
 def test_tensors_may_come_one_at_a_time(llm, new):
     for name, array in NEW.items():
         llm.update_weights({name: array})
-    assert ask(llm) == new
+    assert completion(llm) == new
 
 
 def test_the_engine_shares_no_memory_with_what_it_gives_or_takes(llm, old):
@@ -115,7 +117,7 @@ def test_the_engine_shares_no_memory_with_what_it_gives_or_takes(llm, old):
     assert not buffers(state) & buffers(llm._instance.runner.weights)
     for array in jax.tree.leaves(state):
         array.delete()
-    assert ask(llm) == old
+    assert completion(llm) == old
     with pytest.raises(ValueError, match=r"'embedding.weights.0' has been deleted"):
         llm.update_weights(state)
 
@@ -131,20 +133,23 @@ def test_the_engine_shares_no_memory_with_what_it_gives_or_takes(llm, old):
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(llm, old, mistake, message):
-    version = ask(llm).weight_version
+    version = completion(llm).weight_version
     with pytest.raises(ValueError, match=message):
         llm.update_weights(NEW | mistake)
-    assert ask(llm) == old and ask(llm).weight_version == version
+    assert completion(llm) == old and completion(llm).weight_version == version
 
 
 def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(llm, old, new, monkeypatch):
-    engine, queued, resumed = llm._instance.engine, threading.Event(), threading.Event()
+    engine = llm._instance.engine
+    queued = threading.Event()
+    resumed = threading.Event()
     call = engine.call_when_idle
     monkeypatch.setattr(engine, "call_when_idle", lambda work: (call(work), queued.set())[0])
     before_steps(monkeypatch, llm, lambda _: resumed.wait(PATIENCE))
     params = seeded(logprobs=1)
     with ThreadPoolExecutor() as pool:
-        earlier, update = llm.stream("abc" * 12, params), pool.submit(llm.update_weights, NEW)
+        earlier = llm.stream("abc" * 12, params)
+        update = pool.submit(llm.update_weights, NEW)
         assert queued.wait(PATIENCE)
         later = llm.stream("abc" * 12, params)
         resumed.set()
@@ -159,28 +164,29 @@ def test_an_update_that_fails_part_way_stops_requests_until_one_succeeds(llm, ne
         patch.setattr(store, "_place", lambda module: next(steps, lambda _: 1 / 0)(module))
         llm.update_weights(NEW)
     with pytest.raises(RuntimeError, match="call update_weights"):
-        ask(llm)
+        completion(llm)
     llm.update_weights(NEW)
-    assert ask(llm) == new
+    assert completion(llm) == new
 
 
 def test_sleeping_frees_the_pool_and_waking_compiles_nothing(llm, old):
     pools = jax.tree.leaves(llm._instance.runner.pools)
-    assert ask(llm) == old
+    assert completion(llm) == old
     with no_compilation():
         llm.sleep()
         llm.sleep()
         llm.wake_up(tags=["weights"])
         assert all(pool.is_deleted() for pool in pools) and llm.is_sleeping() and "asleep" in repr(llm)
         with pytest.raises(RuntimeError, match="call wake_up"):
-            ask(llm)
+            completion(llm)
         llm.wake_up()
         assert llm.generate("abc" * 12, seeded(), use_tqdm=False)[0].num_cached_tokens == 0
-        assert ask(llm) == old
+        assert completion(llm) == old
 
 
 def test_after_level_two_nothing_runs_until_all_the_weights_are_back(llm, new):
-    alive, size = len(jax.live_arrays()), len(llm._instance.runner.weights)
+    alive = len(jax.live_arrays())
+    size = len(llm._instance.runner.weights)
     llm.sleep(2)
     assert len(jax.live_arrays()) <= alive - size
     llm.wake_up()
@@ -190,9 +196,9 @@ def test_after_level_two_nothing_runs_until_all_the_weights_are_back(llm, new):
         llm.update_weights({QUERY: NEW[QUERY]})
     llm.update_weights({name: array for name, array in NEW.items() if name != NORM})
     with pytest.raises(RuntimeError, match="such as final_norm, were freed"):
-        ask(llm)
+        completion(llm)
     llm.update_weights({NORM: NEW[NORM]})
-    assert ask(llm) == new
+    assert completion(llm) == new
 
 
 def test_a_draft_model_sleeps_too_and_keeps_its_own_weights(folder, new, eager_drafts):
@@ -201,21 +207,22 @@ def test_a_draft_model_sleeps_too_and_keeps_its_own_weights(folder, new, eager_d
         assert llm._instance.runners[1].pools.tokens.is_deleted()
         llm.update_weights(NEW)
         llm.wake_up()
-        assert (answer := ask(llm)) == new and answer.num_draft_tokens
+        assert (answer := completion(llm)) == new and answer.num_draft_tokens
 
 
 def test_a_quantised_engine_quantises_an_update_as_it_would_a_checkpoint(folder, tmp_path):
     with LLM(folder, quantization="int4", **ONE_BUCKET) as llm:
-        before, state = ask(llm), llm.weights()
+        before = completion(llm)
+        state = llm.weights()
         llm.update_weights(NEW)
-        assert ask(llm) == fresh(tmp_path, NEW, quantization="int4") != before
+        assert completion(llm) == fresh(tmp_path, NEW, quantization="int4") != before
         with no_compilation():
             llm.update_weights(NEW)
         llm.update_weights(state)
-        assert ask(llm) == before
+        assert completion(llm) == before
         llm.update_weights({QUERY: NEW[QUERY], "model.layers.0.input_layernorm.weight": NEW[NORM]})
         query = llm.weights()["layers"][0]["attention"]["query_key_value"]["weights"][0].get_value()
-        assert ask(llm) != before and np.abs(jax.jit(dequantize)(query) - NEW[QUERY]).mean() < 0.02
+        assert completion(llm) != before and np.abs(jax.jit(dequantize)(query) - NEW[QUERY]).mean() < 0.02
         table = state["embedding"]["weights"][0].get_value()
         with pytest.raises(ValueError, match="order that is out of range"):
             llm.update_weights({TABLE: replace(table, order=table.order + 1)})
@@ -227,7 +234,8 @@ def test_a_quantised_engine_quantises_an_update_as_it_would_a_checkpoint(folder,
 
 def test_a_gptq_engine_takes_its_own_weights_back_and_refuses_plain_ones(folder):
     with LLM(Path(cases.__file__).parent / "quantized/gptq_4bit_act_order", tokenizer=folder, **ONE_BUCKET) as llm:
-        packed, state = jax.device_get(llm._instance.runner.weights), llm.weights()
+        packed = jax.device_get(llm._instance.runner.weights)
+        state = llm.weights()
         query = state["layers"][0]["attention"]["query_key_value"]["weights"][0].get_value()
         with pytest.raises(ValueError, match=f"{QUERY}' is kept in gptq"):
             llm.update_weights({QUERY: np.ones(query.shape)})
@@ -240,7 +248,8 @@ def test_weights_go_back_and_forth_on_a_trainers_mesh(tmp_path):
     """Its axes are explicit and are not the engine's, and each of its devices holds whole experts."""
     mesh = Mesh(np.array(jax.devices()[:1:-1]).reshape(1, 2), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
     unfilled = Decoder(read_architecture(cases.DIVISIBLE_MIXTURE), jnp.float32)
-    random, tokens = np.random.default_rng(0), np.array([cases.TOKENS[:8]] * 2)
+    random = np.random.default_rng(0)
+    tokens = np.array([cases.TOKENS[:8]] * 2)
     state = jax.tree.map(lambda shape: random.normal(0, 0.2, shape.shape).astype(np.float32), nnx.state(unfilled))
     folder = tiny.write_model(tmp_path, cases.DIVISIBLE_MIXTURE, {})
     settings = ONE_BUCKET | {"dtype": "float32", "enable_expert_parallel": True}
@@ -257,5 +266,7 @@ def test_weights_go_back_and_forth_on_a_trainers_mesh(tmp_path):
         np.testing.assert_array_equal(up, expected)
         logits = np.asarray(llm.forward(weights, jax.device_put(tokens, P("model"))).logits)
         (result,) = llm.generate({"prompt_token_ids": tokens[0]}, seeded(max_tokens=1, prompt_logprobs=0))
-    scored = [scores[token].logprob for token, scores in zip(tokens[0, 1:], result.prompt_logprobs[1:], strict=True)]
-    np.testing.assert_allclose(scored, jax.nn.log_softmax(logits[1])[np.arange(7), tokens[0, 1:]], atol=1e-4)
+    prompt_logprobs = [
+        logprobs[token].logprob for token, logprobs in zip(tokens[0, 1:], result.prompt_logprobs[1:], strict=True)
+    ]
+    np.testing.assert_allclose(prompt_logprobs, jax.nn.log_softmax(logits[1])[np.arange(7), tokens[0, 1:]], atol=1e-4)

@@ -1,3 +1,5 @@
+"""`LLM.save`: the same bits come back, a failed or killed save loses nothing, and the user's files stay."""
+
 import json
 import os
 import shutil
@@ -43,7 +45,8 @@ def read(path, dtype="bfloat16", quantization=None):
     """The canonical decoder in any kind of folder, on the host."""
     folder = ModelFolder.open(str(path))
     model = Decoder(read_architecture(folder.read_json("config.json")), np.dtype(dtype))
-    source, backend = open_weights(folder, model, quantization, False), choose_backend("cpu", jax.devices()[0])
+    source = open_weights(folder, model, quantization, dummy=False)
+    backend = choose_backend("cpu", jax.devices()[0])
     quantizer = source.bits and Quantizer(source.bits, backend, make_mesh(model.architecture, 1))
     return load(model, source.checkpoint, lambda module: module, quantizer)
 
@@ -100,7 +103,7 @@ def test_a_checkpoint_opens_on_another_mesh_and_is_the_same_from_it(checkpoint):
 
 
 @pytest.mark.parametrize("name", ["awq", "compressed_mixed", "gptq_v2_mixed", "gptq_4bit_asymmetric_qwen3_moe"])
-def test_every_published_form_is_stored_as_it_is(checkpoint, name):
+def test_every_published_quantisation_is_stored_as_it_is(checkpoint, name):
     model = read(PUBLISHED / name)
     shutil.rmtree(checkpoint / "save-1" / "weights")
     shutil.copy(PUBLISHED / name / "config.json", checkpoint / "save-1")
@@ -175,7 +178,9 @@ def frozen(process):
 
 def test_a_killed_save_leaves_the_earlier_checkpoint_whole(tiny_llm, checkpoint):
     source = FIXTURES / "version-1" / "bfloat16"
-    earlier, later, random = bits(read(checkpoint)), bits(read(source)), np.random.default_rng(0)
+    earlier = bits(read(checkpoint))
+    later = bits(read(source))
+    random = np.random.default_rng(0)
 
     def is_under_way(number):
         assert process.poll() is None
@@ -216,7 +221,8 @@ def test_a_save_that_fails_leaves_the_earlier_checkpoint_and_the_engine_as_they_
     def full(*_):
         raise OSError("No space left on device")
 
-    before, expected = contents(checkpoint), reply(tiny_llm)
+    before = contents(checkpoint)
+    expected = reply(tiny_llm)
     monkeypatch.setattr(saved, "write_part", full)
     for path in (checkpoint, checkpoint.with_name("first")):
         with pytest.raises(OSError, match="No space"):
@@ -251,13 +257,13 @@ def test_a_save_that_the_user_put_back_stays(tiny_llm, checkpoint, tmp_path):
 def test_what_the_user_added_to_a_save_or_edited_in_it_stays(tiny_llm, tmp_path):
     tiny_llm.save(tmp_path)
     added = ["notes.txt", "chat_template.jinja", "logs/run.log", "weights/notes", "weights/0/notes", "weights/0/d/mine"]
-    own = {tmp_path / "save-1" / name: b"mine" for name in [*added, "tokenizer_config.json"]}
-    for file, content in own.items():
+    users_files = {tmp_path / "save-1" / name: b"mine" for name in [*added, "tokenizer_config.json"]}
+    for file, content in users_files.items():
         file.parent.mkdir(exist_ok=True)
         file.write_bytes(content)
     tiny_llm.save(tmp_path)
     tiny_llm.save(tmp_path)
-    assert contents(tmp_path / "save-1") == own
+    assert contents(tmp_path / "save-1") == users_files
 
 
 @pytest.mark.parametrize("linked", ["save-1", "save-1/weights", "save-1/config.json"])

@@ -1,3 +1,5 @@
+"""Every family against transformers, whose outputs are in the golden files of tests/oracle."""
+
 import jax
 import numpy as np
 import pytest
@@ -69,7 +71,8 @@ def test_bfloat16_errs_no_more_than_transformers_own(tmp_path, name, backend):
 @pytest.mark.downloads
 @pytest.mark.parametrize("name", cases.REAL)
 def test_greedy_float32_output_of_a_real_model_equals_transformers(name):
-    answers, params = cases.golden(name)["answers"], SamplingParams(temperature=0, max_tokens=cases.NEW_TOKENS)
+    answers = cases.golden(name)["answers"]
+    params = SamplingParams(temperature=0, max_tokens=cases.NEW_TOKENS)
     with LLM(name, revision=cases.REAL[name], dtype="float32", **REAL) as llm:
         if template := llm.get_tokenizer().chat_template:
             results = llm.chat([cases.chat(text, template) for text in cases.PROMPTS], params)

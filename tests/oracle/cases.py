@@ -7,7 +7,7 @@ from tests import tiny
 
 FOLDER = Path(__file__).parent / "goldens"
 TOKENS = [(index * index * 7 + index * 31 + 5) % 256 for index in range(56)]
-KEPT_LOGITS = 6  # at each position, besides the logprob of the next token
+KEPT_LOGITS = 6  # A golden file keeps this many logits at each position, besides the next token's logprob.
 
 
 def llama_with_rope(theta=10000.0, **scaling):
@@ -15,7 +15,7 @@ def llama_with_rope(theta=10000.0, **scaling):
 
 
 def family(name, class_name, **settings):
-    """It leaves out the keys whose defaults differ between families, so that those are tested too."""
+    """A family's tiny config. It leaves out the keys whose defaults differ by family, to test those too."""
     common = {key: value for key, value in tiny.LLAMA.items() if key not in ("rms_norm_eps", "rope_theta")}
     return common | {"model_type": name, "architectures": [class_name], "pad_token_id": 0} | settings
 
@@ -113,7 +113,7 @@ SAME = {
     "an old name for full attention": ("qwen2", {"layer_types": ["attention", SLIDING]}),
 }
 
-# Each with the commit that its goldens are from.
+# Real models, each with the commit that its golden file was made from.
 REAL = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",

@@ -47,7 +47,8 @@ def tiny_golden(case, folder):
 
 def real_golden(name):
     revision = cases.REAL[name]
-    model, tokenizer = load(name, revision=revision), AutoTokenizer.from_pretrained(name, revision=revision)
+    model = load(name, revision=revision)
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
     answers = []
     for text in cases.PROMPTS:
         if tokenizer.chat_template:

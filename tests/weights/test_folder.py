@@ -24,7 +24,7 @@ def write(folder, files, **config):
     return folder
 
 
-def weight_names(folder):
+def weight_file_names(folder):
     return [file.relative_to(folder).as_posix() for file in ModelFolder.open(str(folder)).weight_files()]
 
 
@@ -35,7 +35,7 @@ def sampling_defaults(folder):
 
 
 @pytest.mark.parametrize(
-    ("generation", "enders"),
+    ("generation", "stop_ids"),
     [
         ({"eos_token_id": [9]}, {9}),
         ({"eos_token_id": [9, tiny.VOCAB, -1, "x", None]}, {9}),
@@ -43,13 +43,13 @@ def sampling_defaults(folder):
         (None, {7}),
     ],
 )
-def test_generation_config_replaces_the_ending_tokens_of_config_json(tmp_path, generation, enders):
+def test_generation_config_replaces_the_ending_tokens_of_config_json(tmp_path, generation, stop_ids):
     write(tmp_path, {"generation_config.json": generation} if generation else {}, eos_token_id=7)
     tokens = [7, 9, tiny.EOS]
     with LLM(tmp_path, max_model_len=64) as llm:
         results = llm.generate(["a"] * 3, [SamplingParams(allowed_token_ids=[id], max_tokens=2) for id in tokens])
     ended = {id for id, result in zip(tokens, results, strict=True) if result.outputs[0].finish_reason == "stop"}
-    assert ended == enders | {tiny.EOS}
+    assert ended == stop_ids | {tiny.EOS}
 
 
 def test_penalties_and_length_default_to_generation_configs(tmp_path):
@@ -74,20 +74,20 @@ def test_a_single_weight_file_wins_over_an_index(tmp_path, has_shard):
     write(tmp_path, {INDEX: {"weight_map": {"x": "old.safetensors"}}})
     if has_shard:
         save_file({"x": np.zeros(1)}, tmp_path / "old.safetensors")
-    assert weight_names(tmp_path) == ["model.safetensors"]
+    assert weight_file_names(tmp_path) == ["model.safetensors"]
 
 
 @pytest.mark.parametrize("named", ["parts/new.safetensors", "new.safetensors.index.json"])
 def test_the_weights_that_config_json_names_win_over_both(tmp_path, named):
     index = {"weight_map": {"x": "parts/new.safetensors"}}
     write(tmp_path, {"parts/new.safetensors": "", "new.safetensors.index.json": index}, transformers_weights=named)
-    assert weight_names(tmp_path) == ["parts/new.safetensors"]
+    assert weight_file_names(tmp_path) == ["parts/new.safetensors"]
 
 
 @pytest.mark.parametrize("named", ["../model.safetensors", "/model.safetensors", "model.bin", 3])
 def test_config_json_can_name_only_safetensors_in_its_folder(tmp_path, named):
     with pytest.raises(ValueError, match="transformers_weights"):
-        weight_names(write(tmp_path, {}, transformers_weights=named))
+        weight_file_names(write(tmp_path, {}, transformers_weights=named))
 
 
 @pytest.mark.parametrize("absent", ["config.json", "model.safetensors"])

@@ -1,6 +1,5 @@
-"""A host reads only its share of a checkpoint, and gets what cutting the whole would give."""
+"""A host reads only its shard of a checkpoint, and gets what cutting the whole would give."""
 
-from functools import partial
 
 import jax
 import numpy as np
@@ -22,14 +21,13 @@ from jax_engine.weights.sources.choose import open_weights
 from tests.oracle import cases
 
 
-def modules(path, unread):
+def linear_modules(path, lazily):
     folder = ModelFolder(path)
     model = Decoder(read_architecture(folder.read_json("config.json")), jax.numpy.bfloat16)
     checkpoint = open_weights(folder, model, quantization=None, dummy=False).checkpoint
-    checkpoint.leaves_unread = unread
-    return [
-        each for each in modules_of(load(model, checkpoint, lambda each: each)).values() if isinstance(each, Linear)
-    ]
+    checkpoint.leaves_unread = lazily
+    loaded = load(model, checkpoint, lambda module: module)
+    return [module for module in modules_of(loaded).values() if isinstance(module, Linear)]
 
 
 # Transposed and joined matrices; experts apart; experts stacked and joined; fewer KV heads than devices.
@@ -37,28 +35,32 @@ def modules(path, unread):
     ("name", "devices", "by_expert"),
     [("gpt2", 2, False), ("mixtral", 2, False), ("mixtral", 2, True), ("granitemoe", 2, False), ("llama", 4, False)],
 )
-def test_each_device_reads_just_its_share(tmp_path, monkeypatch, name, devices, by_expert):
-    def counting(*region_of):
-        def counted(read, region):
+def test_each_device_reads_just_its_shard(tmp_path, monkeypatch, name, devices, by_expert):
+    sizes = []  # of each read since it was last cleared
+
+    def counting(shape, dtype, read):
+        def counted(region):
             sizes.append((part := read(region)).size)
             return part
 
-        return LazyTensor(*region_of[:2], partial(counted, region_of[2]))
+        return LazyTensor(shape, dtype, counted)
 
     monkeypatch.setattr(safetensors, "LazyTensor", counting)
-    folder, sizes, compared = cases.write_tiny(tmp_path, name), [], 0
+    folder = cases.write_tiny(tmp_path, name)
+    compared = 0
     mesh = Mesh(np.array(jax.devices()[:devices]), (AXIS,))
-    for whole, unread in zip(modules(folder, False), modules(folder, True), strict=True):
+    for whole, on_disk in zip(linear_modules(folder, False), linear_modules(folder, True), strict=True):
         split = "experts" if by_expert and whole.experts else whole.split
-        expected, lazy = (to_shards(each.matrices(), split, each.head_size, devices) for each in (whole, unread))
+        expected = to_shards(whole.matrices(), split, whole.head_size, devices)
+        lazy = to_shards(on_disk.matrices(), split, on_disk.head_size, devices)
         specs = shard_specs(expected, split, whole.experts > 0).weights
         for array, matrix, spec in zip(expected.weights, lazy.weights, specs, strict=True):
             assert (matrix.shape, matrix.dtype, sum(sizes)) == (array.shape, array.dtype, 0)
             if any(axis and size % devices for axis, size in zip(spec, array.shape, strict=False)):
                 continue  # The engine would refuse this mesh, but the model's other matrices can be compared.
-            for share in NamedSharding(mesh, spec).devices_indices_map(array.shape).values():
-                np.testing.assert_array_equal(np.asarray(matrix[share]), array[share])
-                assert 0 < sum(sizes) <= array[share].size
+            for shard in NamedSharding(mesh, spec).devices_indices_map(array.shape).values():
+                np.testing.assert_array_equal(np.asarray(matrix[shard]), array[shard])
+                assert 0 < sum(sizes) <= array[shard].size
                 sizes.clear()
                 compared += 1
     assert compared >= 10 * devices

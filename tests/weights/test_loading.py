@@ -1,3 +1,5 @@
+"""Which checkpoints and configs load, and how the others are refused."""
+
 import json
 
 import numpy as np
@@ -24,30 +26,30 @@ def write_sharded(folder):
     return folder
 
 
-def scores(folder, **settings):
+def logprobs_of(folder, **settings):
     with LLM(folder, dtype="float32", max_num_batched_tokens=32, **settings) as llm:
         return prompt_logprobs(llm, cases.TOKENS)
 
 
 def test_shards_load_like_one_file_and_files_outside_the_index_are_left_alone(tmp_path):
     save_file({"stray": np.zeros(1)}, write_sharded(tmp_path) / "consolidated.safetensors")
-    np.testing.assert_allclose(scores(tmp_path), cases.golden("llama")["logprobs"], atol=3e-4)
+    np.testing.assert_allclose(logprobs_of(tmp_path), cases.golden("llama")["logprobs"], atol=3e-4)
 
 
 def test_a_redundant_copy_of_a_tied_head_and_saved_rope_frequencies_change_nothing(tmp_path):
     tensors = tiny.llama_tensors(TIED)
-    plain = scores(tiny.write_model(tmp_path / "plain", TIED, tensors))
+    plain = logprobs_of(tiny.write_model(tmp_path / "plain", TIED, tensors))
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(10, np.float32)
-    np.testing.assert_array_equal(scores(tiny.write_model(tmp_path / "copy", TIED, tensors)), plain)
+    np.testing.assert_array_equal(logprobs_of(tiny.write_model(tmp_path / "copy", TIED, tensors)), plain)
     del tensors["model.embed_tokens.weight"]
-    np.testing.assert_array_equal(scores(tiny.write_model(tmp_path / "head only", TIED, tensors)), plain)
+    np.testing.assert_array_equal(logprobs_of(tiny.write_model(tmp_path / "head only", TIED, tensors)), plain)
 
 
 def test_a_body_that_was_saved_without_its_prefix_loads(tmp_path):
     tensors = {name.removeprefix("model."): tensor for name, tensor in tiny.llama_tensors().items()}
     folder = tiny.write_model(tmp_path, tiny.LLAMA, tensors)
-    np.testing.assert_allclose(scores(folder), cases.golden("llama")["logprobs"], atol=3e-4)
+    np.testing.assert_allclose(logprobs_of(folder), cases.golden("llama")["logprobs"], atol=3e-4)
 
 
 def test_yarn_extends_the_context_past_max_position_embeddings(tmp_path):
@@ -58,9 +60,9 @@ def test_yarn_extends_the_context_past_max_position_embeddings(tmp_path):
 
 def test_dummy_weights_need_no_weight_file_and_are_the_same_each_time(tmp_path):
     (tiny.write_model(tmp_path) / "model.safetensors").unlink()
-    first = scores(tmp_path, load_format="dummy")
+    first = logprobs_of(tmp_path, load_format="dummy")
     assert first.std() > 0.1
-    np.testing.assert_array_equal(scores(tmp_path, load_format="dummy"), first)
+    np.testing.assert_array_equal(logprobs_of(tmp_path, load_format="dummy"), first)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The inverse of placing: from a module packed on the devices to its canonical form, bit for bit."""
+"""The inverse of placing: turns a module that is packed on the devices back into the canonical one, bit for bit."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,33 +21,34 @@ from jax_engine.weights.placement.shards import from_shards
 def _unpacked(placed: PlacedLinear, backend: Backend, mesh: Mesh, head_size: int) -> Matrices:
     stacked = placed.experts > 0
 
-    def unpack_share(packed: Packed) -> Matrices:
-        share = (jax.vmap(backend.unpack) if stacked else backend.unpack)(packed)
+    def unpack_shard(packed: Packed) -> Matrices:
+        shard = (jax.vmap(backend.unpack) if stacked else backend.unpack)(packed)
         if placed.split == "inputs":  # Only the first device has the bias.
-            share = replace(share, biases=tuple(jax.lax.all_gather(bias, AXIS)[0] for bias in share.biases))
-        return share
+            shard = replace(shard, biases=tuple(jax.lax.all_gather(bias, AXIS)[0] for bias in shard.biases))
+        return shard
 
     def unpack(packed: Packed) -> Matrices:
-        on_each_device = partial(jax.shard_map, unpack_share, mesh=mesh, in_specs=P(AXIS), check_vma=False)
-        share = jax.eval_shape(on_each_device(out_specs=P()), packed)
-        return on_each_device(out_specs=shard_specs(share, placed.split, stacked))(packed)
+        on_each_device = partial(jax.shard_map, unpack_shard, mesh=mesh, in_specs=P(AXIS), check_vma=False)
+        shapes = jax.eval_shape(on_each_device(out_specs=P()), packed)  # The specs must mirror the result's structure.
+        return on_each_device(out_specs=shard_specs(shapes, placed.split, stacked))(packed)
 
-    packs = [unpack(packed) for packed in placed.packs]
-    weights, biases = sum((pack.weights for pack in packs), ()), sum((pack.biases for pack in packs), ())
+    unpacked = [unpack(packed) for packed in placed.packs]
+    weights = tuple(weight for matrices in unpacked for weight in matrices.weights)
+    biases = tuple(bias for matrices in unpacked for bias in matrices.biases)
     return from_shards(Matrices(weights, biases, placed.fusion), placed.canonical, head_size)
 
 
 def gatherer(backend: Backend, mesh: Mesh) -> Callable[[PlacedLinear | Norm, Linear | Norm], Any]:
-    """A function of a placed module and its unfilled twin, which returns the twin filled.
+    """Returns a function that takes a placed module and its unfilled `Linear` or `Norm`, and fills a copy of that.
 
     The arrays are new ones on the mesh. A quantised matrix stays a `Quantized`.
     """
 
-    def unplace(placed: PlacedLinear | Norm, unfilled: Linear | Norm) -> Any:
+    def gather(placed: PlacedLinear | Norm, unfilled: Linear | Norm) -> Any:
         if isinstance(placed, Norm):
             return jax.tree.map(lambda array: array.copy(), placed)
         assert isinstance(unfilled, Linear)
         matrices = _unpacked(placed, backend, mesh, unfilled.head_size)
         return holding(unfilled, [*matrices.weights, *matrices.biases])
 
-    return unplace
+    return gather

@@ -19,16 +19,17 @@ AXIS = "tensor"
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PlacedLinear:
-    """A `Linear` on the devices. Their packed arrays lie end to end along the first axis.
+    """A `Linear` that is sharded and packed. In each array, the devices' shards lie end to end along the first axis.
 
-    It has one pack with the fusion inside, unless its matrices are quantised differently and each needs its own.
+    Usually its matrices are packed together, with their fusion, as one pack. Matrices that are quantised differently
+    get a pack each, and the fusion is applied to their products afterwards.
     """
 
     packs: tuple[Packed, ...]
     fusion: Fusion = field(metadata={"static": True})
     split: Split = field(metadata={"static": True})
     experts: int = field(metadata={"static": True})  # on all the devices together
-    canonical: Matrices = field(metadata={"static": True})  # the shapes and types that were placed
+    canonical: Matrices = field(metadata={"static": True})  # the shapes and types before sharding and packing
 
 
 def kv_heads_per_device(architecture: Architecture, size: int) -> int:
@@ -37,7 +38,10 @@ def kv_heads_per_device(architecture: Architecture, size: int) -> int:
 
 
 def possible_sizes(architecture: Architecture, expert_parallel: bool) -> list[int]:
-    """They follow from the architecture alone, since a quantised matrix can be divided wherever a plain one can."""
+    """The numbers of devices that can divide the model.
+
+    Quantisation does not change them, since a quantised matrix can be divided wherever a plain one can.
+    """
     divided = {architecture.heads}
     for layer in architecture.layers:
         if layer.experts:
@@ -55,7 +59,7 @@ def possible_sizes(architecture: Architecture, expert_parallel: bool) -> list[in
 def make_mesh(
     architecture: Architecture, size: int, expert_parallel: bool = False, devices: Sequence[jax.Device] = ()
 ) -> Mesh:
-    """Of the first `size` of these devices, or of JAX's."""
+    """A mesh of the first `size` of `devices`, or of all JAX's devices if that is empty."""
     if size not in (possible := possible_sizes(architecture, expert_parallel)):
         mode = f" with enable_expert_parallel={expert_parallel}" if architecture.has_experts else ""
         message = f"tensor_parallel_size {size} does not divide this model{mode}; these do: {possible}"
@@ -69,11 +73,14 @@ def make_mesh(
 
 
 def upload(array: Any, sharding: NamedSharding) -> jax.Array:
-    """From the host to the devices. Over several hosts, `device_put` would gather all their copies to compare them."""
+    """Copies a host array to the devices.
+
+    On a mesh of several hosts it avoids `device_put`, which would gather all the hosts' copies to compare them.
+    """
     mesh = sharding.mesh  # It may be abstract, and the array traced, when only the shapes are wanted.
     if isinstance(array, jax.core.Tracer) or not (isinstance(mesh, Mesh) and mesh.is_multi_process):
         return jax.device_put(array, sharding)
-    return jax.make_array_from_callback(array.shape, sharding, lambda share: np.asarray(array[share]))
+    return jax.make_array_from_callback(array.shape, sharding, lambda region: np.asarray(array[region]))
 
 
 def spread(array: Any, mesh: Mesh) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Sends each device its share of a module straight from the host. The device then packs it for its kernels."""
+"""Sends each device its shard of a module straight from the host. The device then packs it for its kernels."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from jax_engine.kernels.interface import Backend, Fusion, Matrices, Packed
 from jax_engine.kernels.quantized import Quantized, along_outputs
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear, Norm, Split
-from jax_engine.weights.modules import holding, modules_of, with_modules
+from jax_engine.weights.modules import holding, modules_of, parameters, with_modules
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear, upload
 from jax_engine.weights.placement.shards import to_shards
 from jax_engine.weights.quantization.matching import packable_together
@@ -23,8 +23,12 @@ from jax_engine.weights.quantization.quantize import Recipe, blank, recipe_for
 
 
 def shard_specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
+    """The same tree as `matrices`, with the `PartitionSpec` of each array in its place."""
+
     def spec(*axes: str | None) -> Any:
-        return P(AXIS) if split == "experts" else P(*(None,) * stacked, *axes)
+        if split == "experts":
+            return P(AXIS)
+        return P(None, *axes) if stacked else P(*axes)
 
     outputs = AXIS if split in ("outputs", "vocabulary") else None
     columns = AXIS if split == "inputs" else None
@@ -34,29 +38,31 @@ def shard_specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
         ordered = isinstance(weight, Quantized) and weight.order is not None
         return replace(specs, order=spec(columns)) if ordered else specs
 
-    weights, biases = tuple(map(weight_specs, matrices.weights)), (spec(outputs),) * len(matrices.biases)
+    weights = tuple(map(weight_specs, matrices.weights))
+    biases = (spec(outputs),) * len(matrices.biases)
     return replace(matrices, weights=weights, biases=biases)
 
 
-def _packable(matrices: Matrices) -> list[Matrices]:
+def _grouped_into_packs(matrices: Matrices) -> list[Matrices]:
+    """One group of all the matrices if they can be packed together, and otherwise a group for each."""
     weights: Any = matrices.weights
     if (together := packable_together(weights)) is not None:
         weights = tuple(together)
         return [replace(matrices, weights=weights)]
-    return [Matrices((weight,), matrices.biases[at : at + 1], Fusion()) for at, weight in enumerate(weights)]
+    return [Matrices((weight,), matrices.biases[index : index + 1], Fusion()) for index, weight in enumerate(weights)]
 
 
 def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Callable[[Linear | Norm], Any]:
-    """A function that moves one module from the host to the devices."""
+    """Returns a function that shards and packs one canonical module. A norm is just copied to every device."""
 
     @cache
     def packer(specs: Matrices, split: Split, stacked: bool) -> Callable[[Matrices], Packed]:
-        def pack_share(share: Matrices) -> Packed:
+        def pack_shard(shard: Matrices) -> Packed:
             if split == "inputs":  # The devices' results are summed, so only the first adds the bias.
-                share = replace(share, biases=tuple(jnp.where(jax.lax.axis_index(AXIS), 0, b) for b in share.biases))
-            return (jax.vmap(backend.pack) if stacked else backend.pack)(share)
+                shard = replace(shard, biases=tuple(jnp.where(jax.lax.axis_index(AXIS), 0, b) for b in shard.biases))
+            return (jax.vmap(backend.pack) if stacked else backend.pack)(shard)
 
-        return jax.jit(jax.shard_map(pack_share, mesh=mesh, in_specs=(specs,), out_specs=P(AXIS), check_vma=False))
+        return jax.jit(jax.shard_map(pack_shard, mesh=mesh, in_specs=(specs,), out_specs=P(AXIS), check_vma=False))
 
     def send(matrices: Matrices, split: Split, stacked: bool, head_size: int) -> Matrices:
         matrices = to_shards(matrices, split, head_size, mesh.size)
@@ -66,12 +72,14 @@ def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Calla
     def place(module: Linear | Norm) -> Any:
         if isinstance(module, Norm):
             return jax.tree.map(partial(upload, sharding=NamedSharding(mesh, P())), module)
-        fusion, experts, stacked = module.fusion, module.experts, module.experts > 0
+        fusion = module.fusion
+        experts = module.experts
+        stacked = experts > 0
         split: Split = "experts" if stacked and expert_parallel and mesh.size > 1 else module.split
-        uploaded = [send(matrices, split, stacked, module.head_size) for matrices in _packable(module.matrices())]
+        uploaded = [send(group, split, stacked, module.head_size) for group in _grouped_into_packs(module.matrices())]
         canonical = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module.matrices())
         del module  # The host's copy can go before packing makes others.
-        packs = tuple(packer(shard_specs(each, split, stacked), split, stacked)(each) for each in uploaded)
+        packs = tuple(packer(shard_specs(group, split, stacked), split, stacked)(group) for group in uploaded)
         return PlacedLinear(packs, fusion, split, experts, canonical)
 
     return place
@@ -87,18 +95,18 @@ def placed_shapes(
     place = placer(backend, mesh, expert_parallel)
 
     def place_blank(module: Linear | Norm, recipe: Recipe | None) -> Any:
-        values = [parameter.get_value() for parameter in (*module.weights, *module.biases)]
+        values = [parameter.get_value() for parameter in parameters(module)]
         if recipe:
             values[: len(module.weights)] = [blank(weight.shape, recipe) for weight in module.weights]
         return place(holding(module, values))
 
-    def foretold(path: str, module: Linear | Norm) -> Any:
+    def predicted(path: str, module: Linear | Norm) -> Any:
         recipe = recipe_for(path, module, bits, model.architecture.tied_head) if bits else None
         shapes = jax.eval_shape(partial(place_blank, recipe=recipe), module)
         sharding = NamedSharding(mesh, P() if isinstance(module, Norm) else P(AXIS))
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
 
-    return with_modules(model, {path: foretold(path, module) for path, module in modules_of(model).items()})
+    return with_modules(model, {path: predicted(path, module) for path, module in modules_of(model).items()})
 
 
 def shapes_of(placed: Any) -> Any:
@@ -106,5 +114,5 @@ def shapes_of(placed: Any) -> Any:
 
 
 def bytes_per_device(placed: object) -> int:
-    """Of a tree of sharded arrays, or of their shapes."""
+    """The bytes that one device holds of a tree of sharded arrays, or of their shapes."""
     return sum(prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(placed))

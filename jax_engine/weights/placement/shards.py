@@ -1,6 +1,6 @@
-"""Lays a module's matrices out on the host so that cutting one axis evenly gives each device its share.
+"""Pads or repeats parts of a module's matrices, so that cutting one axis evenly gives each device its shard.
 
-The arrays are NumPy's or `LazyTensor` as a model loads, and JAX's tracers when only the shapes are wanted.
+The arrays are NumPy's or lazy tensors as a model loads, JAX's in an update, and tracers when only shapes are wanted.
 """
 
 from dataclasses import replace
@@ -18,24 +18,28 @@ from jax_engine.weights.quantization.matching import with_order
 
 
 def to_shards(matrices: Matrices, split: Split, head_size: int, devices: int) -> Matrices:
-    weights, biases = matrices.weights, matrices.biases
     if devices == 1:
         return matrices
+    weights = matrices.weights
+    biases = matrices.biases
     if split == "vocabulary":
         weights = (along_outputs(lambda table: _pad(table, 0, -len(table) % devices, 0), weights[0]),)
     elif split == "inputs":
-        weights = tuple(_divide_columns(each, devices) if isinstance(each, Quantized) else each for each in weights)
+        weights = tuple(
+            _divide_columns(weight, devices) if isinstance(weight, Quantized) else weight for weight in weights
+        )
     elif head_size:
-        repeat = partial(_a_head_for_each_device, head_size=head_size, devices=devices)
-        weights, biases = tuple(along_outputs(repeat, each) for each in weights), tuple(map(repeat, biases))
+        repeat = partial(_repeat_heads, head_size=head_size, devices=devices)
+        weights = tuple(along_outputs(repeat, weight) for weight in weights)
+        biases = tuple(map(repeat, biases))
     return replace(matrices, weights=weights, biases=biases)
 
 
 def from_shards(matrices: Matrices, canonical: Matrices, head_size: int) -> Matrices:
-    """Undoes `in_equal_shares`, and whatever made the matrices alike. `canonical` has the shapes from before."""
+    """Undoes `to_shards`, and what `packable_together` added. `canonical` has the shapes and types from before."""
 
     def original(array: Any, like: Any) -> Any:
-        if head_size and len(array) > like.shape[0]:
+        if head_size and len(array) > like.shape[0]:  # The heads were repeated.
             array = array.reshape(like.shape[0] // head_size, -1, head_size, *array.shape[1:])[:, 0]
             array = array.reshape(-1, *array.shape[2:])
         return array[tuple(map(slice, like.shape))].astype(like.dtype)
@@ -43,12 +47,12 @@ def from_shards(matrices: Matrices, canonical: Matrices, head_size: int) -> Matr
     def matrix(weight: Any, like: Any) -> Any:
         if not isinstance(like, Quantized):
             return original(weight, like)
-        first_of_each = np.s_[..., :: like.group // weight.group]
+        one_per_old_group = np.s_[..., :: like.group // weight.group]
         return replace(
             like,
             codes=original(weight.codes, like.codes),
-            scales=original(weight.scales[first_of_each], like.scales),
-            zeros=None if like.zeros is None else original(weight.zeros[first_of_each], like.zeros),
+            scales=original(weight.scales[one_per_old_group], like.scales),
+            zeros=None if like.zeros is None else original(weight.zeros[one_per_old_group], like.zeros),
             order=None if like.order is None else weight.order[..., : like.columns],
         )
 
@@ -66,39 +70,45 @@ def _pad(array: Any, axis: int, count: int, value: int) -> Any:
     return array.__array_namespace__().pad(array, widths, constant_values=value)
 
 
-def _a_head_for_each_device(array: Any, head_size: int, devices: int) -> Any:
-    heads, rest = len(array) // head_size, array.shape[1:]
+def _repeat_heads(array: Any, head_size: int, devices: int) -> Any:
+    """With fewer heads than devices, repeats each head so that every device gets one."""
+    heads = len(array) // head_size
     if heads >= devices:
         return array
     if isinstance(array, LazyTensor):
         firsts = np.arange(0, len(array), head_size).repeat(devices // heads)
         return concatenate([array[first : first + head_size,] for first in firsts])
+    rest = array.shape[1:]
     return array.reshape(heads, head_size, *rest).repeat(devices // heads, axis=0).reshape(-1, *rest)
 
 
 def _divide_columns(matrix: Quantized, devices: int) -> Quantized:
-    """Each device takes a run of the columns, with the codes and scales that they have on one device.
+    """Prepares a quantised matrix so that each device can take an equal run of its columns. No weight changes value.
 
-    If those runs are the devices' own inputs, `inputs` becomes one device's. Otherwise it stays whole, with an `order`
-    to say which the columns multiply, and the devices exchange their inputs before each product. Giving a device just
-    its own inputs' columns would scatter every act-order group over all devices, each padding its part to a whole run.
+    If each run multiplies exactly the inputs that its device holds, `inputs` becomes one device's number of them.
+    Otherwise `inputs` stays the full number, `order` says which input each column multiplies, and the devices exchange
+    their inputs before each product. The alternative is to give a device just the columns of the inputs that it holds,
+    but that would scatter every act-order group over all the devices, and each would have to pad its part.
     """
     padding = -matrix.columns % (devices * GROUP_MULTIPLE)
-    share = (matrix.columns + padding) // devices
-    own_inputs = matrix.order is None and share * devices == matrix.inputs
-    matrix = replace(matrix, inputs=share) if own_inputs else with_order(matrix)
-    group = gcd(matrix.group, matrix.columns, share)  # No cut, and no padding, begins inside one of these.
-    owners, middle = np.arange(0, matrix.columns, group) // matrix.group, 2 ** (matrix.bits - 1)
+    shard_columns = (matrix.columns + padding) // devices
+    matches_input_shards = matrix.order is None and shard_columns * devices == matrix.inputs
+    matrix = replace(matrix, inputs=shard_columns) if matches_input_shards else with_order(matrix)
+    # Groups are made smaller, with their scales repeated, so that no shard and no padding begins inside one.
+    group = gcd(matrix.group, matrix.columns, shard_columns)
+    old_groups = np.arange(0, matrix.columns, group) // matrix.group
+    midpoint = 2 ** (matrix.bits - 1)
+    padding_byte = midpoint * 0x11 if matrix.bits == 4 else midpoint  # A byte holds two 4-bit codes.
 
     def regrouped(array: Any, fill: int) -> Any:
-        finer = array if array is None or group == matrix.group else array.take(owners, axis=-1)
+        finer = array if array is None or group == matrix.group else array.take(old_groups, axis=-1)
         return _pad(finer, -1, padding // group, fill)
 
     return replace(
         matrix,
-        codes=_pad(matrix.codes, -1, padding * matrix.bits // 8, middle * (0x11 if matrix.bits == 4 else 1)),
+        codes=_pad(matrix.codes, -1, padding * matrix.bits // 8, padding_byte),
         scales=regrouped(matrix.scales, 0),
-        zeros=regrouped(matrix.zeros, middle),
+        zeros=regrouped(matrix.zeros, midpoint),
         order=_pad(matrix.order, -1, padding, 0),
         group=group,
     )

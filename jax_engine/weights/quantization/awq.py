@@ -11,11 +11,13 @@ from jax_engine.weights.quantization.canonical import Grid, canonical, pack
 from jax_engine.weights.quantization.settings import Rules, read_bits, read_dynamic, read_group, read_layout, refuse
 from jax_engine.weights.sources.safetensors import Tensors
 
-OUTPUTS_IN_A_WORD = (0, 2, 4, 6, 1, 3, 5, 7)  # from its lowest bits up
+OUTPUTS_IN_A_WORD = (0, 2, 4, 6, 1, 3, 5, 7)  # the order in which a word holds eight outputs, from its lowest bits up
 
 
 @dataclass(frozen=True)
 class Awq:
+    """The `Scheme` of an AWQ checkpoint."""
+
     grids: Rules[Grid]
     name = "awq"
 
@@ -29,17 +31,18 @@ class Awq:
         scales = tensors.claim(f"{module}.scales", (grid.groups(inputs), outputs))
 
         def read() -> Quantized:
-            packed = pack(_by_output(codes())[:outputs], grid.bits)
-            return canonical(module, grid, inputs, packed, scales().T, _by_output(zeros())[:outputs])
+            packed = pack(_unpack_by_output(codes())[:outputs], grid.bits)
+            return canonical(module, grid, inputs, packed, scales().T, _unpack_by_output(zeros())[:outputs])
 
         return read
 
 
-def _by_output(words: np.ndarray) -> np.ndarray:
+def _unpack_by_output(words: np.ndarray) -> np.ndarray:
+    """One uint8 for each code, with a row for each output."""
     words = np.ascontiguousarray(words.T)
     codes = np.empty((len(words) * 8, words.shape[1]), np.uint8)
-    for slot, output in enumerate(OUTPUTS_IN_A_WORD):
-        codes[output::8] = (words >> 4 * slot).astype(np.uint8) & 15
+    for position, output in enumerate(OUTPUTS_IN_A_WORD):
+        codes[output::8] = (words >> 4 * position).astype(np.uint8) & 15
     return codes
 
 
@@ -49,7 +52,7 @@ def read_awq(fields: ConfigFields) -> Awq:
 
 def _read_grid(fields: ConfigFields) -> Grid:
     read_layout(fields, ("version", "checkpoint_format", "format"), ("gemm",))
-    # Other back ends only name a kernel, but this one has a layout of its own.
+    # Other values of `backend` only name a kernel, but this one also changes how the tensors are stored.
     if fields.values.get("backend") == "llm-awq":
         raise ValueError(f"backend 'llm-awq' in {fields.place} is not supported; only AWQ's GEMM layout is")
     refuse(fields, "rotation", "activation", "adapter")

@@ -8,13 +8,13 @@ import numpy as np
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 
 
-def pieces(total: int, size: int) -> int:
+def _ceil_div(total: int, size: int) -> int:
     return -(-total // size)
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The values that a module's weights were rounded to."""
+    """How a module was quantised: the bits of a code, the inputs under one scale, and whether zero points vary."""
 
     bits: int
     group: int | None  # None if a whole row shares one scale
@@ -25,11 +25,11 @@ class Grid:
         return 2 ** (self.bits - 1)
 
     def groups(self, inputs: int) -> int:
-        return pieces(inputs, self.group or inputs)
+        return _ceil_div(inputs, self.group or inputs)
 
     def words(self, codes: int) -> int:
         """How many 32-bit words hold this many codes."""
-        return pieces(codes * self.bits, 32)
+        return _ceil_div(codes * self.bits, 32)
 
 
 def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
@@ -44,6 +44,7 @@ def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """The inverse of `unpack`, into bytes."""
     if bits == 8:
         return codes
     if codes.shape[1] % 2:
@@ -63,9 +64,10 @@ def canonical(
     zeros: np.ndarray | None,
     input_groups: np.ndarray | None = None,
 ) -> Quantized:
-    """Each argument has a row for each output, and `packed` holds its codes in bytes or words, lowest bits first.
+    """Checks a stored matrix's values, sorts its columns by group, and pads each group as the kernels require.
 
-    `zeros` is None for the midpoint, and `input_groups` is None if the groups are runs of neighbouring inputs.
+    `packed`, `scales` and `zeros` have a row for each output. `packed` holds the codes in bytes or words, lowest bits
+    first. `zeros` is None if all are the midpoint, and `input_groups` is None if each group is a run of inputs.
     """
     scales = np.ascontiguousarray(scales, scales.dtype if scales.dtype == jnp.bfloat16 else np.float32)
     if not np.isfinite(scales).all():
@@ -77,18 +79,18 @@ def canonical(
             f"but one reads as {zeros[zeros != grid.midpoint][0]}; the checkpoint's format may be mislabelled"
         )
 
-    size = min(grid.group or inputs, inputs)
-    group = pieces(size, GROUP_MULTIPLE) * GROUP_MULTIPLE
+    size = min(grid.group or inputs, inputs)  # of a stored group, and `group` is that size after padding
+    group = _ceil_div(size, GROUP_MULTIPLE) * GROUP_MULTIPLE
     ranks = np.arange(inputs)
-    places = ranks // size * group + ranks % size  # the column of each input, once they are sorted by group
-    order = np.zeros(pieces(int(places[-1]) + 1, GROUP_MULTIPLE) * GROUP_MULTIPLE, np.int32)
-    order[places] = ranks if input_groups is None else _sort_by_group(module, input_groups, size)
-    in_place = np.array_equal(order[:inputs], ranks) and places[-1] == inputs - 1
+    columns = ranks // size * group + ranks % size  # the column of each input, once they are sorted by group
+    order = np.zeros(_ceil_div(int(columns[-1]) + 1, GROUP_MULTIPLE) * GROUP_MULTIPLE, np.int32)
+    order[columns] = ranks if input_groups is None else _sort_by_group(module, input_groups, size)
+    in_place = np.array_equal(order[:inputs], ranks) and columns[-1] == inputs - 1
 
     packed = np.ascontiguousarray(packed).view(np.uint8)
     if not in_place or len(order) > inputs:
         codes = unpack(packed, grid.bits).take(order, axis=1)
-        padding = np.delete(np.arange(len(order)), places)
+        padding = np.delete(np.arange(len(order)), columns)
         codes[:, padding] = grid.midpoint if zeros is None else zeros[:, padding // group]
         packed = pack(codes, grid.bits)
     return Quantized(packed, scales, zeros, None if in_place else order, grid.bits, group, inputs)

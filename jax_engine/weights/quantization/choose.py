@@ -12,14 +12,16 @@ from jax_engine.weights.sources.safetensors import Tensors
 
 
 class Scheme(Protocol):
+    """A published format of quantised checkpoints, with one checkpoint's settings. Its `module` is a stored name."""
+
     @property
     def name(self) -> str: ...
 
     def holds(self, tensors: Tensors, module: str) -> bool:
-        """Whether the module is stored quantised. The tensors decide, since writers differ on how to list the rest."""
+        """Whether the module is stored quantised. Its tensors say so, since configs list the plain ones unevenly."""
 
     def claim(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], Quantized]:
-        """Claims the module's tensors, bar its bias, and returns a function that reads them and checks their values."""
+        """Claims all the module's tensors but its bias, and returns a function that reads and checks their values."""
 
 
 READERS: dict[str, Callable[[ConfigFields], Scheme]] = {
@@ -27,7 +29,8 @@ READERS: dict[str, Callable[[ConfigFields], Scheme]] = {
     "awq": read_awq,
     "compressed-tensors": read_compressed_tensors,
 }
-_DEFAULTS = {"bits": 4, "group_size": 128}  # transformers', for GPTQ and AWQ. The tensors' shapes must bear them out.
+# These are transformers' defaults for GPTQ and AWQ. If they are wrong for a checkpoint, its tensors' shapes show it.
+_DEFAULTS = {"bits": 4, "group_size": 128}
 
 
 def read_scheme(config: object) -> Scheme:

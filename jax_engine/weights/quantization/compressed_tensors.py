@@ -1,6 +1,7 @@
 """compressed-tensors, as LLM Compressor writes it, where only the weights are quantised, and to integers.
 
-Its codes and zero points are signed. Packing adds the midpoint to both, which is what makes ours unsigned.
+Its codes and zero points are signed. When it packs them it adds the midpoint, which makes them unsigned, as a
+`Quantized` wants them. Where they are not packed, we add it here.
 """
 
 import re
@@ -21,27 +22,33 @@ SHUFFLES_GROUPS = {"weight": False, "static": False, "group": True, "dynamic": T
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModuleSettings:
+    """How one module is quantised and stored."""
+
     grid: Grid
     act_order: bool
-    packed: bool  # or else each code is an int8
+    packed: bool  # The codes are packed into int32 words. Otherwise each is an int8.
 
 
 @dataclass(frozen=True)
 class CompressedTensors:
-    layouts: Rules[Layout]
+    """The `Scheme` of a compressed-tensors checkpoint."""
+
+    settings: Rules[ModuleSettings]
     name = "compressed-tensors"
 
     def holds(self, tensors: Tensors, module: str) -> bool:
         return f"{module}.weight_packed" in tensors or f"{module}.weight_scale" in tensors
 
     def claim(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], Quantized]:
-        layout = self.layouts.find(module)
-        grid, groups = layout.grid, layout.grid.groups(inputs)
-        codes = (_claim_packed if layout.packed else _claim_unpacked)(tensors, module, grid, outputs, inputs)
+        settings = self.settings.find(module)
+        grid = settings.grid
+        groups = grid.groups(inputs)
+        claim_codes = _claim_packed if settings.packed else _claim_unpacked
+        codes = claim_codes(tensors, module, grid, outputs, inputs)
         scales = tensors.claim(f"{module}.weight_scale", (outputs, groups))
         zeros = _claim_zeros(tensors, f"{module}.weight_zero_point", grid, outputs, groups)
-        input_groups = _claim_input_groups(tensors, f"{module}.weight_g_idx", layout.act_order and groups > 1, inputs)
+        input_groups = _claim_input_groups(tensors, f"{module}.weight_g_idx", settings.act_order and groups > 1, inputs)
         return lambda: canonical(module, grid, inputs, codes(), scales(), zeros(), input_groups())
 
 
@@ -66,9 +73,9 @@ def _claim_zeros(tensors: Tensors, name: str, grid: Grid, outputs: int, groups: 
     if grid.symmetric and name not in tensors:
         return lambda: None
     # Early writers leave the zero points unpacked, even beside packed codes.
-    forms = {"I8": (outputs, groups), "I32": (grid.words(outputs), groups)}
-    types = [stored for stored, shape in forms.items() if shape == tensors.shape(name)] or ["I32"]
-    zeros = tensors.claim(name, forms[types[0]], types)
+    shapes = {"I8": (outputs, groups), "I32": (grid.words(outputs), groups)}
+    types = [stored for stored, shape in shapes.items() if shape == tensors.shape(name)] or ["I32"]
+    zeros = tensors.claim(name, shapes[types[0]], types)
 
     def read() -> np.ndarray:
         stored = zeros()
@@ -101,18 +108,19 @@ def read_compressed_tensors(fields: ConfigFields) -> CompressedTensors:
     # A sparse model that is stored dense just has many weights of zero.
     ConfigFields(fields.values.get("sparsity_config") or {}, f"{fields.place}.sparsity_config").require(format="dense")
     groups = ConfigFields(fields.values.get("config_groups"), f"{fields.place}.config_groups")
-    targets: dict[str, Layout] = {}
+    targets: dict[str, ModuleSettings] = {}
     for name, values in groups.values.items():
         group = ConfigFields(values, f"{groups.place}.{name}")
         names = group.values.get("targets")
         if not isinstance(names, list) or not all(isinstance(target, str) for target in names):
             raise ValueError(f"targets in {group.place} must be a list of strings, not {names!r}")
-        targets |= dict.fromkeys(names, _read_layout(group, fields))
+        targets |= dict.fromkeys(names, _read_module_settings(group, fields))
     if not targets:
         raise ValueError(f"{groups.place} has no targets")
-    # Targets name modules as they were in memory, which may not be as they were saved. One layout needs no names.
-    if len(layouts := set(targets.values())) == 1:
-        return CompressedTensors(Rules(((EVERY_MODULE, layouts.pop()),)))
+    # Targets name modules as they were in memory, which may not be as they were saved. So if all the targets have the
+    # same settings, their names are not relied on.
+    if len(distinct := set(targets.values())) == 1:
+        return CompressedTensors(Rules(((EVERY_MODULE, distinct.pop()),)))
     # The writer prefers a whole name, then the patterns in alphabetical order, then the class.
     ranked = sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target))
     return CompressedTensors(Rules(tuple((_read_target(target, groups.place), targets[target]) for target in ranked)))
@@ -124,17 +132,16 @@ def _read_target(target: str, place: str) -> re.Pattern[str]:
     return read_pattern(target.removeprefix("re:") if target.startswith("re:") else f"{re.escape(target)}$", place)
 
 
-def _read_layout(group: ConfigFields, config: ConfigFields) -> Layout:
+def _read_module_settings(group: ConfigFields, config: ConfigFields) -> ModuleSettings:
     refuse(group, "input_activations", "output_activations")
     packed = (group if group.values.get("format") else config).choice("format", IS_PACKED)
     weights = ConfigFields(group.values.get("weights"), f"{group.place}.weights")
     weights.require(type="int", dynamic=False, block_structure=None)
     size = weights.values.get("group_size")
-    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    implied = "tensor" if size is None else ("channel" if size == -1 else "group")  # if no strategy is named
     grouped = weights.choice("strategy", {"group": True, "channel": False}, implied)
-    grid = Grid(
-        read_bits(weights, "num_bits"), read_group(weights) if grouped else None, weights.flag("symmetric", True)
-    )
+    bits = read_bits(weights, "num_bits")
+    grid = Grid(bits, read_group(weights) if grouped else None, weights.flag("symmetric", True))
     if isinstance(weights.values.get("actorder"), str):
-        return Layout(grid, weights.choice("actorder", SHUFFLES_GROUPS), packed)
-    return Layout(grid, weights.flag("actorder", False), packed)
+        return ModuleSettings(grid, weights.choice("actorder", SHUFFLES_GROUPS), packed)
+    return ModuleSettings(grid, weights.flag("actorder", False), packed)

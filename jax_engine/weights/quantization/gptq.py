@@ -17,7 +17,9 @@ ONE_IN_EACH_CODE = {4: np.uint32(0x11111111), 8: np.uint32(0x01010101)}
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModuleSettings:
+    """How one module is quantised and stored."""
+
     grid: Grid
     act_order: bool
     version_1: bool
@@ -26,25 +28,28 @@ class Layout:
 
 @dataclass(frozen=True)
 class Gptq:
-    layouts: Rules[Layout]
+    """The `Scheme` of a GPTQ checkpoint."""
+
+    settings: Rules[ModuleSettings]
     name = "gptq"
 
     def holds(self, tensors: Tensors, module: str) -> bool:
         return f"{module}.qweight" in tensors
 
     def claim(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], Quantized]:
-        layout = self.layouts.find(module)
-        grid, groups = layout.grid, layout.grid.groups(inputs)
+        settings = self.settings.find(module)
+        grid = settings.grid
+        groups = grid.groups(inputs)
         codes = tensors.claim(f"{module}.qweight", (grid.words(inputs), outputs), ["I32"])
         zeros = tensors.claim(f"{module}.qzeros", (groups, grid.words(outputs)), ["I32"])
         scales = tensors.claim(f"{module}.scales", (groups, outputs))
-        indexed = f"{module}.g_idx" in tensors or (layout.act_order and groups > 1)
+        indexed = f"{module}.g_idx" in tensors or (settings.act_order and groups > 1)
         input_groups = tensors.claim(f"{module}.g_idx", (inputs,), ["I32", "I64"]) if indexed else lambda: None
 
         def read() -> Quantized:
             words = zeros().view(np.uint32)
-            if layout.version_1:
-                if not layout.by_gptqmodel:
+            if settings.version_1:
+                if not settings.by_gptqmodel:
                     _refuse_overwritten_zeros(module, words, grid.bits)
                 words = words + ONE_IN_EACH_CODE[grid.bits]
             points = unpack(words, grid.bits)[:, :outputs]
@@ -56,10 +61,12 @@ class Gptq:
 def _refuse_overwritten_zeros(module: str, words: np.ndarray, bits: int) -> None:
     """AutoGPTQ packs a zero point of 0 as a 32-bit -1, whose ones cover the zero points after it in the word.
 
-    Those are lost, and its own kernels disagree on what to read instead. Ones followed by any other code are a borrow.
+    Those are lost, and its own kernels disagree on what to read instead. If a code of all ones is ever followed by
+    another value in its word, the writer borrowed as GPTQModel does, and nothing was lost.
     """
     is_ones = unpack(words, bits).reshape(-1, 32 // bits) == 2**bits - 1
-    earlier, following = is_ones[:, :-1], is_ones[:, 1:]
+    earlier = is_ones[:, :-1]
+    following = is_ones[:, 1:]
     if earlier.any() and following[earlier].all():
         raise ValueError(
             f"{module}.qzeros has a zero point of 0 that overwrote its neighbours, as AutoGPTQ's packer does; "
@@ -68,14 +75,14 @@ def _refuse_overwritten_zeros(module: str, words: np.ndarray, bits: int) -> None
 
 
 def read_gptq(fields: ConfigFields) -> Gptq:
-    return Gptq(read_dynamic(fields, _read_layout))
+    return Gptq(read_dynamic(fields, _read_module_settings))
 
 
-def _read_layout(fields: ConfigFields) -> Layout:
+def _read_module_settings(fields: ConfigFields) -> ModuleSettings:
     version = read_layout(fields, ("checkpoint_format", "format"), ("gptq", "gptq_v2"))
     refuse(fields, "is_marlin_format", "rotation", "activation", "adapter")
     fields.require(method="gptq", pack_dtype="int32")
     grid = Grid(read_bits(fields, "bits"), read_group(fields), fields.flag("sym", False))
     meta = fields.values.get("meta")
     by_gptqmodel = isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer"))
-    return Layout(grid, fields.flag("desc_act", False), version == "gptq", by_gptqmodel)
+    return ModuleSettings(grid, fields.flag("desc_act", False), version == "gptq", by_gptqmodel)

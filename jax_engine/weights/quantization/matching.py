@@ -1,4 +1,4 @@
-"""Brings matrices to one form on the host, so that experts can be stacked and a layer's matrices packed together."""
+"""Gives quantised matrices the same arrays, so that experts can be stacked and a module's matrices packed together."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +11,16 @@ from jax_engine.kernels.quantized import Quantized
 Weight = np.ndarray | Quantized
 
 
-def _form(weight: Weight) -> object:
+def _encoding(weight: Weight) -> object:
     return (weight.bits, weight.group, weight.columns) if isinstance(weight, Quantized) else weight.dtype
 
 
-def alike(weights: Sequence[Weight]) -> list[Weight] | None:
-    """The same matrices with the same arrays present in each, or None if their bits or groups differ."""
-    if len(set(map(_form, weights))) > 1:
+def _with_same_arrays(weights: Sequence[Weight]) -> list[Weight] | None:
+    """Equal matrices that all have zero points, an order or float32 scales if any one has.
+
+    Returns None if their types, bits, groups or columns differ, since those cannot be matched.
+    """
+    if len(set(map(_encoding, weights))) > 1:
         return None
     matrices = [weight for weight in weights if isinstance(weight, Quantized)]
     if not matrices:
@@ -32,24 +35,25 @@ def alike(weights: Sequence[Weight]) -> list[Weight] | None:
 
 
 def _with_zeros(matrix: Quantized) -> Quantized:
-    middle = np.full(matrix.scales.shape, 2 ** (matrix.bits - 1), np.uint8)
-    return matrix if matrix.zeros is not None else replace(matrix, zeros=middle)
+    midpoints = np.full(matrix.scales.shape, 2 ** (matrix.bits - 1), np.uint8)
+    return matrix if matrix.zeros is not None else replace(matrix, zeros=midpoints)
 
 
 def with_order(matrix: Quantized) -> Quantized:
+    """An equal matrix whose order is spelt out."""
     plain = np.minimum(np.arange(matrix.columns, dtype=np.int32), matrix.inputs - 1)
     return matrix if matrix.order is not None else replace(matrix, order=np.tile(plain, (*matrix.shape[:-2], 1)))
 
 
 def packable_together(weights: Sequence[Weight]) -> list[Weight] | None:
-    """As `alike`, and None also if they take their inputs in different orders."""
-    matched = alike(weights)
+    """The matrices with the same arrays in each, or None if they differ in encoding or in the order of their inputs."""
+    matched = _with_same_arrays(weights)
     orders = [weight.order for weight in matched or () if isinstance(weight, Quantized)]
     return matched if all(np.array_equal(order, orders[0]) for order in orders) else None
 
 
 def stack_quantized(experts: Sequence[Weight], name: str) -> Weight:
-    matched = alike(experts)
+    matched = _with_same_arrays(experts)
     if matched is None:
         raise ValueError(f"{name} is not quantised in the same way for every expert, which is not supported")
     return jax.tree.map(lambda *arrays: arrays[0].__array_namespace__().stack(arrays), *matched)

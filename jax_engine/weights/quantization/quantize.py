@@ -19,12 +19,15 @@ from jax_engine.model.layers import Linear, Norm
 from jax_engine.weights.placement.mesh import AXIS
 
 BITS = {"int8": 8, "int4": 4}  # the quantisations that the engine can make
-_WEIGHTS_AT_ONCE = 2**20  # on a device. Few enough that their float32 copy is no burden.
-# The codes that a group's largest weight may land on. Plain rounding puts it on the last one, 8 or 128.
+_WEIGHTS_AT_ONCE = 2**20  # A device quantises this many at a time, so that their float32 copy stays small.
+# The search tries a scale for each of these: the distance from the midpoint, in codes, at which the group's largest
+# weight lands. Plain rounding would always use 8 or 128.
 _REACHES = {4: np.linspace(6.4, 9.4, 16, dtype=np.float32), 8: np.linspace(117, 128.25, 16, dtype=np.float32)}
 
 
 class Recipe(NamedTuple):
+    """How to quantise one module."""
+
     bits: int
     norm: str | None  # the path of the norm whose gains put the inputs in order
 
@@ -41,16 +44,16 @@ def recipe_for(path: str, module: Linear | Norm, bits: int, tied_head: bool) -> 
     """How this module is quantised in a model of these many bits, or None if it stays as it is."""
     if isinstance(module, Norm) or module.split == "none":
         return None
-    table = module.split == "vocabulary"
+    is_vocabulary = module.split == "vocabulary"
     # A norm's gains tell which inputs are large, with no calibration text. Grouping like with like lowers the error
     # of 4-bit layers and of the head. It raises that of 8-bit layers, and would slow an expert.
-    ordered = not module.experts and (bits == 4 or table)
-    # Every logit, and every input of the first layer, would carry the full error of a 4-bit table.
-    return Recipe(8 if table else bits, _norm_before(path, tied_head) if ordered else None)
+    ordered = not module.experts and (bits == 4 or is_vocabulary)
+    # The embedding and the head keep 8 bits, since every logit and every input would carry their whole error.
+    return Recipe(8 if is_vocabulary else bits, _norm_before(path, tied_head) if ordered else None)
 
 
 def blank(shape: tuple[int, ...], recipe: Recipe) -> Quantized:
-    """A matrix of the form that this recipe gives, for tracing."""
+    """A matrix of zeros with the shapes and types that this recipe gives, for tracing."""
     *outer, inputs = shape
     groups = -(-inputs // GROUP_MULTIPLE)
     codes = jnp.zeros((*outer, groups * GROUP_MULTIPLE * recipe.bits // 8), jnp.uint8)
@@ -80,16 +83,17 @@ def quantize(
     """
     mesh = Mesh(jax.local_devices()[:1], (AXIS,)) if mesh is None else mesh
     *outer, inputs = weight.shape
-    rows, groups = weight.reshape(-1, inputs), -(-inputs // GROUP_MULTIPLE)
+    rows = weight.reshape(-1, inputs)
+    groups = -(-inputs // GROUP_MULTIPLE)
     codes = np.empty((len(rows), groups * GROUP_MULTIPLE * bits // 8), np.uint8)
     scales = np.empty((len(rows), groups), jnp.bfloat16)
-    height = mesh.size * min(-(-len(rows) // mesh.size), -(-_WEIGHTS_AT_ONCE // inputs))
-    for first in range(0, len(rows), height):
-        part = rows[first : first + height]
-        count = len(part)
-        if count < height:  # All the parts have one shape, so it compiles once.
-            part = np.pad(part, [(0, height - count), (0, 0)])
-        results = _quantize_rows(jax.device_put(part, NamedSharding(mesh, P(AXIS))), order, backend, bits, mesh)
+    tile_rows = mesh.size * min(-(-len(rows) // mesh.size), -(-_WEIGHTS_AT_ONCE // inputs))
+    for first in range(0, len(rows), tile_rows):
+        tile = rows[first : first + tile_rows]
+        count = len(tile)
+        if count < tile_rows:  # All the tiles have one shape, so it compiles once.
+            tile = np.pad(tile, [(0, tile_rows - count), (0, 0)])
+        results = _quantize_rows(jax.device_put(tile, NamedSharding(mesh, P(AXIS))), order, backend, bits, mesh)
         for whole, result in zip((codes, scales), jax.device_get(results), strict=True):
             whole[first : first + count] = result[:count]
     columns = None if order is None else np.pad(order, (0, -inputs % GROUP_MULTIPLE), mode="edge")
@@ -98,12 +102,14 @@ def quantize(
 
 @dataclass(frozen=True)
 class Quantizer:
+    """Quantises a model's matrices with a back end's kernel, on the mesh's devices."""
+
     bits: int
     backend: Backend
     mesh: Mesh
 
     def converter(self, bits: int, norm: Norm | None) -> Callable[[np.ndarray], Quantized]:
-        """The arguments are a `Recipe`'s, with the norm filled."""
+        """Returns a function that quantises by a `Recipe`. `norm` is the filled module that the recipe names."""
         order = None
         if norm is not None:
             order = np.argsort(np.abs(norm.operands()[0] + norm.kind.weight_offset), kind="stable").astype(np.int32)

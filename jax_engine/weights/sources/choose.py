@@ -1,4 +1,4 @@
-"""Decides where a model's weights come from, and in what form they will be kept."""
+"""Decides where a model's weights come from, and whether they are quantised as they load."""
 
 from dataclasses import dataclass
 
@@ -16,41 +16,45 @@ from jax_engine.weights.sources.saved import SavedCheckpoint
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSource:
+    """A checkpoint that is ready to load, and what can be known about it before any weight is read."""
+
     checkpoint: Checkpoint
-    quantization: str | None
-    bits: int | None  # to quantise to while loading
-    expected_bytes: int  # near enough to size the pool before anything is read
+    quantization: str | None  # of the loaded model, whether it is stored so or quantised on the way
+    bits: int | None  # It is set only if the weights are to be quantised as they load.
+    expected_bytes: int  # an estimate for the loaded weights, which is near enough to size the KV pool
 
 
 def _check_quantization(wanted: str | None, stored: str | None) -> None:
-    if wanted not in ((None, stored) if stored else (None, *BITS)):
+    allowed = (None, stored) if stored else (None, *BITS)
+    if wanted not in allowed:
         fact = f"is already quantised with {stored}" if stored else "has no quantization_config"
         raise ValueError(f"quantization is {wanted!r}, but this checkpoint {fact}")
 
 
-def _from_floats(checkpoint: Checkpoint, model: Decoder, quantization: str | None) -> Source:
+def _from_floats(checkpoint: Checkpoint, model: Decoder, quantization: str | None) -> WeightSource:
     if quantization is None:
-        return Source(checkpoint, None, None, weight_bytes(model))
+        return WeightSource(checkpoint, None, None, weight_bytes(model))
     bits = BITS[quantization]
-    return Source(checkpoint, quantization, bits, sum(leaf.size for leaf in jax.tree.leaves(model)) * (bits + 1) // 8)
+    weights = sum(leaf.size for leaf in jax.tree.leaves(model))
+    return WeightSource(checkpoint, quantization, bits, weights * (bits + 1) // 8)  # The extra bit is for the scales.
 
 
-def _open_saved(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> Source:
+def _open_saved(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> WeightSource:
     saved = SavedCheckpoint(folder)
     _check_quantization(quantization, saved.quantization)
     if not saved.quantization:
         return _from_floats(DummyCheckpoint() if dummy else saved, model, quantization)
     if dummy:
         raise ValueError(f"load_format='dummy' takes no checkpoint that is already quantised with {saved.quantization}")
-    return Source(saved, saved.quantization, None, saved.stored_bytes)
+    return WeightSource(saved, saved.quantization, None, saved.stored_bytes)
 
 
-def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> Source:
+def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> WeightSource:
     if folder.is_saved:
         return _open_saved(folder, model, quantization, dummy)
-    described = folder.config.get("quantization_config")
-    scheme = None if described is None else read_scheme(described)
+    quantization_config = folder.config.get("quantization_config")
+    scheme = None if quantization_config is None else read_scheme(quantization_config)
     _check_quantization(quantization, scheme.name if scheme else None)
     if scheme and dummy:
         raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
@@ -63,5 +67,5 @@ def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, 
         )
     checkpoint = DummyCheckpoint() if dummy else HuggingFaceCheckpoint(tensors, model.architecture, scheme)
     if scheme:
-        return Source(checkpoint, scheme.name, None, sum(file.stat().st_size for file in files))
+        return WeightSource(checkpoint, scheme.name, None, sum(file.stat().st_size for file in files))
     return _from_floats(checkpoint, model, quantization)

@@ -1,4 +1,4 @@
-"""Random weights for `load_format="dummy"`. They follow from a module's path, and keep activations near unit size."""
+"""Random weights for `load_format="dummy"`. A module's path seeds them, and they keep activations near unit size."""
 
 import zlib
 from collections.abc import Sequence
@@ -20,27 +20,30 @@ def _random_weight(name: str, shape: Shape, mean: float, convert: Convert) -> We
     So they all differ, yet only a small part of the matrix has to be drawn and then cast or quantised.
     """
     *outer, inputs = shape
-    rows, windows_per_row = prod(outer), 1 if inputs % GROUP_MULTIPLE else inputs // GROUP_MULTIPLE
+    rows = prod(outer)
+    windows_per_row = 1 if inputs % GROUP_MULTIPLE else inputs // GROUP_MULTIPLE
     drawn = (1 + -(-(rows - 1) // windows_per_row), inputs)
     uniform = np.random.default_rng(zlib.crc32(name.encode())).random(drawn, np.float32)
 
     def windows(run: np.ndarray) -> np.ndarray:
         width = run.shape[1]
-        return sliding_window_view(run.ravel(), width)[:: width // windows_per_row][:rows].copy().reshape(*outer, width)
+        stride = width // windows_per_row
+        return sliding_window_view(run.ravel(), width)[::stride][:rows].copy().reshape(*outer, width)
 
     return along_outputs(windows, convert((uniform - 0.5) * (12 / inputs) ** 0.5 + mean))
 
 
 class DummyCheckpoint:
-    """It stands in for a `Checkpoint`."""
+    """A `Checkpoint` that has random values for any module."""
 
     def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
-        def reader(name: str, shapes: Sequence[Shape], mean: float) -> Reader:
+        def reader(kind: str, shapes: Sequence[Shape], mean: float) -> Reader:
             return lambda convert: [
-                _random_weight(f"{path}.{name}.{at}", shape, mean, convert) for at, shape in enumerate(shapes)
+                _random_weight(f"{path}.{kind}.{index}", shape, mean, convert) for index, shape in enumerate(shapes)
             ]
 
-        weights, biases = ([parameter.shape for parameter in each] for each in (module.weights, module.biases))
+        weights = [weight.shape for weight in module.weights]
+        biases = [bias.shape for bias in module.biases]
         mean = 1 - module.kind.weight_offset if isinstance(module, Norm) else 0
         return reader("weights", weights, mean), reader("biases", biases, 0)
 

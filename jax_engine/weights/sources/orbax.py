@@ -29,20 +29,20 @@ def _store(folder: Path) -> Any:
     return tensorstore.KvStore.open({"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}).result()
 
 
-def start_reading(folder: Path, forms: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> dict[str, Any]:
-    """A future for each named array, which must have the given type and shape."""
+def start_reading(folder: Path, expected: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> dict[str, Any]:
+    """A future for each named array, which must have the expected type and shape."""
     import tensorstore
 
     store = _store(folder)
     opening = {
         name: tensorstore.open({"driver": "zarr3"}, kvstore=store / f"{name}/", dtype=dtype, shape=shape, read=True)
-        for name, (dtype, shape) in forms.items()
+        for name, (dtype, shape) in expected.items()
     }
     return {name: opened.result().read() for name, opened in opening.items()}
 
 
 def _array_spec(array: np.ndarray) -> dict[str, Any]:
-    """A large array is cut into equal runs of rows, since a chunk is encoded whole."""
+    """TensorStore's spec. A large array is cut by rows into Zarr chunks, since each is encoded whole in memory."""
     chunks = -(-array.nbytes // _CHUNK_BYTES)
     chunk_shape = [-(-len(array) // chunks), *array.shape[1:]]
     return {
@@ -58,7 +58,7 @@ def _array_spec(array: np.ndarray) -> dict[str, Any]:
 
 
 def _tree_metadata(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """What tells Orbax that the part is a flat dict of NumPy arrays."""
+    """The metadata that tells Orbax that the part is a flat dict of NumPy arrays."""
     leaves = {
         repr((name,)): {
             "key_metadata": [{"key": name, "key_type": 2}],
@@ -75,12 +75,12 @@ def write_part(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     folder.mkdir(parents=True)
     try:
         store = _store(folder)
-        with tensorstore.Transaction() as together:  # Or each array would get files of its own.
+        with tensorstore.Transaction() as together:  # Without it, each array would get files of its own.
             for name, array in arrays.items():
-                place = store / f"{name}/"
-                created = tensorstore.open(_array_spec(array), kvstore=place, create=True, transaction=together)
+                location = store / f"{name}/"
+                created = tensorstore.open(_array_spec(array), kvstore=location, create=True, transaction=together)
                 created.result().write(array, can_reference_source_data_indefinitely=True).result()
-    except ValueError as error:  # TensorStore's type for a full disk, too
+    except ValueError as error:  # TensorStore raises this even for a full disk.
         raise OSError(f"{folder} could not be written: {str(error).partition(' [')[0]}") from error
     (folder / "_METADATA").write_text(json.dumps(_tree_metadata(arrays)))
     (folder / "_CHECKPOINT_METADATA").write_text(json.dumps({"item_handlers": _HANDLER}))

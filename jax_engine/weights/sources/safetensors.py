@@ -16,23 +16,25 @@ FLOATS = tuple(_DTYPES)
 
 
 class Tensors:
+    """The tensors of a checkpoint's safetensors files, by name."""
+
     def __init__(self, files: Sequence[Path]) -> None:
-        self._holders: dict[str, Any] = {}
+        self._open_files: dict[str, Any] = {}
         self._files: dict[str, Path] = {}
         for file in files:
             try:
-                # Pages of a mapped file would count as a second copy of the weights.
+                # The file is not mapped, since its pages would count as a second copy of the weights.
                 opened = safe_open(file, "numpy", backend="pread")
             except SafetensorError as error:
                 raise ValueError(f"{file} is damaged or incomplete: {error}") from error
             for name in opened.keys():  # noqa: SIM118 (it is no mapping)
-                if self._holders.setdefault(name, opened) is not opened:
+                if self._open_files.setdefault(name, opened) is not opened:
                     raise ValueError(f"the tensor {name!r} is in {file.name} and in another shard")
                 self._files[name] = file
-        self.unclaimed = set(self._holders)
+        self.unclaimed = set(self._open_files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._holders
+        return name in self._open_files
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._header(name).get_shape())
@@ -44,10 +46,10 @@ class Tensors:
         if (stored := self._header(name).get_dtype()) not in types:
             raise ValueError(f"the tensor {name!r} is {stored}; it must be one of {', '.join(types)}")
         self.unclaimed.discard(name)
-        return partial(self._holders[name].get_tensor, name)
+        return partial(self._open_files[name].get_tensor, name)
 
     def claim_lazy(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
-        """As `claim`, for a tensor of floats that is wanted only in part."""
+        """Claims a tensor of floats of which only some shards will be read."""
         self.claim(name, shape)
 
         def read(region: Region) -> np.ndarray:
@@ -58,6 +60,6 @@ class Tensors:
         return LazyTensor(shape, np.dtype(_DTYPES[self._header(name).get_dtype()]), read)
 
     def _header(self, name: str) -> Any:
-        if name not in self._holders:
+        if name not in self._open_files:
             raise ValueError(f"the checkpoint lacks {name!r}, which config.json calls for")
-        return self._holders[name].get_slice(name)
+        return self._open_files[name].get_slice(name)

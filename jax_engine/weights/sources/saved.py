@@ -51,9 +51,11 @@ def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Norm]], qu
 
     def end_part() -> None:
         write_part(folder.resolve() / _PARTS / str(len(index["parts"])), part)
-        index["parts"].append(
-            {name: {"dtype": a.dtype.name, "shape": a.shape, "crc32": _checksum(a)} for name, a in part.items()}
-        )
+        entries = {
+            name: {"dtype": array.dtype.name, "shape": array.shape, "crc32": _checksum(array)}
+            for name, array in part.items()
+        }
+        index["parts"].append(entries)
         part.clear()
 
     def add(name: str, value: Weight) -> None:
@@ -75,6 +77,8 @@ def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Norm]], qu
 
 
 class _Entry(NamedTuple):
+    """What the index says about one array."""
+
     part: int
     dtype: np.dtype[Any]
     shape: Shape
@@ -82,14 +86,14 @@ class _Entry(NamedTuple):
 
 
 class SavedCheckpoint:
-    """It stands in for a `Checkpoint`."""
+    """A `Checkpoint` that `write_weights` wrote. Its arrays already have the canonical names and layout."""
 
     def __init__(self, folder: ModelFolder) -> None:
         self._folder = folder.path.resolve()  # TensorStore refuses a path with ".." in it.
         index = folder.read_json(_INDEX)
         try:
             self.quantization: str | None = index["quantization"]
-            self._quantized = {name: ConfigFields(form, _INDEX) for name, form in index["quantized"].items()}
+            self._quantized = {name: ConfigFields(sizes, _INDEX) for name, sizes in index["quantized"].items()}
             self._entries = {
                 name: _Entry(part, _DTYPES[entry["dtype"]], tuple(map(int, entry["shape"])), entry["crc32"])
                 for part, entries in enumerate(index["parts"])
@@ -99,7 +103,7 @@ class SavedCheckpoint:
             raise self._damaged(f"{_INDEX} is malformed ({error!r})") from error
         self.stored_bytes = sum(prod(entry.shape) * entry.dtype.itemsize for entry in self._entries.values())
         self._unclaimed = set(self._entries)
-        self._unread = {part: list(entries) for part, entries in enumerate(index["parts"])}
+        self._parts_not_started = {part: list(entries) for part, entries in enumerate(index["parts"])}
         self._reading: dict[str, Any] = {}  # TensorStore's futures
 
     def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
@@ -134,9 +138,11 @@ class SavedCheckpoint:
         bits, group, stored_inputs = (self._quantized[name].size(key) for key in ("bits", "group", "inputs"))
         if stored_inputs != inputs:
             raise ValueError(f"the matrix {name!r} has {stored_inputs} inputs, but config.json gives {inputs}")
-        has_zeros, has_order = (f"{name}.{key}" in self._entries for key in ("zeros", "order"))
-        least = prod(self._entries[f"{name}.order"].shape[-1:]) if has_order else inputs
-        columns = -(-max(least, inputs) // GROUP_MULTIPLE) * GROUP_MULTIPLE
+        has_zeros = f"{name}.zeros" in self._entries
+        has_order = f"{name}.order" in self._entries
+        # With an order, each group may be padded, so there can be more columns than the inputs alone would need.
+        order_length = prod(self._entries[f"{name}.order"].shape[-1:]) if has_order else inputs
+        columns = -(-max(order_length, inputs) // GROUP_MULTIPLE) * GROUP_MULTIPLE
         if bits not in (4, 8) or group % GROUP_MULTIPLE or not rows:
             raise self._damaged(f"{name!r} cannot have {bits} bits in groups of {group}")
         by_group = (*rows, -(-columns // group))
@@ -167,7 +173,7 @@ class SavedCheckpoint:
         """Arrays are saved in the order that they load, so the next part is read while this one is placed."""
         try:
             for part in (entry.part, entry.part + 1):
-                self._start_reading(part, self._unread.pop(part, []))
+                self._start_reading(part, self._parts_not_started.pop(part, []))
             if name not in self._reading:  # The quantiser reads a norm again.
                 self._start_reading(entry.part, [name])
             array = self._reading.pop(name).result()
@@ -180,5 +186,5 @@ class SavedCheckpoint:
 
     def _start_reading(self, part: int, names: Sequence[str]) -> None:
         if names:
-            forms = {name: (self._entries[name].dtype, self._entries[name].shape) for name in names}
-            self._reading |= start_reading(self._folder / _PARTS / str(part), forms)
+            expected = {name: (self._entries[name].dtype, self._entries[name].shape) for name in names}
+            self._reading |= start_reading(self._folder / _PARTS / str(part), expected)

@@ -1,3 +1,5 @@
+"""Gathering a module from the devices undoes sharding and packing exactly."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,15 +37,20 @@ CASES = {
 
 
 @pytest.mark.parametrize(("case", "backend"), [*((case, "cpu") for case in CASES), ("repeated heads", "xla")])
-def test_unplacing_gives_back_what_was_placed_on_four_devices(case, backend):
-    inputs, outputs, split, options, forms, expert_parallel = CASES[case]
-    unfilled, random = Linear(inputs, outputs, split, jnp.bfloat16, **options), np.random.default_rng(0)
+def test_gathering_gives_back_what_was_placed_on_four_devices(case, backend):
+    inputs, outputs, split, options, quantizations, expert_parallel = CASES[case]
+    unfilled = Linear(inputs, outputs, split, jnp.bfloat16, **options)
+    random = np.random.default_rng(0)
     values = [
-        quantized(random, parameter.shape, **form)[0]
-        if form
+        quantized(random, parameter.shape, **quantization)[0]
+        if quantization
         else random.normal(size=parameter.shape).astype(parameter.dtype)
-        for parameter, form in zip([*unfilled.weights, *unfilled.biases], forms + [None] * 3, strict=False)
+        for parameter, quantization in zip(
+            [*unfilled.weights, *unfilled.biases], quantizations + [None] * 3, strict=False
+        )
     ]
-    module, backend, mesh = holding(unfilled, values), choose_backend(backend, jax.devices()[0]), mesh_of(4)
+    module = holding(unfilled, values)
+    backend = choose_backend(backend, jax.devices()[0])
+    mesh = mesh_of(4)
     back = gatherer(backend, mesh)(placer(backend, mesh, expert_parallel)(module), unfilled)
-    jax.tree.map(lambda got, given: np.testing.assert_array_equal(np.asarray(got), given, strict=True), back, module)
+    jax.tree.map(lambda got, placed: np.testing.assert_array_equal(np.asarray(got), placed, strict=True), back, module)

@@ -1,3 +1,5 @@
+"""Whole quantised models: published checkpoints against their writers' logprobs, and quantising on load."""
+
 import json
 import shutil
 from pathlib import Path
@@ -26,12 +28,12 @@ def published(folder, name):
     return folder
 
 
-def scores(folder, **settings):
+def engine_logprobs(folder, **settings):
     with LLM(folder, dtype="float32", max_num_batched_tokens=8, **settings) as llm:
         return prompt_logprobs(llm, cases.TOKENS)
 
 
-def dense_scores(model):
+def dense_logprobs(model):
     logprobs = jax.jit(lambda model: jax.nn.log_softmax(model(np.array(cases.TOKENS))))(model)
     return np.asarray(logprobs)[range(len(cases.TOKENS) - 1), cases.TOKENS[1:]]
 
@@ -55,12 +57,12 @@ def multiply_rounded(inputs, matrices):
 def test_a_checkpoint_from_its_real_writer_gives_the_writers_logprobs(tmp_path, monkeypatch, name):
     expected = json.loads((published(tmp_path, name) / "golden.json").read_text())["logprobs"]
     model = dense_model(tmp_path)
-    np.testing.assert_allclose(dense_scores(model), expected, atol=5e-3)
+    np.testing.assert_allclose(dense_logprobs(model), expected, atol=5e-3)
     if "mixed" in name or "mixtral" in name:
-        np.testing.assert_allclose(scores(tmp_path, kernel_backend="xla"), expected, atol=5e-3)
+        np.testing.assert_allclose(engine_logprobs(tmp_path, kernel_backend="xla"), expected, atol=5e-3)
     monkeypatch.setattr(operations, "_multiply", multiply_rounded)
     # An input on the edge between two codes may round either way, which shifts the tokens that follow a little.
-    errors = np.abs(scores(tmp_path, kernel_backend="cpu") - dense_scores(model))
+    errors = np.abs(engine_logprobs(tmp_path, kernel_backend="cpu") - dense_logprobs(model))
     assert np.median(errors) < 1e-3 and errors.max() < 0.05
 
 
@@ -86,7 +88,7 @@ def test_a_quantised_checkpoint_is_read_as_strictly_as_any(tmp_path, changes, me
 
 def test_a_bias_of_zeros_on_a_quantised_module_changes_nothing(tmp_path):
     with_bias = changed(tmp_path / "with", {"self_attn.o_proj.bias": np.zeros(64)})
-    np.testing.assert_array_equal(scores(with_bias), scores(changed(tmp_path / "without", {})))
+    np.testing.assert_array_equal(engine_logprobs(with_bias), engine_logprobs(changed(tmp_path / "without", {})))
 
 
 def test_a_quantization_that_contradicts_the_checkpoint_is_refused(tmp_path, tiny_folder):
@@ -98,13 +100,15 @@ def test_a_quantization_that_contradicts_the_checkpoint_is_refused(tmp_path, tin
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "qwen2_moe", "granitemoe"])
 def test_int8_on_load_stays_close_to_the_original(tmp_path, name):
-    errors = np.abs(scores(cases.write_tiny(tmp_path, name), quantization="int8") - cases.golden(name)["logprobs"])
+    errors = np.abs(
+        engine_logprobs(cases.write_tiny(tmp_path, name), quantization="int8") - cases.golden(name)["logprobs"]
+    )
     assert 1e-3 < np.median(errors) < 0.05
 
 
 def test_int4_gives_one_result_on_both_back_ends_and_on_two_devices_and_stays_packed(tmp_path):
     folder = tiny.write_model(tmp_path, tiny.LLAMA | {"hidden_size": 256, "head_dim": 32, "intermediate_size": 1024})
-    reference = scores(folder, quantization="int4", kernel_backend="xla")
+    reference = engine_logprobs(folder, quantization="int4", kernel_backend="xla")
     with LLM(folder, dtype="float32", quantization="int4", tensor_parallel_size=2) as llm:
         np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), reference, atol=0.15)
         resident = sum(weight.nbytes for weight in llm._instance.runner.weights)

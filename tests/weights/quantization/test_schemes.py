@@ -1,3 +1,5 @@
+"""GPTQ, AWQ and compressed-tensors matrices are read exactly, and a config or tensor that cannot be is refused."""
+
 import contextlib
 import json
 import re
@@ -43,7 +45,9 @@ class Weights:
 
     def __init__(self, bits=4, group=32, inputs=96, outputs=16, symmetric=False, shuffled=False, dtype=np.float16):
         random = np.random.default_rng(0)
-        self.bits, self.midpoint, self.shape = bits, 2 ** (bits - 1), (outputs, inputs)
+        self.bits = bits
+        self.midpoint = 2 ** (bits - 1)
+        self.shape = (outputs, inputs)
         self.groups = np.arange(inputs, dtype=np.int32) // (inputs if group == -1 else group)
         self.codes = random.integers(2**bits, size=self.shape)
         self.scales = random.normal(size=(outputs, self.groups[-1] + 1)).astype(dtype)
@@ -92,7 +96,8 @@ def read(tmp_path):
     def read(config, stored, shape=(16, 96)):
         named = {f"{MODULE}.{key}": np.ascontiguousarray(value) for key, value in stored.items() if value is not None}
         save_file(named, tmp_path / "model.safetensors")
-        tensors, scheme = Tensors([tmp_path / "model.safetensors"]), read_scheme(config)
+        tensors = Tensors([tmp_path / "model.safetensors"])
+        scheme = read_scheme(config)
         assert scheme.holds(tensors, MODULE)
         later = scheme.claim(tensors, MODULE, *shape)
         assert not tensors.unclaimed
@@ -102,7 +107,7 @@ def read(tmp_path):
 
 
 def dense(matrix):
-    """Checks the canonical form's promises and spells out its meaning, in NumPy so that no shape needs compiling."""
+    """Checks the invariants of a `Quantized` and dequantises it, in NumPy so that no shape needs compiling."""
     assert matrix.columns % GROUP_MULTIPLE == matrix.group % GROUP_MULTIPLE == 0
     assert matrix.codes.dtype == np.uint8 and matrix.codes.flags.c_contiguous
     assert matrix.scales.shape == (len(matrix.codes), -(-matrix.columns // matrix.group))
@@ -122,7 +127,8 @@ def dense(matrix):
 def test_matrices_equal_what_their_writer_dequantises(folder):
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     modules = json.loads((folder / "golden.json").read_text())["modules"]
-    scheme, tensors = read_scheme(config), Tensors([folder / "model.safetensors"])
+    scheme = read_scheme(config)
+    tensors = Tensors([folder / "model.safetensors"])
     assert scheme.name == config["quant_method"]
     stored = {name.rpartition(".")[0] for name in tensors.unclaimed}
     assert {module for module in stored if scheme.holds(tensors, module)} == set(modules)
