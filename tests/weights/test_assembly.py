@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from jax_engine import LLM
 from jax_engine.api.forward import Forward
 from jax_engine.kernels.quantized import dequantize
 from jax_engine.model.decoder import Decoder
@@ -17,6 +18,7 @@ from jax_engine.weights.loading import load
 from jax_engine.weights.sources import update
 from jax_engine.weights.sources.choose import open_weights
 from tests import tiny
+from tests.answers import SMALL
 from tests.kernels.matrices import quantized
 from tests.oracle import cases
 
@@ -72,3 +74,12 @@ def test_a_quantised_matrix_is_not_transposed_under_a_name_whose_floats_are():
     tensors = cases.tensors("gpt2")
     expected = forward_logits("gpt2", tensors | {name: dequantize(matrix).T})
     np.testing.assert_allclose(forward_logits("gpt2", tensors | {name: matrix}), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
+def test_an_update_quantises_joined_transposed_and_expert_tensors_as_loading_does(tmp_path, name):
+    with LLM(cases.write_tiny(tmp_path, name), quantization="int4", **SMALL) as llm:
+        loaded = jax.device_get(llm.weights())
+        llm.sleep(2)
+        llm.update_weights(cases.tensors(name))
+        jax.tree.map(np.testing.assert_array_equal, jax.device_get(llm.weights()), loaded)
