@@ -1,6 +1,5 @@
 """A host reads only its shard of a checkpoint, and gets what cutting the whole would give."""
 
-
 import jax
 import numpy as np
 import pytest
