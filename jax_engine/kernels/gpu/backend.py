@@ -31,7 +31,7 @@ from jax_engine.kernels.xla.backend import XlaBackend
 
 @dataclass(frozen=True)
 class GpuBackend(XlaBackend):
-    """If `batch_invariant` is set, no sum's order depends on the bucket."""
+    """The Mosaic GPU kernels for one card. With `batch_invariant`, no sum's order depends on the bucket."""
 
     name = "gpu"
 
@@ -82,10 +82,11 @@ class GpuBackend(XlaBackend):
         packed: Packed,
         live: Array,
     ) -> tuple[tuple[Array, ...], Array]:
-        """The norm writes its columns in the order that quantised weights take them, which saves a gather."""
+        """Where it can, the norm writes its columns in the quantised weights' order, which saves a gather."""
         order = None
         if isinstance(weights := packed.weights, Quantized) and weights.inputs == len(weight):
-            order, packed = weights.order, replace(packed, weights=replace(weights, order=None))
+            order = weights.order
+            packed = replace(packed, weights=replace(weights, order=None))
         normed, total = norm.normalize(self.card, inputs, update, weight, bias, kind, live, order)
         return self.linear(normed, packed, live), total
 
@@ -119,8 +120,9 @@ class GpuBackend(XlaBackend):
         scale: float,
         window: int,
     ) -> tuple[Array, Array]:
-        arguments = norms, queries, keys, values, rotation, pool, batch, scale, window
-        return attend.attend(self.card, self.batch_invariant, *arguments)
+        return attend.attend(
+            self.card, self.batch_invariant, norms, queries, keys, values, rotation, pool, batch, scale, window
+        )
 
     def sample(
         self,

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
-Tiles = TypeVar("Tiles")
+TileSizes = TypeVar("TileSizes")
 
 TILE_TABLE = Path(__file__).with_name("tiles.json")
 
@@ -18,14 +18,14 @@ _SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227}
 
 @cache
 def tile_table() -> dict[str, dict[str, dict[str, int]]]:
-    """For each use of a kernel, and each generation of card, the fields of its tiles. `benchmarks/gpu.py` tunes it."""
+    """The tile sizes, by a kernel's use and then by the card's generation. `benchmarks/gpu.py` tunes them."""
     table: dict[str, dict[str, dict[str, int]]] = json.loads(TILE_TABLE.read_text())
     return table
 
 
 @dataclass(frozen=True)
 class Card:
-    """`overrides` are (use, field, value), and take the place of entries in the tile table."""
+    """One model of GPU. Each override is (use, field, value), and replaces an entry in the tile table."""
 
     capability: tuple[int, int]
     multiprocessors: int
@@ -38,7 +38,7 @@ class Card:
 
     @property
     def generation(self) -> str:
-        """Its column of the tile table. Any card but the data centres' has an L4's little shared memory."""
+        """The card's key in the tile table. Other cards count as sm_89, which has the least shared memory."""
         major, _ = self.capability
         return "sm_80" if self.capability == (8, 0) else {9: "sm_90", 10: "sm_100"}.get(major, "sm_89")
 
@@ -54,7 +54,7 @@ class Card:
     def has_wgmma(self) -> bool:
         return self.generation == "sm_90"
 
-    def tiles(self, kind: type[Tiles], use: str) -> Tiles:
+    def tiles(self, kind: type[TileSizes], use: str) -> TileSizes:
         overridden = {field: value for its_use, field, value in self.overrides if its_use == use}
         return kind(**tile_table()[use][self.generation] | overridden)
 

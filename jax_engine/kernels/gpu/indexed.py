@@ -1,6 +1,6 @@
-"""Accesses to memory in which each lane has its own index. Pallas lowers none.
+"""Gathers and scatters, in which each lane has its own index. Pallas cannot lower these.
 
-Like Mosaic's own stores, those that write lie between two barriers.
+The functions that write do so between two barriers, as Mosaic's own stores do.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def _is_nonzero(value: Any) -> Any:
 
 
 def _masked_load(source: Any, indices: Sequence[Any], wanted: Any) -> Any:
-    """The last index is added in place. LLVM would do that before a kernel's loop, and keep the sum in registers."""
+    """The last index is added inside the PTX. LLVM would hoist that out of a loop, at a cost in registers."""
     bits = mgpu.bitwidth(source.type.element_type)
     load = f"mov.b{bits} $0, 0; @$3 ld.{_space(source)}.b{bits} $0, [at];"
     instruction = f"{{ .reg .b64 at; mad.wide.u32 at, $2, {bits // 8}, $1; {load} }}"
@@ -38,15 +38,15 @@ def _masked_load(source: Any, indices: Sequence[Any], wanted: Any) -> Any:
 
 
 def gather(source: Ref, indices: Sequence[Int[Array, " size"]], mask: Bool[Array, " size"], layout: Layout) -> Array:
-    """source[*indices] of 16-bit or 32-bit values. Where the mask is false it is zero, and no index is used."""
+    """Loads source[*indices], of 16 or 32 bits. Where the mask is false, it gives zero and reads nothing."""
     result = plgpu.ShapeDtypeStruct(mask.shape, source.dtype, layout)
 
     @inline(SOURCE, [layout] * len(indices), layout, result=result)
-    def load_each(_: Any, source: Any, indices: Any, mask: Any) -> Any:
+    def gather_elements(_: Any, source: Any, indices: Any, mask: Any) -> Any:
         values = [_masked_load(source, place, wanted) for wanted, *place in elements(mask, *indices)]
         return from_elements(values, result)
 
-    values: Array = load_each(source, list(indices), mask)
+    values: Array = gather_elements(source, list(indices), mask)
     return values
 
 
@@ -54,7 +54,7 @@ def scatter_add(target: Ref, indices: Int[Array, " size"], amounts: Int[Array, "
     """target[indices] += amounts, atomically. An index is not used where its amount is zero."""
 
     @inline(TARGET, layout, layout)
-    def add_each(_: Any, target: Any, indices: Any, amounts: Any) -> None:
+    def add_elements(_: Any, target: Any, indices: Any, amounts: Any) -> None:
         instruction = f"@$0 red.{_space(target)}.add.s32 [$1], $2;"
         bits, constraints = (32, "b,r,r") if _space(target) == "shared" else (64, "b,l,r")
         mgpu.warpgroup_barrier()
@@ -62,19 +62,19 @@ def scatter_add(target: Ref, indices: Int[Array, " size"], amounts: Int[Array, "
             ptx(instruction, constraints, _is_nonzero(amount), address(target, index, bits=bits), amount)
         mgpu.warpgroup_barrier()
 
-    add_each(target, indices, amounts)
+    add_elements(target, indices, amounts)
 
 
 def append(
     lists: Sequence[Ref], length: Ref, values: Sequence[Array], mask: Bool[Array, " size"], layout: Layout
 ) -> None:
-    """Adds the masked values to the ends of lists that many blocks share, in no fixed order. They must have room.
+    """Appends the values whose mask is true to lists that many blocks share, in no fixed order.
 
-    `length` holds one integer. Each lane reserves all the slots that it needs with one atomic addition to it.
+    The lists must have room. `length` holds one integer, and each lane reserves its slots with one atomic addition.
     """
 
     @inline([TARGET] * len(lists), TARGET, [layout] * len(lists), layout)
-    def append_each(_: Any, lists: Any, length: Any, values: Any, takes: Any) -> None:
+    def append_elements(_: Any, lists: Any, length: Any, values: Any, takes: Any) -> None:
         needed = mgpu.c(0, integer(32))
         for (take,) in elements(takes):
             needed = arith.addi(needed, take)
@@ -88,4 +88,4 @@ def append(
                 slot = arith.addi(slot, take)
         mgpu.warpgroup_barrier()
 
-    append_each(list(lists), length, list(values), mask.astype(jnp.int32))
+    append_elements(list(lists), length, list(values), mask.astype(jnp.int32))

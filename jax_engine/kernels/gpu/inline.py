@@ -1,6 +1,7 @@
-"""How a kernel does what Pallas cannot lower: with a function that emits MLIR for one lane's registers.
+"""Inline code for what Pallas cannot lower: a function that emits MLIR for one lane's registers.
 
-The tests' interpreter cannot run such a function. It runs the one of the same name in its twins.py.
+The tests' interpreter cannot run such a function. It runs the NumPy function of the same name in
+tests/kernels/interpreter/twins.py, so the two must be renamed together.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +14,13 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
-# JAX 0.11 takes every reference to be written, and does not mind.
+# JAX 0.11 has no `write` flag. It treats every reference as written, which does no harm there.
 SOURCE = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
 TARGET = plgpu.RefType()
 
 
 def inline(*arguments: Any, result: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes the function callable in a kernel. It takes each array's layout, and SOURCE or TARGET for a reference."""
+    """Makes a function callable in a kernel. Each argument is an array's layout, or a ref's SOURCE or TARGET."""
     decorator: Callable[..., Callable[..., Any]] = plgpu.inline_mgpu(arg_types=arguments, return_type=result)
     return decorator
 
@@ -29,13 +30,13 @@ def integer(bits: int) -> Any:
 
 
 def ptx(instruction: str, constraints: str, *operands: Any, result: Any = None) -> Any:
-    """An instruction that touches memory, so LLVM neither drops nor moves it."""
+    """Emits inline PTX that is marked as having side effects, so that LLVM neither drops nor moves it."""
     result = ir.Type.parse("!llvm.void") if result is None else result
     return llvm.inline_asm(result, list(operands), instruction, constraints, has_side_effects=True)
 
 
 def address(array: Any, *indices: Any, bits: int = 64) -> Any:
-    """Of array[*indices], in the array's own state space. In shared memory, 32 bits are enough."""
+    """The address of array[*indices], in the array's PTX state space. Shared memory needs only 32 bits."""
     strides, _ = array.type.get_strides_and_offset()
     total = llvm.ptrtoint(integer(64), mgpu.utils.memref_ptr(array))
     for index, stride in zip(indices, strides, strict=False):
@@ -45,14 +46,14 @@ def address(array: Any, *indices: Any, bits: int = 64) -> Any:
 
 
 def elements(*arrays: Any) -> Iterator[tuple[Any, ...]]:
-    """For each element that a lane holds, its value in each array."""
+    """For each element that a lane holds, yields a tuple of its values in the arrays."""
     for registers in zip(*(array.registers.flat for array in arrays), strict=True):
         for place in range(registers[0].type.shape[0]):
             yield tuple(vector.extract(register, [], [place]) for register in registers)
 
 
 def from_elements(values: Sequence[Any], result: Any) -> Any:
-    """The array of that shape, type and layout of which a lane holds these values."""
+    """Builds an array with the shape, type and layout of `result`, from the values that a lane holds."""
     layout = result.layout.to_mgpu()
     run = layout.vector_length
     register_type = ir.VectorType.get((run,), values[0].type)

@@ -1,6 +1,7 @@
-"""What every GPU kernel is built from. A kernel sees whole arrays, and indexes them from its block's place in the grid.
+"""How a GPU kernel is launched, and how it copies to shared memory.
 
-A thread, in Mosaic's words, is a warpgroup of 128 lanes.
+A kernel sees whole arrays, and indexes them by its block's position in the grid. This package uses Mosaic's words: a
+thread is a warpgroup of 128 lanes, and a lane is what CUDA calls a thread.
 """
 
 import math
@@ -27,8 +28,8 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, row_bytes: int = 128) -> 
 
 
 def free_shared_bytes(card: Card, scratch: Any = ()) -> int:
-    """What a block may still take beside this scratch."""
-    arrays = [each for each in jax.tree.leaves(scratch) if getattr(each, "memory_space", None) == plgpu.SMEM]
+    """The shared memory that a block has left after this scratch."""
+    arrays = [leaf for leaf in jax.tree.leaves(scratch) if getattr(leaf, "memory_space", None) == plgpu.SMEM]
     used = sum(math.prod(array.shape) * jax.dtypes.itemsize_bits(array.dtype) // 8 for array in arrays)
     return card.shared_memory_bytes - _RESERVED_BYTES - used
 
@@ -45,12 +46,12 @@ def launch(
     cluster: Mapping[str, int] | None = None,
     **compiler_options: Any,
 ) -> Callable[..., Any]:
-    """The kernel as a function of arrays. It takes a reference to each of them, to each output and to its scratch.
+    """Returns the kernel as a function of arrays. The kernel gets refs to the inputs, the outputs and the scratch.
 
     `lax.axis_index` gives the block's place on each axis of the grid, and the thread's on the axis "thread". With a
-    `cluster`, which needs TMA, each place in the grid has those blocks, which can write to each other's shared memory.
+    `cluster`, which needs TMA, each place in the grid has several blocks that can write to each other's shared memory.
     """
-    if (free := free_shared_bytes(card, scratch)) < 0:  # Mosaic allows every card as much as an H100 has.
+    if (free := free_shared_bytes(card, scratch)) < 0:  # Mosaic's own check assumes an H100's shared memory.
         raise ValueError(f"the {name} kernel needs {-free} more bytes of shared memory than {card.generation} has")
     return plgpu.kernel(
         kernel,

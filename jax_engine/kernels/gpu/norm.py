@@ -1,7 +1,7 @@
 """The residual addition and the norm after it, with a block for each row.
 
-XLA takes one launch for the norm and another for the updated inputs, so it reads both operands twice, dead rows too,
-and it chooses the order of its sums for each bucket. Here the bucket is only the grid's size.
+XLA takes one launch for the norm and another for the residual, so it reads both operands twice, padding included. It
+also sums in a different order for each bucket, whereas here the bucket changes only the grid's size.
 """
 
 from functools import partial, reduce
@@ -22,7 +22,7 @@ from jax_engine.kernels.gpu.warps import Strips, synchronize
 from jax_engine.kernels.interface import Normalization
 from jax_engine.kernels.xla.backend import XlaBackend
 
-_MOST_THREADS = 4  # With more, a lane would have only 64 registers.
+_MAX_THREADS = 4  # With more, a lane would have only 64 registers.
 
 
 class _Operands(NamedTuple):
@@ -40,7 +40,10 @@ def _mean(strips: Strips, windows: list[Array], sums: Ref) -> Array:
 
 
 def _store_in_order(strips: Strips, windows: list[Array], order: Ref, whole_row: Ref, output: Ref) -> None:
-    """`order` and `output` are this thread's part. As in a strip, the last run steps back to end where they do."""
+    """Stores the row in permuted order, by way of shared memory. `order` and `output` are this thread's part.
+
+    As in `Strips`, the last run steps back so that it ends where they do.
+    """
     strips.store(whole_row.reshape(*strips.shape).at[lax.axis_index("thread")], windows)
     synchronize()
     (columns,) = order.shape
@@ -54,23 +57,24 @@ def _kernel(
     strips: Strips,
     kind: Normalization,
     live: Ref,
-    given: _Operands,
+    operands: _Operands,
     order: Ref | None,
     outputs: list[Ref],
     sums: Ref,
     whole_row: Ref | None,
 ) -> None:
-    row, part = lax.axis_index("row"), lax.axis_index("thread")
+    row = lax.axis_index("row")
+    part = lax.axis_index("thread")
     is_live = row < live[0]
-    weights = strips.load(given.weight.at[part])
-    biases = None if given.bias is None else strips.load(given.bias.at[part])
-    synchronize()  # Without it, ptxas starts those loads only when the inputs have come, and the row waits twice.
+    weights = strips.load(operands.weight.at[part])
+    biases = None if operands.bias is None else strips.load(operands.bias.at[part])
+    synchronize()  # Without this, ptxas delays the loads above until the inputs arrive, so a row waits twice.
 
     @pl.when(is_live)
     def _() -> None:
-        values = strips.load(given.inputs.at[row, part])
-        if given.update is not None:
-            updates = strips.load(given.update.at[row, part])
+        values = strips.load(operands.inputs.at[row, part])
+        if operands.update is not None:
+            updates = strips.load(operands.update.at[row, part])
             values = [value + update * kind.update_scale for value, update in zip(values, updates, strict=True)]
             strips.store(outputs[1].at[row, part], values)
         if kind.centred:
@@ -100,20 +104,22 @@ def normalize(
 ) -> tuple[Float[Array, "rows *heads width"], Float[Array, "rows *heads width"]]:
     """With an `order`, the first result is norm[:, order], and 32 must divide the width."""
     rows, *heads, width = inputs.shape
-    if order is not None and width < _MOST_THREADS * LANES:
+    if order is not None and width < _MAX_THREADS * LANES:
         normed, total = normalize(card, inputs, update, weight, bias, kind, live)
         return normed[:, order], total
     if heads or width % WARPS:  # A head is too small to fill a block.
         return XlaBackend().norm(inputs, update, weight, bias, kind, live)
-    strips = Strips.of(width, inputs.dtype, _MOST_THREADS)
-    given = jax.tree.map(
+    strips = Strips.of(width, inputs.dtype, _MAX_THREADS)
+    operands = jax.tree.map(
         lambda array: array.reshape(*array.shape[:-1], *strips.shape), _Operands(inputs, update, weight, bias)
     )
-    in_strips = jax.ShapeDtypeStruct(given.inputs.shape, inputs.dtype)
-    output, whole_row = in_strips, None
+    in_strips = jax.ShapeDtypeStruct(operands.inputs.shape, inputs.dtype)
+    output = in_strips
+    whole_row = None
     if order is not None:
         order = order.reshape(strips.parts, -1)
-        output, whole_row = jax.ShapeDtypeStruct((rows, *order.shape), inputs.dtype), plgpu.SMEM((width,), inputs.dtype)
+        output = jax.ShapeDtypeStruct((rows, *order.shape), inputs.dtype)
+        whole_row = plgpu.SMEM((width,), inputs.dtype)
     ((normed, *updated),) = launch(
         partial(_kernel, strips, kind),
         card,
@@ -123,5 +129,5 @@ def normalize(
         scratch=[plgpu.SMEM((2, strips.parts, WARPS), jnp.float32), whole_row],
         threads=strips.parts,
         unsafe_no_auto_barriers=True,
-    )(live.reshape(1), given, order)
+    )(live.reshape(1), operands, order)
     return normed.reshape(inputs.shape), updated[0].reshape(inputs.shape) if updated else inputs

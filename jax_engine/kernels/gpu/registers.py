@@ -23,7 +23,7 @@ WARP_LANES = 32
 
 
 def tiled_layout(tiles: tuple[tuple[int, ...], ...], warps: Sequence[Any], lanes: Sequence[Any]) -> Layout:
-    """`warps` and `lanes` are the axes of the tiled array that they share out. A register runs along the last axis."""
+    """Spreads the tiled array's axes `warps` over warps and `lanes` over lanes. A register spans the last axis."""
     layout = mgpu.TiledLayout(plgpu.Tiling(tiles), (*warps,), (*lanes,), -1, _check_canonical=False).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
@@ -46,6 +46,7 @@ def store(ref: Ref, values: Array) -> None:
 
 
 def indices(shape: tuple[int, ...], axis: int, layout: Layout) -> Int[Array, "*shape"]:
+    """Each element's index along `axis`."""
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 

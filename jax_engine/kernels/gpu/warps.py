@@ -1,7 +1,7 @@
-"""What the row-wise kernels share: arrays in which each warp has a row, and a barrier for the whole block.
+"""Layouts in which each warp has a row, and a barrier for the whole block, for the row-wise kernels.
 
-A reduction along such a row stays inside its warp. One across warps would go through scratch memory that Mosaic gives
-to all of a block's threads at once, so it is a race in a block of more than one.
+A reduction along such a row stays inside its warp. A reduction across warps would use scratch memory that Mosaic shares
+among all of a block's threads, so it would be a race in a block with several threads.
 
 These kernels turn off the two barriers that Mosaic puts around every store. So `synchronize` must lie between a store
 to shared memory and any load of it, even in the same thread.
@@ -37,13 +37,13 @@ def synchronize() -> None:
 
 
 def _layout(tiles: tuple[tuple[int, ...], ...], lanes: int, vector: int) -> Layout:
-    """Mosaic takes `ldmatrix` for four neighbouring lanes without asking if they are aligned, so ours come in pairs."""
+    """Pairs the lanes, since Mosaic loads four neighbouring lanes with `ldmatrix` without checking alignment."""
     tiles = *tiles, (min(lanes, 2) * vector,), (vector,)
     return tiled_layout(tiles, (-4,), (*replicated(WARP_LANES // lanes), -3, -2))
 
 
 def row_layout(columns: int, vector: int = 1) -> Layout:
-    """Each warp has a row, and each lane runs of `vector` columns. Lanes that cannot share it evenly repeat others."""
+    """Gives each warp a row, and each lane runs of `vector` columns. Lanes that are left over hold copies."""
     lanes = math.gcd(columns // vector, WARP_LANES)
     return _layout(((WARPS, lanes * vector),), lanes, vector)
 
@@ -53,7 +53,10 @@ def column_layout() -> Layout:
     return _layout(((1, WARPS * WARP_LANES), (WARP_LANES,)), WARP_LANES, 1)
 
 
-def across(per_row: Shaped[Array, " warps"], columns: int, layout: Layout) -> Shaped[Array, "warps columns"]:
+def broadcast_per_warp(
+    per_row: Shaped[Array, " warps"], columns: int, layout: Layout
+) -> Shaped[Array, "warps columns"]:
+    """Repeats each warp's value along its row."""
     return plgpu.layout_cast(lax.broadcast_in_dim(per_row, (WARPS, columns), (0,)), layout)
 
 
@@ -69,12 +72,12 @@ class Strips:
     vector: int
 
     @classmethod
-    def of(cls, width: int, dtype: DTypeLike, most_parts: int) -> "Strips":
-        """The cut that repeats the least, and of those the one with the most parts. WARPS must divide the width."""
+    def of(cls, width: int, dtype: DTypeLike, max_parts: int) -> "Strips":
+        """Chooses the cut that repeats the fewest columns, then the most parts. WARPS must divide the width."""
         vector = math.gcd(width // WARPS, _ACCESS_BYTES // jnp.dtype(dtype).itemsize)
         vectors = width // WARPS // vector
         cuts = [
-            cls(parts, width // WARPS // parts, vector) for parts in range(most_parts, 0, -1) if vectors % parts == 0
+            cls(parts, width // WARPS // parts, vector) for parts in range(max_parts, 0, -1) if vectors % parts == 0
         ]
         return min(cuts, key=lambda cut: cut.parts * len(cut.starts))
 
@@ -95,7 +98,7 @@ class Strips:
         return row_layout(self.window, self.vector)
 
     def load(self, part: Ref) -> list[Array]:
-        """Each window of one part's strips, in float32."""
+        """Loads each window of one thread's strips, in float32."""
         return [load(part.at[:, pl.ds(start, self.window)], self.layout).astype(jnp.float32) for start in self.starts]
 
     def store(self, part: Ref, windows: list[Array]) -> None:

@@ -9,8 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_engine.kernels.gpu.attention.attend import attend
 from jax_engine.kernels.gpu.attention.layouts import PRODUCT
-from jax_engine.kernels.gpu.attention.plan import Heads, choose_plan
-from jax_engine.kernels.gpu.attention.results import Results
+from jax_engine.kernels.gpu.attention.plan import HeadShape, choose_plan
+from jax_engine.kernels.gpu.attention.results import AttentionResults
 from jax_engine.kernels.gpu.attention.splits import Task, list_tasks
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
@@ -21,7 +21,7 @@ H100 = Card((9, 0), multiprocessors=132)
 
 
 def with_small_tiles(gpu, threads=2, **fields):
-    """Seventy positions go round the splits, and each block takes many tasks."""
+    """Shrinks the tiles, so that 70 positions wrap around the splits and each block takes many tasks."""
     card = replace(gpu.card, multiprocessors=4)
     for use in ("attention_decode", "attention_prefill"):
         card = card.with_tiles(use, **{"threads": threads, "keys": 16, "span": 32, "blocks": 1} | fields)
@@ -29,7 +29,7 @@ def with_small_tiles(gpu, threads=2, **fields):
 
 
 def scaled(case):
-    """As a model scales its queries. Rounding errors grow with the scores."""
+    """Scales the queries as a model would, since rounding errors grow with the scores."""
     for queries, _, _ in case.data:
         queries /= SCALE * queries.shape[-1] ** 0.5
     return case
@@ -60,7 +60,7 @@ def test_chunks_over_stale_pages_and_many_splits_match_dense_attention(gpu, name
 @pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize(("dtype", "centred"), [("bfloat16", False), ("bfloat16", True), ("float32", True)])
 def test_head_norms_soft_caps_and_sinks_match_dense_attention(dtype, centred):
-    """A float32 pool runs in XLA's form. The two others run on different cards where there are several."""
+    """A float32 pool falls back to XLA. The two bfloat16 cases run on different cards where there are several."""
     gpu = with_small_tiles([*GPUS.values()][centred % len(GPUS)])
     case = Case([70, 3], 6, 2, 40, 16)
     gains = np.random.default_rng(0).uniform(-0.7, 0, (2, 40)).astype("f")
@@ -74,15 +74,18 @@ def test_head_norms_soft_caps_and_sinks_match_dense_attention(dtype, centred):
 
 
 def test_every_key_in_the_window_counts_once_and_no_other_page_is_touched(gpu):
-    """With equal scores and a value that names its key, a result shows each key's weight. Dead pages are not there."""
-    gpu, positions = with_small_tiles(gpu), np.zeros(8, np.int32)
+    """With equal scores and a value that names its key, a result shows each key's weight. Unseen pages are invalid."""
+    gpu = with_small_tiles(gpu)
+    positions = np.zeros(8, np.int32)
     positions[:3] = [126, 127, 128]
     table = np.full((2, 12), 2**20, np.int32)
     table[0, 1:9] = np.arange(1, 9)
     pool = np.full((10, 1, 2, 16, 160), np.nan, jnp.bfloat16)
-    pool[1:8, 0, 0], pool[1:8, 0, 1] = 0, np.eye(160)[16:128].reshape(7, 16, 160)
+    pool[1:8, 0, 0] = 0
+    pool[1:8, 0, 1] = np.eye(160)[16:128].reshape(7, 16, 160)
     pool[1, 0, :, :11] = pool[7, 0, :, 14:] = np.nan  # before the window, and not yet written
-    zeros, values = np.zeros((8, 1, 160), "f"), np.eye(160, dtype="f")[positions, None]
+    zeros = np.zeros((8, 1, 160), "f")
+    values = np.eye(160, dtype="f")[positions, None]
     batch = Batch(positions, np.int32([0, 3, 3]), table)
 
     attended, written = compiled(gpu, 100)(zeros, zeros, values, np.ones((8, 2, 80), "f"), pool, batch)
@@ -95,7 +98,8 @@ def test_every_key_in_the_window_counts_once_and_no_other_page_is_touched(gpu):
 
 
 def test_a_token_has_the_same_bits_in_any_chunk_and_beside_any_neighbour(gpu):
-    gpu, case = with_small_tiles(gpu), scaled(Case([75, 1, 3], *SHAPES["groups of 3 and a window"][0]))
+    gpu = with_small_tiles(gpu)
+    case = scaled(Case([75, 1, 3], *SHAPES["groups of 3 and a window"][0]))
     expected, *_ = case.run(gpu, jnp.bfloat16, lambda: 44, bucket=48)
     for part in (*case.data[1], *case.data[2]):
         part[:] = np.nan
@@ -106,7 +110,8 @@ def test_a_token_has_the_same_bits_in_any_chunk_and_beside_any_neighbour(gpu):
 def test_a_batch_invariant_token_has_the_same_bits_in_any_bucket(gpu):
     """The table's tiles for the two buckets differ in everything."""
     card = gpu.card.with_tiles("attention_decode", keys=16, span=16).with_tiles("attention_prefill", keys=32, span=32)
-    gpu, case = replace(gpu, card=card, batch_invariant=True), scaled(Case([48], 2, 1, 32, 16))
+    gpu = replace(gpu, card=card, batch_invariant=True)
+    case = scaled(Case([48], 2, 1, 32, 16))
     (small,), (large,) = (case.run(gpu, jnp.bfloat16, lambda size=size: size, bucket=size) for size in (24, 256))
     assert small.tobytes() == large.tobytes()
     assert_matches(case, [small])
@@ -115,7 +120,8 @@ def test_a_batch_invariant_token_has_the_same_bits_in_any_bucket(gpu):
 @pytest.mark.skipif(not INTERPRETED, reason="a bad address would ruin the process's CUDA context")
 @pytest.mark.parametrize("entry", [0, 1], ids=["read", "written"])
 def test_a_planted_page_is_caught(gpu, entry):
-    ones, pool = np.ones((1, 1, 32), "f"), np.zeros((5, 1, 2, 16, 32), jnp.bfloat16)
+    ones = np.ones((1, 1, 32), "f")
+    pool = np.zeros((5, 1, 2, 16, 32), jnp.bfloat16)
 
     def run(page):
         table = np.int32([[1, 2]])
@@ -133,15 +139,15 @@ def test_a_planted_page_is_caught(gpu, entry):
 @pytest.mark.parametrize(("tokens", "kv_heads", "fewest"), [(8, 8, 128), (128, 1, 128), (4096, 8, 32)])
 def test_one_long_request_spreads_over_the_card_with_little_scratch(tokens, kv_heads, fewest):
     """Beside a whole prompt, a few blocks are enough to finish it first."""
-    plan = choose_plan(H100, False, Heads(4 * kv_heads, kv_heads, 128), tokens, 131072, 131072, None)
+    plan = choose_plan(H100, False, HeadShape(4 * kv_heads, kv_heads, 128), tokens, 131072, 131072, None)
     batch = Batch(np.full(tokens, 131_000, np.int32), np.int32([0] + [1] * 8), np.ones((8, 8192), np.int32))
     tasks = Task(*np.asarray(jax.jit(list_tasks, static_argnums=(1, 2))(batch, 16, plan.splits)).T)
-    assert fewest <= np.count_nonzero(tasks.length) * plan.shares <= H100.multiprocessors
-    assert 2 * Results.shapes(plan, tokens).partials.size <= 128 * 2**20
+    assert fewest <= np.count_nonzero(tasks.length) * plan.subtasks <= H100.multiprocessors
+    assert 2 * AttentionResults.shapes(plan, tokens).partials.size <= 128 * 2**20
 
 
 def test_a_product_is_laid_out_in_registers_as_a_left_operand_is():
-    """The `mma` form relabels one as the other, which the interpreter cannot check."""
+    """The `mma` kernel relabels one as the other, which the interpreter cannot check."""
 
     def owners(layout):
         """The elements in the order of warp, lane, register and place in the register."""

@@ -9,8 +9,8 @@ import pytest
 from scipy.special import expit
 
 from jax_engine.kernels.gpu.card import Card
-from jax_engine.kernels.gpu.matmul.integers import Integers
-from jax_engine.kernels.gpu.matmul.panels import Plain
+from jax_engine.kernels.gpu.matmul.integers import IntegerEncoding
+from jax_engine.kernels.gpu.matmul.panels import PlainEncoding
 from jax_engine.kernels.gpu.matmul.plan import USES, Product, choose_plan
 from jax_engine.kernels.interface import Dispatch, Fusion
 from jax_engine.kernels.quantized import Quantized
@@ -23,7 +23,7 @@ HALF_A_BFLOAT16_STEP = 2**-8  # relative to the value
 
 
 def int4(columns):
-    return Integers(columns, 4, 4, BFLOAT16, has_zeros=False)
+    return IntegerEncoding(columns, 4, 4, BFLOAT16, has_zeros=False)
 
 
 def gated(gates, ups):
@@ -37,21 +37,24 @@ def multiplier(backend, packed):
 
 @pytest.fixture
 def one_gpu(quick_compilation):
-    """For what does not depend on how a card copies or multiplies."""
+    """One card, for behaviour that does not depend on how a card copies or multiplies."""
     return GPUS.get("gpu_sm_90") or GPUS["gpu"]
 
 
-def test_a_cluster_adds_up_its_shares_and_a_row_ignores_its_neighbours(one_gpu):
+def test_a_cluster_adds_up_its_splits_and_a_row_ignores_its_neighbours(one_gpu):
     """The five steps do not divide among the four blocks, and the groups straddle them."""
-    backend, random = replace(one_gpu, card=replace(one_gpu.card, multiprocessors=8)), np.random.default_rng(0)
-    form = {"group": 96, "zeros": True, "scales": np.float32, "backend": backend}
-    (gate, gate_values), (up, up_values) = (quantized(random, (72, 600), **form) for _ in "gu")
-    biases, x = random.normal(size=(2, 72)).astype("f"), exact_inputs(random, 16, 600) / 4
+    backend = replace(one_gpu, card=replace(one_gpu.card, multiprocessors=8))
+    random = np.random.default_rng(0)
+    scheme = {"group": 96, "zeros": True, "scales": np.float32, "backend": backend}
+    (gate, gate_values), (up, up_values) = (quantized(random, (72, 600), **scheme) for _ in "gu")
+    biases = random.normal(size=(2, 72)).astype("f")
+    x = exact_inputs(random, 16, 600) / 4
     packed = pack(backend, [gate, up], GATED, biases=biases)
-    plan = choose_plan(backend.card, Product(Integers.of(packed.weights), GATED, 16, 72, x.dtype, 0), False)
-    assert plan.shares == 4 or not backend.card.has_tma
+    plan = choose_plan(backend.card, Product(IntegerEncoding.of(packed.weights), GATED, 16, 72, x.dtype, 0), False)
+    assert plan.splits == 4 or not backend.card.has_tma
     run = multiplier(backend, packed)
-    together, wide = run(x, 16), x.astype(np.float64)
+    together = run(x, 16)
+    wide = x.astype(np.float64)
     expected = gated(wide @ gate_values().T + biases[0], wide @ up_values().T + biases[1])
     np.testing.assert_allclose(together, expected, atol=1e-4)
     among_nans = np.full_like(x, np.nan)
@@ -59,11 +62,14 @@ def test_a_cluster_adds_up_its_shares_and_a_row_ignores_its_neighbours(one_gpu):
     assert run(among_nans, 4)[3].tobytes() == together[13].tobytes()
 
 
-@pytest.mark.parametrize("form", [None, {"bits": 4}], ids=["bfloat16", "int4"])
-def test_a_batch_invariant_row_has_the_same_bits_in_any_bucket(one_gpu, form):
-    backend, random, shape = replace(one_gpu, batch_invariant=True), np.random.default_rng(0), (136, 512)
-    weight, values = quantized(random, shape, backend=backend) if form else plain(random, shape, jnp.bfloat16)
-    run, x = multiplier(backend, pack(backend, [weight])), random.normal(size=(136, 512)).astype(BFLOAT16).astype("f")
+@pytest.mark.parametrize("scheme", [None, {"bits": 4}], ids=["bfloat16", "int4"])
+def test_a_batch_invariant_row_has_the_same_bits_in_any_bucket(one_gpu, scheme):
+    backend = replace(one_gpu, batch_invariant=True)
+    random = np.random.default_rng(0)
+    shape = (136, 512)
+    weight, values = quantized(random, shape, backend=backend) if scheme else plain(random, shape, jnp.bfloat16)
+    run = multiplier(backend, pack(backend, [weight]))
+    x = random.normal(size=(136, 512)).astype(BFLOAT16).astype("f")
     many = run(x, 136)
     np.testing.assert_allclose(many, x.astype(np.float64) @ values().T, atol=3e-5)
     assert run(x[125:133], 8).tobytes() == many[125:133].tobytes()
@@ -85,7 +91,8 @@ def test_every_code_gives_its_weight_correctly_rounded_at_the_least_and_greatest
 
 def test_gelu_and_a_bias_follow_a_bfloat16_product_in_one_rounding(gpu):
     random = np.random.default_rng(0)
-    (weight, values), bias = plain(random, (200, 192), jnp.bfloat16), random.normal(size=200).astype(BFLOAT16)
+    weight, values = plain(random, (200, 192), jnp.bfloat16)
+    bias = random.normal(size=200).astype(BFLOAT16)
     x = (4 * random.normal(size=(8, 192))).astype(BFLOAT16)
     got = multiplier(gpu, pack(gpu, [weight], Fusion("gelu_tanh"), biases=[bias]))(x, 8)
     sums = x.astype(np.float64) @ values().T + bias.astype(np.float64)
@@ -95,14 +102,17 @@ def test_gelu_and_a_bias_follow_a_bfloat16_product_in_one_rounding(gpu):
 
 
 def test_gated_experts_have_their_own_biases_and_a_row_ignores_its_neighbours(gpu):
-    """There are more tiles than a band holds, and a block takes several of them."""
-    card, random = gpu.card, np.random.default_rng(0)
+    """There are more row tiles than the kernel groups together, and a block takes several of them."""
+    card = gpu.card
+    random = np.random.default_rng(0)
     for use in USES:
         card = card.with_tiles(use, rows=16, depth=64)
     backend = replace(gpu, card=card)
     (gate, _), (up, _) = (plain(random, (3, 136, 72), jnp.bfloat16) for _ in "gu")
-    biases, x = random.normal(size=(2, 3, 136)).astype("f"), exact_inputs(random, 72, 72) / 4
-    packed, linear = pack(backend, [gate, up], GATED, True, biases), jax.jit(backend.grouped_linear)
+    biases = random.normal(size=(2, 3, 136)).astype("f")
+    x = exact_inputs(random, 72, 72) / 4
+    packed = pack(backend, [gate, up], GATED, True, biases)
+    linear = jax.jit(backend.grouped_linear)
 
     def run(x, choices):
         dispatch = Dispatch(np.argsort(choices, None, stable=True), np.bincount(choices.ravel(), minlength=3))
@@ -118,16 +128,18 @@ def test_gated_experts_have_their_own_biases_and_a_row_ignores_its_neighbours(gp
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_shape_in_any_tiles_matches_the_dense_reference(seed, quick_compilation):
-    random, backend = np.random.default_rng(seed), [*GPUS.values()][seed % len(GPUS)]
+    random = np.random.default_rng(seed)
+    backend = [*GPUS.values()][seed % len(GPUS)]
     fields = {"rows": [16, 32, 48], "threads": [1, 2], "panels": [1, 2], "depth": [128, 256], "blocks": [1]}
     card = backend.card
     for use in USES:
         card = card.with_tiles(use, **{name: random.choice(values).item() for name, values in fields.items()})
     backend = replace(backend, card=card)
     experts, outputs, inputs, tokens, top = map(int, random.integers(1, [40, 200, 300, 40, 4]))
-    form = {"bits": random.choice([4, 8]).item(), "group": 32 * random.integers(1, 5).item(), "zeros": seed == 1}
-    weight, values = quantized(random, (experts, outputs, inputs), **form, backend=backend)
-    x, choices = exact_inputs(random, tokens, inputs), random.choice(random.integers(0, experts, 5), tokens * top)
+    scheme = {"bits": random.choice([4, 8]).item(), "group": 32 * random.integers(1, 5).item(), "zeros": seed == 1}
+    weight, values = quantized(random, (experts, outputs, inputs), **scheme, backend=backend)
+    x = exact_inputs(random, tokens, inputs)
+    choices = random.choice(random.integers(0, experts, 5), tokens * top)
     dispatch = Dispatch(np.argsort(choices, stable=True), np.bincount(choices, minlength=experts))
     got = jax.jit(backend.grouped_linear)(x, pack(backend, [weight], stacked=True), dispatch)
     np.testing.assert_allclose(got, [values(expert) @ x[row // top] for row, expert in enumerate(choices)], atol=1e-4)
@@ -137,7 +149,8 @@ def test_a_bad_row_or_count_is_never_used_as_an_index(one_gpu):
     """The interpreter would raise. The rows that the dispatch does name properly are still right."""
     random = np.random.default_rng(0)
     weight, values = plain(random, (3, 64, 64), jnp.bfloat16)
-    packed, x = pack(one_gpu, [weight], stacked=True), exact_inputs(random, 8, 64)
+    packed = pack(one_gpu, [weight], stacked=True)
+    x = exact_inputs(random, 8, 64)
     linear = jax.jit(one_gpu.grouped_linear)
     for rows, counts, served in [
         ([0, -1, 2, 3, 8, 5, 6, 7], [3, 0, 5], {0: 0, 2: 0, 3: 2, 5: 2, 7: 2}),
@@ -148,12 +161,15 @@ def test_a_bad_row_or_count_is_never_used_as_an_index(one_gpu):
         np.testing.assert_allclose(got[[*served]], [values(served[row]) @ x[row] for row in served], atol=1e-4)
 
 
-def test_dead_tiles_are_skipped_and_a_bad_live_count_is_never_used_as_an_index(one_gpu):
+def test_padding_tiles_are_skipped_and_a_bad_live_count_is_never_used_as_an_index(one_gpu):
     random = np.random.default_rng(0)
-    (weight, values), x = quantized(random, (64, 32), backend=one_gpu), exact_inputs(random, 264, 32)
-    packed, linear = pack(one_gpu, [weight]), jax.jit(one_gpu.linear)
+    weight, values = quantized(random, (64, 32), backend=one_gpu)
+    x = exact_inputs(random, 264, 32)
+    packed = pack(one_gpu, [weight])
+    linear = jax.jit(one_gpu.linear)
     for live in (-1, 3, 265):
-        got, count = np.asarray(linear(x, packed, np.int32(live))[0]), np.clip(live, 0, 264)
+        got = np.asarray(linear(x, packed, np.int32(live))[0])
+        count = np.clip(live, 0, 264)
         np.testing.assert_allclose(got[:count], x[:count] @ values().T, atol=1e-4)
         assert np.isnan(got[count:]).all() or not INTERPRETED  # as the interpreter leaves unwritten memory
 
@@ -168,19 +184,21 @@ def test_every_int4_product_of_llama_keeps_an_h100_busy(rows):
         (4096, 14336, Fusion()),
     ]:
         plan = choose_plan(H100, Product(int4(columns), fusion, rows, outputs, BFLOAT16, 0), False)
-        blocks = plan.clusters * plan.shares
+        blocks = plan.clusters * plan.splits
         assert blocks >= (128 if rows <= 32 else 96)
         stage_bytes = plan.tiles.threads * plan.tiles.panels * 64 * plan.tiles.depth // 2
-        assert rows > 16 or blocks * min(plan.stages - 1, plan.steps // plan.shares) * stage_bytes > 6e6
+        assert rows > 16 or blocks * min(plan.stages - 1, plan.steps // plan.splits) * stage_bytes > 6e6
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0)])
-def test_every_form_has_a_plan_and_a_batch_invariant_one_never_shares_its_columns(capability):
-    random, card = np.random.default_rng(0), Card(capability, multiprocessors=100)
-    widest = Integers(1024, 8, 4, jnp.dtype(jnp.float32), has_zeros=True)
-    for encoding in (Plain(64), Plain(2880), int4(128), int4(14336), widest):
+def test_every_encoding_has_a_plan_and_a_batch_invariant_one_never_splits_its_columns(capability):
+    random = np.random.default_rng(0)
+    card = Card(capability, multiprocessors=100)
+    widest = IntegerEncoding(1024, 8, 4, jnp.dtype(jnp.float32), has_zeros=True)
+    for encoding in (PlainEncoding(64), PlainEncoding(2880), int4(128), int4(14336), widest):
         for rows, experts in [(1, 0), (24, 0), (8192, 0), (8, 512), (65536, 8)]:
-            fusion, dtype = random.choice([Fusion(), GATED]), jnp.dtype(random.choice(["float32", "bfloat16"]))
+            fusion = random.choice([Fusion(), GATED])
+            dtype = jnp.dtype(random.choice(["float32", "bfloat16"]))
             plan = choose_plan(card, Product(encoding, fusion, rows, 960, dtype, experts), True)
-            assert plan.shares == 1
+            assert plan.splits == 1
             assert plan.steps * plan.tiles.depth == encoding.columns

@@ -71,7 +71,8 @@ def test_only_live_rows_are_written_and_no_live_count_is_an_index(live):
 @pytest.mark.parametrize("width", [64, 576, 2880])
 def test_a_norm_that_reorders_its_columns_for_quantised_weights_changes_no_bit(width):
     inputs, update, weight, _ = operands(8, width, jnp.bfloat16)
-    random, live = np.random.default_rng(0), np.int32(3)
+    random = np.random.default_rng(0)
+    live = np.int32(3)
     packed = pack(GPU, [quantized(random, (64, width), order=random.permutation(width).astype(np.int32))[0]])
     (product,), total = jax.jit(GPU.norm_and_linear, static_argnums=4)(inputs, update, weight, None, RMS, packed, live)
     normed, expected_total = GPU.norm(inputs, update, weight, None, RMS, live)

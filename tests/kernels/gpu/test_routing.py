@@ -7,7 +7,7 @@ import pytest
 from scipy.special import softmax
 
 from jax_engine.kernels.gpu.routing import top_k
-from jax_engine.kernels.gpu.routing.route import Router
+from jax_engine.kernels.gpu.routing.route import RoutingKernels
 from tests.kernels import interpreter
 from tests.kernels.cards import GPUS, INTERPRETED
 
@@ -126,7 +126,7 @@ def test_a_choice_of_no_expert_would_be_caught(monkeypatch, tokens, planted):
         return best._replace(choices=jnp.full_like(best.choices, planted))
 
     monkeypatch.setattr(top_k, "choose", choose)
-    router = jax.jit(Router(GPU.card, tokens, experts=8, top=1, renormalized=True, held=8).__call__)
+    router = jax.jit(RoutingKernels(GPU.card, tokens, experts=8, top=1, renormalized=True, held=8).__call__)
     with pytest.raises(FAULT, match=f"index {planted} is outside an axis of 8"):
         jax.device_get(router(tied_logits(tokens, 8), np.int32([0]), np.int32([tokens])))
 
@@ -144,7 +144,8 @@ def combine(outputs, weights, served, live):
 @pytest.mark.parametrize(("top", "width"), [(1, 36), (2, 203), (8, 768), (10, 2048), (4, 2880), (8, 7168)])
 def test_a_tokens_outputs_add_up_by_their_weights_unless_one_was_not_served(top, width, dtype):
     outputs, weights, served = terms(8, top, width, dtype)
-    served[2, -1], outputs[4:] = False, np.nan
+    served[2, -1] = False
+    outputs[4:] = np.nan
     sums = combine(outputs, weights, served, live=4)
     expected = np.einsum("tk,tkw->tw", np.where(served, weights, np.nan).astype("d"), outputs.astype("d"))
     assert sums.dtype == dtype

@@ -45,7 +45,9 @@ def mixed_options(rows):
     ]
     options = np.concatenate([make_options(1, seed_low=row, **kinds[row % len(kinds)]) for row in range(rows)])
     options["repetition_penalty"][::4] = 1.2
-    options["frequency_penalty"], options["presence_penalty"], options["prompt_length"] = 0.1, 0.3, 1100
+    options["frequency_penalty"] = 0.1
+    options["presence_penalty"] = 0.3
+    options["prompt_length"] = 1100
     options["history_length"][:-1] = np.resize([HISTORY, 1101, 0, 7, 0], rows - 1)
     options["bias_count"][::2] = BIASES
     return options
@@ -109,7 +111,8 @@ def test_a_rows_bits_depend_on_neither_its_neighbours_nor_the_tile():
 def greedy_token(page=0, biased=7, repeated=7, given=None):
     """Token 31 is the best unless it is penalised or another is biased. No alternatives are asked for."""
     options = make_options(1, temperature=0, presence_penalty=1, bias_count=1, history_length=1)
-    options["is_given"], options["given_token"] = given is not None, given or 0
+    options["is_given"] = given is not None
+    options["given_token"] = given or 0
     logits = np.zeros((1, 32), "f")
     logits[0, -1] = 0.5
     edits = LogitEdits(

@@ -53,7 +53,8 @@ def install():
         return total + jnp.dot(left, right, preferred_element_type=total.dtype)
 
     mlir.register_lowering(mpmd.mpmd_map_p, _lower, platform="cpu")
-    mlir.register_lowering(mma_p, mlir.lower_fun(multiply, multiple_results=False), platform="cpu")  # JAX's lacks it.
+    # JAX's interpreter has no rule for `mma`.
+    mlir.register_lowering(mma_p, mlir.lower_fun(multiply, multiple_results=False), platform="cpu")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""NumPy's form of each primitive that touches no memory. The caller casts a result to the primitive's output type."""
+"""A NumPy rule for each primitive that touches no memory. The caller casts the result to the output type."""
 
 import numpy as np
 from scipy import special
@@ -39,7 +39,8 @@ def _select(which, *cases):
 
 def _bitcast(array, *, new_dtype):
     """NumPy keeps a 4-bit number in a byte."""
-    raw, width = np.ascontiguousarray(array).reshape(-1).view(np.uint8), np.dtype(new_dtype).name
+    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    width = np.dtype(new_dtype).name
     if array.dtype.name.endswith("int4"):
         raw = raw[::2] & 15 | raw[1::2] << 4
     if width.endswith("int4"):

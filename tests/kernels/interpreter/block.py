@@ -51,15 +51,22 @@ def _allocate(aval, transforms):
 
 
 class Thread:
-    """A method named `on_` and a primitive runs it. One named `enter_` gives a generator, which yields to wait."""
+    """One warpgroup. `on_<primitive>` runs a primitive, and `enter_<primitive>` is a generator that yields to wait."""
 
     def __init__(self, number, count, block, axes, scopes, cluster, everyone, history):
-        self.number, self.block, self.axes, self.history = number, block, axes, history
+        self.number = number
+        self.block = block
+        self.axes = axes
+        self.history = history
         self.scopes = scopes  # what its block has allocated, scope by scope
         self.cluster = cluster  # the scopes of each block in its cluster
         self.everyone = everyone  # its block's own barrier
-        self.clock = [int(other == number) for other in range(count)]  # the last tick of each that it has heard of
-        self.scopes_entered, self.uncommitted, self.ungrouped, self.equation = 0, [], [], None
+        # A vector clock: each thread's last tick that this one has seen
+        self.clock = [int(other == number) for other in range(count)]
+        self.scopes_entered = 0
+        self.uncommitted = []
+        self.ungrouped = []
+        self.equation = None
         self.groups = {"cp.async": deque(), "TMA store": deque(), "wgmma": deque()}
 
     def place(self):
@@ -73,7 +80,8 @@ class Thread:
 
         for equation in jaxpr.eqns:
             name = equation.primitive.name.removesuffix("_p")
-            operands, self.equation = [*map(read, equation.invars)], equation
+            operands = [*map(read, equation.invars)]
+            self.equation = equation
             if name in RULES:
                 results = RULES[name](*operands, **equation.params)
                 results = _typed(results if equation.primitive.multiple_results else [results], equation)
@@ -157,7 +165,7 @@ class Thread:
         self.uncommitted.append(event)
 
     def access(self, kind="access"):
-        """Begins one that ends at once, or a `cp.async`, which ends when it is waited for."""
+        """Begins an access. It ends at once, except that a `cp.async` ends when it is waited for."""
         access = self._begin(kind)
         if kind == "cp.async":
             self.groups[kind].append([access[0]])
@@ -239,10 +247,10 @@ class Thread:
 
     def on_async_store_smem(self, values, target, barriers, block, *leaves, atomic, **trees):
         written, which, _ = _unflatten(leaves, trees["ref_transforms_treedef"], trees["barrier_transforms_treedef"])
-        theirs = dict(zip(map(id, chain(*self.scopes)), chain(*self.cluster[int(block)]), strict=True))
+        remote = dict(zip(map(id, chain(*self.scopes)), chain(*self.cluster[int(block)]), strict=True))
         access = self._begin("store to another block")
-        theirs[id(target)].write(written, values, *access, _ATOMICS.get(atomic))
-        self._arrive(theirs[id(barriers)], which, access[0])
+        remote[id(target)].write(written, values, *access, _ATOMICS.get(atomic))
+        self._arrive(remote[id(barriers)], which, access[0])
 
     def on_copy_smem_to_gmem(self, source, target, *leaves, commit_group, reduction_op, **trees):
         read, written, predicate = _unflatten(leaves, trees["src_transforms_treedef"], trees["dst_transforms_treedef"])
@@ -262,7 +270,8 @@ class Thread:
 
     def on_wgmma_ref(self, total, left, right, *leaves, acc_transforms_tree, a_transforms_tree, b_transforms_tree):
         of_total, of_left, of_right, _ = _unflatten(leaves, acc_transforms_tree, a_transforms_tree, b_transforms_tree)
-        access, dtype = self._begin("wgmma"), total.values.dtype
+        access = self._begin("wgmma")
+        dtype = total.values.dtype
         left = left.read(of_left, *access) if isinstance(left, Buffer) else left
         total.write(of_total, product(left, right.read(of_right, *access), dtype), *access, np.add)
         self.groups["wgmma"].append([access[0]])
@@ -282,9 +291,11 @@ class Thread:
 def run_block(jaxpr, mesh, block, buffers, history):
     if len(mesh.cluster) > 1:
         raise NotImplementedError("the interpreter's clusters have one axis")
-    size, first_event = math.prod(mesh.cluster), len(history.events)
+    size = math.prod(mesh.cluster)
+    first_event = len(history.events)
     places = list(np.ndindex(size, mesh.num_threads or 1))
-    cluster, threads = {member: [] for member in range(size)}, []
+    cluster = {member: [] for member in range(size)}
+    threads = []
     everyone = [np.array(Barrier(mesh.num_threads or 1)) for _ in range(size)]
     for number, (member, thread) in enumerate(places):
         axes = dict(zip(mesh.grid_names, block, strict=False)) | dict.fromkeys(mesh.cluster_names, member)

@@ -15,7 +15,7 @@ _LAYOUT_TRANSFORMS = {"UnswizzleRef", "UntilingTransform"}  # Buffers are kept i
 
 
 class KernelFaultError(Exception):
-    pass
+    """A bad index, a race or a hang in a kernel."""
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class History:
 
 
 def _checked(index, size):
-    """The index as NumPy takes it."""
+    """Checks the index against the axis's size, and converts it for NumPy."""
     if isinstance(index, indexing.Slice):
         start = int(index.start)
         low, high = start, start + (int(index.size) - 1) * index.stride
@@ -81,7 +81,9 @@ class Buffer:
     """An array in global memory, shared memory or a `wgmma` accumulator."""
 
     def __init__(self, values, space, writable=True):
-        self.values, self.space, self.writable = np.asarray(values, order="C"), space, writable
+        self.values = np.asarray(values, order="C")
+        self.space = space
+        self.writable = writable
         self._readers = {}  # For each thread and kind, the last reader of each element. Earlier ones end before it.
 
     @classmethod
@@ -129,7 +131,7 @@ class Buffer:
         return view(self.values, transforms).copy()
 
     def write(self, transforms, values, event, clock, history, combine=None):
-        """Gives what was there. `combine` makes the new values from those and the given ones."""
+        """Returns the old values. `combine`, if set, computes what to store from the old values and the new."""
         if not self.writable:
             raise KernelFaultError("the kernel writes to one of its inputs")
         offsets = view(self._offsets, transforms)
@@ -159,7 +161,7 @@ class Reference(NamedTuple):
 
 @dataclass(eq=False)
 class Barrier:
-    """Each finished phase holds the clocks of the threads that arrived, and the copies that did."""
+    """A memory barrier. Each finished phase records the clocks of the threads that arrived, and the copies that did."""
 
     arrivals: int
     phases: list = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""NumPy's form of each function that a kernel inlines, under the same name. Every index that one uses is checked.
+"""A NumPy twin of each function that a kernel inlines, under the same name. Every index that one uses is checked.
 
 A twin takes the `Thread` that runs it, and then the function's own arguments, with a `Reference` for each reference. It
 gives a list of results, which the caller casts to their types, or else a generator that waits.
@@ -27,22 +27,22 @@ def take_column(_, values, column):
     return [values[:, column]]
 
 
-def load_each(thread, source, indices, mask):
+def gather_elements(thread, source, indices, mask):
     values = np.zeros(mask.shape, source.buffer.values.dtype)
     if mask.any():
         values[mask] = source.read(thread.access(), *(index[mask] for index in indices))
     return [values]
 
 
-def add_each(thread, target, indices, amounts):
+def add_elements(thread, target, indices, amounts):
     if (used := amounts != 0).any():
         distinct, places = np.unique(indices[used], return_inverse=True)
         sums = np.bincount(places, amounts[used]).astype(np.int32)
         target.write(thread.access("atomic"), sums, distinct, combine=np.add)
 
 
-def append_each(thread, lists, length, values, takes):
-    """A GPU appends in no fixed order, so this one's is not that of the places."""
+def append_elements(thread, lists, length, values, takes):
+    """A GPU appends in no fixed order, so this reverses the values to expose a kernel that relies on one."""
     if len(taken := np.flatnonzero(takes)[::-1]):
         slots = length.write(thread.access("atomic"), len(taken), 0, combine=np.add) + np.arange(len(taken))
         for target, entries in zip(lists, values, strict=True):
@@ -50,7 +50,7 @@ def append_each(thread, lists, length, values, takes):
 
 
 def _columns(array, mask, column, width):
-    """Those of a tile that are within the array. There are none if no row is wanted."""
+    """The columns of a tile that lie within the array. There are none if no row is wanted."""
     _, columns = array.buffer.values.shape
     assert not array.transforms and columns % 8 == 0 and column % 8 == 0, "a vector would be misaligned"
     return indexing.Slice(int(column), max(min(width, columns - int(column)), 0) if mask.any() else 0)

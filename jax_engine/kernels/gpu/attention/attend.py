@@ -1,8 +1,9 @@
 """Ragged paged attention in three launches: the KV write, attention itself, and the merge of its splits.
 
-One kernel serves prompts and decoding, so a token's sums do not depend on its chunk. A fixed number of blocks work
-through a list of live tasks, so the cost follows neither the page table's width nor the bucket's padding. XLA's form
-gathers each span of keys into a new array and takes one tile at a time, in loops that end a CUDA graph.
+One kernel serves prefill and decode, so a token's sums do not depend on its chunk. A fixed number of persistent blocks
+work through a list of live tasks, so the cost depends on neither the page table's width nor the bucket's padding. The
+XLA back end instead gathers each span of keys into a new array, and takes one tile at a time in loops that break a CUDA
+graph.
 
 The pool is [pages, kv_heads, 2, page_size, width] of bfloat16, where the width is the head size padded with zeros.
 """
@@ -16,10 +17,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jax_engine.kernels.gpu.attention import mma, wgmma
-from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, Heads, choose_plan, padded_width
-from jax_engine.kernels.gpu.attention.results import Results, merge
+from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, HeadShape, choose_plan, padded_width
+from jax_engine.kernels.gpu.attention.results import AttentionResults, merge
 from jax_engine.kernels.gpu.attention.splits import list_tasks
-from jax_engine.kernels.gpu.attention.tile import LOG2_E, Inputs
+from jax_engine.kernels.gpu.attention.tile import LOG2_E, AttentionInputs
 from jax_engine.kernels.gpu.attention.write import write
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.interface import Batch, HeadNorms
@@ -27,12 +28,12 @@ from jax_engine.kernels.xla import attention as xla_attention
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import normalize, rotate
 
-# The values of a head above 192 may be cut into parts, which have no room for padding.
+# A head above 192 may have its values cut into parts, and those cannot include padding.
 _HEAD_SIZES = (*range(8, 193, 2), 256, 384, 512)
 
 
 def pool_shape(pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-    """What the kernels cannot take gets XLA's pool, which is never of bfloat16, and so runs in XLA's form."""
+    """An unsupported shape gets XLA's pool. That is never typed bfloat16, which is how `attend` tells them apart."""
     if dtype != jnp.bfloat16 or page_size % SMALLEST_PAGE or head_size not in _HEAD_SIZES:
         return XlaBackend().pool_shape(pages, kv_heads, page_size, head_size, dtype)
     return jax.ShapeDtypeStruct((pages, kv_heads, 2, page_size, padded_width(head_size)), dtype)
@@ -56,7 +57,7 @@ def attend(
     sinks: Float[Array, " heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
     """`Backend.norm_and_attend`, with the soft cap and the sinks of `xla.attention.attend`."""
-    tokens, count, size = queries.shape
+    tokens, head_count, head_size = queries.shape
     dtype = queries.dtype
     if pool.dtype != jnp.bfloat16:
         if norms is not None:
@@ -66,16 +67,17 @@ def attend(
         queries = rotate(queries, rotation) * scale
         return xla_attention.attend(queries, pool, batch, window, soft_cap=soft_cap, sinks=sinks).astype(dtype), pool
 
-    heads = Heads(count, keys.shape[1], size)
+    heads = HeadShape(head_count, keys.shape[1], head_size)
     positions = batch.page_table.shape[1] * pool.shape[3]
     plan = choose_plan(card, batch_invariant, heads, tokens, positions, window, soft_cap)
-    # The three are slices of one product. XLA sees that joining them gives it back, and copies nothing.
+    # Q, K and V are slices of one product. XLA sees that joining them gives that product back, and copies nothing.
     projected = jnp.concatenate([part.reshape(tokens, -1) for part in (queries, keys, values)], axis=1)
-    projected = projected.reshape(tokens, -1, size)
+    projected = projected.reshape(tokens, -1, head_size)
     queries, pool = write(card, heads, projected, rotation, norms, pool, batch, scale * LOG2_E)
     if sinks is not None:
         sinks = jnp.tile(sinks.astype(jnp.float32).reshape(heads.groups, heads.group), ROWS)[:, :ROWS] * LOG2_E
     tasks = list_tasks(batch, plan.threads * heads.thread_tokens, plan.splits)
     attend_tasks = wgmma.attend_tasks if card.has_wgmma else mma.attend_tasks
-    results = attend_tasks(plan, Inputs(tasks, batch.page_table, queries, pool, sinks), Results.shapes(plan, tokens))
+    inputs = AttentionInputs(tasks, batch.page_table, queries, pool, sinks)
+    results = attend_tasks(plan, inputs, AttentionResults.shapes(plan, tokens))
     return merge(plan, results, batch).astype(dtype), pool

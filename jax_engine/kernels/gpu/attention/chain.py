@@ -1,4 +1,4 @@
-"""Launches attention's kernels, which follow one another, so that each is set up while the one before still runs."""
+"""Launches attention's consecutive kernels so that each is set up while the one before it still runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from jax_engine.kernels.gpu.launch import launch
 def launch_in_chain(kernel: Callable[..., None], card: Card, **options: Any) -> Callable[..., Any]:
     """From Hopper on, this is a programmatic dependent launch. Every block waits before it touches global memory.
 
-    The kernel names every layout itself. Mosaic's search for layouts is slow, and finds none for those of `spread`.
+    The kernel names every layout itself. Mosaic's search for layouts is slow, and finds none for `spread_layout`.
     """
 
     def wait_and_run(*refs: Any) -> None:

@@ -1,7 +1,7 @@
 """The attention kernel for cards without `wgmma`.
 
-A block is one thread, which copies a few steps ahead of its own products. The other blocks on its multiprocessor keep
-the memory and the tensor cores busy while it starts or finishes a tile.
+A block is one thread, which starts its copies a few steps ahead of its products. The other blocks on its multiprocessor
+keep the memory and the tensor cores busy while it starts or finishes a tile.
 """
 
 import math
@@ -16,10 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_engine.kernels.gpu.attention.chain import launch_in_chain
 from jax_engine.kernels.gpu.attention.layouts import PRODUCT, full, load
-from jax_engine.kernels.gpu.attention.plan import ROWS, Plan
-from jax_engine.kernels.gpu.attention.results import Results, Staging, store_results
+from jax_engine.kernels.gpu.attention.plan import ROWS, AttentionPlan
+from jax_engine.kernels.gpu.attention.results import AttentionResults, Staging, store_results
 from jax_engine.kernels.gpu.attention.splits import Task, for_each_task
-from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES, Inputs, Softmax, Tile, copy_tokens
+from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES, AttentionInputs, OnlineSoftmax, QueryTile, copy_tokens
 from jax_engine.kernels.gpu.inline import inline
 from jax_engine.kernels.gpu.launch import Ref, swizzled, wait_for_copies
 
@@ -41,13 +41,19 @@ def _as_left_operand(weights: Array) -> Array:
 
 
 def _attend(
-    plan: Plan, inputs: Inputs, results: Results, keys: Ref, values: Ref, staging: Staging, filled: Ref | None = None
+    plan: AttentionPlan,
+    inputs: AttentionInputs,
+    results: AttentionResults,
+    keys: Ref,
+    values: Ref,
+    staging: Staging,
+    filled: Ref | None = None,
 ) -> None:
     ahead = plan.stages - 1
     step_copies = 2 * plan.splits.keys // copy_tokens(plan, inputs.pool)
 
-    def attend_task(task: Task, share: Array, _: None) -> None:
-        tile = Tile(plan, inputs, task, share)
+    def attend_task(task: Task, subtask: Array, _: None) -> None:
+        tile = QueryTile(plan, inputs, task, subtask)
         start, stop = tile.steps()
 
         def barrier(step: Array) -> Ref | None:
@@ -57,8 +63,8 @@ def _attend(
             for kind, stages in ((KEYS, keys), (VALUES, values)):
                 tile.start_copies(kind, pages, stages.at[lax.rem(step, plan.stages)], barrier(step))
 
-        def add_step(step: Array, carry: tuple[Softmax, Any]) -> tuple[Softmax, Any]:
-            so_far, pages = carry
+        def add_step(step: Array, carry: tuple[OnlineSoftmax, Any]) -> tuple[OnlineSoftmax, Any]:
+            state, pages = carry
             stage = lax.rem(step, plan.stages)
 
             def fetch_and_wait() -> None:
@@ -66,25 +72,25 @@ def _attend(
                 wait_for_copies(plan.card, barrier(step), ahead * step_copies)
 
             lax.cond(step + ahead < stop, fetch_and_wait, lambda: wait_for_copies(plan.card, barrier(step), 0))
-            next_pages = tile.find_pages(step + ahead + 1)  # The products hide the wait for them.
+            next_pages = tile.find_pages(step + ahead + 1)  # Loaded now, so that the products hide the latency.
             zeros = full((ROWS, plan.splits.keys), 0, PRODUCT)
             scores = plgpu.mma(zeros, queries, load(keys.at[stage].transpose((1, 0)), _RIGHT))
-            weights, so_far = tile.weigh(step, scores, so_far)
+            weights, state = tile.softmax_step(step, scores, state)
             pl.when(tile.has_stale_values(step))(lambda: tile.clear_stale_values(step, values.at[stage]))
-            mixed = plgpu.mma(so_far.mixed, _as_left_operand(weights), load(values.at[stage], _RIGHT))
+            weighted = plgpu.mma(state.weighted, _as_left_operand(weights), load(values.at[stage], _RIGHT))
             if plan.card.has_tma:
-                plgpu.commit_smem()  # These reads come before the next copy into the stage.
-            return so_far._replace(mixed=mixed), next_pages
+                plgpu.commit_smem()  # Orders these reads before TMA's next copy into the stage.
+            return state._replace(weighted=weighted), next_pages
 
         pl.loop(start, jnp.minimum(start + ahead, stop))(lambda step: fetch(step, tile.find_pages(step)))
         queries = load(tile.queries(), _LEFT)
-        softmax, _ = lax.fori_loop(start, stop, add_step, (tile.start_softmax(), tile.find_pages(start + ahead)))
+        softmax, _ = lax.fori_loop(start, stop, add_step, (tile.initial_softmax(), tile.find_pages(start + ahead)))
         store_results(tile, softmax, results, staging, 0)
 
-    for_each_task(inputs.tasks, plan.shares, plan.blocks, attend_task, None)
+    for_each_task(inputs.tasks, plan.subtasks, plan.blocks, attend_task, None)
 
 
-def attend_tasks(plan: Plan, inputs: Inputs, results: Results) -> Results:
+def attend_tasks(plan: AttentionPlan, inputs: AttentionInputs, results: AttentionResults) -> AttentionResults:
     def stages(columns: int) -> Any:
         # `cp.async` takes a page only if it is an even number of tiles wide.
         return swizzled((plan.stages, plan.splits.keys, columns), inputs.pool.dtype, 2 * math.gcd(columns // 2, 64))

@@ -5,20 +5,21 @@ from dataclasses import dataclass, replace
 
 from jax.experimental import pallas as pl
 
-from jax_engine.kernels.gpu.attention.splits import Splits
+from jax_engine.kernels.gpu.attention.splits import KvSplits
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import free_shared_bytes
 
-ROWS = 64  # of queries, in one thread. A row is one token's query for one head.
+ROWS = 64  # of queries that one thread holds. A row is one token's query for one head.
 SMALLEST_PAGE = 16
 STAGING_COLUMNS = 64
 
 _PREFILL_FROM = 256  # A bucket of this many tokens is mostly prompts.
 _SPAN_PER_TOKEN = 8  # A larger bucket has more tiles to fill the card with, so it can afford longer tasks.
-_MOST_SPLITS = 128
-_MOST_PARTIALS = 16384  # tokens times splits. It bounds the memory for the splits' results.
+_MAX_SPLITS = 128
+_MAX_PARTIALS = 16384  # The limit on tokens times splits, which bounds the memory for partial results.
+# With `batch_invariant`, the splits cannot depend on the bucket.
 _INVARIANT_SPAN = 1024
-_INVARIANT_BLOCKS = 64  # that one long request spreads over, which is about the fewest that keep the memory busy
+_INVARIANT_BLOCKS = 64  # One long request spreads over this many blocks, about the fewest that saturate memory.
 
 
 def padded_width(head_size: int) -> int:
@@ -28,18 +29,22 @@ def padded_width(head_size: int) -> int:
 
 @dataclass(frozen=True)
 class AttentionTileSizes:
-    """Decoding's span is the shortest in any bucket, and prefill's is the longest."""
+    """One entry of the tile table. The span grows with the bucket, from decode's entry up to prefill's."""
 
-    threads: int  # that multiply, in a block: 1, or 2 with `wgmma`
-    keys: int  # in a step, at a head size of 128. It is a power of two from 16, and shrinks for larger heads.
-    stages: int  # the steps that shared memory holds, from 2
-    blocks: int  # on each multiprocessor
-    span: int  # a power of two
+    threads: int  # multiplying threads in a block: 1, or 2 with `wgmma`
+    keys: int  # keys in one step at a head size of 128, and fewer for larger heads; a power of two from 16
+    stages: int  # how many steps shared memory holds; at least 2
+    blocks: int  # blocks on each multiprocessor
+    span: int  # consecutive positions that go to one split; a power of two
 
 
 @dataclass(frozen=True)
-class Heads:
-    """A group is the query heads that share a tile. They read one KV head, which serves several groups if need be."""
+class HeadShape:
+    """One device's attention heads.
+
+    A group is the query heads that share a tile, and they all read one KV head. A KV head with more than ROWS query
+    heads serves several groups.
+    """
 
     count: int
     kv_count: int
@@ -51,6 +56,7 @@ class Heads:
 
     @property
     def group(self) -> int:
+        """The number of heads in a group."""
         return max(group for group in range(1, ROWS + 1) if self.count // self.kv_count % group == 0)
 
     @property
@@ -59,16 +65,21 @@ class Heads:
 
     @property
     def thread_tokens(self) -> int:
+        """The number of tokens whose rows fit in one thread."""
         return ROWS // self.group
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A wide head's sums do not fit a thread's registers, so its values are cut into `parts`, for different blocks."""
+class AttentionPlan:
+    """The static settings of one launch.
+
+    A wide head's accumulator does not fit in a thread's registers, so its values are cut into `parts`, which go to
+    different blocks.
+    """
 
     card: Card
-    heads: Heads
-    splits: Splits
+    heads: HeadShape
+    splits: KvSplits
     parts: int
     threads: int
     stages: int
@@ -80,8 +91,8 @@ class Plan:
         return self.heads.width // self.parts
 
     @property
-    def shares(self) -> int:
-        """Of a task: there is one for each part of each group."""
+    def subtasks(self) -> int:
+        """A task has one subtask for each part of each group of heads."""
         return self.heads.groups * self.parts
 
     @property
@@ -93,8 +104,14 @@ class Plan:
 
 
 def _choose_splits(
-    card: Card, batch_invariant: bool, heads: Heads, tiles: AttentionTileSizes, tokens: int, positions: int, window: int
-) -> Splits:
+    card: Card,
+    batch_invariant: bool,
+    heads: HeadShape,
+    tiles: AttentionTileSizes,
+    tokens: int,
+    positions: int,
+    window: int,
+) -> KvSplits:
     decode = card.tiles(AttentionTileSizes, "attention_decode")
     prefill = card.tiles(AttentionTileSizes, "attention_prefill")
     if batch_invariant:
@@ -104,23 +121,30 @@ def _choose_splits(
     else:
         keys = tiles.keys
         span = min(max(pl.next_power_of_2(_SPAN_PER_TOKEN * tokens), decode.span), prefill.span)
-        count = min(card.multiprocessors * tiles.blocks // heads.groups, _MOST_SPLITS, _MOST_PARTIALS // tokens)
+        count = min(card.multiprocessors * tiles.blocks // heads.groups, _MAX_SPLITS, _MAX_PARTIALS // tokens)
     keys = max(keys // pl.next_power_of_2(pl.cdiv(heads.width, 128)), SMALLEST_PAGE)
     span = math.lcm(span, keys)
     spans_seen = min(pl.cdiv(positions, span), pl.cdiv(window - 1, span) + 1)
-    return Splits(max(min(count, spans_seen), 1), span, keys, window if window < positions else None)
+    return KvSplits(max(min(count, spans_seen), 1), span, keys, window if window < positions else None)
 
 
 def choose_plan(
-    card: Card, batch_invariant: bool, heads: Heads, tokens: int, positions: int, window: int, soft_cap: float | None
-) -> Plan:
-    """`positions` is how many a page table has room for. Only the splits decide the order of a token's sums."""
+    card: Card,
+    batch_invariant: bool,
+    heads: HeadShape,
+    tokens: int,
+    positions: int,
+    window: int,
+    soft_cap: float | None,
+) -> AttentionPlan:
+    """`positions` is the page table's capacity in tokens. Only the splits affect the order of a token's sums."""
     tiles = card.tiles(AttentionTileSizes, "attention_prefill" if tokens >= _PREFILL_FROM else "attention_decode")
     splits = _choose_splits(card, batch_invariant, heads, tiles, tokens, positions, window)
     widest = 256 if card.has_wgmma else 192  # `mma` also keeps the queries in registers.
     parts = next(parts for parts in (1, 2, 3, 4) if heads.width % (32 * parts) == 0 and heads.width <= parts * widest)
     threads = min(tiles.threads, 2 if card.has_wgmma else 1)
-    plan = Plan(card, heads, splits, parts, threads, tiles.stages, card.multiprocessors * tiles.blocks, soft_cap)
+    blocks = card.multiprocessors * tiles.blocks
+    plan = AttentionPlan(card, heads, splits, parts, threads, tiles.stages, blocks, soft_cap)
     while plan.shared_bytes > free_shared_bytes(card) and (plan.stages > 2 or plan.threads > 1):
         plan = replace(plan, stages=plan.stages - 1) if plan.stages > 2 else replace(plan, threads=1)
     return plan

@@ -12,22 +12,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float
 
 from jax_engine.kernels.gpu.attention.chain import launch_in_chain
-from jax_engine.kernels.gpu.attention.layouts import across, full, load, spread
-from jax_engine.kernels.gpu.attention.plan import ROWS, STAGING_COLUMNS, Plan
-from jax_engine.kernels.gpu.attention.tile import LOG2_E, Softmax, Tile
+from jax_engine.kernels.gpu.attention.layouts import broadcast_rows, full, load, spread_layout
+from jax_engine.kernels.gpu.attention.plan import ROWS, STAGING_COLUMNS, AttentionPlan
+from jax_engine.kernels.gpu.attention.tile import LOG2_E, OnlineSoftmax, QueryTile
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.registers import store
 from jax_engine.kernels.interface import Batch
 from jax_engine.kernels.xla.attention import LOWEST
 
-_SPLITS_AT_ONCE = 16  # whose loads are in flight together while merging
-_MERGED_ELEMENTS = 1024  # in one block
+_SPLITS_AT_ONCE = 16  # The merge has this many splits' loads in flight together.
+_MERGED_ELEMENTS = 1024  # The elements of the output that one block merges.
 
 
-class Results(NamedTuple):
-    """A token that sees one split has its result in `final`. Any other has a result for each split that it sees.
+class AttentionResults(NamedTuple):
+    """The kernel's outputs. A token that sees only one split gets its result directly in `final`.
 
-    Those are numbered from the split of its oldest key. A log total is the base 2 logarithm of a softmax's denominator.
+    Any other token gets a partial result for each split that it sees, numbered from the split of its oldest key. A log
+    total is the base 2 logarithm of the softmax's denominator in that split.
     """
 
     final: Any  # [tokens, heads, head_size]
@@ -35,7 +36,7 @@ class Results(NamedTuple):
     log_totals: Any = None  # [splits, tokens, heads]
 
     @classmethod
-    def shapes(cls, plan: Plan, tokens: int) -> "Results":
+    def shapes(cls, plan: AttentionPlan, tokens: int) -> "AttentionResults":
         final = jax.ShapeDtypeStruct((tokens, plan.heads.count, plan.heads.size), jnp.bfloat16)
         if plan.splits.count == 1:
             return cls(final)
@@ -50,16 +51,18 @@ class Staging(NamedTuple):
     log_totals: Ref
 
     @classmethod
-    def scratch(cls, plan: Plan) -> "Staging":
-        # The 8 more columns start each of 8 rows in another bank.
+    def scratch(cls, plan: AttentionPlan) -> "Staging":
+        # Eight columns of padding make eight consecutive rows start in different banks.
         columns = plgpu.SMEM((plan.threads, ROWS, STAGING_COLUMNS + 8), jnp.bfloat16)
         return cls(columns, plgpu.SMEM((plan.threads, ROWS), jnp.float32))
 
 
-def _store_rows(tile: Tile, staged: Ref, final: Ref | None, partials: Ref | None) -> None:
-    """Copies each real token's rows to where they belong. The targets are cut to the tile's heads and columns."""
-    splits, group, most = tile.plan.splits, tile.plan.heads.group, tile.plan.heads.thread_tokens
-    length = jnp.minimum(tile.task.length - tile.offset, most)
+def _store_rows(tile: QueryTile, staged: Ref, final: Ref | None, partials: Ref | None) -> None:
+    """Copies each real token's rows to its final or partial result, both sliced to the tile's heads and columns."""
+    splits = tile.plan.splits
+    group = tile.plan.heads.group
+    max_tokens = tile.plan.heads.thread_tokens
+    length = jnp.minimum(tile.task.length - tile.offset, max_tokens)
 
     def store_tokens(index: Array | int, count: int) -> None:
         rows = staged.at[pl.ds(index * group, count * group)].reshape(count, group, *staged.shape[1:])
@@ -73,68 +76,75 @@ def _store_rows(tile: Tile, staged: Ref, final: Ref | None, partials: Ref | None
             pl.when((number < seen) & (seen > 1))(lambda: store(partials.at[number, tokens], values))
 
     def store_all() -> None:
-        """In powers of two, which divide among the lanes."""
-        for bit in range(most.bit_length()):
-            if most & 1 << bit:
-                store_tokens(most % (1 << bit), 1 << bit)
+        """Stores the tokens in batches whose sizes are powers of two, since those divide among the lanes."""
+        for bit in range(max_tokens.bit_length()):
+            if max_tokens & 1 << bit:
+                store_tokens(max_tokens % (1 << bit), 1 << bit)
 
     # Nearly every tile of a prompt is full, and all its tokens see the same splits.
     first_span, seen = splits.seen(tile.first, tile.first)
-    last_first_span, last_seen = splits.seen(tile.first + most - 1, tile.first + most - 1)
-    is_uniform = (length == most) & (first_span == last_first_span) & (seen == last_seen)
+    last_first_span, last_seen = splits.seen(tile.first + max_tokens - 1, tile.first + max_tokens - 1)
+    is_uniform = (length == max_tokens) & (first_span == last_first_span) & (seen == last_seen)
     lax.cond(is_uniform, store_all, lambda: pl.loop(0, length)(lambda index: store_tokens(index, 1)))
 
 
-def store_results(tile: Tile, softmax: Softmax, results: Results, staging: Staging, thread: Array | int) -> None:
-    heads, staged = tile.plan.heads, staging.columns.at[thread]
-    own_heads = pl.ds(tile.group * heads.group, heads.group)
-    attended = (softmax.mixed * across(1 / softmax.total, softmax.mixed)).astype(staged.dtype)
+def store_results(
+    tile: QueryTile, softmax: OnlineSoftmax, results: AttentionResults, staging: Staging, thread: Array | int
+) -> None:
+    heads = tile.plan.heads
+    staged = staging.columns.at[thread]
+    tile_heads = pl.ds(tile.group * heads.group, heads.group)
+    attended = (softmax.weighted * broadcast_rows(1 / softmax.total, softmax.weighted)).astype(staged.dtype)
     real_columns = heads.size // tile.plan.parts
     for start in range(0, real_columns, STAGING_COLUMNS):
         stop = min(start + STAGING_COLUMNS, tile.plan.part_width)
         staged[:, : stop - start] = attended[:, start:stop]
         columns = pl.ds(tile.first_column + start, min(stop, real_columns) - start)
-        partials = None if results.partials is None else results.partials.at[:, :, own_heads, columns]
-        _store_rows(tile, staged, results.final.at[:, own_heads, columns], partials)
+        partials = None if results.partials is None else results.partials.at[:, :, tile_heads, columns]
+        _store_rows(tile, staged, results.final.at[:, tile_heads, columns], partials)
     if results.log_totals is not None:
 
         @pl.when(tile.first_column == 0)
         def _() -> None:
             staging.log_totals[thread] = softmax.peak + jnp.log(softmax.total) * LOG2_E
-            _store_rows(tile, staging.log_totals.at[thread], None, results.log_totals.at[:, :, own_heads])
+            _store_rows(tile, staging.log_totals.at[thread], None, results.log_totals.at[:, :, tile_heads])
 
 
 def _merge_heads(counts: Ref, partials: Ref, log_totals: Ref, final: Ref, *, height: int) -> None:
-    token, heads = lax.axis_index("token"), pl.ds(lax.axis_index("heads") * height, height)
-    count, at_once = counts[token], min(partials.shape[0], _SPLITS_AT_ONCE)
+    token = lax.axis_index("token")
+    heads = pl.ds(lax.axis_index("heads") * height, height)
+    count = counts[token]
+    at_once = min(partials.shape[0], _SPLITS_AT_ONCE)
     shape = (height, final.shape[-1])
-    layout = spread(shape)
+    layout = spread_layout(shape)
     per_head = layout.reduce(1)
 
-    def add_splits(turn: Array, so_far: Softmax) -> Softmax:
+    def add_splits(turn: Array, state: OnlineSoftmax) -> OnlineSoftmax:
         numbers = [turn * at_once + index for index in range(at_once)]
         places = [(jnp.minimum(number, count - 1), token, heads) for number in numbers]
         logs = [load(log_totals.at[place], per_head) for place in places]
         parts = [load(partials.at[place], layout) for place in places]
-        peak = so_far.peak
+        peak = state.peak
         for log in logs:
             peak = jnp.maximum(peak, log)
-        fade = jnp.exp2(so_far.peak - peak)
-        total, mixed = so_far.total * fade, so_far.mixed * across(fade, so_far.mixed, layout)
+        rescale = jnp.exp2(state.peak - peak)
+        total = state.total * rescale
+        weighted = state.weighted * broadcast_rows(rescale, state.weighted, layout)
         for number, log, part in zip(numbers, logs, parts, strict=True):
-            weight = jnp.exp2(log - peak - jnp.where(number < count, 0, jnp.inf))  # The last split is read again.
+            # A number past the count read the last split again, so it gets a weight of zero.
+            weight = jnp.exp2(log - peak - jnp.where(number < count, 0, jnp.inf))
             total += weight
-            mixed += part.astype(jnp.float32) * across(weight, mixed, layout)
-        return Softmax(peak, total, mixed)
+            weighted += part.astype(jnp.float32) * broadcast_rows(weight, weighted, layout)
+        return OnlineSoftmax(peak, total, weighted)
 
     @pl.when(count > 1)
     def _() -> None:
-        nothing = Softmax(full((height,), LOWEST, per_head), full((height,), 0, per_head), full(shape, 0, layout))
-        _, total, mixed = lax.fori_loop(0, lax.div(count + at_once - 1, at_once), add_splits, nothing)
-        store(final.at[token, heads], (mixed * across(1 / total, mixed, layout)).astype(final.dtype))
+        empty = OnlineSoftmax(full((height,), LOWEST, per_head), full((height,), 0, per_head), full(shape, 0, layout))
+        _, total, weighted = lax.fori_loop(0, lax.div(count + at_once - 1, at_once), add_splits, empty)
+        store(final.at[token, heads], (weighted * broadcast_rows(1 / total, weighted, layout)).astype(final.dtype))
 
 
-def merge(plan: Plan, results: Results, batch: Batch) -> Float[Array, "tokens heads head_size"]:
+def merge(plan: AttentionPlan, results: AttentionResults, batch: Batch) -> Float[Array, "tokens heads head_size"]:
     """Fills in the final results that are missing, in place."""
     if results.partials is None:
         return results.final

@@ -1,8 +1,9 @@
-"""How attention is divided among a GPU's blocks.
+"""How attention is divided among a GPU's blocks, by split-KV as in flash-decoding.
 
-Positions are cut into spans at fixed places, and the spans are dealt in turn to a fixed number of splits. So the splits
-are even at any length and under any window, their number does not grow with the context, and nothing but a key's
-position decides which sum it joins. A task is one split of the keys for one tile: a few tokens of one sequence.
+Positions are cut into spans at fixed boundaries, and the spans go round-robin to a fixed number of splits. So the
+splits are balanced at any length and under any window, their number does not grow with the context, and only a key's
+position decides which sum it joins. A task is one split of the keys for one tile, which is a few tokens of one
+sequence.
 """
 
 from collections.abc import Callable
@@ -21,8 +22,11 @@ Carry = TypeVar("Carry")
 
 
 @dataclass(frozen=True)
-class Splits:
-    """A step takes `keys` positions, from a multiple of `keys` on. Each split numbers its own steps from 0."""
+class KvSplits:
+    """Maps positions to splits, and to the steps of the kernel's loop.
+
+    A step takes `keys` positions, starting at a multiple of `keys`. Each split numbers its steps from 0.
+    """
 
     count: int
     span: int  # a multiple of `keys`
@@ -34,12 +38,12 @@ class Splits:
         return position * 0 if self.window is None else jnp.maximum(position - self.window + 1, 0)
 
     def seen(self, first: Array, last: Array) -> tuple[Array, Array]:
-        """The first span that a run of positions sees, and the number of splits that it sees from there on."""
+        """The first span that positions `first` to `last` see, and how many splits they see."""
         start = lax.div(self.oldest(first), self.span)
         return start, jnp.minimum(lax.div(last, self.span) - start + 1, self.count)
 
     def steps(self, split: Array, first: Array, last: Array) -> tuple[Array, Array]:
-        """The range of a split's steps that a run of positions sees."""
+        """The start and stop of the steps of this split that positions `first` to `last` see."""
         span_steps = self.span // self.keys
 
         def steps_before(block: Array) -> Array:
@@ -55,7 +59,7 @@ class Splits:
 
 
 class Task(NamedTuple):
-    """The tile has `length` tokens, from row `token` of the batch and from position `first` on."""
+    """One split for one tile, whose `length` tokens start at row `token` of the batch and at position `first`."""
 
     sequence: Array
     token: Array
@@ -68,15 +72,15 @@ class Task(NamedTuple):
         return self.first + self.length - 1
 
 
-def _search(ends: Int[Array, " runs"], count: int) -> tuple[Int[Array, " count"], Bool[Array, " count"]]:
-    """The run that holds each of `count` items, and whether any does. The other methods of searching are loops."""
+def _search(ends: Int[Array, " ranges"], count: int) -> tuple[Int[Array, " count"], Bool[Array, " count"]]:
+    """Finds the range that holds each of `count` items, and whether any does. Other search methods would loop."""
     return checked_index(jnp.searchsorted(ends, jnp.arange(count), side="right", method="compare_all"), len(ends))
 
 
-def list_tasks(batch: Batch, tile_tokens: int, splits: Splits) -> Int[Array, "tasks fields"]:
-    """A row for each `Task` that has a key to see, the longest first. At least one row of length 0 follows them.
+def list_tasks(batch: Batch, tile_tokens: int, splits: KvSplits) -> Int[Array, "tasks fields"]:
+    """Lists each `Task` that has a key to see, the longest first. At least one row of length 0 follows them.
 
-    XLA computes the list once for all the layers that have one window.
+    XLA computes the list once for all the layers that have the same window.
     """
     tokens = jnp.arange(len(batch.positions))
     sequences, live = _search(batch.starts[1:], len(tokens))
@@ -88,7 +92,7 @@ def list_tasks(batch: Batch, tile_tokens: int, splits: Splits) -> Int[Array, "ta
     keys_per_task = (lasts - splits.oldest(batch.positions)) // jnp.maximum(counts, 1)
     _, leaders, counts = lax.sort((-keys_per_task, tokens, counts), num_keys=2)
     ends = jnp.cumsum(counts)
-    # Each sequence leaves at most one tile part full.
+    # Each sequence leaves at most one tile partly full.
     rows = min(len(tokens), len(tokens) // tile_tokens + len(batch.page_table)) * splits.count + 1
     tile, real = _search(ends, rows)
     leader = leaders[tile]
@@ -98,22 +102,22 @@ def list_tasks(batch: Batch, tile_tokens: int, splits: Splits) -> Int[Array, "ta
 
 
 def for_each_task(
-    tasks: Ref, shares: int, blocks: int, body: Callable[[Task, Array, Carry], Carry], carry: Carry
+    tasks: Ref, subtasks: int, blocks: int, body: Callable[[Task, Array, Carry], Carry], carry: Carry
 ) -> None:
-    """Runs this block's part of the list. Each task is dealt out in `shares`, and the body is told which one it has.
+    """Runs this block's part of the list. Each task has several `subtasks`, and the body is told which to run.
 
-    The dealing turns back at the last block, which evens out a list that is sorted by length.
+    Subtasks go to the blocks forwards and then backwards in turn, which balances a list that is sorted by length.
     """
     block = lax.axis_index("block")
 
     def take(turn: Array) -> tuple[Task, Array]:
         item = turn * blocks + jnp.where(lax.rem(turn, 2) == 0, block, blocks - 1 - block)
-        row = jnp.minimum(lax.div(item, shares), tasks.shape[0] - 1)
-        return Task._make(tasks[row, field] for field in range(len(Task._fields))), lax.rem(item, shares)
+        row = jnp.minimum(lax.div(item, subtasks), tasks.shape[0] - 1)
+        return Task._make(tasks[row, field] for field in range(len(Task._fields))), lax.rem(item, subtasks)
 
     def run(state: tuple[Task, Array, Array, Carry]) -> tuple[Task, Array, Array, Carry]:
-        task, share, turn, carry = state
-        carry = body(task, share, carry)
+        task, subtask, turn, carry = state
+        carry = body(task, subtask, carry)
         return *take(turn + 1), turn + 1, carry
 
     lax.while_loop(lambda state: state[0].length > 0, run, (*take(jnp.int32(0)), jnp.int32(0), carry))

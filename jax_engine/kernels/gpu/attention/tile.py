@@ -1,4 +1,4 @@
-"""What one thread does with its share of a task, on any card: the pages that it reads, its masks and its softmax."""
+"""The part of attention that every card shares: the pages that a thread reads, its masks and its softmax."""
 
 import math
 from dataclasses import dataclass
@@ -10,57 +10,62 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float, Int
 
-from jax_engine.kernels.gpu.attention.layouts import PRODUCT, across, full, load
-from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, Plan
+from jax_engine.kernels.gpu.attention.layouts import PRODUCT, broadcast_rows, full, load
+from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, AttentionPlan
 from jax_engine.kernels.gpu.attention.splits import Task
 from jax_engine.kernels.gpu.launch import Ref, start_copy
 from jax_engine.kernels.xla.attention import LOWEST
 
-KEYS, VALUES = 0, 1  # their places on the pool's third axis
+KEYS, VALUES = 0, 1  # indices on the pool's third axis
 LOG2_E = math.log2(math.e)  # Scores are kept in base 2, whose exponential is one instruction.
 
 _PER_ROW = PRODUCT.reduce(1)
-_PIECE = 8  # the columns after which the layout of a product repeats
+_PIECE = 8  # A product's layout repeats after this many columns.
 
 
-class Inputs(NamedTuple):
+class AttentionInputs(NamedTuple):
+    """The kernel's inputs, in global memory."""
+
     tasks: Ref
     page_table: Ref
     queries: Ref  # [groups, rows, width], as `write` gives them
     pool: Ref
-    sinks: Ref | None  # [groups, ROWS]: each row's, in base 2
+    sinks: Ref | None  # [groups, ROWS]: each row's sink, in base 2
 
 
-class Softmax(NamedTuple):
+class OnlineSoftmax(NamedTuple):
     """The highest score so far, the total weight and the weighted sum of the values."""
 
     peak: Float[Array, " rows"]
     total: Float[Array, " rows"]
-    mixed: Float[Array, "rows part_width"]
+    weighted: Float[Array, "rows part_width"]
 
 
-def copy_tokens(plan: Plan, pool: Ref) -> int:
-    """The positions in one copy. It never crosses the end of a page."""
+def copy_tokens(plan: AttentionPlan, pool: Ref) -> int:
+    """The number of positions in one copy, chosen so that a copy never crosses the end of a page."""
     return math.gcd(pool.shape[3], plan.splits.keys)
 
 
 @dataclass(frozen=True)
-class Tile:
-    """The threads of a block share a task's keys. This one has the tokens from the `offset`th on, if there are any."""
+class QueryTile:
+    """One thread's queries in a subtask.
 
-    plan: Plan
-    inputs: Inputs
+    A block's threads share the task's keys. This one has the task's tokens from `offset` on, and may have none.
+    """
+
+    plan: AttentionPlan
+    inputs: AttentionInputs
     task: Task
-    share: Array
+    subtask: Array
     offset: Array | int = 0
 
     @property
     def group(self) -> Array:
-        return lax.div(self.share, self.plan.parts)
+        return lax.div(self.subtask, self.plan.parts)
 
     @property
     def first_column(self) -> Array:
-        return lax.rem(self.share, self.plan.parts) * self.plan.part_width
+        return lax.rem(self.subtask, self.plan.parts) * self.plan.part_width
 
     @property
     def first(self) -> Array:
@@ -78,26 +83,30 @@ class Tile:
         return self.inputs.queries.at[self.group, pl.ds((self.task.token + self.offset) * self.plan.heads.group, ROWS)]
 
     def find_pages(self, step: Array) -> list[tuple[Array, Array | int]]:
-        """The page of each of a step's copies, and its place there.
+        """Returns the page of each of a step's copies, and its offset in that page.
 
-        Pages that the task does not see may belong to no one, so the nearest that it sees stands in for them.
+        A page-table entry that the task cannot see may be invalid, so the nearest visible one is read in its place.
         """
-        splits, page_size, size = self.plan.splits, self.inputs.pool.shape[3], copy_tokens(self.plan, self.inputs.pool)
+        splits = self.plan.splits
+        page_size = self.inputs.pool.shape[3]
+        size = copy_tokens(self.plan, self.inputs.pool)
         start = lax.div(splits.first_key(self.task.split, step), size)
-        lowest, highest = lax.div(splits.oldest(self.task.first), size), lax.div(self.task.last, size)
+        lowest = lax.div(splits.oldest(self.task.first), size)
+        highest = lax.div(self.task.last, size)
         found = []
         for index in range(splits.keys // size):
             piece = jnp.minimum(jnp.maximum(start + index, lowest), highest)
-            place = lax.rem(piece, page_size // size) * size if size < page_size else 0
-            found.append((self.inputs.page_table[self.task.sequence, lax.div(piece, page_size // size)], place))
+            offset = lax.rem(piece, page_size // size) * size if size < page_size else 0
+            found.append((self.inputs.page_table[self.task.sequence, lax.div(piece, page_size // size)], offset))
         return found
 
     def start_copies(self, kind: int, pages: list[tuple[Array, Array | int]], target: Ref, barrier: Ref | None) -> None:
-        heads, size = self.plan.heads, copy_tokens(self.plan, self.inputs.pool)
+        heads = self.plan.heads
+        size = copy_tokens(self.plan, self.inputs.pool)
         kv_head = lax.div(self.group, heads.groups // heads.kv_count)
         columns = pl.ds(self.first_column if target.shape[1] < heads.width else 0, target.shape[1])
-        for index, (page, place) in enumerate(pages):
-            source = self.inputs.pool.at[page, kv_head, kind, pl.ds(place, size), columns]
+        for index, (page, offset) in enumerate(pages):
+            source = self.inputs.pool.at[page, kv_head, kind, pl.ds(offset, size), columns]
             start_copy(self.plan.card, source, target.at[pl.ds(index * size, size)], barrier)
 
     def has_stale_values(self, step: Array) -> Array:
@@ -105,8 +114,9 @@ class Tile:
         return (start < self.plan.splits.oldest(self.task.first)) | (start + self.plan.splits.keys - 1 > self.task.last)
 
     def clear_stale_values(self, step: Array, values: Ref) -> None:
-        """A slot that the task does not see may hold NaN, which a weight of zero would not hide."""
-        start, oldest = self.plan.splits.first_key(self.task.split, step), self.plan.splits.oldest(self.task.first)
+        """Zeroes the slots that the task cannot see. They may hold NaN, which a weight of zero would not hide."""
+        start = self.plan.splits.first_key(self.task.split, step)
+        oldest = self.plan.splits.oldest(self.task.first)
         layout = plgpu.Layout.MMA_ACC(values.dtype, m_warps=1)
 
         @pl.loop(0, values.shape[0] // SMALLEST_PAGE)
@@ -119,15 +129,16 @@ class Tile:
                 position = first + plgpu.broadcasted_iota(jnp.int32, rows.shape, 0, layout=layout)
                 rows[...] = jnp.where((position >= oldest) & (position <= self.task.last), load(rows, layout), 0)
 
-    def start_softmax(self) -> Softmax:
-        """A sink is a key with no value. It joins the split that holds the row's own position."""
-        peak, total = full((ROWS,), LOWEST, _PER_ROW), full((ROWS,), 0, _PER_ROW)
+    def initial_softmax(self) -> OnlineSoftmax:
+        """A sink is a key with no value. It is counted once, in the split that holds the row's position."""
+        peak = full((ROWS,), LOWEST, _PER_ROW)
+        total = full((ROWS,), 0, _PER_ROW)
         if self.inputs.sinks is not None:
             spans = lax.div(self._positions(), self.plan.splits.span)
             joins = lax.rem(spans, self.plan.splits.count) == self.task.split
             peak = jnp.where(joins, load(self.inputs.sinks.at[self.group], _PER_ROW), peak)
             total = jnp.where(joins, 1, total)
-        return Softmax(peak, total, full((ROWS, self.plan.part_width), 0, PRODUCT))
+        return OnlineSoftmax(peak, total, full((ROWS, self.plan.part_width), 0, PRODUCT))
 
     def _mask(self, step: Array, scores: Array) -> Array:
         """Most steps are wholly in view of every row, and skip the comparisons."""
@@ -135,9 +146,9 @@ class Tile:
         start = splits.first_key(self.task.split, step)
 
         def masked() -> Array:
-            # A piece's columns are compared with constants. Whole rows of column numbers would take 32 registers.
+            # Each piece is compared with a constant, since an index for every column would take 32 registers.
             columns = plgpu.broadcasted_iota(jnp.int32, (ROWS, _PIECE), 1, layout=PRODUCT)
-            distances = across(self._positions() - start, columns) - columns
+            distances = broadcast_rows(self._positions() - start, columns) - columns
             hidden = full(columns.shape, -math.inf, PRODUCT)
             pieces = []
             for column in range(0, splits.keys, _PIECE):
@@ -150,17 +161,21 @@ class Tile:
         is_edge = (start + splits.keys - 1 > self.first) | (start < splits.oldest(self.task.last))
         return lax.cond(is_edge, masked, lambda: scores)
 
-    def weigh(self, step: Array, scores: Array, so_far: Softmax) -> tuple[Float[Array, "rows keys"], Softmax]:
-        """The step's weights, and the softmax that lacks only their product with the values.
+    def softmax_step(
+        self, step: Array, scores: Array, softmax: OnlineSoftmax
+    ) -> tuple[Float[Array, "rows keys"], OnlineSoftmax]:
+        """Returns the step's weights and the rescaled state, to which the caller adds weights @ values.
 
-        A row that sees none of the step's keys keeps its bits, so they do not depend on the tile that it is in.
+        A row that sees none of the step's keys keeps its exact state, so its bits do not depend on the tile it is in.
         """
         if self.plan.soft_cap is not None:
             cap = self.plan.soft_cap * LOG2_E
             scores = jnp.tanh(scores * (1 / cap)) * cap
         scores = self._mask(step, scores)
-        peak = jnp.maximum(so_far.peak, scores.max(1))
-        fade = jnp.exp2(so_far.peak - peak)
-        weights = jnp.exp2(scores - across(peak, scores))
-        faded = Softmax(peak, so_far.total * fade + weights.sum(1), so_far.mixed * across(fade, so_far.mixed))
-        return weights.astype(self.inputs.pool.dtype), faded
+        peak = jnp.maximum(softmax.peak, scores.max(1))
+        rescale = jnp.exp2(softmax.peak - peak)
+        weights = jnp.exp2(scores - broadcast_rows(peak, scores))
+        updated = OnlineSoftmax(
+            peak, softmax.total * rescale + weights.sum(1), softmax.weighted * broadcast_rows(rescale, softmax.weighted)
+        )
+        return weights.astype(self.inputs.pool.dtype), updated

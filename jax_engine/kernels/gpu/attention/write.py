@@ -1,4 +1,4 @@
-"""Normalises and rotates the queries and keys, and writes the keys and values into the pool, a token to a block.
+"""Normalises and rotates the queries and keys, and writes the keys and values into the pool, with one block a token.
 
 XLA takes several fusions and a scatter for this, and runs them on padding too.
 """
@@ -14,8 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float
 
 from jax_engine.kernels.gpu.attention.chain import launch_in_chain
-from jax_engine.kernels.gpu.attention.layouts import across, full, load, spread
-from jax_engine.kernels.gpu.attention.plan import ROWS, Heads
+from jax_engine.kernels.gpu.attention.layouts import broadcast_rows, full, load, spread_layout
+from jax_engine.kernels.gpu.attention.plan import ROWS, HeadShape
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.registers import store
@@ -28,49 +28,52 @@ def _halves(ref: Ref, size: int) -> list[Ref]:
     return [ref.at[..., pl.ds(start, size // 2)] for start in (0, size // 2)]
 
 
-def _for_each_head(ref: Ref, like: Array) -> Array:
-    layout, last_axis = spread(like.shape), like.ndim - 1
+def _broadcast_to_heads(ref: Ref, like: Array) -> Array:
+    """Loads a vector and repeats it for each head."""
+    layout = spread_layout(like.shape)
+    last_axis = like.ndim - 1
     vector = load(ref, layout.reduce(tuple(range(last_axis)))).astype(jnp.float32)
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, (last_axis,)), layout)
 
 
 def _normalize(halves: list[Array], weight: Ref, kind: Normalization) -> list[Array]:
     low, high = halves
-    size, layout = weight.shape[0], spread(low.shape)
+    size = weight.shape[0]
+    layout = spread_layout(low.shape)
     if kind.centred:
-        mean = across((low + high).sum(-1) / size, low, layout)
+        mean = broadcast_rows((low + high).sum(-1) / size, low, layout)
         low, high = low - mean, high - mean
-    factor = across(lax.rsqrt((low * low + high * high).sum(-1) / size + kind.epsilon), low, layout)
-    gains = [_for_each_head(half, low) + kind.weight_offset for half in _halves(weight, size)]
+    factor = broadcast_rows(lax.rsqrt((low * low + high * high).sum(-1) / size + kind.epsilon), low, layout)
+    gains = [_broadcast_to_heads(half, low) + kind.weight_offset for half in _halves(weight, size)]
     return [half * factor * gain for half, gain in zip((low, high), gains, strict=True)]
 
 
 def _rotate(halves: list[Array], rotation: Ref) -> list[Array]:
     low, high = halves
-    cosine, sine = (_for_each_head(rotation.at[index], low) for index in range(2))
+    cosine, sine = (_broadcast_to_heads(rotation.at[index], low) for index in range(2))
     return [low * cosine - high * sine, high * cosine + low * sine]
 
 
 def _store_heads(target: Ref, halves: list[Array]) -> None:
     size = 2 * halves[0].shape[-1]
-    for place, half in zip(_halves(target, size), halves, strict=True):
-        store(place, half.astype(target.dtype))
+    for half_target, half in zip(_halves(target, size), halves, strict=True):
+        store(half_target, half.astype(target.dtype))
     if size < target.shape[-1]:
         padding = target.at[..., size:]
-        store(padding, full(padding.shape, 0, spread(padding.shape), target.dtype))
+        store(padding, full(padding.shape, 0, spread_layout(padding.shape), target.dtype))
 
 
 def _write_token(
     live: Ref,
     pages: Ref,
-    places: Ref,
+    offsets: Ref,
     projected: Ref,
     rotation: Ref,
     norms: HeadNorms | None,
     pool: Ref,
     rotated: Ref,
     *,
-    heads: Heads,
+    heads: HeadShape,
     scale: float,
 ) -> None:
     token = lax.axis_index("token")
@@ -82,7 +85,8 @@ def _write_token(
     @pl.when(token < live[0])
     def _() -> None:
         # Every load comes before the first store, so that they are all in flight together.
-        page, place = pages[token], places[token]
+        page = pages[token]
+        offset = offsets[token]
         queries = read(0, heads.groups, heads.group)
         keys = read(heads.count, heads.kv_count)
         values = read(heads.count + heads.kv_count, heads.kv_count)
@@ -92,13 +96,13 @@ def _write_token(
         queries = [half * scale for half in _rotate(queries, rotation.at[token])]
         keys = _rotate(keys, rotation.at[token])
         _store_heads(rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)
-        _store_heads(pool.at[page, :, 0, place], keys)
-        _store_heads(pool.at[page, :, 1, place], values)
+        _store_heads(pool.at[page, :, 0, offset], keys)
+        _store_heads(pool.at[page, :, 1, offset], values)
 
 
 def write(
     card: Card,
-    heads: Heads,
+    heads: HeadShape,
     projected: Float[Array, "tokens all_heads head_size"],
     rotation: Float[Array, "tokens 2 half"],
     norms: HeadNorms | None,
@@ -106,7 +110,7 @@ def write(
     batch: Batch,
     scale: float,
 ) -> tuple[Float[Array, "groups rows width"], Array]:
-    """Takes each token's query heads, key heads and value heads in a run. Gives the scaled queries, and the pool.
+    """`projected` has each token's query, key and value heads in that order. Returns the scaled queries and the pool.
 
     The queries end with rows that are never written, so that a tile at the end of the batch stays in range.
     """

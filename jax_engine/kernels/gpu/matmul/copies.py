@@ -1,4 +1,4 @@
-"""The matmul's copies and stores of chosen rows. Pallas has none, and TMA gathers rows only from sm_100 on.
+"""The matmul's gathers and scatters of rows. Pallas has none, and TMA can gather rows only from sm_100 on.
 
 A masked element's address is never read or written.
 """
@@ -21,7 +21,7 @@ from jax_engine.kernels.gpu.registers import Layout, tiled_layout
 _SWIZZLED_TARGET = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
 
 
-def row_layout(rows: int, itemsize: int = 2) -> Layout:
+def copy_layout(rows: int, itemsize: int = 2) -> Layout:
     """Neighbouring lanes share 128 bytes of a row. Each has 16 of them, or 8 if the rows are too few.
 
     Mosaic silently misplaces a wider register in swizzled memory.
@@ -36,9 +36,9 @@ def _first(register: Any) -> Any:
     return llvm.extractelement(register, mgpu.c(0, integer(32)))
 
 
-def _places(array: Any, rows: Any, mask: Any, column: Any, shape: tuple[int, int]) -> tuple[Any, Any, Any]:
+def _coordinates(array: Any, rows: Any, mask: Any, column: Any, shape: tuple[int, int]) -> tuple[Any, Any, Any]:
     """The row and column of each element of a tile, and whether it is wanted and within the array's width."""
-    layout = row_layout(shape[0], mgpu.bytewidth(array.type.element_type)).to_mgpu()
+    layout = copy_layout(shape[0], mgpu.bytewidth(array.type.element_type)).to_mgpu()
     columns = mgpu.FragmentedArray.broadcasted_iota(integer(32), shape, 1, layout, is_signed=True)
     columns += column.registers.item()
     inside = mask.broadcast_in_dim(shape, (0,), layout) & (columns < array.type.shape[1])
@@ -50,16 +50,17 @@ def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, targe
 
     The source is bfloat16, and its width is a multiple of eight.
     """
-    shape, by_row = target.shape, row_layout(len(rows)).reduce(1)
+    shape = target.shape
+    by_row = copy_layout(len(rows)).reduce(1)
 
     @inline(SOURCE, by_row, by_row, SCALAR, _SWIZZLED_TARGET)
     def copy_rows(_: Any, source: Any, rows: Any, mask: Any, column: Any, target: Any) -> None:
-        places = _places(source, rows, mask, column, shape)
-        layout = places[0].layout
+        coordinates = _coordinates(source, rows, mask, column, shape)
+        layout = coordinates[0].layout
         size = 2 * layout.vector_length
         instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
         for pick, *_, pointer in mgpu.FragmentedArray.transfer_tiled(target, 128, layout, shape, optimized=False):
-            row, start, inside = (_first(pick(each.registers)) for each in places)
+            row, start, inside = (_first(pick(coordinate.registers)) for coordinate in coordinates)
             read = arith.select(inside, mgpu.c(size, integer(32)), mgpu.c(0, integer(32)))
             ptx(instruction, "r,l,r", llvm.ptrtoint(integer(32), pointer), address(source, row, start), read)
 
@@ -67,7 +68,7 @@ def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, targe
 
 
 def start_small_copy(source: Ref, target: Ref) -> None:
-    """Starts to copy any multiple of 16 contiguous bytes. Pallas's least is 128 with TMA, and 512 without."""
+    """Starts to copy a multiple of 16 contiguous bytes. Pallas's minimum is 128 with TMA, and 512 without."""
     size = math.prod(target.shape) * target.dtype.itemsize
 
     @inline(SOURCE, TARGET)
@@ -85,14 +86,14 @@ def start_small_copy(source: Ref, target: Ref) -> None:
 
 
 def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Array) -> None:
-    """target[rows, column:] = values, but for masked rows and past the width, which is a multiple of eight."""
-    layout = row_layout(len(rows), values.dtype.itemsize)
+    """Stores target[rows, column:] = values, except masked rows and columns past the width, a multiple of eight."""
+    layout = copy_layout(len(rows), values.dtype.itemsize)
 
     @inline(TARGET, layout.reduce(1), layout.reduce(1), SCALAR, layout)
     def scatter_rows(_: Any, target: Any, rows: Any, mask: Any, column: Any, values: Any) -> None:
-        places = _places(target, rows, mask, column, values.shape)
+        coordinates = _coordinates(target, rows, mask, column, values.shape)
         for place, register in enumerate(values.registers.flat):
-            row, start, inside = (_first(each.registers.flat[place]) for each in places)
+            row, start, inside = (_first(coordinate.registers.flat[place]) for coordinate in coordinates)
             pointer = llvm.inttoptr(llvm.PointerType.get(address_space=1), address(target, row, start))
             with mgpu.when(inside):
                 llvm.store(register, pointer, alignment=mgpu.bytewidth(register.type))
@@ -114,5 +115,5 @@ lowering.register_lowering_rule(_arrive_p, plgpu.LoweringSemantics.Lane)(_lower_
 
 
 def arrive_after_copies(barriers: Ref, index: Int[Array, ""]) -> None:
-    """Has barriers[index] count one arrival when every `cp.async` that this thread has started is done."""
+    """Counts one arrival on barriers[index] once every `cp.async` that this thread has started is done."""
     _arrive_p.bind(barriers, index)

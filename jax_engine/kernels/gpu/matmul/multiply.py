@@ -1,4 +1,4 @@
-"""Dense and grouped matrix products on packed weights. Each goes to our kernel, unless cuBLAS does it as well."""
+"""Dense and grouped matrix products on packed weights. They use the Mosaic kernel unless cuBLAS is as fast."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -11,28 +11,29 @@ from jaxtyping import Float, Int
 from jax_engine.kernels.dispatch import expert_of_each_row
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.matmul import kernel, packing
-from jax_engine.kernels.gpu.matmul.integers import Integers
-from jax_engine.kernels.gpu.matmul.panels import BLOCK, Plain, padded
+from jax_engine.kernels.gpu.matmul.integers import IntegerEncoding
+from jax_engine.kernels.gpu.matmul.panels import BLOCK, PlainEncoding, padded
 from jax_engine.kernels.gpu.matmul.plan import Product, choose_plan
 from jax_engine.kernels.interface import Dispatch, Fusion, Packed
 from jax_engine.kernels.quantized import Quantized
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import fuse
 
-_FEW_ROWS = 64  # Up to here, a product takes only as long as reading its weights.
+_FEW_ROWS = 64  # Up to this many rows, a product takes only as long as reading its weights.
 _VECTOR = 8  # The kernel reads and writes this many elements of a row at once.
 
 
 def _widths(packed: Packed) -> tuple[int, ...]:
-    """Of the results."""
+    """The width of each result."""
     return packed.outputs[:1] if packed.fusion.gated else packed.outputs
 
 
 def _by_kernel(card: Card, batch_invariant: bool, inputs: Array, stack: Packed, rows: Dispatch | Array) -> Array:
-    """The inputs are in the order of the weights' columns. Gives the results side by side."""
-    weights, width = stack.weights, sum(_widths(stack))
+    """Returns the results side by side. The inputs are already in the order of the weights' columns."""
+    weights = stack.weights
+    width = sum(_widths(stack))
     product = Product(
-        Integers.of(weights) if isinstance(weights, Quantized) else Plain(weights.shape[-1]),
+        IntegerEncoding.of(weights) if isinstance(weights, Quantized) else PlainEncoding(weights.shape[-1]),
         stack.fusion,
         rows=len(rows.rows if isinstance(rows, Dispatch) else inputs),
         outputs=width + -width % _VECTOR,
@@ -59,12 +60,12 @@ def multiply(
     card: Card, batch_invariant: bool, inputs: Float[Array, "rows inputs"], packed: Packed, live: Int[Array, ""]
 ) -> tuple[Array, ...]:
     weights = packed.weights
-    if packing.keeps_xla_form(weights):
+    if packing.keeps_xla_layout(weights):
         return XlaBackend().linear(inputs, packed, live)
     if isinstance(weights, Quantized):
         inputs = inputs if weights.order is None else inputs[:, weights.order]
     elif not batch_invariant:
-        # After cuBLAS, a bias or an activation is another launch. That matters only beside a short product.
+        # After cuBLAS, a bias or an activation is another launch, which matters only if the product is short.
         has_epilogue = packed.bias is not None or packed.fusion != Fusion()
         if not has_epilogue or len(inputs) > _FEW_ROWS:
             return _by_cublas(inputs, packed)
@@ -78,7 +79,7 @@ def multiply_grouped(
     card: Card, batch_invariant: bool, inputs: Float[Array, "sources inputs"], experts: Packed, dispatch: Dispatch
 ) -> Float[Array, "rows outputs"]:
     weights = experts.weights
-    if packing.keeps_xla_form(weights):
+    if packing.keeps_xla_layout(weights):
         return XlaBackend().grouped_linear(inputs, experts, dispatch)
     if isinstance(weights, Quantized) and weights.order is not None:
         by_row = jnp.repeat(inputs, len(dispatch.rows) // len(inputs), axis=0)

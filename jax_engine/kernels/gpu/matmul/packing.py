@@ -1,7 +1,8 @@
-"""Weights as the matmul reads them. The form is the same on every card.
+"""The GPU's packed layout of weights, which is the same on every card.
 
-Matrices are joined and padded to whole panels of 64 outputs. A gate and its partner are padded apart, so that their
-panels pair up. Plain bfloat16 weights stay row-major, which cuBLAS reads too, and other plain ones keep XLA's form.
+Matrices are concatenated and padded to whole panels of 64 outputs. The gate and up matrices are padded separately, so
+that their panels pair up. Unquantised bfloat16 weights stay row-major, which cuBLAS reads too, and those of other types
+keep XLA's layout.
 """
 
 from dataclasses import replace
@@ -20,7 +21,7 @@ from jax_engine.kernels.quantized import Quantized, along_outputs, dequantize
 from jax_engine.kernels.xla import linear as xla
 
 
-def keeps_xla_form(weights: Array | Quantized) -> bool:
+def keeps_xla_layout(weights: Array | Quantized) -> bool:
     return not isinstance(weights, Quantized) and weights.dtype != jnp.bfloat16
 
 
@@ -33,12 +34,12 @@ def spans(packed: Packed) -> list[slice]:
 
 def pack(matrices: Matrices) -> Packed:
     weights = matrices.weights
-    if keeps_xla_form(weights[0]):
+    if keeps_xla_layout(weights[0]):
         return xla.pack(matrices)
 
     def join(*parts: Array) -> Array:
-        apart = [padded(part, 0, PANEL) for part in parts] if matrices.fusion.gated else parts
-        return padded(jnp.concatenate(apart), 0, PANEL)
+        pieces = [padded(part, 0, PANEL) for part in parts] if matrices.fusion.gated else parts
+        return padded(jnp.concatenate(pieces), 0, PANEL)
 
     joined = along_outputs(join, *weights)
     return Packed(
@@ -57,7 +58,7 @@ def _canonical(weights: Array | Quantized, inputs: int) -> Any:
 
 
 def unpack(packed: Packed) -> Matrices:
-    if keeps_xla_form(packed.weights):
+    if keeps_xla_layout(packed.weights):
         return xla.unpack(packed)
     joined = _canonical(packed.weights, packed.inputs)
     weights = tuple(along_outputs(itemgetter(span), joined) for span in spans(packed))

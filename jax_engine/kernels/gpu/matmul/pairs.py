@@ -35,7 +35,7 @@ def multiply_add(field: Field, factors: Array, addends: Array, layout: Any) -> F
         both_masks = (mask * 0x10001).registers.item()
         registers = np.empty_like(factors.registers)
         for place in np.ndindex(registers.shape):
-            pair, *terms = (mgpu.utils.bitcast(each.registers[place], i32) for each in (words, factors, addends))
+            pair, *terms = (mgpu.utils.bitcast(array.registers[place], i32) for array in (words, factors, addends))
             masked = arith.andi(arith.shrui(pair, shift.registers.item()), both_masks)
             total: Any = llvm.inline_asm(i32, [masked, *terms], "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r")
             registers[place] = mgpu.utils.bitcast(total, factors.registers[place].type)
@@ -46,12 +46,12 @@ def multiply_add(field: Field, factors: Array, addends: Array, layout: Any) -> F
 
 
 def _by_output(width: int) -> Any:
-    """Each lane holds the whole of the two rows that it has a part of in the tensor cores' left operand."""
+    """Each lane holds two whole rows: the two of which it holds a part in the tensor cores' left operand."""
     return tiled_layout(((64, width), (16, width), (8, width)), (-6,), (-2, plgpu.Replicated(4)))
 
 
 def load_by_output(source: Ref) -> Float[Array, "64 width"]:
-    """A few values for each output of a panel, as bfloat16."""
+    """Loads a few values for each output of a panel, such as its scales, as bfloat16."""
     values = plgpu.load(source, layout=_by_output(source.shape[1]), optimized=False)
     if jnp.issubdtype(values.dtype, jnp.integer):
         values = values.astype(jnp.int32).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""The unit of weights that the matmul works on, and what it asks of an encoding of them."""
+"""A panel is the matmul's unit of weights: 64 outputs by all columns. An encoding says how panels are stored."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ BLOCK = 64  # columns, which the tensor cores take at once
 
 
 def padded(array: Array, axis: int, multiple: int) -> Array:
-    return jnp.pad(array, [(0, -size % multiple if each == axis else 0) for each, size in enumerate(array.shape)])
+    return jnp.pad(array, [(0, -size % multiple if at == axis else 0) for at, size in enumerate(array.shape)])
 
 
 def operand_layout(card: Card) -> Any:
-    """Of a block of weights in registers."""
+    """The register layout of a block of weights."""
     return plgpu.Layout.WGMMA if card.has_wgmma else plgpu.Layout.MMA_LHS(jnp.bfloat16)
 
 
@@ -39,37 +39,37 @@ class Encoding(Protocol):
 
     @property
     def columns(self) -> int:
-        """With the padding."""
+        """The number of columns, including padding."""
 
     @property
     def bits(self) -> int:
-        """Of a weight."""
+        """The bits in one stored weight."""
 
     @property
-    def least_depth(self) -> int:
-        """It divides the columns, and a step's depth is a multiple of it."""
+    def min_depth(self) -> int:
+        """The smallest depth of a step. It divides the number of columns, and every depth is a multiple of it."""
 
     @property
     def unit(self) -> float:
-        """What a 1 in a block is worth."""
+        """The factor by which the sums must be multiplied, if `blocks` gives scaled-down weights."""
 
     def buffers(self, count: int, depth: int) -> Any:
         """Shared memory for `count` panel steps: a tree of arrays with that first axis."""
 
     def start_copies(self, card: Card, weights: Any, part: PanelStep, buffers: Any, barrier: Ref) -> None:
-        """One copy is made by `start_copy` on the barrier, and any others by `cp.async`."""
+        """Starts a step's copies: exactly one by `start_copy` on the barrier, and any others by `cp.async`."""
 
     def blocks(self, card: Card, buffers: Any) -> Iterator[Array | Ref]:
         """One panel step's weights, as bfloat16 [PANEL, BLOCK] in `operand_layout` or in swizzled shared memory."""
 
 
 @dataclass(frozen=True)
-class Plain:
+class PlainEncoding:
     """The encoding of bfloat16 weights [experts, outputs, columns], which need no decoding."""
 
     columns: int
     bits = 16
-    least_depth = BLOCK
+    min_depth = BLOCK
     unit = 1.0
 
     def buffers(self, count: int, depth: int) -> Any:

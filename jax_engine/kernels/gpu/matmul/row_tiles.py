@@ -15,7 +15,7 @@ from jax_engine.kernels.gpu.registers import WARP_LANES, WARPS, indices, replica
 
 
 class RowTile(NamedTuple):
-    """The expert is in range, and so is each valid row."""
+    """One tile's expert and row indices. The expert is always in range, and so is each valid row."""
 
     expert: Int[Array, ""]
     rows: Int[Array, " height"]
@@ -31,7 +31,7 @@ class DenseRowTiles:
 
     @classmethod
     def read(cls, live: Ref, rows: int, height: int) -> "DenseRowTiles":
-        # A single tile takes its padding too, so that its first copies wait for no load.
+        # A single tile computes its padding too, so that its first copies need not wait to load `live`.
         return cls(jnp.int32(rows) if rows <= height else jnp.clip(live[0], 0, rows), height)
 
     @property
@@ -39,7 +39,7 @@ class DenseRowTiles:
         return lax.div(self.live + (self.height - 1), self.height)
 
     def find(self, tile: Int[Array, ""]) -> RowTile:
-        rows = tile * self.height + indices((self.height,), 0, copies.row_layout(self.height).reduce(1))
+        rows = tile * self.height + indices((self.height,), 0, copies.copy_layout(self.height).reduce(1))
         return RowTile(jnp.int32(0), rows, rows < self.live)
 
 
@@ -49,10 +49,11 @@ class ExpertRowTiles:
     def __init__(self, dispatch: Ref, height: int) -> None:
         self.rows, self.counts = dispatch
         self.height = height
-        self.count = self._load()[2].sum()
+        _, _, tile_counts = self._load()
+        self.count = tile_counts.sum()
 
     def _load(self) -> tuple[Array, Array, Array]:
-        """Each expert's number, rows and tiles. Keeping them between tasks would take registers from the sums."""
+        """Loads each expert's index, row count and tile count. Keeping them between tasks would cost registers."""
         layout = tiled_layout(((WARP_LANES,), (1,)), replicated(WARPS), (-2,))
         experts = indices((pl.cdiv(self.counts.shape[0], WARP_LANES) * WARP_LANES,), 0, layout)
         counts = gather(self.counts, [experts], experts < self.counts.shape[0], layout)
@@ -60,7 +61,7 @@ class ExpertRowTiles:
         return experts, counts, lax.div(counts + (self.height - 1), self.height)
 
     def find(self, tile: Int[Array, ""]) -> RowTile:
-        """The tile is below `count`, so the last expert with at most `tile` tiles before it is a real one."""
+        """Bisects for the last expert with at most `tile` tiles before it, which is real since tile < `count`."""
         experts, counts, tile_counts = self._load()
 
         def before(expert: Int[Array, ""], values: Int[Array, " experts"]) -> Int[Array, ""]:
@@ -72,7 +73,7 @@ class ExpertRowTiles:
             expert = jnp.where(before(later, tile_counts) <= tile, later, expert)
         first = before(expert, counts) + (tile - before(expert, tile_counts)) * self.height
         end = jnp.minimum(before(expert + 1, counts), self.rows.shape[0])
-        layout = copies.row_layout(self.height).reduce(1)
+        layout = copies.copy_layout(self.height).reduce(1)
         places = first + indices((self.height,), 0, layout)
         rows = gather(self.rows, [places], places < end, layout)
         return RowTile(expert, rows, (places < end) & (rows >= 0) & (rows < self.rows.shape[0]))

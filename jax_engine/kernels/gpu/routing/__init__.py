@@ -1,1 +1,1 @@
-"""Which experts each token takes, the tokens of each expert, and the sum of their outputs."""
+"""A mixture's routing: choosing each token's experts, sorting by expert, and summing the experts' outputs."""

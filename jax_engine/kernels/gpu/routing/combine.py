@@ -1,6 +1,6 @@
 """The weighted sum of each token's experts' outputs, in the order of its choices.
 
-XLA's form reads the dead tokens too, and is compiled afresh for each bucket. Here the bucket is only the grid's size.
+XLA reads the padding tokens too, and compiles different code for each bucket. Here only the grid's size changes.
 """
 
 from functools import partial
@@ -17,11 +17,12 @@ from jax_engine.kernels.gpu.registers import WARPS
 from jax_engine.kernels.gpu.warps import Strips
 from jax_engine.kernels.xla.backend import XlaBackend
 
-_MOST_PARTS = 16
+_MAX_PARTS = 16
 
 
 def _add_up(strips: Strips, outputs: Ref, weights: Ref, served: Ref, sums: Ref) -> None:
-    token, part = lax.axis_index("token"), lax.axis_index("part")
+    token = lax.axis_index("token")
+    part = lax.axis_index("part")
 
     def products(choice: int) -> list[Array]:
         weight = jnp.where(served[token, choice], weights[token, choice], jnp.nan)
@@ -42,7 +43,7 @@ def combine(
     tokens, top, width = outputs.shape
     if width % WARPS:
         return XlaBackend().combine(outputs, weights, served, live)
-    strips = Strips.of(width, outputs.dtype, _MOST_PARTS)
+    strips = Strips.of(width, outputs.dtype, _MAX_PARTS)
 
     def kernel(live: Ref, *refs: Ref) -> None:
         pl.when(lax.axis_index("token") < live[0])(lambda: _add_up(strips, *refs))

@@ -25,17 +25,19 @@ from jax_engine.kernels.interface import Dispatch, Routing
 from jax_engine.kernels.xla.backend import XlaBackend
 
 _SHORTEST_RUN = 8
-_MOST_LOGITS_IN_A_LANE = 16  # A block of eight threads has only 64 registers for each lane.
+_MAX_LOGITS_PER_LANE = 16  # A block of eight threads has only 64 registers for each lane.
 
 
 class _Routed(NamedTuple):
+    """Each token's experts and their weights, in global memory."""
+
     choices: Ref
     weights: Ref
 
 
 @dataclass(frozen=True)
-class Router:
-    """The kernels for one bucket. Each method that ends in `kernel` is the body of one. A warp has a token."""
+class RoutingKernels:
+    """The kernels for one bucket, with a warp for each token. A method ending in `_kernel` is a kernel's body."""
 
     card: Card
     tokens: int
@@ -45,29 +47,33 @@ class Router:
     held: int
 
     @property
-    def length(self) -> int:
-        """The tokens of a run. They are as few as give each multiprocessor one run at most."""
+    def run_length(self) -> int:
+        """The number of tokens in a run: the fewest that give each multiprocessor at most one run."""
         if self.tokens <= sort.LONGEST_RUN:
             return self.tokens
         return min(sort.LONGEST_RUN, _SHORTEST_RUN * pl.cdiv(self.tokens, _SHORTEST_RUN * self.card.multiprocessors))
 
     @property
     def runs(self) -> int:
-        return pl.cdiv(self.tokens, self.length)
+        return pl.cdiv(self.tokens, self.run_length)
 
     @property
     def threads(self) -> int:
-        return self.length // WARPS
+        return self.run_length // WARPS
 
     def _first_token(self) -> Array:
         """The first of this thread's tokens."""
-        return lax.axis_index("run") * self.length + lax.axis_index("thread") * WARPS
+        return lax.axis_index("run") * self.run_length + lax.axis_index("thread") * WARPS
 
-    def _route_run(self, logits: Ref, live: Array, routed: _Routed, masks: Ref, best: top_k.Best) -> None:
-        run, thread, token = lax.axis_index("run"), lax.axis_index("thread"), self._first_token()
-        in_bucket, in_run = pl.ds(token, WARPS), pl.ds(thread * WARPS, WARPS)
+    def _route_run(self, logits: Ref, live: Array, routed: _Routed, masks: Ref, best: top_k.TopK) -> None:
+        run = lax.axis_index("run")
+        thread = lax.axis_index("thread")
+        token = self._first_token()
+        in_bucket = pl.ds(token, WARPS)
+        in_run = pl.ds(thread * WARPS, WARPS)
 
-        @pl.when(self.runs == 1 or token < live)  # A small bucket would lose more by waiting for `live` than it saved.
+        # A small bucket does not skip padding, since waiting to load `live` would cost more than it saves.
+        @pl.when(self.runs == 1 or token < live)
         def _() -> None:
             found = top_k.choose(logits.at[in_bucket], self.top, self.renormalized)
             best.choices[in_run] = found.choices
@@ -77,9 +83,9 @@ class Router:
         synchronize()
 
         def gather_masks(experts: Any) -> None:
-            bit = indices((self.length, LANES), 0, column_layout())
+            bit = indices((self.run_length, LANES), 0, column_layout())
             bits = load(best.taken.at[:, experts], column_layout()) << bit
-            masks[run, experts] = jnp.where(bit < live - run * self.length, bits, 0).sum(0)
+            masks[run, experts] = jnp.where(bit < live - run * self.run_length, bits, 0).sum(0)
 
         for part in range(pl.cdiv(self.experts, LANES)):
             pl.when(thread == part % self.threads)(partial(gather_masks, pl.ds(part * LANES, LANES)))
@@ -92,20 +98,29 @@ class Router:
             store(routed.choices.at[in_bucket], jnp.where(is_live, choices, 0))
             store(routed.weights.at[in_bucket], load(best.weights.at[in_run, : self.top], layout))
 
-    def _route_kernel(self, logits: Ref, live_ref: Ref, routed: _Routed, masks: Ref, best: top_k.Best) -> None:
+    def _route_kernel(self, logits: Ref, live_ref: Ref, routed: _Routed, masks: Ref, best: top_k.TopK) -> None:
         self._route_run(logits, jnp.minimum(live_ref[0], self.tokens), routed, masks, best)
 
     def _sort_kernel(
-        self, choices: Ref, masks: Ref, first_ref: Ref, live_ref: Ref, outputs: sort.Sorted, own: Ref, tally: sort.Tally
+        self,
+        choices: Ref,
+        masks: Ref,
+        first_ref: Ref,
+        live_ref: Ref,
+        outputs: sort.SortedRows,
+        run_choices: Ref,
+        tally: sort.Tally,
     ) -> None:
-        first, live = first_ref[0], jnp.minimum(live_ref[0], self.tokens)
-        token, in_run = self._first_token(), pl.ds(lax.axis_index("thread") * WARPS, WARPS)
+        first = first_ref[0]
+        live = jnp.minimum(live_ref[0], self.tokens)
+        token = self._first_token()
+        in_run = pl.ds(lax.axis_index("thread") * WARPS, WARPS)
 
         @pl.when(token < live)
         def _() -> None:
-            own[in_run] = load(choices.at[pl.ds(token, WARPS)], row_layout(self.top))
+            run_choices[in_run] = load(choices.at[pl.ds(token, WARPS)], row_layout(self.top))
 
-        sort.sort_run(own, masks, first, live, outputs, tally, self.experts)
+        sort.sort_run(run_choices, masks, first, live, outputs, tally, self.experts)
 
     def _route_and_sort_kernel(
         self,
@@ -113,13 +128,14 @@ class Router:
         first_ref: Ref,
         live_ref: Ref,
         routed: _Routed,
-        outputs: sort.Sorted,
+        outputs: sort.SortedRows,
         masks: Ref,
-        best: top_k.Best,
+        best: top_k.TopK,
         tally: sort.Tally,
     ) -> None:
-        first, live = first_ref[0], live_ref[0]
-        synchronize()  # Without it, ptxas starts those loads only when the choices are made.
+        first = first_ref[0]
+        live = live_ref[0]
+        synchronize()  # Without this, ptxas delays the two loads above until the choices are made.
         live = jnp.minimum(live, self.tokens)
         self._route_run(logits, live, routed, masks, best)
         synchronize()
@@ -141,9 +157,9 @@ class Router:
     def __call__(self, logits: Array, first: Int[Array, " 1"], live: Int[Array, " 1"]) -> Routing:
         shape = self.tokens, self.top
         routed = _Routed(ShapeDtypeStruct(shape, jnp.int32), ShapeDtypeStruct(shape, jnp.float32))
-        ordered = sort.Sorted.shapes(self.tokens, self.top, self.held)
+        ordered = sort.SortedRows.shapes(self.tokens, self.top, self.held)
         masks = ShapeDtypeStruct(sort.masks_shape(self.runs, self.experts), jnp.int32)
-        best = top_k.Best.scratch(self.length, self.experts, self.top)
+        best = top_k.TopK.scratch(self.run_length, self.experts, self.top)
         tally = sort.Tally.scratch(self.experts)
         if self.runs == 1:
             scratch = plgpu.SMEM(masks.shape, masks.dtype), best, tally
@@ -151,8 +167,8 @@ class Router:
             routed, ordered = both(logits, first, live)
         else:
             routed, masks = self._launch(self._route_kernel, "route", [routed, masks], [best])(logits, live)
-            own = plgpu.SMEM((self.length, self.top), jnp.int32)
-            sort_all = self._launch(self._sort_kernel, "sort", [ordered], [own, tally])
+            run_choices = plgpu.SMEM((self.run_length, self.top), jnp.int32)
+            sort_all = self._launch(self._sort_kernel, "sort", [ordered], [run_choices, tally])
             (ordered,) = sort_all(routed.choices, masks, first, live)
         return Routing(routed.choices, routed.weights, Dispatch(ordered.rows, ordered.counts), ordered.served)
 
@@ -168,7 +184,7 @@ def route_and_sort(
     live: Int[Array, ""],
 ) -> Routing:
     tokens, experts = logits.shape
-    if tokens % WARPS or experts > _MOST_LOGITS_IN_A_LANE * top_k.lanes_for(experts):
+    if tokens % WARPS or experts > _MAX_LOGITS_PER_LANE * top_k.lanes_for(experts):
         return XlaBackend().route_and_sort(logits, top, renormalized, first, held, live)
-    router = Router(card, tokens, experts, top, renormalized, held)
+    router = RoutingKernels(card, tokens, experts, top, renormalized, held)
     return router(logits, jnp.asarray(first, jnp.int32).reshape(1), live.reshape(1))

@@ -8,16 +8,18 @@ from jaxtyping import Bool, Float, Int
 from jax_engine.kernels.gpu.indexed import gather, scatter_add
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.registers import Vector
-from jax_engine.kernels.gpu.sampler.reductions import each_chosen
-from jax_engine.kernels.gpu.sampler.rows import GIVEN, Row
-from jax_engine.kernels.gpu.sampler.splits import Splits
+from jax_engine.kernels.gpu.sampler.reductions import for_each_chosen
+from jax_engine.kernels.gpu.sampler.rows import GIVEN, RowOptions
+from jax_engine.kernels.gpu.sampler.splits import VocabularySplits
 from jax_engine.kernels.interface import LogitEdits
 
 _WORD = 32
 _HISTORY_STEP = Vector(1024)
 
 
-def is_touched(splits: Splits, edits: LogitEdits, row: Array, options: Row, split: Array) -> Bool[Array, ""]:
+def is_touched(
+    splits: VocabularySplits, edits: LogitEdits, row: Array, options: RowOptions, split: Array
+) -> Bool[Array, ""]:
     """Whether any edit may change the split."""
     vector = Vector.holding(splits.size // _WORD)
     first_ids = split * splits.size + vector.places() * _WORD
@@ -30,9 +32,14 @@ def is_touched(splits: Splits, edits: LogitEdits, row: Array, options: Row, spli
 
 
 def _add_biases(
-    splits: Splits, edits: LogitEdits, row: Array, options: Row, split: Array, logits: Float[Array, " size"]
+    splits: VocabularySplits,
+    edits: LogitEdits,
+    row: Array,
+    options: RowOptions,
+    split: Array,
+    logits: Float[Array, " size"],
 ) -> Float[Array, " size"]:
-    """One at a time, so that two for the same token add up in a fixed order."""
+    """Adds the biases one at a time, so that two for the same token are summed in a fixed order."""
     vector = Vector.holding(edits.bias_ids.shape[1])
     places = vector.places()
     known = places < options.bias_count
@@ -42,11 +49,11 @@ def _add_biases(
         offset = edits.bias_ids[row, place] - splits.start(split)
         return jnp.where(splits.tokens.places() == offset, logits + edits.bias_values[row, place], logits)
 
-    return each_chosen(places, known & (offsets >= 0) & (offsets < splits.size), add, logits)
+    return for_each_chosen(places, known & (offsets >= 0) & (offsets < splits.size), add, logits)
 
 
 def _occurrences(
-    splits: Splits, edits: LogitEdits, row: Array, split: Array, first: Array, end: Array, counts: Ref
+    splits: VocabularySplits, edits: LogitEdits, row: Array, split: Array, first: Array, end: Array, counts: Ref
 ) -> Int[Array, " size"]:
     """How often each of the split's tokens is in this part of the row's history."""
     page_size = edits.history.shape[1]
@@ -66,15 +73,15 @@ def _occurrences(
 
 
 def apply_edits(
-    splits: Splits,
+    splits: VocabularySplits,
     edits: LogitEdits,
     row: Array,
-    options: Row,
+    options: RowOptions,
     split: Array,
     logits: Float[Array, " size"],
     counts: Ref,
 ) -> Float[Array, " size"]:
-    """`counts` is shared memory for an integer a token."""
+    """`counts` is scratch in shared memory, with an integer for each of the split's tokens."""
     logits = _add_biases(splits, edits, row, options, split, logits)
 
     def penalise() -> Array:
@@ -89,6 +96,7 @@ def apply_edits(
 
     logits = lax.cond(options.history_length > 0, penalise, lambda: logits)
     ids = splits.ids(split)
-    in_row = splits.owned(split) if splits.count == 1 else splits.tokens.full(True)  # A mask would take registers.
+    # Only a row that is shorter than one split needs a mask here, and a mask costs registers.
+    in_row = splits.owned(split) if splits.count == 1 else splits.tokens.full(True)
     words = gather(edits.allowed.at[row], [ids >> 5], in_row, splits.tokens.layout).astype(jnp.int32)
     return jnp.where((words >> (ids & (_WORD - 1))) & 1 == 1, logits, -jnp.inf)

@@ -1,4 +1,4 @@
-"""The last kernel. A row's one block cuts the band exactly, picks the best of all winners, and reports logprobs."""
+"""The last kernel, with a block for each row. It cuts the band exactly, picks the token and reports logprobs."""
 
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.registers import Vector
 from jax_engine.kernels.gpu.sampler.filters import Band, SureTokens
 from jax_engine.kernels.gpu.sampler.reductions import best
-from jax_engine.kernels.gpu.sampler.report import Softmax
-from jax_engine.kernels.gpu.sampler.rows import GIVEN, MIN_P, PADDING, SEARCHED, Row, bits_of
-from jax_engine.kernels.gpu.sampler.search import WHOLE_WEIGHT, Weighted, fixed_weights, top_p_target
-from jax_engine.kernels.gpu.sampler.splits import Logits, Masses, Splits, Winners, merge_masses
+from jax_engine.kernels.gpu.sampler.report import Distribution
+from jax_engine.kernels.gpu.sampler.rows import GIVEN, MIN_P, PADDING, SEARCHED, RowOptions, bits_of
+from jax_engine.kernels.gpu.sampler.search import WHOLE_WEIGHT, WeightedKeys, fixed_weights, top_p_target
+from jax_engine.kernels.gpu.sampler.splits import LogitRefs, SplitSoftmaxes, VocabularySplits, Winners, merge_softmaxes
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Samples
 
@@ -34,11 +34,12 @@ class Draw(NamedTuple):
         return self._replace(score=jnp.where(wins, score, self.score), token=jnp.where(wins, token, self.token))
 
 
-def _draw_from_band(band: Band, row: Array, options: Row, length: Array, row_total: Array, sure: Draw) -> Draw:
+def _draw_from_band(band: Band, row: Array, options: RowOptions, length: Array, row_total: Array, sure: Draw) -> Draw:
     """Cuts the band by top-k and then by top-p, and lets what is left compete with the tokens above it."""
     steps = pl.cdiv(length, BAND_STEP.size)
     has_top_k = options.top_k > 0
-    # Without top-k this is the histogram's unit. With it, all that counts is in the band, which allows a finer one.
+    # Without top-k, this scale matches the histogram's. With top-k, every kept token is in the band, so a finer scale
+    # fits.
     peak_weight = WHOLE_WEIGHT / jnp.where(has_top_k, jnp.minimum(row_total, length.astype(jnp.float32)), row_total)
 
     def read_depths(step: Array) -> Array:
@@ -52,9 +53,10 @@ def _draw_from_band(band: Band, row: Array, options: Row, length: Array, row_tot
         depths = read_depths(step)
         return bits_of(depths), fixed_weights(depths, peak_weight)
 
-    counts = Weighted(BAND_STEP, steps, read_counts)
-    weights = Weighted(BAND_STEP, steps, read_weights)
-    low, target = band.low[row], band.target[row]
+    counts = WeightedKeys(BAND_STEP, steps, read_counts)
+    weights = WeightedKeys(BAND_STEP, steps, read_weights)
+    low = band.low[row]
+    target = band.target[row]
 
     def apply_top_k() -> tuple[Array, Array]:
         limit = counts.cut(low, sure.limit, target)
@@ -74,32 +76,32 @@ def _draw_from_band(band: Band, row: Array, options: Row, length: Array, row_tot
 
 
 def finish_kernel(
-    splits: Splits,
+    splits: VocabularySplits,
     top_count: int,
     processed_logprobs: bool,
     table: Ref,
-    logits: Logits,
-    masses: Masses,
-    raw_masses: Masses,
+    logits: LogitRefs,
+    softmaxes: SplitSoftmaxes,
+    raw_softmaxes: SplitSoftmaxes,
     winners: Winners,
     sure_tokens: SureTokens,
     band: Band,
     band_lengths: Ref,
     samples: Samples,
 ) -> None:
-    """In a padding row it reads memory that nothing has written, and still gives a token in range."""
+    """In a padding row it reads memory that nothing has written, but it still gives a token in range."""
     row = lax.axis_index("row")
-    options = Row.read(table, row)
-    scores = splits.across(winners.scores, row, -jnp.inf)
-    ids = splits.across(winners.ids, row, splits.vocabulary)
-    peaks, peak, total = merge_masses(splits, masses, row, options.sharpness)
+    options = RowOptions.read(table, row)
+    scores = splits.load_per_split(winners.scores, row, -jnp.inf)
+    ids = splits.load_per_split(winners.ids, row, splits.vocabulary)
+    peaks, peak, total = merge_softmaxes(splits, softmaxes, row, options.inverse_temperature)
 
     def draw_unfiltered() -> Draw:
         return Draw(*best(scores - options.depths(peaks, peak), ids), options.min_p_limit, total)
 
     def draw_filtered() -> Draw:
         has_sure = bits_of(options.depths(peaks, peak)) < band.low[row]
-        sure_scores, sure_ids, sure_totals = (splits.shares.load(ref.at[row]) for ref in sure_tokens)
+        sure_scores, sure_ids, sure_totals = (splits.per_split.load(ref.at[row]) for ref in sure_tokens)
         winner = best(jnp.where(has_sure, sure_scores, -jnp.inf), sure_ids)
         sure = Draw(*winner, band.high[row], jnp.where(has_sure, sure_totals, 0).sum())
         length = jnp.where(options.kind == SEARCHED, band_lengths[row, 0], 0)
@@ -115,10 +117,14 @@ def finish_kernel(
     @pl.when(valid & (options.wants_logprobs > 0))
     def report() -> None:
         if processed_logprobs:
-            softmax = Softmax(splits, logits, row, peaks, peak, draw.total, options.sharpness, draw.limit)
+            distribution = Distribution(
+                splits, logits, row, peaks, peak, draw.total, options.inverse_temperature, draw.limit
+            )
         else:
-            softmax = Softmax(splits, Logits(logits.raw), row, *merge_masses(splits, raw_masses, row, 1.0))
-        logit = softmax.logits.read_one(splits, row, token)
-        samples.logprobs[row] = softmax.logprob(logit)
-        samples.ranks[row] = softmax.rank(token, logit)
-        softmax.list_best(top_count, samples.top_ids.at[row], samples.top_logprobs.at[row])
+            distribution = Distribution(
+                splits, LogitRefs(logits.raw), row, *merge_softmaxes(splits, raw_softmaxes, row, 1.0)
+            )
+        logit = distribution.logits.read_one(splits, row, token)
+        samples.logprobs[row] = distribution.logprob(logit)
+        samples.ranks[row] = distribution.rank(token, logit)
+        distribution.list_best(top_count, samples.top_ids.at[row], samples.top_logprobs.at[row])

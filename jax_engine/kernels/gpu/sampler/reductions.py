@@ -13,7 +13,7 @@ NO_ID = 2**31 - 1
 
 
 def least(integers: Int[Array, " size"]) -> Int[Array, ""]:
-    """Mosaic takes a warp's maximum in one instruction, but its minimum in five shuffles."""
+    """The minimum by way of a maximum, which takes a warp one instruction in Mosaic. A minimum takes five shuffles."""
     return ~(~integers).max()
 
 
@@ -23,10 +23,10 @@ def best(scores: Float[Array, " size"], ids: Int[Array, " size"]) -> tuple[Float
     return peak, least(jnp.where(scores == peak, ids, NO_ID))
 
 
-def each_chosen(
+def for_each_chosen(
     places: Int[Array, " size"], chosen: Bool[Array, " size"], visit: Callable[[Array, Carry], Carry], carry: Carry
 ) -> Carry:
-    """A `fori_loop` over the chosen places alone, in ascending order. The others cost nothing."""
+    """Loops over only the chosen places, in ascending order. The others cost nothing."""
     candidates = jnp.where(chosen, places, NO_ID)
 
     def advance(state: tuple[Array, Carry]) -> tuple[Array, Carry]:

@@ -1,4 +1,4 @@
-"""A row's logprob, rank and best alternatives. One block finds them, and reads only splits whose peaks are high."""
+"""A row's logprob, rank and top logprobs. One block finds them, and reads only the splits with high peaks."""
 
 from dataclasses import dataclass
 
@@ -7,28 +7,28 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.launch import Ref
-from jax_engine.kernels.gpu.sampler.reductions import NO_ID, best, each_chosen, least
+from jax_engine.kernels.gpu.sampler.reductions import NO_ID, best, for_each_chosen, least
 from jax_engine.kernels.gpu.sampler.rows import LARGEST, bits_of, depths_below
-from jax_engine.kernels.gpu.sampler.splits import Logits, Splits
+from jax_engine.kernels.gpu.sampler.splits import LogitRefs, VocabularySplits
 
 _NO_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Softmax:
+class Distribution:
     """The distribution that a row reports. Tokens rank by their logits, and among equals the lowest id comes first."""
 
-    splits: Splits
-    logits: Logits
+    splits: VocabularySplits
+    logits: LogitRefs
     row: Int[Array, ""]
     peaks: Float[Array, " splits"]
     peak: Float[Array, ""]
     total: Float[Array, ""]
-    sharpness: Float[Array, ""] | float = 1.0
+    inverse_temperature: Float[Array, ""] | float = 1.0
     limit: Int[Array, ""] | int = _NO_LIMIT  # on the bits of the depths that the filters keep
 
     def logprob(self, logit: Float[Array, ""]) -> Float[Array, ""]:
-        depth = depths_below(self.peak, logit, self.sharpness)
+        depth = depths_below(self.peak, logit, self.inverse_temperature)
         return jnp.where(bits_of(depth) <= self.limit, -depth - jnp.log(self.total), -jnp.inf)
 
     def rank(self, token: Int[Array, ""], logit: Float[Array, ""]) -> Int[Array, ""]:
@@ -37,15 +37,15 @@ class Softmax:
             is_ahead = jnp.where(self.splits.ids(split) < token, logits >= logit, logits > logit)
             return rank + is_ahead.astype(jnp.int32).sum()
 
-        return each_chosen(self.splits.shares.places(), self.peaks >= logit, add, jnp.int32(1))
+        return for_each_chosen(self.splits.per_split.places(), self.peaks >= logit, add, jnp.int32(1))
 
     def list_best(self, count: int, top_ids: Ref, top_logprobs: Ref) -> None:
-        """Each round takes the best token that is left, from the split that has it.
+        """Lists the top tokens. Each round takes the best one that is left, from the split that has it.
 
         Masked tokens count as -LARGEST, so that they too are listed only once. A split with none left has -inf.
         """
         splits = self.splits
-        places = splits.shares.places()
+        places = splits.per_split.places()
 
         def take(place: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peaks_left, last_logit, last_token = state

@@ -1,8 +1,8 @@
 """The sampler, as a fixed chain of four kernels: scan, histogram, band and finish.
 
-Each skips the rows that do not need it, so the host decides nothing and the chain stays in one CUDA graph. A row is
-read once if it has no filter, and at most three times if it has. XLA's form instead branches on the host, makes 31
-passes over every row for each filter that any row has, and sorts for logprobs.
+Each kernel skips the rows that do not need it, so the host decides nothing and the chain stays in one CUDA graph. A row
+is read once if it has no filter, and at most three times otherwise. The XLA back end instead branches on the host,
+makes 31 passes over every row for each filter that any row has, and sorts for logprobs.
 """
 
 from collections.abc import Callable
@@ -23,14 +23,16 @@ from jax_engine.kernels.gpu.sampler.filters import BINS, Band, SureTokens, band_
 from jax_engine.kernels.gpu.sampler.finish import BAND_STEP, finish_kernel
 from jax_engine.kernels.gpu.sampler.rows import tabulate
 from jax_engine.kernels.gpu.sampler.scan import scan_kernel
-from jax_engine.kernels.gpu.sampler.splits import Logits, Masses, Splits, Winners
+from jax_engine.kernels.gpu.sampler.splits import LogitRefs, SplitSoftmaxes, VocabularySplits, Winners
 from jax_engine.kernels.interface import LogitEdits, Samples, SamplingOptions
 
 
 @dataclass(frozen=True)
 class SamplerTileSizes:
+    """One entry of the tile table."""
+
     split: int  # tokens of a row that one block takes, rounded up to a multiple of 512
-    filter_blocks: int  # that the filters' kernels have for each multiprocessor
+    filter_blocks: int  # blocks of the filters' kernels for each multiprocessor
 
 
 def _floats(*shape: int) -> Any:
@@ -53,30 +55,32 @@ def sample(
 ) -> Samples:
     rows, vocabulary = raw.shape
     tiles = card.tiles(SamplerTileSizes, "sampler")
-    splits = Splits.of(vocabulary, tiles.split)
+    splits = VocabularySplits.of(vocabulary, tiles.split)
     raw = jnp.pad(raw, [(0, 0), (0, max(splits.size - vocabulary, 0))])
     table = tabulate(options, live)
-    split_floats, split_ints = _floats(rows, splits.shares.size), _ints(rows, splits.shares.size)
+    split_floats = _floats(rows, splits.per_split.size)
+    split_ints = _ints(rows, splits.per_split.size)
 
     def stage(name: str, kernel: Callable[..., None], **settings: Any) -> Callable[..., Any]:
-        lane = plgpu.LoweringSemantics.Lane  # The default infers the layouts, which takes longer than all the rest.
+        # The default semantics infers the layouts, which would be most of the compile time.
+        lane = plgpu.LoweringSemantics.Lane
         return launch(kernel, card, name=f"sample_{name}", approx_math=True, lowering_semantics=lane, **settings)
 
-    edited, touched, masses, raw_masses, winners, empty_histogram = stage(
+    edited, touched, softmaxes, raw_softmaxes, winners, empty_histogram = stage(
         "scan",
         partial(scan_kernel, splits, processed_logprobs),
         grid={"row": rows, "split": splits.count},
         outputs=(
             _floats(rows, splits.count, splits.size),
             split_ints,
-            Masses(split_floats, split_floats),
-            Masses(split_floats, split_floats),
+            SplitSoftmaxes(split_floats, split_floats),
+            SplitSoftmaxes(split_floats, split_floats),
             Winners(split_floats, split_ints),
             _ints(rows, BINS.size),
         ),
         scratch=[plgpu.SMEM((splits.size,), jnp.int32)],
     )(table, raw, edits)
-    logits = Logits(raw, edited, touched)
+    logits = LogitRefs(raw, edited, touched)
 
     parts = min(max(tiles.filter_blocks * card.multiprocessors // rows, 1), splits.count)
     histogram = jax.new_ref(empty_histogram)
@@ -86,7 +90,7 @@ def sample(
         grid={"row": rows, "part": parts},
         outputs=_ints(rows, 1),
         scratch=[plgpu.SMEM((BINS.size,), jnp.int32)],
-    )(table, logits, masses, histogram)
+    )(table, logits, softmaxes, histogram)
 
     room = pl.cdiv(vocabulary, BAND_STEP.size) * BAND_STEP.size
     band_lengths = jax.new_ref(zeros)
@@ -98,7 +102,7 @@ def sample(
             SureTokens(split_floats, split_ints, split_floats),
             Band(_floats(rows, room), _ints(rows, room), low=_ints(rows), high=_ints(rows), target=_ints(rows)),
         ),
-    )(table, logits, masses, jax.freeze(histogram), band_lengths)
+    )(table, logits, softmaxes, jax.freeze(histogram), band_lengths)
 
     top = max(top_count, 1)  # A kernel cannot take an empty array.
     (samples,) = stage(
@@ -106,7 +110,7 @@ def sample(
         partial(finish_kernel, splits, top_count, processed_logprobs),
         grid={"row": rows},
         outputs=(Samples(_ints(rows), _ints(rows), _floats(rows), _ints(rows), _ints(rows, top), _floats(rows, top)),),
-    )(table, logits, masses, raw_masses, winners, sure, band, jax.freeze(band_lengths))
+    )(table, logits, softmaxes, raw_softmaxes, winners, sure, band, jax.freeze(band_lengths))
     return samples._replace(
         valid=samples.valid > 0,
         top_ids=samples.top_ids[:, :top_count],

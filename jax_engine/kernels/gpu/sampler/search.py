@@ -1,6 +1,6 @@
-"""Finds where a filter cuts a list that is in no order, by bisection.
+"""Finds by bisection where a filter cuts an unsorted list.
 
-Weights are integers, so their sums are exact, and the same in any order.
+Weights are fixed-point integers, so their sums are exact, and the same in any order.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from jax_engine.kernels.gpu.sampler.reductions import least
 
 Integer = Int[Array, ""]
 
-WHOLE_WEIGHT = 2.0**30  # what all the tokens weigh at most, but for rounding
+WHOLE_WEIGHT = 2.0**30  # the most that all tokens weigh together, apart from rounding
 
 
 def fixed_weights(depths: Float[Array, " size"], peak_weight: Float[Array, ""]) -> Int[Array, " size"]:
@@ -28,8 +28,8 @@ def top_p_target(top_p: Float[Array, ""], total: Integer) -> Integer:
 
 
 @dataclass(frozen=True)
-class Weighted:
-    """Keys with weights. `read(step)` gives one vector of each, and a spare place weighs nothing."""
+class WeightedKeys:
+    """A list of keys with weights. `read(step)` returns a vector of keys and one of weights, where padding weighs 0."""
 
     vector: Vector
     steps: Integer | int
@@ -43,7 +43,7 @@ class Weighted:
         return lax.fori_loop(0, self.steps, add, self.vector.full(0)).sum()
 
     def cut(self, low: Integer, high: Integer, target: Integer) -> Integer:
-        """The least limit from `low` to `high` up to which the keys weigh `target`, or else `high`.
+        """Returns the least limit from `low` to `high` up to which the keys weigh `target`, or else `high`.
 
         Each round moves a bound past the middle to the nearest key, so n keys take about log2(n) rounds, and not 31.
         """
@@ -52,8 +52,8 @@ class Weighted:
             low, high = bounds
             middle = low + ((high - low) >> 1)
 
-            def add(step: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                sums, below, above = so_far
+            def add(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                sums, below, above = state
                 keys, weights = self.read(step)
                 is_below = keys <= middle
                 return (

@@ -16,14 +16,14 @@ _WIDEST_LOAD = 4  # floats
 
 
 @dataclass(frozen=True)
-class Splits:
-    """They depend on the vocabulary and the card alone, so no sum's order depends on the tile's size."""
+class VocabularySplits:
+    """How a row is cut. It depends only on the vocabulary and the card, so the row count changes no sum's order."""
 
     vocabulary: int
     size: int
 
     @classmethod
-    def of(cls, vocabulary: int, largest: int) -> "Splits":
+    def of(cls, vocabulary: int, largest: int) -> "VocabularySplits":
         multiple = LANES * _WIDEST_LOAD
         return cls(vocabulary, pl.cdiv(min(vocabulary, largest), multiple) * multiple)
 
@@ -33,12 +33,12 @@ class Splits:
 
     @property
     def tokens(self) -> Vector:
-        """It holds a split. A load must be aligned, and a row starts at a multiple of the vocabulary."""
+        """The vector that holds one split. Its loads must stay aligned, and rows are `vocabulary` elements apart."""
         return Vector(self.size, math.gcd(self.vocabulary, _WIDEST_LOAD))
 
     @property
-    def shares(self) -> Vector:
-        """It holds one value from each split."""
+    def per_split(self) -> Vector:
+        """The vector that holds one value for each split."""
         return Vector.holding(self.count)
 
     def start(self, split: Array) -> Array:
@@ -49,7 +49,7 @@ class Splits:
         return self.start(split) + self.tokens.places()
 
     def owned(self, split: Array) -> Bool[Array, " size"]:
-        """It leaves out what the last split shares with the one before, and the padding of a row that is too short."""
+        """Which places count: all but the last split's overlap with the one before, and a short row's padding."""
         places = self.tokens.places()
         return places < self.vocabulary if self.count == 1 else places >= split * self.size - self.start(split)
 
@@ -57,22 +57,22 @@ class Splits:
         """A split of one row's logits, with -inf where it does not own the token."""
         return jnp.where(self.owned(split), self.tokens.load(logits, self.start(split)), -jnp.inf)
 
-    def across(self, ref: Ref, row: Array, other: float) -> Array:
-        """What each split of a row has stored, and `other` in the spare places."""
-        return jnp.where(self.shares.places() < self.count, self.shares.load(ref.at[row]), other)
+    def load_per_split(self, ref: Ref, row: Array, fill: float) -> Array:
+        """Loads the value that each split of a row has stored, with `fill` in the unused places."""
+        return jnp.where(self.per_split.places() < self.count, self.per_split.load(ref.at[row]), fill)
 
 
-class Logits(NamedTuple):
-    """`edited` is written only in the splits that `touched` marks, so a row with no edits is never copied.
+class LogitRefs(NamedTuple):
+    """The logits after edits. `edited` is written only for the splits that `touched` marks, so others are not copied.
 
-    Without those two, it stands for the raw logits.
+    If `edited` and `touched` are None, it gives the raw logits.
     """
 
     raw: Ref  # [rows, vocabulary], padded with zeros if that is less than a split
     edited: Ref = None  # [rows, splits, size]
     touched: Ref = None  # [rows, splits]
 
-    def read(self, splits: Splits, row: Array, split: Array) -> Float[Array, " size"]:
+    def read(self, splits: VocabularySplits, row: Array, split: Array) -> Float[Array, " size"]:
         def raw() -> Array:
             return splits.read(self.raw.at[row], split)
 
@@ -80,7 +80,7 @@ class Logits(NamedTuple):
             return raw()
         return lax.cond(self.touched[row, split] > 0, lambda: splits.tokens.load(self.edited.at[row, split]), raw)
 
-    def read_one(self, splits: Splits, row: Array, token: Array) -> Float[Array, ""]:
+    def read_one(self, splits: VocabularySplits, row: Array, token: Array) -> Float[Array, ""]:
         if self.touched is None:
             return self.raw[row, token]
         split = lax.div(token, splits.size)
@@ -88,26 +88,27 @@ class Logits(NamedTuple):
         return jnp.where(self.touched[row, split] > 0, edited, self.raw[row, token])
 
 
-class Masses(NamedTuple):
-    """Each split's share of a softmax: its highest logit, and its tokens' total weight if that one weighs 1."""
+class SplitSoftmaxes(NamedTuple):
+    """Each split's part of a softmax: its highest logit, and the sum of exp(-depth) relative to that logit."""
 
-    peaks: Ref  # [rows, splits], as is the other
+    peaks: Ref  # [rows, splits], as is the next
     totals: Ref
 
 
 class Winners(NamedTuple):
     """Each split's best token in a row with no filter."""
 
-    scores: Ref  # [rows, splits], as is the other
+    scores: Ref  # [rows, splits], as is the next
     ids: Ref
 
 
-def merge_masses(
-    splits: Splits, masses: Masses, row: Array, sharpness: Array | float
+def merge_softmaxes(
+    splits: VocabularySplits, softmaxes: SplitSoftmaxes, row: Array, inverse_temperature: Array | float
 ) -> tuple[Float[Array, " splits"], Float[Array, ""], Float[Array, ""]]:
     """Each split's peak, and the row's peak and total."""
-    peaks = splits.across(masses.peaks, row, -jnp.inf)
+    peaks = splits.load_per_split(softmaxes.peaks, row, -jnp.inf)
     peak = peaks.max()
-    totals = splits.shares.load(masses.totals.at[row]) * jnp.exp((peaks - peak) * sharpness)
-    # The select must come last. Fused with the sum, the product would leave lanes with totals that differ in a bit.
+    totals = splits.per_split.load(softmaxes.totals.at[row]) * jnp.exp((peaks - peak) * inverse_temperature)
+    # The select must follow the product. If the product were fused into the sum, lanes would get totals that differ in
+    # the last bit.
     return peaks, peak, jnp.where(peaks > -jnp.inf, totals, 0).sum()
