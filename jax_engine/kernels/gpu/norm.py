@@ -23,6 +23,7 @@ from jax_engine.kernels.interface import Normalization
 from jax_engine.kernels.xla.backend import XlaBackend
 
 _MAX_THREADS = 4  # With more, a lane would have only 64 registers.
+_GATHERED = Vector(4 * LANES, run=4)  # the columns that a thread reorders at once
 
 
 class _Operands(NamedTuple):
@@ -40,17 +41,14 @@ def _mean(strips: Strips, windows: list[Array], sums: Ref) -> Array:
 
 
 def _store_in_order(strips: Strips, windows: list[Array], order: Ref, whole_row: Ref, output: Ref) -> None:
-    """Stores the row in permuted order, by way of shared memory. `order` and `output` are this thread's part.
-
-    As in `Strips`, the last run steps back so that it ends where they do.
-    """
+    """Stores the row in permuted order, by way of shared memory. `order` and `output` are this thread's part."""
     strips.store(whole_row.reshape(*strips.shape).at[lax.axis_index("thread")], windows)
     synchronize()
     (columns,) = order.shape
-    vector = Vector(4 * LANES, 4) if columns >= 4 * LANES else Vector(LANES)
-    for start in range(0, columns, vector.size):
-        run = pl.ds(min(start, columns - vector.size), vector.size)
-        store(output.at[run], gather(whole_row, [load(order.at[run], vector.layout)], vector.full(True), vector.layout))
+    layout = _GATHERED.layout
+    for start in range(0, columns, _GATHERED.size):
+        run = pl.ds(start, _GATHERED.size)
+        store(output.at[run], gather(whole_row, [load(order.at[run], layout)], _GATHERED.full(True), layout))
 
 
 def _kernel(
@@ -91,6 +89,12 @@ def _kernel(
             _store_in_order(strips, values, order.at[part], whole_row, outputs[0].at[row, part])
 
 
+def _can_reorder(width: int, dtype: jnp.dtype) -> bool:
+    """Mosaic stores a strip to shared memory only in whole windows, and the gather takes whole vectors."""
+    strips = Strips.of(width, dtype, _MAX_THREADS)
+    return strips.columns % strips.window == 0 and WARPS * strips.columns % _GATHERED.size == 0
+
+
 @partial(jax.jit, static_argnames=("card", "kind"))
 def normalize(
     card: Card,
@@ -104,7 +108,7 @@ def normalize(
 ) -> tuple[Float[Array, "rows *heads width"], Float[Array, "rows *heads width"]]:
     """With an `order`, the first result is norm[:, order], and 32 must divide the width."""
     rows, *heads, width = inputs.shape
-    if order is not None and width < _MAX_THREADS * LANES:
+    if order is not None and not _can_reorder(width, inputs.dtype):
         normed, total = normalize(card, inputs, update, weight, bias, kind, live)
         return normed[:, order], total
     if heads or width % WARPS:  # A head is too small to fill a block.

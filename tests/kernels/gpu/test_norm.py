@@ -68,7 +68,7 @@ def test_only_live_rows_are_written_and_no_live_count_is_an_index(live):
         np.testing.assert_array_equal(np.isfinite(part).all(1), np.arange(8) < live)
 
 
-@pytest.mark.parametrize("width", [64, 576, 2880])
+@pytest.mark.parametrize("width", [64, 576, 1024, 3072])
 def test_a_norm_that_reorders_its_columns_for_quantised_weights_changes_no_bit(width):
     inputs, update, weight, _ = operands(8, width, jnp.bfloat16)
     random = np.random.default_rng(0)
@@ -79,6 +79,15 @@ def test_a_norm_that_reorders_its_columns_for_quantised_weights_changes_no_bit(w
     np.testing.assert_array_equal(product[:3], GPU.linear(normed, packed, live)[0][:3])
     np.testing.assert_array_equal(total[:3], expected_total[:3])
     assert np.isfinite(product[:3]).all()
+
+
+@pytest.mark.parametrize("width", [576, 1536, 2048, 2880])
+def test_a_norm_that_reorders_its_columns_lowers_to_one_kernel_at_any_width(width):
+    """The interpreter ignores layouts, so only Mosaic can tell that a strip does not fit shared memory's tiling."""
+    inputs, update, weight, _ = operands(8, width, jnp.bfloat16)
+    order = np.arange(width, dtype=np.int32)
+    traced = norm.normalize.trace(GPU.card, inputs, update, weight, None, RMS, np.int32(1), order)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 1
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="a bad index would ruin a GPU's context")
