@@ -15,7 +15,7 @@ from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.weights.folder import ModelFolder
-from jax_engine.weights.loading import modules_of
+from jax_engine.weights.modules import modules_of
 from jax_engine.weights.quantization.quantize import BITS, recipe_for
 
 

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jax_engine.kernels.quantized import Quantized
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.weights.sources.hugging_face import Convert, Reader
+from jax_engine.weights.loading import Convert, Reader
 
 SCORE_SPREAD = 2.5  # With flat attention, every query would get nearly the same answer.
 

@@ -11,7 +11,8 @@ from benchmarks.gpu_trial.trial import Trial
 from jax_engine import LLM
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear
-from jax_engine.weights.loading import modules_of, weight_bytes
+from jax_engine.weights.loading import weight_bytes
+from jax_engine.weights.modules import modules_of
 
 
 def least_work(unfilled: Decoder, placed: Decoder, requests: int, new: int, length: int) -> dict[str, float]:

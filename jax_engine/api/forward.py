@@ -18,8 +18,8 @@ from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.operations import DenseOperations, Hidden
 from jax_engine.weights.assembly import assemble
-from jax_engine.weights.modules import holding, modules_of, with_modules
-from jax_engine.weights.sources.update import WeightUpdate, check_complete, read_given
+from jax_engine.weights.modules import modules_of, with_modules, with_values
+from jax_engine.weights.sources.update import WeightUpdate, check_complete, read_update
 
 Edit = Callable[[int, Hidden], Hidden]
 T = TypeVar("T")
@@ -85,14 +85,14 @@ class Forward:
         The results' leading axes must be the first `token_axes` axes of the first input, and are sharded like them.
         """
         unfilled = Decoder(self._architecture, jnp.float32)
-        update = read_given(unfilled, weights)
+        update = read_update(unfilled, weights)
         check_complete(unfilled, update)
 
         def run(update: WeightUpdate, *inputs: Any) -> T:
             modules = {}
             for path, module in modules_of(unfilled).items():
                 parts = jax.tree.map(jnp.asarray, update.parts[path])
-                modules[path] = holding(module, assemble(path, module, parts, lambda _, array: array))
+                modules[path] = with_values(module, assemble(path, module, parts, lambda _, array: array))
             return function(with_modules(unfilled, modules), *inputs)
 
         result_sharding = P(*jax.typeof(inputs[0]).sharding.spec[:token_axes])

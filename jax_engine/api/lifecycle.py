@@ -36,9 +36,9 @@ def _drop_cached_pages(instance: ModelInstance) -> None:
 
 
 def update_weights(instance: ModelInstance, weights: object) -> int:
-    from jax_engine.weights.sources.update import read_given  # It imports JAX.
+    from jax_engine.weights.sources.update import read_update  # It imports JAX.
 
-    update = read_given(instance.runner.store.unfilled, weights)
+    update = read_update(instance.runner.store.unfilled, weights)
 
     def apply() -> int:
         instance.runner.update(update.parts)

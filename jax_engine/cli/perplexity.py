@@ -48,7 +48,7 @@ def windows_of(blocks: Iterable[str], tokenizer: Tokenizer, context: int) -> Ite
     before, and the text's first token is never predicted.
     """
     tokens = encode_blocks(tokenizer.encode_piece, blocks)
-    bos = [id for id in tokenizer.added_around[0][:1] if id == tokenizer.bos_token_id]
+    bos = [id for id in tokenizer.added_special_tokens[0][:1] if id == tokenizer.bos_token_id]
     start = bos or list(islice(tokens, 1))
     while predicted := list(islice(tokens, context - 1)):
         yield start + predicted

@@ -18,7 +18,7 @@ from jax_engine.runner.programs import Programs
 from jax_engine.runner.step import HeadRows, Sequences
 from jax_engine.runner.weights import WeightStore
 from jax_engine.weights.placement.mesh import AXIS, upload
-from jax_engine.weights.sources.update import Given
+from jax_engine.weights.sources.update import PartsByModule
 
 
 class Runner:
@@ -61,7 +61,7 @@ class Runner:
         self.pools, tiles, sequences = forward(self.weights, self.rope_tables, self.pools, self.carry, uploads)
         return Step(self, plan, head, self.programs.buckets.tile(bucket), tiles, sequences, began)
 
-    def update(self, given: Given) -> None:
+    def update(self, given: PartsByModule) -> None:
         self._drop_weights()  # So that each old module is freed as soon as its replacement is placed.
         try:
             self.store.update(given)

@@ -33,7 +33,7 @@ from jax_engine.weights.placement.place import bytes_per_device, placed_shapes
 from jax_engine.weights.sources.choose import open_weights
 from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
 from jax_engine.weights.sources.saved import SavedCheckpoint
-from jax_engine.weights.sources.update import check_complete, read_given
+from jax_engine.weights.sources.update import check_complete, read_update
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class _StartingModel:
         self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
         self.backend = choose_backend(config.kernel_backend, self.device, config.batch_invariant)
         self._check_invariance()
-        self._given = None if weights is None else read_given(self.decoder, weights)
+        self._given = None if weights is None else read_update(self.decoder, weights)
         if self._given:
             check_complete(self.decoder, self._given)
             if "quantization_config" in model_config or (folder.is_saved and SavedCheckpoint(folder).quantization):
@@ -73,7 +73,7 @@ class _StartingModel:
         use_dummy_weights = config.load_format == "dummy" or weights is not None
         self.source = open_weights(folder, self.decoder, config.quantization, use_dummy_weights)
         if self.mesh.is_multi_process and isinstance(self.source.checkpoint, HuggingFaceCheckpoint):
-            self.source.checkpoint.leaves_unread = not self.source.quantization
+            self.source.checkpoint.reads_lazily = not self.source.quantization
         expert_parallel = config.enable_expert_parallel
         quantization = self.source.quantization
         self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization)

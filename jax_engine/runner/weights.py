@@ -17,14 +17,14 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Norm
 from jax_engine.weights.assembly import Part, assemble
 from jax_engine.weights.loading import Checkpoint, load
-from jax_engine.weights.modules import holding, modules_of, parameters, with_modules
+from jax_engine.weights.modules import modules_of, parameters, with_modules, with_values
 from jax_engine.weights.outline import outlined
 from jax_engine.weights.placement.gather import gatherer
 from jax_engine.weights.placement.mesh import spread
 from jax_engine.weights.placement.place import placed_shapes, placer, shapes_of
 from jax_engine.weights.quantization.matching import packable_together
 from jax_engine.weights.quantization.quantize import BITS, Quantizer, quantize, recipe_for
-from jax_engine.weights.sources.update import Given, WeightUpdate, missing_parameters
+from jax_engine.weights.sources.update import PartsByModule, WeightUpdate, missing_parameters
 
 
 class WeightStore:
@@ -82,7 +82,7 @@ class WeightStore:
     def free(self) -> None:
         self._placed = {}
 
-    def update(self, parts: Given) -> None:
+    def update(self, parts: PartsByModule) -> None:
         """Puts in the parts of a `WeightUpdate`. Nothing changes unless all the checks pass."""
         for path in parts:
             self._check_module(path, parts[path])
@@ -153,7 +153,7 @@ class WeightStore:
             return jnp.astype(array, shapes[index].dtype, copy=isinstance(unfilled, Norm))
 
         moved = [replace(part, tensor=move(part.tensor)) for part in parts]
-        return holding(unfilled, assemble(path, unfilled if current is None else current, moved, convert))
+        return with_values(unfilled, assemble(path, unfilled if current is None else current, moved, convert))
 
     def _quantize_function(self, path: str, current: Any) -> Callable[[np.ndarray], Quantized]:
         """`current` is the canonical module if some of its values stay, and None if all are replaced."""

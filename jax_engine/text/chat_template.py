@@ -27,7 +27,7 @@ class ChatInput:
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
-    tools_may_go_unseen: bool = False  # A grammar forces the tool call, so the template need not show the tools.
+    template_may_omit_tools: bool = False  # A grammar forces the tool call, so the template need not show the tools.
     template: str | None = None  # overrides the model's template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -109,7 +109,7 @@ def _check_inputs_are_used(
 ) -> None:
     """Refuses tools or documents that the template ignores, found by changing them and rendering again."""
     changes: dict[str, object] = {}
-    if chat.tools and not chat.tools_may_go_unseen:
+    if chat.tools and not chat.template_may_omit_tools:
         changes["tools"] = list(map(_renamed, chat.tools))
     if variables["documents"]:
         changes["documents"] = []

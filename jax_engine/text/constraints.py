@@ -75,10 +75,10 @@ class TextCompiler:
     ) -> ConstraintFactory:
         from jax_engine.text.grammar.lexers import Grammar
         from jax_engine.text.grammar.matching import GrammarConstraint
-        from jax_engine.text.grammar.trial import tried
+        from jax_engine.text.grammar.trial import try_structure
 
         def make() -> Grammar:
-            source = tried(structure)
+            source = try_structure(structure)
             vocabulary = self._grammar_tokenizer()
             try:
                 return Grammar(vocabulary, source, self._limits.token_bits)

@@ -11,7 +11,7 @@ from jax_engine.text.tokenizer import Tokenizer
 _TOKENS_BETWEEN_PAUSES = 1024
 
 
-class Places:
+class TokenOffsets:
     """For each token, the index of the character that holds its first byte, and whether it begins the text.
 
     A token with no text does not advance the offset. A token that begins the text has lost the leading space that
@@ -30,14 +30,14 @@ class Places:
         return zip(self.offsets, map(bool, self._opens_text), strict=True)
 
 
-class PlacingDecoder:
+class OffsetDecoder:
     """Decodes tokens and records their offsets. `length` is the number of characters that come before them."""
 
     def __init__(self, decoder: TextDecoder, length: int = 0) -> None:
         self._decoder = decoder
         self._length = length
 
-    def push(self, tokens: Iterable[int], places: Places) -> str:
+    def push(self, tokens: Iterable[int], places: TokenOffsets) -> str:
         parts = []
         for count, token in enumerate(tokens, 1):
             places.append(self._length + self._decoder.abandoned_by(token), not self._decoder.opened)
@@ -48,13 +48,13 @@ class PlacingDecoder:
         return "".join(parts)
 
 
-def decode_and_place(tokenizer: Tokenizer, tokens: Sequence[int], places: Places) -> str:
+def decode_with_offsets(tokenizer: Tokenizer, tokens: Sequence[int], places: TokenOffsets) -> str:
     """Decodes a whole text, special tokens included, and appends its tokens' offsets to `places`."""
     decoder = TextDecoder(tokenizer, (), skip_special=False)
-    return PlacingDecoder(decoder).push(tokens, places) + decoder.flush()
+    return OffsetDecoder(decoder).push(tokens, places) + decoder.flush()
 
 
-def find_and_place(tokenizer: Tokenizer, text: str, tokens: Sequence[int], places: Places) -> None:
+def find_offsets(tokenizer: Tokenizer, text: str, tokens: Sequence[int], places: TokenOffsets) -> None:
     """Appends to `places` the offsets of the tokens that `text` was encoded as.
 
     Decoding the tokens would not give this text back, since a tokenizer may normalise, strip and add characters.

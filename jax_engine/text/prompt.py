@@ -43,7 +43,7 @@ class PromptEncoder:
         if len(text) > self.limit.characters and not keep:
             raise self.limit.refusal(field)
         check_unicode(field, text)
-        added = self._tokenizer.added_around if add_special_tokens else ((), ())
+        added = self._tokenizer.added_special_tokens if add_special_tokens else ((), ())
         try:
             return (
                 self._encode_truncated(prompt, field, added, keep) if keep else self._encode_whole(prompt, field, added)
@@ -89,7 +89,7 @@ class PromptEncoder:
         SmolLM2's BOS is also its turn marker, so keeping it would turn the next word into a role. A BOS therefore
         counts only if the tokenizer adds it or the template writes `bos_token`.
         """
-        leading = self._tokenizer.added_around[0]
+        leading = self._tokenizer.added_special_tokens[0]
         bos = self._tokenizer.bos_token_id
         if not leading and bos is not None and isinstance(prompt, RenderedChat) and "bos_token" in prompt.template:
             leading = (bos,)

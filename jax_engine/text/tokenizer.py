@@ -68,7 +68,7 @@ class Tokenizer:
         if hasattr(self._backend.model, "_resize_cache"):  # BPE and Unigram have one.
             self._backend.model._resize_cache(_CACHED_WORDS)
         ids = {key: self._backend.token_to_id(token) for key, token in self.named_tokens.items()}
-        self.added_around = _added_around(self._backend)
+        self.added_special_tokens = _added_around(self._backend)
         self._marker_encoders: dict[str, MarkerEncoder] = {}  # by template
         tags_are_special = self.special_token_ids() & set(map(self._backend.token_to_id, _RESULT_TAGS))
         self._result_tags = () if tags_are_special else _RESULT_TAGS

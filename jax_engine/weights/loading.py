@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.weights.modules import holding, modules_of, with_modules
+from jax_engine.weights.modules import modules_of, with_modules, with_values
 from jax_engine.weights.quantization.matching import Weight
 from jax_engine.weights.quantization.quantize import Quantizer, recipe_for
 
@@ -49,7 +49,7 @@ def load(
         convert: Convert = partial(np.asarray, dtype=module.weights[0].dtype)
         if quantizer and (recipe := recipe_for(path, module, quantizer.bits, model.architecture.tied_head)):
             convert = quantizer.converter(recipe.bits, filled(recipe.norm) if recipe.norm else None)
-        return holding(module, read_weights(convert) + read_biases(partial(np.asarray, dtype=np.float32)))
+        return with_values(module, read_weights(convert) + read_biases(partial(np.asarray, dtype=np.float32)))
 
     sizes = {path: weight_bytes(module) for path, module in modules.items()}
     placed = {}

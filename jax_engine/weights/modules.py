@@ -46,7 +46,7 @@ def expert_count(module: Linear | Norm) -> int:
     return module.experts if isinstance(module, Linear) else 0
 
 
-def holding(module: Linear | Norm, values: Sequence[Any]) -> Any:
+def with_values(module: Linear | Norm, values: Sequence[Any]) -> Any:
     """A copy of the module whose parameters have these values."""
     module = jax.tree.map(lambda leaf: leaf, module)
     for parameter, value in zip(parameters(module), values, strict=True):

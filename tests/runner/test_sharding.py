@@ -13,7 +13,7 @@ from jax_engine import LLM, SamplingParams
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.model.layers import Linear
 from jax_engine.runner.paged import PagedOperations
-from jax_engine.weights.loading import holding
+from jax_engine.weights.modules import with_values
 from jax_engine.weights.placement.mesh import AXIS
 from jax_engine.weights.placement.place import placer
 from tests import tiny
@@ -79,8 +79,8 @@ def test_an_expert_that_no_device_has_spoils_only_its_token(monkeypatch, backend
     place = placer(backend, mesh, expert_parallel=True)
     grouped_linear = backend.grouped_linear
     modules = (
-        place(holding(Linear(5, [6], "outputs", jnp.float32, experts=8), [up])),
-        place(holding(Linear(6, [5], "inputs", jnp.float32, bias=True, experts=8), [down, bias])),
+        place(with_values(Linear(5, [6], "outputs", jnp.float32, experts=8), [up])),
+        place(with_values(Linear(6, [5], "inputs", jnp.float32, bias=True, experts=8), [down, bias])),
     )
 
     def with_unserved_rows_spoilt(_, rows, packed, dispatch):

@@ -63,7 +63,7 @@ def test_a_rule_in_the_table_applies_to_loading(tmp_path, transposed_stacks, laz
     folder = ModelFolder(tiny.write_model(tmp_path, cases.TINY["qwen3_moe_stacked"], transposed_stacks))
     unfilled = Decoder(read_architecture(folder.config), np.float32)
     checkpoint = open_weights(folder, unfilled, quantization=None, dummy=False).checkpoint
-    checkpoint.leaves_unread = lazily
+    checkpoint.reads_lazily = lazily
     model = load(unfilled, checkpoint, partial(jax.tree.map, np.asarray))
     assert_matches_transformers("qwen3_moe_stacked", jax.jit(lambda model: model(TOKENS))(model))
 

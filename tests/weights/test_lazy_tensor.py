@@ -24,7 +24,7 @@ def linear_modules(path, lazily):
     folder = ModelFolder(path)
     model = Decoder(read_architecture(folder.read_json("config.json")), jax.numpy.bfloat16)
     checkpoint = open_weights(folder, model, quantization=None, dummy=False).checkpoint
-    checkpoint.leaves_unread = lazily
+    checkpoint.reads_lazily = lazily
     loaded = load(model, checkpoint, lambda module: module)
     return [module for module in modules_of(loaded).values() if isinstance(module, Linear)]
 

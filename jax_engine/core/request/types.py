@@ -51,9 +51,9 @@ class ConstraintCompiler(Protocol):
     """Compiles constraints from text, or refuses the text. Only requests with the same owner may share a result."""
 
     def grammar(
-        self, structure: Structure, owner: Hashable, prompt_length: int, enders: frozenset[int]
+        self, structure: Structure, owner: Hashable, prompt_length: int, end_token_ids: frozenset[int]
     ) -> ConstraintFactory:
-        """`enders` are the tokens that end the answer. They are allowed wherever the structure is complete."""
+        """`end_token_ids` are the tokens that end the answer. They are allowed wherever the structure is complete."""
 
     def bad_words(self, words: tuple[str, ...], owner: Hashable, prompt_length: int) -> ConstraintFactory: ...
 

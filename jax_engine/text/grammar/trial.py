@@ -162,7 +162,7 @@ def _run_trial(process: "subprocess.Popen[bytes]", structure: "Structure") -> di
     raise RuntimeError(f"the process that tries grammars exited with status {status}")
 
 
-def tried(structure: "Structure") -> str:
+def try_structure(structure: "Structure") -> str:
     """Returns llguidance's source for a structure, or refuses one that does not compile within the limits."""
     from jax_engine.core.checks import InvalidRequestError
     from jax_engine.core.posix import require_posix

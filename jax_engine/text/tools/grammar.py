@@ -26,7 +26,7 @@ class AnswerGrammar:
         self._answers.append("answer")
         self._rules.append(f"answer: %json {json.dumps(schema)}")
 
-    def allow_calls(self, tools: Mapping[str, Mapping[str, Any] | None], many: bool, format: ToolFormat) -> None:
+    def allow_tool_calls(self, tools: Mapping[str, Mapping[str, Any] | None], many: bool, format: ToolFormat) -> None:
         """Allows tool calls, as a JSON list after one of the format's openers. `tools` maps names to parameters."""
         more = ' (", " call)*' if many else ""
         openers = [self._marker(opener) for opener in format.openers]

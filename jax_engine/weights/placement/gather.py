@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_engine.kernels.interface import Backend, Matrices, Packed
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.weights.modules import holding
+from jax_engine.weights.modules import with_values
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear
 from jax_engine.weights.placement.place import shard_specs
 from jax_engine.weights.placement.shards import from_shards
@@ -49,6 +49,6 @@ def gatherer(backend: Backend, mesh: Mesh) -> Callable[[PlacedLinear | Norm, Lin
             return jax.tree.map(lambda array: array.copy(), placed)
         assert isinstance(unfilled, Linear)
         matrices = _unpacked(placed, backend, mesh, unfilled.head_size)
-        return holding(unfilled, [*matrices.weights, *matrices.biases])
+        return with_values(unfilled, [*matrices.weights, *matrices.biases])
 
     return gather

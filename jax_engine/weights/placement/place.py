@@ -15,7 +15,7 @@ from jax_engine.kernels.interface import Backend, Fusion, Matrices, Packed
 from jax_engine.kernels.quantized import Quantized, along_outputs
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear, Norm, Split
-from jax_engine.weights.modules import holding, modules_of, parameters, with_modules
+from jax_engine.weights.modules import modules_of, parameters, with_modules, with_values
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear, upload
 from jax_engine.weights.placement.shards import to_shards
 from jax_engine.weights.quantization.matching import packable_together
@@ -98,7 +98,7 @@ def placed_shapes(
         values = [parameter.get_value() for parameter in parameters(module)]
         if recipe:
             values[: len(module.weights)] = [blank(weight.shape, recipe) for weight in module.weights]
-        return place(holding(module, values))
+        return place(with_values(module, values))
 
     def predicted(path: str, module: Linear | Norm) -> Any:
         recipe = recipe_for(path, module, bits, model.architecture.tied_head) if bits else None

@@ -25,7 +25,7 @@ class HuggingFaceCheckpoint:
         self._architecture = architecture
         self._scheme = scheme
         # If this is set, each plain matrix comes as a `LazyTensor`, which can be cast but not quantised.
-        self.leaves_unread = False
+        self.reads_lazily = False
 
     def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
         spelling = self._spelling(path)
@@ -68,7 +68,7 @@ class HuggingFaceCheckpoint:
         if self._scheme and len(destination.shape) == 2 and self._is_quantized(tensor.module):
             return self._scheme.claim(self._tensors, tensor.module, *destination.shape)
         name = next((name for name in tensor.names if name in self._tensors), tensor.names[0])
-        if self.leaves_unread and len(destination.shape) > 1:
+        if self.reads_lazily and len(destination.shape) > 1:
             lazy = self._tensors.claim_lazy(name, destination.stored_shape)
             return lambda: lazy
         return self._tensors.claim(name, destination.stored_shape)

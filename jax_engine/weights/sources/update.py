@@ -21,7 +21,7 @@ from jax_engine.weights.assembly import Part
 from jax_engine.weights.modules import canonical_names, expert_count, modules_of, parameters
 from jax_engine.weights.naming import Destination, expected_biases, expected_weights, is_skipped, spellings_of
 
-Given = dict[str, list[Part]]  # the parts for each module, by its path
+PartsByModule = dict[str, list[Part]]  # the parts for each module, by its path
 
 
 @jax.tree_util.register_dataclass
@@ -32,16 +32,16 @@ class WeightUpdate:
     It refers to the caller's arrays wherever they are, and has copied none of them.
     """
 
-    parts: Given
+    parts: PartsByModule
 
 
-def read_given(model: Decoder, tree: object) -> WeightUpdate:
+def read_update(model: Decoder, tree: object) -> WeightUpdate:
     """Checks a caller's mapping or NNX state. One weight may come twice if it is the same, as a tied head does."""
     if not isinstance(tree, Mapping):
         raise ValueError(f"weights must be NNX state or a mapping of names to arrays, not {type(tree).__name__}")
     modules = modules_of(model)
     destinations = _destinations_by_name(model.architecture)
-    parts: Given = {}
+    parts: PartsByModule = {}
     filled_by: dict[tuple[str, int, int], Part] = {}
     for name, tensor in _flattened(tree):
         if is_skipped(model.architecture, name):

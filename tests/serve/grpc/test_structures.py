@@ -28,9 +28,9 @@ def test_each_constraint_means_what_it_does_in_python(rig, tiny_llm, sent, meant
 
 
 def test_grammars_that_are_slow_to_compile_hold_up_no_plain_request_and_can_be_aborted(rig, tiny_llm, monkeypatch):
-    tried = trial.tried
+    tried = trial.try_structure
     may_go = threading.Event()
-    monkeypatch.setattr(trial, "tried", lambda structure: may_go.wait(2 * PATIENCE) and tried(structure))
+    monkeypatch.setattr(trial, "try_structure", lambda structure: may_go.wait(2 * PATIENCE) and tried(structure))
     rig.hold_after(12)
     slow = [rig.generate(id="slow", regex="[xy]{99}", ignore_eos=False) for _ in range(40)]
     try:

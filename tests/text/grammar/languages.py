@@ -4,7 +4,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from jax_engine import StructuredOutputsParams
 from jax_engine.core.request.structure import check_structure
-from jax_engine.text.grammar.trial import tried
+from jax_engine.text.grammar.trial import try_structure
 
 BYTES = LLTokenizer("byte")
 CLOSERS = b'"]}),'
@@ -14,7 +14,7 @@ class Language:
     """The set of texts that a structure accepts. It supports `in` and random sampling."""
 
     def __init__(self, tokenizer=BYTES, **structure):
-        self.source = tried(check_structure(StructuredOutputsParams(**structure)))
+        self.source = try_structure(check_structure(StructuredOutputsParams(**structure)))
         self.start = LLMatcher(tokenizer, self.source, log_level=0)
 
     def __contains__(self, text):

@@ -344,9 +344,9 @@ def test_a_trial_process_that_has_died_is_replaced(rig):
 
 
 def test_one_owner_compiles_a_structure_once_and_owners_share_nothing(rig, monkeypatch):
-    tried = trial.tried
+    tried = trial.try_structure
     trials = []
-    monkeypatch.setattr(trial, "tried", lambda structure: trials.append(structure) or tried(structure))
+    monkeypatch.setattr(trial, "try_structure", lambda structure: trials.append(structure) or tried(structure))
     monkeypatch.setattr(lexers, "Lexer", lambda *_: pytest.fail("a sequence that has not run has a lexer"))
     for _ in range(300):
         rig.constraint(json=SCHEMAS["person"])

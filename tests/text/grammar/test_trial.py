@@ -32,7 +32,7 @@ def translating_with(monkeypatch, statement):
 def test_an_internal_error_is_not_blamed_on_the_caller(monkeypatch, statement):
     translating_with(monkeypatch, statement)
     with pytest.raises(RuntimeError) as fault:
-        trial.tried(PLAIN)
+        trial.try_structure(PLAIN)
     assert "secret" not in str(fault.value)
 
 
@@ -40,21 +40,21 @@ def test_an_internal_error_is_not_blamed_on_the_caller(monkeypatch, statement):
 def test_a_trial_cannot_take_half_a_gibibyte(monkeypatch):
     translating_with(monkeypatch, "bytearray(300 << 20)")
     with pytest.raises(InvalidRequestError, match=r"^structured_outputs\.regex is refused: .*256 MiB") as refusal:
-        trial.tried(PLAIN)
+        trial.try_structure(PLAIN)
     assert refusal.value.field == "structured_outputs.regex"
 
 
 @on_linux
 def test_a_process_that_has_grown_is_not_kept(monkeypatch):
     translating_with(monkeypatch, "trial.held = b'x' * (64 << 20); return 'start: /a/'")
-    assert "/a/" in trial.tried(PLAIN) and trial._idle.empty()
+    assert "/a/" in trial.try_structure(PLAIN) and trial._idle.empty()
 
 
 @on_linux
 def test_a_trial_gives_way_to_the_engine_and_holds_none_of_its_sockets():
     with socket.socket() as connection:
         connection.set_inheritable(True)
-        trial.tried(PLAIN)
+        trial.try_structure(PLAIN)
     (process,) = trial._idle.queue
     assert sorted(entry.name for entry in Path(f"/proc/{process.pid}/fd").iterdir()) == ["0", "1", "2"]
     assert "numpy" not in Path(f"/proc/{process.pid}/maps").read_text()  # Its buffers would count against the limit.

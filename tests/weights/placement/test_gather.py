@@ -8,7 +8,7 @@ import pytest
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.kernels.interface import Fusion
 from jax_engine.model.layers import Linear
-from jax_engine.weights.modules import holding
+from jax_engine.weights.modules import with_values
 from jax_engine.weights.placement.gather import gatherer
 from jax_engine.weights.placement.place import placer
 from tests.kernels.matrices import quantized
@@ -49,7 +49,7 @@ def test_gathering_gives_back_what_was_placed_on_four_devices(case, backend):
             [*unfilled.weights, *unfilled.biases], quantizations + [None] * 3, strict=False
         )
     ]
-    module = holding(unfilled, values)
+    module = with_values(unfilled, values)
     backend = choose_backend(backend, jax.devices()[0])
     mesh = mesh_of(4)
     back = gatherer(backend, mesh)(placer(backend, mesh, expert_parallel)(module), unfilled)

@@ -15,7 +15,7 @@ from jax_engine.model.families import read_architecture
 from jax_engine.model.layers import Linear
 from jax_engine.runner.paged import PagedOperations
 from jax_engine.weights.loading import load
-from jax_engine.weights.modules import holding
+from jax_engine.weights.modules import with_values
 from jax_engine.weights.placement.mesh import AXIS, make_mesh
 from jax_engine.weights.placement.place import bytes_per_device, placed_shapes, placer
 from jax_engine.weights.quantization.quantize import Quantizer
@@ -114,7 +114,7 @@ def test_a_quantised_matrix_divided_by_inputs_keeps_its_values(case):
     if inputs < matrix.columns:  # Padding holds its group's zero.
         matrix = replace(matrix, codes=matrix.codes.copy())
         matrix.codes[:, inputs // 2 :] = matrix.zeros[:, -1:] * 0x11
-    module = holding(Linear(inputs, [5], "inputs", jnp.float32), [matrix])
+    module = with_values(Linear(inputs, [5], "inputs", jnp.float32), [matrix])
     backend = choose_backend("cpu", jax.devices()[0])
     rows = random.normal(size=(3, inputs)).astype(np.float32)
 

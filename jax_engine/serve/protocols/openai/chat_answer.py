@@ -32,7 +32,7 @@ def reconcile(requested: AnswerFormat, body: ChatBody, tokenizer: Tokenizer) -> 
                 "structured_outputs", "structured_outputs cannot be used with a tool_choice that forces a call"
             )
         tool_calls = ToolFormat(tool_calls.openers if tool_calls else (), bare=True)
-        grammar.allow_calls(tools, body.parallel_tool_calls and body.tool_choice == "required", tool_calls)
+        grammar.allow_tool_calls(tools, body.parallel_tool_calls and body.tool_choice == "required", tool_calls)
         return AnswerFormat(StructuredOutputsParams(grammar=grammar.text(reasoning)), reasoning, tool_calls)
     if not (structure and (reasoning or tool_calls)):
         return requested
@@ -47,7 +47,7 @@ def reconcile(requested: AnswerFormat, body: ChatBody, tokenizer: Tokenizer) -> 
         raise InvalidRequestError(field, f"{field} is not valid JSON: {error}") from None
     grammar.allow_json(schema)
     if tool_calls:
-        grammar.allow_calls(tools, body.parallel_tool_calls, replace(tool_calls, bare=False))
+        grammar.allow_tool_calls(tools, body.parallel_tool_calls, replace(tool_calls, bare=False))
     return requested._replace(
         structure=replace(structure, json=None, json_object=None, grammar=grammar.text(reasoning))
     )

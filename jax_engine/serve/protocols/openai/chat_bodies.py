@@ -123,7 +123,7 @@ class Conversation(Body):
         chat = ChatInput(
             messages=[message.for_template() for message in self.messages],
             tools=[tool.for_template() for tool in self.tools] if self.callable_tools() else None,
-            tools_may_go_unseen=self.must_call_tool,
+            template_may_omit_tools=self.must_call_tool,
             template=self.template(service),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

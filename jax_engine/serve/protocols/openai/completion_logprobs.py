@@ -10,7 +10,7 @@ from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.logprobs import floored
 from jax_engine.text.detokenizer import TextDecoder
-from jax_engine.text.offsets import Places, PlacingDecoder, decode_and_place, find_and_place
+from jax_engine.text.offsets import OffsetDecoder, TokenOffsets, decode_with_offsets, find_offsets
 from jax_engine.text.tokenizer import Tokenizer
 
 
@@ -18,7 +18,7 @@ class Echo(NamedTuple):
     """A prompt as each of its choices repeats it."""
 
     text: str
-    places: Places  # of its tokens, if their logprobs are wanted
+    places: TokenOffsets  # of its tokens, if their logprobs are wanted
 
 
 def echo_of(
@@ -28,15 +28,15 @@ def echo_of(
 
     Tokens that the tokenizer added, such as a BOS, take no room in the text.
     """
-    before, after = tokenizer.added_around if has_added_tokens else ((), ())
+    before, after = tokenizer.added_special_tokens if has_added_tokens else ((), ())
     text_tokens = tokens[len(before) : len(tokens) - len(after)]
-    places = Places()
+    places = TokenOffsets()
     for _ in before:
         places.append(0)
     if text is None:
-        text = decode_and_place(tokenizer, text_tokens, places)
+        text = decode_with_offsets(tokenizer, text_tokens, places)
     elif has_logprobs:
-        find_and_place(tokenizer, text, text_tokens, places)
+        find_offsets(tokenizer, text, text_tokens, places)
     for _ in after:
         places.append(len(text))
     return Echo(text, places)
@@ -61,9 +61,9 @@ class ChoiceLogprobs:
         self._name = name
         decoder = TextDecoder(tokenizer, request.prompt, request.sampling.skip_special_tokens)
         decoder.opened |= request.sampling.is_structured  # as the engine decodes it
-        self._decoder = PlacingDecoder(decoder, echoed)
+        self._decoder = OffsetDecoder(decoder, echoed)
         self._length = echoed
-        self._held_places = Places()
+        self._held_places = TokenOffsets()
         self._held_logprobs: list[TokenLogprobs] = []
 
     def push(self, update: Update, echo: Echo | None) -> Json:
@@ -73,7 +73,7 @@ class ChoiceLogprobs:
         self._decoder.push(update.token_ids, places)
         self._length = length = self._length + len(update.text)
         ready = len(places.offsets) if update.finish_reason else bisect_right(places.offsets, length)
-        self._held_places = Places()
+        self._held_places = TokenOffsets()
         for place in islice(places, ready, None):
             self._held_places.append(*place)
         self._held_logprobs = [] if update.finish_reason else [*held, *update.logprobs][ready:]
