@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 
 def _refusal(instance: ModelInstance) -> str | None:
+    """Why the engine cannot take requests in its present state, or None if it can."""
     if any(runner.asleep for runner in instance.runners):
         return "the engine is asleep; call wake_up first"
     if missing := instance.runner.store.missing:
@@ -35,17 +36,17 @@ def _drop_cached_pages(instance: ModelInstance) -> None:
 
 
 def update_weights(instance: ModelInstance, weights: object) -> int:
-    from jax_engine.weights.sources.update import read_given  # It imports JAX.
+    from jax_engine.weights.sources.update import read_update  # It imports JAX.
 
-    given = read_given(instance.runner.store.unfilled, weights)
+    update = read_update(instance.runner.store.unfilled, weights)
 
-    def update() -> int:
-        instance.runner.update(given)
+    def apply() -> int:
+        instance.runner.update(update.parts)
         _drop_cached_pages(instance)
         instance.weight_version += 1
         return instance.weight_version
 
-    return _when_idle(instance, update)
+    return _when_idle(instance, apply)
 
 
 def sleep(instance: ModelInstance, level: int) -> None:

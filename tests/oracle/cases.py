@@ -7,7 +7,7 @@ from tests import tiny
 
 FOLDER = Path(__file__).parent / "goldens"
 TOKENS = [(index * index * 7 + index * 31 + 5) % 256 for index in range(56)]
-KEPT_LOGITS = 6  # at each position, besides the logprob of the next token
+KEPT_LOGITS = 6  # A golden file keeps this many logits at each position, besides the next token's logprob.
 
 
 def llama_with_rope(theta=10000.0, **scaling):
@@ -15,7 +15,7 @@ def llama_with_rope(theta=10000.0, **scaling):
 
 
 def family(name, class_name, **settings):
-    """It leaves out the keys whose defaults differ between families, so that those are tested too."""
+    """A family's tiny config. It leaves out the keys whose defaults differ by family, to test those too."""
     common = {key: value for key, value in tiny.LLAMA.items() if key not in ("rms_norm_eps", "rope_theta")}
     return common | {"model_type": name, "architectures": [class_name], "pad_token_id": 0} | settings
 
@@ -113,7 +113,7 @@ SAME = {
     "an old name for full attention": ("qwen2", {"layer_types": ["attention", SLIDING]}),
 }
 
-# Each with the commit that its goldens are from.
+# Real models, each with the commit that its golden file was made from.
 REAL = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
@@ -150,7 +150,10 @@ def golden(name):
     return json.loads(golden_file(name).read_text())
 
 
+def tensors(name):
+    """The case's weights, under the names and shapes that transformers gives them."""
+    return {key: tiny.random_tensor(key, tuple(shape)) for key, shape in golden(name)["shapes"].items()}
+
+
 def write_tiny(folder, name, config=None):
-    """The case's checkpoint, under the names and shapes that transformers gives its tensors."""
-    tensors = {key: tiny.random_tensor(key, tuple(shape)) for key, shape in golden(name)["shapes"].items()}
-    return tiny.write_model(folder, config or TINY[name], tensors)
+    return tiny.write_model(folder, config or TINY[name], tensors(name))
