@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.cpu.ceilings import Ceilings
-from jax_engine.core.plan import ROW
+from jax_engine.core.plan import PLAIN_ROW, ROW
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.interface import Batch, Fusion, LogitEdits, Matrices, Normalization, SamplingOptions
 from jax_engine.weights.quantization.quantize import quantize
@@ -108,8 +108,9 @@ def norm(backend: CpuBackend, rows: int) -> Work:
 
 
 def sampling(backend: CpuBackend, name: str, rows: int = 32, **fields: float) -> Work:
-    values = {"top_p": 1, "repetition_penalty": 1} | fields
-    options = SamplingOptions(*(jnp.full(rows, values.get(field, 0), ROW[field]) for field in ROW.names))
+    options = SamplingOptions(
+        *(jnp.full(rows, fields.get(field, PLAIN_ROW[field][0]), ROW[field]) for field in ROW.names)
+    )
     nothing = jnp.zeros((rows, 1), jnp.int32)
     everything = ~jnp.zeros((rows, VOCABULARY // 32), jnp.uint32)
     edits = LogitEdits(everything, nothing, nothing.astype(jnp.float32), nothing, nothing)

@@ -10,7 +10,7 @@ MAX_LOGIT_BIASES = 1024
 
 # The sampling options of one logit row, which the kernels' `SamplingOptions` mirrors. The last four change from row to
 # row, and the others are fixed for a sequence. A row for a prompt logprob has `is_given` set: it samples nothing, and
-# reports the logprob of `given_token`.
+# reports the logprob of `given_token`. docs/architecture.md lists what a new option touches.
 ROW = np.dtype(
     [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{kind}_penalty", np.float32) for kind in ("repetition", "presence", "frequency")]

@@ -40,7 +40,7 @@ class Architecture:
     mlp_fusion: Fusion  # the MLP's activation, and whether it is gated
     max_length: int
     norm: Normalization
-    attention_scale: float
+    attention_scale: float  # the whole factor on the scores, usually head_size**-0.5
     tied_head: bool
     qkv_bias: bool = False
     output_bias: bool = False

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from scipy.special import log_softmax, softmax
 
-from jax_engine.core.plan import ROW, pack_bits
+from jax_engine.core.plan import PLAIN_ROW, ROW, pack_bits
 from jax_engine.kernels.interface import LogitEdits, SamplingOptions
 
 TOP = 5
@@ -29,8 +29,8 @@ def reference_bits(seed, choice, position, token):
 
 
 def make_options(rows, **fields):
-    options = np.zeros(rows, ROW)
-    for name, values in ({"temperature": 1, "top_p": 1, "repetition_penalty": 1, "wants_logprobs": 1} | fields).items():
+    options = PLAIN_ROW.repeat(rows)
+    for name, values in ({"temperature": 1, "wants_logprobs": 1} | fields).items():
         options[name] = values
     return options
 

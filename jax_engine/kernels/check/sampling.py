@@ -12,6 +12,7 @@ from jax_engine.kernels.interface import Backend, LogitEdits, Samples, SamplingO
 
 _FAVOURITES = 8  # tokens in each row that stand far above the rest
 _HISTORY = 150
+# An option that neither these nor a kind of request names is 0.
 _DEFAULTS = {"top_p": 1, "repetition_penalty": 1, "wants_logprobs": 1, "prompt_length": _HISTORY // 2}
 _KINDS: list[dict[str, float]] = [
     {},
@@ -33,7 +34,7 @@ _KINDS: list[dict[str, float]] = [
 _MASKED = len(_KINDS) - 2
 _BROKEN = len(_KINDS) - 1
 _LIVE = 4 * len(_KINDS)
-_ROWS = 64
+_ROWS = 1 << _LIVE.bit_length()  # The rest are padding.
 _KIND_OF_ROW = np.arange(_ROWS) % len(_KINDS)
 
 
@@ -41,7 +42,8 @@ def _options(random: np.random.Generator, vocabulary: int) -> SamplingOptions:
     columns: dict[str, Any] = {}
     for name in SamplingOptions._fields:
         values = np.array([kind.get(name, _DEFAULTS.get(name, 0)) for kind in _KINDS])[_KIND_OF_ROW]
-        columns[name] = values.astype(np.float32 if name.endswith(("temperature", "_p", "_penalty")) else np.int32)
+        is_float = "float32" in SamplingOptions.__annotations__[name].dtypes
+        columns[name] = values.astype(np.float32 if is_float else np.int32)
     columns |= {
         name: random.integers(2**32, size=_ROWS, dtype=np.uint32) for name in ("seed_low", "seed_high", "choice")
     }

@@ -81,7 +81,10 @@ def apply_edits(
     logits: Float[Array, " size"],
     counts: Ref,
 ) -> Float[Array, " size"]:
-    """`counts` is scratch in shared memory, with an integer for each of the split's tokens."""
+    """It runs only where `is_touched`, so a new kind of edit needs a condition there too.
+
+    `counts` is scratch in shared memory, with an integer for each of the split's tokens.
+    """
     logits = _add_biases(splits, edits, row, options, split, logits)
 
     def penalise() -> Array:

@@ -16,6 +16,7 @@ PADDING, GIVEN, GREEDY, DRAWN, MIN_P, SEARCHED = range(6)
 
 LARGEST = float(jnp.finfo(jnp.float32).max)
 _NEAREST_BIN = 2.0**-8  # Depths below this share the histogram's first bin.
+# The table holds int32 bits, so a field that is not listed here is read as an integer.
 _FLOAT_FIELDS = ("inverse_temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
