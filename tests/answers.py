@@ -41,7 +41,7 @@ def answer(result):
 
 def all_pages_are_back(llm):
     instance = llm._instance
-    return instance.engine.loop.scheduler.pool.available == instance.limits.pages
+    return instance.engine.loop.cache.usage == 0
 
 
 def seeded(**options):

@@ -32,7 +32,7 @@ def _when_idle(instance: ModelInstance, change: Callable[[], T]) -> T:
 
 
 def _drop_cached_pages(instance: ModelInstance) -> None:
-    instance.engine.loop.scheduler.pool.flush("")  # An `LLM` is one tenant.
+    instance.engine.loop.cache.flush("")  # An `LLM` is one tenant.
 
 
 def update_weights(instance: ModelInstance, weights: object) -> int:

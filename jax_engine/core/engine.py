@@ -100,7 +100,7 @@ class Engine:
 
     def flush_cache(self, tenant: str) -> None:
         """Drops a tenant's cached pages. This takes effect before any request that is submitted later."""
-        self._send(lambda: self.loop.scheduler.pool.flush(tenant))
+        self._send(lambda: self.loop.cache.flush(tenant))
 
     def call(self, work: Callable[[], T]) -> Future[T]:
         """Runs `work` on the engine's thread, between two steps. The earlier step may still be in flight."""

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from jax_engine.core.cache.kv_cache import KVCache
 from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.config import Limits
 from jax_engine.core.masks import MaskScheduler
 from jax_engine.core.plan import Fit, Launch, LaunchedStep, StepResult, whole_step
-from jax_engine.core.planning import Chunk, make_edits, make_plan
+from jax_engine.core.planning import Chunk, make_edits
 from jax_engine.core.request.types import Request
 from jax_engine.core.scheduler import Scheduler
 from jax_engine.core.sequence import Sequence, SequenceGroup
@@ -60,8 +61,9 @@ class EngineLoop:
         fit: Fit = whole_step,
     ) -> None:
         """With `overlap`, each step is launched before the previous one is read."""
-        self.scheduler = Scheduler(limits, fit)
-        self.speculator = Speculator(limits, self.scheduler, drafter(self.scheduler.pool) if drafter else None, fit)
+        self.cache = KVCache(limits, overlap)
+        self.scheduler = Scheduler(limits, self.cache, fit)
+        self.speculator = Speculator(limits, self.scheduler, drafter(self.cache.full.pool) if drafter else None, fit)
         self.masks = MaskScheduler()
         self.jobs: dict[int, SequenceGroup] = {}
         self._launch = launch
@@ -117,7 +119,7 @@ class EngineLoop:
             return
         with_drafts = None if self._in_flight else self.speculator.add_drafts(chunks)
         chunks = with_drafts or chunks
-        plan = make_plan(chunks)
+        plan = self.cache.plan(chunks)
         launched = self._launch(plan)
         # The forward takes the previous step's tokens from the device. The masks need them on the host, so that step is
         # read now, while the forward runs.
@@ -184,7 +186,7 @@ class EngineLoop:
                 break
             self._updates.append(update)
         if position // self._page_size > sequence.published:
-            self.scheduler.publish(sequence, position)
+            self.cache.publish(sequence, position)
         if final:
             self._finish(sequence, final)
             if not group.sequences:

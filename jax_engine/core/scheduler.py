@@ -13,10 +13,12 @@ import math
 import time
 from bisect import bisect_left, insort
 from collections import Counter
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from jax_engine.core.cache.pages import PagePool
+from jax_engine.core.cache.group import CacheGroup, Hit
+from jax_engine.core.cache.kv_cache import KVCache, Shortage, victims_needed
 from jax_engine.core.config import Limits
 from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
@@ -24,7 +26,6 @@ from jax_engine.core.sequence import Sequence
 
 _order = attrgetter("order")
 _tenant = attrgetter("tenant")
-_pages = attrgetter("pages")
 _is_paused = attrgetter("is_paused")
 
 # Admission runs on the engine's thread, so these bound the time that it takes from a step.
@@ -35,10 +36,10 @@ _OVERTAKING_DEPTH = 8192  # how far back in a tenant's queue to look for a seque
 
 
 class _Admission(NamedTuple):
-    """A sequence that can start with these cached pages, once the victims have been preempted."""
+    """A sequence that can start from this hit, once the victims have been preempted."""
 
     sequence: Sequence
-    cached: list[int]
+    hit: Hit
     victims: list[Sequence]
 
 
@@ -53,11 +54,12 @@ def _uncomputed(sequence: Sequence) -> int:
 class Scheduler:
     """Holds the waiting and running sequences, and divides pages and each step's tokens fairly among the tenants.
 
-    In its methods, `running_counts` is the number of running sequences that each tenant has.
+    In its methods, `running_counts` is the number of running sequences that each tenant has. When pages run
+    out, tenants are compared by what they hold in the cache group that is short of them.
     """
 
-    def __init__(self, limits: Limits, fit: Fit) -> None:
-        self.pool = PagePool(limits.pages)
+    def __init__(self, limits: Limits, cache: KVCache, fit: Fit) -> None:
+        self.cache = cache
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.waiting: dict[str, list[Sequence]] = {}  # by tenant, sorted by `Sequence.order`; no list is empty
         self.preemptions = 0
@@ -75,8 +77,7 @@ class Scheduler:
         """Takes out a running or waiting sequence, and gives back its pages."""
         if sequence in self.running:
             del self.running[sequence]
-            self.pool.release(sequence.pages)
-            del sequence.pages[:]
+            self.cache.release(sequence)
             return
         queue = self.waiting[sequence.tenant]
         del queue[bisect_left(queue, sequence.order, key=_order)]
@@ -101,14 +102,15 @@ class Scheduler:
             elif start < sequence.last_position:  # It is decoding, and its token may be known only to the device.
                 chunks.append((sequence, start, start, start + 1))
                 sequence.computed = start + 1
-        needs = {tenant: sum(map(_uncomputed, sequences)) for tenant, sequences in prefilling.items()}
+        computable = self.cache.computable
+        needs = {tenant: sum(map(computable, sequences)) for tenant, sequences in prefilling.items()}
         step_tokens = self._fit(min(len(chunks) + sum(needs.values()), self._budget))
         budget = step_tokens - len(chunks)
         # The tenants share the rest evenly. Those that need least go first, so that others can use what they leave.
         for served, tenant in enumerate(sorted(needs, key=needs.__getitem__)):
             tenant_budget = budget // (len(prefilling) - served)
             for sequence in prefilling[tenant]:
-                if count := min(tenant_budget, _uncomputed(sequence)):
+                if count := min(tenant_budget, computable(sequence)):
                     start = sequence.computed
                     end = start + count
                     logits_start = min(max(start, sequence.first_needing_logits), end)
@@ -118,41 +120,18 @@ class Scheduler:
                     budget -= count
         return chunks
 
-    def reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """Tries to give a sequence pages for this many tokens, drafts included, and returns whether it has them.
-
-        Drafts never cause a preemption, so this leaves a page available for each running sequence.
-        """
-        while len(sequence.pages) * self._page_size < tokens and self.pool.available > len(self.running):
-            sequence.pages.append(self.pool.take())
-        return len(sequence.pages) * self._page_size >= tokens
-
-    def publish(self, sequence: Sequence, count: int) -> None:
-        """Caches the full pages of the first `count` tokens. Call it only once they are known to be finite."""
-        request = sequence.group.request
-        while sequence.published < count // self._page_size and request.cache_root:
-            key, tokens = sequence.page_key_and_tokens(sequence.published, self._page_size)
-            self.pool.cache.publish(sequence.pages[sequence.published], key, tokens, request.cache_owner)
-            sequence.published += 1
-
     def _grow(self, may_preempt: bool) -> bool:
         """Gives a page to each running sequence that has filled its last. False if it must preempt and may not."""
-        page_size = self._page_size
-        full = [
-            sequence
-            for sequence in self.running
-            if len(sequence.pages) * page_size == sequence.computed < sequence.last_position
-        ]
-        for sequence in full:
-            while not self.pool.available and sequence in self.running:
+        for sequence, group in self.cache.advance(self.running):
+            while not group.pool.available and sequence in self.running:
                 if not may_preempt:
                     return False
-                self._preempt(self._least_urgent(self._tenant_to_preempt()))
+                self._preempt(self._least_urgent(self._tenant_to_preempt(group)))
             if sequence in self.running:
-                sequence.pages.append(self.pool.take())
+                group.grow(sequence)
         return True
 
-    def _tenant_to_preempt(self) -> str:
+    def _tenant_to_preempt(self, group: CacheGroup) -> str:
         """The tenant that holds the most pages.
 
         A tenant whose only sequence has been preempted before is spared, or a long sequence might never finish. If all
@@ -164,15 +143,15 @@ class Scheduler:
             for sequence in self.running
             if sequence.was_preempted and running_counts[sequence.tenant] == 1
         }
-        for tenant, _ in self._pages_held().most_common():
+        for tenant, _ in self._pages_held(group).most_common():
             if tenant not in spared:
                 return tenant
         return max(self.running, key=lambda sequence: sequence.group.id).tenant
 
-    def _pages_held(self) -> Counter[str]:
+    def _pages_held(self, group: CacheGroup) -> Counter[str]:
         held: dict[str, set[int]] = {}  # A page that several sequences share counts once.
         for sequence in self.running:
-            held.setdefault(sequence.tenant, set()).update(sequence.pages)
+            held.setdefault(sequence.tenant, set()).update(group.held(sequence))
         return Counter({tenant: len(pages) for tenant, pages in held.items()})
 
     def _least_urgent(self, tenant: str) -> Sequence:
@@ -211,14 +190,14 @@ class Scheduler:
                 continue
             if admission.victims and not may_preempt:
                 return False
-            self.pool.share(admission.cached)
+            self.cache.hold(admission.hit)
             for victim in admission.victims:
                 self._preempt(victim)
                 running_counts[victim.tenant] -= 1
                 work[victim.tenant] = self._budget  # The victim's tenant starts nothing more in this step.
-            self._start(admission.sequence, admission.cached)
+            self._start(admission.sequence, admission.hit)
             running_counts[tenant] += 1
-            work[tenant] += _uncomputed(admission.sequence) + len(admission.cached) // _LOOKUPS_PER_TOKEN
+            work[tenant] += _uncomputed(admission.sequence) + admission.hit.matched // _LOOKUPS_PER_TOKEN
             if tenant in self.waiting:
                 heapq.heappush(turns, self._turn(tenant, running_counts))
         return True
@@ -229,23 +208,21 @@ class Scheduler:
         return running_counts[tenant], _ticket(first), first.group.id, tenant
 
     def _find_room(self, sequence: Sequence, running_counts: Counter[str]) -> _Admission | None:
-        """How a waiting sequence can start now, with pages for all its known tokens, or None if it cannot."""
+        """How a waiting sequence can start now, or None if it cannot."""
         displaced = self._to_displace(sequence, running_counts) if len(self.running) == self._max_running else []
         if displaced is None or (self._attempts < sequence.next_attempt and self.running):
             return None
         sequence.load_prompt(self._page_size)
-        cached = self._cached_pages(sequence)
-        # A page to spare for each running sequence keeps a newcomer from being preempted at once.
-        needed = self._pages_for(sequence) - len(cached) + self.pool.count_idle(cached) + len(self.running)
-        lacking = needed - self.pool.available
-        if lacking <= 0:
-            return _Admission(sequence, cached, displaced)
-        for find_candidates in self._excess_of_largest_tenant, self._preemptible_overtakers:
-            if victims := self._choose_victims(find_candidates(sequence, running_counts), lacking, cached):
-                return _Admission(sequence, cached, victims)
+        hit = self.cache.find(sequence)
+        shortages = self.cache.shortages(sequence, hit, len(self.running))
+        if not shortages:
+            return _Admission(sequence, hit, displaced)
+        for candidates in self._candidate_victims(sequence, running_counts, displaced, shortages):
+            if victims := victims_needed(candidates, shortages, len(self.running)):
+                return _Admission(sequence, hit, victims)
         if sequence.ticket is None and sequence is self.waiting[sequence.tenant][0]:
             sequence.ticket = next(self._tickets)
-        delay = len(cached) // _LOOKUPS_PER_RETRY + len(self.waiting) // _TENANTS_PER_RETRY
+        delay = hit.matched // _LOOKUPS_PER_RETRY + len(self.waiting) // _TENANTS_PER_RETRY
         sequence.next_attempt = self._attempts + delay
         return None
 
@@ -260,8 +237,8 @@ class Scheduler:
             candidates = (other for other in behind if not other.deferred)
         elif first.ticket is not None and len(self.waiting[first.tenant]) > 1:
             taken = sum(len(other.pages) for other in self._overtakers(first) if other.tenant == first.tenant)
-            spare = max(self.pool.available - len(self.running), 1)
-            longest = min(self._pages_for(first) // 2 - taken, spare) * self._page_size
+            spare = max(self.cache.available_pages - len(self.running), 1)
+            longest = min(first.page_count(self._page_size) // 2 - taken, spare) * self._page_size
             candidates = (other for other in behind if other.prompt_length <= longest and other.length <= longest)
         else:
             return None
@@ -289,19 +266,31 @@ class Scheduler:
             return [max(paused, key=_order)]
         return None
 
-    def _excess_of_largest_tenant(self, sequence: Sequence, running_counts: Counter[str]) -> list[Sequence]:
+    def _candidate_victims(
+        self, sequence: Sequence, running_counts: Counter[str], displaced: list[Sequence], shortages: list[Shortage]
+    ) -> Iterator[list[Sequence]]:
+        """Yields each list of sequences that it would be fair to preempt for this one, in the order to try them."""
+        yield displaced
+        for shortage in shortages:
+            yield self._excess_of_largest_tenant(sequence, running_counts, shortage)
+        yield self._preemptible_overtakers(sequence, running_counts, shortages[0].group)
+
+    def _excess_of_largest_tenant(
+        self, sequence: Sequence, running_counts: Counter[str], shortage: Shortage
+    ) -> list[Sequence]:
         """The sequences that the tenant with the most pages could give up for this one, least urgent first.
 
         That tenant gives them up only while it holds more pages than this sequence's tenant would with the sequence.
         """
         if all(count < 2 for tenant, count in running_counts.items() if tenant != sequence.tenant):
             return []
-        held = self._pages_held()
+        group = shortage.group
+        held = self._pages_held(group)
         largest, largest_holds = held.most_common(1)[0]
         by_urgency = sorted((other for other in self.running if other.tenant == largest), key=_order)
         candidates = list(reversed(by_urgency[1:]))  # Its most urgent sequence stays, and so can finish.
-        fair_pages = held[sequence.tenant] + self._pages_for(sequence)
-        for count, freed in enumerate(self.pool.freed_by(map(_pages, candidates), kept=())):
+        fair_pages = held[sequence.tenant] + len(shortage.cached) + shortage.fresh
+        for count, freed in enumerate(group.pool.freed_by(map(group.held, candidates), kept=())):
             if largest_holds <= fair_pages:
                 return candidates[:count]
             largest_holds -= freed
@@ -312,46 +301,23 @@ class Scheduler:
         later = (other for other in self.running if _ticket(other) > _ticket(sequence))
         return [other for other in later if other.tenant != sequence.tenant or other.order > sequence.order]
 
-    def _preemptible_overtakers(self, sequence: Sequence, running_counts: Counter[str]) -> list[Sequence]:
+    def _preemptible_overtakers(
+        self, sequence: Sequence, running_counts: Counter[str], group: CacheGroup
+    ) -> list[Sequence]:
         """The sequence's overtakers, largest first, once its tenant runs nothing else. This keeps it from starving."""
         overtakers = self._overtakers(sequence)
         if running_counts[sequence.tenant] > sum(other.tenant == sequence.tenant for other in overtakers):
             return []
-        return sorted(overtakers, key=lambda other: -len(other.pages))
+        return sorted(overtakers, key=lambda other: -len(group.held(other)))
 
-    def _choose_victims(self, candidates: list[Sequence], lacking: int, cached: list[int]) -> list[Sequence]:
-        """The first few candidates that together free the pages that are lacking, or none if all of them would not."""
-        for count, freed in enumerate(self.pool.freed_by(map(_pages, candidates), kept=cached), 1):
-            lacking -= freed + 1  # A victim no longer needs its page to spare either.
-            if lacking <= 0:
-                return candidates[:count]
-        return []
-
-    def _pages_for(self, sequence: Sequence) -> int:
-        return -(-sequence.length // self._page_size)
-
-    def _start(self, sequence: Sequence, cached: list[int]) -> None:
-        """Moves a waiting sequence to the running ones. The caller has already taken a hold on the cached pages."""
+    def _start(self, sequence: Sequence, hit: Hit) -> None:
+        """Moves a waiting sequence to the running ones. The caller has already taken a hold on the hit's pages."""
         self.remove(sequence)
         self.running[sequence] = None
-        fresh = [self.pool.take() for _ in range(self._pages_for(sequence) - len(cached))]
-        sequence.pages.extend(cached + fresh)
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * self._page_size
-        sequence.draft_computed = 0
+        self.cache.start(sequence, hit)
         if sequence.ticket is None:
             sequence.ticket = next(self._tickets)
         group = sequence.group
         if group.scheduled_at is None:
             group.scheduled_at = time.monotonic()
             group.cached_tokens = sequence.computed
-
-    def _cached_pages(self, sequence: Sequence) -> list[int]:
-        """The sequence's first pages that the prefix cache can serve."""
-        pages: list[int] = []
-        while sequence.group.request.cache_root and len(pages) < sequence.first_needing_logits // self._page_size:
-            page = self.pool.cache.find(*sequence.page_key_and_tokens(len(pages), self._page_size))
-            if page is None:
-                break
-            pages.append(page)
-        return pages

@@ -91,8 +91,8 @@ class Sequence:
         self.was_preempted = False
         self.computed = 0  # tokens whose keys and values are in the pool, or will be once the launched steps have run
         self.carry_slot = 0  # where its latest step leaves the sampled token on the device
-        self.pages = array("i")
-        self.published = 0  # how many of its pages have been offered to the prefix cache
+        self.pages = array("i")  # in the full cache group
+        self.published = 0  # how many of its pages are known to be finite, and were offered to the prefix cache
 
         self.drafts = 0  # how many of its last tokens are drafts; none are between steps
         self.may_draft = True
@@ -126,6 +126,10 @@ class Sequence:
         if self.sampling.prompt_logprobs is not None and done < self.prompt_length - 1:
             return done
         return len(self.tokens) - 1
+
+    def page_count(self, page_size: int) -> int:
+        """How many pages its known tokens fill."""
+        return -(-self.length // page_size)
 
     def page_key_and_tokens(self, index: int, page_size: int) -> tuple[bytes, bytes]:
         """What the prefix cache knows a full page by. Each key depends on the one before, so ask in order."""

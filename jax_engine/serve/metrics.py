@@ -165,8 +165,7 @@ class Metrics:
             return SchedulerStats()
         scheduler = self._instance.engine.loop.scheduler
         waiting = sum(map(len, list(scheduler.waiting.values()))) + self.pulling
-        kv_cache_usage = 1 - scheduler.pool.available / self._instance.limits.pages
-        return SchedulerStats(len(scheduler.running), waiting, kv_cache_usage)
+        return SchedulerStats(len(scheduler.running), waiting, scheduler.cache.usage)
 
     def record_arrival(self, id: int, request: Request, seconds_ago: float) -> None:
         arrival = time.monotonic() - seconds_ago

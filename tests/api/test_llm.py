@@ -216,7 +216,7 @@ def test_ctrl_c_aborts_the_call_and_leaves_the_engine_usable(tiny_llm, monkeypat
         interrupted.set()
     assert answer(tiny_llm) == expected
     assert [len(plan.page_counts) for plan in plans] == [2] * 3 + [1] * 12
-    assert tiny_llm._instance.engine.loop.scheduler.pool.available == tiny_llm._instance.limits.pages
+    assert tiny_llm._instance.engine.loop.cache.usage == 0
 
 
 def test_a_request_with_no_seed_differs_each_time(tiny_llm):

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.core.fake import GROUPS
 from tests.core.gated_engine import GatedEngine
 
 
@@ -9,6 +10,11 @@ def gated():
     yield gated
     gated.allowed.set()
     gated.engine.close()
-    assert gated.engine.loop.scheduler.pool.available == gated.rig.limits.pages
+    assert gated.engine.loop.cache.usage == 0
     assert not gated.engine.loop.jobs and not gated.engine._sinks
     assert gated.engine.failure is gated.error
+
+
+@pytest.fixture(params=GROUPS)
+def groups(request):
+    return request.param

@@ -3,6 +3,9 @@
 The runner's pool holds one token in each slot. A next token is a hash of everything read back through the plan's page
 table and of the row's options and edits, so a wrong page, position or option changes the answer. The oracle computes
 the same hash from the caller's own prompt and parameters, with no pages and no plan.
+
+Window pages and recurrent states hold whole contexts. If those that a token reads are not its own, the hash is of what
+they hold instead. A rig also fills whatever has been freed with garbage.
 """
 
 import zlib
@@ -14,7 +17,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jax_engine.core.config import Limits
+from jax_engine.core.config import Limits, smallest_groups
 from jax_engine.core.loop import EngineLoop
 from jax_engine.core.plan import StepResult, pack_bits
 from jax_engine.core.request.sampling import SamplingParams
@@ -25,6 +28,8 @@ from jax_engine.core.updates import ChoiceCollector
 
 VOCAB, EOS, PAGE, TOP = 40, 39, 4, 3
 POISON = -1
+WINDOW = 6
+GROUPS = ["full", "window", "recurrent", "window and recurrent"]  # what a model has; each has the full group too
 OPTIONS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -50,6 +55,8 @@ class FakeRunner:
         self.seconds = seconds
         self.is_wrong_after = is_wrong_after
         self.pool = np.full((limits.pages + 1, PAGE), POISON)
+        self.window_pool = {}  # by page, and then by offset, the context that ends there
+        self.states = {}  # by slot, the context that it has seen
         self.carry = {}
         self.plans = []
         self.calls = []  # ("launch", "sample" or "read", the step's number)
@@ -76,6 +83,15 @@ class FakeRunner:
         def context(index):
             return self.pool[tables[owners[index]]].ravel()[: plan.positions[index] + 1].tolist()
 
+        strays = [[] for _ in slots]  # for each token, what it read that was not its own
+        assert len(plan.window_pages) == len(plan.pages) * bool(self.limits.window)
+        assert len(plan.state_reads) == len(tables) * bool(self.limits.state_slots)
+        assert len(plan.state_writes) == len(slots) * bool(self.limits.state_slots)
+        if self.limits.window:
+            self._attend_to_windows(plan, owners, context, strays)
+        if self.limits.state_slots:
+            self._recur(plan, context, strays)
+
         finite = np.ones(len(tables), bool)
         valid = np.ones(len(plan.rows.tokens), bool)
         flag, which = self.spoil or (None, 0)
@@ -84,10 +100,13 @@ class FakeRunner:
             self.spoiled = context(which % len(slots))
             finite[owners[which % len(slots)]] = False
             self.pool[slots[which % len(slots)]] = POISON
+            if self.limits.state_slots:
+                later = plan.state_writes[which % len(slots) : plan.starts[owners[which % len(slots)] + 1]]
+                self.states.update(dict.fromkeys(later.tolist(), (POISON,)))
         elif flag == "valid" and len(valid):
             self.spoiled = context(plan.rows.tokens[which % len(valid)])
             valid[which % len(valid)] = False
-        contexts = [context(index) for index in plan.rows.tokens]
+        contexts = [[*context(index)[:-1], *(strays[index][:1] or context(index)[-1:])] for index in plan.rows.tokens]
         tokens = []
 
         def sample(edits):
@@ -107,6 +126,40 @@ class FakeRunner:
             return StepResult(finite, np.array(tokens), valid, logprobs, ranks, top_ids, top, seconds)
 
         return SimpleNamespace(sample=sample, read=read)
+
+    def _attend_to_windows(self, plan, owners, context, strays):
+        assert plan.window_pages.min() >= 0 and plan.window_pages.max() <= self.limits.window_pages
+        tables = [table.tolist() for table in np.split(plan.window_pages, np.cumsum(plan.page_counts)[:-1])]
+        positions = plan.positions.tolist()
+        written = [(tables[owner][at // PAGE], at % PAGE) for owner, at in zip(owners, positions, strict=True)]
+        assert len(set(written)) == len(written) and all(page for page, _ in written)
+        for index, (page, offset) in enumerate(written):
+            self.window_pool.setdefault(page, {})[offset] = context(index)
+        for index, position in enumerate(positions):
+            own = context(index)
+            # Several layers carry what an earlier token read on to the later ones.
+            strays[index] += strays[index - 1] if index and owners[index - 1] == owners[index] else []
+            for at in range(max(position - self.limits.window + 1, 0), position + 1):
+                found = self.window_pool.get(tables[owners[index]][at // PAGE], {}).get(at % PAGE)
+                if found != own[: at + 1]:
+                    strays[index].append(digest(found))
+
+    def _recur(self, plan, context, strays):
+        reads = plan.state_reads.tolist()
+        writes = plan.state_writes.tolist()
+        written = [slot for slot in writes if slot]
+        assert all(0 <= slot <= self.limits.state_slots for slot in reads + writes)
+        assert len(set(written)) == len(written), "a slot is written twice"
+        for read, start, end in zip(reads, plan.starts, plan.starts[1:], strict=False):
+            if read in written:
+                assert reads.count(read) == 1 and read in writes[start:end], "a slot that is read has another writer"
+            state = self.states.get(read, (POISON,)) if read else ()
+            for index in range(start, end):
+                *before, token = context(index)
+                if state != tuple(before):
+                    strays[index].append(digest(state))
+                state = (*state, token)
+                self.states[writes[index]] = state
 
     def _token(self, options, edits, row, context):
         assert options["position"] == len(context)
@@ -210,9 +263,31 @@ def numbers(start, length):
 class Rig:
     """The real `EngineLoop` on a `FakeRunner`. It records every request and update, for `finish` to check."""
 
-    def __init__(self, pages=32, seqs=8, budget=64, length=None, scope="key", detokenizer=NumberDetokenizer, **options):
+    def __init__(
+        self,
+        pages=32,
+        seqs=8,
+        budget=64,
+        length=None,
+        scope="key",
+        detokenizer=NumberDetokenizer,
+        groups="full",
+        spare=None,
+        window=WINDOW,
+        **options,
+    ):
+        """`groups` is one of `GROUPS`. By default its pools are never short before the full group's is.
+
+        `spare` makes them that much larger than their least sizes instead, and `window` replaces `WINDOW`.
+        """
         bits = pack_bits(range(VOCAB), VOCAB)
         self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages)
+        least = smallest_groups(self.limits.max_model_len, window, PAGE, budget, options.get("overlap", False))
+        if "window" in groups:
+            window_pages = pages if spare is None else least.window_pages + spare
+            self.limits = replace(self.limits, window=window, window_pages=window_pages)
+        if "recurrent" in groups:
+            self.limits = replace(self.limits, state_slots=least.state_slots + (8 * seqs if spare is None else spare))
         self.validator = RequestValidator(self.limits, frozenset([EOS]), scope, detokenizer, compiler=None)
         self.runner = FakeRunner(self.limits)
         self._options = options
@@ -226,6 +301,7 @@ class Rig:
     def draft_model(self, max_drafts=3, length=None, seconds=lambda tokens: 0.01, **options):
         """Starts again with a draft model, which is right unless `is_wrong_after` says otherwise."""
         limits = replace(self.limits, max_model_len=length or self.limits.max_model_len)
+        limits = replace(limits, window=0, window_pages=0, state_slots=0)
         self.draft_runner = FakeRunner(limits, seconds, **options)
         return self.drafting(partial(ModelDrafter, max_drafts, limits, self.draft_runner))
 
@@ -235,6 +311,7 @@ class Rig:
     def drafting(self, drafter):
         self.loop = EngineLoop(self.limits, self.runner, drafter=drafter, **self._options)
         self.scheduler = self.loop.scheduler
+        self.cache = self.loop.cache
         return self
 
     def request(self, prompt, tenant="", cache_salt=None, priority=0, **options):
@@ -262,6 +339,10 @@ class Rig:
         for _ in range(times):
             self.loop.step()
             self._collect()
+            for group in self.cache.groups[1:]:
+                contents = self.runner.window_pool if group.name == "window" else self.runner.states
+                for page in group.pool._free:
+                    contents.pop(page, None)
 
     def _collect(self):
         for update in self.loop.take_updates():
@@ -293,14 +374,14 @@ class Rig:
             if self.loop.has_work:
                 self.step()
         assert not self.loop.jobs and not self.scheduler.running and not self.scheduler.waiting
-        assert self.scheduler.pool.available == self.limits.pages
+        assert self.cache.usage == 0
         for id, (prompt, params) in self.submitted.items():
             assert sorted(choice for ended, choice in self.ended if ended == id) == list(range(params.n))
             for answer in self.answers(id):
                 tokens, reason = solo(prompt, params, answer.choice, self.limits.max_model_len, self.constraints[id])
                 if id in cut_short and answer.finish_reason in ("abort", "error"):
                     tokens, reason = tokens[: len(answer.token_ids)], answer.finish_reason
-                assert (answer.token_ids, answer.finish_reason) == (tokens, reason)
+                assert (answer.token_ids, answer.finish_reason) == (tokens, reason), "it is not the solo answer"
                 if params.logprobs is not None:
                     assert answer.logprobs == logprobs_of(prompt + tokens, len(prompt), params.logprobs)
                 if params.prompt_logprobs is not None and tokens:

@@ -69,14 +69,15 @@ def test_a_mask_that_does_not_come_holds_up_no_other_request_and_no_abort(tenant
     rig.finish(cut_short=[aborted])
 
 
-def test_late_masks_change_no_answer_under_drafts_preemption_and_aborts(no_waiting, monkeypatch):
+def test_late_masks_change_no_answer_under_drafts_preemption_and_aborts(no_waiting, monkeypatch, groups):
     reached = Counter()
-    for seed in range(40):
+    for seed in range(25):
         random = Random(seed)
         monkeypatch.setattr(
             masks.DeferredConstraint, "is_slow", property(lambda _, random=random: random.random() < 0.2)
         )
-        rig = Rig(random.choice([9, 30]), 4, random.choice([4, 32]), length=32, overlap=random.random() < 0.6)
+        options = {"overlap": random.random() < 0.6, "groups": groups, "spare": random.choice([0, 3, None])}
+        rig = Rig(random.choice([9, 30]), 4, random.choice([4, 32]), length=32, **options)
         if (drafter := random.choice([None, "ngram", "model"])) == "ngram":
             rig.ngrams()
         elif drafter:
@@ -102,8 +103,8 @@ def test_late_masks_change_no_answer_under_drafts_preemption_and_aborts(no_waiti
     assert all(reached[event] for event in ["late", None, "ngram", "model", "preemption"]), reached
 
 
-def test_a_plain_request_displaces_its_own_tenants_stalled_choices(no_waiting):
-    rig = Rig(pages=64, seqs=4, budget=4)
+def test_a_plain_request_displaces_its_own_tenants_stalled_choices(no_waiting, groups):
+    rig = Rig(pages=64, seqs=4, budget=4, groups=groups)
     threads = ScriptedThreads(rig, lambda: True)
     rig.add([1], SlowSteps, n=9)
     rig.step()

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tests.core.fake import EOS, Rig, Steps, digest, numbers
+from tests.core.fake import EOS, GROUPS, Rig, Steps, digest, numbers
 
 REACHED = Counter()
 STATES = ["preempted", "decoding", "prefilling", "waiting"]
@@ -48,7 +48,9 @@ class Traffic(RuleBasedStateMachine):
         pages, seqs, budget = map(random.choice, ([7, 8, 12], [1, 3, 6, 6], [1, 3, 7, 32]))
         scope = random.choice(["key", "key", "salt", "off"])
         self.overlap = random.random() < 0.5
-        self.rig = Rig(pages, seqs, budget, length=28, scope=scope, overlap=self.overlap)
+        self.groups = random.choice(GROUPS)
+        sizes = {"spare": random.choice([0, 2, 9, None]), "window": random.choice([1, 4, 6, 9])}
+        self.rig = Rig(pages, seqs, budget, length=28, scope=scope, overlap=self.overlap, groups=self.groups, **sizes)
         self.drafter = random.choice([None, None, "ngram", "model"])
         max_drafts = random.choice([1, 3, 9])
         if self.drafter == "ngram":
@@ -85,7 +87,7 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(30 if wanted == "preempted" else 3):
             for id, group in self.rig.loop.jobs.items():
                 if any(state(self.rig, sequence) == wanted for sequence in group.sequences.values()):
-                    REACHED[wanted] += 1
+                    REACHED[self.groups, wanted] += 1
                     self.cut_short.add(id)
                     self.rig.abort(id)
                     self.rig.abort(id)
@@ -109,33 +111,37 @@ class Traffic(RuleBasedStateMachine):
         for id in failed:
             prompt = rig.submitted[id][0]
             assert prompt[: len(spoiled)] == spoiled[: len(prompt)]
-            REACHED[flag] += 1
+            REACHED[self.groups, flag] += 1
         self.cut_short.update(failed)
 
     @rule(tenant=st.sampled_from("ab"))
     def flush(self, tenant):
-        self.rig.scheduler.pool.flush(tenant)
+        self.rig.cache.flush(tenant)
 
     @invariant()
     def each_page_is_available_or_held_by_one_owner(self):
-        holders = {}
-        for sequence in self.rig.scheduler.running:
-            for page in sequence.pages:
-                assert holders.setdefault(page, self.owners[sequence.group.id]) == self.owners[sequence.group.id]
-        assert len(holders) + self.rig.scheduler.pool.available == self.rig.limits.pages
+        for group in self.rig.cache.groups:
+            holders = {}
+            for sequence in self.rig.scheduler.running:
+                for page in group.held(sequence):
+                    assert holders.setdefault(page, self.owners[sequence.group.id]) == self.owners[sequence.group.id]
+            assert len(holders) + group.pool.available == group.pool.size
 
     def teardown(self):
         if self.rig:
             self.rig.finish(self.cut_short)
-            REACHED["preemption"] += self.rig.scheduler.preemptions
-            REACHED["carry"] += sum(plan.carry_slots.any() for plan in self.rig.runner.plans)
-            REACHED[self.drafter] += sum(answer.accepted for id in self.owners for answer in self.rig.answers(id))
-            REACHED["cache hit"] += sum(self.rig.answers(id)[0].cached_tokens > 0 for id in self.owners)
+            REACHED[self.groups, "preemption"] += self.rig.scheduler.preemptions
+            REACHED[self.groups, "carry"] += sum(plan.carry_slots.any() for plan in self.rig.runner.plans)
+            REACHED[self.groups, self.drafter] += sum(
+                answer.accepted for id in self.owners for answer in self.rig.answers(id)
+            )
+            REACHED[self.groups, "cache hit"] += sum(self.rig.answers(id)[0].cached_tokens > 0 for id in self.owners)
 
 
 def test_each_choice_ends_once_with_its_solo_answer_and_every_page_comes_back():
-    run_state_machine_as_test(Traffic, settings=settings(max_examples=250, stateful_step_count=20))
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=300, stateful_step_count=20))
     assert all(
-        REACHED[event]
+        REACHED[groups, event]
+        for groups in GROUPS
         for event in [None, "ngram", "model", "preemption", "carry", "cache hit", "finite", "valid", *STATES]
     ), REACHED

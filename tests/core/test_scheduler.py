@@ -73,8 +73,8 @@ def test_a_shared_page_counts_once_towards_what_a_tenant_holds():
 
 
 @pytest.mark.parametrize("scope", ["key", "off"])
-def test_seeds_penalties_masks_and_logprobs_survive_preemption(scope):
-    rig = Rig(pages=10, budget=5, scope=scope)
+def test_seeds_penalties_masks_and_logprobs_survive_preemption(scope, groups):
+    rig = Rig(pages=10, budget=5, scope=scope, groups=groups)
     for seed in range(3):
         options = {"presence_penalty": 1, "min_tokens": 25, "stop_token_ids": [3], "logprobs": 1, "prompt_logprobs": 1}
         rig.add(numbers(seed, 3), seed=seed, max_tokens=30, **options)
@@ -82,8 +82,8 @@ def test_seeds_penalties_masks_and_logprobs_survive_preemption(scope):
     assert rig.scheduler.preemptions >= 2
 
 
-def test_a_prompt_preempted_part_way_has_each_prompt_logprob_once():
-    rig = Rig(pages=10, budget=2, scope="off")
+def test_a_prompt_preempted_part_way_has_each_prompt_logprob_once(groups):
+    rig = Rig(pages=10, budget=2, scope="off", groups=groups)
     rig.add([1], max_tokens=30)
     id = rig.add(numbers(0, 30), prompt_logprobs=2)
     step_until_preemption(rig)
@@ -92,16 +92,16 @@ def test_a_prompt_preempted_part_way_has_each_prompt_logprob_once():
 
 
 @pytest.mark.parametrize("scope", ["key", "salt", "off"])
-def test_choices_share_one_prefill(scope):
-    rig = Rig(scope=scope)
+def test_choices_share_one_prefill(scope, groups):
+    rig = Rig(scope=scope, groups=groups)
     id = rig.add(numbers(0, 10 * PAGE + 1), n=4, max_tokens=3)
     rig.finish()
     assert rig.computed == 10 * PAGE + 4 * 3
     assert len({tuple(answer.token_ids) for answer in rig.answers(id)}) == 4
 
 
-def test_the_longest_requests_finish_in_a_pool_that_holds_just_one():
-    rig = Rig(pages=5)
+def test_the_longest_requests_finish_in_a_pool_that_holds_just_one(groups):
+    rig = Rig(pages=5, groups=groups)
     longest, growing = rig.add(numbers(0, 19), max_tokens=None), rig.add([1], n=3, max_tokens=10**9)
     rig.finish()
     assert [len(answer.token_ids) for id in (longest, growing) for answer in rig.answers(id)] == [1, 19, 19, 19]
@@ -163,8 +163,8 @@ def test_nobody_is_preempted_for_a_request_that_would_still_not_fit():
     assert rig.scheduler.preemptions == 0
 
 
-def test_a_long_prompt_finishes_while_another_tenant_keeps_the_pool_full():
-    rig = Rig(pages=40, seqs=8, budget=10, scope="off")
+def test_a_long_prompt_finishes_while_another_tenant_keeps_the_pool_full(groups):
+    rig = Rig(pages=40, seqs=8, budget=10, scope="off", groups=groups)
     long = rig.add(numbers(0, 24 * PAGE), tenant="a", max_tokens=30)
     backlog = [rig.add([seed % 30], tenant="b", max_tokens=24) for seed in range(200)]
     rig.step(250)
@@ -176,8 +176,8 @@ def test_a_long_prompt_finishes_while_another_tenant_keeps_the_pool_full():
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("tenants", ["123", "111", "122", "112"])
-def test_small_requests_overtake_one_that_does_not_fit_and_never_delay_it(tenants, overlap):
-    rig = Rig(pages=100, seqs=32, budget=512, overlap=overlap)
+def test_small_requests_overtake_one_that_does_not_fit_and_never_delay_it(tenants, overlap, groups):
+    rig = Rig(pages=100, seqs=32, budget=512, overlap=overlap, groups=groups)
     holder = rig.add(numbers(0, 50 * PAGE), tenant=tenants[0], max_tokens=20)
     rig.step()
     large = rig.add(numbers(1, 90 * PAGE), tenant=tenants[1], max_tokens=2)
@@ -225,9 +225,9 @@ def test_a_step_looks_up_few_cached_pages_however_many_choices_start_or_wait(mon
     lookups = Counter()
     prompt = numbers(0, 1024 * PAGE + 1)
     plans = rig.runner.plans
-    find = rig.scheduler.pool.cache.find
+    find = rig.cache.full.pool.cache.find
     rig.cached(prompt, max_tokens=1)
-    monkeypatch.setattr(rig.scheduler.pool.cache, "find", lambda *key: lookups.update([len(plans)]) or find(*key))
+    monkeypatch.setattr(rig.cache.full.pool.cache, "find", lambda *key: lookups.update([len(plans)]) or find(*key))
     choices = rig.add(prompt, n=60, max_tokens=99)
     rig.step(3)
     assert max(lookups.values()) == 1024

@@ -19,9 +19,9 @@ def sizes(plans):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_drafter_that_knows_the_answer_is_always_accepted_whatever_the_options(overlap):
+def test_a_drafter_that_knows_the_answer_is_always_accepted_whatever_the_options(overlap, groups):
     """It sees the same noise, penalties and masks as the target, through preemptions and cache hits."""
-    rig = Rig(pages=16, overlap=overlap).draft_model()
+    rig = Rig(pages=16, overlap=overlap, groups=groups).draft_model()
     options = [{"n": 2}, {"frequency_penalty": 1}, {"logit_bias": {3: 1}, "logprobs": 2}, {"min_tokens": 9}]
     ids = [rig.add(numbers(0, 9), seed=seed, max_tokens=30, **extra) for seed, extra in enumerate(options)]
     rig.finish()
@@ -29,8 +29,8 @@ def test_a_drafter_that_knows_the_answer_is_always_accepted_whatever_the_options
     assert all(accepted == drafted > 10 for id in ids for accepted, drafted in totals(rig, id))
 
 
-def test_a_cache_hit_serves_the_draft_model_too_and_a_recycled_page_does_not():
-    rig = Rig(pages=8).draft_model()
+def test_a_cache_hit_serves_the_draft_model_too_and_a_recycled_page_does_not(groups):
+    rig = Rig(pages=8, groups=groups).draft_model()
     for start, cached in [(0, False), (0, True), (1, False), (2, False), (0, False)]:
         before = len(rig.draft_runner.plans)
         id = rig.add(numbers(start, 4 * PAGE + 1), max_tokens=10)
@@ -40,8 +40,8 @@ def test_a_cache_hit_serves_the_draft_model_too_and_a_recycled_page_does_not():
 
 
 @pytest.mark.parametrize("stop_at", range(3, 9))
-def test_an_answer_ends_at_a_stop_token_among_accepted_drafts(stop_at):
-    rig = Rig().draft_model(max_drafts=5)
+def test_an_answer_ends_at_a_stop_token_among_accepted_drafts(stop_at, groups):
+    rig = Rig(groups=groups).draft_model(max_drafts=5)
     tokens, _ = solo([1], rig.request([1], max_tokens=20)[1], 0, 99)
     id = rig.add([1], max_tokens=20, stop_token_ids=[tokens[stop_at]])
     rig.finish()
@@ -77,8 +77,8 @@ def test_a_fault_in_the_draft_model_fails_nothing(fault):
 @pytest.mark.parametrize(
     ("flag", "row", "reason"), [("valid", 0, "error"), ("valid", 2, "length"), ("finite", 2, "length")]
 )
-def test_a_fault_in_a_rejected_draft_fails_nothing_and_one_in_a_real_row_only_its_request(flag, row, reason):
-    rig = Rig().draft_model(is_wrong_after=lambda context: context[0] == 1)
+def test_a_fault_in_a_rejected_draft_fails_nothing_and_one_in_a_real_row_only_its_request(flag, row, reason, groups):
+    rig = Rig(groups=groups).draft_model(is_wrong_after=lambda context: context[0] == 1)
     struck, healthy = rig.add([1], max_tokens=20), rig.add([2], max_tokens=20)
     rig.step()
     rig.runner.spoil = flag, row
@@ -89,15 +89,15 @@ def test_a_fault_in_a_rejected_draft_fails_nothing_and_one_in_a_real_row_only_it
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_forced_tokens_are_drafts_with_no_drafter(overlap):
-    rig = Rig(overlap=overlap)
+def test_forced_tokens_are_drafts_with_no_drafter(overlap, groups):
+    rig = Rig(overlap=overlap, groups=groups)
     id = rig.add([1], constraint=Steps, max_tokens=40)
     rig.finish()
     ((accepted, drafted),) = totals(rig, id)
     assert accepted == drafted >= 18 and len(rig.runner.plans) <= 40 - accepted
 
 
-def test_a_constraint_that_raises_fails_its_request_only_at_a_position_that_is_reached():
+def test_a_constraint_that_raises_fails_its_request_only_at_a_position_that_is_reached(groups):
     class Fragile(Steps):
         after = staticmethod(lambda context: range(EOS))
 
@@ -109,7 +109,7 @@ def test_a_constraint_that_raises_fails_its_request_only_at_a_position_that_is_r
         def forced(self, tokens):
             return []
 
-    rig = Rig().drafting(lambda _: ngram.NgramDrafter(3, range(1, 2)))
+    rig = Rig(groups=groups).drafting(lambda _: ngram.NgramDrafter(3, range(1, 2)))
     options = {"allowed_token_ids": [1, 2], "max_tokens": 20}
     answer, _ = solo([1], rig.request([1], **options)[1], 0, 99)
     id = rig.add([1], constraint=Fragile, **options)

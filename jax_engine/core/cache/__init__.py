@@ -1,1 +1,1 @@
-"""The pages of the KV pool, and the prefix cache over them."""
+"""The cache groups, their pools of pages, and the prefix cache over them."""

@@ -1,7 +1,7 @@
-"""Allocates the pages of the KV pool."""
+"""Allocates the pages of one pool."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from jax_engine.core.cache.prefix_cache import PrefixCache
 
@@ -14,6 +14,7 @@ class PagePool:
     """
 
     def __init__(self, pages: int) -> None:
+        self.size = pages
         self.cache = PrefixCache()
         self.has_draft_kv = [False] * (pages + 1)  # whether the draft model has filled its page of the same id
         self._reference_counts = [0] * (pages + 1)
@@ -27,10 +28,15 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle) + len(self._idle_claimed)
 
+    @property
+    def unclaimed(self) -> int:
+        """How many pages can be taken before one that has a claim."""
+        return len(self._free) + len(self._idle)
+
     def count_idle(self, pages: Sequence[int]) -> int:
         return sum(not self._reference_counts[page] for page in pages)
 
-    def freed_by(self, holders: Iterable[Sequence[int]], kept: Sequence[int]) -> Iterator[int]:
+    def freed_by(self, holders: Iterable[Collection[int]], kept: Sequence[int]) -> Iterator[int]:
         """Yields the pages that each holder would free if they released theirs in turn, not counting `kept`."""
         released = Counter(dict.fromkeys(kept, -1))
         for pages in holders:
@@ -52,15 +58,29 @@ class PagePool:
                 del self._idle_queue(page)[page]
             self._reference_counts[page] += 1
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
+        """Drops a reference to each page. With `evict_first`, those that become idle count as the least recent."""
         for page in reversed(pages):  # A prefix's end is evicted first, since it is no use without the beginning.
             self._reference_counts[page] -= 1
             if self._reference_counts[page] > 0:
                 continue
             if page in self.cache:
-                self._idle_queue(page)[page] = None
+                queue = self._idle_queue(page)
+                queue[page] = None
+                queue.move_to_end(page, last=not evict_first)
             else:
                 self._free.append(page)
+
+    def publish(self, page: int, key: bytes, tokens: bytes, owner: str) -> None:
+        """Caches a page that is held. It replaces an idle copy, which would be evicted before the pages after it."""
+        if self.cache.has_key(key) and (copy := self.cache.find(key, tokens)):
+            self.discard(copy)
+        self.cache.publish(page, key, tokens, owner)
+
+    def discard(self, page: int) -> None:
+        """Frees a cached page, unless it is held or claimed."""
+        if page in self._idle:
+            self._evict(page)
 
     def claim(self, pages: Sequence[int], claimant: Hashable) -> None:
         """Marks cached pages as needed soon. They stay available, but every other page is reused before them."""

@@ -37,6 +37,9 @@ class PrefixCache:
     def __contains__(self, page: int) -> bool:
         return page in self._entries
 
+    def has_key(self, key: bytes) -> bool:
+        return key in self._pages
+
     def find(self, key: bytes, tokens: bytes) -> int | None:
         page = self._pages.get(key)
         return page if page is not None and self._entries[page].tokens == tokens else None

@@ -6,12 +6,13 @@ scheduler knows nothing of transfers, and whoever comes for the pages must be re
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 import numpy as np
 
-from jax_engine.core.cache.pages import PagePool
+from jax_engine.core.cache.group import CacheGroup, prompt_boundary
+from jax_engine.core.cache.kv_cache import KVCache
 from jax_engine.core.cache.prefix_cache import page_key
 from jax_engine.core.request.types import Request
 from jax_engine.core.scheduler import Scheduler
@@ -22,59 +23,71 @@ class NoRoomError(Exception):
 
 
 class PromptPages:
-    """The pages of one prompt that a cache hit can serve, which are the full pages before its last token.
+    """What each cache group needs for a request to resume from its prompt's last boundary.
 
-    Its methods must run on the engine's thread.
+    That is every full page before the last token, the window that ends with them, and the snapshot there. A page is
+    named by its group and its index in the prompt. The methods must run on the engine's thread.
     """
 
-    def __init__(self, request: Request, page_size: int, pool: PagePool) -> None:
+    def __init__(self, request: Request, cache: KVCache) -> None:
         prompt = np.array(request.prompt, np.int32)
         self.request = request
-        self._pool = pool
+        self._cache = cache
+        self._pools = {group.name: group.pool for group in cache.groups}
         self.hash = hashlib.sha256(prompt.tobytes()).digest()
-        self.count = (len(prompt) - 1) // page_size
-        self._tokens = prompt[: self.count * page_size].reshape(self.count, page_size)
+        self.count = prompt_boundary(len(prompt), cache.page_size)  # of its full pages
+        self.needed = {group.name: group.needed_at(self.count) for group in cache.groups}
+        self._tokens = prompt[: self.count * cache.page_size].reshape(self.count, cache.page_size)
         rows = (row.tobytes() for row in self._tokens)
         _, *self._keys = accumulate(rows, page_key, initial=request.cache_root or b"")
 
-    def find(self, first: int, end: int) -> list[int]:
-        """Returns the pages for this range of the prompt's, up to the first that is not cached."""
+    def find(self, group: str, indices: range) -> list[int]:
+        """Returns the group's pages that have these indices, up to the first that is not cached."""
         pages = []
-        for key, tokens in zip(self._keys[first:end], self._tokens[first:end], strict=True):
-            if (page := self._pool.cache.find(key, tokens.tobytes())) is None:
+        for index in indices:
+            if (page := self._pools[group].cache.find(self._keys[index], self._tokens[index].tobytes())) is None:
                 break
             pages.append(page)
         return pages
 
-    def claim(self) -> list[int]:
-        """Claims and returns the prompt's first pages, as far as they are cached."""
-        return self._claim(0, self.count)
+    def claim(self) -> dict[str, range]:
+        """Claims each group's pages up to the first that is not cached. Returns the rest, for groups that lack any."""
+        rest = {group: needed[len(self._claim(group, needed)) :] for group, needed in self.needed.items()}
+        return {group: indices for group, indices in rest.items() if indices}
 
-    def fill(self, first: int, end: int, write: Callable[[list[int], np.ndarray], None]) -> None:
-        """Allocates, caches and claims this range of pages. `write` gets the pages to fill, and their tokens."""
-        if end - first > self._pool.available:
+    def fill(self, group: str, indices: range, write: Callable[[list[int], np.ndarray], None]) -> None:
+        """Allocates, caches and claims these pages. `write` gets the pages to fill, and their tokens."""
+        pool = self._pools[group]
+        if len(indices) > pool.available:
             raise NoRoomError
-        pages = [self._pool.take() for _ in range(first, end)]
+        pages = [pool.take() for _ in indices]
         try:
-            write(pages, self._tokens[first:end])
-            for page, key, tokens in zip(pages, self._keys[first:end], self._tokens[first:end], strict=True):
-                self._pool.cache.publish(page, key, tokens.tobytes(), self.request.cache_owner)
+            write(pages, self._tokens[indices.start : indices.stop])
+            for page, index in zip(pages, indices, strict=True):
+                pool.publish(page, self._keys[index], self._tokens[index].tobytes(), self.request.cache_owner)
         finally:
-            self._pool.release(pages)
-        self._claim(first, end)
+            pool.release(pages)
+        self._claim(group, indices)
 
     def let_go(self) -> None:
         """Ends the claim, once the request has ended. Pages that no other request may share are freed."""
-        self._pool.unclaim(self)
+        for pool in self._pools.values():
+            pool.unclaim(self)
         if self.request.cache_owner != self.request.tenant:
-            self._pool.flush(self.request.cache_owner)
+            self._cache.flush(self.request.cache_owner)
 
-    def _claim(self, first: int, end: int) -> list[int]:
-        pages = self.find(first, end)
-        self._pool.claim(pages, self)
+    def _claim(self, group: str, indices: range) -> list[int]:
+        pool = self._pools[group]
+        pages = self.find(group, indices)
+        pool.claim(pages, self)
         for page in pages:  # The tenant's flush now drops the page, even if no other request may share it.
-            self._pool.cache.add_owner(page, self.request.tenant)
+            pool.cache.add_owner(page, self.request.tenant)
         return pages
+
+
+def _pages_to_resume(prompts: Iterable[PromptPages], group: CacheGroup) -> int:
+    """The pages that these prompts resume from in a group, and one for each to go on with."""
+    return sum(len(prompt.needed[group.name]) + 1 for prompt in prompts)
 
 
 class Reservations:
@@ -83,29 +96,25 @@ class Reservations:
     Without a reservation, the pages of one prompt could evict those of an earlier prompt that has not started yet.
     """
 
-    def __init__(self, scheduler: Scheduler, pages: int) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._pages = pages
         self._expected: set[PromptPages] = set()
 
-    def expect(self, prompts: Sequence[PromptPages]) -> list[int] | None:
+    def expect(self, prompts: Sequence[PromptPages]) -> list[dict[str, range]] | None:
         """Reserves room for one call's prompts.
 
-        Returns how many pages of each are cached already, or None if the prompts must wait for room.
+        Returns the pages that each lacks, as `PromptPages.claim` does, or None if the prompts must wait for room.
         """
-        pool = self._scheduler.pool
+        groups = self._scheduler.cache.groups
         running = self._scheduler.running
-        total_pages = sum(prompt.count + 1 for prompt in prompts)
-        if total_pages > self._pages:
+        if any(_pages_to_resume(prompts, group) > group.pool.size for group in groups):
             raise NoRoomError
-        cached = [prompt.claim() for prompt in prompts]
-        already_held = sum(len(pages) - pool.count_idle(pages) for pages in cached)
-        needed = total_pages - already_held
+        missing = [prompt.claim() for prompt in prompts]
         started = {sequence.group.request for sequence in running}
-        promised = sum(prompt.count + 1 for prompt in self._expected if prompt.request not in started)
-        if needed + promised + len(running) <= pool.available:
+        promised = [prompt for prompt in self._expected if prompt.request not in started]
+        if all(self._has_room(group, prompts, promised) for group in groups):
             self._expected.update(prompts)
-            return list(map(len, cached))
+            return missing
         running_counts = Counter(sequence.tenant for sequence in running)
         if running_counts[prompts[0].request.tenant] < max(running_counts.values(), default=0):
             # A tenant must not wait for a busier one. Without a reservation, the scheduler can preempt that one for it.
@@ -114,3 +123,9 @@ class Reservations:
 
     def forget(self, prompts: Sequence[PromptPages]) -> None:
         self._expected.difference_update(prompts)
+
+    def _has_room(self, group: CacheGroup, prompts: Sequence[PromptPages], promised: Sequence[PromptPages]) -> bool:
+        cached = [page for prompt in prompts for page in prompt.find(group.name, prompt.needed[group.name])]
+        already_held = len(cached) - group.pool.count_idle(cached)
+        needed = _pages_to_resume([*prompts, *promised], group) - already_held
+        return needed + group.headroom(len(self._scheduler.running)) <= group.pool.available

@@ -1,7 +1,7 @@
 """Drafts by sampling a smaller model with the same noise, options and masks as the target model.
 
-The draft model has its own KV pool, under the target's page ids. It computes a sequence's tokens only once drafts are
-wanted for that sequence, so it may first have to catch up.
+The draft model has its own KV pool, under the ids of the target's full cache group, and keeps every page even for its
+window layers. It computes a sequence's tokens only once drafts are wanted, so it may first have to catch up.
 """
 
 import logging

@@ -91,7 +91,7 @@ class Speculator:
         wanted: dict[Drafter, Counter[Sequence]] = defaultdict(Counter)
         self._unverified = {}
         for _, depth, sequence, drafter, estimate in self._choose(decoding, tokens):
-            if self._scheduler.reserve(sequence, sequence.computed + depth):
+            if self._scheduler.cache.reserve(sequence, sequence.computed + depth, len(self._scheduler.running)):
                 wanted[drafter][sequence] += 1
                 self._unverified[sequence] = self._histories[sequence][estimate.kind]
         for drafter, lengths in wanted.items():

@@ -17,7 +17,7 @@ class IdentifyResponse(_message.Message):
     def __init__(self, engine_id: _Optional[str] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("handle", "tenant", "prompt_hash", "model", "first_page")
+    __slots__ = ("handle", "tenant", "prompt_hash", "model", "first_page", "group")
     class ModelEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -30,12 +30,14 @@ class PullRequest(_message.Message):
     PROMPT_HASH_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     handle: str
     tenant: str
     prompt_hash: bytes
     model: _containers.ScalarMap[str, str]
     first_page: int
-    def __init__(self, handle: _Optional[str] = ..., tenant: _Optional[str] = ..., prompt_hash: _Optional[bytes] = ..., model: _Optional[_Mapping[str, str]] = ..., first_page: _Optional[int] = ...) -> None: ...
+    group: str
+    def __init__(self, handle: _Optional[str] = ..., tenant: _Optional[str] = ..., prompt_hash: _Optional[bytes] = ..., model: _Optional[_Mapping[str, str]] = ..., first_page: _Optional[int] = ..., group: _Optional[str] = ...) -> None: ...
 
 class PullResponse(_message.Message):
     __slots__ = ("pages",)

@@ -61,7 +61,7 @@ class HandoverServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Pull(self, request, context):
-        """The pages in order. It ends early if the pool has had to reuse the rest.
+        """One cache group's pages, in order. It ends early if the pool has had to reuse the rest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

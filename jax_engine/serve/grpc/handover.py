@@ -24,7 +24,12 @@ class HandoverServicer:
 
     async def Pull(self, request: pb.PullRequest, caller: Caller) -> None:
         chunks = self._holds.chunks(
-            request.tenant, request.handle, request.prompt_hash, request.model, request.first_page
+            request.tenant,
+            request.handle,
+            request.prompt_hash,
+            request.model,
+            request.group or "full",
+            request.first_page,
         )
         async for chunk in chunks:
             await caller.send(pb.PullResponse(pages=chunk))

@@ -68,9 +68,9 @@ class Holds:
             self.release(tenant, handle)
 
     async def chunks(
-        self, tenant: str, handle: str, prompt_hash: bytes, model: Mapping[str, str], first: int
+        self, tenant: str, handle: str, prompt_hash: bytes, model: Mapping[str, str], group: str, first: int
     ) -> AsyncIterator[bytes]:
-        """A prompt's pages from page `first` on, a few at a time. It stops early at a page that has been evicted."""
+        """A prompt's pages in a group from `first` on, a few at a time. It stops early at one that has been evicted."""
         hold = self._find(tenant, handle)
         for name, prefill_value in hold.model.items():
             if (decode_value := model.get(name)) != prefill_value:
@@ -79,13 +79,15 @@ class Holds:
                 )
         if (prompt := next((held for held in hold.prompts if held.hash == prompt_hash), None)) is None:
             raise PeerMismatchError("the handle is for another prompt")
-        while first < prompt.count and (chunks := await self._store.read(prompt, first)):
+        if (store := self._store.groups.get(group)) is None:
+            raise PeerMismatchError("its model has no such cache group")
+        while first < prompt.count and (chunks := await store.read(prompt, first)):
             if self._store.model != hold.model:
                 raise PeerMismatchError("its weights have changed since it computed the prompt")
             for chunk in chunks:
                 self._find(tenant, handle)  # It raises if the hold was released meanwhile.
                 yield chunk
-                first += len(chunk) // self._store.page_bytes
+                first += len(chunk) // store.page_bytes
 
     def _find(self, tenant: str, handle: str) -> Hold:
         """Another tenant's handle gets the same error as a forged one."""

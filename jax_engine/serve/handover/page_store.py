@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.core.cache.prompt_pages import PromptPages, Reservations
@@ -13,16 +13,55 @@ from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.request.types import Request
 from jax_engine.serve.errors import EngineUnavailableError
 
+if TYPE_CHECKING:
+    from jax_engine.runner.page_copy import PageCopier
+
 T = TypeVar("T")
 
 # The engine takes commands only between steps, so it is given many chunks at once. They take device memory beside the
-# pool: up to this much for each read, and for all the writes together.
-_WINDOW_BYTES = 128 * 2**20
+# pool: up to this much for each read, and for all of a cache group's writes together, unless one chunk is larger.
+_BATCH_BYTES = 128 * 2**20
 _READS_AT_ONCE = 4
 
 
+class GroupStore:
+    """One cache group's pages as bytes. A chunk is the `chunk_pages` pages, or fewer, of one copy and one message."""
+
+    def __init__(self, group: str, copier: "PageCopier", run_on_engine: Callable[..., asyncio.Future[Any]]) -> None:
+        self._group = group
+        self._copier = copier
+        self._run_on_engine = run_on_engine
+        self.page_bytes = copier.page_bytes
+        self.chunk_pages = copier.chunk_pages
+        batch_chunks = max(_BATCH_BYTES // (self.chunk_pages * self.page_bytes), 1)
+        self._batch_pages = batch_chunks * self.chunk_pages
+        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
+        self._writes = asyncio.Semaphore(batch_chunks)
+
+    async def read(self, prompt: PromptPages, first: int) -> list[bytes]:
+        """The next few chunks from page `first` on, or none if that page is not cached."""
+
+        def launch() -> list[tuple[Any, int]]:
+            pages = prompt.find(self._group, range(first, min(first + self._batch_pages, prompt.count)))
+            chunks = (pages[start : start + self.chunk_pages] for start in range(0, len(pages), self.chunk_pages))
+            return [(self._copier.read(chunk), len(chunk)) for chunk in chunks]
+
+        async with self._reads:
+            launched = await self._run_on_engine(launch)
+            return await asyncio.to_thread(lambda: [self._copier.to_bytes(*chunk) for chunk in launched])
+
+    async def write(self, prompt: PromptPages, first: int, chunk: bytes) -> asyncio.Future[None]:
+        """Returns once the chunk is in the engine's queue, with a future for the write itself."""
+        await self._writes.acquire()
+        indices = range(first, first + len(chunk) // self.page_bytes)
+        write = partial(self._copier.write, data=chunk)
+        written = self._run_on_engine(prompt.fill, self._group, indices, write)
+        written.add_done_callback(lambda _: self._writes.release())
+        return written
+
+
 class PageStore:
-    """The prefix cache as bytes. A chunk is the `chunk_pages` pages, or fewer, that one copy and one message hold."""
+    """This worker's prefix cache, with a `GroupStore` for each of its cache groups."""
 
     def __init__(self, instance: ModelInstance) -> None:
         """It compiles the copies, so make it before the server is ready."""
@@ -30,17 +69,11 @@ class PageStore:
         from jax_engine.runner.page_identity import page_identity
 
         self._instance = instance
-        self._copier = PageCopier(instance.runner)
-        scheduler = instance.engine.loop.scheduler
+        self._cache = instance.engine.loop.cache
         self.page_size = instance.limits.block_size
-        self._pool = scheduler.pool
-        self.reservations = Reservations(scheduler, instance.limits.pages)
-        self.page_bytes = self._copier.page_bytes
-        self.chunk_pages = self._copier.chunk_pages
-        window = max(_WINDOW_BYTES // (self.chunk_pages * self.page_bytes), 1)
-        self._window_pages = window * self.chunk_pages
-        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
-        self._writes = asyncio.Semaphore(window)
+        self.reservations = Reservations(instance.engine.loop.scheduler)
+        self.groups = {"full": GroupStore("full", PageCopier(instance.runner), self.run_on_engine)}
+        self.largest_chunk_bytes = max(store.chunk_pages * store.page_bytes for store in self.groups.values())
         self._model = {
             "the version of jax-engine": version("jax-engine"),
             "dtype": instance.config.dtype,
@@ -61,9 +94,7 @@ class PageStore:
             raise EngineUnavailableError from error
 
     async def pages_of(self, requests: Sequence[Request]) -> list[PromptPages]:
-        return await asyncio.to_thread(
-            lambda: [PromptPages(request, self.page_size, self._pool) for request in requests]
-        )
+        return await asyncio.to_thread(lambda: [PromptPages(request, self._cache) for request in requests])
 
     def post_to_engine(self, work: Callable[..., object], *arguments: Any) -> None:
         """As `run_on_engine`, with no result. It is skipped if the engine has stopped, when the pool is of no use."""
@@ -72,24 +103,3 @@ class PageStore:
 
     def flush(self, tenant: str) -> None:
         self._instance.engine.flush_cache(tenant)
-
-    async def read(self, prompt: PromptPages, first: int) -> list[bytes]:
-        """The next few chunks from page `first` on, or none if that page is not cached."""
-
-        def launch() -> list[tuple[Any, int]]:
-            pages = prompt.find(first, first + self._window_pages)
-            chunks = (pages[start : start + self.chunk_pages] for start in range(0, len(pages), self.chunk_pages))
-            return [(self._copier.read(chunk), len(chunk)) for chunk in chunks]
-
-        async with self._reads:
-            launched = await self.run_on_engine(launch)
-            return await asyncio.to_thread(lambda: [self._copier.to_bytes(*chunk) for chunk in launched])
-
-    async def write(self, prompt: PromptPages, first: int, chunk: bytes) -> asyncio.Future[None]:
-        """Returns once the chunk is in the engine's queue, with a future for the write itself."""
-        await self._writes.acquire()
-        end = first + len(chunk) // self.page_bytes
-        write = partial(self._copier.write, data=chunk)
-        written = self.run_on_engine(prompt.fill, first, end, write)
-        written.add_done_callback(lambda _: self._writes.release())
-        return written

@@ -6,6 +6,7 @@ If anything goes wrong, the request just finds fewer pages there, and computes t
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 import grpc
@@ -44,11 +45,10 @@ class Pulls:
         request = partial(pb.PullRequest, handle=source.handle, tenant=tenant, model=self._store.model)
         try:
             async with asyncio.timeout(self._timeout), self._semaphores[tenant, peer]:
-                while (cached := await self._store.run_on_engine(self._store.reservations.expect, prompts)) is None:
+                while (missing := await self._store.run_on_engine(self._store.reservations.expect, prompts)) is None:
                     await asyncio.sleep(_SECONDS_BETWEEN_POLLS)
-                for prompt, first in zip(prompts, cached, strict=True):
-                    request_for_rest = request(prompt_hash=prompt.hash, first_page=first)
-                    if first < prompt.count and (fallback := await self._receive(peer, request_for_rest, prompt)):
+                for prompt, rest in zip(prompts, missing, strict=True):
+                    if rest and (fallback := await self._pull_prompt(peer, request, prompt, rest)):
                         return fallback
         except grpc.aio.AioRpcError as error:
             peer.log_error(error)
@@ -59,9 +59,22 @@ class Pulls:
             return "timeout"
         return None
 
-    async def _receive(self, peer: Peer, request: pb.PullRequest, prompt: PromptPages) -> FallbackReason | None:
-        store = self._store
+    async def _pull_prompt(
+        self, peer: Peer, make_request: Callable[..., pb.PullRequest], prompt: PromptPages, missing: dict[str, range]
+    ) -> FallbackReason | None:
+        """The full group comes last. It is the largest, and of no use if another group's pages do not come."""
         start = time.monotonic()
+        for group, indices in reversed(missing.items()):
+            request = make_request(prompt_hash=prompt.hash, group=group, first_page=indices.start)
+            if group in self._store.groups and (fallback := await self._receive(peer, request, prompt, start)):
+                return fallback
+        return "no_room" if await self._store.run_on_engine(prompt.claim) else None
+
+    async def _receive(
+        self, peer: Peer, request: pb.PullRequest, prompt: PromptPages, start: float
+    ) -> FallbackReason | None:
+        """Pulls one group's pages. `start` is when the prompt's pull began."""
+        store = self._store.groups[request.group]
         next_page = request.first_page
         writes = []
         stream = peer.pull(request)
@@ -73,13 +86,9 @@ class Pulls:
                 writes.append(await store.write(prompt, next_page, chunk))
                 next_page += pages
             await asyncio.gather(*writes)
-            cached = len(await store.run_on_engine(prompt.claim))
         finally:
             stream.cancel()
             asyncio.gather(*writes, return_exceptions=True)  # Or asyncio would log the errors that nobody awaited.
-            self._metrics.record_pull(
-                request.tenant, (next_page - request.first_page) * store.page_size, time.monotonic() - start
-            )
-        if next_page < prompt.count:
-            return "evicted"
-        return "no_room" if cached < prompt.count else None
+            tokens = (next_page - request.first_page) * self._store.page_size if request.group == "full" else 0
+            self._metrics.record_pull(request.tenant, tokens, time.monotonic() - start)
+        return "evicted" if next_page < prompt.count else None

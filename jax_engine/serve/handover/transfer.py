@@ -21,7 +21,7 @@ class Handover:
         self.store = store
         self.metrics = metrics
         self.holds = Holds(store, config.kv_transfer_timeout, config.max_num_queued_reqs)
-        self.peers = Peers(config, store.chunk_pages * store.page_bytes)
+        self.peers = Peers(config, store.largest_chunk_bytes)
         self.pulls = Pulls(store, self.peers, metrics, config.kv_transfer_timeout)
         metrics.held_pages.set_function(lambda: self.holds.pages)
 

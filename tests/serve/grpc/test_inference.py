@@ -306,7 +306,7 @@ def test_request_aborted_before_its_first_token_ends_normally(rig):
 def test_control_describes_the_server_and_the_model(caller, tiny_folder):
     info = caller.control.GetServerInfo(pb.GetServerInfoRequest())
     assert (info.max_model_len, info.max_running_requests, info.max_batched_tokens) == (512, 4, 64)
-    assert (info.kv_block_size, info.total_kv_blocks) == (16, caller.rig.loop.scheduler.pool.available)
+    assert (info.kv_block_size, info.total_kv_blocks) == (16, caller.rig.loop.cache.available_pages)
     assert (info.api_version, info.parallelism.world_size) == ("vllm", 1)
     assert caller.control.GetModelInfo(pb.GetModelInfoRequest()) == pb.ModelInfo(
         model_id=str(tiny_folder),

@@ -43,10 +43,10 @@ def held(worker, key=None):
 
 
 def is_free(worker):
-    pool = worker.loop.scheduler.pool
+    pools = [group.pool for group in worker.loop.cache.groups]
     handover = worker.server.service.handover
-    traces = handover.holds.pages, handover.store.reservations._expected, pool._claims
-    return len(pool._free) == worker.instance.limits.pages and not any(traces)
+    traces = handover.holds.pages, handover.store.reservations._expected, *(pool._claims for pool in pools)
+    return all(len(pool._free) == pool.size for pool in pools) and not any(traces)
 
 
 def wait_until_free(*workers):

@@ -185,7 +185,7 @@ def test_flush_drops_its_own_tenants_held_pages_though_no_request_may_share_them
     prefill = worker(like=uncached, api_key=KEYS)
     decode = worker(prefill, api_key=KEYS)
     transfers = {key: hold(prefill, key=key) for key in KEYS}
-    wait_until(lambda: len(prefill.loop.scheduler.pool._claims) == len(KEYS))
+    wait_until(lambda: len(prefill.loop.cache.full.pool._claims) == len(KEYS))
     with Web(prefill.url, "ann") as web:
         web.post("/reset_prefix_cache").raise_for_status()
     assert [resume(decode, transfers[key], key=key) for key in KEYS] == [(right, 0), (right, PULLED)]
