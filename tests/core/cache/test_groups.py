@@ -187,6 +187,22 @@ def test_a_flood_that_takes_a_whole_group_delays_another_tenant_by_a_few_steps(g
     rig.finish(cut_short=flood[8:])
 
 
+@both_ways
+@new_groups
+@pytest.mark.parametrize("tenant", ["stream", "large"])
+def test_a_request_that_needs_most_of_a_group_is_not_starved_by_small_ones(tenant, groups, overlap):
+    """Its long prompt takes all of the window pool, and its slow constraint two of the three slots."""
+    rig = Rig(pages=400, budget=16, length=100, groups=groups, spare=0, scope="off", overlap=overlap)
+    stream = [rig.add([seed], tenant="stream", max_tokens=5 + seed) for seed in range(3)]
+    rig.step(3)
+    large = rig.add(numbers(0, 80), SlowSteps, tenant=tenant, max_tokens=1)
+    while not any(sequence.group.id == large for sequence in rig.scheduler.running):
+        assert len(stream) < 25
+        stream.append(rig.add([len(stream)], tenant="stream", max_tokens=7))
+        rig.step()
+    rig.finish()
+
+
 def test_a_preempted_sequence_resumes_from_its_latest_boundary(groups):
     rig = Rig(groups=groups)
     rig.add(numbers(0, 9), max_tokens=30)
