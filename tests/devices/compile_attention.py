@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jax_engine.kernels.gpu.attention import latent
 from jax_engine.kernels.gpu.attention.attend import attend, pool_shape
+from jax_engine.kernels.gpu.backend import GpuBackend
 from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
 from tests.devices import abstract
 
@@ -16,6 +18,11 @@ POSITIONS = 32768
 
 def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def batch_of(tokens, page_size):
+    table = array(SEQUENCES, POSITIONS // page_size, dtype=jnp.int32)
+    return Batch(array(tokens, dtype=jnp.int32), array(SEQUENCES + 1, dtype=jnp.int32), table)
 
 
 def compile_layers(name, layers, tokens, heads, kv_heads, size, page_size, window=POSITIONS, has_extras=False):
@@ -33,8 +40,7 @@ def compile_layers(name, layers, tokens, heads, kv_heads, size, page_size, windo
 
     product = array(tokens, (heads + 2 * kv_heads) * size)
     pool = pool_shape(5 * 2**30 // (4 * kv_heads * page_size * size), kv_heads, page_size, size, jnp.bfloat16)
-    table = array(SEQUENCES, POSITIONS // page_size, dtype=jnp.int32)
-    batch = Batch(array(tokens, dtype=jnp.int32), array(SEQUENCES + 1, dtype=jnp.int32), table)
+    batch = batch_of(tokens, page_size)
     shapes = [product] * layers, [pool] * layers, array(tokens, 2, size // 2, dtype=jnp.float32), batch
     executable, kernels = abstract.compile_for(name, run, *shapes, array(size), array(heads), donate_argnums=1)
     assert executable.memory_analysis().temp_size_in_bytes < 2**30, "the pool is copied"
@@ -74,3 +80,36 @@ def test_other_heads_compile_and_fit_their_registers(name, shape, capfd):
     assert "Performance Loss" not in capfd.readouterr().err
     if name == "H100" and SHAPES[shape][0] == 512:
         assert kernels["attend"].registers == 168, "a thread would wait for ever for registers that the block lacks"
+
+
+@pytest.mark.parametrize("name", ["H100", "A100"])
+def test_partial_rope_and_a_layer_that_only_reads_the_pool_copy_nothing_and_spill_nothing(name):
+    def run(card, pool, queries, keys, rotation, batch, gains):
+        norms = HeadNorms(gains, gains, Normalization(1e-6))
+        first, pool = attend(card, False, norms, queries, keys, keys, rotation, pool, batch, 0.1, 512)
+        return attend(
+            card, False, HeadNorms(gains, None, norms.kind), first, None, None, rotation, pool, batch, 0.1, 512
+        )
+
+    pool = pool_shape(2**17, 2, 16, 256, jnp.bfloat16)
+    shapes = pool, array(8, 16, 256), array(8, 2, 256), array(8, 2, 32, dtype=jnp.float32), batch_of(8, 16), array(256)
+    executable, kernels = abstract.compile_for(name, run, *shapes, donate_argnums=0)
+    assert executable.memory_analysis().temp_size_in_bytes < 2**30, "the pool is copied"
+    assert [kernel.name for kernel in kernels].count("write_kv") == 2
+    assert {kernel.spilled_bytes for kernel in kernels} == {0}
+
+
+@pytest.mark.parametrize("name", ["H100", "A100"])
+def test_deepseeks_latent_attention_updates_its_pool_in_place(name, capfd):
+    def run(card, pool, queries, keys, rotation, batch):
+        return GpuBackend(card).attend_latent(queries, keys, rotation, pool, batch, 0.1)
+
+    pool = latent.pool_shape(2**18, 16, 576, jnp.bfloat16)
+    shapes = pool, array(32, 128, 576), array(32, 576), array(32, 2, 32, dtype=jnp.float32), batch_of(32, 16)
+    executable, kernels = abstract.compile_for(name, run, *shapes, donate_argnums=0)
+    assert executable.memory_analysis().temp_size_in_bytes < 2**30, "the pool is copied"
+    assert " while(" not in executable.as_text()
+    assert "Performance Loss" not in capfd.readouterr().err
+    spilled = {kernel.name: kernel.spilled_bytes for kernel in kernels if kernel.is_mosaic}
+    assert spilled["merge_splits"] == 0
+    assert spilled["attend"] <= (0 if name == "H100" else 128)  # As with a head of 512, `mma` holds the queries.

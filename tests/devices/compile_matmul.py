@@ -15,6 +15,8 @@ from tests.devices import abstract
 
 Shape = jax.ShapeDtypeStruct
 GATED = Fusion("silu", gated=True)
+CLAMPED = Fusion("clamped_swiglu", gated=True, limit=7)
+CAPPED = Fusion("soft_cap", limit=30)
 TOP = 4  # experts for each token
 
 # The bits, the group, the scales' type and whether there are zero points.
@@ -62,11 +64,12 @@ def compile_product(name, tokens, weights, dtype=jnp.bfloat16, batch_invariant=F
 PRODUCTS = {
     "int4 qkv of SmolLM2 for 24 requests": (24, packed("int4", (960, 320, 320), 960), {}),
     "awq down for 64 requests": (64, packed("awq", (4096,), 14336), {}),
-    "int8 head of one row": (1, packed("int8", (151936,), 896), {"dtype": jnp.float32}),
+    "capped int8 head of one row": (1, packed("int8", (151936,), 896, CAPPED), {"dtype": jnp.float32}),
     "bfloat16 gate-up of width 2880": (16, packed("bfloat16", (2880, 2880), 2880, GATED, bias=True), {}),
+    "gpt-oss's experts in prefill": (4096, packed("int4", (2880, 2880), 2880, CLAMPED, (32,), bias=True), {}),
     "batch-invariant bfloat16 prefill": (2304, packed("bfloat16", (576,), 1536), {"batch_invariant": True}),
     "awq experts in prefill": (4096, packed("awq", (1408, 1408), 2048, GATED, (60,), bias=True), {}),
-    "17 GB of bfloat16 experts": (24, packed("bfloat16", (4096,), 8192, experts=(256,)), {}),
+    "17 GB of bfloat16 experts": (24, packed("bfloat16", (4096,), 8192, Fusion("relu_squared"), (256,)), {}),
 }
 
 

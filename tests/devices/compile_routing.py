@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jax_engine.kernels.gpu.backend import GpuBackend
-from jax_engine.kernels.interface import Normalization
+from jax_engine.kernels.interface import Normalization, SigmoidRouter
 from tests.devices import abstract
 
 Shape = jax.ShapeDtypeStruct
@@ -67,3 +67,12 @@ def test_routing_sorting_and_combining_leave_nothing_to_xla(card, tokens, expert
     # No interpreter sees these two faults: a matrix load from an address that is not aligned, and unsigned keys.
     assert "LDSM" not in code and "STSM" not in code
     assert set(re.findall(r"REDUX[.\w]*", code)) == ({"REDUX.MAX.S32"} if experts % 32 == 0 else set())
+
+
+def test_deepseeks_router_is_one_launch_with_signed_keys(card):
+    def route(card, logits, bias, first, live):
+        return GpuBackend(card).route_and_sort(logits, 8, True, first, 32, live, SigmoidRouter(bias, 8, 4))
+
+    logits = Shape((32, 256), jnp.float32)
+    (code,) = compiled_kernels(card, route, logits, Shape((256,), jnp.float32), SCALAR, SCALAR).values()
+    assert set(re.findall(r"REDUX[.\w]*", code)) == {"REDUX.MAX.S32"}

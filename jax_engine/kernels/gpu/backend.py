@@ -1,6 +1,5 @@
 """The GPU back end."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax
@@ -9,40 +8,31 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_engine.kernels.gpu import norm
-from jax_engine.kernels.gpu.attention import attend
+from jax_engine.kernels.gpu.attention import attend, latent
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.matmul import multiply, packing
+from jax_engine.kernels.gpu.recurrent import convolution, gated_norm, recurrence
 from jax_engine.kernels.gpu.routing import combine, route
 from jax_engine.kernels.gpu.sampler import sample
 from jax_engine.kernels.interface import (
     Batch,
+    ConvolutionActivation,
     Dispatch,
-    Fusion,
     HeadNorms,
     LogitEdits,
     Matrices,
     Normalization,
     Packed,
+    Recurrence,
+    RecurrenceWeights,
     Routing,
     Samples,
     SamplingOptions,
     SigmoidRouter,
+    StateBatch,
 )
 from jax_engine.kernels.quantized import Quantized
-from jax_engine.kernels.xla import attention as xla_attention
 from jax_engine.kernels.xla.backend import XlaBackend
-from jax_engine.kernels.xla.layers import fuse, rotate
-
-_KERNEL_ACTIVATIONS = ("none", "silu", "gelu_tanh")
-
-
-def _activated_by_xla(packed: Packed, multiply: Callable[[Packed], Array]) -> tuple[Array, ...]:
-    """Multiplies by all the matrices as one, and leaves the activation to XLA."""
-    layout = replace(packed, fusion=Fusion()) if packing.keeps_xla_form(packed.weights) else packed
-    spans = packing.spans(layout)
-    product = multiply(replace(packed, outputs=(spans[-1].stop,), fusion=Fusion()))
-    parts = fuse([product[:, span].astype(jnp.float32) for span in spans], packed.fusion)
-    return tuple(part.astype(product.dtype) for part in parts)
 
 
 @dataclass(frozen=True)
@@ -70,13 +60,9 @@ class GpuBackend(XlaBackend):
         return packing.rows(tokens, table)
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
-        if packed.fusion.activation not in _KERNEL_ACTIVATIONS:
-            return _activated_by_xla(packed, lambda joined: self.linear(inputs, joined, live)[0])
         return multiply.multiply(self.card, self.batch_invariant, inputs, packed, live)
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
-        if experts.fusion.activation not in _KERNEL_ACTIVATIONS:
-            return _activated_by_xla(experts, lambda joined: self.grouped_linear(inputs, joined, dispatch))[0]
         return multiply.multiply_grouped(self.card, self.batch_invariant, inputs, experts, dispatch)
 
     def route_and_sort(
@@ -89,9 +75,7 @@ class GpuBackend(XlaBackend):
         live: Array,
         sigmoid: SigmoidRouter | None = None,
     ) -> Routing:
-        if sigmoid is not None:
-            return super().route_and_sort(logits, top, renormalized, first, held, live, sigmoid)
-        return route.route_and_sort(self.card, logits, top, renormalized, first, held, live)
+        return route.route_and_sort(self.card, logits, top, renormalized, first, held, live, sigmoid)
 
     def combine(self, outputs: Array, weights: Array, served: Array, live: Array) -> Array:
         return combine.combine(self.card, outputs, weights, served, live)
@@ -118,6 +102,11 @@ class GpuBackend(XlaBackend):
             packed = replace(packed, weights=replace(weights, order=None))
         normed, total = norm.normalize(self.card, inputs, update, weight, bias, kind, live, order)
         return self.linear(normed, packed, live), total
+
+    def gated_norm(
+        self, inputs: Array, gates: Array, weight: Array, epsilon: float, gate_first: bool, live: Array
+    ) -> Array:
+        return gated_norm.gated_norm(self.card, inputs, gates, weight, epsilon, gate_first, live)
 
     def pool_shape(
         self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
@@ -151,22 +140,44 @@ class GpuBackend(XlaBackend):
         window: int,
         sinks: Array | None = None,
     ) -> tuple[Array, Array]:
-        if keys is None or values is None:
-            if norms is not None:
-                queries, _ = self.norm(queries, None, norms.query, None, norms.kind, batch.starts[-1])
-            outputs = xla_attention.attend(rotate(queries, rotation) * scale, pool, batch, window, sinks=sinks)
-            return outputs.astype(queries.dtype), pool
-        tokens, _, head_size = queries.shape
-        if 2 * rotation.shape[2] < head_size:
-            # The kernel turns whole heads, so XLA turns these and the kernel gets angles of zero.
-            if norms is not None and norms.key is not None:
-                queries, _ = self.norm(queries, None, norms.query, None, norms.kind, batch.starts[-1])
-                keys, _ = self.norm(keys, None, norms.key, None, norms.kind, batch.starts[-1])
-            queries, keys = (rotate(part, rotation).astype(values.dtype) for part in (queries, keys))
-            rotation = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (tokens, 2, head_size // 2))
-            norms = None
-        arguments = norms, queries, keys, values, rotation, pool, batch, scale, window
-        return attend.attend(self.card, self.batch_invariant, *arguments, sinks=sinks)
+        operands = norms, queries, keys, values, rotation, pool, batch
+        return attend.attend(self.card, self.batch_invariant, *operands, scale, window, sinks=sinks)
+
+    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        return latent.pool_shape(pages, page_size, key_size, dtype)
+
+    def attend_latent(
+        self, queries: Array, keys: Array, rotation: Array, pool: Array, batch: Batch, scale: float
+    ) -> tuple[Array, Array]:
+        return latent.attend_latent(self.card, self.batch_invariant, queries, keys, rotation, pool, batch, scale)
+
+    def convolve(
+        self,
+        inputs: tuple[Array, ...],
+        weights: tuple[Array, ...],
+        biases: tuple[Array, ...],
+        activation: ConvolutionActivation,
+        pool: Array,
+        batch: StateBatch,
+    ) -> tuple[tuple[Array, ...], Array]:
+        return convolution.convolve(self.card, inputs, weights, biases, activation, pool, batch)
+
+    def recurrence_pool_shape(self, slots: int, heads: int, key_size: int, value_size: int) -> jax.ShapeDtypeStruct:
+        return recurrence.pool_shape(slots, heads, key_size, value_size)
+
+    def recur(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        steps: Array,
+        strengths: Array | None,
+        weights: RecurrenceWeights,
+        kind: Recurrence,
+        pool: Array,
+        batch: StateBatch,
+    ) -> tuple[Array, Array]:
+        return recurrence.recur(self.card, queries, keys, values, steps, strengths, weights, kind, pool, batch)
 
     def sample(
         self,

@@ -15,7 +15,7 @@ from jax_engine.kernels.gpu.attention.splits import Task, list_tasks
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
 from tests.kernels.cards import GPUS, INTERPRETED
-from tests.kernels.sequences import SCALE, Case, compiled
+from tests.kernels.sequences import SCALE, Case, LatentCase, compiled
 
 H100 = Card((9, 0), multiprocessors=132)
 
@@ -71,6 +71,39 @@ def test_head_norms_soft_caps_and_sinks_match_dense_attention(dtype, centred):
         return attend(gpu.card, False, norms, *arrays, SCALE, case.window, **extras)
 
     assert_matches(case, case.run(gpu, jnp.dtype(dtype), lambda: 45, jax.jit(step), 48), norms=norms, **extras)
+
+
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize(("size", "rotated", "dtype"), [(64, 48, "bfloat16"), (40, 0, "bfloat16"), (16, 4, "float32")])
+def test_head_norms_and_partial_rope_serve_a_layer_that_only_reads_the_pool(size, rotated, dtype):
+    gpu = with_small_tiles([*GPUS.values()][-1])
+    case = Case([40, 3], 6, 2, size, 16, window=9, rotated=rotated)
+    gains = np.random.default_rng(0).uniform(-0.7, 0, (2, size)).astype("f")
+    norms = HeadNorms(*gains, Normalization(0.1, weight_offset=1))
+
+    def step(queries, keys, values, rotation, pool, batch):
+        _, pool = gpu.norm_and_attend(norms, -queries, keys, values, rotation, pool, batch, SCALE, case.window)
+        query_norm = replace(norms, key=None)
+        return gpu.norm_and_attend(query_norm, queries, None, None, rotation, pool, batch, SCALE, case.window)
+
+    assert_matches(case, case.run(gpu, jnp.dtype(dtype), lambda: 27, jax.jit(step), 32, frees_pages=True), norms=norms)
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_latent_attention_with_two_groups_of_heads_has_the_same_bits_in_any_chunk():
+    gpu = with_small_tiles([*GPUS.values()][-1])
+    case = LatentCase([35, 2], 66, 128, 16, rotated=64)
+    outputs = case.run(gpu, jnp.bfloat16, lambda: 35)
+    assert_matches(case, outputs)
+    assert case.run(gpu, jnp.bfloat16, lambda: 13)[0].tobytes() == outputs[0].tobytes()
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("tokens", [8, 256, 8192])
+def test_the_partial_results_of_deepseeks_wide_outputs_are_bounded(tokens, batch_invariant):
+    plan = choose_plan(H100, batch_invariant, HeadShape(128, 1, 576, 64), tokens, 131072, 131072, None)
+    partials = AttentionResults.shapes(plan, tokens).partials
+    assert partials is None or 2 * partials.size <= (2**31 if batch_invariant else 2**28)
 
 
 def test_every_key_in_the_window_counts_once_and_no_other_page_is_touched(gpu):

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from jax_engine.kernels.gpu.routing import top_k
 from jax_engine.kernels.gpu.routing.route import RoutingKernels
+from jax_engine.kernels.interface import SigmoidRouter
 from tests.kernels import interpreter
 from tests.kernels.cards import GPUS, INTERPRETED
 
@@ -70,6 +71,26 @@ def test_tokens_take_their_best_experts_and_are_sorted_by_them(
         np.testing.assert_array_equal(routing.choices[:live], best[:live])
         np.testing.assert_allclose(routing.weights[:live], weights[:live], rtol=1e-6, atol=1e-30)
         check_sorted(routing, experts, first, held, live)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "groups", "top_groups", "top"),
+    [(40, 256, 8, 4, 8), (8, 384, 1, 1, 8), (8, 60, 5, 2, 4), (8, 8, 8, 3, 3)],
+)
+def test_the_sigmoid_router_breaks_ties_between_groups_and_experts_by_id(tokens, experts, groups, top_groups, top):
+    """The sigmoids are 0 and 1, and the biases are multiples of 1/4, so every sum is exact."""
+    random = np.random.default_rng(0)
+    logits = random.choice(np.float32([-200, 200]), (tokens, experts), p=[0.8, 0.2])
+    router = SigmoidRouter(random.integers(-6, -2, experts).astype("f") / 4, groups, top_groups)
+    routing = jax.device_get(GPU.route_and_sort(logits, top, False, 0, experts, np.int32(tokens), router))
+
+    by_group = (expit(logits) + router.bias).reshape(tokens, groups, -1)
+    group_order = np.argsort(-np.sort(by_group)[..., -2:].sum(2), kind="stable")
+    by_group[np.arange(tokens)[:, None], group_order[:, top_groups:]] = -np.inf
+    best = np.argsort(-by_group.reshape(tokens, experts), kind="stable")[:, :top]
+    np.testing.assert_array_equal(routing.choices, best)
+    np.testing.assert_allclose(routing.weights, np.take_along_axis(expit(logits), best, 1), atol=1e-6)
+    check_sorted(routing, experts, 0, experts, tokens)
 
 
 def test_every_token_may_choose_the_same_experts():

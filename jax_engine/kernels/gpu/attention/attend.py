@@ -17,7 +17,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jax_engine.kernels.gpu.attention import mma, wgmma
-from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, HeadShape, choose_plan, padded_width
+from jax_engine.kernels.gpu.attention.plan import (
+    ROWS,
+    SMALLEST_PAGE,
+    AttentionPlan,
+    HeadShape,
+    choose_plan,
+    padded_width,
+)
 from jax_engine.kernels.gpu.attention.results import AttentionResults, merge
 from jax_engine.kernels.gpu.attention.splits import list_tasks
 from jax_engine.kernels.gpu.attention.tile import LOG2_E, AttentionInputs
@@ -45,8 +52,8 @@ def attend(
     batch_invariant: bool,
     norms: HeadNorms | None,
     queries: Float[Array, "tokens heads head_size"],
-    keys: Float[Array, "tokens kv_heads head_size"],
-    values: Float[Array, "tokens kv_heads head_size"],
+    keys: Float[Array, "tokens kv_heads head_size"] | None,
+    values: Float[Array, "tokens kv_heads head_size"] | None,
     rotation: Float[Array, "tokens 2 half"],
     pool: Array,
     batch: Batch,
@@ -56,28 +63,37 @@ def attend(
     soft_cap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
-    """`Backend.norm_and_attend`, with the soft cap and the sinks of `xla.attention.attend`."""
+    """`Backend.norm_and_attend`, with the soft cap of `xla.attention.attend`."""
     tokens, head_count, head_size = queries.shape
     dtype = queries.dtype
     if pool.dtype != jnp.bfloat16:
-        if norms is not None and norms.key is not None:
+        if norms is not None:
             queries, _ = normalize(queries.astype(jnp.float32), None, norms.query, None, norms.kind)
-            keys, _ = normalize(keys.astype(jnp.float32), None, norms.key, None, norms.kind)
-        pool = xla_attention.write(rotate(keys, rotation), values, pool, batch)
+            if keys is not None and norms.key is not None:
+                keys, _ = normalize(keys.astype(jnp.float32), None, norms.key, None, norms.kind)
+        if keys is not None and values is not None:
+            pool = xla_attention.write(rotate(keys, rotation), values, pool, batch)
         queries = rotate(queries, rotation) * scale
         return xla_attention.attend(queries, pool, batch, window, soft_cap=soft_cap, sinks=sinks).astype(dtype), pool
 
-    heads = HeadShape(head_count, keys.shape[1], head_size)
+    heads = HeadShape(head_count, pool.shape[1], head_size)
     positions = batch.page_table.shape[1] * pool.shape[3]
     plan = choose_plan(card, batch_invariant, heads, tokens, positions, window, soft_cap)
     # Q, K and V are slices of one product. XLA sees that joining them gives that product back, and copies nothing.
-    projected = jnp.concatenate([part.reshape(tokens, -1) for part in (queries, keys, values)], axis=1)
-    projected = projected.reshape(tokens, -1, head_size)
+    parts = [part.reshape(tokens, -1) for part in (queries, keys, values) if part is not None]
+    projected = jnp.concatenate(parts, axis=1).reshape(tokens, -1, head_size)
     queries, pool = write(card, heads, projected, rotation, norms, pool, batch, scale * LOG2_E)
     if sinks is not None:
         sinks = jnp.tile(sinks.astype(jnp.float32).reshape(heads.groups, heads.group), ROWS)[:, :ROWS] * LOG2_E
-    tasks = list_tasks(batch, plan.threads * heads.thread_tokens, plan.splits)
-    attend_tasks = wgmma.attend_tasks if card.has_wgmma else mma.attend_tasks
+    return attend_to_pool(plan, queries, pool, batch, sinks).astype(dtype), pool
+
+
+def attend_to_pool(
+    plan: AttentionPlan, queries: Array, pool: Array, batch: Batch, sinks: Array | None
+) -> Float[Array, "tokens heads value_size"]:
+    """The two launches after the KV write. The arrays are laid out as `AttentionInputs` says."""
+    tasks = list_tasks(batch, plan.threads * plan.heads.thread_tokens, plan.splits)
+    attend_tasks = wgmma.attend_tasks if plan.card.has_wgmma else mma.attend_tasks
     inputs = AttentionInputs(tasks, batch.page_table, queries, pool, sinks)
-    results = attend_tasks(plan, inputs, AttentionResults.shapes(plan, tokens))
-    return merge(plan, results, batch).astype(dtype), pool
+    results = attend_tasks(plan, inputs, AttentionResults.shapes(plan, len(batch.positions)))
+    return merge(plan, results, batch)

@@ -10,6 +10,7 @@ from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import free_shared_bytes
 
 ROWS = 64  # of queries that one thread holds. A row is one token's query for one head.
+SPARE_ROWS = 2 * ROWS  # after the batch's queries, so that a block's last tile stays in range
 SMALLEST_PAGE = 16
 STAGING_COLUMNS = 64
 
@@ -17,9 +18,11 @@ _PREFILL_FROM = 256  # A bucket of this many tokens is mostly prompts.
 _SPAN_PER_TOKEN = 8  # A larger bucket has more tiles to fill the card with, so it can afford longer tasks.
 _MAX_SPLITS = 128
 _MAX_PARTIALS = 16384  # The limit on tokens times splits, which bounds the memory for partial results.
+_MAX_PARTIAL_VALUES = 2**27  # The limit on tokens times splits times a token's outputs, for the widest layers.
 # With `batch_invariant`, the splits cannot depend on the bucket.
 _INVARIANT_SPAN = 1024
 _INVARIANT_BLOCKS = 64  # One long request spreads over this many blocks, about the fewest that saturate memory.
+_MAX_INVARIANT_VALUES = 2**17  # The limit on splits times a token's outputs.
 
 
 def padded_width(head_size: int) -> int:
@@ -44,15 +47,26 @@ class HeadShape:
 
     A group is the query heads that share a tile, and they all read one KV head. A KV head with more than ROWS query
     heads serves several groups.
+
+    In latent attention the pool has no values. A value is instead its key's features from `value_start` on.
     """
 
     count: int
     kv_count: int
     size: int
+    value_start: int = 0
 
     @property
     def width(self) -> int:
         return padded_width(self.size)
+
+    @property
+    def value_size(self) -> int:
+        return self.size - self.value_start
+
+    @property
+    def value_width(self) -> int:
+        return self.width - self.value_start
 
     @property
     def group(self) -> int:
@@ -88,7 +102,7 @@ class AttentionPlan:
 
     @property
     def part_width(self) -> int:
-        return self.heads.width // self.parts
+        return self.heads.value_width // self.parts
 
     @property
     def subtasks(self) -> int:
@@ -114,15 +128,17 @@ def _choose_splits(
 ) -> KvSplits:
     decode = card.tiles(AttentionTileSizes, "attention_decode")
     prefill = card.tiles(AttentionTileSizes, "attention_prefill")
+    outputs = heads.count * heads.value_size
     if batch_invariant:
         keys = prefill.keys
         span = min(max(_INVARIANT_SPAN, decode.span), prefill.span)
-        count = _INVARIANT_BLOCKS // heads.groups
+        count = min(_INVARIANT_BLOCKS // heads.groups, _MAX_INVARIANT_VALUES // outputs)
     else:
         keys = tiles.keys
         span = min(max(pl.next_power_of_2(_SPAN_PER_TOKEN * tokens), decode.span), prefill.span)
-        count = min(card.multiprocessors * tiles.blocks // heads.groups, _MAX_SPLITS, _MAX_PARTIALS // tokens)
-    keys = max(keys // pl.next_power_of_2(pl.cdiv(heads.width, 128)), SMALLEST_PAGE)
+        partials = min(_MAX_PARTIALS, _MAX_PARTIAL_VALUES // outputs)
+        count = min(card.multiprocessors * tiles.blocks // heads.groups, _MAX_SPLITS, partials // tokens)
+    keys = max(keys // pl.next_power_of_2(pl.cdiv(heads.value_width, 128)), SMALLEST_PAGE)
     span = math.lcm(span, keys)
     spans_seen = min(pl.cdiv(positions, span), pl.cdiv(window - 1, span) + 1)
     return KvSplits(max(min(count, spans_seen), 1), span, keys, window if window < positions else None)
@@ -141,7 +157,8 @@ def choose_plan(
     tiles = card.tiles(AttentionTileSizes, "attention_prefill" if tokens >= _PREFILL_FROM else "attention_decode")
     splits = _choose_splits(card, batch_invariant, heads, tiles, tokens, positions, window)
     widest = 256 if card.has_wgmma else 192  # `mma` also keeps the queries in registers.
-    parts = next(parts for parts in (1, 2, 3, 4) if heads.width % (32 * parts) == 0 and heads.width <= parts * widest)
+    width = heads.value_width
+    parts = next(parts for parts in (1, 2, 3, 4) if width % (32 * parts) == 0 and width <= parts * widest)
     threads = min(tiles.threads, 2 if card.has_wgmma else 1)
     blocks = card.multiprocessors * tiles.blocks
     plan = AttentionPlan(card, heads, splits, parts, threads, tiles.stages, blocks, soft_cap)

@@ -37,7 +37,7 @@ class AttentionResults(NamedTuple):
 
     @classmethod
     def shapes(cls, plan: AttentionPlan, tokens: int) -> "AttentionResults":
-        final = jax.ShapeDtypeStruct((tokens, plan.heads.count, plan.heads.size), jnp.bfloat16)
+        final = jax.ShapeDtypeStruct((tokens, plan.heads.count, plan.heads.value_size), jnp.bfloat16)
         if plan.splits.count == 1:
             return cls(final)
         partials = jax.ShapeDtypeStruct((plan.splits.count, *final.shape), final.dtype)
@@ -95,7 +95,7 @@ def store_results(
     staged = staging.columns.at[thread]
     tile_heads = pl.ds(tile.group * heads.group, heads.group)
     attended = (softmax.weighted * broadcast_rows(1 / softmax.total, softmax.weighted)).astype(staged.dtype)
-    real_columns = heads.size // tile.plan.parts
+    real_columns = heads.value_size // tile.plan.parts
     for start in range(0, real_columns, STAGING_COLUMNS):
         stop = min(start + STAGING_COLUMNS, tile.plan.part_width)
         staged[:, : stop - start] = attended[:, start:stop]

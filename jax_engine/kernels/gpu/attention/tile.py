@@ -104,7 +104,11 @@ class QueryTile:
         heads = self.plan.heads
         size = copy_tokens(self.plan, self.inputs.pool)
         kv_head = lax.div(self.group, heads.groups // heads.kv_count)
-        columns = pl.ds(self.first_column if target.shape[1] < heads.width else 0, target.shape[1])
+        first_column = self.first_column if kind == VALUES and self.plan.parts > 1 else 0
+        if kind == VALUES and heads.value_start:
+            kind = KEYS
+            first_column += heads.value_start
+        columns = pl.ds(first_column, target.shape[1])
         for index, (page, offset) in enumerate(pages):
             source = self.inputs.pool.at[page, kv_head, kind, pl.ds(offset, size), columns]
             start_copy(self.plan.card, source, target.at[pl.ds(index * size, size)], barrier)

@@ -4,7 +4,8 @@ XLA takes several fusions and a scatter for this, and runs them on padding too.
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from jaxtyping import Float
 
 from jax_engine.kernels.gpu.attention.chain import launch_in_chain
 from jax_engine.kernels.gpu.attention.layouts import broadcast_rows, full, load, spread_layout
-from jax_engine.kernels.gpu.attention.plan import ROWS, HeadShape
+from jax_engine.kernels.gpu.attention.plan import SPARE_ROWS, HeadShape
+from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.registers import store
@@ -23,9 +25,17 @@ from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
 from jax_engine.kernels.xla.attention import slots
 
 
-def _halves(ref: Ref, size: int) -> list[Ref]:
-    """RoPE pairs each element of a head's first half with one of its second half."""
-    return [ref.at[..., pl.ds(start, size // 2)] for start in (0, size // 2)]
+class _Destination(NamedTuple):
+    """The pool, with each token's page and its offset in that page."""
+
+    pool: Ref
+    pages: Ref
+    offsets: Ref
+
+
+def _cut(ref: Ref, size: int, width: int) -> list[Ref]:
+    """Cuts the first `size` features of some heads into pieces of `width`."""
+    return [ref.at[..., pl.ds(start, width)] for start in range(0, size, width)]
 
 
 def _broadcast_to_heads(ref: Ref, like: Array) -> Array:
@@ -36,28 +46,42 @@ def _broadcast_to_heads(ref: Ref, like: Array) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, (last_axis,)), layout)
 
 
-def _normalize(halves: list[Array], weight: Ref, kind: Normalization) -> list[Array]:
-    low, high = halves
+def _normalize(pieces: list[Array], weight: Ref, kind: Normalization) -> list[Array]:
+    like = pieces[0]
     size = weight.shape[0]
-    layout = spread_layout(low.shape)
+
+    def mean(terms: list[Array]) -> Array:
+        return reduce(jnp.add, terms).sum(-1) / size
+
     if kind.centred:
-        mean = broadcast_rows((low + high).sum(-1) / size, low, layout)
-        low, high = low - mean, high - mean
-    factor = broadcast_rows(lax.rsqrt((low * low + high * high).sum(-1) / size + kind.epsilon), low, layout)
-    gains = [_broadcast_to_heads(half, low) + kind.weight_offset for half in _halves(weight, size)]
-    return [half * factor * gain for half, gain in zip((low, high), gains, strict=True)]
+        centre = broadcast_rows(mean(pieces), like, spread_layout(like.shape))
+        pieces = [piece - centre for piece in pieces]
+    per_head = lax.rsqrt(mean([piece * piece for piece in pieces]) + kind.epsilon)
+    factor = broadcast_rows(per_head, like, spread_layout(like.shape))
+    gains = [_broadcast_to_heads(part, like) + kind.weight_offset for part in _cut(weight, size, like.shape[-1])]
+    return [piece * factor * gain for piece, gain in zip(pieces, gains, strict=True)]
 
 
-def _rotate(halves: list[Array], rotation: Ref) -> list[Array]:
-    low, high = halves
-    cosine, sine = (_broadcast_to_heads(rotation.at[index], low) for index in range(2))
-    return [low * cosine - high * sine, high * cosine + low * sine]
+def _rotate(pieces: list[Array], rotation: Ref | None) -> list[Array]:
+    """Pairs each piece of the first half of the rotated features with one of their second half."""
+    if rotation is None:
+        return pieces
+    half = rotation.shape[1]
+    width = pieces[0].shape[-1]
+    rotated = list(pieces)
+    for low, angles in enumerate(_cut(rotation, half, width)):
+        high = low + half // width
+        cosine, sine = (_broadcast_to_heads(angles.at[index], pieces[0]) for index in range(2))
+        rotated[low] = pieces[low] * cosine - pieces[high] * sine
+        rotated[high] = pieces[high] * cosine + pieces[low] * sine
+    return rotated
 
 
-def _store_heads(target: Ref, halves: list[Array]) -> None:
-    size = 2 * halves[0].shape[-1]
-    for half_target, half in zip(_halves(target, size), halves, strict=True):
-        store(half_target, half.astype(target.dtype))
+def _store_heads(target: Ref, pieces: list[Array]) -> None:
+    width = pieces[0].shape[-1]
+    size = len(pieces) * width
+    for place, piece in zip(_cut(target, size, width), pieces, strict=True):
+        store(place, piece.astype(target.dtype))
     if size < target.shape[-1]:
         padding = target.at[..., size:]
         store(padding, full(padding.shape, 0, spread_layout(padding.shape), target.dtype))
@@ -65,39 +89,39 @@ def _store_heads(target: Ref, halves: list[Array]) -> None:
 
 def _write_token(
     live: Ref,
-    pages: Ref,
-    offsets: Ref,
     projected: Ref,
-    rotation: Ref,
+    rotation: Ref | None,
     norms: HeadNorms | None,
-    pool: Ref,
+    destination: _Destination | None,
     rotated: Ref,
     *,
     heads: HeadShape,
     scale: float,
 ) -> None:
     token = lax.axis_index("token")
+    angles = None if rotation is None else rotation.at[token]
+    query_weight, key_weight = (None, None) if norms is None else (norms.query, norms.key)
+    # A head is held in equal pieces, which have one layout, so that RoPE and the norm can combine them lane by lane.
+    width = math.gcd(heads.size, 0 if rotation is None else rotation.shape[2])
 
     def read(first_head: int, *counts: int) -> list[Array]:
         chosen = projected.at[token, pl.ds(first_head, math.prod(counts))].reshape(*counts, heads.size)
-        return [load(half).astype(jnp.float32) for half in _halves(chosen, heads.size)]
+        return [load(piece).astype(jnp.float32) for piece in _cut(chosen, heads.size, width)]
+
+    def prepare(pieces: list[Array], weight: Ref | None) -> list[Array]:
+        return _rotate(pieces if norms is None or weight is None else _normalize(pieces, weight, norms.kind), angles)
 
     @pl.when(token < live[0])
     def _() -> None:
         # Every load comes before the first store, so that they are all in flight together.
-        page = pages[token]
-        offset = offsets[token]
-        queries = read(0, heads.groups, heads.group)
-        keys = read(heads.count, heads.kv_count)
-        values = read(heads.count + heads.kv_count, heads.kv_count)
-        if norms is not None:
-            queries = _normalize(queries, norms.query, norms.kind)
-            keys = _normalize(keys, norms.key, norms.kind)
-        queries = [half * scale for half in _rotate(queries, rotation.at[token])]
-        keys = _rotate(keys, rotation.at[token])
-        _store_heads(rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)
-        _store_heads(pool.at[page, :, 0, offset], keys)
-        _store_heads(pool.at[page, :, 1, offset], values)
+        queries = [piece * scale for piece in prepare(read(0, heads.groups, heads.group), query_weight)]
+        stores = [(rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)]
+        if destination is not None:
+            slot = destination.pool.at[destination.pages[token], :, :, destination.offsets[token]]
+            stores.append((slot.at[:, KEYS], prepare(read(heads.count, heads.kv_count), key_weight)))
+            stores.append((slot.at[:, VALUES], read(heads.count + heads.kv_count, heads.kv_count)))
+        for target, pieces in stores:
+            _store_heads(target, pieces)
 
 
 def write(
@@ -110,16 +134,17 @@ def write(
     batch: Batch,
     scale: float,
 ) -> tuple[Float[Array, "groups rows width"], Array]:
-    """`projected` has each token's query, key and value heads in that order. Returns the scaled queries and the pool.
+    """Returns the scaled queries and the pool.
 
-    The queries end with rows that are never written, so that a tile at the end of the batch stays in range.
+    `projected` has each token's query, key and value heads in that order. If it has only queries, the pool is left as
+    it is. The queries end with rows that are never written, so that a tile at the end of the batch stays in range.
     """
-    tokens = len(projected)
-    rotated = jax.ShapeDtypeStruct((heads.groups, tokens * heads.group + 2 * ROWS, heads.width), pool.dtype)
+    tokens, all_heads, _ = projected.shape
+    rotated = jax.ShapeDtypeStruct((heads.groups, tokens * heads.group + SPARE_ROWS, heads.width), pool.dtype)
     kernel = partial(_write_token, heads=heads, scale=scale)
-    pool_ref = jax.new_ref(pool)
+    destination = _Destination(jax.new_ref(pool), *slots(batch, pool.shape[3])) if all_heads > heads.count else None
     # The kernel only stores to global memory that it never reads, which needs no barrier.
     queries = launch_in_chain(
         kernel, card, name="write_kv", grid={"token": tokens}, outputs=rotated, unsafe_no_auto_barriers=True
-    )(batch.starts[-1:], *slots(batch, pool.shape[3]), projected, rotation, norms, pool_ref)
-    return queries, jax.freeze(pool_ref)
+    )(batch.starts[-1:], projected, rotation if rotation.size else None, norms, destination)
+    return queries, pool if destination is None else jax.freeze(destination.pool)

@@ -1,6 +1,5 @@
 """The end of a task: its sums are gathered from the cluster, biased, activated and written to their rows."""
 
-import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -9,29 +8,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float
 
+from jax_engine.kernels.gpu.activations import activate, activate_gated
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.matmul import copies
 from jax_engine.kernels.gpu.matmul.pairs import across_columns
 from jax_engine.kernels.gpu.matmul.panels import PANEL
 from jax_engine.kernels.gpu.matmul.plan import MatmulPlan, MatmulScratch
 from jax_engine.kernels.gpu.matmul.row_tiles import RowTile
-from jax_engine.kernels.interface import Activation
 
 Sums = list[Float[Array, "panel rows"]]
 
 _SUMS = plgpu.Layout.WGMMA  # `mma` leaves them in the same layout.
-
-
-def _sigmoid(values: Array) -> Array:
-    """Uses `rsqrt`, since a division would branch for each value."""
-    return jnp.square(lax.rsqrt(1 + jnp.exp(-values)))
-
-
-_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
-    "none": lambda x: x,
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
-}
 
 
 def _output_panels(plan: MatmulPlan, output_tile: Array, thread: Array | int) -> list[Array]:
@@ -94,8 +81,8 @@ def finish(
         return values + across_columns(panel_bias.astype(jnp.float32), rows, _SUMS)
 
     sums = list(map(biased, sums, weight_panels(plan, output_tile, thread)))
-    activate = _ACTIVATIONS[product.fusion.activation]
-    finished = [activate(sums[0]) * sums[1]] if product.fusion.gated else map(activate, sums)
+    fusion = product.fusion
+    finished = [activate_gated(sums[0], sums[1], fusion)] if fusion.gated else (activate(part, fusion) for part in sums)
     by_row = scratch.staging.at[thread]
     # `stmatrix` transposes 16-bit values as it stores them. Otherwise the lanes must exchange them first.
     stored = _SUMS if plan.card.has_tma and product.dtype.itemsize == 2 else plgpu.Layout.WGMMA_TRANSPOSED

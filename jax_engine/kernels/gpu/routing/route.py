@@ -21,11 +21,18 @@ from jax_engine.kernels.gpu.launch import LANES, Ref, launch
 from jax_engine.kernels.gpu.registers import WARPS, indices, load, store
 from jax_engine.kernels.gpu.routing import sort, top_k
 from jax_engine.kernels.gpu.warps import column_layout, row_layout, synchronize
-from jax_engine.kernels.interface import Dispatch, Routing
+from jax_engine.kernels.interface import Dispatch, Routing, SigmoidRouter
 from jax_engine.kernels.xla.backend import XlaBackend
 
 _SHORTEST_RUN = 8
 _MAX_LOGITS_PER_LANE = 16  # A block of eight threads has only 64 registers for each lane.
+
+
+class _Scores(NamedTuple):
+    """What the experts are chosen by, in global memory."""
+
+    logits: Ref
+    sigmoid: SigmoidRouter | None
 
 
 class _Routed(NamedTuple):
@@ -65,7 +72,7 @@ class RoutingKernels:
         """The first of this thread's tokens."""
         return lax.axis_index("run") * self.run_length + lax.axis_index("thread") * WARPS
 
-    def _route_run(self, logits: Ref, live: Array, routed: _Routed, masks: Ref, best: top_k.TopK) -> None:
+    def _route_run(self, scores: _Scores, live: Array, routed: _Routed, masks: Ref, best: top_k.TopK) -> None:
         run = lax.axis_index("run")
         thread = lax.axis_index("thread")
         token = self._first_token()
@@ -75,7 +82,7 @@ class RoutingKernels:
         # A small bucket does not skip padding, since waiting to load `live` would cost more than it saves.
         @pl.when(self.runs == 1 or token < live)
         def _() -> None:
-            found = top_k.choose(logits.at[in_bucket], self.top, self.renormalized)
+            found = top_k.choose(scores.logits.at[in_bucket], self.top, self.renormalized, scores.sigmoid)
             best.choices[in_run] = found.choices
             best.weights[in_run] = found.weights
             best.taken[in_run, : self.experts] = found.taken.astype(jnp.int32)
@@ -98,8 +105,8 @@ class RoutingKernels:
             store(routed.choices.at[in_bucket], jnp.where(is_live, choices, 0))
             store(routed.weights.at[in_bucket], load(best.weights.at[in_run, : self.top], layout))
 
-    def _route_kernel(self, logits: Ref, live_ref: Ref, routed: _Routed, masks: Ref, best: top_k.TopK) -> None:
-        self._route_run(logits, jnp.minimum(live_ref[0], self.tokens), routed, masks, best)
+    def _route_kernel(self, scores: _Scores, live_ref: Ref, routed: _Routed, masks: Ref, best: top_k.TopK) -> None:
+        self._route_run(scores, jnp.minimum(live_ref[0], self.tokens), routed, masks, best)
 
     def _sort_kernel(
         self,
@@ -124,7 +131,7 @@ class RoutingKernels:
 
     def _route_and_sort_kernel(
         self,
-        logits: Ref,
+        scores: _Scores,
         first_ref: Ref,
         live_ref: Ref,
         routed: _Routed,
@@ -137,7 +144,7 @@ class RoutingKernels:
         live = live_ref[0]
         synchronize()  # Without this, ptxas delays the two loads above until the choices are made.
         live = jnp.minimum(live, self.tokens)
-        self._route_run(logits, live, routed, masks, best)
+        self._route_run(scores, live, routed, masks, best)
         synchronize()
         sort.sort_run(best.choices, masks, first, live, outputs, tally, self.experts)
 
@@ -154,7 +161,10 @@ class RoutingKernels:
             lowering_semantics=plgpu.LoweringSemantics.Lane,  # Under the default, a single warp cannot load.
         )
 
-    def __call__(self, logits: Array, first: Int[Array, " 1"], live: Int[Array, " 1"]) -> Routing:
+    def __call__(
+        self, logits: Array, first: Int[Array, " 1"], live: Int[Array, " 1"], sigmoid: SigmoidRouter | None = None
+    ) -> Routing:
+        scores = _Scores(logits, sigmoid)
         shape = self.tokens, self.top
         routed = _Routed(ShapeDtypeStruct(shape, jnp.int32), ShapeDtypeStruct(shape, jnp.float32))
         ordered = sort.SortedRows.shapes(self.tokens, self.top, self.held)
@@ -164,9 +174,9 @@ class RoutingKernels:
         if self.runs == 1:
             scratch = plgpu.SMEM(masks.shape, masks.dtype), best, tally
             both = self._launch(self._route_and_sort_kernel, "route_and_sort", [routed, ordered], scratch)
-            routed, ordered = both(logits, first, live)
+            routed, ordered = both(scores, first, live)
         else:
-            routed, masks = self._launch(self._route_kernel, "route", [routed, masks], [best])(logits, live)
+            routed, masks = self._launch(self._route_kernel, "route", [routed, masks], [best])(scores, live)
             run_choices = plgpu.SMEM((self.run_length, self.top), jnp.int32)
             sort_all = self._launch(self._sort_kernel, "sort", [ordered], [run_choices, tally])
             (ordered,) = sort_all(routed.choices, masks, first, live)
@@ -182,9 +192,10 @@ def route_and_sort(
     first: Int[Array, ""] | int,
     held: int,
     live: Int[Array, ""],
+    sigmoid: SigmoidRouter | None,
 ) -> Routing:
     tokens, experts = logits.shape
     if tokens % WARPS or experts > _MAX_LOGITS_PER_LANE * top_k.lanes_for(experts):
-        return XlaBackend().route_and_sort(logits, top, renormalized, first, held, live)
+        return XlaBackend().route_and_sort(logits, top, renormalized, first, held, live, sigmoid)
     router = RoutingKernels(card, tokens, experts, top, renormalized, held)
-    return router(logits, jnp.asarray(first, jnp.int32).reshape(1), live.reshape(1))
+    return router(logits, jnp.asarray(first, jnp.int32).reshape(1), live.reshape(1), sigmoid)
