@@ -1,17 +1,20 @@
-"""The trial of attention. Only a back end knows its pool's layout, so the context is written by earlier steps."""
+"""Trials of attention. Only a back end knows its pool's layout, so the context is written by earlier steps."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
 
-from jax_engine.kernels.check.shapes import AttentionShape, Shapes
+from jax_engine.kernels.check.shapes import AttentionShape, LatentAttentionShape, Shapes
 from jax_engine.kernels.check.trial import SMALL_STEP, Trial, activations, judge_matrix, step_sizes, unit_noise
 from jax_engine.kernels.interface import Backend, Batch, HeadNorms
 
 _CONTEXT = 4500  # in tokens; long enough to cross several split-KV boundaries and the usual sliding windows
 _MAX_CHUNKS = 8
 _SCORE_SPREAD = 2  # The scores' standard deviation. With flat scores, all queries would get nearly the same output.
+_HIGHEST_SINK = 12  # It outweighs all the keys of the longest context.
 
 
 def _schedule(size: int) -> list[tuple[int, list[int]]]:
@@ -21,42 +24,94 @@ def _schedule(size: int) -> list[tuple[int, list[int]]]:
     return [*long_prompt, (size, [1, chunk // 2, 2, 0]), (SMALL_STEP, [1, 1, 1, 0])]
 
 
-def attention_trial(shape: AttentionShape, shapes: Shapes) -> Trial:
-    random = np.random.default_rng(0)
-    head_size = shape.head_size
-    schedule = _schedule(step_sizes(shapes, 2 * shape.heads * head_size)[-1])
+def _batches(random: np.random.Generator, shapes: Shapes, query_values: int, window: int | None) -> Iterator[Batch]:
+    """Yields each step's batch, on shuffled pages. The null page replaces those that are behind the window."""
+    schedule = _schedule(step_sizes(shapes, 2 * query_values)[-1])
     page_counts = -(-np.sum([counts for _, counts in schedule], axis=0) // shapes.page_size)
-    owned = np.arange(page_counts.max()) < page_counts[:, None]
+    columns = np.arange(page_counts.max())
+    owned = columns < page_counts[:, None]
     page_table = np.zeros(owned.shape, np.int32)
     page_table[owned] = 1 + random.permutation(owned.sum())
 
-    steps = []
     lengths = np.zeros(len(page_table), int)
     for size, counts in schedule:
+        if window is not None:
+            page_table = np.where(columns < (lengths[:, None] - window + 1) // shapes.page_size, 0, page_table)
         positions = np.concatenate([length + np.arange(count) for length, count in zip(lengths, counts, strict=True)])
         lengths += counts
         positions = np.pad(positions, (0, size - len(positions))).astype(np.int32)
         starts = np.cumsum([0, *counts]).astype(np.int32)
-        queries = unit_noise(random, size, shape.heads, head_size) * (_SCORE_SPREAD / shape.scale / head_size**0.5)
-        keys, values = unit_noise(random, 2, size, shape.kv_heads, head_size)
-        angles = 2 * unit_noise(random, size, head_size // 2)
-        rotation = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        steps.append(((queries, keys, values), rotation, Batch(positions, starts, page_table)))  # type: ignore[arg-type]
+        yield Batch(positions, starts, page_table)  # type: ignore[arg-type]
+
+
+def _count_pages(batches: list[Batch]) -> int:
+    return 1 + int(batches[0].page_table.max())
+
+
+def _rotation(random: np.random.Generator, tokens: int, rotated: int) -> np.ndarray:
+    angles = 2 * unit_noise(random, tokens, rotated // 2)
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def _live_rows(attended: jax.Array, batch: Batch) -> np.ndarray:
+    return np.asarray(attended).reshape(len(attended), -1)[: batch.starts[-1]]
+
+
+def attention_trial(shape: AttentionShape, shapes: Shapes) -> Trial:
+    random = np.random.default_rng(0)
+    head_size = shape.head_size
+    query_scale = _SCORE_SPREAD / shape.scale / head_size**0.5
+    batches = list(_batches(random, shapes, shape.heads * head_size, shape.window))
+    steps = []
+    for batch in batches:
+        tokens = len(batch.positions)
+        queries = unit_noise(random, tokens, shape.heads, head_size) * query_scale
+        keys, values = unit_noise(random, 2, tokens, shape.kv_heads, head_size)
+        rotation = _rotation(random, tokens, head_size if shape.rotated is None else shape.rotated)
+        steps.append(((queries, keys, values), rotation, batch))
 
     # The QK norm removes the queries' scale, so these gains restore the scores' spread.
-    gains = (1 + unit_noise(random, 2, head_size) / 8) * (_SCORE_SPREAD / shape.scale / head_size**0.5) ** 0.5
+    gains = (1 + unit_noise(random, 2, head_size) / 8) * query_scale**0.5
     norms = HeadNorms(gains[0], gains[1], shapes.norm) if shape.has_norms else None
+    sinks = np.linspace(0, _HIGHEST_SINK, shape.heads, dtype=np.float32) if shape.has_sinks else None
 
     def run(backend: Backend) -> np.ndarray:
         attend = jax.jit(partial(backend.norm_and_attend, scale=shape.scale, window=shape.window), donate_argnums=5)
-        pages = 1 + int(owned.sum())
+        pages = _count_pages(batches)
         pool_shape = backend.pool_shape(pages, shape.kv_heads, shapes.page_size, head_size, shapes.dtype)
         pool = jax.jit(partial(backend.new_pool, pool_shape))()
         outputs = []
         for heads, rotation, batch in steps:
-            inputs = (activations(backend, shapes, part) for part in heads)
-            attended, pool = attend(norms, *inputs, rotation, pool, batch)
-            outputs.append(np.asarray(attended)[: batch.starts[-1]].reshape(-1, shape.heads * head_size))
+            queries, keys, values = (activations(backend, shapes, part) for part in heads)
+            attended, pool = attend(norms, queries, keys, values, rotation, pool, batch, sinks=sinks)
+            if shape.shares_pool:
+                query_norm = None if norms is None else replace(norms, key=None)
+                attended, pool = attend(query_norm, queries, None, None, rotation, pool, batch, sinks=sinks)
+            outputs.append(_live_rows(attended, batch))
+        return np.vstack(outputs)
+
+    return Trial(str(shape), run, judge_matrix)
+
+
+def latent_attention_trial(shape: LatentAttentionShape, shapes: Shapes) -> Trial:
+    random = np.random.default_rng(0)
+    key_size = shape.rotated + shape.latent_size
+    batches = list(_batches(random, shapes, shape.heads * key_size, window=None))
+    steps = []
+    for batch in batches:
+        tokens = len(batch.positions)
+        queries = unit_noise(random, tokens, shape.heads, key_size) * (_SCORE_SPREAD / shape.scale / key_size**0.5)
+        keys = unit_noise(random, tokens, key_size)
+        steps.append(((queries, keys), _rotation(random, tokens, shape.rotated), batch))
+
+    def run(backend: Backend) -> np.ndarray:
+        attend = jax.jit(partial(backend.attend_latent, scale=shape.scale), donate_argnums=3)
+        pool_shape = backend.latent_pool_shape(_count_pages(batches), shapes.page_size, key_size, shapes.dtype)
+        pool = jax.jit(partial(backend.new_pool, pool_shape))()
+        outputs = []
+        for heads, rotation, batch in steps:
+            attended, pool = attend(*(activations(backend, shapes, part) for part in heads), rotation, pool, batch)
+            outputs.append(_live_rows(attended, batch))
         return np.vstack(outputs)
 
     return Trial(str(shape), run, judge_matrix)

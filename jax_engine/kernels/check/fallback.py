@@ -26,8 +26,8 @@ def _forwarded(method: str, operation: str | None = None) -> Callable[..., Any]:
 class Fallback(XlaBackend):
     """Runs the `failed` operations on XLA, and the others on `kernels`.
 
-    Weights stay in the packed layout of `kernels`, so a failed matmul repacks them for XLA at every use. The KV pool
-    has the layout of whichever back end runs attention.
+    Weights stay in the packed layout of `kernels`, so a failed matmul repacks them for XLA at every use. Each pool
+    has the layout of whichever back end runs its operation.
     """
 
     kernels: XlaBackend

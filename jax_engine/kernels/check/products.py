@@ -30,7 +30,7 @@ def linear_trial(packed: Packed, shapes: Shapes) -> Trial:
 def grouped_trial(experts: Packed, shapes: Shapes) -> Trial:
     random = np.random.default_rng(0)
     count = experts.weights.shape[0]
-    top = max(router.top for router in shapes.routers)
+    top = min(count, max((router.top for router in shapes.routers), default=1))
     sizes = step_sizes(shapes, top * max(experts.inputs, sum(experts.outputs)))
 
     def step(size: int) -> tuple[np.ndarray, Dispatch]:

@@ -5,7 +5,7 @@ import numpy as np
 
 from jax_engine.kernels.check.shapes import RouterShape, Shapes
 from jax_engine.kernels.check.trial import SMALL_STEP, Trial, activations, judge_matrix, step_sizes, unit_noise
-from jax_engine.kernels.interface import Backend, Packed, Routing
+from jax_engine.kernels.interface import Backend, Packed, Routing, SigmoidRouter
 
 
 def norm_trial(shapes: Shapes) -> Trial:
@@ -54,14 +54,30 @@ def _judge_routings(got: list[Routing], expected: list[Routing]) -> str | None:
     return None
 
 
+def _untied_logits(random: np.random.Generator, tokens: int, router: SigmoidRouter) -> np.ndarray:
+    """Logits for which no two experts, and no two groups, score so alike that rounding a sigmoid could reorder them."""
+    experts = len(router.bias)
+    ranks = np.argsort(random.random((tokens, experts)))
+    group_offsets = np.arange(experts) // (experts // router.groups) / (4 * router.groups)
+    sigmoids = 0.3 + 0.4 * (ranks + group_offsets) / experts - router.bias
+    logits: np.ndarray = np.log(sigmoids / (1 - sigmoids))
+    return logits.astype(np.float32)
+
+
 def routing_trial(router: RouterShape, shapes: Shapes) -> Trial:
     random = np.random.default_rng(0)
-    steps = [3 * unit_noise(random, size, router.experts) for size in step_sizes(shapes, router.experts)]
+    sizes = step_sizes(shapes, router.experts)
+    if router.sigmoid_groups is None:
+        sigmoid = None
+        steps = [3 * unit_noise(random, size, router.experts) for size in sizes]
+    else:
+        sigmoid = SigmoidRouter(unit_noise(random, router.experts) / 8, *router.sigmoid_groups)
+        steps = [_untied_logits(random, size, sigmoid) for size in sizes]
 
     def run(backend: Backend) -> list[Routing]:
         route = jax.jit(backend.route_and_sort, static_argnums=(1, 2, 4))
         settings = router.top, router.renormalized, np.int32(router.experts - router.held), router.held
-        return jax.device_get([route(logits, *settings, np.int32(len(logits) - 1)) for logits in steps])
+        return jax.device_get([route(logits, *settings, np.int32(len(logits) - 1), sigmoid) for logits in steps])
 
     return Trial(str(router), run, _judge_routings)
 

@@ -7,9 +7,10 @@ from functools import partial
 
 import jax
 
-from jax_engine.kernels.check.attention import attention_trial
+from jax_engine.kernels.check.attention import attention_trial, latent_attention_trial
 from jax_engine.kernels.check.fallback import Fallback
 from jax_engine.kernels.check.products import grouped_trial, linear_trial
+from jax_engine.kernels.check.recurrent import convolution_trial, gated_norm_trial, recurrence_trial
 from jax_engine.kernels.check.rows import combine_trial, norm_and_linear_trial, norm_trial, routing_trial
 from jax_engine.kernels.check.sampling import sampling_trial
 from jax_engine.kernels.check.shapes import AttentionShape, RouterShape, Shapes
@@ -58,6 +59,10 @@ def checked(backend: Backend, shapes: Shapes, device: jax.Device, strict: bool) 
         "norm": map(norm_trial, [shapes]),
         "norm_and_linear": (norm_and_linear_trial(packed, shapes) for packed in reordered),
         "attend": (attention_trial(shape, shapes) for shape in shapes.attention),
+        "attend_latent": (latent_attention_trial(shape, shapes) for shape in shapes.latent_attention),
+        "convolve": (convolution_trial(shape, shapes) for shape in shapes.convolutions),
+        "recur": (recurrence_trial(shape, shapes) for shape in shapes.recurrences),
+        "gated_norm": (gated_norm_trial(shape, shapes) for shape in shapes.gated_norms),
         "sample": map(sampling_trial, [shapes]),
     }
     with ThreadPoolExecutor(len(trials)) as threads:  # Most of their time goes to compiling.
