@@ -14,6 +14,7 @@ from benchmarks.cpu.ceilings import Ceilings
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
+from jax_engine.model.mixers.attention import AttentionKind
 from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.modules import modules_of
 from jax_engine.weights.quantization.quantize import BITS, recipe_for
@@ -51,12 +52,14 @@ def main() -> None:
     samples = [(ceilings.bytes_per_second(), rate(arguments.weights), rate("bfloat16")) for _ in range(21)]
     read, multiply, attend = map(median, zip(*samples, strict=True))
     print(f"read {read / 1e9:.1f} GB/s, multiply-add {multiply / 1e9:.0f} GOP/s")
-    features = arguments.depth * len(architecture.layers) * architecture.head_size
+    attention = [mixer for mixer in architecture.mixers if isinstance(mixer, AttentionKind)]
+    kv_features = arguments.depth * sum(layer.kv_heads * layer.head_size for layer in attention)
+    query_features = arguments.depth * sum(layer.heads * layer.head_size for layer in attention)
     for name, tokens in {"prefill": 512, "decode x1": 1, "decode x8": 8, "decode x32": 32}.items():
         decodes = name != "prefill"
         size, operations = cost(model, arguments.weights, tokens, with_head=decodes)
-        size += 4 * features * architecture.kv_heads * (tokens if decodes else 0.5)
-        seconds = operations / multiply + 4 * features * architecture.heads * tokens * (1 if decodes else 0.5) / attend
+        size += 4 * kv_features * (tokens if decodes else 0.5)
+        seconds = operations / multiply + 4 * query_features * tokens * (1 if decodes else 0.5) / attend
         print(f"{name:10} {tokens / max(size / read, seconds):6.0f} tokens/s")
 
 

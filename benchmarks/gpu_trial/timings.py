@@ -11,6 +11,7 @@ from benchmarks.gpu_trial.trial import Trial
 from jax_engine import LLM
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear
+from jax_engine.model.mixers.attention import AttentionKind
 from jax_engine.weights.loading import weight_bytes
 from jax_engine.weights.modules import modules_of
 
@@ -21,9 +22,9 @@ def least_work(unfilled: Decoder, placed: Decoder, requests: int, new: int, leng
     stored = modules_of(placed)
     tokens = requests * new
     top = max(layer.experts.per_token if layer.experts else 0 for layer in architecture.layers)
-    per_key = 4 * architecture.head_size * len(architecture.layers) * requests
-    read = per_key * architecture.kv_heads * length
-    flops = per_key * architecture.heads * new * (length - (new - 1) / 2)
+    attention = [mixer for mixer in architecture.mixers if isinstance(mixer, AttentionKind)]
+    read: float = 4 * requests * sum(layer.kv_heads * layer.head_size for layer in attention) * length
+    flops = 4 * requests * sum(layer.heads * layer.head_size for layer in attention) * new * (length - (new - 1) / 2)
     for path, module in modules_of(unfilled).items():
         if not isinstance(module, Linear) or (path == "embedding" and not architecture.tied_head):
             continue

@@ -16,7 +16,8 @@ from jaxtyping import Float
 from jax_engine.core import checks
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.operations import DenseOperations, Hidden
+from jax_engine.model.dense import DenseOperations
+from jax_engine.model.operations import Hidden
 from jax_engine.weights.assembly import assemble
 from jax_engine.weights.modules import modules_of, with_modules, with_values
 from jax_engine.weights.sources.update import WeightUpdate, check_complete, read_update
@@ -126,7 +127,7 @@ def _as_array(value: Any) -> Any:
 def _activations(
     model: Decoder, tokens: Array, mask: Array | None, wanted: list[int], edit: Edit | None
 ) -> Activations:
-    ops = DenseOperations(model.architecture, mask)
+    ops = DenseOperations(mask)
     streams = []
 
     def after_layer(layer: int, hidden: Hidden) -> Hidden:
@@ -142,7 +143,7 @@ def _activations(
 
 
 def _unembedded(model: Decoder, hidden: Hidden) -> Float[Array, "*tokens vocabulary"]:
-    ops = DenseOperations(model.architecture)
+    ops = DenseOperations()
     normed = ops.norm(hidden, None, model.final_norm)[0]
     return ops.linear(normed * model.architecture.logit_scale, model.unembedding)[0]
 

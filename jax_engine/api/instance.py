@@ -117,7 +117,7 @@ class ModelInstance:
     ) -> None:
         hosts = self._hosts
         folder = ModelFolder.open(config.model, config.revision)
-        generation = GenerationSettings.read(folder.path, folder.config)
+        generation = GenerationSettings.read(folder.path, folder.merged_config)
         has_separate_tokenizer = config.tokenizer and config.tokenizer != config.model
         tokenizer_folder = ModelFolder.open(str(config.tokenizer)) if has_separate_tokenizer else folder
         self.tokenizer = Tokenizer(config.tokenizer or config.model, tokenizer_folder.path)

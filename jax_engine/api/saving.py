@@ -143,9 +143,14 @@ def _as_json(values: object) -> bytes:
 
 def _config(instance: ModelInstance) -> bytes:
     """The model's config.json, with the engine's dtype and without the source's quantization_config."""
-    original = json.loads(instance.files["config.json"])
-    kept = {key: value for key, value in original.items() if key not in ("torch_dtype", "quantization_config")}
-    return _as_json(kept | {"dtype": instance.config.dtype})
+
+    def cleaned(config: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in config.items() if key not in ("torch_dtype", "quantization_config")}
+        if kept.get("text_config"):
+            kept["text_config"] = cleaned(kept["text_config"])
+        return kept | {"dtype": instance.config.dtype}
+
+    return _as_json(cleaned(json.loads(instance.files["config.json"])))
 
 
 def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jax_engine.kernels.interface import Fusion, Normalization
+from jax_engine.model.mixers.interface import MixerKind
 from jax_engine.model.rope import Rope
 
 
@@ -14,16 +15,27 @@ class Experts:
     per_token: int
     width: int
     renormalized: bool  # The chosen experts' weights sum to 1, rather than those of all the experts.
-    shared_width: int = 0  # If not 0, every token also takes a shared expert of this width, which has its own gate.
+    shared_width: int = 0  # If not 0, every token also takes a shared expert of this width.
+    shared_gate: bool = False  # The sigmoid of a projection multiplies the shared expert's output.
+    router_bias: bool = False  # on the router's logits
+    sigmoid_groups: tuple[int, int] | None = None  # a `SigmoidRouter`'s groups and top_groups; None for a softmax
+    scale: float = 1  # multiplies the chosen experts' weights
+    expert_scales: bool = False  # Each expert has a learnt scale that does so too.
 
 
 @dataclass(frozen=True)
 class LayerKind:
-    """The settings that may differ from one layer to the next."""
+    """One layer: a mixer and then an MLP or a mixture of experts, or just one of the two."""
 
-    rope: Rope
-    window: int | None = None  # A token sees this many positions, its own included.
-    experts: Experts | None = None  # in place of the MLP
+    mixer: MixerKind | None
+    mlp_width: int = 0  # 0 if the layer has no plain MLP
+    experts: Experts | None = None
+
+    def is_divisible_by(self, devices: int, expert_parallel: bool) -> bool:
+        counts = [self.mlp_width]
+        if self.experts:
+            counts += [self.experts.count if expert_parallel else self.experts.width, self.experts.shared_width]
+        return not any(count % devices for count in counts) and (not self.mixer or self.mixer.is_divisible_by(devices))
 
 
 @dataclass(frozen=True)
@@ -33,35 +45,40 @@ class Architecture:
     vocabulary: int
     width: int  # of the hidden states
     layers: tuple[LayerKind, ...]
-    heads: int
-    kv_heads: int
-    head_size: int
-    mlp_width: int
-    mlp_fusion: Fusion  # the MLP's activation, and whether it is gated
+    mlp_fusion: Fusion  # the activation of the MLPs and the experts, and whether they are gated
     max_length: int
     norm: Normalization
-    attention_scale: float  # the whole factor on the scores, usually head_size**-0.5
     tied_head: bool
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False  # on each head's query and key, before RoPE
-    output_norms: bool = False  # on what attention and the MLP add to the residual stream
+    mlp_bias: bool = False  # in the MLPs and the experts
+    output_norms: bool = False  # on what the mixer and the MLP add to the residual stream
     learned_positions: bool = False
     embedding_scale: float = 1
     logit_scale: float = 1
-    # `read_architecture` sets these two, so that one family's description can build on another's.
+    logit_cap: float = 0  # If not 0, a logit becomes cap * tanh(logit / cap).
+    # `read_architecture` sets these three, so that one family's description can build on another's.
     family: str = ""  # the model_type in config.json
     class_name: str = ""  # the model's class in transformers
+    text_family: str = ""  # the model_type of the decoder, which differs from `family` in a multimodal checkpoint
+
+    @property
+    def mixers(self) -> tuple[MixerKind, ...]:
+        """The mixers of the layers that have one."""
+        return tuple(layer.mixer for layer in self.layers if layer.mixer)
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
-        """The distinct RoPEs that the layers use."""
-        return tuple(dict.fromkeys(layer.rope for layer in self.layers))
+        """The distinct RoPEs that turn any features."""
+        return tuple(dict.fromkeys(rope for mixer in self.mixers for rope in mixer.ropes if rope.size))
 
     @property
     def has_experts(self) -> bool:
         return any(layer.experts for layer in self.layers)
 
-    def window(self, layer: int) -> int:
-        return self.layers[layer].window or self.max_length
+    @property
+    def is_recurrent(self) -> bool:
+        return any(mixer.cache_group == "recurrent" for mixer in self.mixers)
+
+    @property
+    def window(self) -> int:
+        """The largest window of any layer, or 0 if none has one."""
+        return max((mixer.window_tokens for mixer in self.mixers), default=0)

@@ -9,72 +9,52 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jax_engine.model.architecture import Architecture, Experts, LayerKind
+from jax_engine.kernels.interface import Fusion
+from jax_engine.model.architecture import Architecture, LayerKind
+from jax_engine.model.dense import DenseOperations
+from jax_engine.model.feed_forward import Mixture, Mlp
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.model.mixers.attention import Attention
-from jax_engine.model.operations import DenseOperations, Hidden, Operations, Residual
+from jax_engine.model.operations import Hidden, Operations, Residual
 
 
 def _optional_norm(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
     return hidden if norm is None else ops.norm(hidden, None, norm)[0]
 
 
-class Mlp(nnx.Module):
-    """An MLP, or a stack of `experts` of them. If it is gated, `up` holds the gate's matrix and then the other."""
-
-    def __init__(self, architecture: Architecture, width: int, dtype: DTypeLike, experts: int = 0) -> None:
-        bias = architecture.mlp_bias
-        fusion = architecture.mlp_fusion
-        widths = [width, width] if fusion.gated else [width]
-        self.up = Linear(architecture.width, widths, "outputs", dtype, bias=bias, fusion=fusion, experts=experts)
-        self.down = Linear(width, [architecture.width], "inputs", dtype, bias=bias, experts=experts)
-
-    def __call__(self, hidden: Hidden, update: Hidden, norm: Norm, ops: Operations) -> Residual:
-        (inner,), hidden = ops.norm_and_linear(hidden, update, norm, self.up)
-        return hidden, ops.linear(inner, self.down)[0]
-
-
-class Mixture(nnx.Module):
-    """A mixture of experts, which takes the place of a layer's MLP."""
-
-    def __init__(self, architecture: Architecture, kind: Experts, dtype: DTypeLike) -> None:
-        self.kind = kind
-        self.router = Linear(architecture.width, [kind.count], "none", dtype)
-        self.experts = Mlp(architecture, kind.width, dtype, kind.count)
-        self.shared = Mlp(architecture, kind.shared_width, dtype) if kind.shared_width else None
-        self.shared_gate = Linear(architecture.width, [1], "none", dtype) if kind.shared_width else None
-
-    def __call__(self, hidden: Hidden, update: Hidden, norm: Norm, ops: Operations) -> Residual:
-        inputs, hidden = ops.norm(hidden, update, norm)
-        (logits,) = ops.linear(inputs.astype(jnp.float32), self.router)  # Rounded logits would tie far more often.
-        routed = ops.experts(inputs, logits, self.kind, self.experts.up, self.experts.down)
-        if self.shared is None:
-            return hidden, routed
-        (shared,) = ops.linear(ops.linear(inputs, self.shared.up)[0], self.shared.down)
-        return hidden, routed + jax.nn.sigmoid(ops.linear(inputs, self.shared_gate)[0]) * shared
+def _feed_forward(architecture: Architecture, kind: LayerKind, dtype: DTypeLike) -> Mixture | Mlp | None:
+    if kind.experts:
+        return Mixture(architecture, kind.experts, dtype)
+    return Mlp(architecture, kind.mlp_width, dtype) if kind.mlp_width else None
 
 
 class Layer(nnx.Module):
-    def __init__(self, architecture: Architecture, kind: LayerKind, dtype: DTypeLike) -> None:
-        def norm() -> Norm:
-            return Norm(architecture.width, architecture.norm)
+    """A mixer and an MLP, each after its norm. The mixer's attribute has its kind's name, such as `attention`.
 
-        self.attention_norm = norm()
-        self.attention = Attention(architecture, dtype)
-        self.attention_output_norm = norm() if architecture.output_norms else None
-        self.mlp_norm = norm()
-        self.mlp: Mixture | Mlp
-        if kind.experts:
-            self.mlp = Mixture(architecture, kind.experts, dtype)
-        else:
-            self.mlp = Mlp(architecture, architecture.mlp_width, dtype)
-        self.mlp_output_norm = norm() if architecture.output_norms else None
+    The norms around the mixer are named for attention whatever its kind, since saved checkpoints hold those paths.
+    """
+
+    def __init__(self, architecture: Architecture, kind: LayerKind, dtype: DTypeLike) -> None:
+        def norm_if(is_present: bool) -> Norm | None:
+            return Norm(architecture.width, architecture.norm) if is_present else None
+
+        self.mixer_name = kind.mixer.name if kind.mixer else ""
+        if kind.mixer:
+            setattr(self, self.mixer_name, kind.mixer.module(architecture.width, architecture.norm, dtype))
+        self.attention_norm = norm_if(kind.mixer is not None)
+        self.attention_output_norm = norm_if(kind.mixer is not None and architecture.output_norms)
+        self.mlp = _feed_forward(architecture, kind, dtype)
+        self.mlp_norm = norm_if(self.mlp is not None)
+        self.mlp_output_norm = norm_if(self.mlp is not None and architecture.output_norms)
 
     def __call__(self, hidden: Hidden, update: Hidden | None, index: int, ops: Operations) -> Residual:
-        hidden, update = self.attention(hidden, update, self.attention_norm, index, ops)
-        update = _optional_norm(update, self.attention_output_norm, ops)
-        hidden, update = self.mlp(hidden, update, self.mlp_norm, ops)
-        return hidden, _optional_norm(update, self.mlp_output_norm, ops)
+        if self.mixer_name:
+            hidden, mixed = getattr(self, self.mixer_name)(hidden, update, self.attention_norm, index, ops)
+            update = _optional_norm(mixed, self.attention_output_norm, ops)
+        if self.mlp is not None and self.mlp_norm is not None:
+            hidden, update = self.mlp(hidden, update, self.mlp_norm, ops)
+            update = _optional_norm(update, self.mlp_output_norm, ops)
+        assert update is not None
+        return hidden, update
 
 
 class Decoder(nnx.Module):
@@ -83,7 +63,10 @@ class Decoder(nnx.Module):
     def __init__(self, architecture: Architecture, dtype: DTypeLike) -> None:
         width = architecture.width
         self.architecture = architecture
-        self.embedding = Linear(width, [architecture.vocabulary], "vocabulary", dtype)
+        cap = Fusion("soft_cap", limit=architecture.logit_cap) if architecture.logit_cap else None
+        # Looking up an embedding ignores the fusion, so a tied one can have the head's.
+        tied_cap = cap if architecture.tied_head else None
+        self.embedding = Linear(width, [architecture.vocabulary], "vocabulary", dtype, fusion=tied_cap)
         self.position_embedding = (
             Linear(width, [architecture.max_length], "none", dtype) if architecture.learned_positions else None
         )
@@ -91,7 +74,11 @@ class Decoder(nnx.Module):
         templates = {kind: Layer(architecture, kind, dtype) for kind in set(architecture.layers)}
         self.layers = nnx.List([jax.tree.map(lambda leaf: leaf, templates[kind]) for kind in architecture.layers])
         self.final_norm = Norm(width, architecture.norm)
-        self.head = None if architecture.tied_head else Linear(width, [architecture.vocabulary], "vocabulary", dtype)
+        self.head = (
+            None
+            if architecture.tied_head
+            else Linear(width, [architecture.vocabulary], "vocabulary", dtype, fusion=cap)
+        )
 
     @property
     def unembedding(self) -> Linear:
@@ -118,6 +105,6 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "*batch length"]) -> Float[Array, "*batch length vocabulary"]:
         """The logits at every position, with no cache."""
-        ops = DenseOperations(self.architecture)
+        ops = DenseOperations()
         hidden = self.hidden_states(tokens, jnp.arange(tokens.shape[-1]), ops)
         return ops.linear(hidden, self.unembedding)[0]

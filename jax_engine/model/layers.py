@@ -24,8 +24,8 @@ class Linear(nnx.Module):
     """One or more matrices that multiply the same input, such as Q, K and V.
 
     Each is [outputs, inputs], as an array or a `Quantized`. They stay separate here, and a back end may join them as
-    it packs. With `experts`, each has a first axis of that size. With `head_size`, the outputs are attention heads,
-    and no head is cut between devices.
+    it packs. With `experts`, each has a first axis of that size. With `head_sizes`, which has one for each matrix,
+    the outputs are heads. No head is cut between devices, and a matrix with fewer heads than devices repeats them.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Linear(nnx.Module):
         bias: bool = False,
         fusion: Fusion | None = None,
         experts: int = 0,
-        head_size: int = 0,
+        head_sizes: Sequence[int] = (),
     ) -> None:
         stack = (experts,) if experts else ()
         self.weights = _unfilled([(*stack, width, inputs) for width in outputs], dtype)
@@ -45,7 +45,7 @@ class Linear(nnx.Module):
         self.split = split
         self.fusion = fusion or Fusion()
         self.experts = experts
-        self.head_size = head_size
+        self.head_sizes = tuple(head_sizes)
 
     def matrices(self) -> Matrices:
         weights = tuple(weight.get_value() for weight in self.weights)
@@ -53,12 +53,34 @@ class Linear(nnx.Module):
         return Matrices(weights, biases, self.fusion)
 
 
-class Norm(nnx.Module):
+class Parameters(nnx.Module):
+    """Small float32 arrays that are neither packed nor quantised, such as a convolution's weights.
+
+    With `head_sizes`, which has one for each array, their first axes are divided between devices as the outputs of a
+    `Linear` are. Otherwise every device has them whole. A bias has a value for each row of its weight.
+    """
+
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], bias: bool = False, head_sizes: Sequence[int] = (), typical: float = 0
+    ) -> None:
+        self.weights = _unfilled(shapes, jnp.float32)
+        self.biases = _unfilled([shape[:1] for shape in shapes if bias], jnp.float32)
+        self.head_sizes = tuple(head_sizes)
+        self.typical = typical  # Dummy weights lie around this value.
+
+    def arrays(self) -> tuple[jax.Array, ...]:
+        return tuple(weight.get_value() for weight in self.weights)
+
+    def matrices(self) -> Matrices:
+        """The weights and the biases, in the type that sharding takes."""
+        return Matrices(self.arrays(), tuple(bias.get_value() for bias in self.biases), Fusion())
+
+
+class Norm(Parameters):
     """The gains of an RMS norm, or the gains and biases of a layer norm."""
 
     def __init__(self, width: int, kind: Normalization) -> None:
-        self.weights = _unfilled([(width,)], jnp.float32)
-        self.biases = _unfilled([(width,)] if kind.centred else [], jnp.float32)
+        super().__init__([(width,)], bias=kind.centred, typical=1 - kind.weight_offset)
         self.kind = kind
 
     def operands(self) -> tuple[jax.Array, jax.Array | None, Normalization]:

@@ -22,11 +22,19 @@ class Rope:
     # The context that YaRN gives. Configs often switch it on without raising max_position_embeddings.
     extended_length: int = 0
 
+    @property
+    def size(self) -> int:
+        """How many features it turns, at the start of each head."""
+        return 2 * len(self.frequencies)
+
     def table(self, length: int) -> Float[np.ndarray, "length 2 half"]:
         """The cosines and sines. The host makes them, so that a position's values cannot depend on its batch."""
         # The angles are rounded to float32, as they were in training.
         angles = np.outer(np.arange(length, dtype=np.float32), np.array(self.frequencies, np.float32))
         return np.stack([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.gain)
+
+
+NO_ROPE = Rope(frequencies=())
 
 
 def _default(frequencies: Frequencies, fields: ConfigFields) -> Rope:
@@ -100,7 +108,7 @@ def _read_object(config: ConfigFields, key: str) -> dict[str, object]:
     return group
 
 
-def _settings(config: ConfigFields) -> dict[str, object]:
+def rope_settings(config: ConfigFields) -> dict[str, object]:
     """Merges the places where a config may keep its RoPE settings.
 
     transformers 4 wrote rope_theta beside rope_scaling, and transformers 5 writes all of it in rope_parameters. Both
@@ -123,16 +131,38 @@ def _settings(config: ConfigFields) -> dict[str, object]:
 
 
 def rope_type(config: ConfigFields) -> object:
-    return _settings(config).get("rope_type", "default")
+    return rope_settings(config).get("rope_type", "default")
 
 
-def read_rope(config: ConfigFields, head_size: int, max_length: int) -> Rope:
+def without_rope_keys(config: ConfigFields, *keys: str) -> ConfigFields:
+    """The config without these RoPE settings, which the caller has dealt with and `read_rope` would refuse."""
+    objects = {name: _read_object(config, name) for name in ("rope_parameters", "rope_scaling")}
+    return config.with_values(
+        **{name: {key: value for key, value in stored.items() if key not in keys} for name, stored in objects.items()}
+    )
+
+
+def _rotated_size(fields: ConfigFields, head_size: int, default_factor: float | None) -> int:
+    if default_factor is None:
+        fields.require(partial_rotary_factor=1)
+        return head_size
+    factor = fields.number("partial_rotary_factor", default_factor)
+    size = int(head_size * factor)
+    if size % 2 or not 0 < size <= head_size:
+        raise ValueError(
+            f"partial_rotary_factor {factor} in {fields.place} must leave an even part of a head's {head_size} features"
+        )
+    return size
+
+
+def read_rope(config: ConfigFields, head_size: int, max_length: int, rotary_factor: float | None = None) -> Rope:
+    """`rotary_factor` is the default of partial_rotary_factor, in a family that may turn only the start of a head."""
     defaults = {"max_position_embeddings": max_length, _ORIGINAL_LENGTH: max_length}
-    fields = ConfigFields(defaults | _settings(config), f"the RoPE settings of {config.place}")
+    fields = ConfigFields(defaults | rope_settings(config), f"the RoPE settings of {config.place}")
     scale, type_keys = fields.choice("rope_type", _TYPES, "default")
-    fields.require(partial_rotary_factor=1)
+    size = _rotated_size(fields, head_size, rotary_factor)
     if unknown := fields.values.keys() - type_keys - _SHARED_KEYS - {"rope_type"}:
         raise ValueError(f"{', '.join(sorted(unknown))} in {fields.place} is not supported")
     if fields.number("rope_theta") <= 1:
         raise ValueError(f"rope_theta in {config.place} must be above 1")
-    return scale(fields.number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size), fields)
+    return scale(fields.number("rope_theta") ** -(np.arange(0, size, 2) / size), fields)

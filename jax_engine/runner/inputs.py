@@ -3,7 +3,7 @@
 Every array is made afresh: dispatch is asynchronous, and the device may read the host's memory after the call returns.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,28 +24,46 @@ def _in_range(name: str, indices: np.ndarray, size: int, lowest: int = 0) -> np.
     return indices
 
 
-def _write_page_list(
+def _one_each(name: str, indices: np.ndarray, count: int, highest: int) -> np.ndarray:
+    """Returns the indices of a cache group, or raises unless there are `count` and all are from 0 to `highest`."""
+    if len(indices) != count:
+        raise IndexError(f"the step has {len(indices)} {name}, and needs {count}")
+    return _in_range(name, indices, highest + 1)
+
+
+def _write_page_starts(
     plan: StepPlan, inputs: StepInputs, width: int, token_sequences: np.ndarray, columns: np.ndarray
 ) -> np.ndarray:
-    """Writes the pages end to end. Returns each token's page, from its sequence and its column of the page table."""
+    """For pages that lie end to end. Returns where each token's page is, from its sequence and column in the table."""
     counts = _in_range("page counts", plan.page_counts, width + 1)
     inputs.page_starts[1 : len(counts) + 1] = counts.cumsum()
-    total = inputs.page_starts[len(counts)]
-    inputs.page_starts[len(counts) :] = total
-    inputs.pages[:total] = plan.pages
+    inputs.page_starts[len(counts) :] = inputs.page_starts[len(counts)]
     _in_range("pages left after a token's", counts[token_sequences] - 1 - columns, width)
-    return np.asarray(inputs.pages[inputs.page_starts[token_sequences] + columns])
+    return np.asarray(inputs.page_starts[token_sequences] + columns)
 
 
-def _write_page_table(
-    plan: StepPlan, inputs: StepInputs, width: int, token_sequences: np.ndarray, columns: np.ndarray
-) -> np.ndarray:
-    """As `_write_page_list`, but it writes the whole table."""
-    table = inputs.pages.reshape(-1, width)
+def _page_writer(
+    plan: StepPlan, inputs: StepInputs, layout: UploadLayout, token_sequences: np.ndarray, columns: np.ndarray
+) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """Returns a function that writes one group's pages into its part of the upload, and gives each token's page."""
+    if layout.is_compact:
+        places = _write_page_starts(plan, inputs, layout.table_width, token_sequences, columns)
+
+        def write_list(pages: np.ndarray, part: np.ndarray) -> np.ndarray:
+            part[: inputs.page_starts[-1]] = pages
+            return np.asarray(part[places])
+
+        return write_list
+
     longest = max(plan.page_counts.tolist(), default=0)
     used = np.arange(longest, dtype=np.int32) < plan.page_counts[:, None]
-    table[: len(used), :longest][used] = plan.pages
-    return np.asarray(table[token_sequences, columns])
+
+    def write_table(pages: np.ndarray, part: np.ndarray) -> np.ndarray:
+        table = part.reshape(-1, layout.table_width)
+        table[: len(used), :longest][used] = pages
+        return np.asarray(table[token_sequences, columns])
+
+    return write_table
 
 
 def padded_plan(plan: StepPlan, limits: Limits, layout: UploadLayout) -> np.ndarray:
@@ -62,9 +80,16 @@ def padded_plan(plan: StepPlan, limits: Limits, layout: UploadLayout) -> np.ndar
 
     _in_range("pages", plan.pages, limits.pages + 1, lowest=1)
     token_sequences = np.arange(len(starts)).repeat(ends - starts)
-    write_pages = _write_page_list if layout.is_compact else _write_page_table
-    written = write_pages(plan, inputs, layout.table_width, token_sequences, plan.positions // limits.block_size)
+    write_pages = _page_writer(plan, inputs, layout, token_sequences, plan.positions // limits.block_size)
+    written = write_pages(plan.pages, inputs.pages)
     inputs.written_pages[:count] = _in_range("written pages", written, limits.pages + 1, lowest=1)
+    if layout.has_window:
+        window_pages = _one_each("window pages", plan.window_pages, len(plan.pages), limits.window_pages)
+        written = write_pages(window_pages, inputs.window_pages)
+        _in_range("written window pages", written, limits.window_pages + 1, lowest=1)
+    if layout.has_states:
+        inputs.state_reads[: len(starts)] = _one_each("state reads", plan.state_reads, len(starts), limits.state_slots)
+        inputs.state_writes[:count] = _one_each("state writes", plan.state_writes, count, limits.state_slots)
 
     row_tokens = _in_range("logit rows", plan.rows.tokens, count)
     options = plan.rows.options

@@ -1,15 +1,26 @@
 """The shapes that a placed model's kernels will be called with on its first device, for the self-check."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 import jax
 from jax.typing import DTypeLike
 
 from jax_engine.core.config import Limits
-from jax_engine.kernels.check.self_check import AttentionShape, RouterShape, Shapes
+from jax_engine.kernels.check.shapes import (
+    AttentionShape,
+    ConvolutionShape,
+    GatedNormShape,
+    LatentAttentionShape,
+    RecurrenceShape,
+    RouterShape,
+    Shapes,
+)
 from jax_engine.kernels.interface import Packed
 from jax_engine.model.decoder import Decoder
-from jax_engine.weights.placement.mesh import PlacedLinear, kv_heads_per_device
+from jax_engine.weights.placement.mesh import PlacedLinear
+
+T = TypeVar("T")
 
 
 def _distinct(modules: Iterable[PlacedLinear]) -> tuple[Packed, ...]:
@@ -19,23 +30,31 @@ def _distinct(modules: Iterable[PlacedLinear]) -> tuple[Packed, ...]:
     return jax.tree.map(lambda array: array.addressable_data(0), tuple(by_type.values()))
 
 
-def kernel_shapes(model: Decoder, dtype: DTypeLike, devices: int, limits: Limits, processed_logprobs: bool) -> Shapes:
+def kernel_shapes(
+    model: Decoder, dtype: DTypeLike, devices: int, expert_parallel: bool, limits: Limits, processed_logprobs: bool
+) -> Shapes:
     architecture = model.architecture
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, PlacedLinear))
     modules = [node for node in nodes if isinstance(node, PlacedLinear)]
-    heads = architecture.heads // devices, kv_heads_per_device(architecture, devices), architecture.head_size
-    windows = sorted(set(map(architecture.window, range(len(architecture.layers)))))
+    calls = [shape for mixer in architecture.mixers for shape in mixer.kernel_shapes(devices, architecture.max_length)]
     mixtures = dict.fromkeys(layer.experts for layer in architecture.layers if layer.experts)
-    expert_shards = devices if any(module.split == "experts" for module in modules) else 1
+    expert_shards = devices if expert_parallel else 1
+
+    def distinct_calls(kernel: type[T]) -> tuple[T, ...]:
+        return tuple(dict.fromkeys(shape for shape in calls if isinstance(shape, kernel)))
+
     return Shapes(
         dense=_distinct(module for module in modules if not module.experts),
         experts=_distinct(module for module in modules if module.experts),
         routers=tuple(
-            RouterShape(kind.count, kind.count // expert_shards, kind.per_token, kind.renormalized) for kind in mixtures
+            RouterShape(kind.count, kind.count // expert_shards, kind.per_token, kind.renormalized, kind.sigmoid_groups)
+            for kind in mixtures
         ),
-        attention=tuple(
-            AttentionShape(*heads, window, architecture.attention_scale, architecture.qk_norm) for window in windows
-        ),
+        attention=distinct_calls(AttentionShape),
+        latent_attention=distinct_calls(LatentAttentionShape),
+        convolutions=distinct_calls(ConvolutionShape),
+        recurrences=distinct_calls(RecurrenceShape),
+        gated_norms=distinct_calls(GatedNormShape),
         width=architecture.width,
         norm=architecture.norm,
         page_size=limits.block_size,

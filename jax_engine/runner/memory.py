@@ -1,17 +1,27 @@
-"""Sizes the KV pool, and with it the longest sequence."""
+"""Divides the cache's memory among its groups, which also decides the longest sequence.
+
+`kv_cache_tokens` is the size of the full group. The window and recurrent groups grow with the number of sequences and
+not with their length. They get what `max_num_seqs` sequences can use, but by default at most half of the budget, so
+that many short sequences and a few long ones each have at least half of the room that would suit them best.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
-from jax_engine.core.config import EngineConfig
+from jax_engine.core.config import EngineConfig, GroupSizes, SpeculativeConfig, pages_behind, smallest_groups
 from jax_engine.kernels.cpu.allowance import usable_memory
 
+TOKEN_BYTES = 4  # Each page of the full group holds its tokens' ids, even if no layer is in that group.
 _GIB = 2**30
 _SHORTEST_DEFAULT = 1024  # tokens. A default pool any smaller would start an engine that is of no use.
 _POOL_BITS = 7  # Rounding a pool's pages down to this many leading bits gives up less than a 64th of them.
+_SHORT_SEQUENCE = 64  # tokens. No group provides for more sequences than the full one holds at this length.
+_SLOTS_PER_SEQUENCE = 3  # its state, and the snapshots or the second state that it may need
+_SPARE_SNAPSHOTS = 4
 
 
 def _live_bytes(device: jax.Device) -> int:
@@ -44,22 +54,42 @@ class Memory:
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """The bytes that the engine needs on one device: for the weights, for each page of the pool, and for a step."""
+    """The bytes that the engine needs on one device: for the weights, for each page or slot, and for a step."""
 
     weights: int
-    page: int
+    page: int  # of the full group
     step: int = 0
+    window_page: int = 0
+    state_slot: int = 0
+    window: int = 0  # in tokens, as in `Limits`
+
+    def bytes_of(self, groups: GroupSizes) -> int:
+        return groups.window_pages * self.window_page + groups.state_slots * self.state_slot
 
 
-def _too_large(config: EngineConfig, memory: Memory, needs: MemoryNeeds, pages: int) -> ValueError:
+class CacheSizes(NamedTuple):
+    """Values for the fields of `Limits` that have these names."""
+
+    pages: int
+    max_model_len: int
+    window_pages: int = 0
+    state_slots: int = 0
+
+
+def step_tokens(config: EngineConfig, on_cpu: bool) -> int:
+    return config.max_num_batched_tokens or (512 if on_cpu else 4096)
+
+
+def _too_large(config: EngineConfig, memory: Memory, needs: MemoryNeeds, pages: int, groups: GroupSizes) -> ValueError:
     parts = {
         "of weights": needs.weights,
         f"for a KV pool of {pages * config.block_size} tokens": pages * needs.page,
+        "for one sequence's windows and recurrent states": needs.bytes_of(groups),
         "for the step": needs.step,
         "already in use": memory.taken,
     }
     remedies = ["lower kv_cache_tokens or max_model_len"]
-    if needs.step > 0:
+    if needs.step > 0 or groups.window_pages:
         remedies.append("lower max_num_batched_tokens or max_num_seqs")
     if config.quantization in (None, "int8"):
         remedies.append("set quantization")
@@ -78,44 +108,101 @@ def _fewest_pages(config: EngineConfig, model_length: int) -> int:
 
 
 def _fixed_bytes(needs: MemoryNeeds, memory: Memory) -> int:
-    """The bytes of everything but the pool's usable pages. That includes the null page."""
-    return memory.taken + needs.weights + needs.step + needs.page
+    """The bytes of everything but the usable pages and slots. That includes each group's null one."""
+    return memory.taken + needs.weights + needs.step + needs.page + needs.window_page + needs.state_slot
 
 
-def _default_pages(config: EngineConfig, pages_per_sequence: int, needs: MemoryNeeds, memory: Memory) -> int:
+def _budget(config: EngineConfig, needs: MemoryNeeds, memory: Memory) -> float:
+    """The bytes that all the groups together take by default."""
     if memory.kind == "cpu":
-        pool_bytes = min(int(memory.total) // 8, 4 * _GIB)
-        return min(pool_bytes // needs.page, pages_per_sequence * config.max_num_seqs)
+        return min(memory.total // 8, 4 * _GIB)
+    return memory.total * config.gpu_memory_utilization - _fixed_bytes(needs, memory)
+
+
+def _rounded(count: int, memory: Memory) -> int:
+    """A pool's size is a part of every program. Rounding it lets JAX's cache hit with a few more bytes in use."""
+    dropped = 0 if memory.kind == "cpu" else max(count.bit_length() - _POOL_BITS, 0)
+    return count >> dropped << dropped
+
+
+def _smallest(config: EngineConfig, length: int, needs: MemoryNeeds, memory: Memory) -> GroupSizes:
+    """The groups with which one sequence of this length can finish."""
+    tokens = step_tokens(config, memory.kind == "cpu")
+    groups = smallest_groups(length, needs.window, config.block_size, tokens, config.async_scheduling)
+    return groups if needs.state_slot else groups._replace(state_slots=0)
+
+
+def _largest(config: EngineConfig, pages: int, smallest: GroupSizes, needs: MemoryNeeds) -> GroupSizes:
+    """The most that is of use beside a full group of this size: enough for every sequence, and for the prefix cache."""
+    sequences = max(min(config.max_num_seqs, pages * config.block_size // _SHORT_SEQUENCE), 1)
+    window_pages = state_slots = 0
+    if needs.window:
+        two_windows = 2 * (pages_behind(needs.window, config.block_size) + 1)  # one in use, and one that is cached
+        window_pages = max(min(smallest.window_pages + (sequences - 1) * two_windows, pages), smallest.window_pages)
+    if needs.state_slot:
+        state_slots = smallest.state_slots + _SPARE_SNAPSHOTS + (sequences - 1) * _SLOTS_PER_SEQUENCE
+        if config.speculative_config is not None:  # Drafts take a slot each, out of half of the spare ones.
+            state_slots += 2 * sequences * (SpeculativeConfig(**config.speculative_config).num_speculative_tokens + 1)
+    return GroupSizes(window_pages, state_slots)
+
+
+def _default_pages(config: EngineConfig, length: int, needs: MemoryNeeds, memory: Memory) -> int:
     if math.isinf(memory.total):
         raise ValueError(
             f"JAX does not report how much memory it may use on the {memory.kind}, so the KV pool cannot be sized; "
             "set kv_cache_tokens, or unset XLA_PYTHON_CLIENT_ALLOCATOR"
         )
-    pages = (int(memory.total * config.gpu_memory_utilization) - _fixed_bytes(needs, memory)) // needs.page
-    # The pool's size is a part of every program. It is rounded so that a few more bytes in use do not miss JAX's cache.
-    dropped = max(pages.bit_length() - _POOL_BITS, 0)
-    return pages >> dropped << dropped
+    budget = int(_budget(config, needs, memory))
+    smallest = _smallest(config, length, needs, memory)
+    undivided_pages = budget // (needs.page + needs.window_page)  # if the window layers kept every page
+    largest = _largest(config, undivided_pages, smallest, needs)
+    for_groups = max(needs.bytes_of(smallest), min(needs.bytes_of(largest), budget // 2))
+    pages = _rounded((budget - for_groups) // needs.page, memory)
+    # Pages beyond these serve only the prefix cache, which is worth an accelerator's spare memory but not a host's.
+    fillable = -(-length // config.block_size) * config.max_num_seqs
+    if memory.kind == "cpu":
+        return min(pages, fillable)
+    if needs.page == TOKEN_BYTES * config.block_size:  # They would hold nothing but ids.
+        return min(pages, max(fillable, _rounded(undivided_pages, memory) if needs.window else 0))
+    return pages
+
+
+def _other_groups(config: EngineConfig, pages: int, length: int, needs: MemoryNeeds, memory: Memory) -> GroupSizes:
+    """The window and recurrent groups, in the room that the full group leaves."""
+    smallest = _smallest(config, length, needs, memory)
+    largest = _largest(config, pages, smallest, needs)
+    room = _budget(config, needs, memory) - pages * needs.page
+    if config.kv_cache_tokens:  # It may be far above the default, and the other groups then grow with it.
+        unused = memory.total - _fixed_bytes(needs, memory) - pages * needs.page
+        room = max(room, min(pages * max(needs.page, needs.window_page), unused / 2))
+    elif memory.kind != "cpu" and needs.window:  # The prefix cache can use any room that is left.
+        largest = largest._replace(window_pages=max(largest.window_pages, pages))
+    if smallest == largest or room >= needs.bytes_of(largest):
+        return largest
+    fraction = max(room - needs.bytes_of(smallest), 0) / (needs.bytes_of(largest) - needs.bytes_of(smallest))
+    ranges = zip(smallest, largest, strict=True)
+    return GroupSizes._make(least + _rounded(int(fraction * (most - least)), memory) for least, most in ranges)
 
 
 def spare_bytes(config: EngineConfig, model_length: int, needs: MemoryNeeds, memory: Memory) -> float:
-    """What is left beside the smallest pool that the settings allow."""
-    return memory.total - _fixed_bytes(needs, memory) - _fewest_pages(config, model_length) * needs.page
+    """What is left beside the smallest cache that the settings allow."""
+    pages = _fewest_pages(config, model_length)
+    groups = _smallest(config, pages * config.block_size, needs, memory)
+    return memory.total - _fixed_bytes(needs, memory) - pages * needs.page - needs.bytes_of(groups)
 
 
-def size_pool(config: EngineConfig, model_length: int, needs: MemoryNeeds, memory: Memory) -> tuple[int, int]:
-    """Returns the pages and max_model_len. A sequence of that length always fits in the pool alone."""
+def size_cache(config: EngineConfig, model_length: int, needs: MemoryNeeds, memory: Memory) -> CacheSizes:
+    """A sequence of the `max_model_len` that this returns always fits in the cache alone."""
     length = config.max_model_len or model_length
-    page_size = config.block_size
     if length > model_length:
         raise ValueError(f"max_model_len {length} is more than the model's max_position_embeddings, {model_length}")
-    needed = -(-length // page_size)
     pages = _fewest_pages(config, model_length)
     if not config.kv_cache_tokens:
-        pages = max(pages, _default_pages(config, needed, needs, memory))
-    if _fixed_bytes(needs, memory) + pages * needs.page > memory.total:
-        raise _too_large(config, memory, needs, pages)
-    if pages >= needed:
-        return pages, length
-    if config.max_model_len:
+        pages = max(pages, _default_pages(config, length, needs, memory))
+    fitting_length = min(length, pages * config.block_size)
+    groups = _other_groups(config, pages, fitting_length, needs, memory)
+    if _fixed_bytes(needs, memory) + pages * needs.page + needs.bytes_of(groups) > memory.total:
+        raise _too_large(config, memory, needs, pages, groups)
+    if config.max_model_len and fitting_length < length:
         raise ValueError(f"max_model_len {length} does not fit in kv_cache_tokens {config.kv_cache_tokens}")
-    return pages, pages * page_size
+    return CacheSizes(pages, fitting_length, *groups)

@@ -1,15 +1,19 @@
-"""Copies whole pages between a runner's pools and the host. Only a page's kernel knows what its bytes mean."""
+"""Copies whole pages or state slots between a runner's pools and the host. Only their kernels know what they mean."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Int, Shaped
 
+from jax_engine.model.mixers.interface import CacheGroup
+from jax_engine.runner.programs import cache_group, group_size
 from jax_engine.runner.runner import Runner
 from jax_engine.runner.step import Pools
 from jax_engine.weights.placement.mesh import AXIS
@@ -20,31 +24,57 @@ _MAX_COPY_PAGES = 16
 PageData = Shaped[Array, "pages words"]
 
 
-def _gather(layers: list[Array], pages: Int[Array, " pages"]) -> PageData:
-    return lax.concatenate([layer[pages].reshape(len(pages), -1) for layer in layers], 1)
+def _arrays(pools: Pools, layers: Sequence[int]) -> list[Array]:
+    return jax.tree.leaves([pools.layers[layer] for layer in layers])
+
+
+def _gather(arrays: list[Array], pages: Int[Array, " pages"]) -> PageData:
+    if not arrays:
+        return jnp.zeros((len(pages), 1), jnp.int32)
+    return lax.concatenate([array[pages].reshape(len(pages), -1) for array in arrays], 1)
 
 
 def _scatter(
-    pools: Pools, pages: Int[Array, " pages"], tokens: Int[Array, "pages page_size"], page_data: PageData
+    pools: Pools,
+    pages: Int[Array, " pages"],
+    tokens: Int[Array, "pages page_size"],
+    page_data: PageData,
+    *,
+    layers: Sequence[int],
+    keeps_tokens: bool,
 ) -> Pools:
-    parts = lax.split(page_data, [math.prod(layer.shape[1:]) for layer in pools.layers], 1)
-    pairs = zip(pools.layers, parts, strict=True)
-    layers = [layer.at[pages].set(part.reshape(-1, *layer.shape[1:])) for layer, part in pairs]
-    return Pools(layers, pools.tokens.at[pages].set(tokens))
+    sizes = [math.prod(array.shape[1:]) for array in _arrays(pools, layers)]
+    parts = iter(lax.split(page_data, sizes, 1) if sizes else ())
+
+    def written(array: Array) -> Array:
+        return array.at[pages].set(next(parts).reshape(-1, *array.shape[1:]))
+
+    return Pools(
+        [jax.tree.map(written, pool) if layer in layers else pool for layer, pool in enumerate(pools.layers)],
+        pools.tokens.at[pages].set(tokens) if keeps_tokens else pools.tokens,
+    )
 
 
 class PageCopier:
-    """Copies up to `chunk_pages` pages at a time. Both directions are compiled here, for that one shape.
+    """Copies up to `chunk_pages` of one cache group's pages at a time. Both directions are compiled here.
 
     Call `read` and `write` on the engine's thread. Neither waits: the devices run them in order with the steps.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, group: CacheGroup = "full") -> None:
         programs = runner.programs
         pools = runner.pools
         self._runner = runner
-        self._dtype = pools.layers[0].dtype
-        self._words = programs.mesh.size * sum(math.prod(layer.shape[1:]) for layer in pools.layers)
+        self._size = group_size(programs.limits, group)
+        self._layers = [
+            index
+            for index, layer in enumerate(programs.architecture.layers)
+            if layer.mixer and cache_group(layer.mixer, programs.limits.window > 0) == group
+        ]
+        arrays = _arrays(pools, self._layers)
+        # The full group may have no layer, and only the tokens. Its pages then have a word each, so none is empty.
+        self._dtype = (arrays[0] if arrays else pools.tokens).dtype
+        self._words = programs.mesh.size * max(sum(math.prod(array.shape[1:]) for array in arrays), 1)
         self.page_bytes = self._words * self._dtype.itemsize
         self.chunk_pages = min(max(_COPY_BYTES // self.page_bytes, 1), _MAX_COPY_PAGES)
 
@@ -55,13 +85,14 @@ class PageCopier:
         pages = shape(P())
         tokens = shape(P(), programs.limits.block_size)
         gather = jax.jit(programs.on_each_device(_gather, (P(AXIS), P()), split))
-        scatter = jax.jit(programs.on_each_device(_scatter, (P(AXIS), P(), P(), split), P(AXIS)), donate_argnums=0)
-        self.gather = gather.lower(pools.layers, pages).compile()
+        write = partial(_scatter, layers=self._layers, keeps_tokens=group == "full")
+        scatter = jax.jit(programs.on_each_device(write, (P(AXIS), P(), P(), split), P(AXIS)), donate_argnums=0)
+        self.gather = gather.lower(arrays, pages).compile()
         self.scatter = scatter.lower(pools, pages, tokens, shape(split, self._words, dtype=self._dtype)).compile()
 
     def read(self, pages: Sequence[int]) -> PageData:
         """Starts to copy what the pages hold now to the host. `to_bytes` waits for the copy, on any thread."""
-        page_data = self.gather(self._runner.pools.layers, self._ids(pages))
+        page_data = self.gather(_arrays(self._runner.pools, self._layers), self._ids(pages))
         page_data.copy_to_host_async()
         return page_data
 
@@ -76,7 +107,7 @@ class PageCopier:
 
     def _ids(self, pages: Sequence[int]) -> np.ndarray:
         """Padding points at the null page."""
-        if not all(0 < page <= self._runner.programs.limits.pages for page in pages):
+        if not all(0 < page <= self._size for page in pages):
             raise IndexError(f"the pool does not have all of the pages {list(pages)}")
         return self._padded(np.array(pages, np.int32))
 

@@ -1,6 +1,7 @@
 """What two runners must agree on, for a page that one computed to stand in for the other's."""
 
 import hashlib
+from collections import Counter
 from importlib.metadata import version
 
 import jax
@@ -37,7 +38,7 @@ def page_identity(runner: Runner) -> dict[str, str]:
     """
     programs = runner.programs
     backend = programs.backend
-    layers = runner.pools.layers
+    layouts = Counter(f"{pool.shape[1:]} of {pool.dtype}" for pool in jax.tree.leaves(runner.pools.layers))
     is_invariant = getattr(backend, "batch_invariant", False)  # The native CPU kernels ignore the setting.
     identity = {
         "the version of jaxlib": version("jaxlib"),
@@ -47,7 +48,8 @@ def page_identity(runner: Runner) -> dict[str, str]:
         "tensor_parallel_size": str(programs.mesh.size),
         "block_size": str(programs.limits.block_size),
         "architecture": _digest(repr(programs.architecture).encode()),
-        "page layout": f"{len(layers)} x {layers[0].shape[1:]} of {layers[0].dtype}",
+        "page layout": ", ".join(f"{count} x {layout}" for layout, count in layouts.items()),
+        "the window group's window": str(programs.limits.window),
     }
     # Workers that do not promise the same bits may mix kinds of device.
     if is_invariant:

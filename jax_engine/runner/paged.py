@@ -1,8 +1,9 @@
-"""The decoder's operations as one device of the mesh runs them: kernels, the KV pool and collectives."""
+"""The decoder's operations as one device of the mesh runs them: kernels, the pools and collectives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,11 +11,21 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.indices import checked_index
-from jax_engine.kernels.interface import Backend, Batch, HeadNorms, Packed
+from jax_engine.kernels.interface import (
+    Backend,
+    Batch,
+    ConvolutionActivation,
+    HeadNorms,
+    Normalization,
+    Packed,
+    Recurrence,
+    RecurrenceWeights,
+    StateBatch,
+)
 from jax_engine.kernels.xla.layers import fuse
-from jax_engine.model.architecture import Architecture, Experts
-from jax_engine.model.layers import Norm
-from jax_engine.model.operations import Heads, Hidden
+from jax_engine.model.architecture import Architecture
+from jax_engine.model.layers import Norm, Parameters
+from jax_engine.model.operations import Heads, Hidden, Router, in_groups
 from jax_engine.model.rope import Rope
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear
 
@@ -50,7 +61,7 @@ def _apply(
         inputs = lax.all_gather(inputs, AXIS, axis=1, tiled=True)
     if len(module.packs) == 1:
         return kernel(inputs, module.packs[0])
-    products = [kernel(inputs, packed)[0].astype(jnp.float32) for packed in module.packs]
+    products = [product.astype(jnp.float32) for packed in module.packs for product in kernel(inputs, packed)]
     return tuple(output.astype(inputs.dtype) for output in fuse(products, module.fusion))
 
 
@@ -63,8 +74,13 @@ class PagedOperations:
     batch: Batch
     live: Int[Array, ""]  # how many of the rows are not padding
     rotations: dict[Rope, Float[Array, "tokens 2 half"]]
-    pools: list[Array]
+    pools: list[Any]  # as in `Pools.layers`
     dtype: DTypeLike = jnp.float32  # of the hidden states
+    window_batch: Batch | None = None  # with the window group's page table, if there is such a group
+    states: StateBatch | None = None  # if there is a recurrent group
+
+    def positions(self, length: int) -> Int[Array, " tokens"]:
+        return self.batch.positions
 
     def embed(self, ids: Int[Array, " tokens"], module: PlacedLinear) -> Hidden:
         (table,) = module.packs
@@ -80,12 +96,20 @@ class PagedOperations:
         outputs = _apply(module, inputs, lambda rows, packed: self.backend.linear(rows, packed, self.live))
         return tuple(map(sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
-    def experts(self, inputs: Hidden, logits: Hidden, kind: Experts, up: PlacedLinear, down: PlacedLinear) -> Hidden:
+    def linear_by_head(self, inputs: Heads, module: PlacedLinear) -> Heads:
+        tokens, heads, size = inputs.shape
+        choices = jnp.broadcast_to(jnp.arange(heads), (tokens, heads))
+        dispatch, _ = self.backend.sort_by_expert(choices, heads, self.live)
+        outputs = self.backend.grouped_linear(inputs.reshape(-1, size), module.packs[0], dispatch)
+        return outputs.reshape(tokens, heads, -1)
+
+    def experts(self, inputs: Hidden, logits: Hidden, router: Router, up: PlacedLinear, down: PlacedLinear) -> Hidden:
         local_count = up.experts // lax.axis_size(AXIS) if up.split == "experts" else up.experts
         first = lax.axis_index(AXIS) * local_count if local_count < up.experts else 0
         choices, weights, dispatch, served = self.backend.route_and_sort(
-            logits, kind.per_token, kind.renormalized, first, local_count, self.live
+            logits, router.per_token, router.renormalized, first, local_count, self.live, router.sigmoid
         )
+        weights = router.scaled(weights, choices)
 
         def by_expert(rows: Hidden, packed: Packed) -> tuple[Array]:
             return (self.backend.grouped_linear(rows, packed, dispatch),)
@@ -104,6 +128,10 @@ class PagedOperations:
     def norm(self, hidden: Hidden, update: Hidden | None, module: Norm) -> tuple[Hidden, Hidden]:
         return self.backend.norm(hidden, update, *module.operands(), self.live)
 
+    def weightless_norm(self, inputs: Hidden, epsilon: float) -> Hidden:
+        gains = jnp.ones(inputs.shape[-1], jnp.float32)
+        return self.backend.norm(inputs, None, gains, None, Normalization(epsilon), self.live)[0]
+
     def norm_and_linear(
         self, hidden: Hidden, update: Hidden | None, norm: Norm, module: PlacedLinear
     ) -> tuple[tuple[Hidden, ...], Hidden]:
@@ -113,14 +141,77 @@ class PagedOperations:
         normed, total = self.norm(hidden, update, norm)
         return self.linear(normed, module), total
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, norms: HeadNorms | None, layer: int) -> Heads:
-        rotation = self.rotations[self.architecture.layers[layer].rope]
-        scale = self.architecture.attention_scale
-        window = self.architecture.window(layer)
+    def gated_norm(
+        self, inputs: Hidden, gates: Hidden, gains: Float[Array, " _width"], size: int, epsilon: float, gate_first: bool
+    ) -> Hidden:
+        width = inputs.shape[1]
+        cuts_groups = width % size > 0
+        if cuts_groups:  # Every device then norms all the features, and keeps its own.
+            inputs, gates = (lax.all_gather(part, AXIS, axis=1, tiled=True) for part in (inputs, gates))
+            gains = lax.all_gather(gains, AXIS, tiled=True) if len(gains) == width else gains
+        normed = self.backend.gated_norm(*in_groups(inputs, gates, gains, size), epsilon, gate_first, self.live)
+        normed = normed.reshape(inputs.shape)
+        return lax.dynamic_slice_in_dim(normed, lax.axis_index(AXIS) * width, width, axis=1) if cuts_groups else normed
+
+    def attend(
+        self,
+        queries: Heads,
+        keys: Heads | None,
+        values: Heads | None,
+        norms: HeadNorms | None,
+        *,
+        sinks: Float[Array, " heads"] | None,
+        rope: Rope,
+        scale: float,
+        window: int | None,
+        layer: int,
+    ) -> Heads:
+        batch = self.window_batch if window and self.window_batch else self.batch
+        window = window or self.architecture.max_length
         attended, self.pools[layer] = self.backend.norm_and_attend(
-            norms, queries, keys, values, rotation, self.pools[layer], self.batch, scale, window
+            norms, queries, keys, values, self._rotation(rope), self.pools[layer], batch, scale, window, sinks
         )
         return attended
+
+    def attend_latent(self, queries: Heads, keys: Hidden, *, rope: Rope, scale: float, layer: int) -> Heads:
+        attended, self.pools[layer] = self.backend.attend_latent(
+            queries, keys, self._rotation(rope), self.pools[layer], self.batch, scale
+        )
+        return attended
+
+    def convolve(
+        self, inputs: tuple[Hidden, ...], module: Parameters, activation: ConvolutionActivation, layer: int
+    ) -> tuple[Hidden, ...]:
+        assert self.states
+        pools = self.pools[layer]
+        biases = module.matrices().biases
+        outputs, pool = self.backend.convolve(
+            inputs, module.arrays(), biases, activation, pools.convolution, self.states
+        )
+        self.pools[layer] = pools._replace(convolution=pool)
+        return outputs
+
+    def recur(
+        self,
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        steps: Hidden,
+        strengths: Hidden | None,
+        weights: RecurrenceWeights,
+        kind: Recurrence,
+        layer: int,
+    ) -> Heads:
+        assert self.states
+        pools = self.pools[layer]
+        outputs, pool = self.backend.recur(
+            queries, keys, values, steps, strengths, weights, kind, pools.recurrence, self.states
+        )
+        self.pools[layer] = pools._replace(recurrence=pool)
+        return outputs
+
+    def _rotation(self, rope: Rope) -> Float[Array, "tokens 2 half"]:
+        return self.rotations[rope] if rope.size else jnp.zeros((len(self.batch.positions), 2, 0), jnp.float32)
 
 
 def unembed(

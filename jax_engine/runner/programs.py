@@ -15,25 +15,39 @@ from jax_engine.core.config import Limits
 from jax_engine.kernels.interface import Backend
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
+from jax_engine.model.mixers.interface import CacheGroup, MixerKind, PoolLayout
 from jax_engine.runner import step
 from jax_engine.runner.buckets import choose_buckets
 from jax_engine.runner.compiling import GPU_OPTIONS, compile_in_parallel
 from jax_engine.runner.inputs import no_edits
 from jax_engine.runner.upload import ROW_WORDS, UploadLayout
-from jax_engine.weights.placement.mesh import AXIS, kv_heads_per_device
+from jax_engine.weights.placement.mesh import AXIS
 from jax_engine.weights.placement.place import shapes_of
 
 Key = tuple[str | int, ...]  # of an executable: ("forward", bucket) or ("head", rows in a tile, sequences)
 
 
+def cache_group(mixer: MixerKind, has_window_group: bool) -> CacheGroup:
+    """Without a window group, the window layers keep every page."""
+    return "full" if mixer.cache_group == "window" and not has_window_group else mixer.cache_group
+
+
+def group_size(limits: Limits, group: CacheGroup) -> int:
+    """The group's pages or slots, without the null one."""
+    return {"full": limits.pages, "window": limits.window_pages, "recurrent": limits.state_slots}[group]
+
+
 def pool_shapes(
-    architecture: Architecture, dtype: DTypeLike, backend: Backend, devices: int, pages: int, page_size: int
+    architecture: Architecture, dtype: DTypeLike, backend: Backend, devices: int, limits: Limits
 ) -> step.Pools:
-    """What one device holds for this many pages."""
-    heads = kv_heads_per_device(architecture, devices)
-    layer: Any = backend.pool_shape(pages, heads, page_size, architecture.head_size, dtype)
-    tokens: Any = jax.ShapeDtypeStruct((pages, page_size), jnp.int32)
-    return step.Pools([layer] * len(architecture.layers), tokens)
+    """What one device holds. Each pool has a null page or slot besides those that `limits` counts."""
+
+    def pools_of(mixer: MixerKind) -> Any:
+        count = group_size(limits, cache_group(mixer, limits.window > 0)) + 1
+        return mixer.pool_shapes(PoolLayout(backend, devices, count, limits.block_size, dtype))
+
+    tokens: Any = jax.ShapeDtypeStruct((limits.pages + 1, limits.block_size), jnp.int32)
+    return step.Pools([pools_of(layer.mixer) if layer.mixer else None for layer in architecture.layers], tokens)
 
 
 class Programs:
@@ -54,9 +68,7 @@ class Programs:
         self.buckets = choose_buckets(limits, self._platform, backend.padding_is_free)
         self.layouts = {bucket: UploadLayout.of(limits, self.buckets, bucket) for bucket in self.buckets.sizes}
         self.dtype = dtype
-        self.pool_shards = pool_shapes(
-            self.architecture, dtype, backend, mesh.size, limits.pages + 1, limits.block_size
-        )
+        self.pool_shards = pool_shapes(self.architecture, dtype, backend, mesh.size, limits)
         self.executables: dict[Key, Compiled] = {}
         self._processed_logprobs = processed_logprobs
         # The forward takes a flat list, since walking the modules at each step costs more than a small model's maths.

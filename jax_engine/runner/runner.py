@@ -1,4 +1,4 @@
-"""Holds the weights and the KV pool on the devices, and launches the compiled step on them."""
+"""Holds the weights and the pools on the devices, and launches the compiled step on them."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -107,7 +107,7 @@ class Runner:
 
     def logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """The logits after each token, a tile at a time. It overwrites pages, so use it only with no requests."""
-        largest = self.programs.buckets.sizes[-1]
+        largest = self.programs.limits.max_num_batched_tokens
         for start in range(0, len(tokens), largest):
             chunk = tokens[start : start + largest]
             step = self.launch(StepPlan.of_one_sequence(chunk, start, self.programs.limits))

@@ -1,4 +1,4 @@
-"""Starts a runner from settings and a model's folder: it chooses the mesh and back end, loads, and sizes the pool."""
+"""Starts a runner from settings and a model's folder: it chooses the mesh and back end, loads, and sizes the cache."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -15,14 +15,15 @@ from jax_engine.kernels.check.self_check import checked
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
+from jax_engine.model.mixers.interface import CacheGroup, PoolLayout
 from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.cluster.mirror import LeadingRunner
 from jax_engine.runner.compilation_cache import use_compilation_cache
 from jax_engine.runner.invariance import require_batch_invariance
 from jax_engine.runner.kernel_shapes import kernel_shapes
-from jax_engine.runner.memory import Memory, MemoryNeeds, size_pool, spare_bytes
-from jax_engine.runner.programs import Programs, pool_shapes
+from jax_engine.runner.memory import TOKEN_BYTES, CacheSizes, Memory, MemoryNeeds, size_cache, spare_bytes, step_tokens
+from jax_engine.runner.programs import Programs, cache_group
 from jax_engine.runner.runner import Runner
 from jax_engine.runner.step_memory import compiled_step_bytes, estimated_step_bytes
 from jax_engine.runner.weights import WeightStore
@@ -41,7 +42,7 @@ logger = logging.getLogger(__name__)
 def _choose_dtype(config: EngineConfig, folder: ModelFolder, device: jax.Device) -> str:
     if config.dtype != "auto":
         return config.dtype
-    if (folder.config.get("dtype") or folder.config.get("torch_dtype")) not in (None, "float32"):
+    if folder.merged_config.get("dtype") not in (None, "float32"):
         return "bfloat16"
     if device.platform != "gpu":
         return "float32"
@@ -54,11 +55,23 @@ class _StartingModel:
     """A model during start-up. Until `load`, only the checkpoint's headers are read."""
 
     def __init__(
-        self, config: EngineConfig, folder: ModelFolder, devices: Sequence[jax.Device], weights: object = None
+        self,
+        config: EngineConfig,
+        folder: ModelFolder,
+        devices: Sequence[jax.Device],
+        weights: object = None,
+        is_draft: bool = False,
     ) -> None:
-        model_config = folder.config
         self.config = config
-        self.architecture = read_architecture(model_config)
+        self.architecture = read_architecture(folder.config, config.max_model_len)
+        if is_draft and self.architecture.is_recurrent:
+            raise ValueError(
+                f"the draft model {config.model} has recurrent layers ({self.architecture.family}), which is not "
+                "supported; use a draft model that has only attention, or the method ngram"
+            )
+        # A draft model has the page ids of the target's full group. A window that no sequence can pass frees no page.
+        longest = config.max_model_len or self.architecture.max_length
+        self.window = 0 if is_draft or self.architecture.window >= longest else self.architecture.window
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
         self.device = self.mesh.local_devices[0]
         self.dtype = _choose_dtype(config, folder, self.device)
@@ -68,7 +81,8 @@ class _StartingModel:
         self._given = None if weights is None else read_update(self.decoder, weights)
         if self._given:
             check_complete(self.decoder, self._given)
-            if "quantization_config" in model_config or (folder.is_saved and SavedCheckpoint(folder).quantization):
+            is_quantized = "quantization_config" in folder.merged_config
+            if is_quantized or (folder.is_saved and SavedCheckpoint(folder).quantization):
                 raise ValueError("weights cannot stand in for a quantised checkpoint; load it, then update_weights")
         use_dummy_weights = config.load_format == "dummy" or weights is not None
         self.source = open_weights(folder, self.decoder, config.quantization, use_dummy_weights)
@@ -82,17 +96,19 @@ class _StartingModel:
             placed = placed_shapes(self.decoder, self.backend, self.mesh, self.source.bits, expert_parallel)
             self.weight_bytes = bytes_per_device(placed)  # This is exact, but slower to find.
         self._processed_logprobs = config.logprobs_mode == "processed_logprobs"
-        self._programs: dict[tuple[int, int], Programs] = {}
+        self._programs: dict[CacheSizes, Programs] = {}
 
     def _check_invariance(self) -> None:
         if self.config.batch_invariant:
             require_batch_invariance(self.backend, self.dtype)
 
-    @property
-    def page_bytes(self) -> int:
-        dtype = jnp.dtype(self.dtype)
-        page = pool_shapes(self.architecture, dtype, self.backend, self.mesh.size, 1, self.config.block_size)
-        return weight_bytes(page)
+    def entry_bytes(self, group: CacheGroup) -> int:
+        """What one page or slot of the group takes on each device."""
+        page_size = self.config.block_size
+        layout = PoolLayout(self.backend, self.mesh.size, 1, page_size, jnp.dtype(self.dtype))
+        mixers = [mixer for mixer in self.architecture.mixers if cache_group(mixer, self.window > 0) == group]
+        history = page_size * TOKEN_BYTES if group == "full" else 0
+        return history + weight_bytes([mixer.pool_shapes(layout) for mixer in mixers])
 
     def load(self) -> None:
         if self._given:
@@ -103,18 +119,26 @@ class _StartingModel:
         self.weight_bytes = bytes_per_device(self.decoder)
 
     def check_kernels(self, limits: Limits) -> None:
-        shapes = kernel_shapes(self.decoder, jnp.dtype(self.dtype), self.mesh.size, limits, self._processed_logprobs)
+        shapes = kernel_shapes(
+            self.decoder,
+            jnp.dtype(self.dtype),
+            self.mesh.size,
+            self.config.enable_expert_parallel,
+            limits,
+            self._processed_logprobs,
+        )
         self.backend = checked(self.backend, shapes, self.device, self.config.kernel_backend != "auto")
         self._check_invariance()
 
     def programs(self, limits: Limits) -> Programs:
         """The programs are kept, so that the runner reuses what was compiled to check the pool's size."""
-        if (pool := (limits.pages, limits.max_model_len)) not in self._programs:
+        sizes = CacheSizes(limits.pages, limits.max_model_len, limits.window_pages, limits.state_slots)
+        if sizes not in self._programs:
             dtype = jnp.dtype(self.dtype)
-            self._programs[pool] = Programs(
+            self._programs[sizes] = Programs(
                 self.decoder, dtype, self.backend, self.mesh, limits, self._processed_logprobs
             )
-        return self._programs[pool]
+        return self._programs[sizes]
 
     def step_bytes(self, limits: Limits) -> int:
         try:
@@ -123,22 +147,40 @@ class _StartingModel:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
         # The compiler refuses a pool that leaves the step no room, but the step's needs do not depend on the pool.
-        return compiled_step_bytes(self.programs(replace(limits, pages=1)))
+        smallest = replace(
+            limits, pages=1, window_pages=min(limits.window_pages, 1), state_slots=min(limits.state_slots, 1)
+        )
+        return compiled_step_bytes(self.programs(smallest))
 
-    def limits(self, token_ids: Collection[int], pages: int, length: int) -> Limits:
+    def limits(self, token_ids: Collection[int], sizes: CacheSizes) -> Limits:
         config = self.config
         architecture = self.architecture
-        on_cpu = self.device.platform == "cpu"
+        length = sizes.max_model_len
         return Limits(
             vocab_size=architecture.vocabulary,
             token_bits=pack_bits([id for id in token_ids if id < architecture.vocabulary], architecture.vocabulary),
             max_model_len=min(length, architecture.max_length, config.max_model_len or length),
             max_num_seqs=config.max_num_seqs,
-            max_num_batched_tokens=config.max_num_batched_tokens or (512 if on_cpu else 4096),
+            max_num_batched_tokens=step_tokens(config, self.device.platform == "cpu"),
             max_logprobs=config.max_logprobs,
             block_size=config.block_size,
-            pages=pages,
+            pages=sizes.pages,
+            window=self.window,
+            window_pages=sizes.window_pages if self.window else 0,
+            state_slots=sizes.state_slots if architecture.is_recurrent else 0,
         )
+
+    def _describe_cache(self, limits: Limits) -> str:
+        def size(group: CacheGroup, entries: int) -> str:
+            return f"({(entries + 1) * self.entry_bytes(group) * self.mesh.size / 1e9:.2f} GB)"
+
+        parts = [f"a KV pool of {limits.pages * limits.block_size} tokens {size('full', limits.pages)}"]
+        if limits.window:
+            tokens = limits.window_pages * limits.block_size
+            parts.append(f"{tokens} tokens for windows of {limits.window} {size('window', limits.window_pages)}")
+        if limits.state_slots:
+            parts.append(f"{limits.state_slots} recurrent states {size('recurrent', limits.state_slots)}")
+        return ", ".join(parts)
 
     def start(self, limits: Limits, hosts: Hosts | None) -> Runner:
         make: Callable[[WeightStore, Programs], Runner] = Runner
@@ -146,12 +188,11 @@ class _StartingModel:
             make = partial(LeadingRunner, hosts)
         runner = make(self.store, self.programs(limits))
         logger.info(
-            "Loaded %s in %s: %.2f GB of weights, a KV pool of %d tokens (%.2f GB), max_model_len %d. Kernels: %s",
+            "Loaded %s in %s: %.2f GB of weights, %s, max_model_len %d. Kernels: %s",
             self.config.model,
             self.source.quantization or self.dtype,
             weight_bytes(self.decoder) / 1e9,
-            limits.pages * limits.block_size,
-            weight_bytes(runner.pools) / 1e9,
+            self._describe_cache(limits),
             limits.max_model_len,
             self.backend.describe(),
         )
@@ -185,7 +226,7 @@ def start_runners(
     draft_devices = jax.local_devices() if hosts else devices  # A draft model runs on the first host alone.
     with jax.set_mesh(None):  # The engine has a mesh of its own, even on a trainer's devices.
         models = [_StartingModel(config, folder, devices, weights)]
-        models += [_StartingModel(*source, draft_devices) for source in draft_sources]
+        models += [_StartingModel(*source, draft_devices, is_draft=True) for source in draft_sources]
         return _start(models, token_ids, hosts)
 
 
@@ -201,32 +242,36 @@ def _start(
     def needs(step_bytes: int) -> MemoryNeeds:
         return MemoryNeeds(
             weights=sum(model.weight_bytes for model in models),
-            page=sum(model.page_bytes for model in models),
+            page=sum(model.entry_bytes("full") for model in models),
             step=step_bytes,
+            window_page=target.entry_bytes("window"),
+            state_slot=target.entry_bytes("recurrent"),
+            window=target.window,
         )
 
-    def fitting(step_bytes: int) -> tuple[int, int]:
-        """The pool's pages and max_model_len, if a step takes this many bytes."""
-        fits = size_pool(config, longest, needs(step_bytes), memory)
-        return agreed_pool(hosts, target.backend, target.device, fits) if hosts else fits
+    def fitting(step_bytes: int) -> CacheSizes:
+        """The cache's sizes, if a step takes this many bytes."""
+        fits = size_cache(config, longest, needs(step_bytes), memory)
+        return CacheSizes._make(agreed_pool(hosts, target.backend, target.device, fits)) if hosts else fits
 
-    pages, length = fitting(step_bytes=0)  # What cannot fit is refused before any weight is read.
+    sizes = fitting(step_bytes=0)  # What cannot fit is refused before any weight is read.
     for model in models:
         model.load()
     if memory.kind != "cpu":
         for model in models:
-            model.check_kernels(model.limits(ids, pages, length))
+            model.check_kernels(model.limits(ids, sizes))
         # The pool's size is a part of every program. So it follows an estimate, which the real programs then check.
-        estimate = sum(estimated_step_bytes(model.programs(model.limits(ids, pages, length))) for model in models)
+        estimate = sum(estimated_step_bytes(model.programs(model.limits(ids, sizes))) for model in models)
         spare = max(spare_bytes(config, longest, needs(0), memory), 0)
         reserved = int(min(estimate, spare))  # An estimate that is too high must not refuse a model that would fit.
-        pages, length = fitting(reserved)
-        compiled = sum(model.step_bytes(model.limits(ids, pages, length)) for model in models)
-        pages, length = fitting(max(reserved, compiled))
+        sizes = fitting(reserved)
+        compiled = sum(model.step_bytes(model.limits(ids, sizes)) for model in models)
+        sizes = fitting(max(reserved, compiled))
+    length = sizes.max_model_len
     if length < (config.max_model_len or longest):
         advice = "Set max_model_len or kv_cache_tokens for more."
         logger.warning("max_model_len is %d, not the model's %d, to fit the KV pool. %s", length, longest, advice)
-    runners = [model.start(model.limits(ids, pages, length), hosts) for model in models]
+    runners = [model.start(model.limits(ids, sizes), hosts) for model in models]
     return runners, replace(
         config,
         dtype=target.dtype,
@@ -234,5 +279,5 @@ def _start(
         kernel_backend=target.backend.name,
         max_model_len=length,
         max_num_batched_tokens=runners[0].programs.limits.max_num_batched_tokens,
-        kv_cache_tokens=pages * config.block_size,
+        kv_cache_tokens=sizes.pages * config.block_size,
     )

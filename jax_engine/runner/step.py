@@ -1,6 +1,6 @@
 """The two compiled functions, as each device sees them: the forward, and the head with the sampler."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int, UInt32
 
 from jax_engine.core.plan import ROW
-from jax_engine.kernels.interface import Backend, Batch, LogitEdits, SamplingOptions
+from jax_engine.kernels.interface import Backend, Batch, LogitEdits, SamplingOptions, StateBatch
 from jax_engine.model.decoder import Decoder
 from jax_engine.runner.download import pack_result
 from jax_engine.runner.paged import PagedOperations, unembed
@@ -17,9 +17,9 @@ from jax_engine.weights.placement.mesh import PlacedLinear
 
 
 class Pools(NamedTuple):
-    """The arrays that hold something for each page."""
+    """The arrays that hold something for each page or state slot."""
 
-    layers: list[Array]  # each layer's keys and values
+    layers: list[Any]  # for each layer, the pytree of its mixer's `pool_shapes`, or None
     tokens: Int[Array, "pages page_size"]  # the token ids, which the penalties read
 
 
@@ -67,7 +67,15 @@ def forward(
         for rope, table in zip(architecture.ropes, rope_tables, strict=True)
     }
     ops = PagedOperations(
-        backend, architecture, batch, batch.starts[-1], rotations, list(pools.layers), backend.activation_dtype(dtype)
+        backend,
+        architecture,
+        batch,
+        batch.starts[-1],
+        rotations,
+        list(pools.layers),
+        backend.activation_dtype(dtype),
+        window_batch=batch._replace(page_table=layout.window_table(inputs)) if layout.has_window else None,
+        states=StateBatch(inputs.starts, inputs.state_reads, inputs.state_writes) if layout.has_states else None,
     )
     hidden = model.hidden_states(tokens, batch.positions, ops)
     page_size = pools.tokens.shape[1]

@@ -19,10 +19,10 @@ def _resident_bytes(programs: Programs) -> int:
 
 def _widest_product(architecture: Architecture, layer: LayerKind) -> int:
     """The most outputs that any one of the layer's matmuls gives for a token."""
-    attention = (architecture.heads + 2 * architecture.kv_heads) * architecture.head_size
-    if (experts := layer.experts) is None:
-        return max(attention, 2 * architecture.mlp_width)
-    return max(attention, experts.per_token * max(2 * experts.width, architecture.width), 2 * experts.shared_width)
+    widths = [layer.mixer.widest_product if layer.mixer else 0, 2 * layer.mlp_width]
+    if experts := layer.experts:
+        widths += [experts.per_token * max(2 * experts.width, architecture.width), 2 * experts.shared_width]
+    return max(widths)
 
 
 def estimated_step_bytes(programs: Programs) -> int:
@@ -33,7 +33,7 @@ def estimated_step_bytes(programs: Programs) -> int:
     widest = max(_widest_product(architecture, layer) for layer in architecture.layers)
     forward = layout.tokens * (3 * widest // 2 + _HIDDEN_COPIES * architecture.width)
     head = rows * _LOGIT_COPIES * architecture.vocabulary
-    page_tables = (layout.sequences + rows) * layout.table_width
+    page_tables = ((2 if layout.has_window else 1) * layout.sequences + rows) * layout.table_width
     return _WORD * (forward + head + page_tables) + _resident_bytes(programs)
 
 

@@ -3,6 +3,7 @@
 A page table is as wide as `max_model_len`, and mostly empty. So the upload ends with only the live pages, which the
 device spreads into the table. A program's shapes are static, so it has an argument for each of a few lengths. A step
 uploads the shortest that holds its pages, and for the others passes zeros that are on the device already.
+If there is a window group, the end of the upload is in two halves, and the second holds that group's pages.
 """
 
 import math
@@ -35,7 +36,10 @@ class StepInputs(NamedTuple):
     rows: Any  # `RowColumns` names the columns.
     starts: Any  # where each sequence's tokens begin, and then their total
     page_starts: Any  # the same for its pages
+    state_reads: Any  # These two and `window_pages` are as in `StepPlan`, and empty if the model lacks their group.
+    state_writes: Any
     pages: Any
+    window_pages: Any
 
 
 class RowColumns(NamedTuple):
@@ -68,6 +72,8 @@ class UploadLayout:
     sequences: int
     table_width: int
     is_compact: bool
+    has_window: bool = False
+    has_states: bool = False
 
     @classmethod
     def of(cls, limits: Limits, buckets: Buckets, bucket: int) -> Self:
@@ -78,11 +84,13 @@ class UploadLayout:
             sequences=min(bucket, limits.max_num_seqs),
             table_width=limits.pages_per_sequence,
             is_compact=not buckets.padding_is_free,
+            has_window=limits.window > 0,
+            has_states=limits.state_slots > 0,
         )
 
     @cached_property
     def _fixed_parts(self) -> dict[str, tuple[slice, tuple[int, ...]]]:
-        """The place and the shape of each of `StepInputs` except `pages`, which takes the rest of the upload."""
+        """The place and the shape of each of `StepInputs` except the pages, which take the rest of the upload."""
         shapes = {
             "tokens": (self.tokens,),
             "positions": (self.tokens,),
@@ -92,6 +100,8 @@ class UploadLayout:
             "rows": (self.logit_rows, ROW_WORDS),
             "starts": (self.sequences + 1,),
             "page_starts": (self.sequences + 1 if self.is_compact else 0,),
+            "state_reads": (self.sequences if self.has_states else 0,),
+            "state_writes": (self.tokens if self.has_states else 0,),
         }
         parts = {}
         start = 0
@@ -105,38 +115,55 @@ class UploadLayout:
     def _pages_start(self) -> int:
         return sum(math.prod(shape) for _, shape in self._fixed_parts.values())
 
+    @property
+    def _tables(self) -> int:
+        return 2 if self.has_window else 1
+
     @cached_property
     def lengths(self) -> tuple[int, ...]:
         """The lengths that an upload may have. They are powers of two, so that all the buckets can use the same zeros.
 
         The longest holds a full table, since sequences that share pages may list more pages than the pool has.
         """
-        fullest = self._pages_start + self.sequences * self.table_width
+        fullest = self._pages_start + self._tables * self.sequences * self.table_width
         if not self.is_compact:
             return (fullest,)
         return tuple(2**power for power in range(self._pages_start.bit_length(), (fullest - 1).bit_length() + 1))
 
     def length_for(self, pages: int) -> int:
-        return self.lengths[bisect_left(self.lengths, self._pages_start + pages)]
+        return self.lengths[bisect_left(self.lengths, self._pages_start + self._tables * pages)]
 
     def split(self, upload: Any) -> StepInputs:
         parts = {name: upload[place].reshape(shape) for name, (place, shape) in self._fixed_parts.items()}
-        return StepInputs(**parts, pages=upload[self._pages_start :])
+        pages, window_pages = self._page_lists(upload)
+        return StepInputs(**parts, pages=pages, window_pages=window_pages)
+
+    def _page_lists(self, upload: Any) -> tuple[Any, Any]:
+        middle = self._pages_start + (len(upload) - self._pages_start) // self._tables
+        return upload[self._pages_start : middle], upload[middle:]
 
     def read(self, uploads: Sequence[Int[Array, " _length"]]) -> StepInputs:
         """Runs on the device. It gets an array of each length. All but one hold zeros, so their sum is the upload."""
-        start = self._pages_start
         cells = self.sequences * self.table_width
-        fixed = reduce(jnp.add, (upload[:start] for upload in uploads))
-        page_lists = (upload[start : start + cells] for upload in uploads)
-        pages = reduce(jnp.add, (jnp.pad(listed, (0, cells - len(listed))) for listed in page_lists))
-        return self.split(fixed)._replace(pages=pages)
+
+        def total(page_lists: Sequence[Array]) -> Array:
+            return reduce(jnp.add, (jnp.pad(listed[:cells], (0, max(cells - len(listed), 0))) for listed in page_lists))
+
+        fixed = reduce(jnp.add, (upload[: self._pages_start] for upload in uploads))
+        pages, window_pages = zip(*map(self._page_lists, uploads), strict=True)
+        inputs = self.split(fixed)._replace(pages=total(pages))
+        return inputs._replace(window_pages=total(window_pages)) if self.has_window else inputs
 
     def page_table(self, inputs: StepInputs) -> Int[Array, "sequences pages"]:
+        return self._spread(inputs.pages, inputs.page_starts)
+
+    def window_table(self, inputs: StepInputs) -> Int[Array, "sequences pages"]:
+        return self._spread(inputs.window_pages, inputs.page_starts)
+
+    def _spread(self, pages: Array, page_starts: Array) -> Int[Array, "sequences pages"]:
         """Runs on the device. The host has checked that each sequence's pages fit in a row, so no slice is clamped."""
         if not self.is_compact:
-            return jnp.reshape(inputs.pages, (self.sequences, self.table_width))
-        firsts = inputs.page_starts[:-1]
-        rows = jax.vmap(lambda first: lax.dynamic_slice_in_dim(inputs.pages, first, self.table_width))(firsts)
-        is_live = jnp.arange(self.table_width) < jnp.diff(inputs.page_starts)[:, None]
+            return jnp.reshape(pages, (self.sequences, self.table_width))
+        rows = jax.vmap(lambda first: lax.dynamic_slice_in_dim(pages, first, self.table_width))(page_starts[:-1])
+        is_live = jnp.arange(self.table_width) < jnp.diff(page_starts)[:, None]
         return jnp.where(is_live, rows, _NULL_PAGE)

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.quantized import Quantized
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.layers import Norm
+from jax_engine.model.layers import Parameters
 from jax_engine.weights.assembly import Part, assemble
 from jax_engine.weights.loading import Checkpoint, load
 from jax_engine.weights.modules import modules_of, parameters, with_modules, with_values
@@ -22,7 +22,7 @@ from jax_engine.weights.outline import outlined
 from jax_engine.weights.placement.gather import gatherer
 from jax_engine.weights.placement.mesh import spread
 from jax_engine.weights.placement.place import placed_shapes, placer, shapes_of
-from jax_engine.weights.quantization.matching import packable_together
+from jax_engine.weights.quantization.matching import in_packs
 from jax_engine.weights.quantization.quantize import BITS, Quantizer, quantize, recipe_for
 from jax_engine.weights.sources.update import PartsByModule, WeightUpdate, missing_parameters
 
@@ -66,7 +66,7 @@ class WeightStore:
         return with_modules(self.unfilled, self._placed)
 
     def canonical(self, path: str) -> Any:
-        """A filled `Linear` or `Norm`, in new arrays."""
+        """A filled `Linear` or `Parameters`, in new arrays."""
         if path not in self._placed:
             raise ValueError(f"the weights of {path} were freed; give them to update_weights first")
         return self._gather(self._placed[path], self._unfilled_modules[path])
@@ -88,7 +88,7 @@ class WeightStore:
             self._check_module(path, parts[path])
         try:
             # Norms go first, since their gains decide how a matrix is quantised.
-            for path in sorted(parts, key=lambda path: not isinstance(self._unfilled_modules[path], Norm)):
+            for path in sorted(parts, key=lambda path: not isinstance(self._unfilled_modules[path], Parameters)):
                 self._placed[path] = jax.block_until_ready(self._place(self._updated_module(path, parts[path])))
         except BaseException:
             # After a lack of memory, say, the modules are a mix of old and new, so all of them count as freed.
@@ -97,7 +97,7 @@ class WeightStore:
 
     def _parameter_shapes(self, path: str) -> Sequence[Any]:
         """How each parameter is kept, in canonical layout: a `ShapeDtypeStruct`, or a `Quantized` of those."""
-        if isinstance(shapes := self._shapes[path], Norm):
+        if isinstance(shapes := self._shapes[path], Parameters):
             return jax.tree.leaves(parameters(shapes))
         return (*shapes.canonical.weights, *shapes.canonical.biases)
 
@@ -112,7 +112,7 @@ class WeightStore:
         if not quantized:
             return
         # The step is compiled for a number of packs, which depends on whether the matrices share one input order.
-        packs = 1 if packable_together(quantized) else len(quantized)
+        packs = len(in_packs(quantized))
         changes_packs = len(quantized) == len(unfilled.weights) and packs != len(self._shapes[path].packs)
         if changes_packs or len(quantized) != sum(isinstance(shape, Quantized) for shape in shapes):
             raise ValueError(f"the quantised matrices of {path} must come together, as weights() gives them")
@@ -149,8 +149,8 @@ class WeightStore:
         def convert(index: int, array: Any) -> Any:
             if isinstance(shapes[index], Quantized):
                 return self._quantize_function(path, current)(array)
-            # Packing copies a matrix. A norm is placed as it is, so it is copied here, or it would be the caller's.
-            return jnp.astype(array, shapes[index].dtype, copy=isinstance(unfilled, Norm))
+            # Packing copies a matrix. `Parameters` are placed as they are, and must not stay the caller's.
+            return jnp.astype(array, shapes[index].dtype, copy=isinstance(unfilled, Parameters))
 
         moved = [replace(part, tensor=move(part.tensor)) for part in parts]
         return with_values(unfilled, assemble(path, unfilled if current is None else current, moved, convert))

@@ -12,9 +12,10 @@ from operator import itemgetter
 from typing import Any
 
 import jax
+import numpy as np
 
-from jax_engine.kernels.quantized import Quantized, along_outputs
-from jax_engine.model.layers import Linear, Norm
+from jax_engine.kernels.quantized import Quantized, along_outputs, values_of
+from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.lazy_tensor import LazyTensor, concatenate
 from jax_engine.weights.modules import expert_count, parameters
 from jax_engine.weights.naming import Destination
@@ -34,7 +35,7 @@ class Part:
     tensor: Any
 
 
-def assemble(name: str, module: Linear | Norm, parts: Iterable[Part], convert: ConvertParameter) -> list[Any]:
+def assemble(name: str, module: Linear | Parameters, parts: Iterable[Part], convert: ConvertParameter) -> list[Any]:
     """The value of each of the module's parameters, once these parts are put in. `name` is for error messages.
 
     A parameter or an expert that no part fills keeps the module's value. Each part is released as soon as it is
@@ -58,12 +59,17 @@ def assemble(name: str, module: Linear | Norm, parts: Iterable[Part], convert: C
 
 
 def _canonical_pieces(
-    module: Linear | Norm, convert: ConvertParameter, part: Part
+    module: Linear | Parameters, convert: ConvertParameter, part: Part
 ) -> dict[tuple[int, int | None], Any]:
     """The part's tensor in canonical layout, cut into one piece for each (parameter index, expert) that it fills."""
     destination = part.destination
     tensor = part.tensor
-    if not isinstance(tensor, Quantized):  # A quantised matrix is already canonical, whatever the family.
+    if rows := destination.head_rows:
+        # A quantised matrix cannot be transposed, so one that is cut into heads is kept as floats.
+        heads, _, inputs = destination.untransposed_shape
+        tensor = values_of(tensor).reshape(heads, rows.total, inputs)[:, rows.start : rows.stop]
+    if not isinstance(tensor, Quantized):  # A quantised matrix is [outputs, inputs], whatever the family.
+        tensor = tensor[:, 0] if destination.middle_axis else tensor
         tensor = tensor.mT if destination.transposed else tensor
         convert_array = partial(convert, destination.indices[0])
         tensor = tensor.cast(convert_array) if isinstance(tensor, LazyTensor) else convert_array(tensor)
@@ -71,17 +77,23 @@ def _canonical_pieces(
     return {(index, destination.expert): piece for index, piece in zip(destination.indices, pieces, strict=True)}
 
 
-def _split(module: Linear | Norm, destination: Destination, tensor: Any) -> list[Any]:
+def _split(module: Linear | Parameters, destination: Destination, tensor: Any) -> list[Any]:
     """Cuts a tensor that joins several parameters along their outputs."""
     if len(destination.indices) == 1:
         return [tensor]
     output_axis = 1 if expert_count(module) else 0
     widths = [parameters(module)[index].shape[output_axis] for index in destination.indices]
     all_experts = (slice(None),) if expert_count(module) and destination.expert is None else ()
-    return [
-        along_outputs(itemgetter((*all_experts, slice(start, stop))), tensor)
-        for start, stop in pairwise(accumulate(widths, initial=0))
-    ]
+    return [along_outputs(itemgetter((*all_experts, rows)), tensor) for rows in _joined_rows(widths, destination.turns)]
+
+
+def _joined_rows(widths: Sequence[int], turns: int) -> Sequence[slice | np.ndarray]:
+    """The rows that each parameter has in a tensor that joins them."""
+    spans = [slice(*span) for span in pairwise(accumulate((width // turns for width in widths), initial=0))]
+    if turns == 1:
+        return spans
+    rows = np.arange(sum(widths)).reshape(turns, -1)
+    return [rows[:, span].ravel() for span in spans]
 
 
 def _stack(experts: Sequence[Any], name: str) -> Any:

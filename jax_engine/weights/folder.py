@@ -105,6 +105,16 @@ class ModelFolder:
             raise self._adapter_refusal()
         return self.read_json("config.json")
 
+    @cached_property
+    def merged_config(self) -> dict[str, Any]:
+        """config.json over its `text_config`, since either may hold the dtype, the end tokens and the quantisation."""
+        text_config = ConfigFields(self.config.get("text_config") or {}, "text_config in config.json").values
+        merged: dict[str, Any] = {}
+        for config in (text_config, self.config):
+            values = {**config, "dtype": config.get("dtype") or config.get("torch_dtype")}
+            merged |= {key: value for key, value in values.items() if value is not None}
+        return merged
+
     def read_json(self, name: str) -> dict[str, Any]:
         if not (self.path / name).exists():
             raise ValueError(f"{self.hub_name or self.path} has no {name}")

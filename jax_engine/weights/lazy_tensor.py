@@ -24,8 +24,10 @@ class LazyTensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read(tuple(slice(0, size) for size in self.shape)), dtype)
 
-    def __getitem__(self, index: Region) -> "LazyTensor":
-        """Takes slices of the first axes, with no step."""
+    def __getitem__(self, index: tuple[Any, ...]) -> "LazyTensor":
+        """Takes slices of the first axes, with no step. The last may be an array of ascending indices instead."""
+        if index and isinstance(index[-1], np.ndarray):
+            return self[index[:-1]]._take(index[-1], axis=len(index) - 1)
         cuts = (*index, *[slice(None)] * (len(self.shape) - len(index)))
         kept = [range(size)[cut] for size, cut in zip(self.shape, cuts, strict=True)]
 
@@ -34,6 +36,14 @@ class LazyTensor:
             return self.read(tuple(slice(span.start, span.stop) for span in spans))
 
         return LazyTensor(tuple(map(len, kept)), self.dtype, read)
+
+    def _take(self, indices: np.ndarray, axis: int) -> "LazyTensor":
+        def read(region: Region) -> np.ndarray:
+            wanted = indices[region[axis]]
+            span = slice(int(wanted[0]), int(wanted[-1]) + 1)
+            return self.read((*region[:axis], span, *region[axis + 1 :])).take(wanted - span.start, axis)
+
+        return LazyTensor((*self.shape[:axis], len(indices), *self.shape[axis + 1 :]), self.dtype, read)
 
     @property
     def mT(self) -> "LazyTensor":

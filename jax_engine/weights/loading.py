@@ -9,7 +9,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.modules import modules_of, with_modules, with_values
 from jax_engine.weights.quantization.matching import Weight
 from jax_engine.weights.quantization.quantize import Quantizer, recipe_for
@@ -21,7 +21,7 @@ Reader = Callable[[Convert], list[Weight]]  # reads one module's weights, or its
 class Checkpoint(Protocol):
     """A source of all of a model's weights. Every module is claimed before any is read, so a mismatch shows early."""
 
-    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
+    def claim(self, path: str, module: Linear | Parameters) -> tuple[Reader, Reader]:
         """Checks that the module's tensors are there, and returns readers of its weights and of its biases."""
 
     def finish(self) -> None:
@@ -35,7 +35,7 @@ def weight_bytes(tree: object) -> int:
 def load(
     model: Decoder,
     checkpoint: Checkpoint,
-    place: Callable[[Linear | Norm], Any],
+    place: Callable[[Linear | Parameters], Any],
     quantizer: Quantizer | None = None,
 ) -> Decoder:
     """Returns the decoder with each module filled, quantised if there is a quantiser, and passed through `place`."""

@@ -4,12 +4,11 @@ Loading looks for these tensors in a checkpoint, and an update looks up its call
 """
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from jax_engine.model.architecture import Architecture
-from jax_engine.model.families import FAMILIES
-from jax_engine.model.layers import Linear, Norm
-from jax_engine.model.weight_names import Spelling
+from jax_engine.model.layers import Linear, Parameters
+from jax_engine.model.weight_names import HeadRows, Spelling
 from jax_engine.weights.modules import expert_count, parameters
 
 Shape = tuple[int, ...]
@@ -20,13 +19,29 @@ class Destination(NamedTuple):
 
     path: str  # of the module
     indices: range  # of the module's parameters. If there are several, the tensor joins them along their outputs.
-    shape: Shape  # of the whole tensor, once any transposition is undone
+    shape: Shape  # of the parameters that it fills, when they are joined
     expert: int | None = None  # It is set if the tensor holds just one expert of a stack.
     transposed: bool = False
+    turns: int = 1  # Joined parameters take this many turns along the outputs, each with an equal part of its own.
+    middle_axis: bool = False
+    head_rows: HeadRows | None = None
+
+    @property
+    def untransposed_shape(self) -> Shape:
+        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
 
     @property
     def stored_shape(self) -> Shape:
-        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
+        shape = self.untransposed_shape
+        if self.head_rows:
+            heads, _, inputs = shape
+            return heads * self.head_rows.total, inputs
+        return (shape[0], 1, *shape[1:]) if self.middle_axis else shape
+
+    @property
+    def quantized_shape(self) -> Shape:
+        """The shape of a `Quantized` under the tensor's name. It is [outputs, inputs] even if floats are transposed."""
+        return self.stored_shape if self.head_rows else self.shape
 
 
 class ExpectedTensor(NamedTuple):
@@ -37,50 +52,57 @@ class ExpectedTensor(NamedTuple):
     destination: Destination
 
 
-def spellings_of(architecture: Architecture, path: str) -> list[Spelling]:
-    names = FAMILIES[architecture.family].weight_names
-    if architecture.tied_head and path == "embedding":  # A writer may keep the shared tensor under either name.
-        return names.spellings(path) + names.spellings("head")
-    return names.spellings(path)
-
-
-def is_skipped(architecture: Architecture, name: str) -> bool:
-    return name.endswith(FAMILIES[architecture.family].weight_names.skipped)
-
-
-def expected_weights(path: str, module: Linear | Norm, spelling: Spelling) -> Iterator[ExpectedTensor]:
-    indices = range(len(module.weights))
-    for name, destination in _destinations(path, module, spelling, indices, spelling.transposed):
+def expected_weights(path: str, module: Linear | Parameters, spelling: Spelling) -> Iterator[ExpectedTensor]:
+    whole = Destination(
+        path,
+        range(len(module.weights)),
+        shape=(),
+        transposed=spelling.transposed,
+        middle_axis=spelling.middle_axis,
+        head_rows=spelling.head_rows,
+    )
+    for name, destination in _destinations(module, spelling, whole):
+        names: tuple[str, ...] = (name,) if spelling.bare else (f"{name}.weight",)
         # In transformers, a stack of experts may be a bare parameter, whose name has no suffix.
         is_stack = len(destination.shape) == 3
-        yield ExpectedTensor(name, (f"{name}.weight", name) if is_stack else (f"{name}.weight",), destination)
+        yield ExpectedTensor(name, (*names, name) if is_stack else names, destination)
 
 
-def expected_biases(path: str, module: Linear | Norm, spelling: Spelling) -> Iterator[ExpectedTensor]:
-    indices = range(len(module.weights), len(module.weights) + len(module.biases))
-    for name, destination in _destinations(path, module, spelling, indices, transposed=False):
-        yield ExpectedTensor(name, (f"{name}.bias",), destination)
+def expected_biases(path: str, module: Linear | Parameters, spelling: Spelling) -> Iterator[ExpectedTensor]:
+    whole = Destination(path, range(len(module.weights), len(parameters(module))), shape=())
+    for name, destination in _destinations(module, spelling, whole):
+        is_stack = len(destination.shape) == 2
+        yield ExpectedTensor(name, (f"{name}.bias", f"{name}_bias") if is_stack else (f"{name}.bias",), destination)
 
 
 def _destinations(
-    path: str, module: Linear | Norm, spelling: Spelling, indices: range, transposed: bool
+    module: Linear | Parameters, spelling: Spelling, whole: Destination
 ) -> Iterator[tuple[str, Destination]]:
-    """Each of the checkpoint's modules that holds some of these parameters, and what its tensor fills."""
-    if not indices:
-        return
+    """Each of the checkpoint's modules that holds some of the parameters of `whole`, and what its tensor fills."""
     names = spelling.modules
-    groups = [indices] if len(names) == 1 else [range(index, index + 1) for index in indices]
-    shapes = [_joined_shape(module, group) for group in groups]
+    counts = spelling.counts or ([len(whole.indices)] if len(names) == 1 else [1] * len(names))
+    groups = [whole.indices[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
+    turns = _head_count(module) if spelling.interleaved else 1
+    destinations = [
+        (name, whole._replace(indices=group, shape=_joined_shape(module, group), turns=turns if len(group) > 1 else 1))
+        for name, group in zip(names, groups, strict=True)
+        if group
+    ]
     if "{expert}" not in spelling.names:
-        for name, group, shape in zip(names, groups, shapes, strict=True):
-            yield name, Destination(path, group, shape, None, transposed)
+        yield from destinations
         return
     for expert in range(expert_count(module)):
-        for name, group, shape in zip(names, groups, shapes, strict=True):
-            yield name.format(expert=expert), Destination(path, group, shape[1:], expert, transposed)
+        for name, stack in destinations:
+            yield name.format(expert=expert), stack._replace(shape=stack.shape[1:], expert=expert)
 
 
-def _joined_shape(module: Linear | Norm, indices: range) -> Shape:
+def _head_count(module: Linear | Parameters) -> int:
+    """The heads of the module's first weight, or its rows if it has no heads."""
+    outputs: int = module.weights[0].shape[1 if expert_count(module) else 0]
+    return outputs // module.head_sizes[0] if module.head_sizes else outputs
+
+
+def _joined_shape(module: Linear | Parameters, indices: range) -> Shape:
     shapes = [parameters(module)[index].shape for index in indices]
     output_axis = 1 if expert_count(module) else 0
     outputs = sum(shape[output_axis] for shape in shapes)

@@ -154,7 +154,7 @@ def test_a_decoding_layer_is_few_launches_with_bfloat16_between_them(gpu_step):
     assert 0 < layer.total() <= (12 if target.model == QWEN else 9)
     # What stays float32 is the router's logits and weights, and the partial sums of attention's splits.
     rows = [shape for _, arrays in layer for dtype, shape in arrays if dtype == "f32" and len(shape) == 2]
-    assert all(prod(shape) <= DECODE * spec.head_size for shape in rows), rows
+    assert all(prod(shape) <= DECODE * spec.mixers[0].head_size for shape in rows), rows
 
 
 def test_a_gpu_runs_each_program_as_a_cuda_graph(gpu_step):

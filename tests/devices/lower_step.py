@@ -12,12 +12,14 @@ from jax.sharding import AbstractDevice, Mesh
 from jax.stages import Lowered, Traced
 
 from jax_engine.weights.placement.mesh import AXIS
-from tests.devices.compile_step import STEPS
+from tests.devices.compile_step import DECODE, STEPS
+from tests.devices.targets import HYBRID, Target
 
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
+TPU_STEPS = [*(step for step in STEPS if step[0].platform == "tpu"), (Target("v6e", 4, HYBRID), DECODE)]
 
 
-@pytest.mark.parametrize(("target", "tokens"), [step for step in STEPS if step[0].platform == "tpu"], ids=str)
+@pytest.mark.parametrize(("target", "tokens"), TPU_STEPS, ids=str)
 def test_the_step_lowers_to_mosaic_kernels(target, tokens, monkeypatch):
     devices = jax.devices()[: target.count]
     device = AbstractDevice(KINDS[target.device], 1, "tpu")

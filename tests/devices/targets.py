@@ -14,13 +14,17 @@ from jax_engine.kernels.choose import choose_backend
 from jax_engine.kernels.tpu.backend import TpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
-from jax_engine.runner.programs import Programs, pool_shapes
+from jax_engine.model.mixers.interface import PoolLayout
+from jax_engine.runner.programs import Programs
+from jax_engine.weights.loading import weight_bytes
 from jax_engine.weights.placement.mesh import AXIS
 from jax_engine.weights.placement.place import placed_shapes
 from tests.devices import abstract
 
 LAYERS, PAGE_SIZE = 2, 16
-LLAMA, QWEN = "Llama-3.1-8B", "Qwen3-30B-A3B"
+LLAMA = "Llama-3.1-8B"
+QWEN = "Qwen3-30B-A3B"
+HYBRID = "Qwen3.5-hybrid"  # transformers' default sizes, with one layer of each kind
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class Target:
         spec, dtype = read_architecture(config | {"num_hidden_layers": layers}), jnp.dtype(jnp.bfloat16)
         backend = choose_backend("gpu", devices[0], self.batch_invariant) if self.platform == "gpu" else TpuBackend()
         mesh = Mesh(np.array(devices), (AXIS,))
-        page = pool_shapes(spec, dtype, backend, self.count, 1, PAGE_SIZE).layers[0]
+        layout = PoolLayout(backend, self.count, 1, PAGE_SIZE, dtype)
+        # Each group is sized so that a layer's pools take `pool_bytes`.
+        sizes = {mixer.cache_group: self.pool_bytes // weight_bytes(mixer.pool_shapes(layout)) for mixer in spec.mixers}
         limits = Limits(
             vocab_size=spec.vocabulary,
             token_bits=pack_bits(range(spec.vocabulary), spec.vocabulary),
@@ -61,7 +67,10 @@ class Target:
             max_num_batched_tokens=4096,
             max_logprobs=20,
             block_size=PAGE_SIZE,
-            pages=self.pool_bytes // (page.size * page.dtype.itemsize),
+            pages=sizes["full"],
+            window=spec.window,
+            window_pages=sizes.get("window", 0),
+            state_slots=sizes.get("recurrent", 0),
         )
         model = placed_shapes(Decoder(spec, dtype), backend, mesh, self.bits, self.expert_parallel)
         return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False)

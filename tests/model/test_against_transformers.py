@@ -1,5 +1,7 @@
 """Every family against transformers, whose outputs are in the golden files of tests/oracle."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -25,7 +27,8 @@ def test_keys_that_change_nothing_in_transformers_change_nothing_here(name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_missing_keys_take_transformers_defaults(family):
-    assert read_architecture({"model_type": family}) == read_architecture(cases.golden("defaults")[family])
+    defaults = json.loads(cases.defaults_file(family).read_text())
+    assert read_architecture({"model_type": family}) == read_architecture(defaults)
 
 
 @pytest.mark.parametrize("name", cases.TINY)

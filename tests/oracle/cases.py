@@ -1,9 +1,13 @@
 """What the golden files cover. write_goldens.py makes them with transformers, and the tests read them."""
 
 import json
+import pkgutil
+from importlib import import_module
 from pathlib import Path
 
 from tests import tiny
+from tests.oracle import families
+from tests.oracle.configs import DIVISIBLE_SIZES, family
 
 FOLDER = Path(__file__).parent / "goldens"
 TOKENS = [(index * index * 7 + index * 31 + 5) % 256 for index in range(56)]
@@ -12,12 +16,6 @@ KEPT_LOGITS = 6  # A golden file keeps this many logits at each position, beside
 
 def llama_with_rope(theta=10000.0, **scaling):
     return tiny.LLAMA | {"rope_theta": theta, "rope_scaling": scaling}
-
-
-def family(name, class_name, **settings):
-    """A family's tiny config. It leaves out the keys whose defaults differ by family, to test those too."""
-    common = {key: value for key, value in tiny.LLAMA.items() if key not in ("rms_norm_eps", "rope_theta")}
-    return common | {"model_type": name, "architectures": [class_name], "pad_token_id": 0} | settings
 
 
 WINDOW = {"sliding_window": 19}  # well short of TOKENS
@@ -85,6 +83,10 @@ TINY = {
     "qwen3_moe_stacked": family("qwen3_moe", "Qwen3MoeForCausalLM", **QWEN_EXPERTS),
 }
 
+_FILES = [import_module(f"{families.__name__}.{file.name}") for file in pkgutil.iter_modules(families.__path__)]
+TINY |= {name: config for file in _FILES for name, config in file.TINY.items()}
+THOROUGH = [name for file in _FILES for name in file.THOROUGH]
+
 SLIDING, FULL = "sliding_attention", "full_attention"
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 GPT2_ALIASES = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2, "max_position_embeddings": 128}
@@ -128,12 +130,8 @@ PROMPTS = [
 ]
 NEW_TOKENS = 48
 
-# Sizes that two and four devices can divide.
-DIVISIBLE_SIZES = {"num_attention_heads": 8, "head_dim": 16, "intermediate_size": 108, "num_experts": 8}
-DIVISIBLE_SIZES |= {"num_hidden_layers": 1, "decoder_sparse_step": 1}
-DIVISIBLE_MIXTURE = (
-    TINY["qwen2_moe"] | DIVISIBLE_SIZES | {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 52}
-)
+DIVISIBLE_MIXTURE = TINY["qwen2_moe"] | DIVISIBLE_SIZES | {"num_hidden_layers": 1, "decoder_sparse_step": 1}
+DIVISIBLE_MIXTURE |= {"num_experts": 8, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 52}
 
 
 def chat(text, template):
@@ -150,9 +148,19 @@ def golden(name):
     return json.loads(golden_file(name).read_text())
 
 
+def defaults_file(model_type):
+    """It holds the config that transformers makes from no settings."""
+    return FOLDER / "defaults" / f"{model_type}.json"
+
+
+def random_tensors(shapes):
+    """A recurrent state is made to decay slowly, so that a wrong one still shows a page later."""
+    return {key: tiny.random_tensor(key, tuple(shape)) - 3 * key.endswith("A_log") for key, shape in shapes.items()}
+
+
 def tensors(name):
     """The case's weights, under the names and shapes that transformers gives them."""
-    return {key: tiny.random_tensor(key, tuple(shape)) for key, shape in golden(name)["shapes"].items()}
+    return random_tensors(golden(name)["shapes"])
 
 
 def write_tiny(folder, name, config=None):

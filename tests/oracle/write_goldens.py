@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from tests import tiny
 from tests.oracle import cases
@@ -20,19 +20,36 @@ def rounded(tensor):
     return tensor.double().round(decimals=5).tolist()
 
 
+def model_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
+
+
+def write_json(file, values):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(values, separators=(",", ":")) + "\n")
+
+
+def write_defaults(config):
+    for model_type in {config["model_type"], config.get("text_config", config)["model_type"]}:
+        write_json(cases.defaults_file(model_type), AutoConfig.for_model(model_type).to_diff_dict())
+
+
 def load(name, dtype=torch.float32, revision=None):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype, **eager)
+    config = AutoConfig.from_pretrained(name, revision=revision)
+    return model_class(config).from_pretrained(name, revision=revision, dtype=dtype, **eager)
 
 
 def tiny_golden(case, folder):
     config = cases.TINY[case]
     (folder / "config.json").write_text(json.dumps(config))
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    write_defaults(config)
+    parsed = AutoConfig.from_pretrained(folder)
+    model = model_class(parsed).from_config(parsed)
     model.save_pretrained(folder, save_original_format=not case.endswith("_stacked"))
     saved = json.loads((folder / "config.json").read_text())
     shapes = {name: tuple(tensor.shape) for name, tensor in load_file(folder / "model.safetensors").items()}
-    tiny.write_model(folder, config, {name: tiny.random_tensor(name, shape) for name, shape in shapes.items()})
+    tiny.write_model(folder, config, cases.random_tensors(shapes))
     tokens = torch.tensor(cases.TOKENS)
     logits, coarse = (load(folder, dtype)(tokens[None]).logits[0].float() for dtype in (torch.float32, torch.bfloat16))
     logprobs, coarse = (each.log_softmax(-1)[:-1].gather(1, tokens[1:, None])[:, 0] for each in (logits, coarse))
@@ -71,11 +88,10 @@ def real_golden(name):
 
 @torch.no_grad()
 def main(names):
-    cases.FOLDER.mkdir(exist_ok=True)
     for name in names or [*cases.TINY, *cases.REAL]:
         with tempfile.TemporaryDirectory() as folder:
             golden = tiny_golden(name, Path(folder)) if name in cases.TINY else real_golden(name)
-        cases.golden_file(name).write_text(json.dumps(golden, separators=(",", ":")) + "\n")
+        write_json(cases.golden_file(name), golden)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.core.config import EngineConfig
-from jax_engine.runner.memory import Memory, MemoryNeeds, size_pool
+from jax_engine.core.config import EngineConfig, smallest_groups
+from jax_engine.runner.memory import Memory, MemoryNeeds, size_cache
 from tests.answers import complete
 from tests.oracle.cases import REAL
 
@@ -54,7 +54,7 @@ def card(total, used):
 def test_a_gpus_pool_is_its_fraction_of_the_fullest_card_less_the_weights_and_the_step():
     memory = Memory.of([card(80, 1), card(80, 10)])
     needs = MemoryNeeds(weights=16 * GIB, page=GIB // 512, step=2 * GIB)
-    pages, length = size_pool(EngineConfig("m", gpu_memory_utilization=0.5), 131072, needs, memory)
+    pages, length, *_ = size_cache(EngineConfig("m", gpu_memory_utilization=0.5), 131072, needs, memory)
     room = (40 - 10 - 16 - 2) * 512 - 1
     assert room * 63 / 64 < pages <= room and length == pages * 16
 
@@ -62,7 +62,7 @@ def test_a_gpus_pool_is_its_fraction_of_the_fullest_card_less_the_weights_and_th
 def test_a_few_more_arrays_on_the_card_leave_the_pool_and_so_the_programs_as_they_were():
     needs = MemoryNeeds(weights=16 * GIB, page=GIB // 512)
     config = EngineConfig("m")
-    pools = {size_pool(config, 8192, needs, Memory("H100", 80 * GIB, taken * 2**20)) for taken in range(1, 100)}
+    pools = {size_cache(config, 8192, needs, Memory("H100", 80 * GIB, taken * 2**20)) for taken in range(1, 100)}
     assert len(pools) == 1
 
 
@@ -87,9 +87,9 @@ class Accelerator:
 def test_a_card_that_reports_no_limit_needs_kv_cache_tokens(stats):
     memory = Memory.of([Accelerator(stats)])
     needs = MemoryNeeds(weights=16 * GIB, page=GIB // 512, step=GIB)
-    assert size_pool(EngineConfig("m", kv_cache_tokens=1600), 8192, needs, memory) == (100, 1600)
+    assert size_cache(EngineConfig("m", kv_cache_tokens=1600), 8192, needs, memory) == (100, 1600, 0, 0)
     with pytest.raises(ValueError, match=r"does not report .* H100.* set kv_cache_tokens"):
-        size_pool(EngineConfig("m"), 8192, needs, memory)
+        size_cache(EngineConfig("m"), 8192, needs, memory)
 
 
 def test_the_live_arrays_stand_in_for_a_card_that_does_not_report_its_use():
@@ -104,7 +104,7 @@ def test_a_model_that_cannot_fit_is_refused_with_the_numbers_and_what_would_help
     needs = MemoryNeeds(weights=76 * GIB, page=GIB // 512, step=3 * GIB)
     numbers = r"76.00 GiB of weights, 0.12 GiB for .* 1024 tokens, 3.00 GiB for the step, 1.00 GiB already .* 80.00 GiB"
     with pytest.raises(ValueError, match=f"{numbers} .*max_num_batched_tokens.*quantization.*tensor_parallel_size"):
-        size_pool(EngineConfig("m"), 131072, needs, Memory.of([card(80, 1)]))
+        size_cache(EngineConfig("m"), 131072, needs, Memory.of([card(80, 1)]))
 
 
 @pytest.mark.downloads
@@ -115,3 +115,37 @@ def test_the_weights_are_in_memory_once():
     command = [sys.executable, "-c", PEAK, name, REAL[name]]
     peak = 1024 * int(subprocess.run(command, capture_output=True, check=True).stdout)
     assert weights < peak < 2 * weights
+
+
+# Gemma 4 31B's 10 full layers and 50 of window 1024, gpt-oss-120b's 18 and 18 of window 128, and Qwen3.5 27B.
+GEMMA = MemoryNeeds(weights=0, page=10 * 16 * 8192, window_page=50 * 16 * 16384, window=1024)
+GPT_OSS = MemoryNeeds(weights=0, page=18 * 16 * 2048, window_page=18 * 16 * 2048, window=128)
+QWEN = MemoryNeeds(weights=0, page=16 * 16 * 4096, state_slot=150 * 2**20)
+
+
+def cache_bytes(sizes, needs):
+    return sizes.pages * needs.page + needs.bytes_of(sizes)
+
+
+@pytest.mark.parametrize("needs", [GEMMA, GPT_OSS])
+@pytest.mark.parametrize(("settings", "total"), [({"kv_cache_tokens": 32768, "max_num_seqs": 1}, 512), ({}, 4)])
+def test_one_long_sequence_needs_little_more_than_its_windows(needs, settings, total):
+    """It gets no more if it is alone, or if the memory is short."""
+    config = EngineConfig("m", max_model_len=32768, **settings)
+    sizes = size_cache(config, 131072, needs, Memory("cpu", total * GIB, 0))
+    assert cache_bytes(sizes, needs) < 1.15 * (32768 * needs.page + needs.window * needs.window_page) / 16
+    assert sizes.window_pages >= smallest_groups(32768, needs.window, 16, 512, overlap=True).window_pages
+
+
+@pytest.mark.parametrize("needs", [GEMMA, GPT_OSS, QWEN])
+def test_the_default_fills_the_budget_and_serves_both_long_and_many_sequences(needs):
+    sizes = size_cache(EngineConfig("m", gpu_memory_utilization=0.5), 262144, needs, Memory("H100", 80 * GIB, 0))
+    assert 38 * GIB < cache_bytes(sizes, needs) <= 40 * GIB
+    assert sizes.pages * needs.page > 19 * GIB
+    assert max(sizes.window_pages * 16 // 128, sizes.state_slots) >= 128
+
+
+def test_a_model_with_only_window_layers_holds_all_of_kv_cache_tokens():
+    needs = MemoryNeeds(weights=0, page=64, window_page=2**21, window=4096)
+    sizes = size_cache(EngineConfig("m", kv_cache_tokens=80000), 32768, needs, Memory("cpu", 64 * GIB, 0))
+    assert sizes == (5000, 32768, 5000, 0)

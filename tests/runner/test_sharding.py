@@ -1,6 +1,5 @@
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax_engine import LLM, SamplingParams
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.model.layers import Linear
+from jax_engine.model.operations import Router
 from jax_engine.runner.paged import PagedOperations
 from jax_engine.weights.modules import with_values
 from jax_engine.weights.placement.mesh import AXIS
@@ -19,14 +19,14 @@ from jax_engine.weights.placement.place import placer
 from tests import tiny
 from tests.answers import complete
 from tests.oracle import cases
+from tests.oracle.configs import DIVISIBLE_SIZES
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 # There are two KV heads, so four devices hold copies.
-DENSE = cases.TINY["llama_tied_with_biases"] | cases.DIVISIBLE_SIZES
-ONE_KV_HEAD = (
-    cases.TINY["qwen3_moe_stacked"] | cases.DIVISIBLE_SIZES | {"num_key_value_heads": 1, "moe_intermediate_size": 64}
-)
+SIZES = DIVISIBLE_SIZES | {"num_hidden_layers": 1, "num_experts": 8}
+DENSE = cases.TINY["llama_tied_with_biases"] | SIZES
+ONE_KV_HEAD = cases.TINY["qwen3_moe_stacked"] | SIZES | {"num_key_value_heads": 1, "moe_intermediate_size": 64}
 
 # A model, its kernels and on-load quantisation, and its meshes as (devices, expert parallel).
 MODELS = {
@@ -89,7 +89,7 @@ def test_an_expert_that_no_device_has_spoils_only_its_token(monkeypatch, backend
 
     def experts(*modules):
         ops = PagedOperations(backend, None, None, jnp.int32(7), {}, [])
-        return ops.experts(jnp.asarray(inputs), None, SimpleNamespace(per_token=2, renormalized=False), *modules)
+        return ops.experts(jnp.asarray(inputs), None, Router(per_token=2, renormalized=False), *modules)
 
     monkeypatch.setattr(type(backend), "route", lambda *_: (jnp.asarray(choices), jnp.asarray(weights)))
     monkeypatch.setattr(type(backend), "grouped_linear", with_unserved_rows_spoilt)

@@ -131,7 +131,7 @@ def test_a_wrong_estimate_of_the_step_still_gives_a_pool_that_fits(tiny_folder, 
 )
 def test_auto_is_bfloat16_on_a_gpu_and_the_log_tells_of_lost_bits(caplog, platform, setting, stored, chosen):
     caplog.set_level(logging.INFO, "jax_engine")
-    folder = SimpleNamespace(config={"torch_dtype": stored})
+    folder = SimpleNamespace(merged_config={"dtype": stored})
     device = SimpleNamespace(platform=platform)
     assert start._choose_dtype(EngineConfig("m", dtype=setting), folder, device) == chosen
     assert ("float32 weights in bfloat16" in caplog.text) == (chosen == "bfloat16" and stored != "float16")

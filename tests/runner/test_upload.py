@@ -1,5 +1,6 @@
 """A step's upload on an accelerator, which holds only the live pages."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -92,3 +93,37 @@ def test_sequences_that_share_more_pages_than_the_pool_has_need_one_upload_a_ste
     assert max(layout.split(upload).page_starts[-1] for upload in uploads) > 1024 // PAGE
     assert len({len(upload) for upload in uploads}) > 1
     assert list(map(answer, together)) == [answer(alone)] * 8
+
+
+def uploaded_with_groups(padding_is_free, **changes):
+    limits = Limits(1000, None, 8 * PAGE, 128, 4096, 0, PAGE, POOL, window=20, window_pages=7, state_slots=5)
+    groups = {"window_pages": [0, 7, 2, 4], "state_reads": [5, 0], "state_writes": [0, 3]} | changes
+    plan = replace(decoding([[9, 8, 7], [6]]), **{name: np.array(values) for name, values in groups.items()})
+    buckets = choose_buckets(limits, "cpu", padding_is_free)
+    layout = UploadLayout.of(limits, buckets, buckets.sizes[0])
+    return padded_plan(plan, limits, layout), layout
+
+
+@pytest.mark.parametrize("padding_is_free", [False, True])
+def test_the_device_reads_the_window_table_and_the_state_slots(padding_is_free):
+    upload, layout = uploaded_with_groups(padding_is_free)
+    inputs = layout.read([upload if length == len(upload) else np.zeros(length, np.int32) for length in layout.lengths])
+    assert layout.page_table(inputs)[:3, :4].tolist() == [[9, 8, 7, 0], [6, 0, 0, 0], [0] * 4]
+    assert layout.window_table(inputs)[:3, :4].tolist() == [[0, 7, 2, 0], [4, 0, 0, 0], [0] * 4]
+    assert (inputs.state_reads[:3].tolist(), inputs.state_writes[:3].tolist()) == ([5, 0, 0], [0, 3, 0])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"window_pages": [0, 8, 2, 4]},
+        {"window_pages": [0, 7, 0, 4]},  # A token would be written to the null page.
+        {"window_pages": [1]},
+        {"state_reads": [6, 0]},
+        {"state_writes": [0, -1]},
+        {"state_writes": [1]},
+    ],
+)
+def test_a_bad_window_page_or_state_slot_never_reaches_the_device(changes):
+    with pytest.raises(IndexError):
+        uploaded_with_groups(True, **changes)

@@ -12,9 +12,13 @@ from jax_engine.api.forward import Forward
 from jax_engine.kernels.quantized import dequantize
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import FAMILIES, read_architecture
-from jax_engine.model.weight_names import Spelling
+from jax_engine.model.layers import Linear
+from jax_engine.model.weight_names import HeadRows, Spelling
+from jax_engine.weights.assembly import Part, assemble
 from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.lazy_tensor import LazyTensor
 from jax_engine.weights.loading import load
+from jax_engine.weights.naming import expected_biases, expected_weights
 from jax_engine.weights.sources import update
 from jax_engine.weights.sources.choose import open_weights
 from tests import tiny
@@ -83,3 +87,43 @@ def test_an_update_quantises_joined_transposed_and_expert_tensors_as_loading_doe
         llm.sleep(2)
         llm.update_weights(cases.tensors(name))
         jax.tree.map(np.testing.assert_array_equal, jax.device_get(llm.weights()), loaded)
+
+
+def assembled(module, spelling, tensors):
+    expected = [*expected_weights("module", module, spelling), *expected_biases("module", module, spelling)]
+    parts = []
+    for tensor in expected:
+        (name,) = tensors.keys() & tensor.names
+        assert tensors[name].shape == tensor.destination.stored_shape
+        parts.append(Part(name, tensor.destination, tensors[name]))
+    return assemble("module", module, parts, lambda _, array: array)
+
+
+def test_a_quantised_matrix_that_is_interleaved_by_head_is_cut_without_loss():
+    matrix, _ = quantized(np.random.default_rng(0), (30, 64))
+    module = Linear(64, [12, 18], "outputs", np.float32, head_sizes=[4, 2])
+    first, second = assembled(module, Spelling("joined", interleaved=True), {"joined.weight": matrix})
+    by_head = dequantize(matrix).reshape(3, 10, 64)
+    np.testing.assert_array_equal(dequantize(first), by_head[:, :4].reshape(12, 64))
+    np.testing.assert_array_equal(dequantize(second), by_head[:, 4:].reshape(18, 64))
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_transposed_experts_whose_outputs_alternate_are_parted_with_their_biases(lazily):
+    stack = np.arange(120.0).reshape(3, 5, 8)
+    biases = np.arange(24.0).reshape(3, 8)
+    stored = LazyTensor(stack.shape, stack.dtype, stack.__getitem__) if lazily else stack
+    module = Linear(5, [4, 4], "outputs", np.float32, bias=True, experts=3)
+    values = assembled(module, Spelling("up", transposed=True, interleaved=True), {"up": stored, "up_bias": biases})
+    for value, expected in zip(
+        values, [stack.mT[:, ::2], stack.mT[:, 1::2], biases[:, ::2], biases[:, 1::2]], strict=True
+    ):
+        np.testing.assert_array_equal(np.asarray(value[1:, 2:]), expected[1:, 2:])
+
+
+def test_one_tensor_is_cut_into_two_stacks_of_heads():
+    stored = np.arange(105.0).reshape(21, 5)
+    keys = Linear(3, [5], "experts", np.float32, experts=3), Spelling("b", transposed=True, head_rows=HeadRows(0, 3, 7))
+    values = Linear(5, [4], "experts", np.float32, experts=3), Spelling("b", head_rows=HeadRows(3, 7, 7))
+    np.testing.assert_array_equal(assembled(*keys, {"b.weight": stored})[0][1], stored[7:10].T)
+    np.testing.assert_array_equal(assembled(*values, {"b.weight": stored})[0][2], stored[17:])

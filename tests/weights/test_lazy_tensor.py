@@ -50,8 +50,8 @@ def test_each_device_reads_just_its_shard(tmp_path, monkeypatch, name, devices, 
     mesh = Mesh(np.array(jax.devices()[:devices]), (AXIS,))
     for whole, on_disk in zip(linear_modules(folder, False), linear_modules(folder, True), strict=True):
         split = "experts" if by_expert and whole.experts else whole.split
-        expected = to_shards(whole.matrices(), split, whole.head_size, devices)
-        lazy = to_shards(on_disk.matrices(), split, on_disk.head_size, devices)
+        expected = to_shards(whole.matrices(), split, whole.head_sizes, devices)
+        lazy = to_shards(on_disk.matrices(), split, on_disk.head_sizes, devices)
         specs = shard_specs(expected, split, whole.experts > 0).weights
         for array, matrix, spec in zip(expected.weights, lazy.weights, specs, strict=True):
             assert (matrix.shape, matrix.dtype, sum(sizes)) == (array.shape, array.dtype, 0)

@@ -7,7 +7,8 @@ from typing import Any
 
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
-from jax_engine.model.families.common import Family
+from jax_engine.model.families.common import Family, Wrapper
+from jax_engine.model.weight_names import WeightNames
 
 # Each is a `model_type` of config.json, and also the name of the file in this package that defines its `FAMILY`.
 _MODEL_TYPES = (
@@ -22,24 +23,66 @@ _MODEL_TYPES = (
     "qwen2",
     "qwen2_moe",
     "qwen3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
     "qwen3_moe",
+    "qwen3_next",
 )
-FAMILIES: dict[str, Family] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
+FAMILIES: dict[str, Family | Wrapper] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
+
+# Any other value of these keys is refused, except by a family that has the key among its defaults and so reads it.
+_NEUTRAL = {"rope_interleaved": False, "is_causal": True, "per_layer_config": {}, "configuration_files": []}
 
 
-def _check_class_name(config_json: Mapping[str, Any], family: Family) -> None:
-    """Also accepts the class that has no head, and an older capitalisation such as LLaMAForCausalLM."""
-    stem = family.class_name.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    accepted = {name.lower() for name in (family.class_name, f"{stem}Model", f"{stem}TextModel")}
-    listed = config_json.get("architectures") or [family.class_name]
+def _check_class_name(config_json: Mapping[str, Any], class_name: str) -> None:
+    """Also accepts the class that has no head or no towers, and an older capitalisation such as LLaMAForCausalLM."""
+    stem = class_name.removesuffix("ForCausalLM").removesuffix("LMHeadModel").removesuffix("ForConditionalGeneration")
+    accepted = {name.lower() for name in (class_name, f"{stem}Model", f"{stem}TextModel", f"{stem}ForCausalLM")}
+    listed = config_json.get("architectures") or [class_name]
     if not isinstance(listed, list) or not any(str(name).lower() in accepted for name in listed):
-        raise ValueError(f"architectures {listed!r} in config.json is not supported; it must hold {family.class_name}")
+        raise ValueError(f"architectures {listed!r} in config.json is not supported; it must hold {class_name}")
 
 
-def read_architecture(config_json: Mapping[str, Any]) -> Architecture:
-    family: Family = ConfigFields(config_json).choice("model_type", FAMILIES)
-    _check_class_name(config_json, family)
-    aliased = {key: config_json[alias] for alias, key in family.aliases.items() if alias in config_json}
-    config = ConfigFields({**family.defaults, **config_json, **aliased})
-    config.require(rope_interleaved=False, is_causal=True, per_layer_config={}, configuration_files=[])
-    return replace(family.describe(config), family=config_json["model_type"], class_name=family.class_name)
+def _text_config(config_json: Mapping[str, Any], wrapper: Wrapper) -> dict[str, Any]:
+    """The decoder's config. As in transformers, the wrapper's own tie_word_embeddings overrides the decoder's."""
+    fields = ConfigFields(config_json.get("text_config") or {}, "text_config in config.json")
+    text_type = fields.choice("model_type", {name: name for name in wrapper.text_types}, wrapper.text_types[0])
+    text_config = {**fields.values, "model_type": text_type}
+    if config_json.get("tie_word_embeddings") is not None:
+        text_config["tie_word_embeddings"] = config_json["tie_word_embeddings"]
+    return text_config
+
+
+def _text_family(model_type: str) -> Family:
+    family = FAMILIES[model_type]
+    assert isinstance(family, Family)
+    return family
+
+
+def read_architecture(config_json: Mapping[str, Any], max_model_len: int | None = None) -> Architecture:
+    """A family whose maths depends on the engine's `max_model_len` finds it in its config, under that name."""
+    outer: Family | Wrapper = ConfigFields(config_json).choice("model_type", FAMILIES)
+    _check_class_name(config_json, outer.class_name)
+    text_config = _text_config(config_json, outer) if isinstance(outer, Wrapper) else config_json
+    family = _text_family(text_config["model_type"])
+    aliased = {key: text_config[alias] for alias, key in family.aliases.items() if alias in text_config}
+    config = ConfigFields({**family.defaults, **text_config, **aliased, "max_model_len": max_model_len})
+    config.require(**{key: value for key, value in _NEUTRAL.items() if key not in family.defaults})
+    return replace(
+        family.describe(config),
+        family=config_json["model_type"],
+        class_name=outer.class_name,
+        text_family=text_config["model_type"],
+    )
+
+
+def weight_names(architecture: Architecture) -> WeightNames:
+    names = _text_family(architecture.text_family).weight_names
+    names = names if isinstance(names, WeightNames) else names(architecture)
+    if isinstance(wrapper := FAMILIES[architecture.family], Wrapper):
+        names = names.with_prefixes(wrapper.prefixes).skipping(*wrapper.skipped)
+    if architecture.tied_head:  # A writer may keep the shared tensor under either name.
+        names = replace(names, outer={**names.outer, "embedding": [*names.outer["embedding"], *names.outer["head"]]})
+    return names

@@ -7,6 +7,7 @@ from typing import Any
 from jax_engine.kernels.interface import Fusion, Normalization
 from jax_engine.model.architecture import Architecture, Experts, LayerKind
 from jax_engine.model.config_fields import ConfigFields
+from jax_engine.model.mixers.attention import AttentionKind
 from jax_engine.model.rope import read_rope
 from jax_engine.model.weight_names import WeightNames
 
@@ -22,13 +23,26 @@ class Family:
 
     class_name: str  # the class of transformers that config.json lists under `architectures`
     describe: Callable[[ConfigFields], Architecture]  # It reads the config after the defaults and aliases are applied.
-    weight_names: WeightNames
+    weight_names: WeightNames | Callable[[Architecture], WeightNames]  # a function, if they depend on the config
     defaults: Mapping[str, Any]  # transformers' values for keys that are missing. They do not replace a null.
     aliases: Mapping[str, str] = field(default_factory=dict)  # An alias in the config overrides the key it maps to.
 
 
-def base_architecture(config: ConfigFields) -> Architecture:
-    """A decoder with RMS norms, RoPE and a gated MLP, and with no biases, windows or experts."""
+@dataclass(frozen=True)
+class Wrapper:
+    """A multimodal `model_type`, of which the engine runs the decoder that `text_config` describes."""
+
+    class_name: str
+    text_types: tuple[str, ...]  # the decoder's possible families, with the default first
+    prefixes: tuple[tuple[str, str], ...]  # pairs of the start of a name in that family, and what stands for it here
+    skipped: tuple[str, ...]  # regular expressions for the tensors of the towers and their projectors
+
+
+def base_architecture(config: ConfigFields, rotary_factor: float | None = None) -> Architecture:
+    """A decoder with RMS norms, RoPE and a gated MLP, and with no biases, windows or experts.
+
+    `rotary_factor` is as in `read_rope`.
+    """
     width = config.size("hidden_size")
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
@@ -40,59 +54,78 @@ def base_architecture(config: ConfigFields) -> Architecture:
     if (layers := config.size("num_hidden_layers")) > MAX_LAYERS:
         raise ValueError(f"num_hidden_layers {layers} in config.json is above the limit of {MAX_LAYERS}")
     max_length = config.size("max_position_embeddings", 2048)
-    rope = read_rope(config, head_size, max_length)
+    rope = read_rope(config, head_size, max_length, rotary_factor)
+    attention = AttentionKind(heads, kv_heads, head_size, head_size**-0.5, rope)
     return Architecture(
         vocabulary=config.size("vocab_size"),
         width=width,
-        layers=(LayerKind(rope),) * layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        mlp_width=config.size("intermediate_size"),
+        layers=(LayerKind(attention, config.size("intermediate_size")),) * layers,
         mlp_fusion=Fusion(config.choice("hidden_act", ACTIVATIONS, "silu"), gated=True),
         max_length=max(max_length, rope.extended_length),
         norm=Normalization(config.number("rms_norm_eps", 1e-6)),
-        attention_scale=head_size**-0.5,
         tied_head=config.flag("tie_word_embeddings", False),
     )
 
 
+def map_attention(architecture: Architecture, change: Callable[[int, AttentionKind], AttentionKind]) -> Architecture:
+    """Replaces the mixer of each attention layer with `change(index, mixer)`."""
+    layers = tuple(
+        replace(layer, mixer=change(index, layer.mixer)) if isinstance(layer.mixer, AttentionKind) else layer
+        for index, layer in enumerate(architecture.layers)
+    )
+    return replace(architecture, layers=layers)
+
+
+def with_attention(architecture: Architecture, **changes: Any) -> Architecture:
+    """Sets these fields of every attention layer."""
+    return map_attention(architecture, lambda _, attention: replace(attention, **changes))
+
+
 def with_attention_bias(architecture: Architecture, config: ConfigFields) -> Architecture:
     bias = config.flag("attention_bias", False)
-    return replace(architecture, qkv_bias=bias, output_bias=bias)
+    return with_attention(architecture, qkv_bias=bias, output_bias=bias)
+
+
+def read_layer_types(config: ConfigFields, count: int, meanings: Mapping[str, Any]) -> list[Any] | None:
+    """The meaning of each layer's item in `layer_types`, or None if the config has no such list."""
+    if (layer_types := config.values.get("layer_types")) is None:
+        return None
+    if not isinstance(layer_types, list) or len(layer_types) != count:
+        raise ValueError(f"layer_types in config.json must be a list of {count} items")
+    return [ConfigFields({"layer_types": item}).choice("layer_types", meanings) for item in layer_types]
 
 
 def with_windows(architecture: Architecture, config: ConfigFields, has_window: Callable[[int], bool]) -> Architecture:
     """Gives the sliding window to the layers that `layer_types` lists, or else to those that `has_window` picks."""
     count = len(architecture.layers)
-    layer_types = config.values.get("layer_types")
-    if layer_types is None:
-        windowed = [has_window(index) and config.values.get("sliding_window") is not None for index in range(count)]
-    elif isinstance(layer_types, list) and len(layer_types) == count:
-        windowed = [ConfigFields({"layer_types": item}).choice("layer_types", _HAS_WINDOW) for item in layer_types]
-    else:
-        raise ValueError(f"layer_types in config.json must be a list of {count} items")
-    layers = tuple(
-        replace(layer, window=config.size("sliding_window")) if is_windowed else layer
-        for layer, is_windowed in zip(architecture.layers, windowed, strict=True)
-    )
-    return replace(architecture, layers=layers)
+    is_set = config.values.get("sliding_window") is not None
+    windowed = read_layer_types(config, count, _HAS_WINDOW) or [is_set and has_window(index) for index in range(count)]
+
+    def with_window(index: int, attention: AttentionKind) -> AttentionKind:
+        return replace(attention, window=config.size("sliding_window")) if windowed[index] else attention
+
+    return map_attention(architecture, with_window)
+
+
+def read_experts(config: ConfigFields, count_key: str, width_key: str, renormalized: bool) -> Experts:
+    """A mixture with no options. The keys are the config's for the number of experts and for their width."""
+    experts = Experts(config.size(count_key), config.size("num_experts_per_tok"), config.size(width_key), renormalized)
+    if experts.per_token > experts.count:
+        raise ValueError(
+            f"num_experts_per_tok {experts.per_token} in config.json is more than the {experts.count} experts"
+        )
+    return experts
 
 
 def with_experts(
-    architecture: Architecture,
-    config: ConfigFields,
-    count_key: str,
-    width: int,
-    renormalized: bool,
-    shared_width: int = 0,
+    architecture: Architecture, experts: Experts, has_experts: Callable[[int], bool] = lambda _: True
 ) -> Architecture:
-    """Replaces every layer's MLP with a mixture. `count_key` is the config's key for the number of experts."""
-    count = config.size(count_key)
-    experts = Experts(count, config.size("num_experts_per_tok"), width, renormalized, shared_width)
-    if experts.per_token > count:
-        raise ValueError(f"num_experts_per_tok {experts.per_token} in config.json is more than the {count} experts")
-    return replace(architecture, layers=tuple(replace(layer, experts=experts) for layer in architecture.layers))
+    """Replaces the MLP with the mixture, in the layers whose index `has_experts` picks."""
+    layers = tuple(
+        replace(layer, mlp_width=0, experts=experts) if has_experts(index) else layer
+        for index, layer in enumerate(architecture.layers)
+    )
+    return replace(architecture, layers=layers)
 
 
 def _in_either_block(*spellings: str) -> list[str]:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.families import llama
-from jax_engine.model.families.common import Family, base_architecture, with_attention_bias, with_windows
+from jax_engine.model.families.common import Family, base_architecture, map_attention, with_attention_bias, with_windows
+from jax_engine.model.mixers.attention import AttentionKind
 from jax_engine.model.rope import read_rope
 
 
@@ -31,14 +32,16 @@ def describe(config: ConfigFields) -> Architecture:
     period = config.size("sliding_window_pattern", 6)  # The last layer of each period is global.
     architecture = with_attention_bias(base_architecture(global_config), config)
     architecture = with_windows(architecture, config, lambda index: (index + 1) % period > 0)
-    local_rope = read_rope(local_config, architecture.head_size, architecture.max_length)
+    scale = config.number("query_pre_attn_scalar") ** -0.5
+    local_rope = read_rope(local_config, config.size("head_dim"), architecture.max_length)
+
+    def adapted(_: int, attention: AttentionKind) -> AttentionKind:
+        return replace(attention, rope=local_rope if attention.window else attention.rope, scale=scale, qk_norm=True)
+
     return replace(
-        architecture,
-        layers=tuple(replace(layer, rope=local_rope) if layer.window else layer for layer in architecture.layers),
+        map_attention(architecture, adapted),
         norm=replace(architecture.norm, weight_offset=1),
-        attention_scale=config.number("query_pre_attn_scalar") ** -0.5,
         embedding_scale=architecture.width**0.5,
-        qk_norm=True,
         output_norms=True,
     )
 

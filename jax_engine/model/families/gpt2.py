@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from jax_engine.kernels.interface import Fusion, Normalization
-from jax_engine.model.architecture import Architecture, LayerKind
+from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
-from jax_engine.model.families.common import ACTIVATIONS, Family, base_architecture
+from jax_engine.model.families.common import ACTIVATIONS, Family, base_architecture, map_attention
+from jax_engine.model.mixers.attention import AttentionKind
 from jax_engine.model.rope import Rope
 from jax_engine.model.weight_names import Spelling, WeightNames
 
@@ -28,16 +29,17 @@ def _spelt_as_llama(config: ConfigFields) -> ConfigFields:
 
 def describe(config: ConfigFields) -> Architecture:
     config.require(scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    architecture = base_architecture(_spelt_as_llama(config))
-    no_rotation = Rope(frequencies=(0.0,) * (architecture.head_size // 2))
+    is_scaled = config.flag("scale_attn_weights", True)
+
+    def adapted(_: int, attention: AttentionKind) -> AttentionKind:
+        no_rotation = Rope(frequencies=(0.0,) * (attention.head_size // 2))
+        scale = attention.scale if is_scaled else 1
+        return replace(attention, rope=no_rotation, scale=scale, qkv_bias=True, output_bias=True)
+
     return replace(
-        architecture,
-        layers=(LayerKind(no_rotation),) * len(architecture.layers),
+        map_attention(base_architecture(_spelt_as_llama(config)), adapted),
         mlp_fusion=Fusion(config.choice("activation_function", ACTIVATIONS, "gelu_new")),
         norm=Normalization(config.number("layer_norm_epsilon", 1e-5), centred=True),
-        attention_scale=architecture.attention_scale if config.flag("scale_attn_weights", True) else 1,
-        qkv_bias=True,
-        output_bias=True,
         mlp_bias=True,
         learned_positions=True,
     )
@@ -59,7 +61,7 @@ WEIGHT_NAMES = WeightNames(
         "mlp.up": [Spelling("mlp.c_fc", transposed=True)],
         "mlp.down": [Spelling("mlp.c_proj", transposed=True)],
     },
-    skipped=(".attn.bias", ".attn.masked_bias"),  # the causal mask
+    skipped=(r"\.attn\.(masked_)?bias$",),  # the causal mask
 )
 
 DEFAULTS = {

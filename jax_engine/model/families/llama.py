@@ -30,7 +30,7 @@ WEIGHT_NAMES = WeightNames(
         "mlp.up": ["mlp.gate_proj mlp.up_proj"],
         "mlp.down": ["mlp.down_proj"],
     },
-    skipped=(".rotary_emb.inv_freq",),
+    skipped=(r"\.rotary_emb\.inv_freq$",),
 )
 
 DEFAULTS = {

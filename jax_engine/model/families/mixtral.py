@@ -3,13 +3,13 @@
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.families import llama, mistral
-from jax_engine.model.families.common import MIXTURE_NAMES, Family, with_experts
+from jax_engine.model.families.common import MIXTURE_NAMES, Family, read_experts, with_experts
 
 
 def describe(config: ConfigFields) -> Architecture:
     config.require(layer_types=None)
     architecture = mistral.describe(config)
-    return with_experts(architecture, config, "num_local_experts", config.size("intermediate_size"), renormalized=True)
+    return with_experts(architecture, read_experts(config, "num_local_experts", "intermediate_size", renormalized=True))
 
 
 WEIGHT_NAMES = llama.WEIGHT_NAMES.with_layer(MIXTURE_NAMES)

@@ -1,12 +1,11 @@
 """Qwen2: Llama with biases on Q, K and V, and an optional sliding window on the later layers."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.families import llama
-from jax_engine.model.families.common import Family, base_architecture, with_windows
+from jax_engine.model.families.common import Family, base_architecture, with_attention, with_windows
 
 
 def windowed_architecture(config: ConfigFields, has_window: Callable[[int, int], bool]) -> Architecture:
@@ -16,14 +15,14 @@ def windowed_architecture(config: ConfigFields, has_window: Callable[[int, int],
     architecture = with_windows(
         base_architecture(config), config, lambda index: enabled and has_window(index, boundary)
     )
-    if not enabled and any(layer.window for layer in architecture.layers):
+    if not enabled and architecture.window:
         raise ValueError("layer_types in config.json has sliding_attention, but use_sliding_window is false")
     return architecture
 
 
 def describe(config: ConfigFields) -> Architecture:
     architecture = windowed_architecture(config, lambda index, boundary: index >= boundary)
-    return replace(architecture, qkv_bias=True)
+    return with_attention(architecture, qkv_bias=True)
 
 
 DEFAULTS = {

@@ -2,42 +2,39 @@
 
 from dataclasses import replace
 
-from jax_engine.model.architecture import Architecture
+from jax_engine.model.architecture import Architecture, Experts
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.families import llama, qwen2
-from jax_engine.model.families.common import MIXTURE_NAMES, Family, with_experts
+from jax_engine.model.families.common import MIXTURE_NAMES, Family, read_experts, with_attention, with_experts
 
 
-def with_dense_layers(architecture: Architecture, config: ConfigFields) -> Architecture:
-    """Takes the experts out of the layers in which a Qwen mixture keeps a plain MLP."""
+def read_shared_mixture(config: ConfigFields, renormalized: bool) -> Experts:
+    experts = read_experts(config, "num_experts", "moe_intermediate_size", renormalized)
+    return replace(experts, shared_width=config.size("shared_expert_intermediate_size"), shared_gate=True)
+
+
+def with_sparse_layers(architecture: Architecture, config: ConfigFields, experts: Experts) -> Architecture:
+    """Puts the experts in every layer but those in which a Qwen mixture keeps a plain MLP."""
     period = config.size("decoder_sparse_step", 1)
     dense = config.values.get("mlp_only_layers") or []
     if not isinstance(dense, list):
         raise ValueError(f"mlp_only_layers in config.json must be a list, not {dense!r}")
-    layers = tuple(
-        replace(layer, experts=None) if (index + 1) % period or index in dense else layer
-        for index, layer in enumerate(architecture.layers)
-    )
-    return replace(architecture, layers=layers)
+    return with_experts(architecture, experts, lambda index: (index + 1) % period == 0 and index not in dense)
 
 
 def describe(config: ConfigFields) -> Architecture:
     architecture = qwen2.windowed_architecture(config, lambda index, boundary: index % 2 == 0 and index < boundary)
-    width = config.size("moe_intermediate_size")
-    shared_width = config.size("shared_expert_intermediate_size")
-    renormalized = config.flag("norm_topk_prob", False)
-    architecture = with_experts(architecture, config, "num_experts", width, renormalized, shared_width)
-    return replace(with_dense_layers(architecture, config), qkv_bias=config.flag("qkv_bias", True))
+    architecture = with_attention(architecture, qkv_bias=config.flag("qkv_bias", True))
+    return with_sparse_layers(architecture, config, read_shared_mixture(config, config.flag("norm_topk_prob", False)))
 
 
-WEIGHT_NAMES = llama.WEIGHT_NAMES.with_layer(
-    {
-        **MIXTURE_NAMES,
-        "mlp.shared.up": ["mlp.shared_expert.gate_proj mlp.shared_expert.up_proj"],
-        "mlp.shared.down": ["mlp.shared_expert.down_proj"],
-        "mlp.shared_gate": ["mlp.shared_expert_gate"],
-    }
-)
+SHARED_MIXTURE_NAMES = {
+    **MIXTURE_NAMES,
+    "mlp.shared.up": ["mlp.shared_expert.gate_proj mlp.shared_expert.up_proj"],
+    "mlp.shared.down": ["mlp.shared_expert.down_proj"],
+    "mlp.shared_gate": ["mlp.shared_expert_gate"],
+}
+WEIGHT_NAMES = llama.WEIGHT_NAMES.with_layer(SHARED_MIXTURE_NAMES)
 
 DEFAULTS = qwen2.DEFAULTS | {
     "hidden_size": 2048,

@@ -85,8 +85,8 @@ def shared_devices(hosts: Hosts, config: EngineConfig) -> list[jax.Device]:
     return devices
 
 
-def agreed_pool(hosts: Hosts, backend: Backend, device: jax.Device, fitting: Sequence[int]) -> tuple[int, int]:
-    """The pages and max_model_len of the host with the least room.
+def agreed_pool(hosts: Hosts, backend: Backend, device: jax.Device, fitting: Sequence[int]) -> list[int]:
+    """The least of each of the cache's sizes on any host.
 
     Each host samples for itself and feeds the token to its next step, so they must also all round alike.
     """
@@ -97,5 +97,4 @@ def agreed_pool(hosts: Hosts, backend: Backend, device: jax.Device, fitting: Seq
         "the kernels that failed the self-check": list(getattr(backend, "failed", ())),
     }
     hosts.agree(facts)
-    pages, length = min(hosts.gather(list(fitting)))
-    return pages, length
+    return [min(sizes) for sizes in zip(*hosts.gather(list(fitting)), strict=True)]

@@ -14,6 +14,7 @@ from jax_engine.model.architecture import Architecture
 from jax_engine.model.layers import Split
 
 AXIS = "tensor"
+_MAX_DEVICES = 1024
 
 
 @jax.tree_util.register_dataclass
@@ -21,8 +22,8 @@ AXIS = "tensor"
 class PlacedLinear:
     """A `Linear` that is sharded and packed. In each array, the devices' shards lie end to end along the first axis.
 
-    Usually its matrices are packed together, with their fusion, as one pack. Matrices that are quantised differently
-    get a pack each, and the fusion is applied to their products afterwards.
+    Usually its matrices are packed together, with their fusion, as one pack. If they are many, or are quantised
+    differently, there are several packs, and the fusion is applied to their products afterwards.
     """
 
     packs: tuple[Packed, ...]
@@ -32,28 +33,14 @@ class PlacedLinear:
     canonical: Matrices = field(metadata={"static": True})  # the shapes and types before sharding and packing
 
 
-def kv_heads_per_device(architecture: Architecture, size: int) -> int:
-    """With fewer KV heads than devices, neighbouring devices each keep a copy of the one that their queries read."""
-    return max(1, architecture.kv_heads // size)
-
-
 def possible_sizes(architecture: Architecture, expert_parallel: bool) -> list[int]:
     """The numbers of devices that can divide the model.
 
     Quantisation does not change them, since a quantised matrix can be divided wherever a plain one can.
     """
-    divided = {architecture.heads}
-    for layer in architecture.layers:
-        if layer.experts:
-            divided |= {layer.experts.count if expert_parallel else layer.experts.width, layer.experts.shared_width}
-        else:
-            divided.add(architecture.mlp_width)
-    return [
-        size
-        for size in range(1, architecture.heads + 1)
-        if not any(count % size for count in divided)
-        and (architecture.kv_heads % size == 0 or size % architecture.kv_heads == 0)
-    ]
+    layers = set(architecture.layers)
+    sizes = range(1, _MAX_DEVICES + 1)
+    return [size for size in sizes if all(layer.is_divisible_by(size, expert_parallel) for layer in layers)]
 
 
 def make_mesh(

@@ -14,11 +14,11 @@ from jax.sharding import PartitionSpec as P
 from jax_engine.kernels.interface import Backend, Fusion, Matrices, Packed
 from jax_engine.kernels.quantized import Quantized, along_outputs
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.layers import Linear, Norm, Split
+from jax_engine.model.layers import Linear, Parameters, Split
 from jax_engine.weights.modules import modules_of, parameters, with_modules, with_values
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear, upload
 from jax_engine.weights.placement.shards import to_shards
-from jax_engine.weights.quantization.matching import packable_together
+from jax_engine.weights.quantization.matching import in_packs
 from jax_engine.weights.quantization.quantize import Recipe, blank, recipe_for
 
 
@@ -43,17 +43,21 @@ def shard_specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
     return replace(matrices, weights=weights, biases=biases)
 
 
-def _grouped_into_packs(matrices: Matrices) -> list[Matrices]:
-    """One group of all the matrices if they can be packed together, and otherwise a group for each."""
-    weights: Any = matrices.weights
-    if (together := packable_together(weights)) is not None:
-        weights = tuple(together)
-        return [replace(matrices, weights=weights)]
-    return [Matrices((weight,), matrices.biases[index : index + 1], Fusion()) for index, weight in enumerate(weights)]
+def _grouped_into_packs(module: Linear) -> list[tuple[Matrices, tuple[int, ...]]]:
+    """The matrices of each pack, with their head sizes. Only a module's sole pack has its fusion."""
+    matrices: Any = module.matrices()
+    packs: Any = in_packs(matrices.weights)
+    fusion = module.fusion if len(packs) == 1 else Fusion()
+    return [(Matrices(tuple(weights), matrices.biases[run], fusion), module.head_sizes[run]) for run, weights in packs]
 
 
-def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Callable[[Linear | Norm], Any]:
-    """Returns a function that shards and packs one canonical module. A norm is just copied to every device."""
+def _sharding(module: Linear | Parameters, mesh: Mesh) -> NamedSharding:
+    """The sharding of each of the module's arrays, once it is placed."""
+    return NamedSharding(mesh, P(AXIS) if isinstance(module, Linear) or module.head_sizes else P())
+
+
+def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Callable[[Linear | Parameters], Any]:
+    """Returns a function that shards and packs one canonical module. `Parameters` are not packed."""
 
     @cache
     def packer(specs: Matrices, split: Split, stacked: bool) -> Callable[[Matrices], Packed]:
@@ -64,19 +68,21 @@ def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Calla
 
         return jax.jit(jax.shard_map(pack_shard, mesh=mesh, in_specs=(specs,), out_specs=P(AXIS), check_vma=False))
 
-    def send(matrices: Matrices, split: Split, stacked: bool, head_size: int) -> Matrices:
-        matrices = to_shards(matrices, split, head_size, mesh.size)
+    def send(matrices: Matrices, split: Split, stacked: bool, head_sizes: tuple[int, ...]) -> Matrices:
+        matrices = to_shards(matrices, split, head_sizes, mesh.size)
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), shard_specs(matrices, split, stacked))
         return jax.block_until_ready(jax.tree.map(upload, matrices, shardings))
 
-    def place(module: Linear | Norm) -> Any:
-        if isinstance(module, Norm):
-            return jax.tree.map(partial(upload, sharding=NamedSharding(mesh, P())), module)
+    def place(module: Linear | Parameters) -> Any:
+        if isinstance(module, Parameters):
+            arrays = to_shards(module.matrices(), "outputs", module.head_sizes, mesh.size)
+            sharding = _sharding(module, mesh)
+            return with_values(module, [upload(array, sharding) for array in (*arrays.weights, *arrays.biases)])
         fusion = module.fusion
         experts = module.experts
         stacked = experts > 0
         split: Split = "experts" if stacked and expert_parallel and mesh.size > 1 else module.split
-        uploaded = [send(group, split, stacked, module.head_size) for group in _grouped_into_packs(module.matrices())]
+        uploaded = [send(group, split, stacked, head_sizes) for group, head_sizes in _grouped_into_packs(module)]
         canonical = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module.matrices())
         del module  # The host's copy can go before packing makes others.
         packs = tuple(packer(shard_specs(group, split, stacked), split, stacked)(group) for group in uploaded)
@@ -94,16 +100,16 @@ def placed_shapes(
     """
     place = placer(backend, mesh, expert_parallel)
 
-    def place_blank(module: Linear | Norm, recipe: Recipe | None) -> Any:
+    def place_blank(module: Linear | Parameters, recipe: Recipe | None) -> Any:
         values = [parameter.get_value() for parameter in parameters(module)]
         if recipe:
             values[: len(module.weights)] = [blank(weight.shape, recipe) for weight in module.weights]
         return place(with_values(module, values))
 
-    def predicted(path: str, module: Linear | Norm) -> Any:
+    def predicted(path: str, module: Linear | Parameters) -> Any:
         recipe = recipe_for(path, module, bits, model.architecture.tied_head) if bits else None
         shapes = jax.eval_shape(partial(place_blank, recipe=recipe), module)
-        sharding = NamedSharding(mesh, P() if isinstance(module, Norm) else P(AXIS))
+        sharding = _sharding(module, mesh)
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
 
     return with_modules(model, {path: predicted(path, module) for path, module in modules_of(model).items()})

@@ -17,7 +17,7 @@ from jax_engine.weights.lazy_tensor import LazyTensor, concatenate
 from jax_engine.weights.quantization.matching import with_order
 
 
-def to_shards(matrices: Matrices, split: Split, head_size: int, devices: int) -> Matrices:
+def to_shards(matrices: Matrices, split: Split, head_sizes: tuple[int, ...], devices: int) -> Matrices:
     if devices == 1:
         return matrices
     weights = matrices.weights
@@ -28,36 +28,39 @@ def to_shards(matrices: Matrices, split: Split, head_size: int, devices: int) ->
         weights = tuple(
             _divide_columns(weight, devices) if isinstance(weight, Quantized) else weight for weight in weights
         )
-    elif head_size:
-        repeat = partial(_repeat_heads, head_size=head_size, devices=devices)
-        weights = tuple(along_outputs(repeat, weight) for weight in weights)
-        biases = tuple(map(repeat, biases))
+    elif head_sizes:
+        weights = tuple(
+            along_outputs(partial(_repeat_heads, head_size=size, devices=devices), weight)
+            for weight, size in zip(weights, head_sizes, strict=True)
+        )
+        biases = tuple(_repeat_heads(bias, size, devices) for bias, size in zip(biases, head_sizes, strict=False))
     return replace(matrices, weights=weights, biases=biases)
 
 
-def from_shards(matrices: Matrices, canonical: Matrices, head_size: int) -> Matrices:
+def from_shards(matrices: Matrices, canonical: Matrices, head_sizes: tuple[int, ...]) -> Matrices:
     """Undoes `to_shards`, and what `packable_together` added. `canonical` has the shapes and types from before."""
 
-    def original(array: Any, like: Any) -> Any:
+    def original(array: Any, like: Any, head_size: int) -> Any:
         if head_size and len(array) > like.shape[0]:  # The heads were repeated.
             array = array.reshape(like.shape[0] // head_size, -1, head_size, *array.shape[1:])[:, 0]
             array = array.reshape(-1, *array.shape[2:])
         return array[tuple(map(slice, like.shape))].astype(like.dtype)
 
-    def matrix(weight: Any, like: Any) -> Any:
+    def matrix(weight: Any, like: Any, head_size: int) -> Any:
         if not isinstance(like, Quantized):
-            return original(weight, like)
+            return original(weight, like, head_size)
         one_per_old_group = np.s_[..., :: like.group // weight.group]
         return replace(
             like,
-            codes=original(weight.codes, like.codes),
-            scales=original(weight.scales[one_per_old_group], like.scales),
-            zeros=None if like.zeros is None else original(weight.zeros[one_per_old_group], like.zeros),
+            codes=original(weight.codes, like.codes, head_size),
+            scales=original(weight.scales[one_per_old_group], like.scales, head_size),
+            zeros=None if like.zeros is None else original(weight.zeros[one_per_old_group], like.zeros, head_size),
             order=None if like.order is None else weight.order[..., : like.columns],
         )
 
-    weights = tuple(map(matrix, matrices.weights, canonical.weights))
-    return replace(canonical, weights=weights, biases=tuple(map(original, matrices.biases, canonical.biases)))
+    sizes = head_sizes or (0,) * len(canonical.weights)
+    weights = tuple(map(matrix, matrices.weights, canonical.weights, sizes))
+    return replace(canonical, weights=weights, biases=tuple(map(original, matrices.biases, canonical.biases, sizes)))
 
 
 def _pad(array: Any, axis: int, count: int, value: int) -> Any:

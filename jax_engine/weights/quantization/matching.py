@@ -9,6 +9,7 @@ import numpy as np
 from jax_engine.kernels.quantized import Quantized
 
 Weight = np.ndarray | Quantized
+_MATRICES_IN_A_PACK = 3  # kMaxOutputs in kernels/cpu/native/calls.h
 
 
 def _encoding(weight: Weight) -> object:
@@ -50,6 +51,18 @@ def packable_together(weights: Sequence[Weight]) -> list[Weight] | None:
     matched = _with_same_arrays(weights)
     orders = [weight.order for weight in matched or () if isinstance(weight, Quantized)]
     return matched if all(np.array_equal(order, orders[0]) for order in orders) else None
+
+
+def in_packs(weights: Sequence[Weight]) -> list[tuple[slice, list[Weight]]]:
+    """Cuts a module's matrices into runs that can be packed together. Returns each run's place and its matrices."""
+    packs = []
+    for first in range(0, len(weights), _MATRICES_IN_A_PACK):
+        run = slice(first, first + _MATRICES_IN_A_PACK)
+        if (together := packable_together(weights[run])) is not None:
+            packs.append((run, together))
+        else:
+            packs += [(slice(index, index + 1), [weight]) for index, weight in enumerate(weights[run], first)]
+    return packs
 
 
 def stack_quantized(experts: Sequence[Weight], name: str) -> Weight:

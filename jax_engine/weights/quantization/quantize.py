@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
-from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.layers import Linear, Norm, Parameters
 from jax_engine.weights.placement.mesh import AXIS
 
 BITS = {"int8": 8, "int4": 4}  # the quantisations that the engine can make
@@ -36,13 +36,13 @@ def _norm_before(path: str, tied_head: bool) -> str | None:
     """The path of the norm whose output this module multiplies, if there is one."""
     if path == ("embedding" if tied_head else "head"):
         return "final_norm"
-    found = re.fullmatch(r"(layers\.\d+\.(attention|mlp))\..*(query_key_value|up)", path)
-    return found and f"{found[1]}_norm"
+    found = re.fullmatch(r"(layers\.\d+)\.(\w+)\.(?:\w+\.)?(?:query_key_value|input|up)", path)
+    return found and f"{found[1]}.{'mlp' if found[2] == 'mlp' else 'attention'}_norm"
 
 
-def recipe_for(path: str, module: Linear | Norm, bits: int, tied_head: bool) -> Recipe | None:
+def recipe_for(path: str, module: Linear | Parameters, bits: int, tied_head: bool) -> Recipe | None:
     """How this module is quantised in a model of these many bits, or None if it stays as it is."""
-    if isinstance(module, Norm) or module.split == "none":
+    if isinstance(module, Parameters) or module.split == "none":
         return None
     is_vocabulary = module.split == "vocabulary"
     # A norm's gains tell which inputs are large, with no calibration text. Grouping like with like lowers the error

@@ -53,7 +53,7 @@ def _open_saved(folder: ModelFolder, model: Decoder, quantization: str | None, d
 def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> WeightSource:
     if folder.is_saved:
         return _open_saved(folder, model, quantization, dummy)
-    quantization_config = folder.config.get("quantization_config")
+    quantization_config = folder.merged_config.get("quantization_config")
     scheme = None if quantization_config is None else read_scheme(quantization_config)
     _check_quantization(quantization, scheme.name if scheme else None)
     if scheme and dummy:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, along_outputs
-from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.loading import Convert, Reader
 from jax_engine.weights.naming import Shape
 from jax_engine.weights.quantization.matching import Weight
@@ -36,7 +36,7 @@ def _random_weight(name: str, shape: Shape, mean: float, convert: Convert) -> We
 class DummyCheckpoint:
     """A `Checkpoint` that has random values for any module."""
 
-    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
+    def claim(self, path: str, module: Linear | Parameters) -> tuple[Reader, Reader]:
         def reader(kind: str, shapes: Sequence[Shape], mean: float) -> Reader:
             return lambda convert: [
                 _random_weight(f"{path}.{kind}.{index}", shape, mean, convert) for index, shape in enumerate(shapes)
@@ -44,7 +44,7 @@ class DummyCheckpoint:
 
         weights = [weight.shape for weight in module.weights]
         biases = [bias.shape for bias in module.biases]
-        mean = 1 - module.kind.weight_offset if isinstance(module, Norm) else 0
+        mean = module.typical if isinstance(module, Parameters) else 0
         return reader("weights", weights, mean), reader("biases", biases, 0)
 
     def finish(self) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from jax_engine.model.architecture import Architecture
-from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.families import weight_names
+from jax_engine.model.layers import Linear, Parameters
 from jax_engine.model.weight_names import Spelling
 from jax_engine.weights.assembly import Part, assemble
 from jax_engine.weights.loading import Convert, Reader
-from jax_engine.weights.naming import ExpectedTensor, expected_biases, expected_weights, is_skipped, spellings_of
+from jax_engine.weights.naming import ExpectedTensor, expected_biases, expected_weights
 from jax_engine.weights.quantization.choose import Scheme
 from jax_engine.weights.sources.safetensors import Tensors
 
@@ -22,14 +23,16 @@ class HuggingFaceCheckpoint:
 
     def __init__(self, tensors: Tensors, architecture: Architecture, scheme: Scheme | None) -> None:
         self._tensors = tensors
-        self._architecture = architecture
+        self._tied_head = architecture.tied_head
+        self._names = weight_names(architecture)
         self._scheme = scheme
         # If this is set, each plain matrix comes as a `LazyTensor`, which can be cast but not quantised.
         self.reads_lazily = False
 
-    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
+    def claim(self, path: str, module: Linear | Parameters) -> tuple[Reader, Reader]:
         spelling = self._spelling(path)
-        weights = [(tensor, self._claim_weight(tensor)) for tensor in expected_weights(path, module, spelling)]
+        lazily = self.reads_lazily and isinstance(module, Linear) and not spelling.head_rows
+        weights = [(tensor, self._claim_weight(tensor, lazily)) for tensor in expected_weights(path, module, spelling)]
         biases = [(tensor, self._claim_bias(tensor)) for tensor in expected_biases(path, module, spelling)]
 
         def values(claims: Iterable[_Claim], convert: Convert) -> list[Any]:
@@ -43,7 +46,7 @@ class HuggingFaceCheckpoint:
         )
 
     def finish(self) -> None:
-        if self._architecture.tied_head:
+        if self._tied_head:
             self._claim_copy_of_tied_head()
         if unused := [name for name in sorted(self._tensors.unclaimed) if not self._is_harmless(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
@@ -53,7 +56,7 @@ class HuggingFaceCheckpoint:
 
     def _spelling(self, path: str) -> Spelling:
         """The first spelling that the checkpoint has. If it has none, this is the one that the error will name."""
-        spellings = spellings_of(self._architecture, path)
+        spellings = self._names.spellings(path)
         for spelling in spellings:
             module = spelling.modules[0].format(expert=0)
             if module in self._tensors or f"{module}.weight" in self._tensors or self._is_quantized(module):
@@ -63,18 +66,20 @@ class HuggingFaceCheckpoint:
     def _is_quantized(self, module: str) -> bool:
         return self._scheme is not None and self._scheme.holds(self._tensors, module)
 
-    def _claim_weight(self, tensor: ExpectedTensor) -> Callable[[], Any]:
+    def _claim_weight(self, tensor: ExpectedTensor, lazily: bool) -> Callable[[], Any]:
         destination = tensor.destination
-        if self._scheme and len(destination.shape) == 2 and self._is_quantized(tensor.module):
-            return self._scheme.claim(self._tensors, tensor.module, *destination.shape)
-        name = next((name for name in tensor.names if name in self._tensors), tensor.names[0])
-        if self.reads_lazily and len(destination.shape) > 1:
-            lazy = self._tensors.claim_lazy(name, destination.stored_shape)
+        if self._scheme and len(destination.quantized_shape) == 2 and self._is_quantized(tensor.module):
+            return self._scheme.claim(self._tensors, tensor.module, *destination.quantized_shape)
+        if lazily:
+            lazy = self._tensors.claim_lazy(self._stored_name(tensor), destination.stored_shape)
             return lambda: lazy
-        return self._tensors.claim(name, destination.stored_shape)
+        return self._tensors.claim(self._stored_name(tensor), destination.stored_shape)
 
     def _claim_bias(self, tensor: ExpectedTensor) -> Callable[[], np.ndarray]:
-        return self._tensors.claim(tensor.names[0], tensor.destination.stored_shape)
+        return self._tensors.claim(self._stored_name(tensor), tensor.destination.stored_shape)
+
+    def _stored_name(self, tensor: ExpectedTensor) -> str:
+        return next((name for name in tensor.names if name in self._tensors), tensor.names[0])
 
     def _claim_copy_of_tied_head(self) -> None:
         """Some writers store a tied head as well as the embedding. The two must then be equal."""
@@ -94,4 +99,4 @@ class HuggingFaceCheckpoint:
         if name.endswith(".bias") and self._is_quantized(name.removesuffix(".bias")):
             # AutoGPTQ gave every quantised module a bias, of zeros where the model has none.
             return not self._tensors.claim(name, self._tensors.shape(name))().any()
-        return is_skipped(self._architecture, name)
+        return self._names.is_skipped(name)

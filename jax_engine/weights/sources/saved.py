@@ -17,7 +17,7 @@ import numpy as np
 
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 from jax_engine.model.config_fields import ConfigFields
-from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.loading import Convert, Reader
 from jax_engine.weights.modules import canonical_names, parameters
@@ -44,7 +44,7 @@ def is_weights_entry(name: str) -> bool:
     return name in (_INDEX, _PARTS) or (top == _PARTS and bool(PART_ENTRY.fullmatch(rest)))
 
 
-def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Norm]], quantization: str | None) -> None:
+def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Parameters]], quantization: str | None) -> None:
     """`modules` gives each path with its canonical module, and is asked for the next only when there is room."""
     index: dict[str, Any] = {"quantization": quantization, "quantized": {}, "parts": []}
     part: dict[str, np.ndarray] = {}
@@ -106,7 +106,7 @@ class SavedCheckpoint:
         self._parts_not_started = {part: list(entries) for part, entries in enumerate(index["parts"])}
         self._reading: dict[str, Any] = {}  # TensorStore's futures
 
-    def claim(self, path: str, module: Linear | Norm) -> tuple[Reader, Reader]:
+    def claim(self, path: str, module: Linear | Parameters) -> tuple[Reader, Reader]:
         def reader(reads: Sequence[Callable[[Convert], Weight]]) -> Reader:
             return lambda convert: [read(convert) for read in reads]
 

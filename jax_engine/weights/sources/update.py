@@ -16,10 +16,11 @@ from flax import nnx
 from jax_engine.kernels.quantized import Quantized
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.layers import Linear, Norm
+from jax_engine.model.families import weight_names
+from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.assembly import Part
 from jax_engine.weights.modules import canonical_names, expert_count, modules_of, parameters
-from jax_engine.weights.naming import Destination, expected_biases, expected_weights, is_skipped, spellings_of
+from jax_engine.weights.naming import Destination, expected_biases, expected_weights
 
 PartsByModule = dict[str, list[Part]]  # the parts for each module, by its path
 
@@ -43,17 +44,16 @@ def read_update(model: Decoder, tree: object) -> WeightUpdate:
     destinations = _destinations_by_name(model.architecture)
     parts: PartsByModule = {}
     filled_by: dict[tuple[str, int, int], Part] = {}
-    for name, tensor in _flattened(tree):
-        if is_skipped(model.architecture, name):
-            continue
-        part = _checked_part(name, tensor, destinations)
+    names = weight_names(model.architecture)
+    tensors = ((name, tensor) for name, tensor in _flattened(tree) if not names.is_skipped(name))
+    for part in chain.from_iterable(_checked_parts(name, tensor, destinations) for name, tensor in tensors):
         path = part.destination.path
         fillers = [filled_by.setdefault((path, *piece), part) for piece in _pieces_filled(part, modules[path])]
         earlier = next((filler for filler in fillers if filler is not part), None)
         if earlier is None:
             parts.setdefault(path, []).append(part)
         elif not _are_equal(earlier, part):
-            raise ValueError(f"{name!r} and {earlier.name!r} are the same weight of this model, but they differ")
+            raise ValueError(f"{part.name!r} and {earlier.name!r} are the same weight of this model, but they differ")
     if not parts:
         raise ValueError("weights is empty")
     return WeightUpdate(parts)
@@ -69,7 +69,7 @@ def check_complete(model: Decoder, update: WeightUpdate) -> None:
         raise ValueError(f"weights lacks {missing[0]!r}" + (f" and {len(missing) - 1} more" if missing[1:] else ""))
 
 
-def missing_parameters(path: str, module: Linear | Norm, parts: Sequence[Part]) -> list[str]:
+def missing_parameters(path: str, module: Linear | Parameters, parts: Sequence[Part]) -> list[str]:
     """The canonical names of the module's parameters that these parts do not wholly fill."""
     filled = {piece for part in parts for piece in _pieces_filled(part, module)}
     return [
@@ -80,15 +80,22 @@ def missing_parameters(path: str, module: Linear | Norm, parts: Sequence[Part]) 
 
 
 @lru_cache(maxsize=4)
-def _destinations_by_name(architecture: Architecture) -> dict[str, Destination]:
-    """Every name that a caller may use: those of all the family's spellings, and the canonical ones."""
-    destinations: dict[str, Destination] = {}
+def _destinations_by_name(architecture: Architecture) -> dict[str, list[Destination]]:
+    """Every name that a caller may use: those of all the family's spellings, and the canonical ones.
+
+    A name has several destinations if its tensor is cut over several modules.
+    """
+    names = weight_names(architecture)
+    destinations: dict[str, list[Destination]] = {}
     for path, module in modules_of(Decoder(architecture, jnp.float32)).items():
-        for spelling in spellings_of(architecture, path):
+        in_module: dict[str, Destination] = {}
+        for spelling in names.spellings(path):
             for tensor in chain(expected_weights(path, module, spelling), expected_biases(path, module, spelling)):
-                destinations |= dict.fromkeys(tensor.names, tensor.destination)
+                in_module |= dict.fromkeys(tensor.names, tensor.destination)
         for index, name in enumerate(canonical_names(path, module)):
-            destinations[name] = Destination(path, range(index, index + 1), parameters(module)[index].shape)
+            in_module[name] = Destination(path, range(index, index + 1), parameters(module)[index].shape)
+        for name, destination in in_module.items():
+            destinations.setdefault(name, []).append(destination)
     return destinations
 
 
@@ -100,21 +107,21 @@ def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value.get_value() if isinstance(value, nnx.Variable) else value
 
 
-def _checked_part(name: str, tensor: Any, destinations: Mapping[str, Destination]) -> Part:
+def _checked_parts(name: str, tensor: Any, destinations: Mapping[str, list[Destination]]) -> list[Part]:
     if name not in destinations:
         raise ValueError(f"the model has no weight {name[:200]!r}{_suggestion(name, destinations)}")
     if not isinstance(tensor, jax.Array | np.ndarray | Quantized):
         raise ValueError(f"the weight {name!r} must be a JAX or NumPy array, not {type(tensor).__name__}")
     if not isinstance(tensor, Quantized) and not jnp.issubdtype(tensor.dtype, jnp.floating):
         raise ValueError(f"the weight {name!r} must be floating-point, not {tensor.dtype}")
-    destination = destinations[name]
-    shape = destination.shape if isinstance(tensor, Quantized) else destination.stored_shape
+    first = destinations[name][0]
+    shape = first.quantized_shape if isinstance(tensor, Quantized) else first.stored_shape
     if tensor.shape != shape:
         raise ValueError(f"the weight {name!r} has shape {tensor.shape}, but the model's is {shape}")
-    return Part(name, destination, tensor)
+    return [Part(name, destination, tensor) for destination in destinations[name]]
 
 
-def _suggestion(name: str, destinations: Mapping[str, Destination]) -> str:
+def _suggestion(name: str, destinations: Mapping[str, object]) -> str:
     # A large mixture has too many names to compare with them all, so only those with the same numbers are tried.
     numbers = re.findall(r"\d+", name)
     candidates = [known for known in destinations if re.findall(r"\d+", known) == numbers]
@@ -122,7 +129,7 @@ def _suggestion(name: str, destinations: Mapping[str, Destination]) -> str:
     return f"; is it {close[0]!r}?" if close else ""
 
 
-def _pieces_filled(part: Part, module: Linear | Norm) -> Iterator[tuple[int, int]]:
+def _pieces_filled(part: Part, module: Linear | Parameters) -> Iterator[tuple[int, int]]:
     """Each (parameter index, expert) that the part fills. A module with no experts counts as expert 0."""
     destination = part.destination
     experts = range(expert_count(module) or 1) if destination.expert is None else [destination.expert]

@@ -32,7 +32,7 @@ def told(self, lowerings, compile=programs.Programs._compile):
 
 programs.Programs._compile = told
 settings, params = map(ast.literal_eval, sys.argv[1:])
-start.size_pool = lambda *_: [(9, 128), (7, 112)][settings["node_rank"]]
+start.size_cache = lambda *_: [(9, 128, 0, 0), (7, 112, 0, 0)][settings["node_rank"]]
 llm = LLM(**settings)
 ask = lambda: llm.generate("ababababab", SamplingParams(**params), use_tqdm=False)[0].outputs[0].token_ids
 said = {"pool": [llm.config.kv_cache_tokens, llm.config.max_model_len], "answers": [ask()], "refusals": []}
@@ -42,7 +42,7 @@ for call in (llm.weights, lambda: llm.update_weights({}), lambda: llm.sleep(2), 
     except ValueError as error:
         said["refusals"].append(str(error).partition(" is not supported for a model over several hosts")[0])
 store = llm._instance.runner.store  # An accelerator sizes its pool by tracing the placing of the weights.
-assert bytes_per_device(store._foretell()) == bytes_per_device(store.placed())
+assert bytes_per_device(store._predict_shapes()) == bytes_per_device(store.placed())
 llm.sleep()
 llm.wake_up()
 said["answers"].append(ask())

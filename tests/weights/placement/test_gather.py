@@ -18,7 +18,7 @@ GATED = Fusion("silu", gated=True)
 # A module's inputs, outputs, split and options; each matrix's quantisation; and whether experts stay whole.
 CASES = {
     "a padded vocabulary": (72, [301], "vocabulary", {}, [None], False),
-    "repeated heads": (64, [80, 40, 40], "outputs", {"bias": True, "head_size": 20}, [None] * 3, False),
+    "repeated heads": (64, [80, 40, 40], "outputs", {"bias": True, "head_sizes": [20] * 3}, [None] * 3, False),
     "a bias on the first device": (120, [72], "inputs", {"bias": True}, [None], False),
     "whole experts": (72, [20, 20], "outputs", {"experts": 4, "fusion": GATED}, [None] * 2, True),
     "divided experts": (40, [24], "inputs", {"experts": 3}, [None], False),
@@ -28,7 +28,7 @@ CASES = {
         64,
         [32, 16],
         "outputs",
-        {"head_size": 8},
+        {"head_sizes": [8, 8]},
         [{"zeros": True}, {"scales": np.float32}],
         False,
     ),

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from jax_engine import LLM
 from jax_engine.kernels.quantized import Quantized, column_values
 from jax_engine.kernels.xla.layers import fuse
-from jax_engine.model import operations
+from jax_engine.model import dense
 from tests import tiny
 from tests.answers import dense_model, prompt_logprobs
 from tests.oracle import cases
@@ -60,7 +60,7 @@ def test_a_checkpoint_from_its_real_writer_gives_the_writers_logprobs(tmp_path, 
     np.testing.assert_allclose(dense_logprobs(model), expected, atol=5e-3)
     if "mixed" in name or "mixtral" in name:
         np.testing.assert_allclose(engine_logprobs(tmp_path, kernel_backend="xla"), expected, atol=5e-3)
-    monkeypatch.setattr(operations, "_multiply", multiply_rounded)
+    monkeypatch.setattr(dense, "_multiply", multiply_rounded)
     # An input on the edge between two codes may round either way, which shifts the tokens that follow a little.
     errors = np.abs(engine_logprobs(tmp_path, kernel_backend="cpu") - dense_logprobs(model))
     assert np.median(errors) < 1e-3 and errors.max() < 0.05

@@ -1,0 +1,6 @@
+"""Qwen3.5 and Qwen3.6 as they are published, with a vision tower that is skipped."""
+
+from jax_engine.model.families.common import Wrapper
+from jax_engine.model.families.qwen3_5_text import PREFIXES, TOWERS
+
+FAMILY = Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",), PREFIXES, TOWERS)
