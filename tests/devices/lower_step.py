@@ -20,7 +20,7 @@ TPU_STEPS = [*(step for step in STEPS if step[0].platform == "tpu"), (Target("v6
 
 
 @pytest.mark.parametrize(("target", "tokens"), TPU_STEPS, ids=str)
-def test_the_step_lowers_to_mosaic_kernels(target, tokens, monkeypatch):
+def test_the_step_lowers_with_mosaic_kernels_where_they_fit(target, tokens, monkeypatch):
     devices = jax.devices()[: target.count]
     device = AbstractDevice(KINDS[target.device], 1, "tpu")
     mesh = Mesh(devices, (AXIS,)).abstract_mesh.update(abstract_device=device)
@@ -30,5 +30,6 @@ def test_the_step_lowers_to_mosaic_kernels(target, tokens, monkeypatch):
     _, programs = target.build(devices)
     bucket = programs.buckets.holding(tokens)
     forward = programs.forward(bucket).as_text()
-    assert "tpu_custom_call" in forward and "ragged_paged_attention" in forward
+    has_kernel = target.model != HYBRID  # Its heads of 256 are too large for JAX's kernel, so XLA attends.
+    assert ("tpu_custom_call" in forward and "ragged_paged_attention" in forward) == has_kernel
     assert "all_gather" in programs.head(bucket).as_text()
