@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tests.core.fake import EOS, GROUPS, Rig, Steps, digest, numbers
+from tests.core.fake import EOS, Rig, Steps, digest, numbers
 
 REACHED = Counter()
 STATES = ["preempted", "decoding", "prefilling", "waiting"]
@@ -42,13 +42,13 @@ def state(rig, sequence):
 
 class Traffic(RuleBasedStateMachine):
     rig = None
+    groups = None  # The test sets it.
 
     @initialize(random=SEEDS)
     def start(self, random):
         pages, seqs, budget = map(random.choice, ([7, 8, 12], [1, 3, 6, 6], [1, 3, 7, 32]))
         scope = random.choice(["key", "key", "salt", "off"])
         self.overlap = random.random() < 0.5
-        self.groups = random.choice(GROUPS)
         sizes = {"spare": random.choice([0, 2, 9, None]), "window": random.choice([1, 4, 6, 9])}
         self.rig = Rig(pages, seqs, budget, length=28, scope=scope, overlap=self.overlap, groups=self.groups, **sizes)
         self.drafter = random.choice([None, None, "ngram", "model"])
@@ -70,7 +70,10 @@ class Traffic(RuleBasedStateMachine):
         tenant, salt = random.choice([("a", None), ("b", None), ("a", "salt")])
         options = {name: random.choice(values) for name, values in OPTIONS.items() if random.random() < 0.25}
         options |= {"max_tokens": random.choice([3, 12, 20, None]), "seed": random.randrange(-(2**63), 2**63)}
-        if random.random() < 0.2 and not options.keys() & {"allowed_token_ids", "min_tokens"}:
+        if random.random() < (0.2 if self.drafter else 0.5) and not options.keys() & {
+            "allowed_token_ids",
+            "min_tokens",
+        }:
             options["constraint"] = Steps
         self.owners[self.rig.add(prompt, tenant=tenant, cache_salt=salt, **options)] = tenant, salt
         self.run(random.randrange(4))
@@ -87,7 +90,7 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(30 if wanted == "preempted" else 3):
             for id, group in self.rig.loop.jobs.items():
                 if any(state(self.rig, sequence) == wanted for sequence in group.sequences.values()):
-                    REACHED[self.groups, wanted] += 1
+                    REACHED[wanted] += 1
                     self.cut_short.add(id)
                     self.rig.abort(id)
                     self.rig.abort(id)
@@ -111,7 +114,7 @@ class Traffic(RuleBasedStateMachine):
         for id in failed:
             prompt = rig.submitted[id][0]
             assert prompt[: len(spoiled)] == spoiled[: len(prompt)]
-            REACHED[self.groups, flag] += 1
+            REACHED[flag] += 1
         self.cut_short.update(failed)
 
     @rule(tenant=st.sampled_from("ab"))
@@ -130,18 +133,15 @@ class Traffic(RuleBasedStateMachine):
     def teardown(self):
         if self.rig:
             self.rig.finish(self.cut_short)
-            REACHED[self.groups, "preemption"] += self.rig.scheduler.preemptions
-            REACHED[self.groups, "carry"] += sum(plan.carry_slots.any() for plan in self.rig.runner.plans)
-            REACHED[self.groups, self.drafter] += sum(
-                answer.accepted for id in self.owners for answer in self.rig.answers(id)
-            )
-            REACHED[self.groups, "cache hit"] += sum(self.rig.answers(id)[0].cached_tokens > 0 for id in self.owners)
+            REACHED["preemption"] += self.rig.scheduler.preemptions
+            REACHED["carry"] += sum(plan.carry_slots.any() for plan in self.rig.runner.plans)
+            REACHED[self.drafter] += sum(answer.accepted for id in self.owners for answer in self.rig.answers(id))
+            REACHED["cache hit"] += sum(self.rig.answers(id)[0].cached_tokens > 0 for id in self.owners)
 
 
-def test_each_choice_ends_once_with_its_solo_answer_and_every_page_comes_back():
-    run_state_machine_as_test(Traffic, settings=settings(max_examples=300, stateful_step_count=20))
-    assert all(
-        REACHED[groups, event]
-        for groups in GROUPS
-        for event in [None, "ngram", "model", "preemption", "carry", "cache hit", "finite", "valid", *STATES]
-    ), REACHED
+def test_each_choice_ends_once_with_its_solo_answer_and_every_page_comes_back(groups, monkeypatch):
+    REACHED.clear()
+    monkeypatch.setattr(Traffic, "groups", groups)
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=100, stateful_step_count=20))
+    events = [None, "ngram", "model", "preemption", "carry", "cache hit", "finite", "valid", *STATES]
+    assert not [event for event in events if not REACHED[event]]
