@@ -5,7 +5,7 @@ Every group caches under the keys of the sequence's pages. Boundary n is the pos
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.plan import StepPlan
@@ -42,7 +42,7 @@ def likely_resume_points(sequence: Sequence, hit: Hit, page_size: int) -> list[i
 class CacheGroup(ABC):
     """Keeps track of the pages that each running sequence holds in one pool. `running` is their number."""
 
-    name: ClassVar[str]  # by which the runner knows the group's arrays
+    name: ClassVar[Literal["full", "window", "recurrent"]]  # by which the runner knows the group's arrays
 
     def __init__(self, pages: int, page_size: int) -> None:
         self.pool = PagePool(pages)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jax_engine.core.cache.group import CacheGroup, prompt_boundary
 from jax_engine.core.cache.kv_cache import KVCache
+from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.cache.prefix_cache import page_key
 from jax_engine.core.request.types import Request
 from jax_engine.core.scheduler import Scheduler
@@ -33,10 +34,10 @@ class PromptPages:
         prompt = np.array(request.prompt, np.int32)
         self.request = request
         self._cache = cache
-        self._pools = {group.name: group.pool for group in cache.groups}
+        self._pools: dict[str, PagePool] = {group.name: group.pool for group in cache.groups}
         self.hash = hashlib.sha256(prompt.tobytes()).digest()
         self.count = prompt_boundary(len(prompt), cache.page_size)  # of its full pages
-        self.needed = {group.name: group.needed_at(self.count) for group in cache.groups}
+        self.needed: dict[str, range] = {group.name: group.needed_at(self.count) for group in cache.groups}
         self._tokens = prompt[: self.count * cache.page_size].reshape(self.count, cache.page_size)
         rows = (row.tobytes() for row in self._tokens)
         _, *self._keys = accumulate(rows, page_key, initial=request.cache_root or b"")

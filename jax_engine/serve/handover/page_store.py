@@ -72,7 +72,10 @@ class PageStore:
         self._cache = instance.engine.loop.cache
         self.page_size = instance.limits.block_size
         self.reservations = Reservations(instance.engine.loop.scheduler)
-        self.groups = {"full": GroupStore("full", PageCopier(instance.runner), self.run_on_engine)}
+        self.groups: dict[str, GroupStore] = {
+            group.name: GroupStore(group.name, PageCopier(instance.runner, group.name), self.run_on_engine)
+            for group in self._cache.groups
+        }
         self.largest_chunk_bytes = max(store.chunk_pages * store.page_bytes for store in self.groups.values())
         self._model = {
             "the version of jax-engine": version("jax-engine"),

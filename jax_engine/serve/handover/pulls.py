@@ -66,7 +66,7 @@ class Pulls:
         start = time.monotonic()
         for group, indices in reversed(missing.items()):
             request = make_request(prompt_hash=prompt.hash, group=group, first_page=indices.start)
-            if group in self._store.groups and (fallback := await self._receive(peer, request, prompt, start)):
+            if fallback := await self._receive(peer, request, prompt, start):
                 return fallback
         return "no_room" if await self._store.run_on_engine(prompt.claim) else None
 
