@@ -1,7 +1,7 @@
 """Rotary position embeddings: reads their settings from config.json, and makes the table of cosines and sines."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jax_engine.model.config_fields import ConfigFields
 
 Frequencies = Float[np.ndarray, " half"]
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Rope:
     gain: float = 1.0  # multiplies the cosines and sines
     # The context that YaRN gives. Configs often switch it on without raising max_position_embeddings.
     extended_length: int = 0
+    # If not 0, the frequencies hold for only this many positions, and a larger max_model_len would choose others.
+    length_limit: int = 0
 
     @property
     def size(self) -> int:
@@ -52,14 +54,14 @@ def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> tuple[
 
 
 def _llama3(frequencies: Frequencies, fields: ConfigFields) -> Rope:
-    turns = fields.size(_ORIGINAL_LENGTH) * frequencies / math.tau
+    turns = fields.size(ORIGINAL_LENGTH) * frequencies / math.tau
     low = fields.number("low_freq_factor")
     high = fields.number("high_freq_factor")
     return Rope(_blend(frequencies, fields.number("factor"), (turns - low) / max(high - low, 1e-9)))
 
 
 def _yarn(frequencies: Frequencies, fields: ConfigFields) -> Rope:
-    length = fields.size(_ORIGINAL_LENGTH)
+    length = fields.size(ORIGINAL_LENGTH)
     half = len(frequencies)
     factor = fields.number("factor", fields.size("max_position_embeddings") / length)
 
@@ -85,18 +87,37 @@ def _yarn(frequencies: Frequencies, fields: ConfigFields) -> Rope:
     return Rope(_blend(frequencies, factor, kept), fields.number("attention_factor", gain), extended_length)
 
 
+def _divisors(fields: ConfigFields, key: str, count: int) -> Frequencies:
+    listed = fields.values.get(key)
+    if not isinstance(listed, list) or len(listed) != count:
+        raise ValueError(f"rope_type 'longrope' in {fields.place} needs {key} to be a list of {count} numbers")
+    return np.array([ConfigFields({key: item}, fields.place).number(key) for item in listed])
+
+
+def _longrope(frequencies: Frequencies, fields: ConfigFields) -> Rope:
+    """transformers changes divisors as a sequence passes the original context. Here max_model_len chooses once."""
+    length = fields.size(ORIGINAL_LENGTH, lowest=2)
+    short, long = (_divisors(fields, key, len(frequencies)) for key in ("short_factor", "long_factor"))
+    factor = fields.number("factor", fields.size("max_position_embeddings") / length)
+    gain = fields.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(length)))
+    if fields.size("max_model_len", length) > length:
+        return Rope(tuple(frequencies / long), gain)
+    return Rope(tuple(frequencies / short), gain, length_limit=length)
+
+
 # Each type, with the keys that it may have. Types that depend on the sequence's length so far are left out, since
 # cached keys would then depend on how the prompt was chunked.
 _TYPES: dict[str, tuple[Callable[[Frequencies, ConfigFields], Rope], set[str]]] = {
     "default": (_default, set()),
     "linear": (_linear, {"factor"}),
     "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
+    "longrope": (_longrope, {"factor", "attention_factor", "short_factor", "long_factor"}),
     "yarn": (
         _yarn,
         {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
     ),
 }
-_SHARED_KEYS = {"rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL_LENGTH}
+_SHARED_KEYS = {"rope_theta", "partial_rotary_factor", "max_position_embeddings", ORIGINAL_LENGTH}
 
 
 def _read_object(config: ConfigFields, key: str) -> dict[str, object]:
@@ -134,6 +155,13 @@ def rope_type(config: ConfigFields) -> object:
     return rope_settings(config).get("rope_type", "default")
 
 
+def with_default_rope(config: ConfigFields, parameters: Mapping[str, object]) -> ConfigFields:
+    """For a family whose RoPE is scaled if its config has no object of RoPE settings at all."""
+    if config.values.get("rope_scaling") or config.values.get("rope_parameters") is not None:
+        return config
+    return config.with_values(rope_parameters=parameters)
+
+
 def without_rope_keys(config: ConfigFields, *keys: str) -> ConfigFields:
     """The config without these RoPE settings, which the caller has dealt with and `read_rope` would refuse."""
     objects = {name: _read_object(config, name) for name in ("rope_parameters", "rope_scaling")}
@@ -157,7 +185,7 @@ def _rotated_size(fields: ConfigFields, head_size: int, default_factor: float | 
 
 def read_rope(config: ConfigFields, head_size: int, max_length: int, rotary_factor: float | None = None) -> Rope:
     """`rotary_factor` is the default of partial_rotary_factor, in a family that may turn only the start of a head."""
-    defaults = {"max_position_embeddings": max_length, _ORIGINAL_LENGTH: max_length}
+    defaults = {"max_position_embeddings": max_length, ORIGINAL_LENGTH: max_length}
     fields = ConfigFields(defaults | rope_settings(config), f"the RoPE settings of {config.place}")
     scale, type_keys = fields.choice("rope_type", _TYPES, "default")
     size = _rotated_size(fields, head_size, rotary_factor)
@@ -165,4 +193,5 @@ def read_rope(config: ConfigFields, head_size: int, max_length: int, rotary_fact
         raise ValueError(f"{', '.join(sorted(unknown))} in {fields.place} is not supported")
     if fields.number("rope_theta") <= 1:
         raise ValueError(f"rope_theta in {config.place} must be above 1")
+    fields = fields.with_values(max_model_len=config.values.get("max_model_len"))
     return scale(fields.number("rope_theta") ** -(np.arange(0, size, 2) / size), fields)

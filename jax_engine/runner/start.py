@@ -226,7 +226,10 @@ def start_runners(
     draft_devices = jax.local_devices() if hosts else devices  # A draft model runs on the first host alone.
     with jax.set_mesh(None):  # The engine has a mesh of its own, even on a trainer's devices.
         models = [_StartingModel(config, folder, devices, weights)]
-        models += [_StartingModel(*source, draft_devices, is_draft=True) for source in draft_sources]
+        longest = config.max_model_len or models[0].architecture.max_length
+        for draft, draft_folder in draft_sources:  # A draft model's length may choose its RoPE.
+            draft = replace(draft, max_model_len=draft.max_model_len or longest)
+            models.append(_StartingModel(draft, draft_folder, draft_devices, is_draft=True))
         return _start(models, token_ids, hosts)
 
 
@@ -271,6 +274,9 @@ def _start(
     if length < (config.max_model_len or longest):
         advice = "Set max_model_len or kv_cache_tokens for more."
         logger.warning("max_model_len is %d, not the model's %d, to fit the KV pool. %s", length, longest, advice)
+    elif not config.max_model_len and any(rope.length_limit for rope in target.architecture.ropes):
+        advice = "A larger one selects the long factors, which also changes the answers to short prompts."
+        logger.info("max_model_len is %d, the context of the model's short RoPE factors. %s", length, advice)
     runners = [model.start(model.limits(ids, sizes), hosts) for model in models]
     return runners, replace(
         config,

@@ -8,6 +8,7 @@ from pathlib import Path
 from tests import tiny
 from tests.oracle import families
 from tests.oracle.configs import DIVISIBLE_SIZES, family
+from tests.oracle.families import phi3
 
 FOLDER = Path(__file__).parent / "goldens"
 TOKENS = [(index * index * 7 + index * 31 + 5) % 256 for index in range(56)]
@@ -103,6 +104,9 @@ SAME = {
     "rope_scaling over rope_parameters": ("llama_linear_rope", {"rope_parameters": {"rope_type": "default"}}),
     "rope_scaling over Gemma's": ("gemma3_text", {"rope_parameters": PLAIN_GEMMA_ROPES}),
     "plain rope_scaling for Phi-3": ("phi3", {"rope_scaling": {"rope_type": "default"}}),
+    "an old name for longrope": ("phi3_longrope", {"rope_scaling": phi3.ROPE | {"type": "su"}}),
+    "hidden_act for gpt-oss": ("gpt_oss", {"hidden_act": "relu"}),
+    "no_rope_layers over its interval": ("smollm3", {"no_rope_layers": [1, 0, 0], "no_rope_layer_interval": 9}),
     "GPT-2's aliases over its own keys": ("gpt2", GPT2_ALIASES | {"n_embd": 8, "n_head": 4, "n_positions": 64}),
     "Llama's keys for GPT-2": ("gpt2", {"num_key_value_heads": 2, "hidden_act": "relu", "rms_norm_eps": 1.0}),
     "num_experts over num_local_experts": ("mixtral", {"num_experts": 4, "num_local_experts": 9}),

@@ -14,10 +14,13 @@ from jax_engine.model.weight_names import WeightNames
 _MODEL_TYPES = (
     "gemma3_text",
     "gpt2",
+    "gpt_oss",
     "granite",
     "granitemoe",
     "llama",
+    "ministral3",
     "mistral",
+    "mistral3",
     "mixtral",
     "phi3",
     "qwen2",
@@ -29,6 +32,7 @@ _MODEL_TYPES = (
     "qwen3_5_text",
     "qwen3_moe",
     "qwen3_next",
+    "smollm3",
 )
 FAMILIES: dict[str, Family | Wrapper] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
 
@@ -47,7 +51,7 @@ def _check_class_name(config_json: Mapping[str, Any], class_name: str) -> None:
 
 def _text_config(config_json: Mapping[str, Any], wrapper: Wrapper) -> dict[str, Any]:
     """The decoder's config. As in transformers, the wrapper's own tie_word_embeddings overrides the decoder's."""
-    fields = ConfigFields(config_json.get("text_config") or {}, "text_config in config.json")
+    fields = ConfigFields(config_json.get("text_config") or wrapper.default_text_config, "text_config in config.json")
     text_type = fields.choice("model_type", {name: name for name in wrapper.text_types}, wrapper.text_types[0])
     text_config = {**fields.values, "model_type": text_type}
     if config_json.get("tie_word_embeddings") is not None:
@@ -61,18 +65,32 @@ def _text_family(model_type: str) -> Family:
     return family
 
 
+def _model_type(config_json: Mapping[str, Any]) -> str:
+    """Some converters give a wrapper its decoder's model_type. It still has its own class, and a `text_config`."""
+    stated: str = ConfigFields(config_json).choice("model_type", {name: name for name in FAMILIES})
+    for name, wrapper in FAMILIES.items():
+        is_listed = config_json.get("architectures") == [wrapper.class_name]
+        if is_listed and isinstance(wrapper, Wrapper) and stated in wrapper.text_types and "text_config" in config_json:
+            return name
+    return stated
+
+
 def read_architecture(config_json: Mapping[str, Any], max_model_len: int | None = None) -> Architecture:
     """A family whose maths depends on the engine's `max_model_len` finds it in its config, under that name."""
-    outer: Family | Wrapper = ConfigFields(config_json).choice("model_type", FAMILIES)
+    model_type = _model_type(config_json)
+    outer = FAMILIES[model_type]
     _check_class_name(config_json, outer.class_name)
     text_config = _text_config(config_json, outer) if isinstance(outer, Wrapper) else config_json
     family = _text_family(text_config["model_type"])
     aliased = {key: text_config[alias] for alias, key in family.aliases.items() if alias in text_config}
     config = ConfigFields({**family.defaults, **text_config, **aliased, "max_model_len": max_model_len})
     config.require(**{key: value for key, value in _NEUTRAL.items() if key not in family.defaults})
+    architecture = family.describe(config)
+    length_limits = [rope.length_limit for rope in architecture.ropes if rope.length_limit]
     return replace(
-        family.describe(config),
-        family=config_json["model_type"],
+        architecture,
+        max_length=min([architecture.max_length, *length_limits]),
+        family=model_type,
         class_name=outer.class_name,
         text_family=text_config["model_type"],
     )

@@ -36,6 +36,7 @@ class Wrapper:
     text_types: tuple[str, ...]  # the decoder's possible families, with the default first
     prefixes: tuple[tuple[str, str], ...]  # pairs of the start of a name in that family, and what stands for it here
     skipped: tuple[str, ...]  # regular expressions for the tensors of the towers and their projectors
+    default_text_config: Mapping[str, Any] = field(default_factory=dict)  # transformers', for a config that has none
 
 
 def base_architecture(config: ConfigFields, rotary_factor: float | None = None) -> Architecture:
