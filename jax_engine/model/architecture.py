@@ -49,6 +49,7 @@ class Architecture:
     max_length: int
     norm: Normalization
     tied_head: bool
+    draft_layers: int = 0  # A checkpoint may number this many more layers after the last, which are never read.
     mlp_bias: bool = False  # in the MLPs and the experts
     output_norms: bool = False  # on what the mixer and the MLP add to the residual stream
     learned_positions: bool = False

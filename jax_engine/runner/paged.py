@@ -15,6 +15,7 @@ from jax_engine.kernels.interface import (
     Backend,
     Batch,
     ConvolutionActivation,
+    Dispatch,
     HeadNorms,
     Normalization,
     Packed,
@@ -65,6 +66,14 @@ def _apply(
     return tuple(output.astype(inputs.dtype) for output in fuse(products, module.fusion))
 
 
+def _dispatch_by_head(tokens: int, heads: int, live: Int[Array, ""]) -> Dispatch:
+    """What `sort_by_expert` would give if every token chose each head in turn. That order is known without sorting."""
+    places = jnp.arange(tokens * heads)
+    head, token = jnp.divmod(places, jnp.maximum(live, 1))
+    rows = jnp.where(places < live * heads, token * heads + head, places)
+    return Dispatch(rows, jnp.full(heads, live))
+
+
 @dataclass
 class PagedOperations:
     """The decoder's operations on one back end's kernels. It lives for one trace, and collects the written pools."""
@@ -98,8 +107,7 @@ class PagedOperations:
 
     def linear_by_head(self, inputs: Heads, module: PlacedLinear) -> Heads:
         tokens, heads, size = inputs.shape
-        choices = jnp.broadcast_to(jnp.arange(heads), (tokens, heads))
-        dispatch, _ = self.backend.sort_by_expert(choices, heads, self.live)
+        dispatch = _dispatch_by_head(tokens, heads, self.live)
         outputs = self.backend.grouped_linear(inputs.reshape(-1, size), module.packs[0], dispatch)
         return outputs.reshape(tokens, heads, -1)
 

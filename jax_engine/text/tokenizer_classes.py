@@ -105,7 +105,7 @@ _CLASSES = {
 _DEFAULT_CLASSES = {"gemma3_text": "GemmaTokenizer", "gpt2": "GPT2Tokenizer"}
 _DEFAULT_CLASSES |= dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
 _FORCED_CLASSES = dict.fromkeys(("granite", "granitemoe", "mistral", "mixtral", "phi3"), "TokenizersBackend")
-_FORCED_CLASSES |= dict.fromkeys(("ministral3", "mistral3"), "TokenizersBackend")
+_FORCED_CLASSES |= dict.fromkeys(("glm4_moe", "ministral3", "mistral3"), "TokenizersBackend")
 _FORCED_CLASSES |= {"qwen2": "Qwen2Tokenizer"}
 
 

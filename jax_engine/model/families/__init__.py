@@ -12,7 +12,9 @@ from jax_engine.model.weight_names import WeightNames
 
 # Each is a `model_type` of config.json, and also the name of the file in this package that defines its `FAMILY`.
 _MODEL_TYPES = (
+    "deepseek_v3",
     "gemma3_text",
+    "glm4_moe",
     "gpt2",
     "gpt_oss",
     "granite",
