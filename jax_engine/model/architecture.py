@@ -21,6 +21,7 @@ class Experts:
     sigmoid_groups: tuple[int, int] | None = None  # a `SigmoidRouter`'s groups and top_groups; None for a softmax
     scale: float = 1  # multiplies the chosen experts' weights
     expert_scales: bool = False  # Each expert has a learnt scale that does so too.
+    latent_width: int = 0  # If not 0, the routed experts take and give this width, between two projections.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The part of a layer that treats each token alone: an MLP, or a mixture of experts."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -34,7 +36,10 @@ class Mixture(nnx.Module):
         self.router = Linear(architecture.width, [kind.count], "none", dtype, bias=kind.router_bias)
         self.choice_bias = Parameters([(kind.count,)]) if kind.sigmoid_groups else None
         self.expert_scales = Parameters([(kind.count,)], typical=1) if kind.expert_scales else None
-        self.experts = Mlp(architecture, kind.width, dtype, kind.count)
+        latent = kind.latent_width
+        self.to_latent = Linear(architecture.width, [latent], "none", dtype) if latent else None
+        self.experts = Mlp(replace(architecture, width=latent or architecture.width), kind.width, dtype, kind.count)
+        self.from_latent = Linear(latent, [architecture.width], "none", dtype) if latent else None
         self.shared = Mlp(architecture, kind.shared_width, dtype) if kind.shared_width else None
         self.shared_gate = Linear(architecture.width, [1], "none", dtype) if kind.shared_gate else None
 
@@ -52,7 +57,10 @@ class Mixture(nnx.Module):
         """The weighted sum of the experts that the router chooses."""
         # The logits are float32, since rounded ones would tie far more often.
         (logits,) = ops.linear(router_inputs.astype(jnp.float32), self.router)
-        return ops.experts(inputs, logits, self._router(), self.experts.up, self.experts.down)
+        if self.to_latent is not None:
+            (inputs,) = ops.linear(inputs, self.to_latent)
+        routed = ops.experts(inputs, logits, self._router(), self.experts.up, self.experts.down)
+        return routed if self.from_latent is None else ops.linear(routed, self.from_latent)[0]
 
     def _router(self) -> Router:
         kind = self.kind
