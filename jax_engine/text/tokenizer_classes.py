@@ -107,6 +107,7 @@ _DEFAULT_CLASSES |= dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), 
 _FORCED_CLASSES = dict.fromkeys(("granite", "granitemoe", "mistral", "mixtral", "phi3"), "TokenizersBackend")
 _FORCED_CLASSES |= dict.fromkeys(("glm4_moe", "ministral3", "mistral3"), "TokenizersBackend")
 _FORCED_CLASSES |= {"qwen2": "Qwen2Tokenizer"}
+_FORCED_CLASSES |= {"granitemoehybrid": "TokenizersBackend"}
 
 
 def _class_name(settings: Settings, model_config: Mapping[str, Any]) -> str:
