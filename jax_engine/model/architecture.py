@@ -22,6 +22,16 @@ class Experts:
     scale: float = 1  # multiplies the chosen experts' weights
     expert_scales: bool = False  # Each expert has a learnt scale that does so too.
     latent_width: int = 0  # If not 0, the routed experts take and give this width, between two projections.
+    # The router, the experts and the shared expert each norm their own input, and the last two their own output.
+    branch_norms: bool = False
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """The sizes of a second embedding, which gives each layer a small input of its own for every token."""
+
+    width: int  # of one layer's input
+    vocabulary: int  # It is at least the model's.
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,8 @@ class Architecture:
     draft_layers: int = 0  # A checkpoint may number this many more layers after the last, which are never read.
     mlp_bias: bool = False  # in the MLPs and the experts
     output_norms: bool = False  # on what the mixer and the MLP add to the residual stream
+    layer_inputs: LayerInputs | None = None
+    layer_scales: bool = False  # Each layer ends by multiplying the whole residual stream by a learnt number.
     learned_positions: bool = False
     embedding_scale: float = 1
     logit_scale: float = 1

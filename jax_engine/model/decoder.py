@@ -12,18 +12,25 @@ from jaxtyping import Float, Int
 from jax_engine.kernels.interface import Fusion
 from jax_engine.model.architecture import Architecture, LayerKind
 from jax_engine.model.dense import DenseOperations
-from jax_engine.model.feed_forward import Mixture, Mlp
-from jax_engine.model.layers import Linear, Norm
-from jax_engine.model.operations import Hidden, Operations, Residual
+from jax_engine.model.feed_forward import Mixture, Mlp, NormedMixture
+from jax_engine.model.layer_inputs import LayerEmbedding, LayerInputGate
+from jax_engine.model.layers import Linear, Norm, Parameters
+from jax_engine.model.operations import Hidden, Operations
 
 
 def _optional_norm(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
     return hidden if norm is None else ops.norm(hidden, None, norm)[0]
 
 
+def _summed(hidden: Hidden, update: Hidden | None, update_scale: float) -> Hidden:
+    """The residual stream as one array, for a use that has no norm to do the addition."""
+    return hidden if update is None else hidden + update * update_scale
+
+
 def _feed_forward(architecture: Architecture, kind: LayerKind, dtype: DTypeLike) -> Mixture | Mlp | None:
     if kind.experts:
-        return Mixture(architecture, kind.experts, dtype)
+        mixture = NormedMixture if kind.experts.branch_norms else Mixture
+        return mixture(architecture, kind.experts, dtype)
     return Mlp(architecture, kind.mlp_width, dtype) if kind.mlp_width else None
 
 
@@ -45,15 +52,32 @@ class Layer(nnx.Module):
         self.mlp = _feed_forward(architecture, kind, dtype)
         self.mlp_norm = norm_if(self.mlp is not None)
         self.mlp_output_norm = norm_if(self.mlp is not None and architecture.output_norms)
+        inputs = architecture.layer_inputs
+        self.input_gate = LayerInputGate(architecture, inputs, dtype) if inputs else None
+        self.scale = Parameters([(1,)], typical=1) if architecture.layer_scales else None
+        self.update_scale = architecture.norm.update_scale
 
-    def __call__(self, hidden: Hidden, update: Hidden | None, index: int, ops: Operations) -> Residual:
+    def __call__(
+        self,
+        hidden: Hidden,
+        update: Hidden | None,
+        layer_inputs: Float[Array, "*tokens layers input_width"] | None,
+        index: int,
+        ops: Operations,
+    ) -> tuple[Hidden, Hidden | None]:
+        """Takes and returns the residual stream as in `Residual`, or whole with None for its update."""
         if self.mixer_name:
             hidden, mixed = getattr(self, self.mixer_name)(hidden, update, self.attention_norm, index, ops)
             update = _optional_norm(mixed, self.attention_output_norm, ops)
         if self.mlp is not None and self.mlp_norm is not None:
             hidden, update = self.mlp(hidden, update, self.mlp_norm, ops)
             update = _optional_norm(update, self.mlp_output_norm, ops)
-        assert update is not None
+        if self.input_gate is not None and layer_inputs is not None:
+            hidden = _summed(hidden, update, self.update_scale)
+            update = self.input_gate(hidden, layer_inputs[..., index, :], ops)
+        if self.scale is not None:
+            scaled = _summed(hidden.astype(jnp.float32), update, self.update_scale) * self.scale.arrays()[0][0]
+            return scaled.astype(hidden.dtype), None
         return hidden, update
 
 
@@ -70,6 +94,8 @@ class Decoder(nnx.Module):
         self.position_embedding = (
             Linear(width, [architecture.max_length], "none", dtype) if architecture.learned_positions else None
         )
+        inputs = architecture.layer_inputs
+        self.layer_embedding = LayerEmbedding(architecture, inputs, dtype) if inputs else None
         # NNX checks each attribute as it is set, so copying a layer is several times quicker than making one.
         templates = {kind: Layer(architecture, kind, dtype) for kind in set(architecture.layers)}
         self.layers = nnx.List([jax.tree.map(lambda leaf: leaf, templates[kind]) for kind in architecture.layers])
@@ -95,11 +121,12 @@ class Decoder(nnx.Module):
         hidden = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale
         if self.position_embedding is not None:
             hidden += ops.embed(positions, self.position_embedding)
+        layer_inputs = None if self.layer_embedding is None else self.layer_embedding(tokens, hidden, ops)
         update = None
         for index, layer in enumerate(self.layers):
-            hidden, update = layer(hidden, update, index, ops)
+            hidden, update = layer(hidden, update, layer_inputs, index, ops)
             if after_layer:
-                hidden = after_layer(index, hidden + update * self.architecture.norm.update_scale)
+                hidden = after_layer(index, _summed(hidden, update, layer.update_scale))
                 update = None
         return ops.norm(hidden, update, self.final_norm)[0].astype(jnp.float32) * self.architecture.logit_scale
 

@@ -69,3 +69,24 @@ class Mixture(nnx.Module):
             sigmoid = SigmoidRouter(self.choice_bias.arrays()[0], *kind.sigmoid_groups)
         expert_scales = None if self.expert_scales is None else self.expert_scales.arrays()[0]
         return Router(kind.per_token, kind.renormalized, sigmoid, kind.scale, expert_scales)
+
+
+class NormedMixture(Mixture):
+    """A mixture whose branches have norms of their own. The layer's norm serves only the shared expert."""
+
+    def __init__(self, architecture: Architecture, kind: Experts, dtype: DTypeLike) -> None:
+        super().__init__(architecture, kind, dtype)
+        self.shared_output_norm = Norm(architecture.width, architecture.norm)
+        self.router_norm = Norm(architecture.width, architecture.norm)
+        self.experts_norm = Norm(architecture.width, architecture.norm)
+        self.experts_output_norm = Norm(architecture.width, architecture.norm)
+
+    def __call__(self, hidden: Hidden, update: Hidden | None, norm: Norm, ops: Operations) -> Residual:
+        assert self.shared is not None
+        hidden, shared = self.shared(hidden, update, norm, ops)
+        shared, _ = ops.norm(shared, None, self.shared_output_norm)
+        inputs, _ = ops.norm(hidden, None, self.experts_norm)
+        router_inputs, _ = ops.norm(hidden, None, self.router_norm)
+        routed = self.routed(inputs, router_inputs.astype(jnp.float32) * hidden.shape[-1] ** -0.5, ops)
+        routed, _ = ops.norm(routed, None, self.experts_output_norm)
+        return hidden, shared + routed

@@ -47,6 +47,14 @@ def _linear(frequencies: Frequencies, fields: ConfigFields) -> Rope:
     return Rope(tuple(frequencies / fields.number("factor")))
 
 
+def _proportional(frequencies: Frequencies, fields: ConfigFields) -> Rope:
+    """Pairs the halves of a whole head, as if all of it turned, but stops all except the fastest pairs."""
+    if (proportion := fields.number("partial_rotary_factor", 1)) > 1:
+        raise ValueError(f"partial_rotary_factor {proportion} in {fields.place} must be at most 1")
+    turns = np.arange(len(frequencies)) < int(proportion * len(frequencies))
+    return Rope(tuple(np.where(turns, frequencies, 0) / fields.number("factor", 1)))
+
+
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> tuple[float, ...]:
     """Keeps the fraction `kept` of each frequency as it is, and slows the rest by the factor."""
     kept = np.clip(kept, 0, 1)
@@ -110,6 +118,7 @@ def _longrope(frequencies: Frequencies, fields: ConfigFields) -> Rope:
 _TYPES: dict[str, tuple[Callable[[Frequencies, ConfigFields], Rope], set[str]]] = {
     "default": (_default, set()),
     "linear": (_linear, {"factor"}),
+    "proportional": (_proportional, {"factor"}),
     "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
     "longrope": (_longrope, {"factor", "attention_factor", "short_factor", "long_factor"}),
     "yarn": (
@@ -188,7 +197,7 @@ def read_rope(config: ConfigFields, head_size: int, max_length: int, rotary_fact
     defaults = {"max_position_embeddings": max_length, ORIGINAL_LENGTH: max_length}
     fields = ConfigFields(defaults | rope_settings(config), f"the RoPE settings of {config.place}")
     scale, type_keys = fields.choice("rope_type", _TYPES, "default")
-    size = _rotated_size(fields, head_size, rotary_factor)
+    size = head_size if scale is _proportional else _rotated_size(fields, head_size, rotary_factor)
     if unknown := fields.values.keys() - type_keys - _SHARED_KEYS - {"rope_type"}:
         raise ValueError(f"{', '.join(sorted(unknown))} in {fields.place} is not supported")
     if fields.number("rope_theta") <= 1:

@@ -102,7 +102,7 @@ _CLASSES = {
 
 # Both tables are by model_type. A default class applies if the folder names none, and a forced class overrules the one
 # that it names.
-_DEFAULT_CLASSES = {"gemma3_text": "GemmaTokenizer", "gpt2": "GPT2Tokenizer"}
+_DEFAULT_CLASSES = {"gemma3": "GemmaTokenizer", "gemma3_text": "GemmaTokenizer", "gpt2": "GPT2Tokenizer"}
 _DEFAULT_CLASSES |= dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
 _FORCED_CLASSES = dict.fromkeys(("granite", "granitemoe", "mistral", "mixtral", "phi3"), "TokenizersBackend")
 _FORCED_CLASSES |= dict.fromkeys(("glm4_moe", "ministral3", "mistral3"), "TokenizersBackend")

@@ -157,9 +157,16 @@ def defaults_file(model_type):
     return FOLDER / "defaults" / f"{model_type}.json"
 
 
+# The means of some tensors, by the ends of their names. A recurrent state decays slowly, so that a wrong one still
+# shows a page later. A scale near zero would hide what it multiplies.
+_MEANS = {"A_log": -3, "layer_scalar": 1, "per_expert_scale": 1, "router.scale": 4}
+
+
 def random_tensors(shapes):
-    """A recurrent state is made to decay slowly, so that a wrong one still shows a page later."""
-    return {key: tiny.random_tensor(key, tuple(shape)) - 3 * key.endswith("A_log") for key, shape in shapes.items()}
+    def mean(key):
+        return sum(value for ending, value in _MEANS.items() if key.endswith(ending))
+
+    return {key: tiny.random_tensor(key, tuple(shape)) + mean(key) for key, shape in shapes.items()}
 
 
 def tensors(name):

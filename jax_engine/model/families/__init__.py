@@ -13,7 +13,10 @@ from jax_engine.model.weight_names import WeightNames
 # Each is a `model_type` of config.json, and also the name of the file in this package that defines its `FAMILY`.
 _MODEL_TYPES = (
     "deepseek_v3",
+    "gemma3",
     "gemma3_text",
+    "gemma4",
+    "gemma4_text",
     "glm4_moe",
     "gpt2",
     "gpt_oss",

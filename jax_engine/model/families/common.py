@@ -108,13 +108,13 @@ def with_windows(architecture: Architecture, config: ConfigFields, has_window: C
     return map_attention(architecture, with_window)
 
 
-def read_experts(config: ConfigFields, count_key: str, width_key: str, renormalized: bool) -> Experts:
+def read_experts(
+    config: ConfigFields, count_key: str, width_key: str, renormalized: bool, per_token_key: str = "num_experts_per_tok"
+) -> Experts:
     """A mixture with no options. The keys are the config's for the number of experts and for their width."""
-    experts = Experts(config.size(count_key), config.size("num_experts_per_tok"), config.size(width_key), renormalized)
+    experts = Experts(config.size(count_key), config.size(per_token_key), config.size(width_key), renormalized)
     if experts.per_token > experts.count:
-        raise ValueError(
-            f"num_experts_per_tok {experts.per_token} in config.json is more than the {experts.count} experts"
-        )
+        raise ValueError(f"{per_token_key} {experts.per_token} in config.json is more than the {experts.count} experts")
     return experts
 
 
