@@ -3,6 +3,9 @@
 `kv_cache_tokens` is the size of the full group. The window and recurrent groups grow with the number of sequences and
 not with their length. They get what `max_num_seqs` sequences can use, but by default at most half of the budget, so
 that many short sequences and a few long ones each have at least half of the room that would suit them best.
+
+Giving pages back must never cost a model capacity. So where an undivided pool, in which the window layers keep every
+page, would fit, the groups hold as long a sequence and as many sequences as that pool would.
 """
 
 import math
@@ -132,6 +135,20 @@ def _smallest(config: EngineConfig, length: int, needs: MemoryNeeds, memory: Mem
     return groups if needs.state_slot else groups._replace(state_slots=0)
 
 
+def _undivided_pages(config: EngineConfig, needs: MemoryNeeds, memory: Memory) -> int:
+    """The pages that the default budget would hold if the window layers kept every page."""
+    return _rounded(int(_budget(config, needs, memory)) // (needs.page + needs.window_page), memory)
+
+
+def _windows_in_use(config: EngineConfig, pages: int, smallest: GroupSizes, needs: MemoryNeeds) -> GroupSizes:
+    """The smallest groups that run as many sequences as an undivided pool of this size does."""
+    if not needs.window:
+        return smallest
+    per_sequence = pages_behind(needs.window, config.block_size) + 2  # with the page being written, and one of headroom
+    in_use = min(smallest.window_pages + (config.max_num_seqs - 1) * per_sequence, pages)
+    return smallest._replace(window_pages=max(in_use, smallest.window_pages))
+
+
 def _largest(config: EngineConfig, pages: int, smallest: GroupSizes, needs: MemoryNeeds) -> GroupSizes:
     """The most that is of use beside a full group of this size: enough for every sequence, and for the prefix cache."""
     sequences = max(min(config.max_num_seqs, pages * config.block_size // _SHORT_SEQUENCE), 1)
@@ -154,27 +171,39 @@ def _default_pages(config: EngineConfig, length: int, needs: MemoryNeeds, memory
         )
     budget = int(_budget(config, needs, memory))
     smallest = _smallest(config, length, needs, memory)
-    undivided_pages = budget // (needs.page + needs.window_page)  # if the window layers kept every page
+    undivided_pages = _undivided_pages(config, needs, memory)
     largest = _largest(config, undivided_pages, smallest, needs)
-    for_groups = max(needs.bytes_of(smallest), min(needs.bytes_of(largest), budget // 2))
+    holds_only_ids = needs.page == TOKEN_BYTES * config.block_size  # Such pages take next to nothing from the windows.
+    least = smallest if holds_only_ids else _windows_in_use(config, undivided_pages, smallest, needs)
+    for_groups = max(needs.bytes_of(least), min(needs.bytes_of(largest), budget // 2))
     pages = _rounded((budget - for_groups) // needs.page, memory)
+    if not needs.state_slot:
+        pages = max(pages, undivided_pages)
     # Pages beyond these serve only the prefix cache, which is worth an accelerator's spare memory but not a host's.
     fillable = -(-length // config.block_size) * config.max_num_seqs
     if memory.kind == "cpu":
         return min(pages, fillable)
-    if needs.page == TOKEN_BYTES * config.block_size:  # They would hold nothing but ids.
-        return min(pages, max(fillable, _rounded(undivided_pages, memory) if needs.window else 0))
+    if holds_only_ids:
+        return min(pages, max(fillable, undivided_pages if needs.window else 0))
     return pages
 
 
 def _other_groups(config: EngineConfig, pages: int, length: int, needs: MemoryNeeds, memory: Memory) -> GroupSizes:
     """The window and recurrent groups, in the room that the full group leaves."""
+    unused = memory.total - _fixed_bytes(needs, memory) - pages * needs.page
     smallest = _smallest(config, length, needs, memory)
     largest = _largest(config, pages, smallest, needs)
+    undivided_pages = pages
+    if not config.kv_cache_tokens:
+        undivided_pages = min(pages, max(_fewest_pages(config, length), _undivided_pages(config, needs, memory)))
+    if needs.bytes_of(smallest._replace(window_pages=undivided_pages)) <= unused:
+        smallest = _windows_in_use(config, undivided_pages, smallest, needs)
+        largest = largest._replace(window_pages=max(largest.window_pages, smallest.window_pages))
     room = _budget(config, needs, memory) - pages * needs.page
     if config.kv_cache_tokens:  # It may be far above the default, and the other groups then grow with it.
-        unused = memory.total - _fixed_bytes(needs, memory) - pages * needs.page
         room = max(room, min(pages * max(needs.page, needs.window_page), unused / 2))
+    elif memory.kind == "cpu" and needs.state_slot:  # They keep their share even if max_model_len takes the budget.
+        room = max(room, min(_budget(config, needs, memory), unused) / 2)
     elif memory.kind != "cpu" and needs.window:  # The prefix cache can use any room that is left.
         largest = largest._replace(window_pages=max(largest.window_pages, pages))
     if smallest == largest or room >= needs.bytes_of(largest):

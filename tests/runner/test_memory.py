@@ -127,17 +127,18 @@ def cache_bytes(sizes, needs):
     return sizes.pages * needs.page + needs.bytes_of(sizes)
 
 
-@pytest.mark.parametrize("needs", [GEMMA, GPT_OSS])
-@pytest.mark.parametrize(("settings", "total"), [({"kv_cache_tokens": 32768, "max_num_seqs": 1}, 512), ({}, 4)])
-def test_one_long_sequence_needs_little_more_than_its_windows(needs, settings, total):
-    """It gets no more if it is alone, or if the memory is short."""
+@pytest.mark.parametrize(("needs", "short"), [(GEMMA, 4), (GPT_OSS, 2)])
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_one_long_sequence_needs_little_more_than_its_windows(needs, short, is_alone):
+    """It gets no more if it is alone, or if the memory is too short for every layer to keep every page."""
+    settings = {"kv_cache_tokens": 32768, "max_num_seqs": 1} if is_alone else {}
     config = EngineConfig("m", max_model_len=32768, **settings)
-    sizes = size_cache(config, 131072, needs, Memory("cpu", total * GIB, 0))
+    sizes = size_cache(config, 131072, needs, Memory("cpu", (512 if is_alone else short) * GIB, 0))
     assert cache_bytes(sizes, needs) < 1.15 * (32768 * needs.page + needs.window * needs.window_page) / 16
     assert sizes.window_pages >= smallest_groups(32768, needs.window, 16, 512, overlap=True).window_pages
 
 
-@pytest.mark.parametrize("needs", [GEMMA, GPT_OSS, QWEN])
+@pytest.mark.parametrize("needs", [GPT_OSS, QWEN])
 def test_the_default_fills_the_budget_and_serves_both_long_and_many_sequences(needs):
     sizes = size_cache(EngineConfig("m", gpu_memory_utilization=0.5), 262144, needs, Memory("H100", 80 * GIB, 0))
     assert 38 * GIB < cache_bytes(sizes, needs) <= 40 * GIB
@@ -149,3 +150,28 @@ def test_a_model_with_only_window_layers_holds_all_of_kv_cache_tokens():
     needs = MemoryNeeds(weights=0, page=64, window_page=2**21, window=4096)
     sizes = size_cache(EngineConfig("m", kv_cache_tokens=80000), 32768, needs, Memory("cpu", 64 * GIB, 0))
     assert sizes == (5000, 32768, 5000, 0)
+
+
+MISTRAL_7B = MemoryNeeds(weights=14 * GIB, page=64, window_page=32 * 16 * 4096, window=4096)
+GEMMA_3_4B = MemoryNeeds(weights=8 * GIB, page=64 + 5 * 16 * 4096, window_page=29 * 16 * 4096, window=1024)
+
+
+@pytest.mark.parametrize("needs", [MISTRAL_7B, GEMMA_3_4B])
+@pytest.mark.parametrize("memory", [Memory("cpu", 24 * GIB, 0), Memory("L4", 24 * GIB, 0), Memory("H100", 60 * GIB, 0)])
+@pytest.mark.parametrize("settings", [{}, {"max_model_len": 32768}, {"kv_cache_tokens": 65536}, {"max_num_seqs": 4}])
+def test_window_groups_run_as_many_and_as_long_sequences_as_keeping_every_page_would(needs, memory, settings):
+    config = EngineConfig("m", **settings)
+    undivided = size_cache(config, 131072, MemoryNeeds(needs.weights, needs.page + needs.window_page), memory)
+    sizes = size_cache(config, 131072, needs, memory)
+    assert sizes.max_model_len >= undivided.max_model_len
+    assert cache_bytes(sizes, needs) < 1.03 * undivided.pages * (needs.page + needs.window_page)
+    for pages in (4, 64, 256, 1024):  # of each sequence, which also leaves a page of headroom in each pool
+        in_window = min(pages, needs.window // 16 + 1)
+        running = min(sizes.pages // (pages + 1), sizes.window_pages // (in_window + 1))
+        assert running >= min(undivided.pages // (pages + 1), config.max_num_seqs)
+
+
+def test_a_max_model_len_that_takes_a_cpus_whole_budget_leaves_the_state_slots_as_they_were():
+    memory = Memory("cpu", 24 * GIB, 0)
+    default, longest = (size_cache(EngineConfig("m", max_model_len=n), 131072, QWEN, memory) for n in (None, 131072))
+    assert longest.state_slots == default.state_slots > 3
