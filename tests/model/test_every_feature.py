@@ -7,12 +7,15 @@ Every engine has one bucket. Those with the same pools compile the same step, wh
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.api.forward import Forward
-from jax_engine.kernels.quantized import Quantized
+from jax_engine.kernels.quantized import Quantized, column_values, dequantize
+from jax_engine.kernels.xla.layers import fuse
+from jax_engine.model import dense
 from jax_engine.model.families import read_architecture
 from tests.answers import all_pages_are_back, answer, complete, prompt_logprobs, totals
 from tests.oracle import cases
@@ -137,14 +140,56 @@ def test_an_update_under_the_familys_names_replaces_dummy_weights(name, folder, 
         assert answer(complete(llm, PROMPTS[1:2], PARAMS[1])[0]) == solo[1]
 
 
+def rounded_product(inputs, matrix, nudge):
+    """As the native kernels do, it rounds each 32 inputs of a quantised matrix to 8 bits under one scale."""
+    if not isinstance(matrix, Quantized):
+        return inputs @ matrix.T
+    order = np.arange(matrix.columns) if matrix.order is None else matrix.order
+    runs = inputs.at[..., order].get(mode="fill", fill_value=0).reshape(*inputs.shape[:-1], -1, 32)
+    scales = jnp.maximum(jnp.abs(runs).max(-1, keepdims=True), 1e-30) / 127
+    return (jnp.round(runs / scales + nudge) * scales).reshape(*inputs.shape[:-1], -1) @ column_values(matrix).T
+
+
+def logprobs_with_rounded_inputs(forward, weights, monkeypatch):
+    """The dense forward's logprobs, with a row for each of a few ways to round the inputs that are next to a tie.
+
+    Those are within float32's error of it, about a millionth of the 127 steps, so a kernel may round them either way.
+    """
+
+    def logprobs(nudge):
+        def multiply(inputs, matrices):
+            products = [rounded_product(inputs, matrix, nudge) for matrix in matrices.weights]
+            biases = matrices.biases or [0] * len(products)
+            return fuse([product + bias for product, bias in zip(products, biases, strict=True)], matrices.fusion)
+
+        monkeypatch.setattr(dense, "_multiply", multiply)
+        return next_token_logprobs(forward(weights, TOKENS).logits, TOKENS)
+
+    compiled = jax.jit(logprobs)
+    return np.array([compiled(nudge) for nudge in np.linspace(-2e-4, 2e-4, 17)])
+
+
+def assert_within_a_step_of_8_bits(original, stored):
+    if isinstance(stored, Quantized):
+        values = (jax.vmap(dequantize) if original.ndim == 3 else dequantize)(stored)
+        assert (np.abs(values - original) <= np.abs(original).max(-1, keepdims=True) / 127).all()
+    else:
+        np.testing.assert_array_equal(stored, original)
+
+
 @pytest.mark.usefixtures("quick_compilation")
-def test_a_model_that_is_quantised_on_load_runs_its_weights_and_saves_them(name, folder, tmp_path):
-    with LLM(folder, quantization="int8", **SETTINGS) as llm:
-        logprobs = prompt_logprobs(llm, cases.TOKENS)
-        weights = llm.weights()
-        llm.save(tmp_path)
+def test_a_model_that_is_quantised_on_load_runs_its_weights_and_saves_them(name, folder, llm, tmp_path, monkeypatch):
+    """Rounding the inputs can change a token's experts, and so its logprob by whole nats. So the oracle rounds too."""
+    with LLM(folder, quantization="int8", **SETTINGS) as quantized:
+        logprobs = prompt_logprobs(quantized, cases.TOKENS)
+        weights = jax.device_get(quantized.weights())
+        quantized.save(tmp_path)
     assert any(isinstance(leaf, Quantized) for leaf in jax.tree.leaves(weights, lambda x: isinstance(x, Quantized)))
-    # Weights and activations each keep about as many bits as bfloat16 does. The median ignores a change of experts.
-    assert 0 < np.median(np.abs(logprobs - cases.golden(name)["logprobs"])) < 3 * cases.golden(name)["bfloat16_error"]
+    jax.tree.map(assert_within_a_step_of_8_bits, jax.device_get(llm.weights()), weights)
+    possible = logprobs_with_rounded_inputs(llm.forward, weights, monkeypatch)
+    # A token may be as far outside the oracle's range as that range is wide, since the oracle tries only a few ways.
+    slack = np.ptp(possible, axis=0) + 3e-4
+    np.testing.assert_array_less(possible.min(0) - slack, logprobs)
+    np.testing.assert_array_less(logprobs, possible.max(0) + slack)
     with LLM(tmp_path, **SETTINGS) as saved:
         np.testing.assert_array_equal(prompt_logprobs(saved, cases.TOKENS), logprobs)
