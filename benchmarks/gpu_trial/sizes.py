@@ -1,4 +1,4 @@
-"""The shapes that a trial runs: those of Llama-3.1-8B and Qwen3-30B-A3B on a card, and toy ones in a rehearsal."""
+"""The shapes that a trial runs: those of published models on a card, and toy ones in a rehearsal."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from benchmarks.gpu_trial.engines import Model
-from benchmarks.gpu_trial.workloads.attention import Attention, Heads
+from benchmarks.gpu_trial.workloads.attention import Attention, Heads, LatentAttention
 from benchmarks.gpu_trial.workloads.products import (
     AWQ,
     BF16,
@@ -20,7 +20,8 @@ from benchmarks.gpu_trial.workloads.products import (
     Grouped,
     NormedDense,
 )
-from benchmarks.gpu_trial.workloads.rows import Combine, Norm, Route, Sample
+from benchmarks.gpu_trial.workloads.recurrent import Convolve, Recur
+from benchmarks.gpu_trial.workloads.rows import Combine, GatedNorm, Norm, Route, Sample
 from benchmarks.gpu_trial.workloads.workload import Workload
 
 
@@ -67,6 +68,11 @@ _HEAD = 4096, (128256,), jnp.float32
 _EXPERTS_UP = 128, 8, 2048, (768, 768)
 _EXPERTS_DOWN = 128, 8, 768, (2048,)
 _MIXED = [(1, 9001), (1, 16), (700, 700), (1, 1), (5, 2051), (1, 17), (1203, 4999)]
+_MIXED_CHUNKS = [new for new, _ in _MIXED]
+_DELTA_NET = "delta", 16, 32, 128, 128  # Qwen3.5-9B's
+_DELTA_NET_CHANNELS = 2048, 2048, 4096
+_MAMBA = "mamba", 1, 48, 128, 64  # Granite 4.0-H-Tiny's
+_LATENT_HEADS = Heads(16, 1, 576)  # DeepSeek-V3's, on each of eight devices
 
 LONG_DECODE = Attention.of(_LLAMA_HEADS, [(1, 2048)] * 32)
 EXPERTS_AT_32 = Grouped(32, BF16, *_EXPERTS_UP), Grouped(32, BF16, *_EXPERTS_DOWN)
@@ -99,6 +105,10 @@ REAL = Sizes(
         *(Route(tokens, 128, 8) for tokens in (30, 4090)),
         *(Combine(tokens, 8, 2048) for tokens in (30, 4090)),
         *(Norm(tokens, 4096) for tokens in (1, 4090)),
+        *(Recur.of(chunks, *_DELTA_NET) for chunks in ([1] * 30, [4090])),
+        *(Convolve.of(chunks, _DELTA_NET_CHANNELS) for chunks in ([1] * 30, [4090])),
+        GatedNorm(4090, 32, 128),
+        *(LatentAttention.of(_LATENT_HEADS, batch, max_length=8192) for batch in ([(1, 2048)] * 30, [(4090, 4090)])),
     ],
     only_checked=[
         Attention.of(_QWEN_HEADS, _MIXED),
@@ -108,8 +118,25 @@ REAL = Sizes(
         Dense(100, INT8, 960, (2560, 2560)),
         Dense(30, BF16, 2048, (128,), jnp.float32),
         Grouped(500, AWQ, *_EXPERTS_UP),
+        Recur.of(_MIXED_CHUNKS, *_MAMBA),
+        Convolve.of(_MIXED_CHUNKS, (3072, 128, 128), has_biases=True),
+        GatedNorm(30, 1, 3072, gate_first=True),
+        LatentAttention.of(_LATENT_HEADS, _MIXED, max_length=16384),
     ],
-    sanitized=["attend", "linear", "norm_and_linear", "grouped_linear", "sample", "route_and_sort", "combine", "norm"],
+    sanitized=[
+        "attend",
+        "linear",
+        "norm_and_linear",
+        "grouped_linear",
+        "sample",
+        "route_and_sort",
+        "combine",
+        "norm",
+        "gated_norm",
+        "convolve",
+        "recur",
+        "attend_latent",
+    ],
     models=[Model(_LLAMA), Model(_LLAMA, "int4"), Model(_QWEN)],
     settings={},
     checked_prompts=[3000, 700, 100, 33, 17, 2],
@@ -140,7 +167,15 @@ TOY = Sizes(
         "sampler": [Sample(8, 1000, "every option")],
     },
     only_timed=[],
-    only_checked=[Route(3, 8, 2), Combine(3, 2, 128), Norm(3, 128)],
+    only_checked=[
+        Route(3, 8, 2),
+        Combine(3, 2, 128),
+        Norm(3, 128),
+        GatedNorm(3, 1, 128),
+        Convolve.of([2, 1], (128,)),
+        Recur.of([2, 1], "delta", 1, 1, 32, 32),
+        LatentAttention.of(Heads(2, 1, 128), [(2, 2)], max_length=256),
+    ],
     sanitized=["norm"],
     models=[Model(_QWEN, "int4", tuple(_TOY_CONFIG.items()))],
     settings={"max_num_batched_tokens": 8, "kv_cache_tokens": 256, "max_num_seqs": 8},

@@ -93,8 +93,11 @@ class Attention(Workload):
         table[owned] = first_page + np.random.default_rng(0).permutation(owned.sum())
         return table
 
+    def _pool_shape(self, backend: Backend, pages: int) -> jax.ShapeDtypeStruct:
+        return backend.pool_shape(pages, self.heads.keys, PAGE, self.heads.size, jnp.bfloat16)
+
     def _pool(self, trial: Trial, backend: Backend, table: np.ndarray) -> Array:
-        shape = backend.pool_shape(int(table.max()) + 1, self.heads.keys, PAGE, self.heads.size, jnp.bfloat16)
+        shape = self._pool_shape(backend, int(table.max()) + 1)
         not_a_number = np.nan if jnp.issubdtype(shape.dtype, jnp.floating) else np.iinfo(shape.dtype).max
         pool = jnp.full(shape.shape, np.array(not_a_number, shape.dtype))
         contexts = [length - new for new, length in self.sequences]
@@ -148,6 +151,52 @@ class UnpagedAttention(Attention):
     def call(self, backend: Backend, shared: None, layer: Any, state: None) -> tuple[Array, None]:
         library = "cudnn" if jax.default_backend() == "gpu" else "xla"
         return jax.nn.dot_product_attention(*layer, is_causal=self.sequences[0][0] > 1, implementation=library), None
+
+
+@dataclass(frozen=True)
+class LatentAttention(Attention):
+    """DeepSeek's attention. `heads.size` is that of the one key: its rotary features, and then the latent."""
+
+    operation = "attend_latent"
+
+    rotary: int = 64
+
+    @property
+    def name(self) -> str:
+        return f"latent {super().name}"
+
+    @property
+    def _latent_size(self) -> int:
+        return self.heads.size - self.rotary
+
+    @property
+    def bytes(self) -> float:
+        keys = sum(length for _, length in self.sequences)
+        return 2 * (keys * self.heads.size + self.tokens * self.heads.queries * (self.heads.size + self._latent_size))
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.heads.queries * (self.heads.size + self._latent_size) * int((self._positions() + 1).sum())
+
+    def _inputs(self, name: str, live: int, rows: int) -> tuple[Any, Array]:
+        queries = activations(f"{name} queries", live, rows, self.heads.queries, self.heads.size, spread=SCORE_SPREAD)
+        keys = activations(f"{name} keys", live, rows, self.heads.size)
+        rotation = noise(f"{name} rotation", rows, 2, self.rotary // 2, dtype=jnp.float32, spread=math.sqrt(0.5))
+        return (queries, keys), rotation
+
+    def _attend(self, backend: Backend, window: int, shared: Any, layer: Any, pool: Array) -> tuple[Array, Array]:
+        rotation, batch = shared
+        _, (queries, keys) = layer
+        return backend.attend_latent(queries, keys, rotation, pool, batch, self.heads.size**-0.5)
+
+    def _pool_shape(self, backend: Backend, pages: int) -> jax.ShapeDtypeStruct:
+        return backend.latent_pool_shape(pages, PAGE, self.heads.size, jnp.bfloat16)
+
+    def compared(self, result: Array) -> dict[str, Array]:
+        return {"attended": result[: self.tokens].reshape(-1, self._latent_size)}
+
+    def baselines(self) -> dict[str, Workload]:
+        return {"XLA": self}
 
 
 def _batch(positions: np.ndarray, rows: int, counts: list[int], table: np.ndarray) -> Batch:

@@ -39,6 +39,31 @@ class Norm(Workload):
 
 
 @dataclass(frozen=True)
+class GatedNorm(Workload):
+    operation = "gated_norm"
+
+    groups: int
+    size: int
+    gate_first: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"gated norm, {self.groups} x {self.size}, {self.tokens} tokens"
+
+    @property
+    def bytes(self) -> float:
+        return 6 * self.tokens * self.groups * self.size
+
+    def arrays(self, trial: Trial, backend: Backend) -> Arrays:
+        shape = self.groups, self.size
+        inputs, gates = (activations(name, self.tokens, self.rows, *shape) for name in ("inputs", "gates"))
+        return Arrays(jnp.int32(self.tokens), (inputs, gates, noise("gains", *shape, dtype=jnp.float32)))
+
+    def call(self, backend: Backend, shared: Any, layer: Any, state: None) -> tuple[Array, None]:
+        return backend.gated_norm(*layer, 1e-6, self.gate_first, shared), None
+
+
+@dataclass(frozen=True)
 class Route(Workload):
     operation = "route_and_sort"
 
