@@ -1,42 +1,117 @@
 """Prints the most tokens a second that this machine allows a model, in the columns of `jax-engine bench`.
 
-A step takes at least the longer of its weights' bytes at the read rate and its operations at the multiply-add rate.
+A step takes at least the longer of its bytes at the read rate and its operations at the multiply-add rate. The bytes
+are those of the weights that it multiplies, and of each sequence's recurrent state, which it reads and writes.
 Attention is left out, unless --depth gives a context. Tokens are assumed to choose their experts evenly.
 """
 
 import argparse
+from collections import Counter
+from collections.abc import Iterable
 from statistics import median
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks.cpu.ceilings import Ceilings
+from jax_engine.kernels.check.shapes import RecurrenceShape
 from jax_engine.kernels.cpu.backend import CpuBackend
+from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.mixers.attention import AttentionKind
+from jax_engine.model.mixers.interface import MixerKind, PoolLayout
+from jax_engine.model.mixers.latent_attention import LatentAttentionKind
 from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.loading import weight_bytes
 from jax_engine.weights.modules import modules_of
 from jax_engine.weights.quantization.quantize import BITS, recipe_for
 
+# For each token and each value of a state: a decay, an update and an output, and the delta rule's prediction.
+RECURRENCE_OPERATIONS = {"delta": 7, "mamba": 5}
 
-def cost(model: Decoder, weights: str, tokens: int, with_head: bool) -> tuple[float, float]:
-    """The bytes and the operations of one step."""
+
+class Step(NamedTuple):
+    """A step in which each sequence computes the same number of tokens."""
+
+    sequences: int
+    new: int
+
+
+STEPS = {"prefill": Step(4, 128), "decode x1": Step(1, 1), "decode x8": Step(8, 1), "decode x32": Step(32, 1)}
+
+
+class Rates(NamedTuple):
+    """Bytes or operations a second."""
+
+    read: float
+    weights: float  # in the arithmetic of the model's matrices
+    attention: float
+    recurrence: float
+
+    @classmethod
+    def sample(cls, ceilings: Ceilings, weights: str) -> "Rates":
+        return cls(ceilings.bytes_per_second(), *map(ceilings.operations_per_second, (weights, "bfloat16", "float32")))
+
+    @classmethod
+    def median(cls, samples: Iterable["Rates"]) -> "Rates":
+        return cls._make(map(median, zip(*samples, strict=True)))
+
+
+def weight_cost(model: Decoder, weights: str, step: Step) -> tuple[float, float]:
+    """The bytes and the operations of a step's products. A prefill's few rows of logits are left out."""
     architecture = model.architecture
+    tokens = step.sequences * step.new
+    top = max(layer.experts.per_token if layer.experts else 0 for layer in architecture.layers)
     size = 0.0
     operations = 0.0
     for path, module in modules_of(model).items():
-        is_lookup_only = model.head is not None and module is model.embedding
-        if is_lookup_only or (module is model.unembedding and not with_head):
-            continue
+        is_table = module is model.position_embedding or getattr(module, "split", None) == "vocabulary"
+        if is_table and not (module is model.unembedding and step.new == 1):
+            continue  # Only a row for each token is looked up.
         count = sum(leaf.size for leaf in jax.tree.leaves(module))
         recipe = weights in BITS and recipe_for(path, module, BITS[weights], architecture.tied_head)
         # The fraction of the module's weights that one token uses.
-        used = architecture.layers[-1].experts.per_token / module.experts if getattr(module, "experts", 0) else 1
+        used = top / module.experts if getattr(module, "experts", 0) and ".mlp." in path else 1
         bytes_per_weight = (recipe.bits + 0.5) / 8 if recipe else 2  # Scales add half a bit to each weight.
         size += count * bytes_per_weight * (1 - (1 - used) ** tokens)
         operations += 2 * count * used * tokens
     return size, operations
+
+
+def entry_bytes(mixer: MixerKind) -> int:
+    """A layer's cache for one token, or its recurrent state. It is 0 for a layer that reads another's keys."""
+    layout = PoolLayout(XlaBackend(), devices=1, entries=1, page_size=1, dtype=jnp.bfloat16)
+    return weight_bytes(mixer.pool_shapes(layout))
+
+
+def mixer_cost(mixer: MixerKind, step: Step, depth: int, rates: Rates) -> tuple[float, float]:
+    """The bytes of cache that a layer moves in a step, and the seconds of its arithmetic on them."""
+    tokens = step.sequences * step.new
+    if mixer.cache_group == "recurrent":
+        shapes = [shape for shape in mixer.kernel_shapes(1, 1) if isinstance(shape, RecurrenceShape)]
+        operations = sum(RECURRENCE_OPERATIONS[s.rule] * s.heads * s.key_size * s.value_size for s in shapes)
+        return 2 * step.sequences * entry_bytes(mixer), tokens * operations / rates.recurrence
+    seen = min(depth if step.new == 1 else depth / 2, mixer.window_tokens or depth)
+    readers = step.sequences if step.new == 1 else 1  # A long prompt fills a step by itself.
+    if isinstance(mixer, LatentAttentionKind):
+        features = mixer.heads * (mixer.query_size + mixer.value_size)
+    else:
+        assert isinstance(mixer, AttentionKind)
+        features = 2 * mixer.heads * mixer.head_size
+    return readers * seen * entry_bytes(mixer), 2 * tokens * seen * features / rates.attention
+
+
+def ceiling(model: Decoder, weights: str, step: Step, depth: int, rates: Rates) -> float:
+    """The most tokens a second. `depth` is the context at decode, or the length of the prompt at prefill."""
+    size, operations = weight_cost(model, weights, step)
+    seconds = operations / rates.weights
+    for mixer, count in Counter(model.architecture.mixers).items():
+        mixer_size, mixer_seconds = mixer_cost(mixer, step, depth, rates)
+        size += count * mixer_size
+        seconds += count * mixer_seconds
+    return step.sequences * step.new / max(size / rates.read, seconds)
 
 
 def main() -> None:
@@ -45,22 +120,12 @@ def main() -> None:
     parser.add_argument("--weights", choices=["bfloat16", *BITS], default="bfloat16")
     parser.add_argument("--depth", type=int, default=0)
     arguments = parser.parse_args()
-    architecture = read_architecture(ModelFolder.open(arguments.model).config)
-    model = Decoder(architecture, jnp.bfloat16)
+    model = Decoder(read_architecture(ModelFolder.open(arguments.model).config), jnp.bfloat16)
     ceilings = Ceilings(CpuBackend.from_environment())
-    rate = ceilings.operations_per_second
-    samples = [(ceilings.bytes_per_second(), rate(arguments.weights), rate("bfloat16")) for _ in range(21)]
-    read, multiply, attend = map(median, zip(*samples, strict=True))
-    print(f"read {read / 1e9:.1f} GB/s, multiply-add {multiply / 1e9:.0f} GOP/s")
-    attention = [mixer for mixer in architecture.mixers if isinstance(mixer, AttentionKind)]
-    kv_features = arguments.depth * sum(layer.kv_heads * layer.head_size for layer in attention)
-    query_features = arguments.depth * sum(layer.heads * layer.head_size for layer in attention)
-    for name, tokens in {"prefill": 512, "decode x1": 1, "decode x8": 8, "decode x32": 32}.items():
-        decodes = name != "prefill"
-        size, operations = cost(model, arguments.weights, tokens, with_head=decodes)
-        size += 4 * kv_features * (tokens if decodes else 0.5)
-        seconds = operations / multiply + 4 * query_features * tokens * (1 if decodes else 0.5) / attend
-        print(f"{name:10} {tokens / max(size / read, seconds):6.0f} tokens/s")
+    rates = Rates.median(Rates.sample(ceilings, arguments.weights) for _ in range(21))
+    print(f"read {rates.read / 1e9:.1f} GB/s, multiply-add {rates.weights / 1e9:.0f} GOP/s")
+    for name, step in STEPS.items():
+        print(f"{name:10} {ceiling(model, arguments.weights, step, arguments.depth, rates):6.0f} tokens/s")
 
 
 if __name__ == "__main__":
