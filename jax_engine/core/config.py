@@ -148,7 +148,7 @@ class EngineConfig(Settings):
     )
     gpu_memory_utilization: float = setting(
         0.9,
-        "the share of JAX's accelerator memory that the engine fills when kv_cache_tokens is unset",
+        "the share of JAX's accelerator memory that the engine may fill; kv_cache_tokens overrules it",
         float,
         partial(checks.number, lowest=0, highest=1, above=True),
     )
