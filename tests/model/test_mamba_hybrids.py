@@ -28,7 +28,7 @@ from tests.oracle import cases
         ("nemotron_h", {"sliding_window": 8}, "sliding_window"),
         ("nemotron_h", {"mlp_bias": True}, "mlp_bias"),
         ("nemotron_h", {"n_group": 3}, "n_group 3"),
-        ("nemotron_h", {"topk_group": 1}, "topk_group 1"),
+        ("nemotron_h", {"topk_group": 1}, "topk_group groups"),
         ("lfm2", {"layer_types": ["conv", "sliding_attention"]}, "layer_types 'sliding_attention'"),
         ("lfm2", {"full_attn_idxs": 1}, "full_attn_idxs"),
         ("lfm2", {"block_ffn_dim_multiplier": 0.001}, "intermediate_size"),

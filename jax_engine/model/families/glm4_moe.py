@@ -17,7 +17,7 @@ from jax_engine.model.families.common import (
 from jax_engine.model.weight_names import Spelling, WeightNames
 
 
-def _read_groups(config: ConfigFields, count: int, per_token: int) -> tuple[int, int]:
+def read_router_groups(config: ConfigFields, count: int, per_token: int) -> tuple[int, int]:
     groups = config.size("n_group")
     top_groups = config.size("topk_group")
     if count % groups:
@@ -38,7 +38,7 @@ def with_sigmoid_experts(architecture: Architecture, config: ConfigFields) -> Ar
     experts = replace(
         experts,
         shared_width=experts.width * config.size("n_shared_experts", 0, lowest=0),
-        sigmoid_groups=_read_groups(config, experts.count, experts.per_token),
+        sigmoid_groups=read_router_groups(config, experts.count, experts.per_token),
         scale=config.number("routed_scaling_factor"),
     )
     dense_layers = config.size("first_k_dense_replace", lowest=0)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from jax_engine.kernels.interface import Fusion, Normalization
 from jax_engine.model.architecture import Architecture, LayerKind
 from jax_engine.model.config_fields import ConfigFields
-from jax_engine.model.families import granitemoehybrid
+from jax_engine.model.families import glm4_moe, granitemoehybrid
 from jax_engine.model.families.common import ACTIVATIONS, MAX_LAYERS, Family, read_experts
 from jax_engine.model.mixers.attention import AttentionKind
 from jax_engine.model.mixers.mamba import MambaKind
@@ -51,22 +51,10 @@ def _mlp_layer(config: ConfigFields) -> LayerKind:
 def _mixture_layer(config: ConfigFields) -> LayerKind:
     config.require(mlp_bias=False)  # The routed experts alone would have no biases.
     experts = read_experts(config, "n_routed_experts", "moe_intermediate_size", config.flag("norm_topk_prob", True))
-    groups = config.size("n_group", 1)
-    top_groups = config.size("topk_group", 1)
-    group_size, left_over = divmod(experts.count, groups)
-    if left_over or group_size < 2:
-        raise ValueError(
-            f"n_group {groups} in config.json must divide the {experts.count} experts, with 2 or more each"
-        )
-    if top_groups > groups or top_groups * group_size < experts.per_token:
-        raise ValueError(
-            f"topk_group {top_groups} in config.json must be at most n_group {groups}, and must leave "
-            f"num_experts_per_tok {experts.per_token} experts to choose"
-        )
     experts = replace(
         experts,
         shared_width=config.size("moe_shared_expert_intermediate_size"),
-        sigmoid_groups=(groups, top_groups),
+        sigmoid_groups=glm4_moe.read_router_groups(config, experts.count, experts.per_token),
         scale=config.number("routed_scaling_factor", 1),
         latent_width=config.size("moe_latent_size", 0, lowest=0),
     )
@@ -151,6 +139,8 @@ DEFAULTS = {
     "conv_kernel": 4,
     "n_routed_experts": 8,
     "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
     "moe_intermediate_size": 7688,
     "moe_shared_expert_intermediate_size": 7688,
 }
