@@ -29,13 +29,18 @@ def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     files |= {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if templates := {name: file.read_text(encoding="utf-8-sig") for name, file in files.items() if file.is_file()}:
         return templates
+    source = folder / "tokenizer_config.json"
+    # A multimodal checkpoint may keep its only template in its processor's file.
+    if not settings.get("chat_template") and (folder / "chat_template.json").is_file():
+        source = folder / "chat_template.json"
+        settings = checks.json_object(source)
     stored = settings.get("chat_template") or {}
     if isinstance(stored, str):
         return {"default": stored}
     if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored}
     if not isinstance(stored, dict) or not all(isinstance(template, str) for template in stored.values()):
-        raise ValueError(f"chat_template in {folder / 'tokenizer_config.json'} is malformed")
+        raise ValueError(f"chat_template in {source} is malformed")
     return stored
 
 

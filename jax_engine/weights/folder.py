@@ -22,7 +22,7 @@ _ADAPTER = "adapter_config.json"
 MODEL_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja", "chat_template.json"),
 )
 _SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, _INDEX)
 _OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER)  # On the Hub, the first repeats what tokenizer.json holds.

@@ -21,6 +21,13 @@ def test_a_template_can_write_a_token_by_the_models_own_name_for_it(tmp_path):
     assert Tokenizer("m", cases.write(tmp_path, *case)).apply_chat_template(HELLO) == [cases.NEXT]
 
 
+@pytest.mark.parametrize(("in_settings", "expected"), [(None, "processor's"), ("tokenizer's", "tokenizer's")])
+def test_a_processors_template_is_used_only_if_the_tokenizer_has_none(tmp_path, in_settings, expected):
+    folder = cases.write(tmp_path, *cases.case(chat_template=in_settings))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "processor's"}))
+    assert read_tokenizer("m", folder).templates == {"default": expected}
+
+
 def test_a_class_for_another_kind_of_vocabulary_leaves_the_file_as_it_is(tmp_path):
     tokenizer = Tokenizer("m", cases.write(tmp_path, *cases.case(family="gemma3_text")))
     assert tokenizer.get_vocab() == cases.byte_level().get_vocab()
