@@ -1,6 +1,5 @@
 """A family's names and reshaping rules, which must give the same model by loading and by an update."""
 
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,7 +10,7 @@ from jax_engine import LLM
 from jax_engine.api.forward import Forward
 from jax_engine.kernels.quantized import dequantize
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.families import FAMILIES, read_architecture
+from jax_engine.model.families import read_architecture
 from jax_engine.model.layers import Linear
 from jax_engine.model.weight_names import HeadRows, Spelling
 from jax_engine.weights.assembly import Part, assemble
@@ -19,9 +18,7 @@ from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.lazy_tensor import LazyTensor
 from jax_engine.weights.loading import load
 from jax_engine.weights.naming import expected_biases, expected_weights
-from jax_engine.weights.sources import update
 from jax_engine.weights.sources.choose import open_weights
-from tests import tiny
 from tests.answers import SMALL
 from tests.kernels.matrices import quantized
 from tests.oracle import cases
@@ -44,32 +41,14 @@ def test_a_callers_tensors_under_hugging_face_names_give_transformers_logits(nam
     assert_matches_transformers(name, forward_logits(name, cases.tensors(name)))
 
 
-@pytest.fixture
-def transposed_stacks(monkeypatch):
-    """Changes Qwen3-MoE's table to expect stacks of [experts, inputs, outputs], and returns such tensors."""
-    family = FAMILIES["qwen3_moe"]
-    rows = {
-        "mlp.experts.up": [Spelling("mlp.experts.gate_up_proj", transposed=True)],
-        "mlp.experts.down": [Spelling("mlp.experts.down_proj", transposed=True)],
-    }
-    monkeypatch.setitem(FAMILIES, "qwen3_moe", replace(family, weight_names=family.weight_names.with_layer(rows)))
-    monkeypatch.setattr(update, "_destinations_by_name", update._destinations_by_name.__wrapped__)  # with no cache
-    tensors = cases.tensors("qwen3_moe_stacked")
-    return {name: tensor.transpose(0, 2, 1).copy() if tensor.ndim == 3 else tensor for name, tensor in tensors.items()}
-
-
-def test_a_rule_in_the_table_applies_to_an_update(transposed_stacks):
-    assert_matches_transformers("qwen3_moe_stacked", forward_logits("qwen3_moe_stacked", transposed_stacks))
-
-
 @pytest.mark.parametrize("lazily", [False, True])
-def test_a_rule_in_the_table_applies_to_loading(tmp_path, transposed_stacks, lazily):
-    folder = ModelFolder(tiny.write_model(tmp_path, cases.TINY["qwen3_moe_stacked"], transposed_stacks))
+def test_stacks_that_are_transposed_and_interleaved_load(tmp_path, lazily):
+    folder = ModelFolder(cases.write_tiny(tmp_path, "gpt_oss"))
     unfilled = Decoder(read_architecture(folder.config), np.float32)
     checkpoint = open_weights(folder, unfilled, quantization=None, dummy=False).checkpoint
     checkpoint.reads_lazily = lazily
     model = load(unfilled, checkpoint, partial(jax.tree.map, np.asarray))
-    assert_matches_transformers("qwen3_moe_stacked", jax.jit(lambda model: model(TOKENS))(model))
+    assert_matches_transformers("gpt_oss", jax.jit(lambda model: model(TOKENS))(model))
 
 
 def test_a_quantised_matrix_is_not_transposed_under_a_name_whose_floats_are():
