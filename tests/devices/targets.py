@@ -25,6 +25,7 @@ LAYERS, PAGE_SIZE = 2, 16
 LLAMA = "Llama-3.1-8B"
 QWEN = "Qwen3-30B-A3B"
 HYBRID = "Qwen3.5-hybrid"  # transformers' default sizes, with one layer of each kind
+LATENT = "DeepSeek-V3"  # with one plain MLP and one mixture
 
 
 @dataclass(frozen=True)
