@@ -36,6 +36,9 @@ def kernel_shapes(
     architecture = model.architecture
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, PlacedLinear))
     modules = [node for node in nodes if isinstance(node, PlacedLinear)]
+    head: object = model.unembedding
+    # A table that is only looked up is never multiplied, and may be the model's largest matrix.
+    modules = [module for module in modules if module.split != "vocabulary" or module is head]
     calls = [shape for mixer in architecture.mixers for shape in mixer.kernel_shapes(devices, architecture.max_length)]
     mixtures = dict.fromkeys(layer.experts for layer in architecture.layers if layer.experts)
     expert_shards = devices if expert_parallel else 1

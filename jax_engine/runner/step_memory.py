@@ -32,6 +32,8 @@ def estimated_step_bytes(programs: Programs) -> int:
     rows = programs.buckets.tile(layout.tokens)
     widest = max(_widest_product(architecture, layer) for layer in architecture.layers)
     forward = layout.tokens * (3 * widest // 2 + _HIDDEN_COPIES * architecture.width)
+    if inputs := architecture.layer_inputs:  # Every layer's input is made at the start.
+        forward += layout.tokens * _HIDDEN_COPIES * len(architecture.layers) * inputs.width
     head = rows * _LOGIT_COPIES * architecture.vocabulary
     page_tables = ((2 if layout.has_window else 1) * layout.sequences + rows) * layout.table_width
     return _WORD * (forward + head + page_tables) + _resident_bytes(programs)
