@@ -17,6 +17,8 @@ _MODEL_TYPES = (
     "gemma3_text",
     "gemma4",
     "gemma4_text",
+    "gemma4_unified",
+    "gemma4_unified_text",
     "glm4_moe",
     "gpt2",
     "gpt_oss",

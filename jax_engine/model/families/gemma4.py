@@ -2,7 +2,7 @@
 
 from jax_engine.model.families.common import Wrapper
 
-_PREFIXES = (("model.", "model.language_model."), ("model.", "language_model."))
+PREFIXES = (("model.", "model.language_model."), ("model.", "language_model."))
 _TOWERS = (r"^(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio)\.",)
 
-FAMILY = Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",), _PREFIXES, _TOWERS)
+FAMILY = Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",), PREFIXES, _TOWERS)

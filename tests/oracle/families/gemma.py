@@ -50,6 +50,12 @@ TINY = {
             GLOBAL: {"rope_type": "proportional", "rope_theta": 1e4, "partial_rotary_factor": 0.45, "factor": 2.0},
         },
     },
+    "gemma4_unified": wrapped(
+        "gemma4_unified",
+        "Gemma4UnifiedForConditionalGeneration",
+        GEMMA4 | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True, "tie_word_embeddings": True},
+        vision_config={"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+    ),
     "gemma3": wrapped(
         "gemma3",
         "Gemma3ForConditionalGeneration",
