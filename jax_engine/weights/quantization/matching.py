@@ -9,7 +9,7 @@ import numpy as np
 from jax_engine.kernels.quantized import Quantized
 
 Weight = np.ndarray | Quantized
-_MATRICES_IN_A_PACK = 3  # kMaxOutputs in kernels/cpu/native/calls.h
+_MATRICES_IN_A_PACK = 6  # kMaxOutputs in kernels/cpu/native/calls.h
 
 
 def _encoding(weight: Weight) -> object:

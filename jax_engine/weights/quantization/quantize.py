@@ -22,7 +22,7 @@ BITS = {"int8": 8, "int4": 4}  # the quantisations that the engine can make
 _WEIGHTS_AT_ONCE = 2**20  # A device quantises this many at a time, so that their float32 copy stays small.
 # The search tries a scale for each of these: the distance from the midpoint, in codes, at which the group's largest
 # weight lands. Plain rounding would always use 8 or 128.
-_REACHES = {4: np.linspace(6.4, 9.4, 16, dtype=np.float32), 8: np.linspace(117, 128.25, 16, dtype=np.float32)}
+_PEAK_CODES = {4: np.linspace(6.4, 9.4, 16, dtype=np.float32), 8: np.linspace(117, 128.25, 16, dtype=np.float32)}
 
 
 class Recipe(NamedTuple):
@@ -68,7 +68,7 @@ def _quantize_rows(rows: Array, order: Array | None, backend: Backend, bits: int
         weights = rows.astype(jnp.float32)
         weights = weights if order is None else weights[:, order]
         weights = jnp.pad(weights, [(0, 0), (0, -rows.shape[1] % GROUP_MULTIPLE)])
-        codes, scales = backend.quantize(weights, jnp.asarray(_REACHES[bits]), bits)
+        codes, scales = backend.quantize(weights, jnp.asarray(_PEAK_CODES[bits]), bits)
         return codes, scales.astype(jnp.bfloat16)
 
     return on_each_device(rows, order)

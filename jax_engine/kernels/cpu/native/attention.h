@@ -1,7 +1,8 @@
-// Causal attention over pages, for prefill and decode in one batch.
+// Causal paged attention, for prefill and decode in one batch.
 //
-// A task is one run's KV head, and goes through its spans. Where that would be too large a share of the call, as for
-// one long sequence, each span is a task first, and the head's own task only merges them.
+// A task is one KV head of one run of tokens, and it goes through that run's spans in order. If that would be too much
+// work for one thread, as for one long sequence, each span is first computed as a separate piece, and the head's task
+// only merges the pieces.
 #pragma once
 
 #include "span.h"
@@ -66,7 +67,7 @@ class Attention {
 
  private:
   struct PlacedRun : Run {
-    int32_t shared;  // Where its spans' results are, if each is a task; or -1.
+    int32_t shared;  // The offset of its spans' results in `shared_` if they are separate pieces, or else -1.
   };
 
   struct Piece {

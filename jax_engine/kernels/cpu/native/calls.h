@@ -1,4 +1,4 @@
-// What each kernel takes, as plain pointers and sizes. ffi.cpp fills these in; kernels.cpp acts on them.
+// Each kernel's arguments, as plain pointers and sizes. ffi.cpp fills them in, and kernels.cpp runs the kernel.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,11 @@ namespace engine {
 
 // Weights and the KV pool are stored in square blocks of this side. See tile.h.
 constexpr int kBlock = 16;
-// A panel is two blocks side by side, over the whole depth of a matrix.
+// A panel is two blocks side by side, over a matrix's whole depth. Depth is the axis that a product sums over.
 constexpr int kPanel = 2 * kBlock;
 // Quantised weights come in runs of this many depths, which share a scale.
 constexpr int kRun = 32;
-constexpr int kMaxOutputs = 3;
+constexpr int kMaxOutputs = 6;
 
 // The values of Activation in kernels/interface.py, in its order.
 enum class Activation : int32_t { kNone, kSilu, kGelu, kReluSquared, kSoftCap, kClampedSwiglu };
@@ -22,17 +22,17 @@ struct LinearCall {
   const int32_t* counts;       // [experts]: how many rows each has
   const int32_t* assignments;  // The rows, sorted by expert; or null if they are in that order already.
   int64_t experts, panels, blocks;
-  int bits;               // of a weight: 32 and 16 are floats, 8 and 4 are codes
+  int bits;               // bits in a weight: 32 and 16 are floats, 8 and 4 are codes
   const void* values;     // [experts, panels, blocks, 2, words, kBlock]
   const void* scales;     // for codes: [experts, panels, groups, kPanel]
   bool wide_scales;       // float32, not bfloat16
   const uint8_t* zeros;   // shaped like the scales, or null if each is the middle code
   const int32_t* order;   // [experts, columns]: the input that each depth multiplies, or null
-  int64_t group;          // the depths under one scale
+  int64_t group;          // the number of depths that share a scale
   const float* bias;      // [experts, panels, kPanel], or null
   Activation activation;
   float limit;
-  bool gated;  // A panel's first block is the gate of its second, so it yields kBlock columns.
+  bool gated;  // If set, a panel's first block is the gate of its second, so the panel yields kBlock columns.
   struct Output {
     float* data;  // [rows, width]
     int64_t width;
@@ -43,7 +43,7 @@ constexpr int kCandidates = 16;
 
 struct QuantizeCall {
   const float* weights;  // [rows, columns], where the columns are whole runs
-  const float* reaches;  // [kCandidates]
+  const float* peak_codes;  // [kCandidates], as for Backend.quantize in kernels/interface.py
   int64_t rows, columns;
   int bits;
   uint8_t* codes;  // [rows, columns * bits / 8]
@@ -85,7 +85,7 @@ struct NormCall {
   float epsilon, update_scale, weight_offset;
   bool centred;
   float* normed;
-  float* updated;  // inputs + update; null with it
+  float* updated;  // inputs + update, or null if there is no update
 };
 
 struct GatedNormCall {
@@ -109,7 +109,7 @@ struct AttentionCall {
   const int32_t* page_table;  // [sequences, table_width]
   int64_t sequences, table_width, heads, kv_heads, head_size, half, value_size;
   bool latent;     // The pool holds only keys, and a value is the last `value_size` features of its key.
-  int32_t window;  // A token sees this many positions, its own included.
+  int32_t window;  // A token attends to this many positions, including its own.
   bool bfloat16;
   void* pool;  // [pages, kv_heads, strips_per_page, 2 or 1 if latent, head blocks, block]
   int64_t strips_per_page;
@@ -181,7 +181,7 @@ struct SampleCall {
   float* top_logprobs;
 };
 
-// One instruction set's build of the kernels. Each takes the most threads that it may use.
+// One instruction set's build of the kernels. `threads` is the most that a kernel may use.
 struct Kernels {
   void (*linear)(const LinearCall&, int threads);
   void (*quantize)(const QuantizeCall&, int threads);

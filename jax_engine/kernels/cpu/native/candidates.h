@@ -1,4 +1,5 @@
-// Finds the floor of top-k or top-p with no sort, by bisection over a list that shrinks as the floor rises.
+// Finds the floor of top-k or top-p, which is the lowest logit to keep. It needs no sort: it bisects, over a list that
+// shrinks as the floor rises.
 #pragma once
 
 #include "vectors.h"
@@ -30,12 +31,13 @@ class Candidates {
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
-  // The highest floor, no lower than `lowest`, whose tokens weigh `target`. It bisects the bits of the magnitude.
+  // Returns the highest floor, no lower than `lowest`, above which the weights add up to `target`. It bisects the bits
+  // of the floor's magnitude.
   float raise_floor(float lowest, float target) {
     constexpr uint32_t kTwo = 0x40000000, kHalfOctave = 1 << 22;
     uint32_t low = 0, high = load<uint32_t>(&lowest) & 0x7fffffff;
     for (bool narrowed = false; low < high;) {
-      // Most rows end near the top, so the search comes down from there until it has enough.
+      // Most floors are near the top logit, so the search steps down from there until it has enough, then bisects.
       const uint32_t probe = narrowed ? (low + high) / 2 : smaller(larger(low + kHalfOctave, kTwo), high - 1);
       const float floor = -load<float>(&probe);
       if (weight_from(floor) < target) {

@@ -13,7 +13,7 @@ namespace {
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Fields = uint16_t __attribute__((vector_size(4 * kLanes)));
 
-// Each lane's two products of 16-bit numbers.
+// Each lane multiplies two pairs of 16-bit numbers, and adds the products.
 ALWAYS_INLINE Ints multiply_pairs(Ints a, Ints b) {
 #if defined(__AVX512F__)
   return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
@@ -54,7 +54,7 @@ struct ByteDots : PairDots {
 #ifdef __AVX512VNNI__
     return Sums(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
 #else
-    // Spelt out, because with the intrinsic the compiler copies the inputs to every lane, though this reads only one.
+    // In assembly, because with the intrinsic the compiler copies the inputs to every lane, though only one is read.
     asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(codes), "w"(inputs[0]));
     return sums;
 #endif
@@ -63,7 +63,7 @@ struct ByteDots : PairDots {
 #else
 constexpr bool kMultipliesWholeBytes = false, kTakesSignedCodes = false;
 
-// These sums are 16 bits wide. Those of a run of 4-bit codes just fit.
+// These sums are 16 bits wide, which is just enough for one run of 4-bit codes.
 struct ByteDots {
   using Input = int8_t;
   using Sums = Shorts;

@@ -52,7 +52,7 @@ ffi::Error run(void (*Kernels::*kernel)(const Call&, int), const Call& call, std
   return ffi::Error::Success();
 }
 
-// An operand that a call does without has no elements.
+// An absent operand is passed as an empty array.
 template <class T, class Buffer>
 T* optional(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
@@ -80,11 +80,11 @@ ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assig
   return run(&Kernels::linear, call, set, threads);
 }
 
-ffi::Error quantize(std::string_view set, int32_t threads, Floats weights, Floats reaches,
+ffi::Error quantize(std::string_view set, int32_t threads, Floats weights, Floats peak_codes,
                     int32_t bits, Result<Bytes> codes, Result<Floats> scales) {
-  if (reaches.element_count() != kCandidates) return ffi::Error::InvalidArgument("there must be 16 reaches");
+  if (peak_codes.element_count() != kCandidates) return ffi::Error::InvalidArgument("there must be 16 peak codes");
   QuantizeCall call{};
-  call.weights = weights.typed_data(), call.reaches = reaches.typed_data();
+  call.weights = weights.typed_data(), call.peak_codes = peak_codes.typed_data();
   call.rows = weights.dimensions()[0], call.columns = weights.dimensions()[1], call.bits = bits;
   call.codes = codes->typed_data(), call.scales = scales->typed_data();
   return run(&Kernels::quantize, call, set, threads);
@@ -197,6 +197,8 @@ ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logit
                   ffi::Buffer<ffi::U32> allowed, Ints bias_ids, Floats bias_values, Ints history, Ints history_pages,
                   bool processed_logprobs, Result<Ints> tokens, Result<Flags> valid,
                   Result<Floats> logprobs, Result<Ints> ranks, Result<Ints> top_ids, Result<Floats> top_logprobs) {
+  if (options.dimensions()[1] * sizeof(int32_t) != sizeof(SamplingOptions))
+    return ffi::Error::InvalidArgument("SamplingOptions differs between kernels/interface.py and native/calls.h");
   SampleCall call{};
   call.logits = logits.typed_data(), call.rows = *live.typed_data(), call.vocabulary = logits.dimensions()[1];
   call.options = reinterpret_cast<const SamplingOptions*>(options.typed_data()), call.allowed = allowed.typed_data();
@@ -212,8 +214,8 @@ ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logit
   return run(&Kernels::sample, call, set, threads);
 }
 
-// A new array that begins with `contents`. The system backs the rest only when it is first written. Huge pages
-// spare a thread that streams through it most of its page walks.
+// Makes a new array that begins with `contents`. The system commits the rest only when it is first written. Huge pages
+// save most of the TLB misses of a thread that streams through the array.
 ffi::Error allocate(std::string_view, int32_t threads, AnyBuffer contents, Result<AnyBuffer> array) {
   constexpr size_t kHugePage = 2 << 20;
 #ifdef MADV_HUGEPAGE

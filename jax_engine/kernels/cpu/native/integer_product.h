@@ -26,7 +26,7 @@ class IntegerProduct {
   struct InputBlock {
     Input codes[kRows][kRun];
     float scales[kRows];
-    int32_t offsets[kRows];  // What a sum gains by taking kMiddle as zero.
+    int32_t offsets[kRows];  // -kMiddle times the row's summed inputs, which corrects for the codes' zero point
   };
 
   explicit IntegerProduct(const LinearCall& call)

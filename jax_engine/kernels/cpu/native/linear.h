@@ -18,6 +18,7 @@ struct RowTile {
   int32_t expert, first, rows;
 };
 
+// A range of one expert's tiles, whose inputs fit the second-level cache together.
 struct Band {
   int32_t first, end;
 };
@@ -38,7 +39,7 @@ class Destination {
     data_ = output->data + first, stride_ = output->width, room_ = output->width - first;
   }
 
-  // Rows lie far apart, so each would otherwise be a cache miss at the end of the tile.
+  // Prefetches the output rows. They lie far apart, so each would otherwise miss the cache at the end of the tile.
   void expect(RowTile tile) const {
     for (int row = 0; row < tile.rows; ++row) fetch_to_write(row_of(tile, row), smaller(columns_, room_));
   }
@@ -69,7 +70,7 @@ class Destination {
   int64_t stride_, room_;
 };
 
-// Rounds the inputs into the form that the product reads. A task is a slice of one tile's depth.
+// Rounds the inputs into the type and layout that the product reads. A task is a slice of one tile's depth.
 template <class Product>
 auto prepare_inputs(const Product& product, const LinearCall& call, const RowTile* tiles, int64_t count, int threads) {
   auto* inputs = scratch<typename Product::InputBlock>(Scratch::kInputs, count * call.blocks);

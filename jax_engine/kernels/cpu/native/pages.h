@@ -38,7 +38,7 @@ struct Run {
   int32_t sequence, first, count;
 };
 
-// A run's part in one KV head.
+// One KV head of a run.
 template <class Format>
 struct Head {
   using Stored = typename Format::Stored;
@@ -72,7 +72,7 @@ struct Head {
       std::memcpy(to + 2 * half, from + 2 * half, (call.head_size - 2 * half) * sizeof *to);
   }
 
-  // Fetches what `write` will touch.
+  // Prefetches what `write` will touch.
   void expect() const {
     fetch_to_write(strip(last_strip()), strip_blocks() * kBlockArea);
     for (int token = 0; token < run.count; ++token) {
@@ -105,7 +105,8 @@ struct Head {
     }
   }
 
-  // Copies the last strip's values. The slots after the run hold anything, and a weight of zero would not cancel a NaN.
+  // Copies the last strip's values, with zeros in the slots after the run. Those may hold any bits, and a weight of
+  // zero would not cancel a NaN.
   void mask_last_values(const Stored* values, Stored* to) const {
     const int written = position(run.count - 1) % kBlock + 1;
     for (int depth = 0; depth < kBlock; depth += Format::kDepths) {

@@ -1,4 +1,4 @@
-// What the two kinds of product share: how they fetch a panel's weights ahead of use.
+// What the float and integer products share: how they prefetch a panel's weights.
 #pragma once
 
 #include "calls.h"
@@ -27,7 +27,7 @@ struct Lookahead {
   }
 };
 
-// Short tiles take a whole panel at once, or as much as fits, to have enough independent sums in flight.
+// A tile with few rows takes a whole panel at once, or as much as fits, so that enough independent sums are in flight.
 constexpr int vectors_for(int rows) { return smaller(rows * 4 <= kRegisters / 2 ? 4 : 2, kPanel / kLanes); }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Chooses each run's scale among kCandidates, one to a lane. kernels/xla/quantize.py states the same search in JAX.
+// Chooses each run's scale among kCandidates, with one candidate a lane. kernels/xla/quantize.py is the JAX version.
 #pragma once
 
 #include "calls.h"
@@ -23,7 +23,7 @@ ALWAYS_INLINE float best_scale(const QuantizeCall& call, const float* weights, f
   const float high = max_lane(highest), deep = max_lane(deepest), peak = high > deep ? high : -deep;
   float best = 0, least = kInfinity;
   for (int first = 0; first < kCandidates; first += kLanes) {
-    const Halves rounded = to_bfloat16(-peak / load(call.reaches + first));
+    const Halves rounded = to_bfloat16(-peak / load(call.peak_codes + first));
     const Floats scales = widen_bfloat16(&rounded), stretch = scales == 0 ? Floats{} : 1 / scales;
     Floats errors{};
     for (int at = 0; at < kRun; ++at) {

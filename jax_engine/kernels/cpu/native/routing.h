@@ -83,7 +83,7 @@ void route(const RouteCall& call, int threads) {
   });
 }
 
-// A counting sort. The rows that are not served count as one more expert's.
+// A counting sort. Rows that are not served go to an extra bucket after the last expert.
 void sort_by_expert(const SortCall& call, int) {
   int32_t* places = scratch<int32_t>(Scratch::kTask, call.experts + 1);
   const auto key = [&](int64_t row) { return call.served[row] ? call.choices[row] : call.experts; };

@@ -20,7 +20,7 @@ uint32_t noise_key(const SamplingOptions& options, uint32_t key) {
   return key;
 }
 
-// The noise spans less than this, so a token so far below the best cannot win.
+// The noise's whole range is less than this, so a token this far below the best cannot win.
 constexpr float kNoiseRange = 19.5f;
 
 class RowSampler {
@@ -85,7 +85,7 @@ class RowSampler {
     each_known_token([&](int64_t position, int32_t token) { counts[token] += position >= options_.prompt_length; });
     each_known_token([&](int64_t, int32_t token) {
       float &count = counts[token], &logit = logits_[token];
-      if (count < 0) return;  // An earlier occurrence has dealt with it.
+      if (count < 0) return;  // An earlier occurrence has already applied the penalties.
       logit = logit > 0 ? logit / options_.repetition_penalty : logit * options_.repetition_penalty;
       if (count > 0) logit = logit - options_.frequency_penalty * count - options_.presence_penalty;
       count = -1;

@@ -10,7 +10,8 @@ namespace engine {
 namespace {
 
 constexpr int kSpanStrips = 16, kSpan = kSpanStrips * kBlock;
-constexpr float kLowest = -1e38f;  // The peak of no scores. It is finite, so merging such a span changes nothing.
+// The running maximum starts here. It is finite, so that merging a fully masked span gives no NaN and changes nothing.
+constexpr float kLowest = -1e38f;
 
 // The largest heads take shorter spans, so that this span and the next fit the second-level cache together.
 inline int strips_per_span(const AttentionCall& call) { return call.head_size > 256 ? kSpanStrips / 2 : kSpanStrips; }
@@ -35,10 +36,10 @@ struct Span {
   }
 };
 
-// A row's softmax so far is its weighted sum of values, padded to whole blocks, and then a block that starts with this.
+// A row's partial result is its weighted sum of values, padded to whole blocks, then a block that starts with this.
 struct Softmax {
   float peak;   // the largest score
-  float total;  // of the weights
+  float total;  // the sum of the weights
 };
 
 inline int64_t partial_width(const AttentionCall& call) { return round_up(call.head_size, kBlock) + kBlock; }
@@ -73,7 +74,7 @@ class SpanAttention {
     return token * head.call.heads + head.kv_head * group + row % group;
   }
 
-  // Writes each row's softmax over `span`. Meanwhile it fetches `next`, since a span's pages lie anywhere.
+  // Writes each row's partial result for `span`. Meanwhile it prefetches `next`, whose pages may lie anywhere.
   void attend(const Span<Format>& span, const Span<Format>& next, float* partials) {
     if (call_.latent) {
       transpose_keys(span);
@@ -99,7 +100,8 @@ class SpanAttention {
     while (const Stored* rest = fetcher.take()) fetch_to_read(rest, 2 * kBlockArea);
   }
 
-  // The weight of a score that is this much above the peak. bfloat16 would round away the series' later terms.
+  // Returns exp(scale * excess), where `excess` is a score less the peak. A bfloat16 pool gets a shorter series, since
+  // its rounding would lose the later terms.
   static ALWAYS_INLINE Floats weight(const AttentionCall& call, Floats excess) {
     return exp2<sizeof(Stored) == 2 ? 4 : 7>(excess * (call.scale * 1.44269504f));
   }
@@ -122,7 +124,7 @@ class SpanAttention {
     }
   }
 
-  // Hands out strips two blocks at a time, which is as much as one block of a tile's depths uses.
+  // Gives the next addresses to prefetch, two blocks at a time, which is what a tile reads for one block of depths.
   struct Fetcher {
     const Stored* const* strip;
     const Stored* const* end;
@@ -166,7 +168,7 @@ class SpanAttention {
     float* scores = work_.scores[row];
     const uint32_t window = call_.window;
     const auto hide = [=](int at) {
-      const Words distance = Words(own - at - lane_numbers());  // A later column's wraps round, out of any window.
+      const Words distance = Words(own - at - lane_numbers());  // For a later column it wraps, past any window.
       store(scores + at, distance < window ? load(scores + at) : splat(-kInfinity));
     };
     for (int at = 0; at < columns && at <= int64_t(own) - window; at += kLanes) hide(at);

@@ -19,7 +19,7 @@ constexpr int kMaxThreads = 256, kJobStep = 2 * kMaxThreads;
 // Long enough to span the host's work between two steps, since waking a sleeper costs more than a small kernel.
 constexpr auto kWaitBeforeSleep = std::chrono::microseconds(1000);
 
-// XLA's threads flush denormals. Ours must too, or a result would depend on which thread computed it.
+// XLA's threads flush denormals. The pool's must too, or a result would depend on which thread computed it.
 class FlushDenormals {
  public:
   FlushDenormals() : saved_(read()) { write(saved_ | kFlags); }
@@ -59,7 +59,8 @@ bool spin_until(Ready ready) {
   return false;
 }
 
-// A job never waits for a worker to arrive, only for those that did to leave. So a busy core costs its share alone.
+// The thread pool. A job never waits for a worker to join, but only for those that did join to finish. So if a core is
+// busy with something else, the other threads take its tasks.
 class Pool {
  public:
   // Returns false, having run nothing, while another device's kernel holds the pool.
@@ -123,7 +124,7 @@ class Pool {
     std::atomic<int64_t> next;
     int64_t end;
   } shares_[kMaxThreads];
-  // A job's number times kJobStep, plus its threads while it is open. Its fields change only while none is open.
+  // The job's number times kJobStep, plus its thread count while it is open. The task changes only between jobs.
   alignas(64) std::atomic<uint64_t> job_{0};
   uint64_t jobs_ = 0;
   Task task_ = nullptr;

@@ -17,7 +17,7 @@ void parallel_for(int threads, int64_t count, const Body& body) {
   run_tasks(threads, count, [](const void* context, int64_t i) { (*static_cast<const Body*>(context))(i); }, &body);
 }
 
-// With fewer, the threads that finish first would wait long for the last.
+// With fewer tasks, the threads that finish first would wait a long time for the last.
 constexpr int kTasksPerThread = 4;
 
 // How many threads a pass over this many floats is worth. Handing work to another core costs about a microsecond.
@@ -26,7 +26,7 @@ constexpr int threads_for(int64_t floats, int most) { return floats / 4096 < mos
 // A thread's buffers: three for what it prepares for all tasks of a call, and four for the task it is running.
 enum class Scratch { kTiles, kBands, kInputs, kQueries, kPartials, kValues, kTask };
 
-// This thread's buffer, aligned to a cache line. Asking for it again may move it.
+// Returns this thread's buffer, aligned to a cache line. Another call for the same buffer may move it.
 void* scratch_bytes(Scratch which, size_t bytes);
 
 }  // namespace engine

@@ -124,14 +124,15 @@ ALWAYS_INLINE void pin(Vector& x) {
 #endif
 }
 
-// The same address, read again. Otherwise the compiler keeps what it loaded, in a register that a sum needs.
+// Hides the address from the compiler, which then loads from it again. Otherwise it would keep the loaded value in a
+// register that a sum needs.
 template <class T>
 ALWAYS_INLINE const T* afresh(const T* address) {
   asm volatile("" : "+r"(address));
   return address;
 }
 
-// sum + a * b. Spelt out where the compiler's choice of form costs a move each time, or a copy of `a` to every lane.
+// sum + a * b. It is in assembly where the compiler would add a move, or a copy of `a` to every lane.
 ALWAYS_INLINE Floats accumulate(Floats sum, float a, Floats b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(splat(a)), "x"(b));
@@ -144,7 +145,7 @@ ALWAYS_INLINE Floats accumulate(Floats sum, float a, Floats b) {
 #endif
 }
 
-// A NaN in b gives NaN. One in a may give either that or b.
+// A NaN in b gives NaN. A NaN in a may give either NaN or b.
 template <class Vector>
 ALWAYS_INLINE Vector maximum(Vector a, Vector b) {
   return a > b ? a : b;
@@ -228,7 +229,7 @@ ALWAYS_INLINE Bytes low_bytes(Words x) {
 #endif
 }
 
-// Reorders each half of 16 bytes.
+// In each half of 16 bytes, moves the even bytes before the odd ones.
 ALWAYS_INLINE void evens_before_odds(int8_t* bytes) {
   using Sixteen = int8_t __attribute__((vector_size(16)));
   const Sixteen x = load<Sixteen>(bytes);
