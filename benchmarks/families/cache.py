@@ -25,7 +25,7 @@ from jax_engine.core.request.validator import RequestValidator
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.families import read_architecture
-from jax_engine.model.mixers.interface import CacheGroup, PoolLayout
+from jax_engine.model.mixers.interface import CacheGroupName, PoolLayout
 from jax_engine.runner.memory import TOKEN_BYTES
 from jax_engine.weights.loading import weight_bytes
 
@@ -36,7 +36,7 @@ QUESTION = 50
 PAGE = 16
 
 
-def page_bytes(architecture: Architecture, group: CacheGroup) -> int:
+def page_bytes(architecture: Architecture, group: CacheGroupName) -> int:
     layout = PoolLayout(CpuBackend.from_environment(), devices=1, entries=1, page_size=PAGE, dtype=jnp.bfloat16)
     pools = [mixer.pool_shapes(layout) for mixer in architecture.mixers if mixer.cache_group == group]
     return weight_bytes(pools) + (PAGE * TOKEN_BYTES if group == "full" else 0)

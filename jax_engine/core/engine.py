@@ -166,8 +166,8 @@ class Engine:
             self.on_failure()
             while self._run_commands(wait=True):
                 continue
-            self._end([*self.loop.jobs, *self._postponed], "error", f"the engine failed: {error!r}")
-        self._end([*self.loop.jobs, *self._postponed], "abort")
+            self._end([*self.loop.groups, *self._postponed], "error", f"the engine failed: {error!r}")
+        self._end([*self.loop.groups, *self._postponed], "abort")
         self._deliver()
         for future, _ in self._idle_work:
             _fulfil(future, self.check_running)
@@ -211,7 +211,7 @@ class Engine:
                 batches[self._sinks[update.request_id]].append(update)
             finals = filter(attrgetter("finish_reason"), updates)
             for id in {update.request_id for update in finals}:
-                if id not in self.loop.jobs:
+                if id not in self.loop.groups:
                     del self._sinks[id]
             for sink, batch in batches.items():
                 try:

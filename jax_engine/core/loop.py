@@ -65,7 +65,7 @@ class EngineLoop:
         self.scheduler = Scheduler(limits, self.cache, fit)
         self.speculator = Speculator(limits, self.scheduler, drafter(self.cache.full.pool) if drafter else None, fit)
         self.masks = MaskScheduler()
-        self.jobs: dict[int, SequenceGroup] = {}
+        self.groups: dict[int, SequenceGroup] = {}
         self._launch = launch
         self._overlap = overlap
         self._page_size = limits.block_size
@@ -75,7 +75,7 @@ class EngineLoop:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.jobs or self._in_flight)
+        return bool(self.groups or self._in_flight)
 
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
@@ -83,7 +83,7 @@ class EngineLoop:
 
     def add(self, id: int, request: Request) -> None:
         """Among requests of one priority, the lowest id runs first."""
-        group = self.jobs[id] = SequenceGroup(id, request)
+        group = self.groups[id] = SequenceGroup(id, request)
         try:
             self._start_choices(group, 1)
         except Exception as error:
@@ -93,7 +93,7 @@ class EngineLoop:
         self, id: int, reason: FinishReason, message: str | None = None, refusal: InvalidRequestError | None = None
     ) -> None:
         """Ends a request's remaining choices, whatever their state. It does nothing if the request is not live."""
-        group = self.jobs.pop(id, None)
+        group = self.groups.pop(id, None)
         if group is None:
             return
         for sequence in list(group.sequences.values()):
@@ -190,7 +190,7 @@ class EngineLoop:
         if final:
             self._finish(sequence, final)
             if not group.sequences:
-                del self.jobs[group.id]
+                del self.groups[group.id]
 
     def _start_choices(self, group: SequenceGroup, count: int) -> None:
         """Queues the request's choices until `count` of them have started."""

@@ -11,10 +11,10 @@ from jax_engine.kernels.check.shapes import (
     AttentionShape,
     ConvolutionShape,
     GatedNormShape,
+    KernelShapes,
     LatentAttentionShape,
     RecurrenceShape,
     RouterShape,
-    Shapes,
 )
 from jax_engine.kernels.interface import Packed
 from jax_engine.model.decoder import Decoder
@@ -32,7 +32,7 @@ def _distinct(modules: Iterable[PlacedLinear]) -> tuple[Packed, ...]:
 
 def kernel_shapes(
     model: Decoder, dtype: DTypeLike, devices: int, expert_parallel: bool, limits: Limits, processed_logprobs: bool
-) -> Shapes:
+) -> KernelShapes:
     architecture = model.architecture
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, PlacedLinear))
     modules = [node for node in nodes if isinstance(node, PlacedLinear)]
@@ -46,7 +46,7 @@ def kernel_shapes(
     def distinct_calls(kernel: type[T]) -> tuple[T, ...]:
         return tuple(dict.fromkeys(shape for shape in calls if isinstance(shape, kernel)))
 
-    return Shapes(
+    return KernelShapes(
         dense=_distinct(module for module in modules if not module.experts),
         experts=_distinct(module for module in modules if module.experts),
         routers=tuple(

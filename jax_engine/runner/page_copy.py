@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Int, Shaped
 
-from jax_engine.model.mixers.interface import CacheGroup
+from jax_engine.model.mixers.interface import CacheGroupName
 from jax_engine.runner.programs import cache_group, group_size
 from jax_engine.runner.runner import Runner
 from jax_engine.runner.step import Pools
@@ -56,12 +56,12 @@ def _scatter(
 
 
 class PageCopier:
-    """Copies up to `chunk_pages` of one cache group's pages at a time. Both directions are compiled here.
+    """Copies up to `pages_per_copy` of one cache group's pages at a time. Both directions are compiled here.
 
     Call `read` and `write` on the engine's thread. Neither waits: the devices run them in order with the steps.
     """
 
-    def __init__(self, runner: Runner, group: CacheGroup = "full") -> None:
+    def __init__(self, runner: Runner, group: CacheGroupName = "full") -> None:
         programs = runner.programs
         pools = runner.pools
         self._runner = runner
@@ -76,10 +76,12 @@ class PageCopier:
         self._dtype = (arrays[0] if arrays else pools.tokens).dtype
         self._words = programs.mesh.size * max(sum(math.prod(array.shape[1:]) for array in arrays), 1)
         self.page_bytes = self._words * self._dtype.itemsize
-        self.chunk_pages = min(max(_COPY_BYTES // self.page_bytes, 1), _MAX_COPY_PAGES)
+        self.pages_per_copy = min(max(_COPY_BYTES // self.page_bytes, 1), _MAX_COPY_PAGES)
 
         def shape(spec: P, *axes: int, dtype: np.dtype = pools.tokens.dtype) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((self.chunk_pages, *axes), dtype, sharding=NamedSharding(programs.mesh, spec))
+            return jax.ShapeDtypeStruct(
+                (self.pages_per_copy, *axes), dtype, sharding=NamedSharding(programs.mesh, spec)
+            )
 
         split = P(None, AXIS)  # A page's row holds each device's shard in turn.
         pages = shape(P())
@@ -112,5 +114,5 @@ class PageCopier:
         return self._padded(np.array(pages, np.int32))
 
     def _padded(self, rows: np.ndarray) -> np.ndarray:
-        missing = self.chunk_pages - len(rows)
+        missing = self.pages_per_copy - len(rows)
         return np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)]) if missing else rows

@@ -15,7 +15,7 @@ from jax_engine.core.config import Limits
 from jax_engine.kernels.interface import Backend
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.mixers.interface import CacheGroup, MixerKind, PoolLayout
+from jax_engine.model.mixers.interface import CacheGroupName, MixerKind, PoolLayout
 from jax_engine.runner import step
 from jax_engine.runner.buckets import choose_buckets
 from jax_engine.runner.compiling import GPU_OPTIONS, compile_in_parallel
@@ -27,12 +27,12 @@ from jax_engine.weights.placement.place import shapes_of
 Key = tuple[str | int, ...]  # of an executable: ("forward", bucket) or ("head", rows in a tile, sequences)
 
 
-def cache_group(mixer: MixerKind, has_window_group: bool) -> CacheGroup:
+def cache_group(mixer: MixerKind, has_window_group: bool) -> CacheGroupName:
     """Without a window group, the window layers keep every page."""
     return "full" if mixer.cache_group == "window" and not has_window_group else mixer.cache_group
 
 
-def group_size(limits: Limits, group: CacheGroup) -> int:
+def group_size(limits: Limits, group: CacheGroupName) -> int:
     """The group's pages or slots, without the null one."""
     return {"full": limits.pages, "window": limits.window_pages, "recurrent": limits.state_slots}[group]
 

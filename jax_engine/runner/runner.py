@@ -111,8 +111,8 @@ class Runner:
         for start in range(0, len(tokens), largest):
             chunk = tokens[start : start + largest]
             step = self.launch(StepPlan.of_one_sequence(chunk, start, self.programs.limits))
-            for first, tile in zip(range(0, len(chunk), step.height), step.tiles, strict=False):
-                live = min(step.height, len(chunk) - first)
+            for first, tile in zip(range(0, len(chunk), step.tile_rows), step.tiles, strict=False):
+                live = min(step.tile_rows, len(chunk) - first)
                 yield np.asarray(self._unembed(self.unembedding, tile.hidden, np.int32(live)))[:live]
 
 
@@ -123,7 +123,7 @@ class Step:
     runner: Runner
     plan: StepPlan
     head: jax.stages.Compiled
-    height: int  # the rows in a tile
+    tile_rows: int  # the rows in a tile
     tiles: list[HeadRows]
     sequences: Sequences
     began: float
@@ -132,10 +132,10 @@ class Step:
     def sample(self, edits: PlanEdits) -> None:
         """The first tile runs even with no rows, since its download also carries the sequences' flags."""
         runner = self.runner
-        firsts = range(0, max(len(self.plan.rows.tokens), 1), self.height)
+        firsts = range(0, max(len(self.plan.rows.tokens), 1), self.tile_rows)
         for first, tile in zip(firsts, self.tiles, strict=False):
-            rows = range(first, first + self.height)
-            padded = padded_edits(edits, runner.programs.limits, rows, runner.no_edits(self.height))
+            rows = range(first, first + self.tile_rows)
+            padded = padded_edits(edits, runner.programs.limits, rows, runner.no_edits(self.tile_rows))
             download, runner.carry = self.head(
                 runner.unembedding, runner.pools.tokens, runner.carry, tile, self.sequences, padded
             )
@@ -148,4 +148,4 @@ class Step:
         began = max(self.began, runner.last_read)  # An overlapped step spent the time before that in the queue.
         runner.last_read = time.perf_counter()
         top_count = runner.programs.limits.top_count
-        return unpack_result(downloads, self.plan, self.height, top_count, runner.last_read - began)
+        return unpack_result(downloads, self.plan, self.tile_rows, top_count, runner.last_read - began)

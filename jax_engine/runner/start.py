@@ -11,11 +11,11 @@ from jax.sharding import Mesh
 
 from jax_engine.core.config import EngineConfig, Limits
 from jax_engine.core.plan import pack_bits
-from jax_engine.kernels.check.self_check import checked
+from jax_engine.kernels.check.self_check import self_checked
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
-from jax_engine.model.mixers.interface import CacheGroup, PoolLayout
+from jax_engine.model.mixers.interface import CacheGroupName, PoolLayout
 from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.cluster.mirror import LeadingRunner
@@ -102,7 +102,7 @@ class _StartingModel:
         if self.config.batch_invariant:
             require_batch_invariance(self.backend, self.dtype)
 
-    def entry_bytes(self, group: CacheGroup) -> int:
+    def entry_bytes(self, group: CacheGroupName) -> int:
         """What one page or slot of the group takes on each device."""
         page_size = self.config.block_size
         layout = PoolLayout(self.backend, self.mesh.size, 1, page_size, jnp.dtype(self.dtype))
@@ -127,7 +127,7 @@ class _StartingModel:
             limits,
             self._processed_logprobs,
         )
-        self.backend = checked(self.backend, shapes, self.device, self.config.kernel_backend != "auto")
+        self.backend = self_checked(self.backend, shapes, self.device, self.config.kernel_backend != "auto")
         self._check_invariance()
 
     def programs(self, limits: Limits) -> Programs:
@@ -171,7 +171,7 @@ class _StartingModel:
         )
 
     def _describe_cache(self, limits: Limits) -> str:
-        def size(group: CacheGroup, entries: int) -> str:
+        def size(group: CacheGroupName, entries: int) -> str:
             return f"({(entries + 1) * self.entry_bytes(group) * self.mesh.size / 1e9:.2f} GB)"
 
         parts = [f"a KV pool of {limits.pages * limits.block_size} tokens {size('full', limits.pages)}"]

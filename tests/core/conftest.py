@@ -11,7 +11,7 @@ def gated():
     gated.allowed.set()
     gated.engine.close()
     assert gated.engine.loop.cache.usage == 0
-    assert not gated.engine.loop.jobs and not gated.engine._sinks
+    assert not gated.engine.loop.groups and not gated.engine._sinks
     assert gated.engine.failure is gated.error
 
 

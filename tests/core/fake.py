@@ -373,7 +373,7 @@ class Rig:
         for _ in range(2000):
             if self.loop.has_work:
                 self.step()
-        assert not self.loop.jobs and not self.scheduler.running and not self.scheduler.waiting
+        assert not self.loop.groups and not self.scheduler.running and not self.scheduler.waiting
         assert self.cache.usage == 0
         for id, (prompt, params) in self.submitted.items():
             assert sorted(choice for ended, choice in self.ended if ended == id) == list(range(params.n))

@@ -88,7 +88,7 @@ class Traffic(RuleBasedStateMachine):
     def abort(self, wanted):
         """Waits a few steps for a sequence to be in the wanted state."""
         for _ in range(30 if wanted == "preempted" else 3):
-            for id, group in self.rig.loop.jobs.items():
+            for id, group in self.rig.loop.groups.items():
                 if any(state(self.rig, sequence) == wanted for sequence in group.sequences.values()):
                     REACHED[wanted] += 1
                     self.cut_short.add(id)
@@ -100,7 +100,7 @@ class Traffic(RuleBasedStateMachine):
     @rule(flag=st.sampled_from(["finite", "valid"]), which=st.integers(0, 31))
     def spoil_a_step(self, flag, which):
         rig = self.rig
-        live = list(rig.loop.jobs)
+        live = list(rig.loop.groups)
         if not live:
             return
         rig.runner.spoil = flag, which

@@ -87,7 +87,7 @@ def test_a_prompt_preempted_part_way_has_each_prompt_logprob_once(groups):
     rig.add([1], max_tokens=30)
     id = rig.add(numbers(0, 30), prompt_logprobs=2)
     step_until_preemption(rig)
-    assert waiting(rig) == [id] and rig.loop.jobs[id].prompt_logprobs and not rig.updates[id]
+    assert waiting(rig) == [id] and rig.loop.groups[id].prompt_logprobs and not rig.updates[id]
     rig.finish()
 
 
@@ -214,7 +214,7 @@ def test_waiting_choices_and_requests_hold_no_copy_of_their_prompt():
     tracemalloc.start()
     for id in range(300):
         rig.loop.add(id, request)
-    rig.loop._start_choices(rig.loop.jobs[0], 300)
+    rig.loop._start_choices(rig.loop.groups[0], 300)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(rig.scheduler.waiting[""]) == 599 and held < 599 * 8000 * 4 / 8

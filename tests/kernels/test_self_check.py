@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_engine.kernels.check.fallback import Fallback
-from jax_engine.kernels.check.self_check import AttentionShape, RouterShape, Shapes, checked
+from jax_engine.kernels.check.self_check import AttentionShape, RouterShape, Shapes, self_checked
 from jax_engine.kernels.check.trial import judge_matrix
 from jax_engine.kernels.interface import Fusion, Matrices, Normalization
 from jax_engine.kernels.xla.backend import XlaBackend
@@ -42,7 +42,7 @@ def shapes():
 
 
 def check(backend, shapes, strict=False):
-    return checked(backend, shapes, jax.devices()[0], strict)
+    return self_checked(backend, shapes, jax.devices()[0], strict)
 
 
 def planted(**operations):

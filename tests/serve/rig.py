@@ -148,7 +148,7 @@ class Rig(Client):
     def wait_until_empty(self):
         """Waits until no request is left anywhere, and every page is back."""
         service = self.server.service
-        wait_until(lambda: not (self.loop.jobs or service._calls or service._receivers or service._queued.total))
+        wait_until(lambda: not (self.loop.groups or service._calls or service._receivers or service._queued.total))
         wait_until(lambda: not (service.metrics._timelines or service._memory.total))
         wait_until(lambda: self.loop.cache.usage == 0)
 

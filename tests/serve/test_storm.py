@@ -128,7 +128,7 @@ def solo_runs(server_loop, instance):
 
 def plant_nan(step, row):
     """Puts a NaN in the head's input, so that the whole row of logits is NaN and only the sampler sees it."""
-    index, row = divmod(row, step.height)
+    index, row = divmod(row, step.tile_rows)
     tile = step.tiles[index]
     hidden = np.array(tile.hidden)
     hidden[row] = np.nan

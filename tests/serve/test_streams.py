@@ -23,7 +23,7 @@ def hold_in(state, rig):
     steps = rig.steps + {"waiting": 1, "prefill": 2, "decode": 7}[state]
     rig.allowed_steps = steps
     wait_until(lambda: rig.steps == steps and rig.held)
-    (sequence,) = rig.loop.jobs[max(rig.loop.jobs)].sequences.values()
+    (sequence,) = rig.loop.groups[max(rig.loop.groups)].sequences.values()
     assert state == ("decode" if sequence.generated else "prefill" if sequence.computed else "waiting")
     return stream, neighbour
 
@@ -129,7 +129,7 @@ def test_reader_that_stalls_loses_only_its_own_stream(rig, tiny_llm, monkeypatch
         next(stalled)
         rig.release()
         assert answer(narrow.generate()) == solo(tiny_llm).outputs[0].token_ids
-        wait_until(lambda: not rig.loop.jobs)
+        wait_until(lambda: not rig.loop.groups)
         assert refusal(stalled)[0] == StatusCode.RESOURCE_EXHAUSTED
     rig.wait_until_empty()
 

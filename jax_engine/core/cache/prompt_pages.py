@@ -70,7 +70,7 @@ class PromptPages:
             pool.release(pages)
         self._claim(group, indices)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Ends the claim, once the request has ended. Pages that no other request may share are freed."""
         for pool in self._pools.values():
             pool.unclaim(self)

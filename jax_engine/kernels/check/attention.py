@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from jax_engine.kernels.check.shapes import AttentionShape, LatentAttentionShape, Shapes
+from jax_engine.kernels.check.shapes import AttentionShape, KernelShapes, LatentAttentionShape
 from jax_engine.kernels.check.trial import SMALL_STEP, Trial, activations, judge_matrix, step_sizes, unit_noise
 from jax_engine.kernels.interface import Backend, Batch, HeadNorms
 
@@ -24,7 +24,9 @@ def _schedule(size: int) -> list[tuple[int, list[int]]]:
     return [*long_prompt, (size, [1, chunk // 2, 2, 0]), (SMALL_STEP, [1, 1, 1, 0])]
 
 
-def _batches(random: np.random.Generator, shapes: Shapes, query_values: int, window: int | None) -> Iterator[Batch]:
+def _batches(
+    random: np.random.Generator, shapes: KernelShapes, query_values: int, window: int | None
+) -> Iterator[Batch]:
     """Yields each step's batch, on shuffled pages. The null page replaces those that are behind the window."""
     schedule = _schedule(step_sizes(shapes, 2 * query_values)[-1])
     page_counts = -(-np.sum([counts for _, counts in schedule], axis=0) // shapes.page_size)
@@ -57,7 +59,7 @@ def _live_rows(attended: jax.Array, batch: Batch) -> np.ndarray:
     return np.asarray(attended).reshape(len(attended), -1)[: batch.starts[-1]]
 
 
-def attention_trial(shape: AttentionShape, shapes: Shapes) -> Trial:
+def attention_trial(shape: AttentionShape, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     head_size = shape.head_size
     query_scale = _SCORE_SPREAD / shape.scale / head_size**0.5
@@ -93,7 +95,7 @@ def attention_trial(shape: AttentionShape, shapes: Shapes) -> Trial:
     return Trial(str(shape), run, judge_matrix)
 
 
-def latent_attention_trial(shape: LatentAttentionShape, shapes: Shapes) -> Trial:
+def latent_attention_trial(shape: LatentAttentionShape, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     key_size = shape.rotated + shape.latent_size
     batches = list(_batches(random, shapes, shape.heads * key_size, window=None))

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jax_engine.kernels.check.shapes import Shapes
+from jax_engine.kernels.check.shapes import KernelShapes
 from jax_engine.kernels.check.trial import Trial, activations, judge_matrix, step_sizes, unit_noise
 from jax_engine.kernels.interface import Backend, Dispatch, Packed
 from jax_engine.kernels.quantized import Quantized
@@ -14,7 +14,7 @@ def _describe(packed: Packed) -> str:
     return f"{dtype} weights from {packed.inputs} inputs to {sum(packed.outputs)} outputs"
 
 
-def linear_trial(packed: Packed, shapes: Shapes) -> Trial:
+def linear_trial(packed: Packed, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     sizes = step_sizes(shapes, max(packed.inputs, sum(packed.outputs)))
     steps = [(unit_noise(random, size, packed.inputs), np.int32(size - 1)) for size in sizes]
@@ -27,7 +27,7 @@ def linear_trial(packed: Packed, shapes: Shapes) -> Trial:
     return Trial(_describe(packed), run, judge_matrix)
 
 
-def grouped_trial(experts: Packed, shapes: Shapes) -> Trial:
+def grouped_trial(experts: Packed, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     count = experts.weights.shape[0]
     top = min(count, max((router.top for router in shapes.routers), default=1))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_engine.kernels.check.shapes import ConvolutionShape, GatedNormShape, RecurrenceShape, Shapes
+from jax_engine.kernels.check.shapes import ConvolutionShape, GatedNormShape, KernelShapes, RecurrenceShape
 from jax_engine.kernels.check.trial import SMALL_STEP, Trial, activations, judge_matrix, step_sizes, unit_noise
 from jax_engine.kernels.interface import Backend, Recurrence, RecurrenceWeights, StateBatch
 
@@ -25,7 +25,7 @@ def _batch(size: int, *sequences: tuple[int, list[int]]) -> StateBatch:
     return StateBatch(*(np.asarray(array, np.int32) for array in arrays))  # type: ignore[arg-type]
 
 
-def _batches(shapes: Shapes) -> list[StateBatch]:
+def _batches(shapes: KernelShapes) -> list[StateBatch]:
     size = max(SMALL_STEP, min(shapes.step_tokens, _MAX_TOKENS))
     unkept = [0] * (size // 2 - 3)
     return [
@@ -41,7 +41,7 @@ def _batches(shapes: Shapes) -> list[StateBatch]:
 
 def _run_steps(
     backend: Backend,
-    shapes: Shapes,
+    shapes: KernelShapes,
     operation: Callable[..., tuple[Any, jax.Array]],
     pool_shape: jax.ShapeDtypeStruct,
     steps: list[tuple[list[np.ndarray], StateBatch]],
@@ -57,7 +57,7 @@ def _run_steps(
     return np.vstack(rows)
 
 
-def convolution_trial(shape: ConvolutionShape, shapes: Shapes) -> Trial:
+def convolution_trial(shape: ConvolutionShape, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     weights = tuple(unit_noise(random, channels, shape.taps) for channels in shape.channels)
     biases = tuple(unit_noise(random, channels) for channels in shape.channels if shape.has_biases)
@@ -77,7 +77,7 @@ def convolution_trial(shape: ConvolutionShape, shapes: Shapes) -> Trial:
     return Trial(str(shape), run, judge_matrix)
 
 
-def recurrence_trial(shape: RecurrenceShape, shapes: Shapes) -> Trial:
+def recurrence_trial(shape: RecurrenceShape, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     is_delta = shape.rule == "delta"
     log_decay, step_bias, skip = unit_noise(random, 3, shape.heads)
@@ -104,7 +104,7 @@ def recurrence_trial(shape: RecurrenceShape, shapes: Shapes) -> Trial:
     return Trial(str(shape), run, judge_matrix)
 
 
-def gated_norm_trial(shape: GatedNormShape, shapes: Shapes) -> Trial:
+def gated_norm_trial(shape: GatedNormShape, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     weight = unit_noise(random, shape.groups, shape.size)
     # With a different scale for each group, a norm over the wrong values shows.

@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 
-from jax_engine.kernels.check.shapes import RouterShape, Shapes
+from jax_engine.kernels.check.shapes import KernelShapes, RouterShape
 from jax_engine.kernels.check.trial import SMALL_STEP, Trial, activations, judge_matrix, step_sizes, unit_noise
 from jax_engine.kernels.interface import Backend, Packed, Routing, SigmoidRouter
 
 
-def norm_trial(shapes: Shapes) -> Trial:
+def norm_trial(shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     width = shapes.width
     weight, bias = unit_noise(random, 2, width)
@@ -23,7 +23,7 @@ def norm_trial(shapes: Shapes) -> Trial:
     return Trial(f"a width of {width}", run, judge_matrix)
 
 
-def norm_and_linear_trial(packed: Packed, shapes: Shapes) -> Trial:
+def norm_and_linear_trial(packed: Packed, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     weight, bias = unit_noise(random, 2, shapes.width)
     step = unit_noise(random, 2, SMALL_STEP, shapes.width)
@@ -64,7 +64,7 @@ def _untied_logits(random: np.random.Generator, tokens: int, router: SigmoidRout
     return logits.astype(np.float32)
 
 
-def routing_trial(router: RouterShape, shapes: Shapes) -> Trial:
+def routing_trial(router: RouterShape, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     sizes = step_sizes(shapes, router.experts)
     if router.sigmoid_groups is None:
@@ -82,7 +82,7 @@ def routing_trial(router: RouterShape, shapes: Shapes) -> Trial:
     return Trial(str(router), run, _judge_routings)
 
 
-def combine_trial(router: RouterShape, shapes: Shapes) -> Trial:
+def combine_trial(router: RouterShape, shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     top = router.top
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_engine.kernels.check.shapes import Shapes
+from jax_engine.kernels.check.shapes import KernelShapes
 from jax_engine.kernels.check.trial import Trial, unit_noise
 from jax_engine.kernels.interface import Backend, LogitEdits, Samples, SamplingOptions
 
@@ -94,7 +94,7 @@ def _judge(vocabulary: int, got: Samples, expected: Samples) -> str | None:
     return None
 
 
-def sampling_trial(shapes: Shapes) -> Trial:
+def sampling_trial(shapes: KernelShapes) -> Trial:
     random = np.random.default_rng(0)
     options = _options(random, shapes.vocabulary)
     logits, edits = _logits_and_edits(random, shapes.vocabulary, shapes.page_size)

@@ -13,12 +13,12 @@ from jax_engine.kernels.check.products import grouped_trial, linear_trial
 from jax_engine.kernels.check.recurrent import convolution_trial, gated_norm_trial, recurrence_trial
 from jax_engine.kernels.check.rows import combine_trial, norm_and_linear_trial, norm_trial, routing_trial
 from jax_engine.kernels.check.sampling import sampling_trial
-from jax_engine.kernels.check.shapes import AttentionShape, RouterShape, Shapes
+from jax_engine.kernels.check.shapes import AttentionShape, KernelShapes, RouterShape
 from jax_engine.kernels.check.trial import Trial
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.xla.backend import XlaBackend
 
-__all__ = ["AttentionShape", "RouterShape", "Shapes", "checked"]
+__all__ = ["AttentionShape", "KernelShapes", "RouterShape", "self_checked"]
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def _first_fault(backend: XlaBackend, operation: str, trials: Iterable[Trial], d
     return None
 
 
-def checked(backend: Backend, shapes: Shapes, device: jax.Device, strict: bool) -> Backend:
+def self_checked(backend: Backend, shapes: KernelShapes, device: jax.Device, strict: bool) -> Backend:
     """Returns the back end to use, in which XLA replaces each kernel that fails. If `strict`, a failure raises.
 
     It must run before `pool_shape`, since replacing attention changes the pool's layout.

@@ -76,7 +76,7 @@ class RouterShape:
 
 
 @dataclass(frozen=True)
-class Shapes:
+class KernelShapes:
     """The sizes and settings to check the kernels at.
 
     The matrices are the model's real ones, on the device, with one for each distinct shape and type.

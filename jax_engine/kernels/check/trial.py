@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_engine.kernels.check.shapes import Shapes
+from jax_engine.kernels.check.shapes import KernelShapes
 from jax_engine.kernels.interface import Backend
 
 SMALL_STEP = 8  # in tokens. Kernels use different tiles for a few decoding rows than for a prompt.
@@ -21,7 +21,7 @@ class Trial(NamedTuple):
     judge: Callable[[Any, Any], str | None]
 
 
-def step_sizes(shapes: Shapes, values_per_token: int) -> list[int]:
+def step_sizes(shapes: KernelShapes, values_per_token: int) -> list[int]:
     """Returns SMALL_STEP and, if it is larger, the largest step that is quick to check."""
     fitting = 2 ** int(np.log2(_MAX_VALUES / values_per_token))
     return sorted({SMALL_STEP, max(SMALL_STEP, min(shapes.step_tokens, fitting))})
@@ -32,7 +32,7 @@ def unit_noise(random: np.random.Generator, *shape: int) -> np.ndarray:
     return (random.random(shape, np.float32) - 0.5) * 12**0.5
 
 
-def activations(backend: Backend, shapes: Shapes, values: np.ndarray) -> np.ndarray:
+def activations(backend: Backend, shapes: KernelShapes, values: np.ndarray) -> np.ndarray:
     """Casts the values to the type that the step passes between operations."""
     return values.astype(backend.activation_dtype(shapes.dtype))
 

@@ -12,7 +12,7 @@ from jax_engine.kernels.check.shapes import AttentionShape
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import HeadNorms, Normalization
 from jax_engine.model.layers import Linear, Norm, Parameters
-from jax_engine.model.mixers.interface import CacheGroup, MixerKind, PoolLayout, divides_heads, heads_per_device
+from jax_engine.model.mixers.interface import CacheGroupName, MixerKind, PoolLayout, divides_heads, heads_per_device
 from jax_engine.model.operations import Heads, Hidden, Operations, Residual
 from jax_engine.model.rope import Rope
 
@@ -68,7 +68,7 @@ class AttentionKind(MixerKind):
         return divides_heads(devices, self.heads, self.kv_heads)
 
     @property
-    def cache_group(self) -> CacheGroup:
+    def cache_group(self) -> CacheGroupName:
         return "window" if self.window else "full"
 
     def pool_shapes(self, layout: PoolLayout) -> Any:

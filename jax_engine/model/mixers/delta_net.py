@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jax_engine.kernels.check.shapes import ConvolutionShape, GatedNormShape, RecurrenceShape
 from jax_engine.kernels.interface import Normalization, Recurrence, RecurrenceWeights
 from jax_engine.model.layers import Linear, Norm, Parameters
-from jax_engine.model.mixers.interface import CacheGroup, MixerKind, PoolLayout, divides_heads, heads_per_device
+from jax_engine.model.mixers.interface import CacheGroupName, MixerKind, PoolLayout, divides_heads, heads_per_device
 from jax_engine.model.operations import Hidden, Operations, RecurrentPools, Residual
 
 
@@ -38,7 +38,7 @@ class DeltaNetKind(MixerKind):
         return divides_heads(devices, self.heads, self.key_heads)
 
     @property
-    def cache_group(self) -> CacheGroup:
+    def cache_group(self) -> CacheGroupName:
         return "recurrent"
 
     def pool_shapes(self, layout: PoolLayout) -> Any:

@@ -10,7 +10,7 @@ from jax_engine.kernels.interface import Backend, Normalization
 from jax_engine.model.rope import Rope
 
 # How long a layer's state is kept: every page, the pages inside a window, or one slot for a sequence.
-CacheGroup = Literal["full", "window", "recurrent"]
+CacheGroupName = Literal["full", "window", "recurrent"]
 
 
 class PoolLayout(NamedTuple):
@@ -41,7 +41,7 @@ class MixerKind(ABC):
 
     @property
     @abstractmethod
-    def cache_group(self) -> CacheGroup: ...
+    def cache_group(self) -> CacheGroupName: ...
 
     @abstractmethod
     def pool_shapes(self, layout: PoolLayout) -> Any:

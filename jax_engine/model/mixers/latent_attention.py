@@ -17,7 +17,7 @@ from jaxtyping import Float
 from jax_engine.kernels.check.shapes import LatentAttentionShape
 from jax_engine.kernels.interface import Normalization
 from jax_engine.model.layers import Linear, Norm
-from jax_engine.model.mixers.interface import CacheGroup, MixerKind, PoolLayout
+from jax_engine.model.mixers.interface import CacheGroupName, MixerKind, PoolLayout
 from jax_engine.model.operations import Hidden, Operations, Residual
 from jax_engine.model.rope import Rope
 
@@ -59,7 +59,7 @@ class LatentAttentionKind(MixerKind):
         return self.heads % devices == 0
 
     @property
-    def cache_group(self) -> CacheGroup:
+    def cache_group(self) -> CacheGroupName:
         return "full"
 
     def pool_shapes(self, layout: PoolLayout) -> Any:

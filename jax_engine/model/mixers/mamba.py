@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jax_engine.kernels.check.shapes import ConvolutionShape, GatedNormShape, RecurrenceShape
 from jax_engine.kernels.interface import Normalization, Recurrence, RecurrenceWeights
 from jax_engine.model.layers import Linear, Norm, Parameters
-from jax_engine.model.mixers.interface import CacheGroup, MixerKind, PoolLayout, divides_heads, heads_per_device
+from jax_engine.model.mixers.interface import CacheGroupName, MixerKind, PoolLayout, divides_heads, heads_per_device
 from jax_engine.model.operations import Hidden, Operations, RecurrentPools, Residual
 
 
@@ -50,7 +50,7 @@ class MambaKind(MixerKind):
         return divides_heads(devices, self.heads, self.groups)
 
     @property
-    def cache_group(self) -> CacheGroup:
+    def cache_group(self) -> CacheGroupName:
         return "recurrent"
 
     def pool_shapes(self, layout: PoolLayout) -> Any:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jax_engine.kernels.check.shapes import ConvolutionShape
 from jax_engine.kernels.interface import Normalization
 from jax_engine.model.layers import Linear, Norm, Parameters
-from jax_engine.model.mixers.interface import CacheGroup, MixerKind, PoolLayout
+from jax_engine.model.mixers.interface import CacheGroupName, MixerKind, PoolLayout
 from jax_engine.model.operations import Hidden, Operations, RecurrentPools, Residual
 
 
@@ -30,7 +30,7 @@ class ShortConvolutionKind(MixerKind):
         return self.channels % devices == 0
 
     @property
-    def cache_group(self) -> CacheGroup:
+    def cache_group(self) -> CacheGroupName:
         return "recurrent"
 
     def pool_shapes(self, layout: PoolLayout) -> Any:

@@ -61,7 +61,7 @@ class Holds:
             if hold.expiry:
                 hold.expiry.cancel()
             for prompt in hold.prompts:
-                self._store.post_to_engine(prompt.let_go)
+                self._store.post_to_engine(prompt.release)
 
     def abort(self, tenant: str, labels: Collection[str]) -> None:
         for handle in [hold.handle for hold in self._holds[tenant].values() if hold.label in labels]:

@@ -25,16 +25,16 @@ _READS_AT_ONCE = 4
 
 
 class GroupStore:
-    """One cache group's pages as bytes. A chunk is the `chunk_pages` pages, or fewer, of one copy and one message."""
+    """One cache group's pages as bytes. One copy and one message hold a chunk of at most `pages_per_copy` pages."""
 
     def __init__(self, group: str, copier: "PageCopier", run_on_engine: Callable[..., asyncio.Future[Any]]) -> None:
         self._group = group
         self._copier = copier
         self._run_on_engine = run_on_engine
         self.page_bytes = copier.page_bytes
-        self.chunk_pages = copier.chunk_pages
-        batch_chunks = max(_BATCH_BYTES // (self.chunk_pages * self.page_bytes), 1)
-        self._batch_pages = batch_chunks * self.chunk_pages
+        self.pages_per_copy = copier.pages_per_copy
+        batch_chunks = max(_BATCH_BYTES // (self.pages_per_copy * self.page_bytes), 1)
+        self._batch_pages = batch_chunks * self.pages_per_copy
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._writes = asyncio.Semaphore(batch_chunks)
 
@@ -43,7 +43,7 @@ class GroupStore:
 
         def launch() -> list[tuple[Any, int]]:
             pages = prompt.find(self._group, range(first, min(first + self._batch_pages, prompt.count)))
-            chunks = (pages[start : start + self.chunk_pages] for start in range(0, len(pages), self.chunk_pages))
+            chunks = (pages[start : start + self.pages_per_copy] for start in range(0, len(pages), self.pages_per_copy))
             return [(self._copier.read(chunk), len(chunk)) for chunk in chunks]
 
         async with self._reads:
@@ -76,7 +76,7 @@ class PageStore:
             group.name: GroupStore(group.name, PageCopier(instance.runner, group.name), self.run_on_engine)
             for group in self._cache.groups
         }
-        self.largest_chunk_bytes = max(store.chunk_pages * store.page_bytes for store in self.groups.values())
+        self.largest_chunk_bytes = max(store.pages_per_copy * store.page_bytes for store in self.groups.values())
         self._model = {
             "the version of jax-engine": version("jax-engine"),
             "dtype": instance.config.dtype,

@@ -81,7 +81,7 @@ class Pulls:
         try:
             async for response in stream:
                 pages, odd_bytes = divmod(len(chunk := response.pages), store.page_bytes)
-                if odd_bytes or not 0 < pages <= min(store.chunk_pages, prompt.count - next_page):
+                if odd_bytes or not 0 < pages <= min(store.pages_per_copy, prompt.count - next_page):
                     return "peer_failed"
                 writes.append(await store.write(prompt, next_page, chunk))
                 next_page += pages

@@ -69,7 +69,7 @@ class KVTransfer:
         if hold:
             holds.release(call.tenant, hold.handle)
         for prompt in self._prompts:
-            store.post_to_engine(prompt.let_go)
+            store.post_to_engine(prompt.release)
         if call.failed and self._params.source:  # The peer's pages may hold the values that were not finite.
             store.flush(call.tenant)
 

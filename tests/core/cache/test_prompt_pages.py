@@ -57,7 +57,7 @@ def test_claimed_pages_outlast_newer_ones_until_the_last_claim_ends():
     fill(rig, first)
     second.claim()
     for claimant, left in [(first, 2), (second, 0)]:
-        claimant.let_go()
+        claimant.release()
         for start in (1, 2, 4):
             rig.cached(numbers(start, 13))
         assert len(first.find("full", range(2))) == left
@@ -109,10 +109,10 @@ def test_pages_that_arrive_between_any_two_steps_change_no_answer(drafts, groups
         if all(len(pages.needed[group.name]) <= group.pool.available for group in rig.cache.groups):
             fill(rig, pages)
             claimants.append(pages)
-        if len(rig.loop.jobs) < 4:
+        if len(rig.loop.groups) < 4:
             rig.add(prompt, repetition_penalty=1.5)
         if len(claimants) > 3:
-            claimants.pop(random.randrange(3)).let_go()
+            claimants.pop(random.randrange(3)).release()
         if random.random() < 0.03:
             rig.cache.flush("")
         rig.step(random.randrange(1, 3))

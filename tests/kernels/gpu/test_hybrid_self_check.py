@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import pytest
 
 from jax_engine.kernels.check.fallback import Fallback
-from jax_engine.kernels.check.self_check import checked
+from jax_engine.kernels.check.self_check import self_checked
 from jax_engine.kernels.check.shapes import (
     AttentionShape,
     ConvolutionShape,
     GatedNormShape,
+    KernelShapes,
     LatentAttentionShape,
     RecurrenceShape,
     RouterShape,
-    Shapes,
 )
 from jax_engine.kernels.interface import Normalization
 from jax_engine.kernels.xla.backend import XlaBackend
@@ -23,7 +23,7 @@ from tests.kernels.cards import GPUS
 
 GPU = [*GPUS.values()][-1]
 XLA = XlaBackend()
-SHAPES = Shapes(
+SHAPES = KernelShapes(
     dense=(),
     experts=(),
     routers=(RouterShape(16, 16, 3, True, sigmoid_groups=(4, 2)),),
@@ -74,11 +74,11 @@ class Careless(XlaBackend):
 
 
 def test_the_gpu_kernels_pass():
-    assert checked(GPU, SHAPES, jax.devices()[0], strict=True) is GPU
+    assert self_checked(GPU, SHAPES, jax.devices()[0], strict=True) is GPU
 
 
 def test_each_faulty_kernel_is_found_by_its_results(caplog):
-    backend = checked(Careless(), SHAPES, jax.devices()[0], strict=False)
+    backend = self_checked(Careless(), SHAPES, jax.devices()[0], strict=False)
     assert backend.failed == ("route_and_sort", "attend", "attend_latent", "convolve", "recur", "gated_norm")
     assert all("XLA's" in record.getMessage() for record in caplog.records if record.levelname == "WARNING")
 

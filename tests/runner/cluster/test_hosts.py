@@ -31,7 +31,7 @@ link.SILENT_SECONDS = hosts.GRACE_SECONDS = 1
 joined = joining._join("127.0.0.1", int(sys.argv[1]), 0, 2, 60)
 joined.gather(None)
 time.sleep(1.1)
-engine = Engine(SimpleNamespace(has_work=False, jobs={}, take_updates=list))
+engine = Engine(SimpleNamespace(has_work=False, groups={}, take_updates=list))
 engine.on_failure = lambda: print(f"engine: {engine.failure}")
 joined.failed.add_done_callback(lambda failed: engine.fail(failed.result()))
 print(f"step: {engine.call(lambda: joined.order(['read'], threading.Event().wait)).exception()}")

@@ -187,7 +187,7 @@ def test_the_ids_of_tool_calls_differ_from_each_other_but_not_between_runs(batch
 
 def test_few_lines_are_with_the_engine_at_once(batch):
     live = []
-    batch.after_step = lambda result: live.append(len(batch.loop.jobs)) or result
+    batch.after_step = lambda result: live.append(len(batch.loop.groups)) or result
     assert len(batch.answer([GOOD | {"max_tokens": 4}] * 100)) == 100
     assert 4 < max(live) <= 16
 
@@ -202,7 +202,7 @@ def test_line_whose_answers_outgrow_the_limit_is_refused_alone(batch, monkeypatc
 
 def test_few_rows_wait_for_a_slow_line(batch, monkeypatch):
     def note_how_far_it_has_read(result):
-        if 0 in (jobs := batch.loop.jobs):
+        if 0 in (jobs := batch.loop.groups):
             newest.append(max(jobs))
         return result
 

@@ -192,7 +192,7 @@ def test_priority_reaches_the_engine(rig):
     rig.hold_after(0)
     stream = Caller(rig).stream(priority=-7)
     wait_until(lambda: rig.held)
-    assert [job.request.priority for job in rig.loop.jobs.values()] == [-7]
+    assert [job.request.priority for job in rig.loop.groups.values()] == [-7]
     stream.cancel()
 
 

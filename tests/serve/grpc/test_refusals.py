@@ -224,6 +224,6 @@ def test_fast_reader_is_not_blamed_for_the_servers_own_delay(rig, monkeypatch):
     monkeypatch.setattr("jax_engine.serve.call.MAX_UNREAD_TOKENS", 100)
     complete = engine._complete
     monkeypatch.setattr(
-        engine, "_complete", lambda *arguments: wait_until(lambda: not rig.loop.jobs) or complete(*arguments)
+        engine, "_complete", lambda *arguments: wait_until(lambda: not rig.loop.groups) or complete(*arguments)
     )
     assert len(completes(rig.generate(stream=False, n=8, max_tokens=70, logprobs=1))) == 8

@@ -49,7 +49,7 @@ def test_reader_that_never_reads_is_aborted_and_holds_up_nobody(rig, web, health
     with web.raw(COMPLETIONS, json.dumps(body).encode()) as connection:
         rig.wait_for_calls(1)
         assert web.ids() == healthy
-        wait_until(lambda: not rig.loop.jobs)
+        wait_until(lambda: not rig.loop.groups)
         assert web.ids() == healthy
         last = next(line for line in connection.makefile("rb") if line.startswith((b'data: {"error"', b"data: [")))
         assert b"tokens unread" in last
