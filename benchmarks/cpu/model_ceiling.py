@@ -62,7 +62,6 @@ class Rates(NamedTuple):
 def weight_cost(model: Decoder, weights: str, step: Step) -> tuple[float, float]:
     """The bytes and the operations of a step's products. A prefill's few rows of logits are left out."""
     architecture = model.architecture
-    tokens = step.sequences * step.new
     top = max(layer.experts.per_token if layer.experts else 0 for layer in architecture.layers)
     size = 0.0
     operations = 0.0
@@ -70,6 +69,8 @@ def weight_cost(model: Decoder, weights: str, step: Step) -> tuple[float, float]
         is_table = module is model.position_embedding or getattr(module, "split", None) == "vocabulary"
         if is_table and not (module is model.unembedding and step.new == 1):
             continue  # Only a row for each token is looked up.
+        is_late = path.startswith("layers.") and int(path.split(".")[1]) >= architecture.caching_depth
+        tokens = step.sequences * (1 if is_late else step.new)  # Such a layer runs only where logits are needed.
         count = sum(leaf.size for leaf in jax.tree.leaves(module))
         recipe = weights in BITS and recipe_for(path, module, BITS[weights], architecture.tied_head)
         # The fraction of the module's weights that one token uses.
@@ -107,7 +108,8 @@ def ceiling(model: Decoder, weights: str, step: Step, depth: int, rates: Rates) 
     """The most tokens a second. `depth` is the context at decode, or the length of the prompt at prefill."""
     size, operations = weight_cost(model, weights, step)
     seconds = operations / rates.weights
-    for mixer, count in Counter(model.architecture.mixers).items():
+    mixers = (mixer for mixer in model.architecture.mixers if mixer.writes_cache or step.new == 1)
+    for mixer, count in Counter(mixers).items():
         mixer_size, mixer_seconds = mixer_cost(mixer, step, depth, rates)
         size += count * mixer_size
         seconds += count * mixer_seconds

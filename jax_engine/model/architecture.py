@@ -85,6 +85,12 @@ class Architecture:
         return tuple(dict.fromkeys(rope for mixer in self.mixers for rope in mixer.ropes if rope.size))
 
     @property
+    def caching_depth(self) -> int:
+        """The number of layers up to the last that writes the cache. The rest matter only where logits are needed."""
+        writers = (depth for depth, layer in enumerate(self.layers, 1) if layer.mixer and layer.mixer.writes_cache)
+        return max(writers, default=len(self.layers))
+
+    @property
     def has_experts(self) -> bool:
         return any(layer.experts for layer in self.layers)
 

@@ -1,6 +1,7 @@
 """The one decoder that every family runs on."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,17 @@ from jax_engine.model.feed_forward import Mixture, Mlp, NormedMixture
 from jax_engine.model.layer_inputs import LayerEmbedding, LayerInputGate
 from jax_engine.model.layers import Linear, Norm, Parameters
 from jax_engine.model.operations import Hidden, Operations
+
+# Takes a layer's index and the residual stream after that layer, and gives the stream that is to replace it.
+AfterLayer = Callable[[int, Hidden], Hidden]
+
+
+class LayerState(NamedTuple):
+    """What passes from layer to layer. The residual stream is as in `Residual`, or whole with None for its update."""
+
+    hidden: Hidden
+    update: Hidden | None
+    layer_inputs: Float[Array, "*tokens layers input_width"] | None
 
 
 def _optional_norm(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
@@ -110,25 +122,40 @@ class Decoder(nnx.Module):
     def unembedding(self) -> Linear:
         return self.embedding if self.head is None else self.head
 
+    def embed(self, tokens: Int[Array, "*tokens"], positions: Int[Array, "*tokens"], ops: Operations) -> LayerState:
+        hidden = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale
+        if self.position_embedding is not None:
+            hidden += ops.embed(positions, self.position_embedding)
+        layer_inputs = None if self.layer_embedding is None else self.layer_embedding(tokens, hidden, ops)
+        return LayerState(hidden, None, layer_inputs)
+
+    def run_layers(
+        self, state: LayerState, layers: range, ops: Operations, after_layer: AfterLayer | None = None
+    ) -> LayerState:
+        hidden, update, layer_inputs = state
+        for index in layers:
+            layer = self.layers[index]
+            hidden, update = layer(hidden, update, layer_inputs, index, ops)
+            if after_layer:
+                hidden = after_layer(index, _summed(hidden, update, layer.update_scale))
+                update = None
+        return LayerState(hidden, update, layer_inputs)
+
+    def head_input(self, state: LayerState, ops: Operations) -> Hidden:
+        """The unembedding's input, in float32."""
+        normed, _ = ops.norm(state.hidden, state.update, self.final_norm)
+        return normed.astype(jnp.float32) * self.architecture.logit_scale
+
     def hidden_states(
         self,
         tokens: Int[Array, "*tokens"],
         positions: Int[Array, "*tokens"],
         ops: Operations,
-        after_layer: Callable[[int, Hidden], Hidden] | None = None,
+        after_layer: AfterLayer | None = None,
     ) -> Hidden:
-        """The unembedding's input, in float32. `after_layer` sees the residual stream, and may replace it."""
-        hidden = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale
-        if self.position_embedding is not None:
-            hidden += ops.embed(positions, self.position_embedding)
-        layer_inputs = None if self.layer_embedding is None else self.layer_embedding(tokens, hidden, ops)
-        update = None
-        for index, layer in enumerate(self.layers):
-            hidden, update = layer(hidden, update, layer_inputs, index, ops)
-            if after_layer:
-                hidden = after_layer(index, _summed(hidden, update, layer.update_scale))
-                update = None
-        return ops.norm(hidden, update, self.final_norm)[0].astype(jnp.float32) * self.architecture.logit_scale
+        """The three steps above, through every layer."""
+        state = self.run_layers(self.embed(tokens, positions, ops), range(len(self.layers)), ops, after_layer)
+        return self.head_input(state, ops)
 
     def __call__(self, tokens: Int[Array, "*batch length"]) -> Float[Array, "*batch length vocabulary"]:
         """The logits at every position, with no cache."""

@@ -1,7 +1,7 @@
 """The decoder's operations as one device of the mesh runs them: kernels, the pools and collectives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -87,6 +87,17 @@ class PagedOperations:
     dtype: DTypeLike = jnp.float32  # of the hidden states
     window_batch: Batch | None = None  # with the window group's page table, if there is such a group
     states: StateBatch | None = None  # if there is a recurrent group
+
+    def of_tokens(self, tokens: Int[Array, " tokens"], starts: Int[Array, " sequences+1"]) -> "PagedOperations":
+        """For layers that write no pool, to run on only these tokens, which are the last few of each sequence."""
+        narrowed = {"positions": self.batch.positions[tokens], "starts": starts}
+        return replace(
+            self,
+            batch=self.batch._replace(**narrowed),
+            window_batch=self.window_batch and self.window_batch._replace(**narrowed),
+            live=starts[-1],
+            rotations={rope: rotation[tokens] for rope, rotation in self.rotations.items()},
+        )
 
     def positions(self, length: int) -> Int[Array, " tokens"]:
         return self.batch.positions

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -9,10 +10,10 @@ from jaxtyping import Float, Int, UInt32
 
 from jax_engine.core.plan import ROW
 from jax_engine.kernels.interface import Backend, Batch, LogitEdits, SamplingOptions, StateBatch
-from jax_engine.model.decoder import Decoder
+from jax_engine.model.decoder import Decoder, LayerState
 from jax_engine.runner.download import pack_result
 from jax_engine.runner.paged import PagedOperations, unembed
-from jax_engine.runner.upload import RowColumns, UploadLayout
+from jax_engine.runner.upload import RowColumns, StepInputs, UploadLayout
 from jax_engine.weights.placement.mesh import PlacedLinear
 
 
@@ -34,7 +35,7 @@ class Sequences(NamedTuple):
     """What the forward tells the head about each sequence."""
 
     page_table: Int[Array, "sequences pages"]
-    finite: Int[Array, " sequences"]  # whether the final hidden states of all its tokens are finite
+    finite: Int[Array, " sequences"]  # whether all its tokens are finite after the layers that write the cache
 
 
 class HeadEdits(NamedTuple):
@@ -43,6 +44,25 @@ class HeadEdits(NamedTuple):
     allowed: UInt32[Array, "rows words"]
     bias_ids: Int[Array, "rows biases"]
     bias_values: Float[Array, "rows biases"]
+
+
+def _last_layers(
+    model: Decoder, state: LayerState, ops: PagedOperations, inputs: StepInputs
+) -> tuple[Float[Array, "tokens width"], Int[Array, " logit_rows"]]:
+    """Runs the layers after `caching_depth` on the tokens that need logits, which in a prompt are few.
+
+    Returns the head's input, and each logit row's index in it. Every sequence keeps its last token, since the kernels
+    expect only padding sequences to be empty.
+    """
+    count = len(inputs.tokens)
+    is_last = (jnp.arange(count) + 1 == inputs.starts[1:, None]).any(0)
+    is_kept = is_last.astype(jnp.int32).at[inputs.logit_tokens].max(RowColumns.of(inputs.rows).is_live)
+    kept_before = jnp.cumulative_sum(is_kept, include_initial=True)
+    (kept,) = jnp.nonzero(is_kept, size=count, fill_value=0)
+    ops = ops.of_tokens(kept, kept_before[inputs.starts])
+    layers = range(model.architecture.caching_depth, len(model.layers))
+    state = model.run_layers(jax.tree.map(lambda array: array[kept], state), layers, ops)
+    return model.head_input(state, ops), kept_before[inputs.logit_tokens]
 
 
 def forward(
@@ -77,14 +97,22 @@ def forward(
         window_batch=batch._replace(page_table=layout.window_table(inputs)) if layout.has_window else None,
         states=StateBatch(inputs.starts, inputs.state_reads, inputs.state_writes) if layout.has_states else None,
     )
-    hidden = model.hidden_states(tokens, batch.positions, ops)
+    depth = architecture.caching_depth
+    state = model.run_layers(model.embed(tokens, batch.positions, ops), range(depth), ops)
+    if depth == len(architecture.layers):
+        hidden = model.head_input(state, ops)
+        logit_tokens = inputs.logit_tokens
+        is_finite = jnp.isfinite(hidden).all(-1)
+    else:  # The cache depends on no later layer, and a fault in one reaches the logits, which the sampler flags.
+        hidden, logit_tokens = _last_layers(model, state, ops, inputs)
+        is_finite = jnp.isfinite(state.hidden if state.update is None else state.hidden + state.update).all(-1)
     page_size = pools.tokens.shape[1]
     token_pool = pools.tokens.at[inputs.written_pages, batch.positions % page_size].set(tokens)
     indices = jnp.arange(len(tokens))
     in_sequence = (indices >= batch.starts[:-1, None]) & (indices < batch.starts[1:, None])  # [sequences, tokens]
-    finite = (jnp.isfinite(hidden).all(-1) | ~in_sequence).all(-1).astype(jnp.int32)
+    finite = (is_finite | ~in_sequence).all(-1).astype(jnp.int32)
     slices = [slice(first, first + tile) for first in range(0, layout.logit_rows, tile)]
-    tiles = [HeadRows(hidden[inputs.logit_tokens[rows]], inputs.rows[rows]) for rows in slices]
+    tiles = [HeadRows(hidden[logit_tokens[rows]], inputs.rows[rows]) for rows in slices]
     return Pools(ops.pools, token_pool), tiles, Sequences(batch.page_table, finite)
 
 

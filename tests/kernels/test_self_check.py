@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jax_engine.kernels.check.fallback import Fallback
-from jax_engine.kernels.check.self_check import AttentionShape, RouterShape, Shapes, self_checked
+from jax_engine.kernels.check.self_check import self_checked
+from jax_engine.kernels.check.shapes import AttentionShape, KernelShapes, RouterShape
 from jax_engine.kernels.check.trial import judge_matrix
 from jax_engine.kernels.interface import Fusion, Matrices, Normalization
 from jax_engine.kernels.xla.backend import XlaBackend
@@ -20,7 +21,7 @@ XLA = XlaBackend()
 def shapes_for(backend):
     weights = jnp.asarray(np.random.default_rng(0).normal(size=(4, 2, 64, 64)) / 8, jnp.bfloat16)
     experts = jax.vmap(lambda pair: backend.pack(Matrices(tuple(pair), (), Fusion("silu", gated=True))))(weights)
-    return Shapes(
+    return KernelShapes(
         dense=(jax.tree.map(lambda array: array[0], experts),),
         experts=(experts,),
         routers=(RouterShape(4, 4, 2, True),),

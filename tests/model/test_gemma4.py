@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pytest
 
+from jax_engine import LLM, SamplingParams
 from jax_engine.api.forward import Forward
 from jax_engine.model.families import read_architecture
 from tests import tiny
-from tests.answers import dense_model
+from tests.answers import SMALL, complete, dense_model
 from tests.oracle import cases
 
 WRAPPED = cases.TINY["gemma4"]
@@ -61,3 +62,14 @@ def test_forward_captures_and_edits_the_stream_after_a_layers_scale():
     np.testing.assert_allclose(edited, run(tensors | {scalar: tensors[scalar] / 2}, 1.0)[0], atol=1e-5)
     np.testing.assert_allclose(unembedded, edited, atol=1e-5)
     assert np.abs(edited[:, : cases.KEPT_LOGITS] - np.array(cases.golden("gemma4")["logits"])).max() > 0.1
+
+
+def test_a_nan_fails_its_request_whether_it_arises_before_or_in_the_layers_that_skip_the_prompt(tmp_path):
+    """The last layer's input for token 7 is NaN, which matters only where logits are needed. Token 9's first is too."""
+    tensors = cases.tensors("gemma4")
+    table = tensors["model.language_model.embed_tokens_per_layer.weight"]
+    table[7, -1] = table[9, 0] = np.nan
+    prompts = [[1, 7, 3], [1, 2, 7], [1, 9, 3], [1, 2, 3]]
+    with LLM(tiny.write_model(tmp_path, WRAPPED, tensors), **SMALL) as llm:
+        results = complete(llm, prompts, SamplingParams(max_tokens=1, ignore_eos=True))
+    assert [result.outputs[0].finish_reason for result in results] == ["length", "error", "error", "length"]

@@ -13,12 +13,10 @@ from jax_engine.kernels.check.products import grouped_trial, linear_trial
 from jax_engine.kernels.check.recurrent import convolution_trial, gated_norm_trial, recurrence_trial
 from jax_engine.kernels.check.rows import combine_trial, norm_and_linear_trial, norm_trial, routing_trial
 from jax_engine.kernels.check.sampling import sampling_trial
-from jax_engine.kernels.check.shapes import AttentionShape, KernelShapes, RouterShape
+from jax_engine.kernels.check.shapes import KernelShapes
 from jax_engine.kernels.check.trial import Trial
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.xla.backend import XlaBackend
-
-__all__ = ["AttentionShape", "KernelShapes", "RouterShape", "self_checked"]
 
 logger = logging.getLogger(__name__)
 

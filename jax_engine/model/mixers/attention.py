@@ -41,9 +41,7 @@ class AttentionKind(MixerKind):
     output_bias: bool = False
     qk_norm: bool = False  # on each head's query and key, before RoPE
     value_norm: bool = False  # on each head's value, with no weight
-    output_gate: bool = (
-        False  # One more projection follows the queries', and its sigmoid multiplies the heads' outputs.
-    )
+    output_gate: bool = False  # The sigmoid of a projection after the queries' multiplies the heads' outputs.
     sinks: bool = False
     keys_are_values: bool = False  # There is no projection of values. They are the keys before their norm and RoPE.
     kv_layer: int | None = None  # If set, the layer has no keys or values, and reads those of this earlier layer.
@@ -98,6 +96,10 @@ class AttentionKind(MixerKind):
     @property
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)
+
+    @property
+    def writes_cache(self) -> bool:
+        return self.kv_layer is None
 
     @property
     def window_tokens(self) -> int:

@@ -61,6 +61,11 @@ class MixerKind(ABC):
         return ()
 
     @property
+    def writes_cache(self) -> bool:
+        """Whether it keeps anything of a token for later ones, rather than only reading an earlier layer's pool."""
+        return True
+
+    @property
     def window_tokens(self) -> int:
         """How many positions a token sees, if the mixer is in the window group."""
         return 0
