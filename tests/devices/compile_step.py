@@ -15,7 +15,7 @@ import pytest
 from jax_engine.runner.compiling import GPU_OPTIONS
 from jax_engine.weights.placement.place import bytes_per_device
 from tests.devices import abstract
-from tests.devices.targets import LAYERS, LLAMA, QWEN, Target
+from tests.devices.targets import HYBRID, LAYERS, LLAMA, QWEN, SHARED_KV, Target
 
 # A TPU's compiler takes longer for more rows, and a GPU's does not.
 DECODE, GPU_PREFILL, TPU_PREFILL = 16, 4096, 128
@@ -26,6 +26,7 @@ STEPS = [
     (Target("H100", 4, LLAMA), GPU_PREFILL),
     (Target("H100", 4, QWEN, 4, expert_parallel=True), DECODE),
     (Target("H100", 1, LLAMA, batch_invariant=True), DECODE),
+    *((Target("H100", 1, model), DECODE) for model in (HYBRID, SHARED_KV)),
     *((Target(card, 1, LLAMA), GPU_PREFILL) for card in ("A100", "L4", "B200")),
     *((Target(card, 1, QWEN, 4), DECODE) for card in ("A100", "L4", "B200")),
     (Target("v5e", 4, LLAMA), TPU_PREFILL),
@@ -106,7 +107,9 @@ def gpu_step(step):
 
 
 def test_every_layer_writes_its_pool_in_place(step):
-    assert step.forward.memory.alias_size_in_bytes >= LAYERS * step.target.pool_bytes
+    """A pool is a whole number of pages or slots, so it may be a little smaller than `pool_bytes`."""
+    pools = step.model.architecture.caching_depth
+    assert round(step.forward.memory.alias_size_in_bytes / step.target.pool_bytes, 2) >= pools
 
 
 def test_all_temporaries_together_are_smaller_than_one_pool(step):
@@ -145,8 +148,8 @@ def test_our_gpu_kernels_spill_no_registers(gpu_step):
 
 def test_a_decoding_layer_is_few_launches_with_bfloat16_between_them(gpu_step):
     target, spec = gpu_step.target, gpu_step.model.architecture
-    if (target.device, target.count, gpu_step.tokens) != ("H100", 1, DECODE):
-        pytest.skip("the figures are for one H100")
+    if (target.device, target.count, gpu_step.tokens) != ("H100", 1, DECODE) or target.model not in (LLAMA, QWEN):
+        pytest.skip("the figures are for Llama and Qwen3 on one H100")
     _, longer = target.build(abstract.devices(target.device), LAYERS + 1)
     with abstract.assembled_kernels():
         layer = _kernels_in(longer.forward(DECODE).as_text()) - _kernels_in(gpu_step.forward.text)

@@ -13,11 +13,11 @@ from jax.stages import Lowered, Traced
 
 from jax_engine.weights.placement.mesh import AXIS
 from tests.devices.compile_step import DECODE, STEPS
-from tests.devices.targets import HYBRID, LATENT, Target
+from tests.devices.targets import HYBRID, LATENT, SHARED_KV, Target
 
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 TPU_STEPS = [step for step in STEPS if step[0].platform == "tpu"]
-TPU_STEPS += [(Target("v6e", 4, model), DECODE) for model in (HYBRID, LATENT)]
+TPU_STEPS += [(Target("v6e", 4, model), DECODE) for model in (HYBRID, LATENT, SHARED_KV)]
 
 
 @pytest.mark.parametrize(("target", "tokens"), TPU_STEPS, ids=str)
@@ -31,6 +31,7 @@ def test_the_step_lowers_with_mosaic_kernels_where_they_fit(target, tokens, monk
     _, programs = target.build(devices)
     bucket = programs.buckets.holding(tokens)
     forward = programs.forward(bucket).as_text()
-    has_kernel = target.model not in (HYBRID, LATENT)  # Their heads are too large for JAX's kernel, so XLA attends.
+    # These models' heads are too large for JAX's kernel, so XLA attends.
+    has_kernel = target.model not in (HYBRID, LATENT, SHARED_KV)
     assert ("tpu_custom_call" in forward and "ragged_paged_attention" in forward) == has_kernel
     assert "all_gather" in programs.head(bucket).as_text()

@@ -25,6 +25,7 @@ LAYERS, PAGE_SIZE = 2, 16
 LLAMA = "Llama-3.1-8B"
 QWEN = "Qwen3-30B-A3B"
 HYBRID = "Qwen3.5-hybrid"  # transformers' default sizes, with one layer of each kind
+SHARED_KV = "Gemma-4-E2B"  # with two global layers, of which the second reads the first's keys
 LATENT = "DeepSeek-V3"  # with one plain MLP and one mixture
 
 
@@ -59,7 +60,8 @@ class Target:
         mesh = Mesh(np.array(devices), (AXIS,))
         layout = PoolLayout(backend, self.count, 1, PAGE_SIZE, dtype)
         # Each group is sized so that a layer's pools take `pool_bytes`.
-        sizes = {mixer.cache_group: self.pool_bytes // weight_bytes(mixer.pool_shapes(layout)) for mixer in spec.mixers}
+        writers = [mixer for mixer in spec.mixers if mixer.writes_cache]
+        sizes = {mixer.cache_group: self.pool_bytes // weight_bytes(mixer.pool_shapes(layout)) for mixer in writers}
         limits = Limits(
             vocab_size=spec.vocabulary,
             token_bits=pack_bits(range(spec.vocabulary), spec.vocabulary),
