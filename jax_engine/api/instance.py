@@ -18,7 +18,6 @@ from jax_engine.core.engine import Engine
 from jax_engine.core.forking import claim_process
 from jax_engine.core.loop import EngineLoop
 from jax_engine.core.request.generation_config import GenerationSettings
-from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.request.validator import CacheScope, RequestValidator
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.drafter import Drafter
@@ -26,6 +25,7 @@ from jax_engine.core.speculation.ngram import NgramDrafter
 from jax_engine.runner.cluster.joining import check_alike, join
 from jax_engine.text.constraints import TextCompiler
 from jax_engine.text.detokenizer import StreamDetokenizer
+from jax_engine.text.prompt import PromptEncoder
 from jax_engine.text.tokenizer import Tokenizer
 from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
 
@@ -41,14 +41,6 @@ def show_log() -> None:
         handler.addFilter(lambda _: not logging.root.handlers)
         logger.addHandler(handler)
         logger.setLevel(logger.level or logging.INFO)
-
-
-def _detokenizer(tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling) -> StreamDetokenizer:
-    """A structured answer is decoded as if it followed the tokenizer's anchor rather than its prompt.
-
-    After a prompt with no text, SentencePiece would drop a leading space that the grammar has already matched.
-    """
-    return StreamDetokenizer(tokenizer, tokenizer.anchor if sampling.is_structured else prompt, sampling)
 
 
 def _draft_source(
@@ -146,7 +138,7 @@ class ModelInstance:
         eos = generation.eos_token_ids(self.tokenizer.eos_token_id, self.limits.vocab_size)
         scope = cache_scope if config.enable_prefix_caching else "off"
         compiler = TextCompiler(self.tokenizer, self.limits, eos)
-        self.validator = RequestValidator(self.limits, eos, scope, partial(_detokenizer, self.tokenizer), compiler)
+        self.validator = RequestValidator(self.limits, eos, scope, partial(StreamDetokenizer, self.tokenizer), compiler)
         self.sampling_defaults = generation.sampling_defaults(self.limits) if config.generation_config == "auto" else {}
         self.weight_version = 0  # It changes only on the engine's thread, while no request is running.
         self._calls = itertools.count()
@@ -160,6 +152,10 @@ class ModelInstance:
     @property
     def runner(self) -> "Runner":
         return self.runners[0]
+
+    @property
+    def prompt_encoder(self) -> PromptEncoder:
+        return PromptEncoder(self.tokenizer, self.limits.max_model_len)
 
     def warm_up(self, step_sizes: Sequence[int] = ()) -> None:
         for runner in self.runners:

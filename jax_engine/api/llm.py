@@ -18,13 +18,15 @@ from jax_engine.api.prompts import (
     make_requests,
     read_chat,
     read_prompt,
+    read_tool_choice,
 )
 from jax_engine.api.streams import Stream, acomplete, complete
 from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig, one_of
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.request.sampling import SamplingParams
-from jax_engine.text.chat_template import ChatInput
+from jax_engine.text.chat import ChatEncoder, ChatSettings
+from jax_engine.text.conversation import Conversation
 from jax_engine.text.messages import Message
 from jax_engine.text.prompt import PromptEncoder
 from jax_engine.text.tokenizer import Tokenizer
@@ -98,9 +100,21 @@ class LLM:
         requests = await asyncio.to_thread(build_requests)
         return await acomplete(self._instance, requests, use_tqdm)
 
-    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Stream:
-        """Yields a `CompletionOutput` with what is new, a token at a time, to `for` or `async for`."""
-        (request,) = self._request_builder([prompt], sampling_params)()
+    def stream(
+        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None, **chat_options: Any
+    ) -> Stream:
+        """Yields a `CompletionOutput` with what is new, a token at a time, to `for` or `async for`.
+
+        A list of messages is answered as `chat` would answer it, and takes the same options.
+        """
+        if isinstance(prompt, list | tuple):
+            build_requests = self._chat_request_builder([prompt], sampling_params, **chat_options)
+        elif chat_options:
+            name = min(chat_options)
+            raise checks.InvalidRequestError(name, f"{name} is for a list of messages, and not for a plain prompt")
+        else:
+            build_requests = self._request_builder([prompt], sampling_params)
+        (request,) = build_requests()
         return Stream(self._instance, request, owner=self)
 
     def chat(
@@ -112,30 +126,24 @@ class LLM:
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list. With no `sampling_params`, an answer runs to its end."""
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise checks.InvalidRequestError(
-                "chat_template_kwargs", f"chat_template_kwargs must be a dict, not {checks.shown(chat_template_kwargs)}"
-            )
-        variables = dict(chat_template_kwargs or {})
-        chat = partial(  # As in vLLM, a keyword among the variables overrules the argument.
-            ChatInput,
-            tools=variables.pop("tools", tools),
-            template=variables.pop("chat_template", chat_template),
-            add_generation_prompt=variables.pop("add_generation_prompt", add_generation_prompt),
-            continue_final_message=variables.pop("continue_final_message", continue_final_message),
-            variables=variables,
-        )
         listed = checks.items("messages", messages, checks.INT64_MAX)
-        conversations: list[Any] = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-        chats = [chat(messages=conversation) for conversation in conversations]
-        if sampling_params is None:
-            sampling_params = self.get_default_sampling_params()
-            sampling_params.max_tokens = self._instance.sampling_defaults.get("max_tokens")
-        build_requests = self._request_builder(chats, sampling_params, read=read_chat)
+        build_requests = self._chat_request_builder(
+            listed if listed and isinstance(listed[0], list | tuple) else [listed],
+            sampling_params,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
         return complete(self._instance, build_requests(), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
@@ -204,12 +212,48 @@ class LLM:
         self._live.engine.check_process()
         return self._live
 
+    def _chat_request_builder(
+        self,
+        conversations: Sequence[Any],
+        params: Any,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: object = "auto",
+        parallel_tool_calls: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> Callable[[], list[PromptRequest]]:
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise checks.InvalidRequestError(
+                "chat_template_kwargs", f"chat_template_kwargs must be a dict, not {checks.shown(chat_template_kwargs)}"
+            )
+        variables = dict(chat_template_kwargs or {})
+        # As in vLLM, a keyword among the variables overrules the argument.
+        settings = ChatSettings(template=variables.pop("chat_template", chat_template))
+        conversation = partial(
+            Conversation,
+            tools=variables.pop("tools", tools),
+            tool_choice=read_tool_choice(tool_choice),
+            parallel_tool_calls=parallel_tool_calls,
+            add_generation_prompt=variables.pop("add_generation_prompt", add_generation_prompt),
+            continue_final_message=variables.pop("continue_final_message", continue_final_message),
+            variables=variables,
+        )
+        instance = self._instance
+        if params is None:
+            params = self.get_default_sampling_params()
+            params.max_tokens = instance.sampling_defaults.get("max_tokens")
+        read = partial(read_chat, ChatEncoder(instance.tokenizer, instance.prompt_encoder, settings))
+        return self._request_builder([conversation(messages=each) for each in conversations], params, read=read)
+
     def _request_builder(
         self,
         prompts: Sequence[Any],
         params: Any,
         priority: Any = None,
-        read: Callable[[PromptEncoder, Any], TokenizedPrompt] = read_prompt,
+        read: Callable[[PromptEncoder, Any, Any], TokenizedPrompt] = read_prompt,
     ) -> Callable[[], list[PromptRequest]]:
         """Returns a function that tokenises and validates the prompts, on any thread.
 
@@ -217,7 +261,5 @@ class LLM:
         """
         instance = self._instance
         params = self.get_default_sampling_params() if params is None else params
-        encoder = PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
-        return partial(
-            make_requests, instance.validator, instance.spare_seeds(), prompts, partial(read, encoder), params, priority
-        )
+        read_one = partial(read, instance.prompt_encoder)
+        return partial(make_requests, instance.validator, instance.spare_seeds(), prompts, read_one, params, priority)

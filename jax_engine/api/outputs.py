@@ -1,11 +1,15 @@
 """The results of the Python API, under vLLM's names."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from jax_engine.api.prompts import PromptRequest
 from jax_engine.core import checks
+from jax_engine.core.events import content_of, reasoning_of, tool_calls_of
 from jax_engine.core.request.sampling import Sampling
-from jax_engine.core.request.types import Request
 from jax_engine.core.updates import TokenLogprobs, Update
 
 
@@ -29,10 +33,20 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None  # stop, length, abort or error
     stop_reason: int | str | None  # the stop token id, the stop string, or an error's message
+    # A chat's answer, split into its parts. The tool calls are in the shape of OpenAI's.
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
     # Equality ignores the rest. The counts of drafts depend on the load, while the answer does not.
     num_draft_tokens: int = field(default=0, compare=False)
     num_accepted_tokens: int = field(default=0, compare=False)
     weight_version: int = field(default=0, compare=False)  # of the weights that sampled all its tokens
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A chat's answer as a message to add to its conversation."""
+        parts = {"reasoning": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.content, **{key: part for key, part in parts.items() if part}}
 
     def __repr__(self) -> str:
         shown = ("index", "text", "finish_reason", "stop_reason", "cumulative_logprob", "weight_version")
@@ -84,42 +98,51 @@ def _logprobs(
     return [at_one_position(position) for position in positions]
 
 
-def completion_output(
-    sampling: Sampling, update: Update, decode: Callable[[int], str], weight_version: int
-) -> CompletionOutput:
-    has_logprobs = sampling.logprobs is not None
-    return CompletionOutput(
-        index=update.choice,
-        text=update.text,
-        token_ids=list(update.token_ids),
-        cumulative_logprob=sum(position.logprob for position in update.logprobs) if has_logprobs else None,
-        logprobs=_logprobs(update.logprobs, sampling, decode) if has_logprobs else None,
-        finish_reason=update.finish_reason,
-        stop_reason=update.stop_reason,
-        num_draft_tokens=update.drafted,
-        num_accepted_tokens=update.accepted,
-        weight_version=weight_version,
-    )
+class OutputBuilder:
+    """Builds the outputs of one request from its updates."""
 
+    def __init__(self, prompt_request: PromptRequest, decode: Callable[[int], str]) -> None:
+        self._request, self._prompt_text = prompt_request
+        self._decode = decode
+        self._tool_calls: Counter[int] = Counter()  # by choice
 
-def request_output(
-    request: Request,
-    prompt: str | None,
-    choices: Sequence[Update],
-    metrics: RequestMetrics,
-    decode: Callable[[int], str],
-    weight_version: int,
-) -> RequestOutput:
-    sampling = request.sampling
-    first = choices[0]
-    prompt_logprobs = first.prompt_logprobs
-    return RequestOutput(
-        request_id=str(first.request_id),
-        prompt=prompt,
-        prompt_token_ids=list(request.prompt),
-        prompt_logprobs=None if prompt_logprobs is None else [None, *_logprobs(prompt_logprobs, sampling, decode)],
-        outputs=[completion_output(sampling, choice, decode, weight_version) for choice in choices],
-        finished=True,
-        num_cached_tokens=first.cached_tokens,
-        metrics=metrics,
-    )
+    def completion_output(self, update: Update, weight_version: int) -> CompletionOutput:
+        sampling = self._request.sampling
+        has_logprobs = sampling.logprobs is not None
+        return CompletionOutput(
+            index=update.choice,
+            text=update.text,
+            token_ids=list(update.token_ids),
+            cumulative_logprob=sum(position.logprob for position in update.logprobs) if has_logprobs else None,
+            logprobs=_logprobs(update.logprobs, sampling, self._decode) if has_logprobs else None,
+            finish_reason=update.finish_reason,
+            stop_reason=update.stop_reason,
+            reasoning=reasoning_of(update.events),
+            content=content_of(update.events),
+            tool_calls=[call.as_json(self._next_call_id(update.choice)) for call in tool_calls_of(update.events)],
+            num_draft_tokens=update.drafted,
+            num_accepted_tokens=update.accepted,
+            weight_version=weight_version,
+        )
+
+    def request_output(self, choices: Sequence[Update], metrics: RequestMetrics, weight_version: int) -> RequestOutput:
+        first = choices[0]
+        prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        if first.prompt_logprobs is not None:
+            prompt_logprobs = [None, *_logprobs(first.prompt_logprobs, self._request.sampling, self._decode)]
+        return RequestOutput(
+            request_id=str(first.request_id),
+            prompt=self._prompt_text,
+            prompt_token_ids=list(self._request.prompt),
+            prompt_logprobs=prompt_logprobs,
+            outputs=[self.completion_output(choice, weight_version) for choice in choices],
+            finished=True,
+            num_cached_tokens=first.cached_tokens,
+            metrics=metrics,
+        )
+
+    def _next_call_id(self, choice: int) -> str:
+        """Some templates write ids into the next prompt, so a random one would change the answer to a seeded run."""
+        self._tool_calls[choice] += 1
+        source = f"{self._tool_calls[choice]} {choice} {self._prompt_text}"
+        return f"call_{hashlib.sha256(source.encode()).hexdigest()[:24]}"

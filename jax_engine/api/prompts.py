@@ -1,13 +1,15 @@
 """Turns the arguments of a Python call into validated requests."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.request.types import Request
+from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.types import DetokenizerFactory, Request
 from jax_engine.core.request.validator import RequestValidator, ValidatedParams
-from jax_engine.text.chat_template import ChatInput
+from jax_engine.text.chat import ChatEncoder
+from jax_engine.text.conversation import Conversation, NamedTool, ToolChoice
 from jax_engine.text.prompt import PromptEncoder
 
 
@@ -22,12 +24,14 @@ Prompt = str | TokensPrompt | Mapping[str, Any]
 
 
 class TokenizedPrompt(NamedTuple):
-    """A prompt as token ids, which have not been validated."""
+    """A prompt as token ids, and its sampling parameters. Neither has been validated."""
 
     field: str  # what an error calls it
     text: str | None
     tokens: object
+    params: Any
     cache_salt: object = None
+    detokenizer: DetokenizerFactory | None = None  # a chat's
 
 
 class PromptRequest(NamedTuple):
@@ -41,7 +45,7 @@ def listed_prompts(prompts: object) -> list[object]:
     return [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, checks.INT64_MAX)
 
 
-def read_prompt(encoder: PromptEncoder, prompt: object) -> TokenizedPrompt:
+def read_prompt(encoder: PromptEncoder, prompt: object, params: object) -> TokenizedPrompt:
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
         raise InvalidRequestError(
@@ -55,15 +59,34 @@ def read_prompt(encoder: PromptEncoder, prompt: object) -> TokenizedPrompt:
     if text is not None and not isinstance(text, str):
         raise InvalidRequestError("prompt", f"prompt must be a string, not {checks.shown(text)}")
     if ids is not None:
-        return TokenizedPrompt("prompt_token_ids", text, ids, salt)
+        return TokenizedPrompt("prompt_token_ids", text, ids, params, salt)
     if text is None:
         raise InvalidRequestError("prompt", "prompt and prompt_token_ids cannot both be None")
-    return TokenizedPrompt("prompt", text, encoder.encode(text, "prompt", add_special_tokens=True), salt)
+    return TokenizedPrompt("prompt", text, encoder.encode(text, "prompt", add_special_tokens=True), params, salt)
 
 
-def read_chat(encoder: PromptEncoder, chat: ChatInput) -> TokenizedPrompt:
-    prompt = encoder.render(chat)
-    return TokenizedPrompt("messages", prompt.text, encoder.encode(prompt, "messages", add_special_tokens=False))
+def read_tool_choice(choice: object) -> ToolChoice:
+    match choice:
+        case "auto" | "none" | "required":
+            return cast(ToolChoice, choice)
+        case {"function": {"name": str(name)}}:
+            return NamedTool(name)
+    forms = "'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}"
+    raise InvalidRequestError("tool_choice", f"tool_choice must be {forms}, not {checks.shown(choice)}")
+
+
+def read_chat(
+    chats: ChatEncoder, encoder: PromptEncoder, conversation: Conversation, params: object
+) -> TokenizedPrompt:
+    if not isinstance(params, SamplingParams):
+        message = f"sampling_params must be a SamplingParams, not {checks.shown(params)}"
+        raise InvalidRequestError("sampling_params", message)
+    if conversation.must_call_tool and params.structured_outputs:
+        message = "structured_outputs cannot be used with a tool_choice that forces a call"
+        raise InvalidRequestError("structured_outputs", message)
+    chat = chats.prepare(conversation, params)
+    tokens = encoder.encode(chat.prompt, "messages", add_special_tokens=False)
+    return TokenizedPrompt("messages", chat.prompt.text, tokens, chat.params, detokenizer=chat.detokenizer)
 
 
 def _one_per_prompt(name: str, values: Any, count: int) -> list[Any]:
@@ -77,7 +100,7 @@ def make_requests(
     validator: RequestValidator,
     seeds: Iterator[int],
     prompts: Sequence[Any],
-    read: Callable[[Any], TokenizedPrompt],
+    read: Callable[[Any, Any], TokenizedPrompt],
     params: Any,
     priority: Any,
 ) -> list[PromptRequest]:
@@ -88,22 +111,23 @@ def make_requests(
         _one_per_prompt("sampling_params", params, count) if isinstance(params, list | tuple) else [params] * count
     )
     priorities = [0] * count if priority is None else _one_per_prompt("priority", priority, count)
-    validated: dict[int, ValidatedParams] = {}  # by identity, so that prompts share one validation and one mask
+    # By identity, so that prompts share one validation and one mask. An entry keeps its key's object alive.
+    validated: dict[int, tuple[object, ValidatedParams]] = {}
     for index, seed in zip(range(count), seeds, strict=False):
         try:
-            field, text, tokens, salt = read(prompts[index])
-            prompt_params = params_per_prompt[index]
-            if id(prompt_params) not in validated:
-                validated[id(prompt_params)] = validator.check(prompt_params)
+            prompt = read(prompts[index], params_per_prompt[index])
+            if id(prompt.params) not in validated:
+                validated[id(prompt.params)] = (prompt.params, validator.check(prompt.params))
             request = validator.request(
-                tokens,
-                validated[id(prompt_params)],
+                prompt.tokens,
+                validated[id(prompt.params)][1],
                 spare_seed=seed,
                 priority=priorities[index],
-                cache_salt=salt,
-                prompt_field=field,
+                cache_salt=prompt.cache_salt,
+                prompt_field=prompt.field,
+                detokenizer=prompt.detokenizer,
             )
         except InvalidRequestError as error:
             raise InvalidRequestError(error.field, f"prompt {index}: {error}") from None
-        requests.append(PromptRequest(request, text))
+        requests.append(PromptRequest(request, prompt.text))
     return requests

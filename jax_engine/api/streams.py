@@ -12,7 +12,7 @@ from typing import Generic, Self, TypeVar
 from tqdm.auto import tqdm
 
 from jax_engine.api.instance import ModelInstance
-from jax_engine.api.outputs import CompletionOutput, RequestMetrics, RequestOutput, completion_output, request_output
+from jax_engine.api.outputs import CompletionOutput, OutputBuilder, RequestMetrics, RequestOutput
 from jax_engine.api.prompts import PromptRequest
 from jax_engine.core.updates import ChoiceCollector, Update
 
@@ -71,10 +71,10 @@ class _PendingCall:
 
     def build_output(self, id: int, weight_version: int) -> None:
         """Runs on the caller's thread, since decoding the tokens of logprobs is slow."""
-        request, prompt = self._requests[id]
-        choices = self._collectors.pop(id).choices()
-        decode = self._instance.tokenizer.token_text
-        self._outputs[id] = request_output(request, prompt, choices, self._metrics[id], decode, weight_version)
+        builder = OutputBuilder(self._requests[id], self._instance.tokenizer.token_text)
+        self._outputs[id] = builder.request_output(
+            self._collectors.pop(id).choices(), self._metrics[id], weight_version
+        )
 
     def outputs(self) -> list[RequestOutput]:
         return [self._outputs[id] for id in sorted(self._outputs)]
@@ -123,7 +123,7 @@ class Stream:
         self._owner = owner  # This keeps the `LLM` alive, which would close if it were dropped.
         self._engine = engine
         self._open_choices = request.sampling.n
-        self._output = partial(completion_output, request.sampling, decode=instance.tokenizer.token_text)
+        self._builder = OutputBuilder(prompt_request, instance.tokenizer.token_text)
         mailbox: _Mailbox[tuple[Update, int]] = _Mailbox()
         self._mailbox = mailbox
         ids = engine.new_ids(1)
@@ -181,4 +181,4 @@ class Stream:
             self._open_choices = max(self._open_choices - 1, 0)  # Another thread or task may have closed it.
             if update.finish_reason == "error" and self._engine.failure:
                 self._engine.check_running()
-        return self._output(update, weight_version=version)
+        return self._builder.completion_output(update, version)

@@ -14,7 +14,9 @@ from jax_engine.cli import local
 from jax_engine.cli.flags import add_api_key, add_engine_settings, add_sampling, engine_config, passed_flags
 from jax_engine.cli.terminal import one_line, printable
 from jax_engine.core.config import EngineConfig
+from jax_engine.core.events import content_of, reasoning_of
 from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.text.conversation import Conversation
 
 Messages = list[dict[str, str]]
 # An answerer passes each delta of the answer to the callback as it arrives, and returns the finish reason.
@@ -39,16 +41,22 @@ def _note(*words: str) -> None:
     print(*words, file=sys.stderr, flush=True)
 
 
+def _show_reasoning(text: str) -> None:
+    if text:
+        print(printable(text), end="", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def _local_answerer(arguments: argparse.Namespace) -> Iterator[Answerer]:
     if arguments.url or arguments.model_name or arguments.api_key:
         raise ValueError("--url, --model-name and --api-key are for a server; leave out them or the model")
 
     def answer(messages: Messages, show: Callable[[str], None]) -> str | None:
-        request = local.request_for(instance, local.rendered(instance, messages), "the conversation", arguments)
+        request = local.request_for(instance, Conversation(messages=messages), "the conversation", arguments)
         with closing(local.updates(instance, request)) as updates:
             for update in updates:
-                show(update.text)
+                _show_reasoning(reasoning_of(update.events))
+                show(content_of(update.events))
         return update.finish_reason
 
     with closing(ModelInstance(engine_config(arguments, max_num_seqs=1))) as instance:
@@ -80,7 +88,7 @@ def _server_answerer(arguments: argparse.Namespace) -> Iterator[Answerer]:
             aclosing(client.stream("/chat/completions", body)) as events,
         ):
             async for event in events:
-                print(printable(event.reasoning), end="", file=sys.stderr, flush=True)
+                _show_reasoning(event.reasoning)
                 show(event.text)
                 finish_reason = event.finish_reason or finish_reason
         return finish_reason
@@ -89,7 +97,7 @@ def _server_answerer(arguments: argparse.Namespace) -> Iterator[Answerer]:
     yield lambda messages, show: asyncio.run(answer(messages, show))
 
 
-class _Conversation:
+class _Session:
     """The turns so far, which are sent again with each new message."""
 
     def __init__(self, answerer: Answerer, system: str | None) -> None:
@@ -123,7 +131,7 @@ class _Conversation:
             _note(f"[{local.CUT_SHORT}]")
 
 
-def _converse(conversation: _Conversation, prompt: str) -> bool:
+def _converse(conversation: _Session, prompt: str) -> bool:
     """Answers lines until the input ends. Returns whether every message was answered."""
     all_answered = True
     last_interrupt = float("-inf")
@@ -164,7 +172,7 @@ def _catching_ctrl_c() -> Iterator[None]:
 def run(arguments: argparse.Namespace) -> None:
     open_answerer = _server_answerer if arguments.model is None else _local_answerer
     with open_answerer(arguments) as answerer:
-        conversation = _Conversation(answerer, arguments.system)
+        conversation = _Session(answerer, arguments.system)
         if arguments.quick is not None:
             conversation.ask(arguments.quick)
             return

@@ -11,6 +11,7 @@ from jax_engine.cli import local
 from jax_engine.cli.flags import add_engine_settings, add_sampling, engine_config
 from jax_engine.cli.terminal import printable
 from jax_engine.core.request.types import Request
+from jax_engine.text.conversation import Conversation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def _request(instance: ModelInstance, prompt: str, arguments: argparse.Namespace
         raise ValueError(f"{arguments.model} has no chat template; pass --raw to continue the prompt as it is")
     messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     messages.append({"role": "user", "content": prompt})
-    return local.request_for(instance, local.rendered(instance, messages), "the prompt", arguments)
+    return local.request_for(instance, Conversation(messages=messages), "the prompt", arguments)
 
 
 def _chunk_sizes(instance: ModelInstance, length: int) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """Runs one request at a time on a model in this process, for `generate` and `chat`."""
 
 import argparse
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator
 from itertools import chain
 from queue import SimpleQueue
 
@@ -10,29 +10,29 @@ from jax_engine.cli.flags import passed_flags
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
-from jax_engine.text.chat_template import ChatInput
-from jax_engine.text.prompt import Prompt, PromptEncoder
+from jax_engine.text.chat import ChatEncoder, ChatSettings
+from jax_engine.text.conversation import Conversation
+from jax_engine.text.prompt import Prompt
 
 CUT_SHORT = "cut short by --max-tokens or the context"
 
 
-def _encoder(instance: ModelInstance) -> PromptEncoder:
-    return PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
-
-
-def rendered(instance: ModelInstance, messages: Sequence[Mapping[str, str]]) -> Prompt:
-    return _encoder(instance).render(ChatInput(messages=messages))
-
-
-def request_for(instance: ModelInstance, prompt: Prompt, name: str, arguments: argparse.Namespace) -> Request:
+def request_for(
+    instance: ModelInstance, prompt: Prompt | Conversation, name: str, arguments: argparse.Namespace
+) -> Request:
     """Builds a validated request from a prompt and the sampling flags. `name` is what an error calls the prompt."""
-    tokens = _encoder(instance).encode(prompt, name, add_special_tokens=isinstance(prompt, str))
     options = {option: value for option, value in passed_flags(arguments, SamplingParams).items() if value is not None}
     # The default is greedy, but a filter or a seed shows that the user wants sampling.
     samples = options.keys() & {"top_p", "top_k", "min_p", "seed"}
     defaults = {"temperature": 1.0 if samples else 0.0, "max_tokens": None, **instance.sampling_defaults}
     params = SamplingParams(**defaults | options)
-    return instance.validator.request(tokens, params, spare_seed=next(instance.spare_seeds()), prompt_field=name)
+    encoder = instance.prompt_encoder
+    detokenizer = None
+    if isinstance(prompt, Conversation):
+        prompt, params, detokenizer = ChatEncoder(instance.tokenizer, encoder, ChatSettings()).prepare(prompt, params)
+    tokens = encoder.encode(prompt, name, add_special_tokens=isinstance(prompt, str))
+    seed = next(instance.spare_seeds())
+    return instance.validator.request(tokens, params, spare_seed=seed, prompt_field=name, detokenizer=detokenizer)
 
 
 def updates(instance: ModelInstance, request: Request) -> Generator[Update, None, None]:

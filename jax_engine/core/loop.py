@@ -97,10 +97,9 @@ class EngineLoop:
         if group is None:
             return
         for sequence in list(group.sequences.values()):
-            text = ""
+            final = group.final_update(sequence.choice, reason, message)
             with suppress(Exception):  # A broken detokeniser may be why it is ending.
-                text = sequence.flush()
-            final = group.final_update(sequence.choice, reason, message, text)
+                final = sequence.flushed(final)
             self._finish(sequence, final._replace(refusal=refusal))
         for choice in range(group.started_choices, group.request.sampling.n):
             self._updates.append(group.final_update(choice, reason, message)._replace(refusal=refusal))

@@ -2,18 +2,20 @@
 
 import struct
 from array import array
+from collections import abc
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from jax_engine.core.cache.prefix_cache import page_key
+from jax_engine.core.events import Event
 from jax_engine.core.masks import DeferredConstraint
 from jax_engine.core.plan import PLAIN_ROW, ROW
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.request.types import Detokenizer, Request
 from jax_engine.core.updates import FinishReason, LogprobArrays, TokenLogprobs, Update
 
-_UPDATE_DEFAULTS = Update(0, 0, 0)[Update._fields.index("stop_reason") + 1 :]  # of the fields after `stop_reason`
+_UPDATE_DEFAULTS = Update(0, 0, 0)[Update._fields.index("draft_steps") :]  # of the fields that only a last update sets
 
 # The fields of ROW that change from row to row. Filling them by name through NumPy would be too slow for every token.
 _ROW_END = struct.Struct("4i")
@@ -33,8 +35,8 @@ class SequenceGroup:
     prompt_logprobs: LogprobArrays = field(default_factory=LogprobArrays)
     first_choice_page_keys: list[bytes] = field(default_factory=list)  # The other choices copy those of the prompt.
 
-    def final_update(self, choice: int, reason: FinishReason, stop_reason: str | None, text: str = "") -> Update:
-        return Update(self.id, choice, self.cached_tokens, text=text, finish_reason=reason, stop_reason=stop_reason)
+    def final_update(self, choice: int, reason: FinishReason, stop_reason: str | None) -> Update:
+        return Update(self.id, choice, self.cached_tokens, finish_reason=reason, stop_reason=stop_reason)
 
 
 def _row_start(**options: object) -> bytes:
@@ -185,16 +187,17 @@ class Sequence:
             reason = "stop"
             stop_reason = token
         text = ""
-        if self._detokenizer and (reason is None or sampling.include_stop_str_in_output):
+        events: abc.Sequence[Event] = ()
+        detokenizer = self._detokenizer
+        if detokenizer and (reason is None or sampling.include_stop_str_in_output):
             may_stop = position - self.prompt_length >= sampling.min_tokens
-            text, stop_string = self._detokenizer.push(token, may_stop)
+            text, stop_string = detokenizer.push(token, may_stop)
+            events = detokenizer.events
             if stop_string is not None:
                 reason = "stop"
                 stop_reason = stop_string
         if reason is None and position == self.last_position:
             reason = "length"
-        if reason is not None:
-            text += self.flush()
         logprobs = (token_logprobs,) if token_logprobs else ()
         prompt_logprobs = None
         if position == self.prompt_length and sampling.prompt_logprobs is not None:
@@ -209,9 +212,16 @@ class Sequence:
             prompt_logprobs,
             reason,
             stop_reason,
+            events,
+            detokenizer.reasoning_tokens if detokenizer else 0,
         )
-        return tuple.__new__(Update, fields + _UPDATE_DEFAULTS)  # This takes half the time of Update(...).
+        update = tuple.__new__(Update, fields + _UPDATE_DEFAULTS)  # This takes half the time of Update(...).
+        return update if reason is None else self.flushed(update)
 
-    def flush(self) -> str:
-        """Returns the text that the detokeniser has held back."""
-        return self._detokenizer.flush() if self._detokenizer else ""
+    def flushed(self, last: Update) -> Update:
+        """Adds what the detokeniser has held back to the sequence's last update."""
+        if not (detokenizer := self._detokenizer):
+            return last
+        text = last.text + detokenizer.flush()
+        events = (*last.events, *detokenizer.events)
+        return last._replace(text=text, events=events, reasoning_tokens=detokenizer.reasoning_tokens)

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.events import Event, EventJoiner
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 NOT_FINITE = "the model computed a value that is not finite"
@@ -72,6 +73,9 @@ class Update(NamedTuple):
     prompt_logprobs: Sequence[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop token, the stop string or the error's message
+    # Only a chat has these two: what is new in its parsed answer, and how many of its tokens so far are reasoning.
+    events: Sequence[Event] = ()
+    reasoning_tokens: int = 0
     # Only a choice's last update sets the remaining fields. The first three are its totals of speculation.
     draft_steps: int = 0
     drafted: int = 0
@@ -83,18 +87,29 @@ class Update(NamedTuple):
 class _OpenChoice:
     """What has arrived of a choice that has not finished."""
 
-    __slots__ = ("cached_tokens", "logprobs", "prompt_logprobs", "text", "token_ids")
+    __slots__ = ("cached_tokens", "events", "logprobs", "prompt_logprobs", "reasoning_tokens", "text", "token_ids")
 
     def __init__(self, first: Update, compact: bool) -> None:
         self.cached_tokens = first.cached_tokens
         self.prompt_logprobs = first.prompt_logprobs
         self.token_ids: array[int] | list[int] = array("i") if compact else []
         self.text = bytearray()
+        self.events = EventJoiner()
+        self.reasoning_tokens = 0
         self.logprobs: LogprobArrays | list[TokenLogprobs] = LogprobArrays() if compact else []
 
     def joined(self, request_id: int, choice: int) -> Update:
-        text = self.text.decode()
-        return Update(request_id, choice, self.cached_tokens, self.token_ids, text, self.logprobs, self.prompt_logprobs)
+        return Update(
+            request_id,
+            choice,
+            self.cached_tokens,
+            self.token_ids,
+            self.text.decode(),
+            self.logprobs,
+            self.prompt_logprobs,
+            events=self.events.joined() or (),
+            reasoning_tokens=self.reasoning_tokens,
+        )
 
 
 class ChoiceCollector:
@@ -128,7 +143,10 @@ class ChoiceCollector:
         choice.cached_tokens = update.cached_tokens
         choice.token_ids.extend(update.token_ids)
         choice.text += text
+        choice.reasoning_tokens = update.reasoning_tokens
         self.bytes += 4 * len(update.token_ids) + len(text)
+        if update.events:
+            self.bytes += choice.events.add(update.events)
         for position in update.logprobs:
             choice.logprobs.append(position)
             self.bytes += LogprobArrays.bytes_per_position(len(position.top))
@@ -139,6 +157,7 @@ class ChoiceCollector:
                 text=choice.text.decode(),
                 logprobs=choice.logprobs,
                 prompt_logprobs=choice.prompt_logprobs,
+                events=choice.events.joined() or (),
             )
 
     def pop(self, request_id: int, choice: int) -> Update:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jax_engine.core import checks
 from jax_engine.core.config import Settings, between, one_of, setting
+from jax_engine.text.chat import ChatSettings
 from jax_engine.text.chat_template import load_template
 from jax_engine.text.tools.formats import REASONING_PARSERS, TOOL_PARSERS
 
@@ -112,6 +113,12 @@ class ServerConfig(Settings):
         float,
         partial(checks.number, lowest=0, highest=86400, above=True),
     )
+
+    @property
+    def chat_settings(self) -> ChatSettings:
+        return ChatSettings(
+            template=self.chat_template, tool_call_parser=self.tool_call_parser, reasoning_parser=self.reasoning_parser
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,7 +12,7 @@ MAX_CALL_BYTES = 192 * 2**20  # the memory of a call's prompts and answers
 MAX_REPEATED_BYTES = 512 * 2**20
 
 _PROMPT_TOKEN_BYTES = 48
-_ANSWER_TOKEN_BYTES = 16  # with its text
+_ANSWER_TOKEN_BYTES = 16  # with its text and its events
 _SEQUENCE_BYTES = 4096
 _WRITTEN_TOKEN_BYTES = 8
 _WRITTEN_LOGPROB_BYTES = 64

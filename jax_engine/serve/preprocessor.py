@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 
 from jax_engine.api.instance import ModelInstance
@@ -12,14 +11,14 @@ from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.structure import STRUCTURE_KINDS
-from jax_engine.core.request.types import Request
+from jax_engine.core.request.types import DetokenizerFactory, Request
 from jax_engine.core.request.validator import ValidatedParams
 from jax_engine.core.updates import Update
 from jax_engine.serve.cost import CostEstimate
 from jax_engine.serve.errors import RequestFailedError
 from jax_engine.serve.handover.params import read_transfer_params
-from jax_engine.text.detokenizer import StreamDetokenizer
-from jax_engine.text.prompt import Prompt, PromptEncoder
+from jax_engine.text.chat import ChatEncoder, ChatSettings
+from jax_engine.text.prompt import Prompt
 
 _STRUCTURE_FIELDS = ("structured_outputs", *(f"structured_outputs.{kind}" for kind in STRUCTURE_KINDS))
 
@@ -33,7 +32,7 @@ class RawRequest:
     prompt_field: str = "prompt"  # what errors call the prompt, in the caller's protocol
     structure_field: str = ""  # what errors call structured_outputs, if the transport built it from other fields
     add_special_tokens: bool = True
-    markers: Sequence[str] = ()  # The answer's text keeps these even if they are special tokens.
+    detokenizer: DetokenizerFactory | None = None  # a chat's, which parses the answer
     truncate_prompt_tokens: int | None = None  # keeps this many from the end; -1 keeps as many as fit
     priority: int = 0
     cache_salt: str | None = None
@@ -64,9 +63,10 @@ def _max_prompt_tokens(prompt: Prompt, max_model_len: int) -> int:
 class Preprocessor:
     """Turns the raw requests of one call into the engine's validated requests."""
 
-    def __init__(self, instance: ModelInstance) -> None:
+    def __init__(self, instance: ModelInstance, chat_settings: ChatSettings) -> None:
         self._instance = instance
-        self.encoder = PromptEncoder(instance.tokenizer, instance.limits.max_model_len)
+        self.encoder = instance.prompt_encoder
+        self.chats = ChatEncoder(instance.tokenizer, self.encoder, chat_settings)
 
     def requests(
         self, tenant: str, raw_requests: Sequence[RawRequest], transfers: bool = False, seeds: Sequence[int] = ()
@@ -86,7 +86,7 @@ class Preprocessor:
             params = replace(params, ignore_eos=False)  # The smg router sets it for prefill; the validator refuses it.
         try:
             validated = validator.check(params)
-            requests = [
+            return [
                 validator.request(
                     prompt,
                     validated,
@@ -97,18 +97,12 @@ class Preprocessor:
                     prompt_field=first.prompt_field,
                     call=call,
                     transfers=transfers,
+                    detokenizer=first.detokenizer,
                 )
                 for prompt, seed in zip(self._tokenize(raw_requests, validated), seeds, strict=True)
             ]
         except InvalidRequestError as error:
             raise first.rename_error_field(error) from None
-        if not first.markers:
-            return requests
-        tokenizer = self._instance.tokenizer
-        marker_ids = {token for marker in first.markers for token in tokenizer.encode(marker, add_special_tokens=False)}
-        return [
-            replace(request, detokenizer=partial(StreamDetokenizer, tokenizer, kept=marker_ids)) for request in requests
-        ]
 
     def _tokenize(self, raw_requests: Sequence[RawRequest], params: ValidatedParams) -> Iterable[Sequence[int]]:
         """Each prompt's ids. The context bounds the work for one prompt, but several have their cost checked first."""

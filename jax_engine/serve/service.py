@@ -64,7 +64,7 @@ class Service:
         self._workers = WorkerThreads(engine_is_busy=lambda: bool(self._receivers))
 
     def start(self, instance: ModelInstance) -> None:
-        self._loaded = (instance, Preprocessor(instance))
+        self._loaded = (instance, Preprocessor(instance, self.config.chat_settings))
         self.state = "ready"
         self.metrics.watch(instance)
         instance.engine.on_failure = partial(self._post_updates, [])  # An idle engine fails with no update to show it.

@@ -3,8 +3,9 @@
 import codecs
 from collections.abc import Sequence, Set
 
+from jax_engine.core.events import Event
 from jax_engine.core.request.sampling import Sampling
-from jax_engine.text.stops import shared_stop_strings
+from jax_engine.text.stops import StopFilter
 from jax_engine.text.tokenizer import Tokenizer
 
 _MAX_PROMPT_SEARCHED = 64  # A longer prompt is assumed to hold some text, so that no sequence has to search all of it.
@@ -51,31 +52,38 @@ class TextDecoder:
         return self._tokenizer.token_bytes(token, self._skip_special and token not in self._kept, opens_text)
 
 
+def answer_decoder(
+    tokenizer: Tokenizer, prompt: Sequence[int], sampling: Sampling, kept: Set[int] = frozenset()
+) -> TextDecoder:
+    """A structured answer is decoded as if it followed the tokenizer's anchor rather than its prompt.
+
+    After a prompt with no text, SentencePiece would drop a leading space that the grammar has already matched.
+    """
+    before = tokenizer.anchor if sampling.is_structured else prompt
+    return TextDecoder(tokenizer, before, sampling.skip_special_tokens, kept)
+
+
 class StreamDetokenizer:
     """Streams an answer's text, and holds back any end of it that could be the start of a stop string."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling, kept: Set[int] = frozenset()
-    ) -> None:
-        self._decoder = TextDecoder(tokenizer, prompt, sampling.skip_special_tokens, kept)
-        self._stops = shared_stop_strings(sampling.stop) if sampling.stop else None
-        self._include_stop = sampling.include_stop_str_in_output
-        self._held = ""
+    events: Sequence[Event] = ()
+    reasoning_tokens = 0
+
+    def __init__(self, tokenizer: Tokenizer, prompt: tuple[int, ...], sampling: Sampling) -> None:
+        self._decoder = answer_decoder(tokenizer, prompt, sampling)
+        self._stops = StopFilter.of(sampling.stop, sampling.include_stop_str_in_output)
         self._stopped = False
 
     def push(self, token: int, may_stop: bool) -> tuple[str, str | None]:
         """Returns the text that can be sent now, and the stop string if this token completed one."""
-        added = self._decoder.push(token)
+        text = self._decoder.push(token)
         if not self._stops:
-            return added, None
-        text = self._held + added
-        if may_stop and (found := self._stops.find(text, len(self._held))):
-            end, stop = found
-            self._stopped = True
-            return text[: end if self._include_stop else end - len(stop)], stop
-        cut = self._stops.first_possible_start(text)
-        self._held = text[cut:]
-        return text[:cut], None
+            return text, None
+        text, stop = self._stops.push(text, may_stop)
+        self._stopped = stop is not None
+        return text, stop
 
     def flush(self) -> str:
-        return "" if self._stopped else self._held + self._decoder.flush()
+        if self._stopped:
+            return ""
+        return (self._stops.release() if self._stops else "") + self._decoder.flush()

@@ -42,7 +42,7 @@ class StopStrings:
 _live: WeakValueDictionary[tuple[int, ...], StopStrings] = WeakValueDictionary()
 
 
-def shared_stop_strings(stops: Sequence[str]) -> StopStrings:
+def _shared_stop_strings(stops: Sequence[str]) -> StopStrings:
     """Returns one `StopStrings` for all the sequences of a call, which hold the very same string objects.
 
     The key is the strings' identity and not their value, so a call cannot find or detect another call's entry.
@@ -51,3 +51,38 @@ def shared_stop_strings(stops: Sequence[str]) -> StopStrings:
     if (found := _live.get(key)) is None:
         found = _live[key] = StopStrings(stops)
     return found
+
+
+class StopFilter:
+    """Passes a growing text on, up to the first stop string. It holds back any end that could be the start of one."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self._stops = _shared_stop_strings(stops)
+        self._include_stop = include_stop
+        self._held = ""
+
+    @classmethod
+    def of(cls, stops: Sequence[str], include_stop: bool) -> "StopFilter | None":
+        return cls(stops, include_stop) if stops else None
+
+    def push(self, added: str, may_stop: bool) -> tuple[str, str | None]:
+        """Returns the text that can be sent now, and the stop string if this text completed one."""
+        text = self._held + added
+        if may_stop and (found := self._stops.find(text, len(self._held))):
+            end, stop = found
+            self._held = ""
+            return text[: end if self._include_stop else end - len(stop)], stop
+        cut = self._stops.first_possible_start(text)
+        self._held = text[cut:]
+        return text[:cut], None
+
+    def cut(self, added: str, stop: str) -> str:
+        """Returns the last of the text, given that it ends at this stop string."""
+        before, found, _ = (self.release() + added).partition(stop)
+        return before + found if self._include_stop else before
+
+    def release(self) -> str:
+        """Returns the text that was held back."""
+        held = self._held
+        self._held = ""
+        return held

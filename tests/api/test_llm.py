@@ -7,6 +7,7 @@ import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax.numpy as jnp
 import pytest
@@ -84,7 +85,8 @@ def test_results_keep_the_prompts_order_whichever_ends_first(tiny_llm):
 def test_chat_is_generate_on_the_rendered_conversation(tiny_llm):
     rendered = "<s><|user|>user: hi</s><|user|>assistant: "
     (single,) = tiny_llm.chat([USER], seeded())
-    assert (single.prompt, single.outputs) == (rendered, [answer(tiny_llm, rendered)])
+    expected = answer(tiny_llm, rendered)
+    assert (single.prompt, single.outputs) == (rendered, [replace(expected, content=expected.text)])
     several = tiny_llm.chat([[USER, USER], [USER]], seeded())
     assert several[0].prompt != rendered and several[1].outputs == single.outputs
 

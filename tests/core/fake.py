@@ -245,6 +245,9 @@ def logprobs_of(tokens, first, alternatives):
 
 
 class NumberDetokenizer:
+    events = ()
+    reasoning_tokens = 0
+
     def __init__(self, prompt, sampling):
         pass
 

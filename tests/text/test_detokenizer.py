@@ -22,7 +22,9 @@ def loaded(request, tmp_path_factory):
 
 def stream(tokenizer, prompt, tokens, stop=(), include=False, skip=True, min_tokens=0):
     """Returns the text sent for each token that was taken, then for the flush, and the stop string."""
-    sampling = SimpleNamespace(stop=stop, include_stop_str_in_output=include, skip_special_tokens=skip)
+    sampling = SimpleNamespace(
+        is_structured=False, stop=stop, include_stop_str_in_output=include, skip_special_tokens=skip
+    )
     detokenizer = StreamDetokenizer(tokenizer, tuple(prompt), sampling)
     sent = []
     stopped = None
@@ -137,7 +139,9 @@ def test_the_longest_stop_string_wins_among_many_that_nearly_match(loaded):
 
 def test_the_choices_of_a_call_hold_its_stop_strings_once(loaded):
     stops = tuple(f"{index:03}" * 300 for index in range(256))
-    sampling = SimpleNamespace(stop=stops, include_stop_str_in_output=False, skip_special_tokens=True)
+    sampling = SimpleNamespace(
+        is_structured=False, stop=stops, include_stop_str_in_output=False, skip_special_tokens=True
+    )
     choices = [StreamDetokenizer(loaded[1], (1,), sampling)]
     tracemalloc.start()
     choices += [StreamDetokenizer(loaded[1], (1,), sampling) for _ in range(100)]

@@ -1,18 +1,22 @@
 """A validated request, and the interfaces through which it reaches the tokenizer and its grammar."""
 
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from jax_engine.core.events import Event
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.request.structure import Structure
 
 
 class Detokenizer(Protocol):
-    """Turns one sequence's tokens into text, a token at a time."""
+    """Turns one sequence's tokens into text, a token at a time. A chat's also parses that text."""
+
+    events: Sequence[Event]  # those of the latest `push` or `flush`
+    reasoning_tokens: int  # the total so far
 
     def push(self, token: int, may_stop: bool) -> tuple[str, str | None]:
         """Returns the text that is now safe to send, and the stop string that ended it, if one did."""

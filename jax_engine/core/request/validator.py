@@ -62,6 +62,7 @@ class RequestValidator:
         prompt_field: str = "prompt_token_ids",  # the name that errors give the prompt
         call: Hashable = None,  # identifies the call, whose requests may share compiled constraints
         transfers: bool = False,  # whether its prompt's pages go to another worker, or come from one
+        detokenizer: DetokenizerFactory | None = None,  # a chat's, in place of the plain one
     ) -> Request:
         """Builds a request. One that is not refused fits in the pool by itself, so it can always finish."""
         prompt = checks.plain(prompt)
@@ -88,7 +89,7 @@ class RequestValidator:
             tenant=tenant,
             cache_root=cache_root,
             cache_owner=cache_owner,
-            detokenizer=self.detokenizer if sampling.detokenize else None,
+            detokenizer=(detokenizer or self.detokenizer) if sampling.detokenize else None,
             constraints=self._constraints(validated, self._constraint_owner(tenant, salt, call), len(tokens)),
         )
 

@@ -43,7 +43,8 @@ class Summary:
     seconds: float = 0.0
 
     def count(self, row: Row) -> None:
-        self.tokens.update(row.body.get("usage"))
+        usage = row.body.get("usage", {})
+        self.tokens.update({name: usage.get(name, 0) for name in ("prompt_tokens", "completion_tokens")})
         self.cut_short += row.cut_short
 
 

@@ -23,7 +23,7 @@ from jax_engine.serve.cost import check_collected
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.handler import RouteHandler
-from jax_engine.serve.protocols.openai.chat_bodies import Conversation
+from jax_engine.serve.protocols.openai.chat_bodies import ConversationFields
 from jax_engine.serve.protocols.refusals import refusal
 from jax_engine.serve.service import Service
 
@@ -101,7 +101,7 @@ class LineRunner:
             handler = handler_type(handler_type.body_type.read(body), self._service)
             if handler.body.stream:
                 raise InvalidRequestError("stream", "stream cannot be true in a batch file; leave it out")
-            if isinstance(chat := handler.body, Conversation):
+            if isinstance(chat := handler.body, ConversationFields):
                 chat.chat_template_kwargs = self._clock | chat.chat_template_kwargs
             # Rows are written in order, so a line of low priority would hold up all the rows after it.
             raw_requests = [replace(raw_request, priority=0) for raw_request in handler.raw_requests()]

@@ -17,15 +17,6 @@ B = TypeVar("B", bound=CallFields)
 _MAX_LOGPROBS_ON_LOOP = 32
 
 
-def usage(prompt: int, generated: int, cached: int) -> Json:
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": generated,
-        "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
-
-
 class RouteHandler(ABC, Generic[B]):
     """Translates one call of a route. A subclass defines `raw_requests` and `choice`.
 
@@ -54,6 +45,7 @@ class RouteHandler(ABC, Generic[B]):
             "model": body.model or service.model_names[0],
         }
         self._generated: dict[tuple[int, int], int] = {}  # by prompt and choice
+        self._reasoning: dict[tuple[int, int], int] = {}  # the same, for the tokens of reasoning
         self._cached: dict[int, int] = {}  # by prompt
         self._repeats_prompt = body.return_token_ids
 
@@ -74,7 +66,8 @@ class RouteHandler(ABC, Generic[B]):
         choices = (self.choice(index, answer) for index, of_prompt in enumerate(answers) for answer in of_prompt)
         generated = sum(len(answer.token_ids) for of_prompt in answers for answer in of_prompt)
         cached = sum(of_prompt[0].cached_tokens for of_prompt in answers)
-        used = usage(self._prompt_tokens(), generated, cached)
+        reasoning = sum(answer.reasoning_tokens for of_prompt in answers for answer in of_prompt)
+        used = self.usage(self._prompt_tokens(), generated, cached, reasoning)
         transfers = {"kv_transfer_params": None, "ec_transfer_params": None}
         return {**self._common_fields, "object": self.response_object, "choices": choices, "usage": used, **transfers}
 
@@ -83,8 +76,17 @@ class RouteHandler(ABC, Generic[B]):
         generated = self._count(index, update)
         options = self.body.stream_options
         if options.include_usage and options.continuous_usage_stats:
-            chunk["usage"] = usage(len(self.requests[index].prompt), generated, self._cached[index])
+            prompt_tokens = len(self.requests[index].prompt)
+            chunk["usage"] = self.usage(prompt_tokens, generated, self._cached[index], update.reasoning_tokens)
         return chunk
+
+    def usage(self, prompt: int, generated: int, cached: int, reasoning: int) -> Json:
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
 
     def is_slow(self, index: int, update: Update) -> bool:
         """Whether the chunk of this update takes too long to build on the event loop."""
@@ -97,13 +99,15 @@ class RouteHandler(ABC, Generic[B]):
 
     def last_chunks(self) -> Iterable[Json]:
         if self.body.stream_options.include_usage:
-            used = usage(self._prompt_tokens(), sum(self._generated.values()), sum(self._cached.values()))
+            totals = (sum(counts.values()) for counts in (self._generated, self._cached, self._reasoning))
+            used = self.usage(self._prompt_tokens(), *totals)
             yield {**self._common_fields, "object": self.chunk_object, "choices": [], "usage": used}
 
     def _count(self, index: int, update: Update) -> int:
         """Counts the update's tokens for `usage`, and returns its choice's total so far."""
         self._cached.setdefault(index, update.cached_tokens)
         key = index, update.choice
+        self._reasoning[key] = update.reasoning_tokens
         self._generated[key] = generated = self._generated.get(key, 0) + len(update.token_ids)
         return generated
 

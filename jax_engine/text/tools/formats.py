@@ -59,6 +59,25 @@ TOOL_PARSERS = {
 REASONING_PARSERS = {"deepseek_r1": ReasoningFormat(assumed=True), "qwen3": ReasoningFormat()}
 
 
+@dataclass(frozen=True)
+class ModelFormat:
+    """How one model writes its answers."""
+
+    tool_calls: ToolFormat | None
+    reasoning: ReasoningFormat | None
+
+
+def model_format(template: str, tool_call_parser: str | None, reasoning_parser: str | None) -> ModelFormat:
+    return ModelFormat(
+        TOOL_PARSERS[tool_call_parser] if tool_call_parser else tool_format_of(template),
+        REASONING_PARSERS[reasoning_parser]
+        if reasoning_parser
+        else ReasoningFormat()
+        if "</think>" in template
+        else None,
+    )
+
+
 def tool_format_of(template: str) -> ToolFormat | None:
     """Returns the first format whose hints are all in the template.
 

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from jax_engine.core.events import ToolCall
+from jax_engine.text.event_writer import EventWriter
 from jax_engine.text.tools.formats import ReasoningFormat, ToolFormat
 from jax_engine.text.tools.reader import Reader, Reading
 
@@ -14,20 +14,6 @@ _SEPARATOR = re.compile(r"[\s;]+")
 _WORD = re.compile(r"[\w.:/-]+")
 _OUTSIDE_STRINGS = re.compile(r"[\s\w,:.+-]+")
 _INSIDE_STRING = re.compile(r'[^"\\\n]+')
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str  # a JSON object
-
-
-@dataclass
-class Parts:
-    """What one delta of text adds to the answer."""
-
-    reasoning: list[str] = field(default_factory=list)
-    content: list[str] = field(default_factory=list)
-    calls: list[ToolCall] = field(default_factory=list)
 
 
 def _tool_call(value: object, bare_names: Collection[str] | None) -> ToolCall:
@@ -52,69 +38,58 @@ class Splitter:
     as it was written.
     """
 
-    def __init__(self, reasoning: ReasoningFormat | None, tools: ToolFormat | None, names: Collection[str]) -> None:
+    def __init__(
+        self, reasoning: ReasoningFormat | None, tools: ToolFormat | None, names: Collection[str], writer: EventWriter
+    ) -> None:
         self._reader = Reader()
-        self._parts = Parts()
+        self._writer = writer
         self._names = names
-        # Trailing whitespace is held back, since it is dropped if it only surrounds a marker.
-        self._spaces: list[str] = []
-        self._has_tool_calls = False
         self._parser = self._read(reasoning, tools)
 
-    def push(self, text: str, last: bool) -> Parts:
-        """Takes the next delta of text, and returns what it adds."""
+    def push(self, text: str, last: bool) -> None:
+        """Takes the next delta of text, and passes what it adds to the writer."""
         self._reader.add(text, last)
-        self._parts = Parts()
         next(self._parser, None)
-        return self._parts
 
     def _read(self, reasoning: ReasoningFormat | None, tools: ToolFormat | None) -> Reading[None]:
         if reasoning:
             yield from self._read_reasoning(reasoning)
         if tools:
             yield from self._read_answer(tools)
-        if not self._has_tool_calls:
-            self._parts.content += self._spaces
-        yield from self._reader.read_until((), lambda text: self._parts.content.append(text))
-
-    def _emit(self, part: list[str], text: str) -> None:
-        if stripped := text.rstrip():
-            part += [*self._spaces, stripped]
-            self._spaces.clear()
-        self._spaces.append(text[len(stripped) :])
-
-    def _emit_content(self, text: str) -> None:
-        self._emit(self._parts.content, text)
+        yield from self._reader.read_until((), self._writer.content)
 
     def _read_reasoning(self, format: ReasoningFormat) -> Reading[None]:
         reader = self._reader
-        self._spaces.append((yield from reader.read_while(_SPACE)))
+        self._writer.is_reasoning = format.assumed
+        spaces = yield from reader.read_while(_SPACE)
         if (yield from reader.read_marker(format.opener)) or format.assumed:
-            self._spaces.clear()
+            self._writer.is_reasoning = True
             yield from reader.read_while(_SPACE)
-            yield from reader.read_until((format.closer,), lambda text: self._emit(self._parts.reasoning, text))
+            yield from reader.read_until((format.closer,), self._writer.reasoning)
             yield from reader.read_marker(format.closer)
+            self._writer.is_reasoning = False
             yield from reader.read_while(_SPACE)
-            self._spaces.clear()
+        else:
+            self._writer.content(spaces)
 
     def _read_answer(self, format: ToolFormat) -> Reading[None]:
         reader = self._reader
         if format.bare:
-            self._spaces.append((yield from reader.read_while(_SPACE)))
+            self._writer.content((yield from reader.read_while(_SPACE)))
             yield from self._read_tool_calls(format)
-        while (yield from reader.read_until(format.openers, self._emit_content)):
+        while (yield from reader.read_until(format.openers, self._writer.content)):
             yield from self._read_tool_calls(format)
 
     def _read_tool_calls(self, format: ToolFormat) -> Reading[None]:
         reader = self._reader
         reader.taken.clear()
         while tool_calls := (yield from self._try_tool_calls(format)):
-            self._parts.calls += tool_calls
-            self._has_tool_calls = True
+            for tool_call in tool_calls:
+                self._writer.tool_call(tool_call)
             if format.bare:
                 yield from reader.read_while(_SEPARATOR)
             reader.taken.clear()
-        self._emit_content("".join(reader.taken))
+        self._writer.content("".join(reader.taken))
 
     def _try_tool_calls(self, format: ToolFormat) -> Reading[list[ToolCall]]:
         reader = self._reader

@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from jax_engine.core.events import content_of, reasoning_of, tool_calls_of
+from jax_engine.text.event_writer import EventWriter
 from jax_engine.text.tools import reader
 from jax_engine.text.tools.formats import REASONING_PARSERS, TOOL_PARSERS, tool_format_of
 from jax_engine.text.tools.splitter import Splitter
@@ -36,13 +38,15 @@ SPELLINGS = [
 
 
 def split(deltas, tools=None, reasoning=None):
-    splitter = Splitter(REASONING_PARSERS.get(reasoning), TOOL_PARSERS.get(tools), dict(CALLS))
-    parts = [*(splitter.push(delta, last=False) for delta in deltas), splitter.push("", last=True)]
-    return (
-        "".join(text for part in parts for text in part.reasoning),
-        "".join(text for part in parts for text in part.content),
-        [(call.name, json.loads(call.arguments.encode())) for part in parts for call in part.calls],
-    )
+    writer = EventWriter(max_tool_calls=100 if tools else 0)
+    splitter = Splitter(REASONING_PARSERS.get(reasoning), TOOL_PARSERS.get(tools), dict(CALLS), writer)
+    for delta in deltas:
+        splitter.push(delta, last=False)
+    splitter.push("", last=True)
+    writer.finish()
+    events = writer.take_events()
+    calls = [(call.name, json.loads(call.arguments.encode())) for call in tool_calls_of(events)]
+    return reasoning_of(events), content_of(events), calls
 
 
 @pytest.mark.parametrize(("tools", "text"), SPELLINGS)
@@ -52,7 +56,7 @@ def test_each_spelling_gives_its_tool_calls_and_no_marker_is_left(tools, text):
 
 
 def test_prose_around_a_tool_call_is_content():
-    assert split(f"I will look.\n{SPELLINGS[0][1]} Wait.", "hermes")[1:] == ("I will look.\n\n Wait.", CALLS)
+    assert split(f"I will look.\n{SPELLINGS[0][1]} Wait.", "hermes")[1:] == ("I will look. Wait.", CALLS)
 
 
 @pytest.mark.parametrize(
@@ -131,14 +135,10 @@ def test_reasoning_is_split_from_the_answer(parser, text, reasoning, content):
     ],
 )
 def test_the_prompt_may_have_opened_or_closed_the_reasoning(prompt, answer_start, expected):
-    parts = Splitter(REASONING_PARSERS["qwen3"].after(prompt, answer_start), None, ()).push("a</think>b", last=True)
-    assert ("".join(parts.reasoning), "".join(parts.content)) == expected
-
-
-def test_content_and_reasoning_are_passed_on_as_they_come():
-    splitter = Splitter(REASONING_PARSERS["qwen3"], TOOL_PARSERS["hermes"], ())
-    parts = [splitter.push(delta, last=False) for delta in ("<think>a<", "/think>b <to", "p")]
-    assert ["".join(part.reasoning + part.content) for part in parts] == ["a", "b", " <top"]
+    writer = EventWriter()
+    Splitter(REASONING_PARSERS["qwen3"].after(prompt, answer_start), None, (), writer).push("a</think>b", last=True)
+    events = writer.take_events()
+    assert (reasoning_of(events), content_of(events)) == expected
 
 
 def test_where_the_text_is_cut_changes_nothing():

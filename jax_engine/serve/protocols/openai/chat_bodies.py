@@ -1,5 +1,6 @@
-"""The body of a chat completion, and how its conversation becomes a prompt."""
+"""The body of a chat completion, and the conversation that it holds."""
 
+from collections.abc import Collection
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -7,13 +8,8 @@ from pydantic import Field
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.protocols.bodies import Body, Items, Json, OpenAIFields, Unsupported
-from jax_engine.serve.service import Service
-from jax_engine.text.chat_template import ChatInput, RenderedChat
-from jax_engine.text.prompt import PromptEncoder
+from jax_engine.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, NamedTool, effort_variables
 
-MAX_MESSAGES = 16384
-MAX_TOOLS = 1024  # offered in a request, or called in a message
-MAX_TOOL_NAME_LENGTH = 256
 # Fields of the request, and names that other servers read as arguments of `apply_chat_template`.
 _NOT_VARIABLES = {
     *("messages", "tools", "add_generation_prompt", "continue_final_message"),
@@ -55,7 +51,7 @@ class Message(Body):
 
 
 class Function(Body):
-    name: str = Field(min_length=1, max_length=MAX_TOOL_NAME_LENGTH)
+    name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -66,11 +62,11 @@ class Tool(Body):
     function: Function
 
     def for_template(self) -> Json:
-        function = {key: value for key, value in vars(self.function).items() if value is not None and key != "strict"}
+        function = {key: value for key, value in vars(self.function).items() if value is not None}
         return {"type": self.type, "function": function}
 
 
-class Conversation(Body):
+class ConversationFields(Body):
     """What the chat template reads. /tokenize takes it too."""
 
     # A template is a program, and a few lines of one can run for minutes.
@@ -79,6 +75,7 @@ class Conversation(Body):
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
     documents: Items[Json] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     add_generation_prompt: bool = True
@@ -86,56 +83,29 @@ class Conversation(Body):
     add_special_tokens: bool = False  # The template writes its own.
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    @property
-    def must_call_tool(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
-
-    def callable_tools(self) -> dict[str, Json | None]:
-        """The parameters of each tool that the answer may call."""
-        tools = {tool.function.name: tool.function.parameters for tool in self.tools}
-        if len(tools) < len(self.tools) or not all(map(str.isprintable, tools)):
-            raise InvalidRequestError("tools", "tools must each have a printable name of their own")
-        if isinstance(self.tool_choice, Tool):
-            if (name := self.tool_choice.function.name) not in tools:
-                raise InvalidRequestError(
-                    "tool_choice", f"tool_choice names {checks.shown(name)}, which is not among the tools"
-                )
-            return {name: tools[name]}
-        if self.tool_choice == "required" and not tools:
-            raise InvalidRequestError("tool_choice", "tool_choice is 'required', but there are no tools")
-        return {} if self.tool_choice == "none" else tools
-
-    def template(self, service: Service) -> str:
-        tokenizer = service.instance.tokenizer
-        if source := service.config.chat_template or tokenizer.template_for(bool(self.callable_tools())):
-            return source
-        raise InvalidRequestError(
-            "messages", "messages need a chat template, and the model has none; start the server with --chat-template"
-        )
-
-    def render(self, service: Service, encoder: PromptEncoder, truncates: bool = False) -> RenderedChat:
-        """Applies the chat template. It may be slow, so it must not run on the event loop."""
-        if reserved := self.chat_template_kwargs.keys() & {*_NOT_VARIABLES, *service.instance.tokenizer.named_tokens}:
+    def conversation(self, named_tokens: Collection[str]) -> Conversation:
+        if reserved := self.chat_template_kwargs.keys() & {*_NOT_VARIABLES, *named_tokens}:
             raise InvalidRequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}")
-        variables: Json = {"documents": self.documents}
-        if self.reasoning_effort:
-            variables |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
-        chat = ChatInput(
+        choice = self.tool_choice
+        return Conversation(
             messages=[message.for_template() for message in self.messages],
-            tools=[tool.for_template() for tool in self.tools] if self.callable_tools() else None,
-            template_may_omit_tools=self.must_call_tool,
-            template=self.template(service),
+            tools=[tool.for_template() for tool in self.tools],
+            tool_choice=NamedTool(choice.function.name) if isinstance(choice, Tool) else choice,
+            parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            variables=variables | self.chat_template_kwargs,
+            variables={
+                "documents": self.documents,
+                **effort_variables(self.reasoning_effort),
+                **self.chat_template_kwargs,
+            },
         )
-        return encoder.render(chat, truncates)
 
 
-class ChatBody(OpenAIFields, Conversation):
+class ChatBody(OpenAIFields, ConversationFields):
     unsupported: ClassVar[Unsupported] = {
         **OpenAIFields.unsupported,
-        **Conversation.unsupported,
+        **ConversationFields.unsupported,
         "function_call": ("none",),
         "modalities": (["text"],),
         "audio": (),
@@ -146,6 +116,6 @@ class ChatBody(OpenAIFields, Conversation):
     max_completion_tokens: int | None = Field(None, ge=1, le=checks.INT64_MAX)
     logprobs: bool = False
     top_logprobs: int = 0
-    parallel_tool_calls: bool = True
+    prompt_cache_key: str | None = None
     include_reasoning: bool = True
     echo: bool = False

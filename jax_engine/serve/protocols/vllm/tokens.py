@@ -3,8 +3,9 @@
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.protocols.bodies import Body, Json, TokenIds
-from jax_engine.serve.protocols.openai.chat_bodies import Conversation
+from jax_engine.serve.protocols.openai.chat_bodies import ConversationFields
 from jax_engine.serve.service import Service
+from jax_engine.text.chat import ChatEncoder
 from jax_engine.text.prompt import PromptEncoder
 
 # The limit of both routes, unless the context is longer. It is high so that a caller can measure an overlong text.
@@ -23,7 +24,7 @@ class TokenizeText(_Tokenize):
     add_special_tokens: bool = True
 
 
-class TokenizeChat(Conversation, _Tokenize):
+class TokenizeChat(ConversationFields, _Tokenize):
     """A conversation, as chat completions would render it."""
 
 
@@ -45,7 +46,9 @@ def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
     if isinstance(body, TokenizeText):
         tokens = encoder.encode(body.prompt, "prompt", body.add_special_tokens)
     else:
-        tokens = encoder.encode(body.render(service, encoder), "messages", body.add_special_tokens)
+        chats = ChatEncoder(instance.tokenizer, encoder, service.config.chat_settings)
+        prompt = chats.render(body.conversation(instance.tokenizer.named_tokens))
+        tokens = encoder.encode(prompt, "messages", body.add_special_tokens)
     return {
         "tokens": tokens,
         "count": len(tokens),
