@@ -51,7 +51,7 @@ def answer_format(
     grammar = AnswerGrammar(tokenizer)
     prefill = ""
     if conversation.must_call_tool:
-        tool_calls = ToolFormat(tool_calls.openers if tool_calls else (), bare=True)
+        tool_calls = ToolFormat(format.tool_calls.openers, bare=True)
         grammar.allow_tool_calls(schemas, many, tool_calls)
         structure = StructuredOutputsParams(grammar=grammar.text(reasoning))
     elif structure and (reasoning or tool_calls):

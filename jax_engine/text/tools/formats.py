@@ -1,6 +1,11 @@
 """How models write tool calls and reasoning, listed under the names of vLLM's parsers."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+from jax_engine.core.events import ToolCall
+from jax_engine.text.authored import by_template, concatenate
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,15 @@ class ToolFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (*self.openers, self.closer, *self.name_separators)))
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        """Returns the calls as the model writes them. Only the markers count as the template's text."""
+        objects = [f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}' for call in calls]
+        opener = by_template("" if self.bare else self.openers[0])
+        if self.closer:
+            closer = by_template(self.closer)
+            return by_template("\n").join(concatenate([opener, f"\n{each}\n", closer]) for each in objects)
+        return concatenate([opener, "; ".join(objects) if self.bare else f"[{', '.join(objects)}]"])
 
 
 @dataclass(frozen=True)
@@ -63,13 +77,13 @@ REASONING_PARSERS = {"deepseek_r1": ReasoningFormat(assumed=True), "qwen3": Reas
 class ModelFormat:
     """How one model writes its answers."""
 
-    tool_calls: ToolFormat | None
+    tool_calls: ToolFormat
     reasoning: ReasoningFormat | None
 
 
 def model_format(template: str, tool_call_parser: str | None, reasoning_parser: str | None) -> ModelFormat:
     return ModelFormat(
-        TOOL_PARSERS[tool_call_parser] if tool_call_parser else tool_format_of(template),
+        TOOL_PARSERS[tool_call_parser] if tool_call_parser else tool_format_of(template) or _HERMES,
         REASONING_PARSERS[reasoning_parser]
         if reasoning_parser
         else ReasoningFormat()
