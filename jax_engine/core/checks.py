@@ -1,12 +1,13 @@
 """Checks of values from outside. Each returns a plain Python value, or raises an error that names the field."""
 
+import copy
 import json
 import reprlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,9 +30,26 @@ class InvalidRequestError(ValueError):
     def __str__(self) -> str:
         return self.message
 
-    def renamed(self, field: str) -> "InvalidRequestError":
+    def renamed(self, field: str) -> Self:
         """The same refusal, for a protocol that has another name for the field."""
-        return InvalidRequestError(field, self.message.replace(self.field, field, 1) if self.field else self.message)
+        error = copy.copy(self)
+        error.field = field
+        error.message = self.message.replace(self.field, field, 1) if self.field else self.message
+        error.args = (error.field, error.message)
+        return error
+
+
+class PromptTooLongError(InvalidRequestError):
+    """The prompt does not fit in the context. An agent that recognises this shortens its history and tries again."""
+
+    def __init__(self, field: str | None, message: str, max_model_len: int = 0, tokens: int | None = None) -> None:
+        """`tokens` is as many as were counted. Counting stops once past the context, so the prompt may have more.
+
+        Copying or unpickling an exception passes only the first two arguments, and then restores its attributes.
+        """
+        super().__init__(field, message)
+        self.max_model_len = max_model_len
+        self.tokens = tokens or max_model_len + 1
 
 
 def shown(value: object) -> str:

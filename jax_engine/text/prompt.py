@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Sized
 
 from jax_engine.core import checks
-from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.checks import PromptTooLongError
 from jax_engine.text import pieces
 from jax_engine.text.chat_template import ChatInput, RenderedChat
 from jax_engine.text.template_program import TextLimit
@@ -62,7 +62,7 @@ class PromptEncoder:
         reason = f"and there are {count} in {field}"
         if self.most_tokens > self.limit.max_model_len:
             reason = f"at most {self.most_tokens} can be counted, {reason}"
-        raise self._refusal(field, reason)
+        raise self._refusal(field, reason, len(tokens))
 
     def _encode_truncated(
         self, prompt: str | RenderedChat, field: str, added: _AddedTokens, keep: int
@@ -101,8 +101,10 @@ class PromptEncoder:
             return tokens
         return [*leading, *tokens[len(tokens) - keep + len(leading) :]][:keep]
 
-    def _refusal(self, field: str, reason: str) -> InvalidRequestError:
-        return InvalidRequestError(
+    def _refusal(self, field: str, reason: str, tokens: int | None = None) -> PromptTooLongError:
+        return PromptTooLongError(
             field,
             f"This model's maximum context length is {self.limit.max_model_len} tokens, {reason}; shorten {field}",
+            self.limit.max_model_len,
+            tokens,
         )

@@ -18,7 +18,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.checks import InvalidRequestError, PromptTooLongError
 from jax_engine.core.pacing import pause
 from jax_engine.text.authored import Authored, apply_tracked, by_template, concatenate, safe
 
@@ -41,10 +41,11 @@ class TextLimit(NamedTuple):
         return max(self.max_model_len // _CONTEXT_TOKENS_PER_SECOND, _MIN_RENDER_SECONDS)
 
     def refusal(self, field: str) -> InvalidRequestError:
-        return InvalidRequestError(
+        return PromptTooLongError(
             field,
             f"This model's maximum context length is {self.max_model_len} tokens, for which a prompt may have "
             f"at most {self.characters} characters; shorten {field}",
+            self.max_model_len,
         )
 
 

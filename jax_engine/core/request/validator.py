@@ -7,7 +7,7 @@ from typing import Literal
 
 from jax_engine.core import checks
 from jax_engine.core.cache.prefix_cache import root_key
-from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.checks import InvalidRequestError, PromptTooLongError
 from jax_engine.core.config import Limits
 from jax_engine.core.request.sampling import NO_SEED, Sampling, SamplingParams, check_sampling
 from jax_engine.core.request.structure import Structure, check_bad_words, check_structure
@@ -68,10 +68,12 @@ class RequestValidator:
         prompt = checks.plain(prompt)
         length = self.limits.max_model_len
         if isinstance(prompt, Sized) and len(prompt) >= length:
-            raise InvalidRequestError(
+            raise PromptTooLongError(
                 prompt_field,
                 f"This model's maximum context length is {length} tokens, "
                 f"which leaves no room for an answer after the {len(prompt)} in {prompt_field}",
+                length,
+                len(prompt),
             )
         tokens = checks.token_ids(prompt_field, prompt, self.limits.vocab_size, length)
         if not tokens:

@@ -17,6 +17,11 @@ _NOT_VARIABLES = {
 }
 
 
+def check_variables(chat_template_kwargs: Json, named_tokens: Collection[str]) -> None:
+    if reserved := chat_template_kwargs.keys() & {*_NOT_VARIABLES, *named_tokens}:
+        raise InvalidRequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}")
+
+
 class FunctionCall(Body):
     name: str
     arguments: str | Json = ""
@@ -84,8 +89,7 @@ class ConversationFields(Body):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     def conversation(self, named_tokens: Collection[str]) -> Conversation:
-        if reserved := self.chat_template_kwargs.keys() & {*_NOT_VARIABLES, *named_tokens}:
-            raise InvalidRequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}")
+        check_variables(self.chat_template_kwargs, named_tokens)
         choice = self.tool_choice
         return Conversation(
             messages=[message.for_template() for message in self.messages],
