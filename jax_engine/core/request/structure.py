@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 
-MAX_STRUCTURE_LENGTH = 500_000  # characters; a schema or a list of choices counts as its JSON
+MAX_STRUCTURE_LENGTH = 2_000_000  # characters; a schema or a list of choices counts as its JSON
 MAX_STRUCTURE_CHOICES = 20_000
 MAX_WHITESPACE_PATTERN_LENGTH = 256
 MAX_BAD_WORDS = 4096
@@ -48,7 +48,7 @@ def _refusal(fault: str) -> InvalidRequestError:
 
 def _as_json(name: str, value: object) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+        return json.dumps(value, ensure_ascii=False)
     except RecursionError:
         raise InvalidRequestError(name, f"{name} is nested too deeply") from None
     except (TypeError, ValueError) as error:

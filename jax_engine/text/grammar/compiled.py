@@ -1,6 +1,10 @@
 """Compiles a grammar with llguidance, within fixed limits of work, and turns its errors into short messages."""
 
+from functools import cache
+
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from jax_engine.text.grammar.rules import GrammarError
 
 MAX_LEXER_STATES = 50_000
 DEAD_END = "NoExtension"  # how llguidance's error begins when no token can follow
@@ -26,6 +30,21 @@ def _cause(error: str) -> str:
     reason = next((line.removeprefix("error:") for line in lines[1:] if line.startswith("error: ")), "")
     first_line = lines[0] if len(lines[0]) <= 300 else f"{lines[0][:150]} ... {lines[0][-150:]}"
     return first_line + reason[:100]
+
+
+@cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+def byte_matcher(lark: str) -> LLMatcher:
+    """Compiles a small grammar of our own, to ask which bytes it allows."""
+    matcher = LLMatcher(_byte_tokenizer(), lark, log_level=0, limits=limits())
+    if matcher.is_error():
+        lines = matcher.get_error().removesuffix("<non-verbose/>").strip().splitlines()
+        reason = next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), None)
+        raise GrammarError(reason or f"its pattern is too complex: {lines[0][-100:]}")
+    return matcher
 
 
 def check_compiles(tokenizer: LLTokenizer, source: str) -> int:

@@ -1,15 +1,15 @@
-"""Checks that a schema's oneOf can be enforced.
+"""Enforces a schema's oneOf.
 
 oneOf demands that a value match exactly one branch, but a grammar can only say "any of these". The two agree if no
 value that we write for one branch also satisfies another branch, its rival. This module tries to prove that, from
-types, constants, bounds, patterns and required keys. If it cannot, the schema is refused.
+types, constants, bounds, patterns and required keys. Where it cannot, it narrows the branch: by requiring a tag that
+has a default, or else by adding the rival's negation.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from jax_engine.text.grammar.rules import GrammarError
-from jax_engine.text.grammar.schema import SchemaDocument
+from jax_engine.text.grammar.schema import SchemaDocument, product
 from jax_engine.text.grammar.shapes import Scalar, Schema, Shape
 from jax_engine.text.grammar.strings import admits_text, may_have_text, patterns_matching
 
@@ -52,15 +52,30 @@ class OneOfChecker:
         self._proven: dict[tuple[tuple[int, ...], tuple[int, ...]], bool] = {}
         self._rivals: dict[int, _RivalsByTag] = {}
 
-    def check(self, written: Shape) -> None:
-        """Raises a GrammarError unless the shape is disjoint from the other branches of each oneOf on its path."""
-        for branches, taken in written.one_of_branches:
+    def exclusive(self, written: Shape) -> list[Shape]:
+        """Returns shapes within this one that match no other branch of any oneOf on its path."""
+        negations = []
+        for schema, taken in written.one_of_branches:
+            branches = schema["oneOf"]
+            overlapping = set()
             for index, rival in self._possible_rivals(written, branches):
-                if index != taken and not self._shapes_are_disjoint(written, rival):
-                    raise GrammarError(
-                        f"oneOf cannot be enforced, since one value might match its branches {taken} and {index}. "
-                        "Use anyOf, or give each branch a required constant"
-                    )
+                if index == taken or index in overlapping or self._shapes_are_disjoint(written, rival):
+                    continue
+                if tagged := self._told_apart_by_tag(written, rival):
+                    written = tagged
+                else:
+                    overlapping.add(index)
+                    negations.append(self._document.negation(branches[index]))
+        return product([written], self._document.shapes(negations))
+
+    def _told_apart_by_tag(self, written: Shape, rival: Shape) -> Shape | None:
+        """Returns the shape with one more key required, if that key's constants rule the rival out."""
+        for name in written.names:
+            if name not in written.required and self._constants_of(written, name):
+                tagged = written.narrowed(required=[name])
+                if self._shapes_are_disjoint(tagged, rival):
+                    return tagged
+        return None
 
     def _possible_rivals(self, written: Shape, branches: list[Schema]) -> Iterator[tuple[int, Shape]]:
         """Skips the branches with a different constant, so that a long tagged union is not compared pair by pair."""
@@ -74,7 +89,7 @@ class OneOfChecker:
     def _index_by_tag(self, branches: list[Schema]) -> _RivalsByTag:
         rivals: _RivalsByTag = defaultdict(lambda: defaultdict(list))
         for index, branch in enumerate(branches):
-            for shape in self._document.shapes([branch]):
+            for shape in self._document.shapes([branch], wide=True):
                 name = next((name for name in shape.required if self._constants_of(shape, name)), None)
                 scalars: Sequence[Scalar | None] | None = self._constants_of(shape, name)
                 for scalar in scalars or [None]:
@@ -89,7 +104,7 @@ class OneOfChecker:
         listed = [
             properties[name] for properties in shape.values("properties", dict, "an object") if name in properties
         ]
-        options = [shape] if name is None else self._document.shapes(listed)
+        options = [shape] if name is None else self._document.shapes(listed, wide=True)
         if any(option.scalars is None for option in options):
             return None
         return [scalar for option in options for scalar in option.scalars or ()]
@@ -99,7 +114,7 @@ class OneOfChecker:
         if key not in self._proven:
             self._proven[key] = False  # In a recursive schema, a proof may not depend on itself.
             shapes = self._document.shapes
-            pairs = ((one, other) for one in shapes(written) for other in shapes(rivals))
+            pairs = ((one, other) for one in shapes(written) for other in shapes(rivals, wide=True))
             self._proven[key] = all(self._shapes_are_disjoint(one, other) for one, other in pairs)
         return self._proven[key]
 

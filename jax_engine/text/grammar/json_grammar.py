@@ -1,29 +1,67 @@
 """Translates a JSON schema into a Lark grammar for the JSON texts that satisfy it.
 
 llguidance has its own compiler for schemas, but it rounds constants, lets exclusive bounds through, and cannot close an
-object whose keys are listed by several schemas. So we use it only for patterns, formats and some multiples.
+object whose keys are listed by several schemas. So we use it only for some multiples.
 
 `schema.py` resolves the schema into shapes, each a flat set of demands on one value. This module writes a rule for each
 shape, and leaves numbers to `numbers.py` and strings to `strings.py`.
 """
 
 import json
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 
 from jax_engine.text.grammar.exclusion import OneOfChecker, admits, written_member_schemas
 from jax_engine.text.grammar.numbers import NumberWriter, spellings
 from jax_engine.text.grammar.patterns import regex_terminal
-from jax_engine.text.grammar.rules import NEVER, GrammarError, Production, Repeat, Rules, literal
+from jax_engine.text.grammar.rules import MAX_DISTINCT, NEVER, GrammarError, Production, Repeat, Rules, literal
 from jax_engine.text.grammar.schema import SchemaDocument
-from jax_engine.text.grammar.shapes import Schema, Shape
-from jax_engine.text.grammar.strings import StringWriter, quoted, unlisted_keys
+from jax_engine.text.grammar.shapes import Scalar, Schema, Shape
+from jax_engine.text.grammar.strings import StringWriter, quoted
 
 _EMPTY_BECAUSE = {
     "number": "no number that can be written meets its minimum, maximum and multipleOf",
     "string": "no string meets its minLength, maxLength, pattern and format",
     "array": "no array meets its minItems and maxItems",
 }
+
+
+@contextmanager
+def _blaming(shape: Shape) -> Iterator[None]:
+    """Points an error that names no part of the schema at this shape."""
+    try:
+        yield
+    except GrammarError as error:
+        error.schema = error.schema or shape.part_with(*str(error).split()[:2])
+        raise
+
+
+def _written(scalar: Scalar, is_integer: bool) -> list[str]:
+    """Returns the Lark for each way to write a constant."""
+    kind, value = scalar
+    texts = spellings(value, is_integer) if kind == "number" else [json.dumps(value, ensure_ascii=False)]
+    return [literal(text) for text in texts]
+
+
+def _few_values(shape: Shape) -> list[Scalar] | None:
+    """Returns all the values of a shape, or None if they are not scalars or may be too many to list."""
+    if shape.scalars is not None:
+        return [scalar for scalar in shape.scalars if admits(shape, scalar)]
+    values: list[Scalar] = []
+    for kind in shape.types:
+        if kind in ("null", "boolean"):
+            values += [(kind, None)] if kind == "null" else [(kind, True), (kind, False)]
+            continue
+        if kind != "number" or not shape.numbers.integer:
+            return None
+        low, high = shape.numbers.ends()
+        step = int(shape.numbers.step or 1)
+        if high - low > MAX_DISTINCT * step:
+            return None
+        values += [(kind, number) for number in range(math.ceil(low / step) * step, math.floor(high) + 1, step)]
+    return values
 
 
 def _key_groups(shape: Shape) -> list[list[str]]:
@@ -70,41 +108,66 @@ class _Writer:
         self._numbers = NumberWriter(self._rules)
         self._strings = StringWriter(self._rules)
         self._symbols: dict[Hashable, str] = {}
+        self._kept: list[Shape] = []  # The ids of their parts are keys, so they must not be used again.
         self._waiting: list[tuple[str, str, Shape]] = []
-        self._causes: dict[str, None] = {}  # why parts of the schema match nothing, for the error message
+        self._causes: list[GrammarError] = []  # why parts of the schema match nothing, for the error message
+        self._narrowed: list[tuple[str, Shape]] = []  # branches of a oneOf that had to give way to their rivals
 
     def lark(self) -> str:
-        start = self._value([self._root])
-        for name, kind, shape in self._waiting:
-            self._rules.define(name, self._array(shape) if kind == "array" else self._object(shape))
+        try:
+            start = self._value([self._root])
+            for name, kind, shape in self._waiting:
+                with _blaming(shape):
+                    self._rules.define(name, self._array(shape) if kind == "array" else self._object(shape))
+            self._check_no_branch_is_lost()
+        except GrammarError as error:
+            raise GrammarError(self._document.located(error)) from None
         if (lark := self._rules.lark(start)) is None:
-            raise GrammarError("; ".join(["no text satisfies it", *self._causes]))
+            causes = dict.fromkeys(map(self._document.located, self._causes + self._document.lost))
+            raise GrammarError("; ".join(["no text satisfies it", *causes]))
         return lark
+
+    def _check_no_branch_is_lost(self) -> None:
+        """It is better to refuse a schema than to leave a model without a branch that the caller offered."""
+        productive = self._rules.productive() if self._narrowed else set()
+        for symbol, shape in self._narrowed:
+            if symbol not in productive:
+                schema, taken = shape.one_of_branches[0]
+                raise GrammarError(
+                    f"oneOf cannot be enforced, since the values of its branch {taken} might match another branch. "
+                    "Use anyOf, or give each branch a required constant",
+                    schema,
+                )
 
     def _value(self, schemas: Sequence[Schema]) -> str:
         """Returns the symbol for a value that satisfies all of these schemas."""
         symbols = []
         for shape in self._document.shapes(schemas):
-            self._one_of.check(shape)
-            if shape.scalars is None:
-                symbols += [self._typed(kind, shape) for kind in shape.types]
-            else:
-                symbols.append(self._constants(shape))
+            with _blaming(shape):
+                parts = self._one_of.exclusive(shape)
+                options = [symbol for part in parts for symbol in self._symbols_of(part)]
+            if parts != [shape]:
+                self._narrowed.append((self._rules.either(options), shape))
+            symbols += options
         return self._rules.either(symbols)
 
-    def _constants(self, shape: Shape) -> str:
+    def _exclusive_shapes(self, schemas: Sequence[Schema]) -> list[Shape]:
+        return [part for shape in self._document.shapes(schemas) for part in self._one_of.exclusive(shape)]
+
+    def _symbols_of(self, shape: Shape) -> list[str]:
+        if shape.scalars is None:
+            return [self._typed(kind, shape) for kind in shape.types]
         if shape not in self._symbols:
-            options: list[str] = []
-            for kind, value in (scalar for scalar in shape.scalars or () if admits(shape, scalar)):
-                if kind == "number":
-                    options += map(literal, spellings(value, shape.numbers.integer))
-                else:
-                    options.append(literal(json.dumps(value, ensure_ascii=False)))
+            scalars = [scalar for scalar in shape.scalars if admits(shape, scalar)]
+            options = [text for scalar in scalars for text in _written(scalar, shape.numbers.integer)]
             self._symbols[shape] = self._rules.terminal(" | ".join(options)) if options else NEVER
-        return self._symbols[shape]
+            if not options:
+                self._causes.append(GrammarError("no value of its const or enum is valid", shape.part_with()))
+        return [self._symbols[shape]]
 
     def _typed(self, kind: str, shape: Shape) -> str:
         key = (kind, *map(id, shape.parts))
+        self._kept.append(shape)
         if key in self._symbols:
             return self._symbols[key]
         if kind in ("array", "object"):
@@ -117,7 +180,7 @@ class _Writer:
         else:
             symbol = self._rules.terminal('"null"' if kind == "null" else '"true" | "false"')
         if symbol == NEVER:
-            self._causes[_EMPTY_BECAUSE[kind]] = None
+            self._causes.append(GrammarError(_EMPTY_BECAUSE[kind], shape.part_with()))
         self._symbols[key] = symbol
         return symbol
 
@@ -138,14 +201,44 @@ class _Writer:
     def _array(self, shape: Shape) -> list[Production]:
         least, most = shape.sizes("Items")
         if most is not None and least > most:
-            self._causes[_EMPTY_BECAUSE["array"]] = None
+            self._causes.append(GrammarError(_EMPTY_BECAUSE["array"], shape.part_with("minItems")))
             return []
+        if any(shape.values("uniqueItems", bool, "a boolean")) and (most is None or most > 1):
+            return self._enclosed("[]", self._distinct_items(shape, least, most), least == 0)
         prefix = shape.prefix_length if most is None else min(shape.prefix_length, most)
         rest = self._separated(self._value(shape.item(prefix)), least - prefix, None if most is None else most - prefix)
         for index in reversed(range(prefix)):
             item = self._value(shape.item(index))
             rest = self._rules.rule([item, self._punctuation.comma, rest], [item if index + 1 >= least else NEVER])
         return self._enclosed("[]", rest, least == 0)
+
+    def _distinct_items(self, shape: Shape, least: int, most: int | None) -> str:
+        """A grammar has no memory but its state, so it can keep items distinct only if it can list their values."""
+        found = [(item, _few_values(item)) for item in self._exclusive_shapes(shape.item(0))]
+        options = {value: _written(value, item.numbers.integer) for item, values in found for value in values or ()}
+        if shape.prefix_length or len(options) > MAX_DISTINCT or any(values is None for _, values in found):
+            raise GrammarError(
+                f"uniqueItems can be enforced only if the items have at most {MAX_DISTINCT} possible values, as with "
+                "an enum. Use a list in place of a set"
+            )
+        if max(least, 1) > len(options):
+            self._causes.append(GrammarError("uniqueItems leaves too few items", shape.part_with("uniqueItems")))
+            return NEVER
+        terminals = [self._rules.terminal(" | ".join(texts)) for texts in options.values()]
+        return self._rules.distinct(terminals, self._punctuation.comma, least, min(most or len(options), len(options)))
+
+    def _with_property_names(self, shape: Shape) -> tuple[Shape, list[Shape]]:
+        """Applies propertyNames to the listed keys, and returns the shapes of the others.
+
+        The keys that it names one by one become listed keys, so that none of them repeats.
+        """
+        keys = [key for key in self._exclusive_shapes(shape.values("propertyNames")) if "string" in key.types]
+        if not shape.values("propertyNames"):
+            return shape, keys
+        named = [value for key in keys for kind, value in key.scalars or () if kind == "string"]
+        names = [*shape.names, *(name for name in named if written_member_schemas(shape, name) != [False])]
+        is_allowed = {name: any(admits(key, ("string", name)) for key in keys) for name in names}
+        return shape.narrowed(properties=is_allowed), [key for key in keys if key.scalars is None]
 
     def _object(self, shape: Shape) -> list[Production]:
         """Listed keys come in the schema's order, and unlisted keys come after them.
@@ -154,7 +247,8 @@ class _Writer:
         members have been written, so each place in the object has a rule for each such count.
         """
         comma = self._punctuation.comma
-        unlisted_member = self._unlisted_member(shape)
+        shape, key_shapes = self._with_property_names(shape)
+        unlisted_member = self._unlisted_member(shape, key_shapes)
         least, most = shape.sizes("Properties")
         if unlisted_member != NEVER and least > len(shape.names) + 1:
             raise GrammarError("minProperties cannot be enforced, since keys that are not listed could repeat")
@@ -193,16 +287,24 @@ class _Writer:
         return self._enclosed("{}", rests[0], least == 0 and not shape.required)
 
     def _member(self, shape: Shape, name: str) -> list[str]:
-        return [
-            self._rules.terminal(quoted(name)),
-            self._punctuation.colon,
-            self._value(written_member_schemas(shape, name)),
-        ]
+        schemas = written_member_schemas(shape, name)
+        if name in shape.required and False in schemas:
+            self._note_forbidden(shape, name)
+        return [self._rules.terminal(quoted(name)), self._punctuation.colon, self._value(schemas)]
 
-    def _unlisted_member(self, shape: Shape) -> str:
+    def _note_forbidden(self, shape: Shape, name: str) -> None:
+        """The usual cause is an allOf of closed objects, as zod 4.3 writes for an intersection."""
+        for part in shape.own_parts:
+            if part.get("additionalProperties") is False and name not in part.get("properties", {}):
+                self._causes.append(GrammarError(f"additionalProperties forbids the required key {name[:50]!r}", part))
+                return
+        cause = f"required names the key {name[:50]!r}, which can have no value"
+        self._causes.append(GrammarError(cause, shape.part_with("required")))
+
+    def _unlisted_member(self, shape: Shape, key_shapes: Sequence[Shape]) -> str:
         options = [
-            [self._rules.terminal(keys), self._punctuation.colon, value]
-            for keys, matched in unlisted_keys(shape)
+            [keys, self._punctuation.colon, value]
+            for keys, matched in self._strings.unlisted_keys(shape, key_shapes)
             if (value := self._value(shape.member(None, matched, matched))) != NEVER
         ]
         return self._rules.rule(*options) if options else NEVER

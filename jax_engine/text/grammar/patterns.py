@@ -21,14 +21,15 @@ _COMMON = {"d": "0-9", "w": "0-9A-Za-z_", "s": _SPACES}
 
 _ESCAPE = r"\\(?:[pPxuU]\{[^}]*\}|[pP].|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
 _POSIX_CLASS = r"\[:\^?[a-z]+:\]"
-_TOKEN = re.compile(rf"{_ESCAPE}|\(\?P?<\w+>|\(\?[a-zA-Z-]*[:)]|[^\\\[().^$\"]+|.", re.DOTALL)
+_TOKEN = re.compile(rf"{_ESCAPE}|[^\\\[]+|.", re.DOTALL)
 _CLASS_OPENER = re.compile(r"\[\^?\]?")
 _CLASS_ITEM = re.compile(rf"{_ESCAPE}|{_POSIX_CLASS}|.", re.DOTALL)
 _SHORTHAND = re.compile(r"\\(?:([dwsDWS])|.)", re.DOTALL)
-_SETS_DOTALL = re.compile(r"\(\?[a-zA-Z]*(-?)[a-zA-Z]*s[a-zA-Z-]*[:)]")
+# Escapes that JavaScript or Python allows in a class, and Rust does not
+_FOREIGN_ESCAPES = {r"\0": r"\x00", r"\b": r"\x08", r"\<": "<", r"\>": ">"}
 
 
-def _class_end(pattern: str, position: int, nested: bool) -> int:
+def class_end(pattern: str, position: int, nested: bool) -> int:
     """Finds the end of the class that opens here. Only in Rust's syntax does a bracket inside it open another."""
     depth = 0
     while item := _CLASS_ITEM.match(pattern, position):
@@ -45,10 +46,10 @@ def _class_end(pattern: str, position: int, nested: bool) -> int:
     raise GrammarError("a regex has an unclosed character class")
 
 
-def _without_set_operators(characters: str) -> str:
+def without_set_operators(characters: str) -> str:
     """Escapes `[`, `&&`, `~~` and `--` in a class. They are operators in Rust, but text in JavaScript and Python."""
     opener = "[^" if characters.startswith("[^") else "["
-    items = _CLASS_ITEM.findall(characters[len(opener) : -1])
+    items = [_FOREIGN_ESCAPES.get(item, item) for item in _CLASS_ITEM.findall(characters[len(opener) : -1])]
     escaped = [f"\\{item}" if item in ("[", "]", "&", "~", "-", "^") else item for item in items]
     position = 0
     while position + 2 < len(items):
@@ -61,14 +62,14 @@ def _without_set_operators(characters: str) -> str:
     return f"{opener}{''.join(escaped)}]"
 
 
-def _tokens(pattern: str, in_schema: bool) -> Iterator[str]:
+def _tokens(regex: str) -> Iterator[str]:
+    """Splits a regex in Rust's syntax into classes, escapes and the text between them."""
     position = 0
-    while match := _TOKEN.match(pattern, position):
+    while match := _TOKEN.match(regex, position):
         if match[0] == "\\":
             raise GrammarError("a regex ends with a backslash that escapes nothing")
-        position = _class_end(pattern, position, not in_schema) if match[0] == "[" else match.end()
-        token = pattern[match.start() : position]
-        yield _without_set_operators(token) if in_schema and match[0] == "[" else token
+        position = class_end(regex, position, nested=True) if match[0] == "[" else match.end()
+        yield regex[match.start() : position]
 
 
 def _expand_shorthands(token: str, dialect: dict[str, str]) -> str:
@@ -81,7 +82,7 @@ def _expand_shorthands(token: str, dialect: dict[str, str]) -> str:
     return _SHORTHAND.sub(spelling, token)
 
 
-def _with_portable_classes(token: str, wide: bool) -> str:
+def with_portable_classes(token: str, wide: bool) -> str:
     """Replaces a token that uses a shorthand by the intersection of the dialects' readings, or by their union."""
     if "\\" not in token or not any(_SHORTHAND.findall(token)):
         return token
@@ -93,54 +94,11 @@ def _with_portable_classes(token: str, wide: bool) -> str:
     return f"[{operator.join(readings)}]"
 
 
-def _rewritten(pattern: str, in_schema: bool, wide: bool) -> Iterator[str]:
-    dotall = [False]  # for each open group, whether `.` matches a line break
-    for token in _tokens(pattern, in_schema):
-        if token.startswith("("):
-            if not token.endswith(")"):
-                dotall.append(dotall[-1])
-            if flags := _SETS_DOTALL.fullmatch(token):
-                dotall[-1] = not flags[1]
-        elif token == ")" and len(dotall) > 1:
-            dotall.pop()
-        if token == "." and in_schema and not wide and not dotall[-1]:
-            yield r"[^\n\r\u2028\u2029]"
-        else:
-            yield _with_portable_classes(token, wide)
-
-
-def _in_lark(regex: str) -> str:
+def in_lark(regex: str) -> str:
     escapes = {"/": r"\x2f", "\\/": r"\x2f", "\\\n": r"\n"}
     return "/" + (re.sub(r"(?s)\\.|/", lambda match: escapes.get(match[0], match[0]), regex) or "()") + "/"
 
 
 def regex_terminal(regex: str) -> str:
     """Returns the Lark terminal for the texts that a regex in Rust's syntax matches in full."""
-    return _in_lark("".join(_rewritten(regex, in_schema=False, wide=False)))
-
-
-def schema_pattern(pattern: str, wide: bool = False) -> str:
-    """Rewrites the `pattern` of a schema that llguidance is to compile.
-
-    llguidance lets an escaped quote or backslash into any class that holds all the control characters, such as `[^"]`.
-    To prevent that, U+0015, a control character that nobody uses, is removed from every class.
-    """
-    tokens = _rewritten(pattern, in_schema=True, wide=wide)
-    if wide:
-        return "".join(tokens)
-    return "".join(rf"[{token}--\x15]" if token.startswith(("[", r"\p", r"\P")) else token for token in tokens)
-
-
-def key_terminal(pattern: str, wide: bool = False) -> str:
-    """Returns the terminal for a quoted key, with no escapes, that contains a match. Anchors match its quotes."""
-    parts = []
-    for token in _rewritten(pattern, in_schema=True, wide=wide):
-        if token in ("^", "$", r"\A", r"\z"):
-            parts.append('"')
-        elif token == ".":
-            parts.append('[^"]')
-        elif token[0] in '["\\':
-            parts.append(f'[{token}&&[^"]]')
-        else:
-            parts.append(token)
-    return _in_lark(f"(?s:.*)(?:{''.join(parts)})(?s:.*)")
+    return in_lark("".join(with_portable_classes(token, wide=False) for token in _tokens(regex)))

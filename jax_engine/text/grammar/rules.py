@@ -1,7 +1,7 @@
 """Collects the rules and terminals of a grammar that we generate, and prints them in llguidance's Lark.
 
-A symbol is the generated name of a rule (r1), a terminal (T1) or an embedded schema (j1). Before printing, rules that
-can never finish are removed, so that a model is never led into a dead end.
+A symbol is the generated name of a rule (r1), a terminal (T1), an embedded schema (j1) or a list without repeats (d1).
+Before printing, rules that can never finish are removed, so that a model is never led into a dead end.
 """
 
 import json
@@ -11,12 +11,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 MAX_REPEATS = 2**31 - 2  # llguidance counts in int32.
+MAX_DISTINCT = 64  # A rule's parameter has this many bits.
 NEVER = "never"  # a rule with no alternatives, which matches nothing
 _SHALLOW_RULES = 100  # llguidance's stack holds a chain of this many rules with room to spare.
 
 
 class GrammarError(Exception):
     """The caller's structure cannot be enforced. The message is the cause."""
+
+    def __init__(self, cause: str, schema: object = None) -> None:
+        super().__init__(cause)
+        self.schema = schema  # the part of a JSON schema that is at fault, if that is known
 
 
 class Repeat(NamedTuple):
@@ -91,15 +96,33 @@ class Rules:
     def __init__(self) -> None:
         self._productions: dict[str, list[Production]] = {NEVER: []}
         self._leaves: dict[str, str] = {}  # the name of each terminal and embedded schema, by its definition
+        self._definitions: dict[str, str] = {}  # of each terminal, by its name
+        self._parametric: list[str] = []  # the Lark of the rules that `distinct` needs
 
     def terminal(self, definition: str) -> str:
-        return self._leaves.setdefault(definition, f"T{len(self._leaves)}")
+        name = self._leaves.setdefault(definition, f"T{len(self._leaves)}")
+        self._definitions[name] = definition
+        return name
 
     def embedded(self, schema: object) -> str:
         """Adds a rule that llguidance's own compiler of schemas defines."""
         layout = {"whitespace_flexible": False}
         definition = "%json " + json.dumps({"allOf": [schema], "x-guidance": layout})
         return self._leaves.setdefault(definition, f"j{len(self._leaves)}")
+
+    def distinct(self, terminals: Sequence[str], separator: str, least: int, most: int) -> str:
+        """Adds a rule for `least` to `most` of these terminals, in any order and none twice. It needs at least one.
+
+        It uses one of llguidance's parametric rules, whose parameter has a bit for each terminal that has been written.
+        """
+        number = len(self._parametric)
+        item = f"item{number}"
+        more = f"more{number}"
+        items = [f"{terminal} {more}::set_bit({bit}) %if bit_clear({bit})" for bit, terminal in enumerate(terminals)]
+        # llguidance takes no count above 63.
+        ending = f'"" %if bit_count_gt(_, {max(least - 1, 0)}) | {separator} {item}::_ %if bit_count_le(_, {most - 1})'
+        self._parametric.append(f"{item}::_ : {' | '.join(items)}\n{more}::_ : {ending}")
+        return self._leaves.setdefault(f"{item}::0x0", f"d{len(self._leaves)}")
 
     def rule(self, *productions: Production) -> str:
         name = f"r{len(self._productions)}"
@@ -122,7 +145,7 @@ class Rules:
 
     def lark(self, start: str) -> str | None:
         """Prints the grammar without the rules that can never finish. Returns None if no text satisfies it."""
-        productive = self._productive()
+        productive = self.productive()
         if start not in productive:
             return None
         rules = {
@@ -141,9 +164,19 @@ class Rules:
             start = " ".join([NEVER, *names, "|", start])
             lines.append(f"{NEVER}: {NEVER} {NEVER}")
         lines += [f"{name}: {definition}" for definition, name in self._leaves.items()]
-        return "\n".join([f"start: {start}", *lines])
+        return "\n".join([f"start: {start}", *lines, *self._parametric])
 
-    def _productive(self) -> set[str]:
+    def lark_of_terminal(self, terminal: str) -> str:
+        """Prints a grammar with only this terminal and those that it is made of."""
+        names = [terminal]
+        seen = {terminal}
+        for name in names:
+            used = (set(re.findall(r"T\d+", self._definitions[name])) & self._definitions.keys()) - seen
+            seen |= used
+            names += used
+        return "\n".join([f"start: {terminal}", *(f"{name}: {self._definitions[name]}" for name in names)])
+
+    def productive(self) -> set[str]:
         """Returns the symbols that match at least one text."""
         waiting = defaultdict(list)
         found = list(self._leaves.values())

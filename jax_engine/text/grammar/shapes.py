@@ -21,6 +21,10 @@ Scalar = tuple[str, Any]  # a JSON type and a value; the type is needed because 
 TYPES = ("null", "boolean", "number", "string", "array", "object")
 
 
+class Derived(dict[str, Any]):
+    """A schema that we made from the caller's. The keys that it names do not close an object."""
+
+
 def checked(keyword: str, value: Any, kind: Any, expected: str) -> Any:
     if not isinstance(value, kind):
         raise GrammarError(f"{keyword} must be {expected}, not {str(value)[:100]}")
@@ -29,6 +33,8 @@ def checked(keyword: str, value: Any, kind: Any, expected: str) -> Any:
 
 def checked_number(keyword: str, value: Any) -> Number:
     number: Number = checked(keyword, value, () if isinstance(value, bool) else Number, "a number")
+    if not Decimal(number).is_finite():
+        raise GrammarError(f"{keyword} must be a finite number, not {number}")
     if abs(Decimal(number).adjusted()) > _MAX_EXPONENT or len(str(number)) > 2 * _MAX_EXPONENT:
         raise GrammarError(f"{keyword} holds a number that is far beyond a double's range or precision")
     return number
@@ -41,7 +47,7 @@ class Shape:
     parts: tuple[dict[str, Any], ...] = ()  # Their references, combinators and constants are already resolved.
     types: tuple[str, ...] = TYPES
     scalars: dict[Scalar, None] | None = None  # if the value must be one of these
-    one_of_branches: tuple[tuple[list[Schema], int], ...] = ()  # each oneOf on the path, and the branch taken
+    one_of_branches: tuple[tuple[dict[str, Any], int], ...] = ()  # each schema with a oneOf, and the branch taken
 
     def intersection(self, other: "Shape") -> "Shape":
         if self is ANY or other is ANY:
@@ -56,6 +62,19 @@ class Shape:
     def values(self, keyword: str, kind: Any = object, expected: str = "") -> list[Any]:
         """Returns this keyword's value in each part that has it, after checking that it is of type `kind`."""
         return [checked(keyword, part[keyword], kind, expected) for part in self.parts if keyword in part]
+
+    def narrowed(self, **keywords: Any) -> "Shape":
+        return self.intersection(Shape((Derived(keywords),)))
+
+    @property
+    def own_parts(self) -> tuple[dict[str, Any], ...]:
+        """The parts that the caller wrote."""
+        return tuple(part for part in self.parts if not isinstance(part, Derived))
+
+    def part_with(self, *keywords: str) -> dict[str, Any] | None:
+        """Returns the caller's part that an error about these keywords should point to."""
+        parts = self.own_parts
+        return next((part for part in parts if part.keys() & keywords), parts[0] if parts else None)
 
     def sizes(self, noun: str) -> tuple[int, int | None]:
         """Returns the minimum and maximum for `noun`, which is "Length", "Items" or "Properties"."""
@@ -76,11 +95,11 @@ class Shape:
         steps = tuple(checked_number("multipleOf", step) for step in self.values("multipleOf"))
         if any(step <= 0 for step in steps):
             raise GrammarError("multipleOf must be above 0")
-        upper = (Bound(negated(value), exclusive) for value, exclusive in self._bounds("maximum", "exclusiveMaximum"))
+        upper = (Bound(negated(value), exclusive) for value, exclusive in self.bounds("maximum", "exclusiveMaximum"))
         integer = any("number" not in type_names(part) for part in self.parts)
-        return Range(tuple(self._bounds("minimum", "exclusiveMinimum")), tuple(upper), steps, integer)
+        return Range(tuple(self.bounds("minimum", "exclusiveMinimum")), tuple(upper), steps, integer)
 
-    def _bounds(self, inclusive: str, exclusive: str) -> Iterator[Bound]:
+    def bounds(self, inclusive: str, exclusive: str) -> Iterator[Bound]:
         for part in self.parts:
             if inclusive in part:  # In JSON Schema draft 4, the exclusive keyword is a flag on this one.
                 yield Bound(checked_number(inclusive, part[inclusive]), part.get(exclusive) is True)
@@ -137,12 +156,13 @@ class Shape:
         JSON Schema allows other keys by default, but we do not write them if a part lists keys, no part has
         additionalProperties, and minProperties can be met without them.
         """
-        lists_keys = self.values("properties", dict, "an object") + self.values("patternProperties", dict, "an object")
-        if not lists_keys or self.values("additionalProperties"):
+        own = Shape(self.own_parts)
+        lists_keys = own.values("properties", dict, "an object") + own.values("patternProperties", dict, "an object")
+        if not lists_keys or own.values("additionalProperties"):
             return False
         properties = [item for listed in self.values("properties") for item in listed.items()]
         forbidden = {name for name, schema in properties if schema is False}
-        if any(schema is not False for patterns in self.values("patternProperties") for schema in patterns.values()):
+        if any(schema is not False for patterns in own.values("patternProperties") for schema in patterns.values()):
             return True
         return self.sizes("Properties")[0] <= len(self.names) - len(forbidden)
 

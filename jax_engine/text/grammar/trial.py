@@ -25,12 +25,14 @@ from llguidance import LLTokenizer
 from jax_engine.text.grammar.compiled import check_compiles
 from jax_engine.text.grammar.lark import without_special_tokens
 from jax_engine.text.grammar.rules import GrammarError, with_unmerged_unions
+from jax_engine.text.grammar.strings import forget_patterns
 from jax_engine.text.grammar.translate import as_source, translate
 
 if TYPE_CHECKING:  # These import NumPy, which the trial process does without.
     from jax_engine.core.request.structure import Structure
 
-MAX_CPU_SECONDS = 1
+MAX_CPU_SECONDS = 10
+_CHARACTERS_PER_CPU_SECOND = 50_000  # Tools' schemas compile several times as fast as this.
 MAX_MEMORY_BYTES = 256 << 20  # It also bounds the compiled grammar that our own process then keeps.
 _IDLE_MEMORY_BYTES = 48 << 20  # A process that has grown past this is not kept for the next grammar.
 _STACK_BYTES = 2 << 20  # a quarter of what a thread has in the engine's process
@@ -41,7 +43,7 @@ _TOO_LARGE = f"it is too complex: it is nested too deeply, or takes more than {M
 # A stack overflow gives SIGSEGV or SIGBUS, and Rust aborts when it runs out of memory. The grammar is not to blame for
 # any other kind of exit.
 _CAUSES_OF_DEATH = {
-    "SIGPROF": f"it is too complex: compiling it takes more than {MAX_CPU_SECONDS} s of CPU time",
+    "SIGPROF": "it is too complex: compiling it takes more CPU time than a structure of its size may",
     "SIGSEGV": _TOO_LARGE,
     "SIGBUS": _TOO_LARGE,
     "SIGABRT": _TOO_LARGE,
@@ -114,10 +116,11 @@ def serve() -> None:
     gc.freeze()
     gc.disable()  # Garbage collection would take a third of the time for a large grammar.
     for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, min(1 + len(line) / _CHARACTERS_PER_CPU_SECOND, MAX_CPU_SECONDS))
         verdict = thread.submit(_verdict, tokenizer, line).result()
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict | {"resident": _resident_bytes()}), flush=True)
+        forget_patterns()
         gc.collect()
 
 

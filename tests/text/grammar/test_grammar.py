@@ -17,11 +17,11 @@ from tokenizers import normalizers
 
 from jax_engine import SamplingParams
 from jax_engine import StructuredOutputsParams as Structured
-from jax_engine.api.instance import _detokenizer
 from jax_engine.core.config import Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.core.request.validator import RequestValidator
 from jax_engine.text import constraints
+from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.grammar import lexers, matching, trial
 from tests.text.families import byte_level, sentencepiece
 from tests.text.grammar.schemas import INTEGER, SCHEMAS, record, ref
@@ -92,7 +92,7 @@ def test_the_text_that_the_caller_gets_is_the_text_that_the_grammar_judged(famil
     assert rig.tokenizer.all_token_bytes(len(family.pieces)) == family.pieces
     for choice in ["ab ab", " ab", "  a", "e\u0301", "</s>", "<s> a", "a▁b", "€ €", '"\\/.*|\x7f\n🐘', "", "ab" * 200]:
         request = rig.request(choice=[choice])
-        detokenizer = _detokenizer(rig.tokenizer, (rig.bos,), request.sampling)
+        detokenizer = StreamDetokenizer(rig.tokenizer, (rig.bos,), request.sampling)
         answer = rig.walk(request.constraints[0](), longest=1000)
         assert "".join(detokenizer.push(token, True)[0] for token in answer) == choice
 
@@ -279,7 +279,6 @@ REFUSED = [
     ("json", {"$ref": "other.json"}, "nothing is fetched"),
     ("json", {"uniqueItems": True}, "uniqueItems"),
     ("json", {"$schema": "http://json-schema.org/draft-04/schema#", "contains": INTEGER}, "contains"),
-    ("json", {"type": "string", "format": "colour"}, "colour"),
     ("json", {"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
     ("json", {"type": "object", "minProperties": 2}, "minProperties"),
     ("json", '{"const": 1e999}', "const"),
@@ -293,7 +292,7 @@ REFUSED = [
     ("json", "[" * 400_000, "nested too deeply"),
     ("json", chain(5000, lambda link: link), "nested too deeply"),
     ("json", {"allOf": [{"anyOf": [{"minimum": at}, {"maximum": at}]} for at in range(40)]}, "too complex"),
-    ("json", {"description": "x" * 500_000}, "500000 characters"),
+    ("json", {"description": "x" * 2_000_000}, "2000000 characters"),
     ("regex", "(secret", "unclosed group"),
     ("regex", "a\\", "backslash"),
     ("regex", r"[^\s\S]", "no text satisfies it"),
@@ -333,6 +332,15 @@ def test_large_structures_of_real_users_are_within_the_limits(rig):
     assert rig.accepts("label 9999", choice=[f"label {at}" for at in range(10_000)])
     assert rig.accepts('{"a": ' * 100 + "1" + "}" * 100, json=chain(100, lambda link: record(a=link)))
     assert rig.accepts("aaa", grammar=rules("rule", 100))
+
+
+def test_the_tools_of_a_large_agent_fit_in_one_grammar(rig):
+    described = {"description": "It says at length what this is for. " * 30}
+    kinds = [SCHEMAS[name] | described for name in ("person", "timestamps", "uuid", "tags", "nullable")]
+    tools = [record(**{f"key{tool}_{at}": kind for at, kind in enumerate(kinds)}) for tool in range(130)]
+    calls = [f'"{at}" %json {json.dumps(tool)}' for at, tool in enumerate(tools)]
+    constraint = rig.constraint(grammar="start: " + " | ".join(calls))
+    assert allowed(constraint, list(b'129{"key12')) == [ord("9")]
 
 
 def test_a_trial_process_that_has_died_is_replaced(rig):

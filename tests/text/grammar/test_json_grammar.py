@@ -5,13 +5,14 @@ import math
 import random
 from decimal import Decimal, localcontext
 from fractions import Fraction
+from itertools import product
 
 import pytest
 from jsonschema import Draft4Validator, Draft202012Validator, validators
 
 from jax_engine.core.checks import InvalidRequestError
 from tests.text.grammar.languages import Language
-from tests.text.grammar.schemas import BOOLEAN, INTEGER, NULL, NUMBER, STRING, many, ref, text
+from tests.text.grammar.schemas import BOOLEAN, INTEGER, NULL, NUMBER, STRING, many, record, ref, text
 
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 ExactValidator = validators.extend(
@@ -200,6 +201,14 @@ def listing(*names, **keywords):
         ({"type": "object", "patternProperties": {"a": False}, "minProperties": 1}, ["z"], ["", "a"]),
         (listing("a", patternProperties={"^[b-c]$": INTEGER}), ["abc"], ["az"]),
         ({"patternProperties": {"^b": STRING, "c$": INTEGER}, "additionalProperties": True}, ["cz"], ["b"]),
+        ({"propertyNames": {"enum": ["a", "b"]}, "minProperties": 2}, ["ab"], ["a", "aa", "az"]),
+        (listing("a", "z", propertyNames={"pattern": "[a-c]"}, additionalProperties=True), ["ab"], ["az", "ay"]),
+        (listing("a", "b", oneOf=[{"required": ["a"]}, {"required": ["b"]}]), ["a", "b"], ["", "ab"]),
+        (listing("a", "b", dependentRequired={"a": ["b"]}), ["", "b", "ab"], ["a"]),
+        (listing("a", "b", dependencies={"b": {"required": ["a"]}}), ["", "a", "ab"], ["b"]),
+        (listing("a", "b", **{"if": {"required": ["a"]}, "else": {"required": ["b"]}}), ["a", "b", "ab"], [""]),
+        ({"type": "object", "not": {"required": ["a"]}}, ["", "z"], ["a"]),
+        ({"allOf": [listing("a"), listing("b")], "unevaluatedProperties": False}, ["ab"], ["abz"]),
         ({"properties": {"a": INTEGER | {"required": True}}}, ["a"], [""]),
     ],
 )
@@ -235,11 +244,36 @@ def test_whitespace_is_only_ever_jsons_own():
     assert [written for written in texts if written in language] == texts[:2]
 
 
-@pytest.mark.parametrize("keyword", ["not", "if", "dependencies", "dependentRequired", "divisibleBy", "extends"])
-def test_a_keyword_that_cannot_be_enforced_is_refused_by_name(keyword):
-    with pytest.raises(InvalidRequestError, match=f"keyword {keyword} cannot") as refusal:
-        Language(json={"properties": {"a": {keyword: {"b": ["c"]}}}})
+@pytest.mark.parametrize(
+    ("keyword", "schema", "path"),
+    [
+        ("contains", {"contains": INTEGER}, ""),
+        ("divisibleBy", {"items": {"divisibleBy": 2}}, "/items"),
+        ("uniqueItems", many(STRING, uniqueItems=True), ""),
+        ("uniqueItems", many({"enum": list(range(65))}, uniqueItems=True), ""),
+        ("uniqueItems", many(BOOLEAN, uniqueItems=True, minItems=3), ""),
+        ("minProperties", {"allOf": [{"type": "object"}, {"minProperties": 2}]}, "/allOf/1"),
+        ("oneOf", {"oneOf": [text(format="date"), text(format="time"), NULL]}, ""),
+        ("pattern", {"anyOf": [NULL, text(pattern=r"(a)\1")]}, "/anyOf/1"),
+        ("minLength", text(minLength="3"), ""),
+        ("not", {"not": {}}, ""),
+        ("additionalProperties", {"allOf": [listing("a", required=["a"]), record(b=NULL)]}, "/allOf/1"),
+    ],
+)
+def test_a_refusal_names_the_keyword_and_its_path(keyword, schema, path):
+    with pytest.raises(InvalidRequestError, match=rf"\b{keyword} .*\(at #/\$defs/a~1b{path}\)") as refusal:
+        Language(json=record(v=ref("a~1b")) | {"$defs": {"a/b": schema}})
     assert refusal.value.field == "structured_outputs.json"
+
+
+def test_a_set_of_few_values_takes_any_order_and_no_repeat():
+    schema = many({"anyOf": [{"enum": ["a", 1]}, INTEGER | {"minimum": 1, "maximum": 2}, NULL]}, uniqueItems=True)
+    lists = [list(items) for length in range(5) for items in product(["a", 1, 2, None], repeat=length)]
+    for bounds in {}, {"minItems": 2, "maxItems": 3}:
+        texts = list(map(json.dumps, lists))
+        assert accepted(schema | bounds, *texts) == [each for each in texts if is_valid(schema | bounds, each)]
+    widest = many(INTEGER | {"minimum": 0, "maximum": 63}, uniqueItems=True)
+    assert accepted(widest, "[63, 0, 6]", "[63, 6, 63]") == ["[63, 0, 6]"]
 
 
 KEYS = ["a", "b", "const"]
@@ -255,12 +289,13 @@ def random_value(rng, depth=2):
     return rng.choice(SCALARS)
 
 
-def random_schema(rng, depth, open_objects, top=False):
+def random_schema(rng, depth, open_objects, top=False, narrowed=False):
+    """With `narrowed`, it also has the keywords that we may enforce by allowing fewer values than they do."""
     if not depth or (not top and rng.random() < 0.25):
         return rng.choice([INTEGER, NUMBER, STRING, BOOLEAN, NULL, True, False, {"const": rng.choice(SCALARS)}])
 
     def inner():
-        return random_schema(rng, depth - 1, open_objects)
+        return random_schema(rng, depth - 1, open_objects, narrowed=narrowed)
 
     def member():
         return rng.choice([inner(), inner(), inner(), {"$ref": "#"}, ref("shared")])
@@ -284,6 +319,16 @@ def random_schema(rng, depth, open_objects, top=False):
     }
     names = rng.sample(sorted(keywords), rng.randint(1, 4)) + rng.sample(["type", "properties", "anyOf"], 1)
     schema = {name: keywords[name]() for name in names}
+    if narrowed:
+        extras = [
+            {"not": inner()},
+            {"if": inner(), "then": inner(), "else": inner()},
+            {"dependentSchemas": {"a": inner()}, "dependentRequired": {"b": ["a"]}},
+            {"propertyNames": inner()},
+            {"unevaluatedProperties": inner()},
+            {"uniqueItems": True, "items": {"enum": SCALARS}},
+        ]
+        schema |= rng.choice(extras)
     if open_objects and schema.keys() & {"properties", "patternProperties"}:
         schema.setdefault("additionalProperties", True)
     return schema
@@ -296,10 +341,12 @@ def has_one_key_at_most(value):
     return not isinstance(value, list) or all(map(has_one_key_at_most, value))
 
 
-def check_a_schema(rng):
+def check_a_schema(rng, narrowed=False):
     open_objects = rng.random() < 0.5
-    schema = random_schema(rng, 3, open_objects, top=True) | {"$defs": {"shared": random_schema(rng, 1, open_objects)}}
-    language = language_or_none(schema, "no text satisfies it|oneOf cannot|minProperties cannot")
+    schema = random_schema(rng, 2 if narrowed else 3, open_objects, top=True, narrowed=narrowed)
+    schema["$defs"] = {"shared": random_schema(rng, 1, open_objects)}
+    is_exact = open_objects and not narrowed
+    language = language_or_none(schema, "no text satisfies it|oneOf cannot|minProperties cannot|uniqueItems can")
     if language is None:
         return 0
     samples = language.samples(rng, 6, b'ab012{["', longest=120)
@@ -309,10 +356,14 @@ def check_a_schema(rng):
         written = json.dumps(value, ensure_ascii=False)
         if written in language:
             assert is_valid(schema, written), (schema, written)
-        elif open_objects and has_one_key_at_most(value) and r"b\n" not in written and "é" not in written:
+        elif is_exact and has_one_key_at_most(value) and r"b\n" not in written and "é" not in written:
             assert not is_valid(schema, written), (schema, written)
     return len(samples)
 
 
 def test_random_schemas_accept_exactly_their_values():
     assert sum(check_a_schema(random.Random(seed)) for seed in range(120)) > 300
+
+
+def test_random_negations_and_conditions_accept_only_valid_values():
+    assert sum(check_a_schema(random.Random(seed), narrowed=True) for seed in range(80)) > 150

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import product
 
 import pytest
 
@@ -89,11 +90,71 @@ def test_a_class_holds_what_javascript_python_and_rust_agree_on(pattern, good, b
     assert "".join(letter for letter in good + bad if json.dumps(letter, ensure_ascii=False) in language) == good
 
 
-@pytest.mark.parametrize("regex", [r"a\bb", "a(?=b)", r"(a)\1", "a$b", "a^b"])
-def test_an_assertion_that_cannot_be_enforced_is_refused(regex):
+@pytest.mark.parametrize("regex", [r"a\bb", "a(?=b)$", r"(a)\1", "a$b", "a^b"])
+def test_an_assertion_that_cannot_be_enforced_or_met_is_refused(regex):
     for structure in {"regex": regex}, {"json": text(pattern=regex)}:
         with pytest.raises(InvalidRequestError):
             Language(**structure)
+
+
+def random_lookaround(rng, depth, loops):
+    """Returns a pattern over a small alphabet. Without `loops`, no assertion is repeated."""
+    kind = rng.randrange(7) if depth else rng.randrange(2)
+    if kind < 2:
+        return rng.choice(["a", "b", '"', ".", "[ab]", "a*", ".*", "b?", "[^a]+", "$", "^"][: 11 if kind else 9])
+    inner = random_lookaround(rng, depth - 1, loops)
+    if kind == 2:
+        return f"(?{rng.choice('=!')}{inner})"
+    if kind == 3:
+        return f"(?:{inner}){rng.choice(['*', '+', '{2}'] if loops else ['?'])}"
+    if kind == 4 and loops:
+        return inner + rng.choice([r"\b", "(?<=a)", "(?<!a)", "(?<!ab)", "(?<=.b)"])
+    other = random_lookaround(rng, depth - 1, loops)
+    return f"(?:{inner}|{other})" if kind == 5 else inner + other
+
+
+SHORT_WORDS = ["".join(letters) for length in range(5) for letters in product('ab"', repeat=length)]
+
+
+def accepted_words(schema, words):
+    try:
+        language = Language(json=schema)
+    except InvalidRequestError as error:
+        assert "no text satisfies it" in str(error), schema
+        return set()
+    return {word for word in words if json.dumps(word, ensure_ascii=False) in language}
+
+
+@pytest.mark.parametrize("loops", [False, True])
+def test_lookaround_never_admits_a_mismatch_and_lookahead_outside_loops_is_exact(loops):
+    for seed in range(60):
+        rng = random.Random(seed)
+        pattern = rng.choice(["", "^"]) + "".join(random_lookaround(rng, 3, loops) for _ in range(2))
+        matches = {word for word in SHORT_WORDS if re.search(pattern, word)}
+        found = accepted_words(text(pattern=pattern), SHORT_WORDS)
+        others = accepted_words(text(**{"not": {"pattern": pattern}}), SHORT_WORDS)
+        assert found <= matches and not others & matches, pattern
+        if not loops and "^" not in pattern.replace("[^", "")[1:]:
+            assert len(found) + len(others) == len(SHORT_WORDS), pattern
+
+
+@pytest.mark.parametrize(
+    ("pattern", "words"),
+    [
+        (r"^(?=.*[a-z])(?=.*\d)(?!.*\s).{4,8}$", ["ab12", "abcd", "1234", "a 12", "a1", "a1234567b"]),
+        (r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+$", ["a.b@c", ".a@c", "a..b@c"]),
+        (r"^(?!^[-.]*$)-?\d*\.?\d*$", ["1.5", "-.5", "-", ".", ""]),
+        (r"^(?=.{1,7}$)((?!-)[a-z-]+(?<!-)\.)+[a-z]+$", ["a-b.c.d", "-a.b.c", "a-.b.c", "a.b-.c", "abc.defg"]),
+        (r"^((?!\.\.).)*$", ["a.b/c.d", "a/../b", ""]),
+        (r"\b(cat|dog)\b", ["a cat.", "dog", "cats", "bobcat"]),
+        (r"^(\d+(,|$))+$", ["1,2,3", "1,", "1,,2"]),
+        (r"(?i)^ab(?-i:c)$", ["ABc", "abC"]),
+        ("(?x) ^ a + # letters\n [ ] b $", ["aa b", "aab"]),
+        (r"^{[^\0]}\ \<\Z", ["{a} <", "{\0} <"]),
+    ],
+)
+def test_the_usual_idioms_of_patterns_are_exact(pattern, words):
+    assert accepted_words(text(pattern=pattern), words) == {word for word in words if re.search(pattern, word)}
 
 
 def test_a_choice_is_one_of_its_strings_exactly():
