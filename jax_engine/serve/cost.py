@@ -10,9 +10,9 @@ MAX_SEQUENCES = 4096  # a call's prompts times n
 MAX_CALL_BYTES = 192 * 2**20  # the memory of a call's prompts and answers
 # What choices may add to a reply by repeating their prompt. A reply is written in pieces, so this costs only time.
 MAX_REPEATED_BYTES = 512 * 2**20
+ANSWER_TOKEN_BYTES = 16  # with its text and its events
 
 _PROMPT_TOKEN_BYTES = 48
-_ANSWER_TOKEN_BYTES = 16  # with its text and its events
 _SEQUENCE_BYTES = 4096
 _WRITTEN_TOKEN_BYTES = 8
 _WRITTEN_LOGPROB_BYTES = 64
@@ -55,7 +55,7 @@ class CostEstimate:
         self.prompt_bytes += prompt_bytes(sampling, tokens)
         if not streamed:
             longest = _OPEN_ENDED_TOKENS if sampling.max_tokens == INT64_MAX else sampling.max_tokens
-            bytes_per_token = _ANSWER_TOKEN_BYTES + _logprob_bytes(sampling.logprobs)
+            bytes_per_token = ANSWER_TOKEN_BYTES + _logprob_bytes(sampling.logprobs)
             self.answer_bytes += sampling.n * min(longest, self.max_model_len) * bytes_per_token
         logprobs_per_token = 0 if sampling.prompt_logprobs is None else sampling.prompt_logprobs + 2
         written_per_token = repeats_prompt * _WRITTEN_TOKEN_BYTES + logprobs_per_token * _WRITTEN_LOGPROB_BYTES

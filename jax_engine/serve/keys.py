@@ -18,11 +18,15 @@ class ApiKeys:
         self._kind = kind
         self.tenants = frozenset(map(_tenant, keys))
 
-    def tenant(self, authorization: str | None) -> str:
-        """The tenant of a call with this `authorization` header or metadata. It raises if the key is not accepted."""
+    def tenant(self, authorization: str | None, api_key: str | None = None) -> str:
+        """The tenant of a call with these `authorization` and `x-api-key` headers. It raises if neither is accepted.
+
+        Anthropic's clients may send both, and one of them may be left over from another service.
+        """
         if not self.tenants:
             return ""
-        scheme, _, key = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer" or (tenant := _tenant(key.strip())) not in self.tenants:
-            raise UnauthenticatedError(f"this server needs a valid {self._kind}, as `authorization: Bearer KEY`")
-        return tenant
+        scheme, _, token = (authorization or "").partition(" ")
+        for key in (token if scheme.lower() == "bearer" else None, api_key):
+            if key is not None and (tenant := _tenant(key.strip())) in self.tenants:
+                return tenant
+        raise UnauthenticatedError(f"this server needs a valid {self._kind}, as `authorization: Bearer KEY`")

@@ -43,8 +43,7 @@ class Summary:
     seconds: float = 0.0
 
     def count(self, row: Row) -> None:
-        usage = row.body.get("usage", {})
-        self.tokens.update({name: usage.get(name, 0) for name in ("prompt_tokens", "completion_tokens")})
+        self.tokens.update(row.tokens)
         self.cut_short += row.cut_short
 
 
@@ -104,7 +103,7 @@ def _answer_lines(job: JobIdentity, lines: InputFile, runner: LineRunner, output
         except OSError:  # The temporary folder is full. The line has no row yet, so a later run answers it.
             raise
         except Exception as error:  # Parts of a response are made only as they are written.
-            row = Row(row.line, row.custom_id, refusal(error))
+            row = Row(row.line, row.custom_id, row.path, refusal(error))
             encoded = row.encode(job)
         output.add(row, encoded)
         summary.count(row)

@@ -17,14 +17,13 @@ from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import ChoiceCollector, Update
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS, Line, custom_id, route
-from jax_engine.serve.batch.rows import Row, make_repeatable
+from jax_engine.serve.batch.rows import Row
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.cost import check_collected
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import Json
-from jax_engine.serve.protocols.handler import RouteHandler
-from jax_engine.serve.protocols.openai.chat_bodies import ConversationFields
-from jax_engine.serve.protocols.refusals import refusal
+from jax_engine.serve.protocols.handler import BatchLine, RouteHandler
+from jax_engine.serve.protocols.refusals import Refusal, refusal
 from jax_engine.serve.service import Service
 
 MAX_OPEN_BYTES = 2**28  # the total size of the lines that are in the engine
@@ -39,7 +38,6 @@ class _OpenLine:
 
     line: Line
     custom_id: str | int | None
-    label: str
     handler: RouteHandler[Any]
     sequences: int
     first_raw_request: RawRequest
@@ -94,24 +92,24 @@ class LineRunner:
         """Submits a line. One that is refused has its error row at once."""
         self.pending_lines += 1
         id = None
+        path = ""
         try:
             body = line.fields()
             id = custom_id(body)
             handler_type, body = route(body, {"request_id": label, **self._defaults}, self._simple_tokens)
-            handler = handler_type(handler_type.body_type.read(body), self._service)
+            path = handler_type.path
+            handler = handler_type(handler_type.body_type.read(body), self._service, BatchLine(label, self._clock))
             if handler.body.stream:
                 raise InvalidRequestError("stream", "stream cannot be true in a batch file; leave it out")
-            if isinstance(chat := handler.body, ConversationFields):
-                chat.chat_template_kwargs = self._clock | chat.chat_template_kwargs
             # Rows are written in order, so a line of low priority would hold up all the rows after it.
             raw_requests = [replace(raw_request, priority=0) for raw_request in handler.raw_requests()]
             handler.requests = requests = self._requests(raw_requests, line)
         except Exception as error:
-            self._ended.put(Row(line, id, refusal(error)))
+            self._ended.put(Row(line, id, path, refusal(error)))
             return
         ids = self._engine.new_ids(len(requests))
         sequences = sum(request.sampling.n for request in requests)
-        open_line = _OpenLine(line, id, label, handler, sequences, raw_requests[0], ids)
+        open_line = _OpenLine(line, id, handler, sequences, raw_requests[0], ids)
         self._sequences += open_line.sequences
         self._bytes += len(line.raw)
         self._open.update(dict.fromkeys(ids, open_line))
@@ -128,9 +126,9 @@ class LineRunner:
         choices = ended.collector.choices()
         for id in ended.ids:
             del self._open[id]
-        body = self._body(ended, choices)
-        cut_short = 0 if "error" in body else sum(choice.finish_reason == "length" for choice in choices)
-        return Row(ended.line, ended.custom_id, body, cut_short)
+        result = self._result(ended, choices)
+        cut_short = 0 if isinstance(result, Refusal) else sum(choice.finish_reason == "length" for choice in choices)
+        return Row(ended.line, ended.custom_id, ended.handler.path, result, cut_short)
 
     def _requests(self, raw_requests: list[RawRequest], line: Line) -> list[Request]:
         """A seed depends on the line's position in the file, so a resumed job gets the same ones."""
@@ -155,7 +153,7 @@ class LineRunner:
             if update.finish_reason and open_line.collector.num_finished == open_line.sequences:
                 self._ended.put(open_line)
 
-    def _body(self, ended: _OpenLine, choices: list[Update]) -> Json:
+    def _result(self, ended: _OpenLine, choices: list[Update]) -> Json | Refusal:
         if ended.refusal:
             return refusal(ended.refusal)
         for choice in choices:
@@ -163,6 +161,6 @@ class LineRunner:
                 self._engine.check_running()  # If the engine itself failed, the line gets no row, and is run again.
                 return refusal(ended.first_raw_request.failure(choice))
         try:
-            return make_repeatable(ended.handler.response(ended.collector.choices_by_request()), ended.label)
+            return ended.handler.response(ended.collector.choices_by_request())
         except Exception as error:
             return refusal(error)

@@ -13,15 +13,16 @@ from typing import IO, Any, NamedTuple
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
+from jax_engine.serve.protocols.anthropic.messages import MessagesHandler
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.handler import RouteHandler
 from jax_engine.serve.protocols.openai.chat import ChatCompletionHandler
 from jax_engine.serve.protocols.openai.completions import CompletionHandler
+from jax_engine.serve.protocols.openai.responses import ResponsesHandler
 from jax_engine.serve.protocols.parsing import parse_object
 
 ROUTES: dict[str, type[RouteHandler[Any]]] = {
-    "/v1/chat/completions": ChatCompletionHandler,
-    "/v1/completions": CompletionHandler,
+    handler.path: handler for handler in (ChatCompletionHandler, CompletionHandler, ResponsesHandler, MessagesHandler)
 }
 # The same as in `jax-engine generate`. OpenAI's 16 would cut most answers short, and a base model may never stop.
 SIMPLE_PROMPT_TOKENS = 512

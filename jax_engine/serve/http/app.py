@@ -1,4 +1,4 @@
-"""The HTTP application: CORS, then authentication, then the routes. Every error has the same JSON shape."""
+"""The HTTP application: CORS, then authentication, then the routes."""
 
 import asyncio
 import time
@@ -13,14 +13,14 @@ from jax_engine.serve.errors import drop_frames
 from jax_engine.serve.http.middleware import AuthMiddleware
 from jax_engine.serve.http.replies import error_reply
 from jax_engine.serve.http.routes import METRICS_TYPE, metrics_router, router
-from jax_engine.serve.protocols.refusals import error_object
+from jax_engine.serve.protocols.refusals import Refusal
 from jax_engine.serve.quota import Quota
 from jax_engine.serve.service import Service
 
 
-async def _http_exception_reply(_: Request, error: HTTPException) -> Response:
+async def _http_exception_reply(request: Request, error: HTTPException) -> Response:
     drop_frames(error)
-    return error_reply(error_object(error.status_code, error.detail), error.headers)
+    return error_reply(Refusal(error.status_code, error.detail), request.scope, error.headers)
 
 
 def _busy_connections(connections: int, tenants: int) -> Quota:

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jax_engine.core import checks
 from jax_engine.serve.errors import drop_frames
 from jax_engine.serve.http.replies import error_reply
-from jax_engine.serve.protocols.refusals import error_object, refusal
+from jax_engine.serve.protocols.refusals import Refusal, refusal
 from jax_engine.serve.service import Service
 
 KEYLESS_PATHS = frozenset({"/health", "/ping", "/version"})
@@ -36,7 +36,7 @@ class AuthMiddleware:
         except ClientDisconnect as error:
             drop_frames(error)
         except Exception as error:
-            reply = error_reply(refusal(error))
+            reply = error_reply(refusal(error), scope)
             if not has_begun:  # Otherwise uvicorn closes the connection, which shows that the reply is not whole.
                 await reply(scope, receive, send)
 
@@ -44,12 +44,12 @@ class AuthMiddleware:
         """It runs before any of the body is read."""
         headers = Headers(scope=scope)
         keys = self._service.keys
-        tenant = keys.tenant(headers.get("authorization"))
+        tenant = keys.tenant(headers.get("authorization"), headers.get("x-api-key"))
         # Any web page can reach a loopback port, and CORS only hides the reply. Browsers name the page on every POST.
         origin = headers.get("origin")
         if origin and not keys.tenants and origin not in self._origins and "*" not in self._origins:
             message = f"pages from {checks.shown(origin)} may not call this server; see --allowed-origins"
-            await error_reply(error_object(403, message))(scope, receive, send)
+            await error_reply(Refusal(403, message), scope)(scope, receive, send)
             return
         with self._service.ticket(tenant) as ticket:
             scope["state"]["ticket"] = ticket

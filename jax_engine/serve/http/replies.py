@@ -1,12 +1,14 @@
-"""Sends JSON as HTTP responses and as server-sent events. A long body is sent in pieces."""
+"""Sends JSON as HTTP responses. A long body is sent in pieces."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.refusals import MESSAGES_PATH, Refusal, error_object
 from jax_engine.serve.protocols.writing import as_json, fragments
 
 OffLoop = Callable[[Callable[[], bytes]], Awaitable[bytes]]
@@ -15,18 +17,17 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 _PIECE_BYTES = 2**18
 
 
-def events(chunks: Iterable[Json]) -> bytes:
-    return "".join([f"data: {as_json(chunk)}\n\n" for chunk in chunks]).encode()
-
-
 def reply(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """A response for a small body, which is written on the event loop."""
     return Response(as_json(body), status, headers, "application/json")
 
 
-def error_reply(body: Json, headers: Mapping[str, str] | None = None) -> Response:
-    status = body["error"]["code"]
-    return reply(body, status, headers or _ERROR_HEADERS.get(status))
+def error_reply(refused: Refusal, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
+    """The error has the shape of the route's protocol. Clients of every protocol list the models."""
+    path = scope["path"]
+    if path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope):
+        path = MESSAGES_PATH
+    return reply(error_object(refused, path), refused.status, headers or _ERROR_HEADERS.get(refused.status))
 
 
 def _next_piece(text: Iterator[str]) -> bytes:

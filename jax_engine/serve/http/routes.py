@@ -12,16 +12,21 @@ from jax_engine.serve.http.generation import GenerationResponse
 from jax_engine.serve.http.reading import CONTROL_SLACK, read_body
 from jax_engine.serve.http.replies import LongJsonResponse, reply
 from jax_engine.serve.http.schema import OpenApiSchema
+from jax_engine.serve.protocols import models
+from jax_engine.serve.protocols.anthropic.body import CountTokensBody
+from jax_engine.serve.protocols.anthropic.messages import MessagesHandler, count_tokens
 from jax_engine.serve.protocols.bodies import Body, Items, Json
 from jax_engine.serve.protocols.handler import RouteHandler
 from jax_engine.serve.protocols.openai.chat import ChatCompletionHandler
 from jax_engine.serve.protocols.openai.completions import CompletionHandler
+from jax_engine.serve.protocols.openai.responses import ResponsesHandler
 from jax_engine.serve.protocols.vllm import tokens
 from jax_engine.serve.protocols.vllm.generate import TokenGenerationHandler
 from jax_engine.serve.service import Service
 
 MAX_ABORTED_IDS = 16384
 METRICS_TYPE = "text/plain; version=0.0.4"
+_MODEL_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 
 router = APIRouter()
 metrics_router = APIRouter()
@@ -69,6 +74,24 @@ async def chat_completions(request: Request) -> Response:
     return await _generation(request, ChatCompletionHandler)
 
 
+@router.post("/v1/responses", **schema.takes(ResponsesHandler.body_type, streams=True))
+async def responses(request: Request) -> Response:
+    """Answers a conversation in OpenAI's Responses API. Nothing is stored."""
+    return await _generation(request, ResponsesHandler)
+
+
+@router.post("/v1/messages", **schema.takes(MessagesHandler.body_type, streams=True))
+async def messages(request: Request) -> Response:
+    """Answers a conversation in Anthropic's Messages API."""
+    return await _generation(request, MessagesHandler)
+
+
+@router.post("/v1/messages/count_tokens", **schema.takes(CountTokensBody))
+async def count_message_tokens(request: Request) -> Response:
+    """How many tokens the prompt of /v1/messages would have."""
+    return reply(await read_body(request, lambda fields: count_tokens(CountTokensBody.read(fields), _service(request))))
+
+
 @router.post("/invocations", **schema.takes(CompletionHandler.body_type, ChatCompletionHandler.body_type, streams=True))
 async def invocations(request: Request) -> Response:
     """SageMaker's name for completions and chat completions."""
@@ -87,7 +110,7 @@ async def abort_requests(request: Request) -> Response:
 
     def labels(fields: Json) -> set[str]:
         ids = AbortBody.read(fields).request_ids
-        handlers = (CompletionHandler, ChatCompletionHandler, TokenGenerationHandler)
+        handlers = (CompletionHandler, ChatCompletionHandler, ResponsesHandler, MessagesHandler, TokenGenerationHandler)
         return {id.removeprefix(handler.id_prefix) for id in ids for handler in handlers}
 
     _service(request).abort(request.state.ticket.tenant, await read_body(request, labels, is_abort=True))
@@ -128,12 +151,19 @@ async def tokenizer_info(request: Request) -> Response:
 
 
 @router.get("/v1/models")
-async def models(request: Request) -> Response:
+async def list_models(request: Request) -> Response:
     """The names that the model is served under."""
+    return reply(models.model_list(_service(request), request.app.state.created))
+
+
+@router.get("/v1/models/{id:path}", openapi_extra={"parameters": [_MODEL_ID]})
+async def retrieve_model(request: Request) -> Response:
+    """One served name, which may hold slashes."""
     service = _service(request)
-    card = {"object": "model", "created": request.app.state.created, "owned_by": "jax-engine", "parent": None}
-    card |= {"root": service.instance.config.model, "max_model_len": service.instance.limits.max_model_len}
-    return reply({"object": "list", "data": [{"id": name, **card} for name in service.model_names]})
+    if not (name := request.path_params["id"]):
+        return await list_models(request)
+    service.check_model(name)
+    return reply(models.model_card(name, service, request.app.state.created))
 
 
 @router.get("/health")

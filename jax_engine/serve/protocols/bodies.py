@@ -83,6 +83,14 @@ class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
+    def structure(self) -> Json | None:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if self.json_schema is None:
+            message = "response_format of type json_schema needs a json_schema that holds a schema"
+            raise InvalidRequestError("response_format", message)
+        return {"json": self.json_schema.schema_}
+
 
 class SamplingFields(Body):
     """The fields of `SamplingParams` that every route spells alike. One left out takes the model's default."""
@@ -135,6 +143,15 @@ class SamplingFields(Body):
         """The arguments of `StructuredOutputsParams`, if the caller constrains the answer."""
         return self.structured_outputs.model_dump(by_alias=True) if self.structured_outputs else None
 
+    def structure_with(self, format: Json | None, field: str) -> Json | None:
+        """The structure, where the protocol's own `field` may give it. `structured_outputs` may add options to that."""
+        structure = SamplingFields.structure(self)
+        if format is None:
+            return structure
+        if structure and any(map(structure.get, STRUCTURE_KINDS)):
+            raise InvalidRequestError(field, f"{field} and structured_outputs cannot both give the answer's form")
+        return (structure or {}) | format
+
 
 class StreamOptions(Body):
     include_usage: bool = False
@@ -154,14 +171,10 @@ class CallFields(Body):
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     request_id: str | None = Field(None, max_length=1024)
     priority: int = 0
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = None
-    return_token_ids: bool = False
-    kv_transfer_params: Json | None = None
-    ec_transfer_params: Json | None = None
 
     def raw_request(self, prompt: Prompt, params: SamplingParams, **overrides: Any) -> RawRequest:
         """`overrides` are further fields of `RawRequest`."""
@@ -171,14 +184,25 @@ class CallFields(Body):
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             priority=self.priority,
             cache_salt=self.cache_salt,
-            kv_transfer_params=self.kv_transfer_params,
-            ec_transfer_params=self.ec_transfer_params,
             streamed=self.stream,
             **overrides,
         )
 
 
-class OpenAIFields(CallFields, SamplingFields):
+class ChoicesFields(CallFields):
+    """The further fields of the routes whose reply is a list of `choices`."""
+
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    kv_transfer_params: Json | None = None
+    ec_transfer_params: Json | None = None
+
+    def raw_request(self, prompt: Prompt, params: SamplingParams, **overrides: Any) -> RawRequest:
+        transfers = {"kv_transfer_params": self.kv_transfer_params, "ec_transfer_params": self.ec_transfer_params}
+        return super().raw_request(prompt, params, **transfers, **overrides)
+
+
+class OpenAIFields(ChoicesFields, SamplingFields):
     """What completions and chat completions share."""
 
     unsupported: ClassVar[Unsupported] = {**CallFields.unsupported, **SamplingFields.unsupported}
@@ -187,18 +211,5 @@ class OpenAIFields(CallFields, SamplingFields):
     return_tokens_as_token_ids: bool = False
 
     def structure(self) -> Json | None:
-        """`structured_outputs` may add its whitespace options to a `response_format`."""
-        structure = super().structure()
-        format = self.response_format
-        if format is None or format.type == "text":
-            return structure
-        structure = structure or {}
-        if any(map(structure.get, STRUCTURE_KINDS)):
-            message = "response_format and structured_outputs cannot both give the answer's form"
-            raise InvalidRequestError("response_format", message)
-        if format.type == "json_object":
-            return structure | {"json_object": True}
-        if format.json_schema is None:
-            message = "response_format of type json_schema needs a json_schema that holds a schema"
-            raise InvalidRequestError("response_format", message)
-        return structure | {"json": format.json_schema.schema_}
+        format = self.response_format.structure() if self.response_format else None
+        return self.structure_with(format, "response_format")

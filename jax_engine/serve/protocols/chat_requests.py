@@ -5,17 +5,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.serve.preprocessor import RawRequest
-from jax_engine.serve.protocols.bodies import CallFields
+from jax_engine.serve.protocols.handler import RouteHandler
 from jax_engine.serve.protocols.issued_ids import IdIssuer, carried_salt
-from jax_engine.serve.service import Service
 from jax_engine.text.conversation import Conversation
 
 
 def chat_request(
-    service: Service,
-    body: CallFields,
+    handler: RouteHandler[Any],
     conversation: Conversation,
     params: SamplingParams,
     *,
@@ -32,7 +31,16 @@ def chat_request(
     the ids in the history, newest first, or None if the reply will have no id that could come back. `overrides` are
     further fields of `RawRequest`.
     """
-    chat = service.preprocessor.chats.prepare(conversation, params, body.truncate_prompt_tokens is not None)
+    service = handler.service
+    body = handler.body
+    if batch_line := handler.batch_line:
+        conversation = replace(conversation, variables={**batch_line.clock, **conversation.variables})
+    try:
+        chat = service.preprocessor.chats.prepare(conversation, params, body.truncate_prompt_tokens is not None)
+    except InvalidRequestError as error:
+        if prompt_field != "messages" and (error.field or "").startswith("messages"):
+            raise error.renamed(prompt_field) from None
+        raise
     sources = [structure_field] if params.structured_outputs and not conversation.must_call_tool else []
     if conversation.callable_tools:
         sources.append("tools")
@@ -44,7 +52,7 @@ def chat_request(
         detokenizer=chat.detokenizer,
         **{"add_special_tokens": False, **overrides},  # The template writes its own.
     )
-    issuer = IdIssuer(carried_salt(past_ids or ()))
+    issuer = IdIssuer(carried_salt(past_ids or ()), seed=batch_line.label if batch_line else None)
     if service.instance.validator.cache_scope == "salt" and not body.cache_salt:
         if cache_key:
             salt = hashlib.sha256(cache_key.encode(errors="surrogatepass")).hexdigest()  # It may be of any length.

@@ -8,9 +8,12 @@ from jax_engine.core.checks import InvalidRequestError
 
 
 def as_refusal(error: ValidationError, body: object) -> InvalidRequestError:
-    """A union fails once for each of its members. The one that read furthest is what the caller meant."""
+    """A union fails once for each of its members. The one that read furthest is what the caller meant.
+
+    Of those that read equally far, one that did not even take the value's type says least.
+    """
     located = [(_location(detail, body), detail) for detail in error.errors(include_url=False, include_input=False)]
-    steps, deepest = max(located, key=lambda pair: len(pair[0]))
+    steps, deepest = max(located, key=lambda pair: (len(pair[0]), not _is_wrong_type(pair[1])))
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps).removeprefix(".")
     if deepest["type"] != "value_error":
         return InvalidRequestError(path or None, f"{path}: {deepest['msg']}" if path else deepest["msg"])
@@ -18,6 +21,10 @@ def as_refusal(error: ValidationError, body: object) -> InvalidRequestError:
     if not isinstance(cause, InvalidRequestError):
         raise cause  # One of our validators has a bug.
     return cause.renamed(f"{path}.{cause.field}") if path else cause
+
+
+def _is_wrong_type(error: Any) -> bool:
+    return error["type"].endswith("_type") or error["type"] == "literal_error"
 
 
 def _location(error: Any, value: Any) -> list[str | int]:

@@ -3,13 +3,37 @@
 import json
 from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass
+from io import StringIO
 from itertools import islice
 
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
 
-as_json = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"), default=list).encode
+_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"), default=list)
+as_json = _ENCODER.encode
 
 _ITEMS_AT_ONCE = 64
+_CHARACTERS_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Prewritten:
+    """A value's JSON, which `fragments` takes as the value of a key."""
+
+    text: str
+
+
+def prewritten(field: str, value: object) -> Prewritten:
+    """Writes a caller's value that a reply repeats. It may be large, so other threads get to run meanwhile."""
+    text = StringIO()
+    try:
+        for piece in _ENCODER.iterencode(value):
+            pause()
+            text.write(piece)
+    except ValueError:
+        raise InvalidRequestError(field, f"{field} may hold only finite numbers") from None
+    return Prewritten(text.getvalue())
 
 
 def fragments(value: object, is_choices: bool = False) -> Iterator[str]:
@@ -33,5 +57,8 @@ def fragments(value: object, is_choices: bool = False) -> Iterator[str]:
             yield from fragments(batch[0]) if is_choices else [as_json(batch)[1:-1]]
             comma = ","
         yield "]"
+    elif isinstance(value, Prewritten):
+        for start in range(0, len(value.text), _CHARACTERS_AT_ONCE):
+            yield value.text[start : start + _CHARACTERS_AT_ONCE]
     else:
         yield as_json(value)

@@ -9,10 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from anthropic.types import Message
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from jax_engine import SamplingParams
+from tests.serve.http import scripted
 from tests.serve.http.web import CHAT, COMPLETIONS, MESSAGES, Web
 from tests.serve.rig import PATIENCE, ROOT, SEEDED, solo
 
@@ -236,3 +239,27 @@ def test_example_script_prints_the_python_apis_answers(tiny_llm, tmp_path, monke
     first, second = map(json.loads, capsys.readouterr().out.splitlines())
     (expected,) = tiny_llm.chat(MESSAGES, SamplingParams(temperature=0, max_tokens=64), use_tqdm=False)
     assert (first["answer"], second["question"]) == (expected.outputs[0].text, "Why?")
+
+
+def test_responses_and_messages_get_the_servers_answers_in_rows_that_never_vary(batch, rig):
+    fields = {"seed": 5, "max_tokens": 6, "ignore_eos": True}
+    task = "A task that fills several pages. " * 2
+    plain = [(path, scripted.hello(path, task, **fields)) for path in (scripted.RESPONSES, scripted.MESSAGES)]
+    lines = [openai_line(path, body) for path, body in plain * 12]  # The later ones find the prompt in the cache.
+    lines += [openai_line(scripted.MESSAGES, {"messages": MESSAGES})]
+    rows = batch.answer(lines, "--seed", 1)
+    *answered, refused = (row["response"]["body"] for row in rows)
+    with Web(rig.url) as web:
+        response, message = (web.ask(path, body) for path, body in plain)
+    assert [body["usage"] for body in answered] == [response["usage"], message["usage"]] * 12
+    assert Response.model_validate(answered[0]).output_text == Response.model_validate(response).output_text
+    assert Message.model_validate(answered[1]).content == Message.model_validate(message).content
+    assert (refused["type"], rows[-1]["error"]["param"], answered[0]["created_at"]) == ("error", "max_tokens", 0)
+    assert [row["error"] for row in rows[:-1]] == [None] * 24
+    assert batch.answer(lines, "--seed", 1) == rows
+
+
+def test_the_summary_counts_the_tokens_of_every_protocol(batch):
+    paths = (scripted.RESPONSES, scripted.MESSAGES)
+    batch.write(openai_line(path, scripted.hello(path, max_tokens=6, ignore_eos=True)) for path in paths)
+    assert "and 12 new tokens" in batch.run()[1]

@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.serve.http.scripted import Scripted
 from tests.serve.http.web import Web
 from tests.serve.rig import Rig, solo
 
@@ -35,3 +36,11 @@ def shared(shared_rig):
 def healthy(tiny_llm):
     """The ids that answer the default request."""
     return solo(tiny_llm).outputs[0].token_ids
+
+
+@pytest.fixture(scope="module")
+def scripted(server_loop, loaded):
+    """A server with no keys, for tests that send one request at a time."""
+    rig = Scripted(server_loop, loaded)
+    yield rig
+    rig.close()

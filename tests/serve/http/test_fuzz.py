@@ -7,6 +7,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 
+from tests.serve.http.scripted import COUNT_TOKENS, MESSAGES, RESPONSES, events_of, hello
 from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, chunks_of, streamed_ids, strict
 from tests.serve.rig import PATIENCE, solo
 
@@ -20,6 +21,8 @@ def one_field_at_a_time(path, body):
         if isinstance(params := body.get("sampling_params"), dict):
             for name, value in params.items():
                 yield {"token_ids": [1], "sampling_params": {"max_tokens": 1, name: value}}
+    elif path in (RESPONSES, MESSAGES, COUNT_TOKENS) and isinstance(body, dict):
+        yield from (hello(path, max_tokens=1) | {name: value} for name, value in body.items())
 
 
 def test_no_request_gets_a_500_or_changes_a_healthy_stream(rig, web, tiny_llm):
@@ -35,6 +38,9 @@ def test_no_request_gets_a_500_or_changes_a_healthy_stream(rig, web, tiny_llm):
         assert response.status_code < 500, response.text
         if response.text.startswith("data: "):
             assert not [chunk for chunk in chunks_of(response.text.split("\n")) if "error" in chunk]
+        elif response.text.startswith("event: "):
+            last = events_of(response.text)[-1]
+            assert last["type"] != "error" and "server_error" not in str(last.get("response", {}).get("error"))
         elif path != "/metrics":
             strict(response.text)
 
@@ -54,6 +60,6 @@ def test_no_request_gets_a_500_or_changes_a_healthy_stream(rig, web, tiny_llm):
             for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
                 fuzz(operation, mode)
             assert streamed_ids(web.finish(stream)) == expected
-    assert len(operations) == 15
+    assert len(operations) == 19
     assert {200, 400} <= statuses
     rig.wait_until_empty()

@@ -84,7 +84,7 @@ def test_every_route_but_health_ping_and_version_needs_a_key(keyed, connect):
         opened = {path for method, path in table | {("GET", "/new")} if web.request(method, path).status_code != 401}
         assert opened == {"/health", "/ping", "/version"}
     web = connect(keyed.url, "bob")
-    assert {web.request(method, path).status_code for method, path in table} == {200, 400}
+    assert {web.request(method, path).status_code for method, path in table} == {200, 400, 404}
 
 
 def test_key_is_checked_before_the_body_is_read(keyed, connect):

@@ -11,7 +11,8 @@ from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.chat_requests import chat_request
-from jax_engine.serve.protocols.handler import RouteHandler
+from jax_engine.serve.protocols.choices import ChoicesHandler
+from jax_engine.serve.protocols.handler import BatchLine
 from jax_engine.serve.protocols.issued_ids import IdIssuer
 from jax_engine.serve.protocols.logprobs import floored, prompt_logprobs
 from jax_engine.serve.protocols.openai.chat_bodies import ChatBody, Tool
@@ -19,14 +20,15 @@ from jax_engine.serve.service import Service
 from jax_engine.text.messages import text_of
 
 
-class ChatCompletionHandler(RouteHandler[ChatBody]):
+class ChatCompletionHandler(ChoicesHandler[ChatBody]):
+    path = "/v1/chat/completions"
     body_type = ChatBody
     id_prefix = "chatcmpl-"
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, service: Service) -> None:
-        super().__init__(body, service)
+    def __init__(self, body: ChatBody, service: Service, batch_line: BatchLine | None = None) -> None:
+        super().__init__(body, service, batch_line)
         self._ids = IdIssuer()  # `raw_requests` replaces it with the conversation's.
         self._tool_calls_sent: Counter[int] = Counter()  # by choice
         self._final_text = ""  # the final message's text, if it is to be echoed
@@ -44,8 +46,7 @@ class ChatCompletionHandler(RouteHandler[ChatBody]):
         structure_fields = [name for name in ("structured_outputs", "response_format") if getattr(body, name)]
         past_ids = [tool_call.id for message in reversed(body.messages) for tool_call in message.tool_calls or ()]
         raw_request, self._ids = chat_request(
-            self.service,
-            body,
+            self,
             conversation,
             self._params(),
             prompt_field="messages",

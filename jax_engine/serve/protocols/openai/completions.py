@@ -10,7 +10,8 @@ from jax_engine.core.updates import Update
 from jax_engine.serve.cost import MAX_SEQUENCES
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import Items, Json, OpenAIFields, TokenIds, Unsupported
-from jax_engine.serve.protocols.handler import RouteHandler
+from jax_engine.serve.protocols.choices import ChoicesHandler
+from jax_engine.serve.protocols.handler import BatchLine
 from jax_engine.serve.protocols.logprobs import prompt_logprobs
 from jax_engine.serve.protocols.openai.completion_logprobs import ChoiceLogprobs, Echo, echo_of
 from jax_engine.serve.service import Service
@@ -27,13 +28,14 @@ class CompletionBody(OpenAIFields):
     add_special_tokens: bool = True
 
 
-class CompletionHandler(RouteHandler[CompletionBody]):
+class CompletionHandler(ChoicesHandler[CompletionBody]):
+    path = "/v1/completions"
     body_type = CompletionBody
     id_prefix = "cmpl-"
     response_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, service: Service) -> None:
-        super().__init__(body, service)
+    def __init__(self, body: CompletionBody, service: Service, batch_line: BatchLine | None = None) -> None:
+        super().__init__(body, service, batch_line)
         prompt: Any = body.prompt
         is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         self._prompts = prompt if is_several else [prompt]

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.preprocessor import RawRequest
-from jax_engine.serve.protocols.bodies import CallFields, Json, SamplingFields, TokenIds, Unsupported
-from jax_engine.serve.protocols.handler import RouteHandler
+from jax_engine.serve.protocols.bodies import ChoicesFields, Json, SamplingFields, TokenIds, Unsupported
+from jax_engine.serve.protocols.choices import ChoicesHandler
+from jax_engine.serve.protocols.handler import BatchLine
 from jax_engine.serve.protocols.logprobs import prompt_logprobs, ranked
 from jax_engine.serve.service import Service
 
@@ -27,11 +28,11 @@ class GenerateParams(SamplingFields):
     skip_reading_prefix_cache: bool = False
 
 
-class GenerateBody(CallFields):
+class GenerateBody(ChoicesFields):
     """A prompt that is already tokenised."""
 
     unsupported: ClassVar[Unsupported] = {
-        **CallFields.unsupported,
+        **ChoicesFields.unsupported,
         "features": (),
         "content_parts": ([],),
         "output_mode": ("tokens",),
@@ -41,14 +42,15 @@ class GenerateBody(CallFields):
     sampling_params: GenerateParams
 
 
-class TokenGenerationHandler(RouteHandler[GenerateBody]):
+class TokenGenerationHandler(ChoicesHandler[GenerateBody]):
+    path = "/inference/v1/generate"
     body_type = GenerateBody
     id_prefix = ""
     response_object = "generation"
     chunk_object = "generation.chunk"
 
-    def __init__(self, body: GenerateBody, service: Service) -> None:
-        super().__init__(body, service)
+    def __init__(self, body: GenerateBody, service: Service, batch_line: BatchLine | None = None) -> None:
+        super().__init__(body, service, batch_line)
         self._common_fields["request_id"] = self._common_fields.pop("id")
 
     def raw_requests(self) -> list[RawRequest]:

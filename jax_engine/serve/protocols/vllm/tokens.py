@@ -1,11 +1,14 @@
 """/tokenize, /detokenize and /tokenizer_info. The first two may be slow, so they run off the event loop."""
 
+from collections.abc import Sequence
+
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.protocols.bodies import Body, Json, TokenIds
 from jax_engine.serve.protocols.openai.chat_bodies import ConversationFields
 from jax_engine.serve.service import Service
 from jax_engine.text.chat import ChatEncoder
+from jax_engine.text.conversation import Conversation
 from jax_engine.text.prompt import PromptEncoder
 
 # The limit of both routes, unless the context is longer. It is high so that a caller can measure an overlong text.
@@ -39,16 +42,21 @@ def _encoder(service: Service) -> PromptEncoder:
     return PromptEncoder(service.instance.tokenizer, service.instance.limits.max_model_len, MAX_TOKENS)
 
 
+def conversation_tokens(conversation: Conversation, service: Service, add_special_tokens: bool) -> Sequence[int]:
+    """The conversation's prompt, which may be longer than the context."""
+    encoder = _encoder(service)
+    chats = ChatEncoder(service.instance.tokenizer, encoder, service.config.chat_settings)
+    return encoder.encode(chats.render(conversation), "messages", add_special_tokens)
+
+
 def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
     service.check_model(body.model)
     instance = service.instance
-    encoder = _encoder(service)
     if isinstance(body, TokenizeText):
-        tokens = encoder.encode(body.prompt, "prompt", body.add_special_tokens)
+        tokens = _encoder(service).encode(body.prompt, "prompt", body.add_special_tokens)
     else:
-        chats = ChatEncoder(instance.tokenizer, encoder, service.config.chat_settings)
-        prompt = chats.render(body.conversation(instance.tokenizer.named_tokens))
-        tokens = encoder.encode(prompt, "messages", body.add_special_tokens)
+        conversation = body.conversation(instance.tokenizer.named_tokens)
+        tokens = conversation_tokens(conversation, service, body.add_special_tokens)
     return {
         "tokens": tokens,
         "count": len(tokens),

@@ -1,0 +1,93 @@
+"""The messages of /v1/messages and their content blocks."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from jax_engine.serve.protocols.bodies import Body, Items, Json, Unsupported
+from jax_engine.serve.protocols.by_type import ByType
+from jax_engine.serve.protocols.transcript import MAX_PIECES, Transcript
+
+
+class TextBlock(Body):
+    type: Literal["text"]
+    text: str
+
+
+class TextSource(Body):
+    type: Literal["text"]
+    data: str
+
+
+class DocumentBlock(Body):
+    """A document of plain text."""
+
+    unsupported: ClassVar[Unsupported] = {"citations": ({}, {"enabled": False})}
+
+    type: Literal["document"]
+    source: Annotated[TextSource, ByType()]
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
+
+
+class ToolReferenceBlock(Body):
+    """A tool that the client's own search found. The model is shown every tool, so its name is enough."""
+
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
+class ThinkingBlock(Body):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""  # It is never checked. One that this server wrote is an id, which carries the cache's salt.
+
+
+class ToolUseBlock(Body):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResultBlock(Body):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | Items[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, ByType()]] = ""
+    is_error: bool = False
+
+    def result(self) -> str:
+        """No template has a place for `is_error`, so the text says it."""
+        text = self.content if isinstance(self.content, str) else "\n".join(block.text for block in self.content)
+        return f"Error: {text}" if self.is_error else text
+
+
+ContentBlock = Annotated[TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, ByType()]
+
+
+class InputMessage(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Annotated[Items[ContentBlock], Field(max_length=MAX_PIECES)]
+
+    def add_to(self, transcript: Transcript) -> None:
+        """A user's text goes after the results that come with it, since those must follow their calls."""
+        if isinstance(self.content, str):
+            transcript.add_text(self.role, self.content)
+            return
+        texts = []
+        for block in self.content:
+            if isinstance(block, ThinkingBlock):
+                transcript.ids.append(block.signature)
+                transcript.add_reasoning(block.thinking)
+            elif isinstance(block, ToolUseBlock):
+                transcript.add_call(block.id, block.name, block.input)
+            elif isinstance(block, ToolResultBlock):
+                transcript.add_result(block.tool_use_id, block.result())
+            else:
+                texts.append(block.text)
+        if texts:
+            transcript.add_text(self.role, "\n".join(texts))

@@ -1,0 +1,144 @@
+"""The base of the routes whose answer is a list of blocks: /v1/responses and /v1/messages.
+
+A block is a run of reasoning, a run of text, or one tool call. A stream starts, extends and ends each in turn, and an
+unstreamed reply is what is left at the end of that stream.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from io import StringIO
+from typing import TypeVar
+
+from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.events import Event, ToolCall
+from jax_engine.core.pacing import pause
+from jax_engine.core.updates import Update
+from jax_engine.serve.errors import UnavailableError
+from jax_engine.serve.preprocessor import RawRequest
+from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.chat_requests import chat_request
+from jax_engine.serve.protocols.handler import BatchLine, RouteHandler
+from jax_engine.serve.protocols.issued_ids import IdIssuer
+from jax_engine.serve.protocols.transcript import BlocksBody
+from jax_engine.serve.service import Service
+
+B = TypeVar("B", bound=BlocksBody)
+
+
+@dataclass
+class Block:
+    """One part of an answer."""
+
+    index: int
+    kind: type[Event]
+    fields: Json  # its type, ids and whatever else is known at its start, under the protocol's names
+    text: StringIO = field(default_factory=StringIO)  # For a tool call, this is its input.
+    is_cut: bool = False  # whether the answer was cut off inside it
+
+
+class BlocksHandler(RouteHandler[B]):
+    """Divides one answer into blocks, and counts its tokens. A subclass says how its protocol writes them."""
+
+    names_events = True
+    keeps_streamed_answer = True
+
+    def __init__(self, body: B, service: Service, batch_line: BatchLine | None = None) -> None:
+        super().__init__(body, service, batch_line)
+        self.ids = IdIssuer()  # `raw_requests` replaces it with the conversation's.
+        self.blocks: list[Block] = []  # those that have ended
+        self.open_block: Block | None = None
+        self.last_update: Update | None = None
+        self.cached_tokens = 0
+        self.output_tokens = 0
+        self.reasoning_tokens = 0
+
+    @abstractmethod
+    def new_block(self, event: Event) -> tuple[Json, str]:
+        """The `fields` and the first text of the block that this event starts."""
+
+    @abstractmethod
+    def start_chunks(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def delta_chunk(self, block: Block, text: str) -> Json: ...
+
+    @abstractmethod
+    def end_chunks(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def reply(self) -> Json:
+        """The whole reply, as far as it has got."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.requests[0].prompt)
+
+    def raw_requests(self) -> Sequence[RawRequest]:
+        body = self.body
+        transcript = body.transcript()
+        conversation = body.conversation(transcript, self.tokenizer.named_tokens)
+        if conversation.must_call_tool and body.structured_outputs:
+            message = "structured_outputs cannot be used with a tool_choice that forces a call"
+            raise InvalidRequestError("structured_outputs", message)
+        raw_request, self.ids = chat_request(
+            self,
+            conversation,
+            body.sampling_params(self.defaults),
+            prompt_field=body.prompt_field,
+            structure_field=body.format_field if body.answer_structure() else "structured_outputs",
+            cache_key=body.cache_key(),
+            past_ids=reversed(transcript.ids),
+        )
+        return [raw_request]
+
+    def response(self, answers: Sequence[Sequence[Update]]) -> Json:
+        for _ in self.chunks(0, answers[0][0]):
+            pause()
+        return self.reply()
+
+    def chunks(self, index: int, update: Update) -> Iterator[Json]:
+        if update.finish_reason == "abort" and self.service.state != "ready":
+            raise UnavailableError(f"the server is {self.service.state}")  # Clients try again after this error.
+        if not (self.output_tokens or self.batch_line):
+            self.cached_tokens = update.cached_tokens
+        self.output_tokens += len(update.token_ids)
+        self.reasoning_tokens = update.reasoning_tokens
+        yield from self.opening_chunks()
+        for event in update.events:
+            yield from self._add(event)
+        if update.finish_reason:
+            self.last_update = update
+            yield from self._end_block(is_cut=update.finish_reason != "stop")
+
+    def opening_chunks(self) -> Iterable[Json]:
+        """What goes before an update's blocks, once its tokens have been counted."""
+        return ()
+
+    def is_slow(self, index: int, update: Update) -> bool:
+        """A tool call comes whole, and the end of any block may repeat all its text."""
+        kinds = {type(event) for event in update.events}
+        if self.open_block:
+            kinds.add(self.open_block.kind)
+        return len(kinds) > 1 or ToolCall in kinds or update.finish_reason is not None
+
+    def _add(self, event: Event) -> Iterator[Json]:
+        if self.open_block and not isinstance(event, self.open_block.kind):
+            yield from self._end_block()
+        if self.open_block and not isinstance(event, ToolCall):
+            text = event.text
+        else:
+            fields, text = self.new_block(event)
+            self.open_block = Block(len(self.blocks), type(event), fields)
+            yield from self.start_chunks(self.open_block)
+        self.open_block.text.write(text)
+        yield self.delta_chunk(self.open_block, text)
+        if isinstance(event, ToolCall):
+            yield from self._end_block()
+
+    def _end_block(self, is_cut: bool = False) -> Iterator[Json]:
+        if block := self.open_block:
+            block.is_cut = is_cut
+            self.open_block = None
+            self.blocks.append(block)
+            yield from self.end_chunks(block)
