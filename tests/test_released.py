@@ -24,8 +24,10 @@ def resume(*flags):
 
 
 def rows(name):
-    """Version 0.1.0 gave a reply with no call an empty list of them."""
-    return [json.loads(line) for line in Path(name).read_text().replace('"tool_calls":[],', "").splitlines()]
+    """Version 0.1.0 gave a reply with no call an empty list of them, and did not count the tokens of reasoning."""
+    text = Path(name).read_text().replace('"tool_calls":[],', "")
+    text = text.replace(',"completion_tokens_details":{"reasoning_tokens":0}', "")
+    return [json.loads(line) for line in text.splitlines()]
 
 
 @pytest.mark.usefixtures("release")
