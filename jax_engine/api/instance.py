@@ -27,6 +27,7 @@ from jax_engine.text.constraints import TextCompiler
 from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.prompt import PromptEncoder
 from jax_engine.text.tokenizer import Tokenizer
+from jax_engine.text.transformers_tokenizer import TransformersTokenizer
 from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ class ModelInstance:
         generation = GenerationSettings.read(folder.path, folder.merged_config)
         has_separate_tokenizer = config.tokenizer and config.tokenizer != config.model
         tokenizer_folder = ModelFolder.open(str(config.tokenizer)) if has_separate_tokenizer else folder
-        self.tokenizer = Tokenizer(config.tokenizer or config.model, tokenizer_folder.path)
+        self.tokenizer = TransformersTokenizer(config.tokenizer or config.model, tokenizer_folder.path)
         self.tokenizer_path = tokenizer_folder.path
         # `save` and GetTokenizer need these later, when the folders may be gone or overwritten.
         self.files = tokenizer_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)

@@ -1,4 +1,4 @@
-"""A model's tokenizer, with the part of transformers' interface that vLLM's callers use."""
+"""A model's tokenizer, as the engine uses it. `transformers_tokenizer.py` adds what users' scripts expect of one."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

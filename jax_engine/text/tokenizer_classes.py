@@ -120,6 +120,11 @@ def _class_name(settings: Settings, model_config: Mapping[str, Any]) -> str:
     return str(named).removesuffix("Fast")
 
 
+def default_padding_side(settings: Settings, model_config: Mapping[str, Any]) -> str:
+    pads_left = ("CodeLlamaTokenizer", "CohereTokenizer", "GemmaTokenizer", "LlamaTokenizer")
+    return "left" if _class_name(settings, model_config) in pads_left else "right"
+
+
 def choose_class(stored: Tokenizer, settings: Settings, model_config: Mapping[str, Any]) -> TokenizerClass | None:
     """Returns the class that transformers would use, or None if tokenizer.json is to be used as it is.
 
