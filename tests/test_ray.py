@@ -40,6 +40,12 @@ def test_rows_of_numpy_values_get_the_python_apis_answers(stage, tiny_llm):
     assert (columns["__inference_error__"], list(columns["id"])) == ([""] * 4, [0, 1, 2, 3])
 
 
+def test_a_row_may_truncate_its_prompt(stage):
+    columns = stage({"prompt": ["x" * 600 + "abc", "abc"], "sampling_params": [{"truncate_prompt_tokens": 3.0}, None]})
+    assert columns["__inference_error__"] == ["", ""]
+    assert columns["generated_tokens"][0] == columns["generated_tokens"][1]
+
+
 @pytest.mark.parametrize("gap", [None, np.nan, np.float32("nan"), pd.NA, pd.NaT])
 def test_a_missing_value_is_unset_wherever_it_is(stage, gap):
     unset = {"max_tokens": gap, "temperature": gap, "stop": gap, "unknown": gap, "logit_bias": {"70": gap}}

@@ -8,28 +8,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from jax_engine.api import lifecycle
+from jax_engine.api.chats import ChatOptions, ChatReader, chat_settings, listed_conversations
 from jax_engine.api.instance import ModelInstance
 from jax_engine.api.outputs import RequestOutput
-from jax_engine.api.prompts import (
-    Prompt,
-    PromptRequest,
-    TokenizedPrompt,
-    listed_prompts,
-    make_requests,
-    read_chat,
-    read_prompt,
-    read_tool_choice,
-)
+from jax_engine.api.prompts import Prompt, PromptRequest, listed_prompts, make_requests, read_prompt, read_tokenization
 from jax_engine.api.streams import Stream, acomplete, complete
 from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig, one_of
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.request.sampling import SamplingParams
-from jax_engine.text.chat import ChatEncoder, ChatSettings
-from jax_engine.text.conversation import Conversation
 from jax_engine.text.messages import Message
-from jax_engine.text.prompt import PromptEncoder
-from jax_engine.text.tokenizer import Tokenizer
+from jax_engine.text.transformers_tokenizer import TransformersTokenizer
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -47,12 +36,17 @@ class LLM:
         *,
         mesh: "Mesh | None" = None,
         weights: Mapping[Any, Any] | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         **settings: Any,
     ) -> None:
         """With `mesh`, it runs on those devices. With `weights`, it copies them instead of reading the checkpoint.
 
+        The parsers have vLLM's names, and overrule the syntax that the chat template shows.
+
         On several hosts, this returns only on the first. The others stay here to run its steps until it closes.
         """
+        self._chat_settings = chat_settings(tool_call_parser, reasoning_parser)
         if settings.get("tensor_parallel_size") is None:
             settings["tensor_parallel_size"] = getattr(mesh, "size", None)
         config = EngineConfig.from_settings({"model": model, **settings})
@@ -82,9 +76,10 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order. A lower priority runs sooner."""
-        build_requests = self._request_builder(listed_prompts(prompts), sampling_params, priority)
+        build_requests = self._request_builder(listed_prompts(prompts), sampling_params, tokenization_kwargs, priority)
         return complete(self._instance, build_requests(), use_tqdm)
 
     async def agenerate(
@@ -94,26 +89,33 @@ class LLM:
         *,
         use_tqdm: bool = False,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, without blocking the event loop. Cancelling it aborts its requests."""
-        build_requests = self._request_builder(listed_prompts(prompts), sampling_params, priority)
+        build_requests = self._request_builder(listed_prompts(prompts), sampling_params, tokenization_kwargs, priority)
         requests = await asyncio.to_thread(build_requests)
         return await acomplete(self._instance, requests, use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None, **chat_options: Any
+        self,
+        prompt: Prompt | Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **chat_options: Any,
     ) -> Stream:
         """Yields a `CompletionOutput` with what is new, a token at a time, to `for` or `async for`.
 
         A list of messages is answered as `chat` would answer it, and takes the same options.
         """
         if isinstance(prompt, list | tuple):
-            build_requests = self._chat_request_builder([prompt], sampling_params, **chat_options)
+            options = ChatOptions(**chat_options)
+            build_requests = self._request_builder([prompt], sampling_params, tokenization_kwargs, chat=options)
         elif chat_options:
             name = min(chat_options)
             raise checks.InvalidRequestError(name, f"{name} is for a list of messages, and not for a plain prompt")
         else:
-            build_requests = self._request_builder([prompt], sampling_params)
+            build_requests = self._request_builder([prompt], sampling_params, tokenization_kwargs)
         (request,) = build_requests()
         return Stream(self._instance, request, owner=self)
 
@@ -126,16 +128,17 @@ class LLM:
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] = "auto",
+        tool_choice: str | Mapping[str, Any] | None = "auto",
         parallel_tool_calls: bool = True,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of a list. With no `sampling_params`, an answer runs to its end."""
-        listed = checks.items("messages", messages, checks.INT64_MAX)
-        build_requests = self._chat_request_builder(
-            listed if listed and isinstance(listed[0], list | tuple) else [listed],
-            sampling_params,
+        """Answers one conversation, or each of a list. With no `sampling_params`, an answer runs to its end.
+
+        Each output has its `reasoning`, `content` and `tool_calls`, and all three as a `message` for the next turn.
+        """
+        options = ChatOptions(
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
             tools=tools,
@@ -144,9 +147,11 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
+        conversations = listed_conversations(messages)
+        build_requests = self._request_builder(conversations, sampling_params, tokenization_kwargs, chat=options)
         return complete(self._instance, build_requests(), use_tqdm)
 
-    def get_tokenizer(self) -> Tokenizer:
+    def get_tokenizer(self) -> TransformersTokenizer:
         return self._instance.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -212,54 +217,27 @@ class LLM:
         self._live.engine.check_process()
         return self._live
 
-    def _chat_request_builder(
-        self,
-        conversations: Sequence[Any],
-        params: Any,
-        *,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: object = "auto",
-        parallel_tool_calls: bool = True,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> Callable[[], list[PromptRequest]]:
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise checks.InvalidRequestError(
-                "chat_template_kwargs", f"chat_template_kwargs must be a dict, not {checks.shown(chat_template_kwargs)}"
-            )
-        variables = dict(chat_template_kwargs or {})
-        # As in vLLM, a keyword among the variables overrules the argument.
-        settings = ChatSettings(template=variables.pop("chat_template", chat_template))
-        conversation = partial(
-            Conversation,
-            tools=variables.pop("tools", tools),
-            tool_choice=read_tool_choice(tool_choice),
-            parallel_tool_calls=parallel_tool_calls,
-            add_generation_prompt=variables.pop("add_generation_prompt", add_generation_prompt),
-            continue_final_message=variables.pop("continue_final_message", continue_final_message),
-            variables=variables,
-        )
-        instance = self._instance
-        if params is None:
-            params = self.get_default_sampling_params()
-            params.max_tokens = instance.sampling_defaults.get("max_tokens")
-        read = partial(read_chat, ChatEncoder(instance.tokenizer, instance.prompt_encoder, settings))
-        return self._request_builder([conversation(messages=each) for each in conversations], params, read=read)
-
     def _request_builder(
         self,
         prompts: Sequence[Any],
         params: Any,
+        tokenization_kwargs: object,
         priority: Any = None,
-        read: Callable[[PromptEncoder, Any, Any], TokenizedPrompt] = read_prompt,
+        chat: ChatOptions | None = None,
     ) -> Callable[[], list[PromptRequest]]:
-        """Returns a function that tokenises and validates the prompts, on any thread.
+        """Returns a function that tokenises and validates the prompts, on any thread. With `chat`, each is messages.
 
         The seeds are taken now, so that they follow the order of the calls and not that of the threads.
         """
         instance = self._instance
-        params = self.get_default_sampling_params() if params is None else params
-        read_one = partial(read, instance.prompt_encoder)
-        return partial(make_requests, instance.validator, instance.spare_seeds(), prompts, read_one, params, priority)
+        tokenization = read_tokenization(tokenization_kwargs)
+        if params is None:
+            params = self.get_default_sampling_params()
+            if chat:
+                params.max_tokens = instance.sampling_defaults.get("max_tokens")
+        read = (
+            ChatReader(instance, self._chat_settings, chat, tokenization)
+            if chat
+            else partial(read_prompt, instance.prompt_encoder, tokenization)
+        )
+        return partial(make_requests, instance.validator, instance.spare_seeds(), prompts, read, params, priority)

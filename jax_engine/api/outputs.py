@@ -51,6 +51,8 @@ class CompletionOutput:
     def __repr__(self) -> str:
         shown = ("index", "text", "finish_reason", "stop_reason", "cumulative_logprob", "weight_version")
         values = [f"{name}={value!r}" for name in shown if (value := getattr(self, name)) is not None]
+        if self.tool_calls:
+            values.append(f"tool_calls={[call['function'] for call in self.tool_calls]!r}")
         return f"CompletionOutput({', '.join(values)}, token_ids={checks.shown(self.token_ids)})"
 
 

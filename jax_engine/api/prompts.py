@@ -1,15 +1,13 @@
 """Turns the arguments of a Python call into validated requests."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NotRequired, TypedDict, cast
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.sampling import SamplingParams, checked_params, kept_prompt_tokens
 from jax_engine.core.request.types import DetokenizerFactory, Request
 from jax_engine.core.request.validator import RequestValidator, ValidatedParams
-from jax_engine.text.chat import ChatEncoder
-from jax_engine.text.conversation import Conversation, NamedTool, ToolChoice
 from jax_engine.text.prompt import PromptEncoder
 
 
@@ -41,11 +39,42 @@ class PromptRequest(NamedTuple):
     text: str | None
 
 
+class Tokenization(NamedTuple):
+    """What a call's `tokenization_kwargs` ask for. None means the default."""
+
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: object = None
+
+    def keep(self, params: SamplingParams, encoder: PromptEncoder) -> int | None:
+        """How many of a prompt's last tokens to keep. Older vLLM has the option in the parameters, and newer here."""
+        asked = self.truncate_prompt_tokens if params.truncate_prompt_tokens is None else params.truncate_prompt_tokens
+        return kept_prompt_tokens(asked, encoder.limit.max_model_len)
+
+
+def read_tokenization(keywords: object) -> Tokenization:
+    if not isinstance(keywords, Mapping | None):
+        message = f"tokenization_kwargs must be a dict, not {checks.shown(keywords)}"
+        raise InvalidRequestError("tokenization_kwargs", message)
+    rest = {name: value for name, value in (keywords or {}).items() if value is not None}
+    keep = rest.pop("truncate_prompt_tokens", None)
+    if rest.get("truncation") in (True, "longest_first"):
+        del rest["truncation"]
+        keep = rest.pop("max_length", -1)
+    if (add_special_tokens := rest.pop("add_special_tokens", None)) is not None:
+        checks.flag("add_special_tokens", add_special_tokens)
+    for name, value in rest.items():
+        if (name, value) not in [("truncation_side", "left"), ("truncation", False), ("padding", False)]:
+            raise InvalidRequestError(
+                str(name), f"{name}={checks.shown(value)} in tokenization_kwargs is not supported"
+            )
+    return Tokenization(add_special_tokens, keep)
+
+
 def listed_prompts(prompts: object) -> list[object]:
     return [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, checks.INT64_MAX)
 
 
-def read_prompt(encoder: PromptEncoder, prompt: object, params: object) -> TokenizedPrompt:
+def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: object, params: object) -> TokenizedPrompt:
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
         raise InvalidRequestError(
@@ -58,35 +87,17 @@ def read_prompt(encoder: PromptEncoder, prompt: object, params: object) -> Token
     salt = fields.get("cache_salt")
     if text is not None and not isinstance(text, str):
         raise InvalidRequestError("prompt", f"prompt must be a string, not {checks.shown(text)}")
+    keep = tokenization.keep(checked_params(params), encoder)
     if ids is not None:
+        if keep:
+            ids = encoder.encode(
+                checks.items("prompt_token_ids", ids, checks.INT64_MAX), "prompt_token_ids", False, keep
+            )
         return TokenizedPrompt("prompt_token_ids", text, ids, params, salt)
     if text is None:
         raise InvalidRequestError("prompt", "prompt and prompt_token_ids cannot both be None")
-    return TokenizedPrompt("prompt", text, encoder.encode(text, "prompt", add_special_tokens=True), params, salt)
-
-
-def read_tool_choice(choice: object) -> ToolChoice:
-    match choice:
-        case "auto" | "none" | "required":
-            return cast(ToolChoice, choice)
-        case {"function": {"name": str(name)}}:
-            return NamedTool(name)
-    forms = "'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}"
-    raise InvalidRequestError("tool_choice", f"tool_choice must be {forms}, not {checks.shown(choice)}")
-
-
-def read_chat(
-    chats: ChatEncoder, encoder: PromptEncoder, conversation: Conversation, params: object
-) -> TokenizedPrompt:
-    if not isinstance(params, SamplingParams):
-        message = f"sampling_params must be a SamplingParams, not {checks.shown(params)}"
-        raise InvalidRequestError("sampling_params", message)
-    if conversation.must_call_tool and params.structured_outputs:
-        message = "structured_outputs cannot be used with a tool_choice that forces a call"
-        raise InvalidRequestError("structured_outputs", message)
-    chat = chats.prepare(conversation, params)
-    tokens = encoder.encode(chat.prompt, "messages", add_special_tokens=False)
-    return TokenizedPrompt("messages", chat.prompt.text, tokens, chat.params, detokenizer=chat.detokenizer)
+    tokens = encoder.encode(text, "prompt", tokenization.add_special_tokens is not False, keep)
+    return TokenizedPrompt("prompt", text, tokens, params, salt)
 
 
 def _one_per_prompt(name: str, values: Any, count: int) -> list[Any]:

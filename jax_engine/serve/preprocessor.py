@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from jax_engine.api.instance import ModelInstance
-from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
-from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.sampling import SamplingParams, kept_prompt_tokens
 from jax_engine.core.request.structure import STRUCTURE_KINDS
 from jax_engine.core.request.types import DetokenizerFactory, Request
 from jax_engine.core.request.validator import ValidatedParams
@@ -108,8 +107,7 @@ class Preprocessor:
         """Each prompt's ids. The context bounds the work for one prompt, but several have their cost checked first."""
         first = raw_requests[0]
         max_model_len = self._instance.limits.max_model_len
-        if (keep := first.truncate_prompt_tokens) is not None:
-            keep = max_model_len - 1 if keep == -1 else checks.integer("truncate_prompt_tokens", keep, 1, max_model_len)
+        keep = kept_prompt_tokens(first.truncate_prompt_tokens, max_model_len)
 
         def encode(prompt: Prompt) -> Sequence[int]:
             pause()

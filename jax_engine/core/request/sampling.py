@@ -1,8 +1,10 @@
 """Sampling options: the `SamplingParams` that callers fill in, and the validated `Sampling` that the engine uses."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -48,6 +50,11 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     detokenize: bool = True
     skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # keeps this many from the prompt's end; -1 keeps as many as fit
+
+    def clone(self) -> Self:
+        """A copy that shares no list or dict with this one."""
+        return copy.deepcopy(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +93,20 @@ class Sampling:
 
 def _optional(name: str, value: object, lowest: int, highest: int) -> int | None:
     return None if value is None else checks.integer(name, value, lowest, highest)
+
+
+def kept_prompt_tokens(truncate_prompt_tokens: object, max_model_len: int) -> int | None:
+    """Returns how many of a prompt's last tokens to keep. -1 leaves room for one token of the answer."""
+    if truncate_prompt_tokens == -1:
+        return max_model_len - 1
+    return _optional("truncate_prompt_tokens", truncate_prompt_tokens, 1, max_model_len)
+
+
+def checked_params(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        message = f"sampling_params must be a SamplingParams, not {checks.shown(params)}"
+        raise InvalidRequestError("sampling_params", message)
+    return params
 
 
 def _biases(logit_bias: object, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -129,9 +150,8 @@ def _masks(
 
 def check_sampling(params: SamplingParams, limits: Limits, eos_token_ids: frozenset[int]) -> Sampling:
     """The result suits any prompt, so its `max_tokens` is not yet cut to the context and its seed may be `NO_SEED`."""
-    if not isinstance(params, SamplingParams):
-        message = f"sampling_params must be a SamplingParams, not {checks.shown(params)}"
-        raise InvalidRequestError("sampling_params", message)
+    checked_params(params)
+    kept_prompt_tokens(params.truncate_prompt_tokens, limits.max_model_len)  # The tokeniser's caller applies it.
     temperature = checks.number("temperature", params.temperature, 0, 2)
     top_p = checks.number("top_p", params.top_p, 0, 1)
     greedy = temperature < _GREEDY_BELOW or top_p == 0

@@ -23,7 +23,7 @@ class StructuredOutputsParams:
     JSON is laid out as `json.dumps` does it, on one line, unless one of the two whitespace options is set.
     """
 
-    json: str | Mapping[str, Any] | None = None
+    json: str | Mapping[str, Any] | type | None = None  # a schema, or a pydantic class
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # Lark or GBNF
@@ -55,11 +55,22 @@ def _as_json(name: str, value: object) -> str:
         raise InvalidRequestError(name, f"{name} cannot be written as JSON: {error}") from None
 
 
+def _schema_of(name: str, model: Any) -> Any:
+    if not hasattr(model, "model_json_schema"):
+        raise InvalidRequestError(name, f"{name} must be a schema or a pydantic model, not the class {model.__name__}")
+    try:
+        return model.model_json_schema()
+    except Exception as error:  # It runs the caller's own hooks, which may raise anything.
+        raise InvalidRequestError(name, f"{name} has no JSON schema: {error}") from error
+
+
 def _text(kind: str, value: object) -> str:
     name = f"structured_outputs.{kind}"
     if kind == "json_object":
         checks.flag(name, value)
         return '{"type": "object"}'
+    if kind == "json" and isinstance(value, type):
+        value = _schema_of(name, value)
     if kind == "json" and isinstance(value, Mapping):
         value = _as_json(name, dict(value))
     elif kind == "choice":

@@ -35,6 +35,7 @@ BAD = {
     "ignore_eos": [1, None],
     "include_stop_str_in_output": ["no"],
     "detokenize": [None],
+    "truncate_prompt_tokens": [0, -2, 2**40, 1.5, "5"],
     "skip_special_tokens": [0],
     "priority": [2**63, 0.5],
     "cache_salt": ["", 5, "x" * 2000],
