@@ -90,9 +90,8 @@ def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: obje
     keep = tokenization.keep(checked_params(params), encoder)
     if ids is not None:
         if keep:
-            ids = encoder.encode(
-                checks.items("prompt_token_ids", ids, checks.INT64_MAX), "prompt_token_ids", False, keep
-            )
+            listed: list[Any] = checks.items("prompt_token_ids", ids, checks.INT64_MAX)
+            ids = encoder.encode(listed, "prompt_token_ids", False, keep)
         return TokenizedPrompt("prompt_token_ids", text, ids, params, salt)
     if text is None:
         raise InvalidRequestError("prompt", "prompt and prompt_token_ids cannot both be None")

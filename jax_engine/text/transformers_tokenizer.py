@@ -114,7 +114,7 @@ class TransformersTokenizer(Tokenizer):
         if truncation is None:
             truncation = max_length is not None and padding is False
         keep = None if truncation in (False, "do_not_truncate") else limit
-        texts = [text] if isinstance(text, str) else checks.items("text", text, checks.INT64_MAX)
+        texts: list[Any] = [text] if isinstance(text, str) else checks.items("text", text, checks.INT64_MAX)
         rows = [self._row(each, add_special_tokens, keep) for each in texts]
         masks = [[1] * len(row) for row in rows]
         if padding in (True, "longest"):
@@ -166,7 +166,7 @@ class TransformersTokenizer(Tokenizer):
 
     def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **others: Any) -> list[str]:
         """Decodes each list of ids. As in transformers 5, a flat list is one sequence."""
-        rows = checks.items("sequences", sequences, checks.INT64_MAX)
+        rows: list[Any] = checks.items("sequences", sequences, checks.INT64_MAX)
         if rows and np.ndim(rows[0]) == 0:
             rows = [rows]
         return [self.decode(row, skip_special_tokens, **others) for row in rows]
@@ -174,7 +174,7 @@ class TransformersTokenizer(Tokenizer):
     def convert_ids_to_tokens(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> Any:
         """The vocabulary's spelling of an id, or of each of several. It is None for an id that has no token."""
         if not isinstance(listed := checks.plain(ids), Iterable):
-            return self.convert_ids_to_tokens([listed])[0]
+            return self.convert_ids_to_tokens([checks.integer("ids", listed, 0, 2**32 - 1)])[0]
         skipped = set(self.all_special_ids) if skip_special_tokens else ()
         checked = checks.token_ids("ids", list(listed), 2**32, checks.INT64_MAX)
         return [self._backend.id_to_token(id) for id in checked if id not in skipped]
