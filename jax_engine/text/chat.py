@@ -11,7 +11,7 @@ from jax_engine.core.request.types import DetokenizerFactory
 from jax_engine.text.chat_detokenizer import ChatDetokenizer
 from jax_engine.text.chat_template import RenderedChat
 from jax_engine.text.conversation import Conversation
-from jax_engine.text.history import fitted
+from jax_engine.text.history.fitting import fitted_prompt
 from jax_engine.text.messages import text_of
 from jax_engine.text.prompt import PromptEncoder
 from jax_engine.text.tokenizer import Tokenizer
@@ -76,4 +76,6 @@ class ChatEncoder:
         if settings.variables:
             conversation = replace(conversation, variables={**settings.variables, **conversation.variables})
         format = model_format(template, settings.tool_call_parser, settings.reasoning_parser)
-        return self._prompts.render(fitted(conversation, template, tokenizer, format), truncates), format
+        if not truncates:
+            self._prompts.check_count(conversation.messages)
+        return fitted_prompt(conversation, template, tokenizer, self._prompts.limit, format.tool_calls.write), format

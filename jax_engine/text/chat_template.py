@@ -13,8 +13,8 @@ import jinja2
 from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.core.pacing import pause
 from jax_engine.text.authored import by_template, concatenate, template_text
-from jax_engine.text.messages import Message, checked_messages
-from jax_engine.text.template_program import TextLimit, compile_template, run_template
+from jax_engine.text.messages import CheckedMessage, Message, checked_messages
+from jax_engine.text.template_program import TemplateRefusedError, TextLimit, compile_template, run_template
 
 # An item of a list or a dict takes about this many characters in JSON, for each level of indentation.
 _ITEM_CHARACTERS = 4
@@ -23,15 +23,16 @@ _SAMPLE_ROLES = (("system", "user"), ("user", "assistant", "user"), ("user", "as
 
 @dataclass(frozen=True, kw_only=True)
 class ChatInput:
-    """What a template renders. Everything but the template is the caller's text, and has not been validated."""
+    """What a template renders. Everything but the template is the caller's text."""
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
-    template_may_omit_tools: bool = False  # A grammar forces the tool call, so the template need not show the tools.
     template: str | None = None  # overrides the model's template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
+    # What `validated_messages` returned, if it has been called. `messages` are then these, rearranged for the template.
+    validated: Sequence[CheckedMessage] | None = None
 
 
 @dataclass(frozen=True)
@@ -95,34 +96,22 @@ def _check_size(inputs: Mapping[str, object], limit: TextLimit) -> None:
                     raise limit.refusal(name)
 
 
-def _renamed(tool: object) -> object:
-    """Returns a tool with a different name, to test whether the template shows it."""
-    if not isinstance(tool, Mapping):
-        return f"{tool}_"
-    if "function" in tool:
-        return {**tool, "function": _renamed(tool["function"])}
-    return {**tool, "name": f"{tool.get('name')}_"}
-
-
-def _check_inputs_are_used(
-    text: str, source: str, chat: ChatInput, variables: Mapping[str, Any], limit: TextLimit | None
-) -> None:
-    """Refuses tools or documents that the template ignores, found by changing them and rendering again."""
-    changes: dict[str, object] = {}
-    if chat.tools and not chat.template_may_omit_tools:
-        changes["tools"] = list(map(_renamed, chat.tools))
-    if variables["documents"]:
-        changes["documents"] = []
-    for name, changed in changes.items():
-        with_change = None
-        with suppress(InvalidRequestError):
-            with_change = run_template(source, {**variables, name: changed}, limit)
-        if with_change == text:
+def _check_documents_are_used(text: str, source: str, variables: Mapping[str, Any], limit: TextLimit | None) -> None:
+    """Refuses documents that the template ignores. Each template reads its own keys, so it is rendered without them."""
+    with suppress(TemplateRefusedError):
+        if run_template(source, {**variables, "documents": []}, limit) == text:
             raise InvalidRequestError(
-                name,
-                f"{name} were given, but the chat template has no place for them, so the model would never see them; "
-                "describe them in a message, or use a template that shows them",
+                "documents",
+                "documents were given, but the chat template has no place for them, so the model would never see "
+                "them; put them in a message, or use a template that shows them",
             )
+
+
+def _with_suffix(message: Message, suffix: str) -> Message:
+    content = message["content"] or ""
+    if isinstance(content, list):  # The template reads the reasoning from a part of the content.
+        return {**message, "content": [*content, {"type": "text", "text": suffix}]}
+    return {**message, "content": content + suffix}
 
 
 def _cut_at_final_message(text: str, sentinel: str) -> str:
@@ -141,23 +130,14 @@ def _cut_at_final_message(text: str, sentinel: str) -> str:
 
 
 def _with_result_tags(content: str, tags: Sequence[str]) -> str:
-    if tags and content.startswith(tags[0]) and content.endswith(tags[1]):
+    if content.endswith(tags[1]):
         inner = content[len(tags[0]) : -len(tags[1])]
         return concatenate((by_template(tags[0]), inner, by_template(tags[1])))
     return content
 
 
-def render(
-    source: str,
-    chat: ChatInput,
-    named_tokens: Mapping[str, str],
-    limit: TextLimit | None = None,
-    result_tags: Sequence[str] = (),
-) -> RenderedChat:
-    """Validates a conversation and renders it with the template `source`.
-
-    A user message that is wrapped in the two `result_tags` stands for a tool's result, and those tags stay markers.
-    """
+def validated_messages(source: str, chat: ChatInput, limit: TextLimit | None) -> list[CheckedMessage]:
+    """Validates all of a conversation, and returns checked copies of its messages."""
     if chat.add_generation_prompt and chat.continue_final_message:
         raise InvalidRequestError("continue_final_message", "continue_final_message needs add_generation_prompt=False")
     if not isinstance(chat.tools, list | tuple | None):
@@ -171,15 +151,30 @@ def render(
     if limit:
         _check_size(inputs, limit)
     messages = checked_messages(chat.messages, source)
-    if limit and any(message.get("tool_calls") for message in messages):
-        # The tool calls' arguments are now parsed, and may be nested deeply.
-        _check_size({"messages": messages}, limit)
-    for message in messages:
-        if message["role"] == "user":
-            message["content"] = _with_result_tags(message["content"], result_tags)
+    if limit:  # The tool calls' arguments are now parsed, and may be nested deeply.
+        _check_size({"messages": [message.get("tool_calls") for message in messages]}, limit)
+    return messages
+
+
+def render(
+    source: str,
+    chat: ChatInput,
+    named_tokens: Mapping[str, str],
+    limit: TextLimit | None = None,
+    result_tags: Sequence[str] = (),
+) -> RenderedChat:
+    """Validates a conversation, unless that has been done, and renders it with the template `source`.
+
+    A user message that is wrapped in the two `result_tags` stands for a tool's result, and those tags stay markers.
+    """
+    validated = chat.validated or validated_messages(source, chat, limit)
+    messages = list(chat.messages if chat.validated else validated)
+    for index, message in enumerate(messages):
+        if result_tags and message["role"] == "user" and message["content"].startswith(result_tags[0]):
+            messages[index] = {**message, "content": _with_result_tags(message["content"], result_tags)}
     sentinel = secrets.token_hex(16)
     if chat.continue_final_message:
-        messages[-1]["content"] += sentinel + " "
+        messages[-1] = _with_suffix(messages[-1], sentinel + " ")
     variables = {
         "documents": None,
         **{name: by_template(token) for name, token in named_tokens.items()},
@@ -188,8 +183,9 @@ def render(
         "messages": messages,
         "add_generation_prompt": chat.add_generation_prompt,
     }
-    text: str = run_template(source, variables, limit)
-    _check_inputs_are_used(text, source, chat, variables, limit)
+    text: str = run_template(source, variables, limit, validated)
+    if variables["documents"]:
+        _check_documents_are_used(text, source, variables, limit)
     if chat.continue_final_message:
         text = _cut_at_final_message(text, sentinel)
     return RenderedChat(str.__str__(text), template_text(text), source)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from jax_engine.core.checks import InvalidRequestError, shown
-from jax_engine.text.messages import Message
+from jax_engine.text.messages import Message, as_dict
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024  # offered in a request, or called in a message
@@ -57,6 +57,10 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as `enable_thinking`
+
+    def __post_init__(self) -> None:
+        if isinstance(self.messages, list | tuple):
+            object.__setattr__(self, "messages", list(map(as_dict, self.messages)))
 
     @property
     def must_call_tool(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Sized
 from jax_engine.core import checks
 from jax_engine.core.checks import PromptTooLongError
 from jax_engine.text import pieces
-from jax_engine.text.chat_template import ChatInput, RenderedChat
+from jax_engine.text.chat_template import RenderedChat
 from jax_engine.text.template_program import TextLimit
 from jax_engine.text.tokenizer import Tokenizer, check_unicode
 
@@ -18,7 +18,7 @@ _BOS_CHARACTERS = 256  # enough to spell a BOS
 
 
 class PromptEncoder:
-    """Renders and tokenises prompts, and refuses or truncates those that are too long."""
+    """Tokenises prompts, and refuses or truncates those that are too long."""
 
     def __init__(self, tokenizer: Tokenizer, max_model_len: int, most_tokens: int = 0) -> None:
         """`most_tokens` lets a text be longer than the context, for a caller who only wants its tokens."""
@@ -27,10 +27,10 @@ class PromptEncoder:
         characters = max(self.most_tokens * _MAX_CHARACTERS_PER_TOKEN, _MIN_CHARACTER_LIMIT)
         self.limit = TextLimit(characters, max_model_len)
 
-    def render(self, chat: ChatInput, truncates: bool = False) -> RenderedChat:
-        if not truncates and isinstance(chat.messages, Sized) and len(chat.messages) > self.most_tokens:
-            raise self._refusal("messages", f"which cannot hold {len(chat.messages)} messages")
-        return self._tokenizer.render(chat, self.limit)
+    def check_count(self, messages: object) -> None:
+        """Refuses more messages than the context has tokens, before any work is spent on them."""
+        if isinstance(messages, Sized) and len(messages) > self.most_tokens:
+            raise self._refusal("messages", f"which cannot hold {len(messages)} messages")
 
     def encode(self, prompt: Prompt, field: str, add_special_tokens: bool, keep: int | None = None) -> Sequence[int]:
         """Returns the prompt's token ids. `field` names the prompt, for errors.

@@ -6,7 +6,8 @@ its characters the template wrote.
 
 import json
 import time
-from collections.abc import Iterable, Mapping
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, NoReturn
@@ -28,6 +29,10 @@ _MIN_RENDER_SECONDS = 2
 _CONTEXT_TOKENS_PER_SECOND = 8192
 _ITERATIONS_BETWEEN_CHECKS = 64
 _CLOCK = "loop clock"  # a variable that no template can name
+
+
+class TemplateRefusedError(InvalidRequestError):
+    """The template raised an exception, on purpose or because it did not expect its input."""
 
 
 class TextLimit(NamedTuple):
@@ -94,6 +99,17 @@ class _Instrumenter(NodeTransformer):
 
     def visit_TemplateData(self, node: nodes.TemplateData) -> nodes.Expr:
         return _filtered(nodes.Const(node.data, lineno=node.lineno), "_literal")
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Expr:
+        """A key is never written out, so it stays a plain string, which is faster."""
+        node.node = self.visit(node.node)
+        if not isinstance(node.arg, nodes.Const):
+            node.arg = self.visit(node.arg)
+        return node
+
+    def visit_Operand(self, node: nodes.Operand) -> nodes.Node:
+        """Nor is the right side of a comparison."""
+        return node if isinstance(node.expr, nodes.Const) else self.generic_visit(node)
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Expr:
         return _filtered(nodes.List([self.visit(part) for part in node.nodes], lineno=node.lineno), "join")
@@ -178,13 +194,28 @@ def compile_template(source: str) -> jinja2.Template:
     return environment.from_string(tree.set_environment(environment))
 
 
-def run_template(source: str, variables: Mapping[str, Any], limit: TextLimit | None = None) -> Authored:
-    """Renders a template. `limit` bounds the time and the output, since a template can repeat its input endlessly."""
+def _message_at_fault(error: Exception, messages: Sequence[object]) -> str:
+    """Names the message that the template was reading when it failed, which is the last that it put in a variable."""
+    indices = {id(message): index for index, message in enumerate(messages)}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == "<template>"]
+    found = [indices[id(value)] for frame in frames for value in frame.f_locals.values() if id(value) in indices]
+    return f"messages[{found[-1]}]" if found else "these messages"
+
+
+def run_template(
+    source: str, variables: Mapping[str, Any], limit: TextLimit | None = None, messages: Sequence[object] = ()
+) -> Authored:
+    """Renders a template. `limit` bounds the time and the output, since a template can repeat its input endlessly.
+
+    `messages` are the caller's, in the caller's order, so that an error can name one of them.
+    """
     clock = _LoopClock(limit.render_seconds if limit else float("inf"))
     parts = []
     length = 0
     try:
-        for part in compile_template(source).generate({**variables, _CLOCK: clock}):
+        template = compile_template(source)
+        # `Template.generate` would also rewrite a failure's traceback, which takes long after a runaway recursion.
+        for part in template.root_render_func(template.new_context({**variables, _CLOCK: clock})):
             parts.append(part)
             length += len(part)
             if limit and length > limit.characters:
@@ -195,5 +226,6 @@ def run_template(source: str, variables: Mapping[str, Any], limit: TextLimit | N
         message = f"chat_template has a fault in line {error.lineno}: {error.message}"
         raise InvalidRequestError("chat_template", message) from error
     except Exception as error:  # A template is a program, and may raise anything.
-        raise InvalidRequestError("messages", f"the chat template refused these messages: {error}") from error
+        message = f"the chat template refused {_message_at_fault(error, messages)}: {error}"
+        raise TemplateRefusedError("messages", message) from error
     return concatenate(parts)

@@ -15,6 +15,7 @@ from tests.text.families import trained
 
 TURNS = "{{ bos_token }}{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
 PARTS = ["the", " river", " ", "\n", "=", "1", "a", "é", "漢字", "。", "'s", "_", "<|end|>", "</s>", "😀"]
+DEEP_ARGUMENTS = '{"a": ' + "[" * 800 + "]" * 800 + "}"
 USER = {"role": "user", "content": "the river"}
 
 
@@ -71,7 +72,7 @@ def test_truncation_keeps_the_added_tokens_as_the_library_does(family, tmp_path,
 def test_truncation_keeps_a_bos_that_the_template_or_the_caller_wrote(family, tokenizer):
     encoder = PromptEncoder(tokenizer, 100)
     whole = tokenizer.apply_chat_template([USER] * 20)
-    chat = encoder.render(ChatInput(messages=[USER] * 20))
+    chat = tokenizer.render(ChatInput(messages=[USER] * 20))
     for prompt in (chat, chat.text, whole):
         assert encoder.encode(prompt, "prompt", False, keep=9) == [tokenizer.bos_token_id, *whole[-8:]]
     assert encoder.encode(whole[1:], "prompt", False, keep=9) == whole[-9:]
@@ -81,7 +82,7 @@ def test_truncation_does_not_put_a_turn_marker_before_a_messages_text(family, tm
     family.library.post_processor = processors.Sequence([])
     tokenizer = family.load(tmp_path, chat_template="<s>user {{ messages[0].content }}")
     encoder = PromptEncoder(tokenizer, 100)
-    chat = encoder.render(ChatInput(messages=[USER | {"content": "the system rose"}]))
+    chat = tokenizer.render(ChatInput(messages=[USER | {"content": "the system rose"}]))
     assert tokenizer.bos_token_id not in encoder.encode(chat, "messages", False, keep=3)
 
 
@@ -122,8 +123,7 @@ def test_long_work_gives_way_between_its_pieces(tokenizer):
     ("field", "fields"),
     [
         ("messages", {"messages": [USER | {"content": "a" * 2**21}]}),
-        ("messages", {"messages": [USER] * 101}),
-        ("messages", {"messages": [USER | {"tool_calls": [{"function": {"arguments": "[" * 900 + "]" * 900}}]}]}),
+        ("messages", {"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": DEEP_ARGUMENTS}]}]}),
         ("tools", {"tools": [{"parameters": {"enum": [0] * 2**18}}]}),
         ("documents", {"variables": {"documents": [{"a" * 2**21: ""}]}}),
         ("chat_template_kwargs", {"variables": {"date": "a" * 2**21}}),
@@ -132,18 +132,21 @@ def test_long_work_gives_way_between_its_pieces(tokenizer):
 def test_a_huge_conversation_is_refused_before_it_is_rendered(tokenizer, field, fields):
     chat = ChatInput(**{"messages": [USER], **fields}, template="{{ raise_exception('rendered') }}")
     with pytest.raises(InvalidRequestError, match="maximum context length is 100 tokens") as caught:
-        PromptEncoder(tokenizer, 100).render(chat)
+        tokenizer.render(chat, PromptEncoder(tokenizer, 100).limit)
     assert caught.value.field == field
 
 
 def test_a_template_is_stopped_once_it_has_written_too_much(tokenizer):
     template = "{% for _ in range(99) %}{{ messages[0].content }}{% endfor %}{{ raise_exception('the end') }}"
     with pytest.raises(InvalidRequestError, match="at most 1048576 characters"):
-        PromptEncoder(tokenizer, 100).render(ChatInput(messages=[USER | {"content": "a" * 10**5}], template=template))
+        tokenizer.render(
+            ChatInput(messages=[USER | {"content": "a" * 10**5}], template=template),
+            PromptEncoder(tokenizer, 100).limit,
+        )
 
 
 def test_a_template_is_stopped_once_it_has_taken_too_long(tokenizer, monkeypatch):
     monkeypatch.setattr(template_program.time, "thread_time", count().__next__)
     template = "{% for _ in messages %}{% for _ in messages %}{% endfor %}{% endfor %}"
     with pytest.raises(InvalidRequestError, match="more than 2 s to render"):
-        PromptEncoder(tokenizer, 100).render(ChatInput(messages=[USER] * 50, template=template))
+        tokenizer.render(ChatInput(messages=[USER] * 50, template=template), PromptEncoder(tokenizer, 100).limit)

@@ -39,6 +39,18 @@ def plain(shared_rig):
 
 
 @pytest.fixture(scope="module")
+def terse(server_loop, loaded):
+    """Its template has no syntax for calls. It shows only the tools' names, so that they fit the tiny context."""
+    rig = Rig(
+        server_loop,
+        loaded,
+        chat_template="{{ tools | map(attribute='function.name') | join }}{{ messages[-1].content }}",
+    )
+    yield Chatter(rig)
+    rig.close()
+
+
+@pytest.fixture(scope="module")
 def thinker(server_loop, loaded, tmp_path_factory):
     file = tmp_path_factory.mktemp("template") / "tools.jinja"
     file.write_text(TOOL_TEMPLATE)
@@ -116,10 +128,8 @@ def test_response_format_is_the_python_apis_structure(plain, tiny_llm):
     assert plain.outcome(seed=3, response_format=FORMAT) == ("", expected, [], "stop")
 
 
-def test_automatic_choice_is_refused_where_the_template_never_shows_the_tools(plain):
-    with pytest.raises(openai.BadRequestError, match="never see them") as caught:
-        plain.create(tools=TOOLS)
-    assert caught.value.param == "tools"
+def test_tools_are_described_where_the_template_never_shows_them(plain):
+    assert '{"name": "now"}' in plain.prompt(tools=[tool("now")])
     assert plain.outcome(tools=TOOLS, tool_choice="none", **SEEDED) == plain.outcome(**SEEDED)
 
 
@@ -184,7 +194,8 @@ def test_answers_and_tool_results_go_back_into_the_template(thinker):
     assert len({call.id for call in called.tool_calls}) == 2
     result = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": "7"}
     messages = [USER, called.model_dump(), result, thinker.create("Ok").choices[0].message.model_dump()]
-    expected = f"addbinnow|user:Hi|assistant:Hm.{written('add', n=1)}40|tool:7|assistant:Ok"
+    expected = f"addbinnow|user:Hi|assistant:Hm.{written('add', n=1)}40|tool:7"
+    expected += f"|assistant:{written('now')}40|assistant:Ok"
     assert thinker.prompt(messages=messages, tools=TOOLS) == expected
 
 
@@ -202,8 +213,8 @@ def test_a_special_token_may_end_the_reasoning_before_a_structure(with_special):
     assert deepseek.outcome('Hm.</think>{"n": 1}', response_format=FORMAT) == ("Hm.", '{"n": 1}', [], "stop")
 
 
-def test_required_tool_calls_follow_each_tools_own_definitions_on_any_model(plain):
-    choices = plain.create(tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=12, seed=0).choices
+def test_required_tool_calls_follow_each_tools_own_definitions_on_any_model(terse):
+    choices = terse.create(tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=12, seed=0).choices
     schemas = {each["function"]["name"]: each["function"].get("parameters", {"const": {}}) for each in TOOLS}
     for choice in choices:
         _, content, [(name, arguments)] = joined([choice.message])
@@ -212,13 +223,13 @@ def test_required_tool_calls_follow_each_tools_own_definitions_on_any_model(plai
     assert {choice.message.tool_calls[0].function.name for choice in choices} == schemas.keys()
 
 
-def test_required_tool_calls_may_be_several(plain):
-    outcome = plain.outcome(f"[{written('bin', n='x')}, {written('now')}]", tools=TOOLS, tool_choice="required")
+def test_required_tool_calls_may_be_several(terse):
+    outcome = terse.outcome(f"[{written('bin', n='x')}, {written('now')}]", tools=TOOLS, tool_choice="required")
     assert outcome == ("", "", [("bin", {"n": "x"}), ("now", {})], "tool_calls")
 
 
-def test_a_named_tool_is_called_once(plain):
-    outcome = plain.outcome(tools=TOOLS, tool_choice=naming("now"), response_format=FORMAT)
+def test_a_named_tool_is_called_once(terse):
+    outcome = terse.outcome(tools=TOOLS, tool_choice=naming("now"), response_format=FORMAT)
     assert outcome == ("", "", [("now", {})], "stop")
 
 
@@ -250,10 +261,7 @@ def forcing(parameters):
         ("messages", {"messages": []}),
         ("messages", {"messages": [USER] * (MAX_MESSAGES + 1)}),
         ("messages", {"messages": [USER | {"content": [{"type": "image_url"}]}]}),
-        (
-            "messages",
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-        ),
+        ("messages", {"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}),
         ("tools", {"tools": [tool(f"f{index}") for index in range(MAX_TOOLS + 1)]}),
         ("tools", {"tools": [tool("f"), tool("f")]}),
         ("tools", forcing({"type": "string"})),

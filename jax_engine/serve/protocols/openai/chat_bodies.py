@@ -1,7 +1,7 @@
 """The body of a chat completion, and the conversation that it holds."""
 
 from collections.abc import Collection
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -24,33 +24,45 @@ def check_variables(chat_template_kwargs: Json, named_tokens: Collection[str]) -
 
 class FunctionCall(Body):
     name: str
-    arguments: str | Json = ""
+    arguments: Any = ""  # JSON text, though some servers return the value itself
 
 
 class MessageCall(Body):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
+    function: FunctionCall | None = None
+    custom: Json | None = None  # a call of a tool that takes free text
+
+    def for_template(self) -> Json:
+        if self.function:
+            return {"id": self.id, "type": "function", "function": vars(self.function)}
+        return {"id": self.id, "custom": self.custom}
 
 
 class Message(Body):
     unsupported: ClassVar[Unsupported] = {"function_call": (), "audio": ()}
 
     role: str
-    content: str | Items[Json] | None = None
+    content: str | Items[Json | str] | None = None
     refusal: str | None = None
     name: str | None = None
     tool_calls: Annotated[Items[MessageCall], Field(max_length=MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
+    # Servers differ in where they return the reasoning.
     reasoning: str | None = None
     reasoning_content: str | None = None
+    thinking: str | None = None
+    reasoning_details: Items[Json] | None = None
 
     def for_template(self) -> Json:
         """Templates test whether a key is present, so empty values are left out."""
-        reasoning = self.reasoning or self.reasoning_content
-        tool_calls = [{**vars(tool_call), "function": vars(tool_call.function)} for tool_call in self.tool_calls or ()]
+        reasoning = self.reasoning or self.reasoning_content or self.thinking
+        tool_calls = [tool_call.for_template() for tool_call in self.tool_calls or ()]
         optional = {"name": self.name, "tool_calls": tool_calls, "tool_call_id": self.tool_call_id}
-        optional |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        optional |= {
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+            "reasoning_details": self.reasoning_details,
+        }
         content = (self.content or self.refusal or "") if self.role == "assistant" else self.content
         return {"role": self.role, "content": content, **{key: value for key, value in optional.items() if value}}
 
