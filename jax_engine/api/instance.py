@@ -3,7 +3,9 @@
 import atexit
 import hashlib
 import itertools
+import json
 import logging
+import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from jax_engine.core import checks
 from jax_engine.core.cache.pages import PagePool
-from jax_engine.core.config import DRAFT_MODEL_KEYS, EngineConfig, SpeculativeConfig
+from jax_engine.core.config import DRAFT_MODEL_KEYS, EngineConfig, SpeculativeConfig, log_level
 from jax_engine.core.engine import Engine
 from jax_engine.core.forking import claim_process
 from jax_engine.core.loop import EngineLoop
-from jax_engine.core.request.generation_config import GenerationSettings
+from jax_engine.core.request.generation_config import GenerationSettings, sampling_overrides
 from jax_engine.core.request.validator import CacheScope, RequestValidator
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.drafter import Drafter
@@ -34,9 +36,13 @@ if TYPE_CHECKING:
     from jax_engine.runner.runner import Runner
 
 
-def show_log() -> None:
+def show_log(level: str | None = None) -> None:
     """Prints the engine's log for as long as the program has set up no logging of its own."""
     logger = logging.getLogger("jax_engine")
+    if not level and (from_environment := os.environ.get("VLLM_LOGGING_LEVEL")):
+        level = log_level("VLLM_LOGGING_LEVEL", from_environment)
+    if level:
+        logger.setLevel(level.upper())
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
         handler.addFilter(lambda _: not logging.root.handlers)
@@ -49,8 +55,9 @@ def _draft_source(
 ) -> tuple[EngineConfig, ModelFolder]:
     """The draft model's settings and folder. It is small, so it is not sharded, and its rounding changes no answer."""
     overrides = {name: getattr(speculation, name) for name in DRAFT_MODEL_KEYS}
+    overrides |= {"hf_overrides": None, "kv_cache_dtype": "auto"}  # These describe the target model.
     draft = replace(config, **overrides, tensor_parallel_size=1, max_logprobs=0, batch_invariant=False)
-    folder = ModelFolder.open(draft.model, draft.revision)
+    folder = ModelFolder.of_model(draft)
     if (folder.path / "tokenizer.json").exists():
         draft_vocab = Tokenizer(draft.model, folder.path).get_vocab()
         if differing := sorted(tokenizer.get_vocab().items() ^ draft_vocab.items()):
@@ -70,7 +77,7 @@ def on_first_host(config: EngineConfig) -> Iterator[None]:
     if not config.spans_hosts:
         yield
         return
-    show_log()
+    show_log(config.log_level)
     hosts = join(config)
     if hosts.rank:
         ModelInstance(config)
@@ -92,7 +99,7 @@ class ModelInstance:
     ) -> None:
         """On several hosts, this returns only on the first. The others stay here to run its steps, and then exit."""
         claim_process()
-        show_log()
+        show_log(config.log_level)
         if mesh is not None or weights is not None:
             config.require_one_host("giving a mesh or weights")
         self._hosts = hosts = join(config) if config.spans_hosts else None
@@ -109,14 +116,16 @@ class ModelInstance:
         self, config: EngineConfig, cache_scope: CacheScope, warm_up: bool, mesh: Any = None, weights: object = None
     ) -> None:
         hosts = self._hosts
-        folder = ModelFolder.open(config.model, config.revision)
+        folder = ModelFolder.of_model(config)
         generation = GenerationSettings.read(folder.path, folder.merged_config)
-        has_separate_tokenizer = config.tokenizer and config.tokenizer != config.model
-        tokenizer_folder = ModelFolder.open(str(config.tokenizer)) if has_separate_tokenizer else folder
+        overridden_defaults = sampling_overrides(config.override_generation_config or {})
+        tokenizer_folder = folder.tokenizer_folder(config)
         self.tokenizer = TransformersTokenizer(config.tokenizer or config.model, tokenizer_folder.path)
         self.tokenizer_path = tokenizer_folder.path
         # `save` and GetTokenizer need these later, when the folders may be gone or overwritten.
         self.files = tokenizer_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)
+        if config.hf_overrides:  # A checkpoint must open as the model that was saved.
+            self.files["config.json"] = json.dumps(folder.config, indent=2).encode()
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
         sources = [(config, folder)]
@@ -139,8 +148,12 @@ class ModelInstance:
         eos = generation.eos_token_ids(self.tokenizer.eos_token_id, self.limits.vocab_size)
         scope = cache_scope if config.enable_prefix_caching else "off"
         compiler = TextCompiler(self.tokenizer, self.limits, eos)
-        self.validator = RequestValidator(self.limits, eos, scope, partial(StreamDetokenizer, self.tokenizer), compiler)
-        self.sampling_defaults = generation.sampling_defaults(self.limits) if config.generation_config == "auto" else {}
+        detokenizer = partial(StreamDetokenizer, self.tokenizer)
+        longest_answer = overridden_defaults.get("max_tokens") or self.limits.max_model_len
+        self.validator = RequestValidator(self.limits, eos, scope, detokenizer, compiler, longest_answer)
+        defaults = generation.sampling_defaults(self.limits) if config.generation_config == "auto" else {}
+        defaults |= overridden_defaults
+        self.sampling_defaults = {name: value for name, value in defaults.items() if value is not None}
         self.weight_version = 0  # It changes only on the engine's thread, while no request is running.
         self._calls = itertools.count()
         if warm_up:

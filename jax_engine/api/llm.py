@@ -14,9 +14,10 @@ from jax_engine.api.outputs import RequestOutput
 from jax_engine.api.prompts import Prompt, PromptRequest, listed_prompts, make_requests, read_prompt, read_tokenization
 from jax_engine.api.streams import Stream, acomplete, complete
 from jax_engine.core import checks
-from jax_engine.core.config import EngineConfig, one_of
+from jax_engine.core.config import EngineConfig
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.settings import one_of
 from jax_engine.text.messages import Message
 from jax_engine.text.transformers_tokenizer import TransformersTokenizer
 

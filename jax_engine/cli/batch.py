@@ -6,7 +6,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from jax_engine.api.instance import on_first_host
-from jax_engine.cli.flags import add_engine_settings, add_sampling, add_settings, engine_config, passed_flags
+from jax_engine.cli.flags import add_sampling, add_server_settings, engine_config, passed_flags
+from jax_engine.cli.parser import CommandParser
 from jax_engine.cli.terminal import one_line
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.serve.config import ServerConfig
@@ -17,13 +18,14 @@ if TYPE_CHECKING:
 _SERVER_SETTINGS = (
     "served_model_name",
     "chat_template",
+    "default_chat_template_kwargs",
     "enable_auto_tool_choice",
     "tool_call_parser",
     "reasoning_parser",
 )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     parser.add_argument(
         "-i",
         "--input-file",
@@ -33,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output-file", required=True, help="a row for each line; - is standard output")
     unset = "512 for a simple prompt, 16 for /v1/completions, no limit for messages"
     add_sampling(parser, max_tokens=None, unset=unset, temperature=1)
-    add_settings(parser, ServerConfig, "as for the server", only=_SERVER_SETTINGS)
-    add_engine_settings(parser)
+    add_server_settings(parser, "as for the server", only=_SERVER_SETTINGS)
 
 
 def _report(summary: "Summary") -> list[str]:

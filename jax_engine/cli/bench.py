@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jax_engine.api.llm import LLM
 from jax_engine.cli.flags import add_engine_settings, engine_config
+from jax_engine.cli.parser import CommandParser
 from jax_engine.core import checks
 from jax_engine.core.request.sampling import SamplingParams
 
@@ -31,7 +32,7 @@ class Row(NamedTuple):
     first_token_ms: float
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     add_engine_settings(parser)
     work = parser.add_argument_group("workload", "Distinct random prompts, greedy, with no prefix cache.")
     work.add_argument("--batch-size", type=int, nargs="+", default=[1, 8, 32], help="requests at once [1 8 32]")

@@ -11,7 +11,16 @@ from importlib import import_module
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.cli import local
-from jax_engine.cli.flags import add_api_key, add_engine_settings, add_sampling, engine_config, passed_flags
+from jax_engine.cli.flags import (
+    add_api_key,
+    add_engine_settings,
+    add_sampling,
+    add_template_variables,
+    engine_config,
+    passed_flags,
+    template_variables,
+)
+from jax_engine.cli.parser import CommandParser
 from jax_engine.cli.terminal import one_line, printable
 from jax_engine.core.config import EngineConfig
 from jax_engine.core.events import content_of, reasoning_of
@@ -26,7 +35,7 @@ _DEFAULT_URL = "http://127.0.0.1:8000/v1"
 _SECONDS_BETWEEN_INTERRUPTS = 1
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     add_engine_settings(parser, optional_model=True)
     parser.add_argument("--system", "--system-prompt", help="a system message")
     parser.add_argument("-q", "--quick", metavar="MESSAGE", help="answer this one message and end")
@@ -34,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server.add_argument("--url", help=f"where it is [{_DEFAULT_URL}]")
     server.add_argument("--model-name", help="the model to ask for [the first that it lists]")
     add_api_key(server)
+    add_template_variables(parser)
     add_sampling(parser, max_tokens=None)
 
 
@@ -75,6 +85,8 @@ def _server_answerer(arguments: argparse.Namespace) -> Iterator[Answerer]:
         raise ValueError(f"--{unused[0].replace('_', '-')} is for a local model, and none is named")
     url = arguments.url or _DEFAULT_URL
     options = {name: value for name, value in passed_flags(arguments, SamplingParams).items() if value is not None}
+    if variables := template_variables(arguments):
+        options["chat_template_kwargs"] = variables
 
     async def first_model() -> str:
         async with connect(url, arguments.api_key) as client:

@@ -3,23 +3,23 @@
 import argparse
 import sys
 from contextlib import closing
-from dataclasses import fields
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.api.saving import destination, save
-from jax_engine.cli.flags import add_flag, engine_config
-from jax_engine.core.config import EngineConfig
+from jax_engine.cli.flags import add_settings, engine_config
+from jax_engine.cli.parser import CommandParser
+from jax_engine.core.config import SOURCE_SETTINGS, EngineConfig
 
 # These settings decide what is saved, or where it is held until then. A checkpoint keeps no other setting.
-_SETTINGS = ("quantization", "dtype", "tokenizer", "revision", "load_format", "tensor_parallel_size", "kernel_backend")
+_SETTINGS = (
+    *(*SOURCE_SETTINGS, "tokenizer", "hf_overrides", "quantization", "dtype"),
+    *("load_format", "tensor_parallel_size", "kernel_backend", "log_level"),
+)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    declared = {field.name: field.metadata for field in fields(EngineConfig)}
-    parser.add_argument("model", help=declared["model"]["help"])
+def add_arguments(parser: CommandParser) -> None:
+    add_settings(parser, EngineConfig, "engine", only=_SETTINGS)
     parser.add_argument("path", help="a new or empty folder, or an earlier checkpoint to replace")
-    for name in _SETTINGS:
-        add_flag(parser, name, declared[name]["kind"], help=declared[name]["help"])
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,16 +1,23 @@
 """Builds command-line flags from the dataclasses that declare the settings."""
 
 import argparse
-import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from jax_engine.core.config import VLLM_SETTINGS, EngineConfig, Settings
+from jax_engine.api.instance import show_log
+from jax_engine.cli.parser import CommandParser
+from jax_engine.cli.spelling import flag_of
+from jax_engine.core.config import EngineConfig
+from jax_engine.core.settings import Settings
+from jax_engine.core.vllm_settings import VLLM_SETTINGS, VllmSetting
+from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.vllm_settings import VLLM_SERVER_SETTINGS
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"]}
+_OPTIONAL_VALUES = {"hf_token": {"nargs": "?", "const": True}}
+_SPELLINGS = "vLLM's spellings work too, such as -tp 2, --max_model_len=8k and --speculative-config.method ngram."
 
 
 def add_flag(group: Any, name: str, kind: Any, **options: Any) -> None:
@@ -22,42 +29,60 @@ def add_flag(group: Any, name: str, kind: Any, **options: Any) -> None:
         parsing = {"nargs": "+", "action": "extend"}
     else:
         parsing = {"type": kind}
-    flags = [f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, [])]
-    group.add_argument(*flags, **{"default": argparse.SUPPRESS, **parsing, **options})
+    group.add_argument(flag_of(name), **{"default": argparse.SUPPRESS, **parsing, **options})
 
 
 def add_settings(
-    parser: argparse.ArgumentParser,
+    parser: CommandParser,
     settings: type[Settings],
     title: str,
     optional_model: bool = False,
     only: Collection[str] = (),
 ) -> None:
     group = parser.add_argument_group(title)
+    parser.declarations.append(settings)
     for declared in fields(settings):
-        if only and declared.name not in only:
+        name = declared.name
+        if only and name not in only:
             continue
         help = declared.metadata["help"]
-        kind = declared.metadata["kind"]
-        if declared.name == "model":
-            parser.add_argument("model", help=help, nargs="?" if optional_model else None)
+        parser.kinds[name] = kind = declared.metadata["kind"]
+        if name == "model":
+            parser.add_argument("model", help=f"{help}; also as --model", nargs="?" if optional_model else None)
         else:
-            default = "" if declared.default is None else f" [{declared.default}]"
-            add_flag(group, declared.name, kind, help=help + default)
+            help += "" if declared.default is None else f" [{declared.default}]"
+            # A value stays text here. The parser converts it later, so that it can report every mistake together.
+            add_flag(group, name, kind if kind in (bool, list) else str, help=help, **_OPTIONAL_VALUES.get(name, {}))
 
 
-def _json_or_text(text: str) -> object:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
+def _add_vllm_settings(parser: CommandParser, settings: Mapping[str, VllmSetting]) -> None:
+    for name, rule in settings.items():
+        if name not in parser.kinds:
+            parser.vllm_settings[name] = rule
+            add_flag(parser, name, rule.kind, help=argparse.SUPPRESS)
 
 
-def add_engine_settings(parser: argparse.ArgumentParser, optional_model: bool = False) -> None:
+def add_engine_settings(parser: CommandParser, optional_model: bool = False) -> None:
     add_settings(parser, EngineConfig, "engine", optional_model)
-    for name, harmless in VLLM_SETTINGS.items():
-        is_switch = any(value is False for value in harmless)
-        add_flag(parser, name, bool if is_switch else _json_or_text, help=argparse.SUPPRESS)
+    _add_vllm_settings(parser, VLLM_SETTINGS)
+    parser.epilog = _SPELLINGS
+
+
+def add_server_settings(parser: CommandParser, title: str, only: Collection[str] = ()) -> None:
+    """Adds the settings of the server and of its engine, and a file that may hold any of them."""
+    parser.add_argument("--config", metavar="FILE", help="a YAML mapping of flags, which the command line overrides")
+    add_settings(parser, ServerConfig, title, only=only)
+    add_engine_settings(parser, optional_model=True)
+    _add_vllm_settings(parser, VLLM_SERVER_SETTINGS)
+    parser.needs_model = True
+
+
+def add_template_variables(parser: CommandParser) -> None:
+    add_settings(parser, ServerConfig, "chat template", only=["default_chat_template_kwargs"])
+
+
+def template_variables(arguments: argparse.Namespace) -> dict[str, Any]:
+    return getattr(arguments, "default_chat_template_kwargs", None) or {}
 
 
 def add_sampling(
@@ -88,5 +113,5 @@ def passed_flags(arguments: argparse.Namespace, declaration: Any) -> dict[str, A
 def engine_config(arguments: argparse.Namespace, **defaults: Any) -> EngineConfig:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax-engine")
     defaults["compilation_cache_dir"] = os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache
-    vllm_settings = {name: getattr(arguments, name) for name in VLLM_SETTINGS if name in arguments}
-    return EngineConfig.from_settings(defaults | vllm_settings | passed_flags(arguments, EngineConfig))
+    show_log(getattr(arguments, "log_level", None))
+    return EngineConfig.from_settings(defaults | passed_flags(arguments, EngineConfig))

@@ -8,13 +8,14 @@ from contextlib import closing
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.cli import local
-from jax_engine.cli.flags import add_engine_settings, add_sampling, engine_config
+from jax_engine.cli.flags import add_engine_settings, add_sampling, add_template_variables, engine_config
+from jax_engine.cli.parser import CommandParser
 from jax_engine.cli.terminal import printable
 from jax_engine.core.request.types import Request
 from jax_engine.text.conversation import Conversation
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     add_engine_settings(parser)
     parser.add_argument("prompt", help="the user's message; - reads it from standard input")
     template_flags = parser.add_mutually_exclusive_group()
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     template_flags.add_argument(
         "--raw", action="store_true", help="continue the prompt as it is, with no chat template"
     )
+    add_template_variables(parser)
     add_sampling(parser, max_tokens=None)
 
 

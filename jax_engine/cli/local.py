@@ -6,7 +6,7 @@ from itertools import chain
 from queue import SimpleQueue
 
 from jax_engine.api.instance import ModelInstance
-from jax_engine.cli.flags import passed_flags
+from jax_engine.cli.flags import passed_flags, template_variables
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
@@ -29,7 +29,8 @@ def request_for(
     encoder = instance.prompt_encoder
     detokenizer = None
     if isinstance(prompt, Conversation):
-        prompt, params, detokenizer = ChatEncoder(instance.tokenizer, encoder, ChatSettings()).prepare(prompt, params)
+        settings = ChatSettings(variables=template_variables(arguments))
+        prompt, params, detokenizer = ChatEncoder(instance.tokenizer, encoder, settings).prepare(prompt, params)
     tokens = encoder.encode(prompt, name, add_special_tokens=isinstance(prompt, str))
     seed = next(instance.spare_seeds())
     return instance.validator.request(tokens, params, spare_seed=seed, prompt_field=name, detokenizer=detokenizer)

@@ -1,11 +1,9 @@
 """The `jax-engine` command."""
 
 import argparse
-import difflib
 import gc
 import io
 import os
-import re
 import signal
 import sys
 import traceback
@@ -14,6 +12,7 @@ from typing import NoReturn
 
 from jax_engine import __version__
 from jax_engine.cli import batch, bench, bench_serve, chat, convert, generate, perplexity, serve
+from jax_engine.cli.parser import CommandParser, Parser
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.posix import require_posix
 
@@ -30,49 +29,26 @@ _COMMANDS = {
 _POSIX_COMMANDS = ("serve", "batch", "convert")  # These need POSIX signals or file locks.
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """Leaves out the usage, which runs to thirty lines and would bury the message."""
-        self.exit(2, f"jax-engine: error: {' '.join(message.splitlines())}; see `{self.prog} --help`\n")
-
-
-def _with_dashes(words: Sequence[str]) -> list[str]:
-    """Rewrites flags such as --max_model_len with dashes. What follows a bare -- is never a flag."""
-    end = words.index("--") if "--" in words else len(words)
-    rewritten = []
-    for word in words[:end]:
-        name, equals, value = word.partition("=")
-        if name.startswith("--") and " " not in name:
-            name = name.replace("_", "-")
-        rewritten.append(name + equals + value)
-    return [*rewritten, *words[end:]]
-
-
-def _refuse(command: argparse.ArgumentParser, extras: Sequence[str]) -> NoReturn:
-    """Names an unknown flag but never its value, which may be a secret."""
-    flag = next((word.partition("=")[0] for word in extras if word.startswith("-")), None)
-    if flag is None:
-        command.error(f"{extras[0]!r} is one argument too many (text with spaces needs quotes)")
-    known = [name.lstrip("-") for name in re.findall(r"--[\w-]+", command.format_usage())]
-    close = difflib.get_close_matches(flag.lstrip("-"), known, n=1)
-    command.error(f"{flag} is not supported" + (f" (the nearest flag is --{close[0]})" if close else ""))
+def _without_command(words: Sequence[str]) -> NoReturn:
+    """Shows the version, the list of commands, or an error."""
+    parser = Parser(prog="jax-engine", description="An LLM inference engine compiled by JAX.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        commands.add_parser(name, help=module.__doc__)
+    parser.parse_known_args(words)
+    parser.error("the command must come before its flags")
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="jax-engine", description="An LLM inference engine compiled by JAX.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    # argparse cannot offer both a model and a subcommand after `bench`, so "bench serve" is passed as one word.
-    if (first_two := " ".join(words[:2])) in _COMMANDS:
-        words = [first_two, *words[2:]]
-    arguments, extras = parser.parse_known_args(_with_dashes(words))
-    if extras:
-        _refuse(commands.choices[arguments.command], extras)
-    return arguments
+    length = 2 if " ".join(words[:2]) in _COMMANDS else 1
+    if (name := " ".join(words[:length])) not in _COMMANDS:
+        _without_command(words)
+    module = _COMMANDS[name]
+    parser = CommandParser(name, module.__doc__)
+    module.add_arguments(parser)
+    parser.set_defaults(command=name, run=module.run)
+    return parser.parse(words[length:])
 
 
 def run(words: Sequence[str]) -> int:

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from jax_engine.api.instance import ModelInstance
 from jax_engine.api.quality import Quality
 from jax_engine.cli.flags import add_engine_settings, engine_config
+from jax_engine.cli.parser import CommandParser
 from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig
 from jax_engine.text.pieces import encode_blocks
@@ -26,7 +27,7 @@ _BLOCK_CHARACTERS = 2**15  # read from the file at once
 _POSITIONS_AT_ONCE = 32
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     add_engine_settings(parser)
     parser.add_argument("file", type=Path, help="a UTF-8 text")
     parser.add_argument("--context", type=int, default=512, help="the tokens in each window of the text [512]")

@@ -3,25 +3,28 @@
 import argparse
 import asyncio
 import gc
+import logging
 import os
 import signal
 import sys
 from typing import Any
 
-from jax_engine.api.instance import ModelInstance, on_first_host, show_log
-from jax_engine.cli.flags import add_engine_settings, add_settings, engine_config, passed_flags
+from jax_engine.api.instance import ModelInstance, on_first_host
+from jax_engine.cli.flags import add_server_settings, engine_config, passed_flags
+from jax_engine.cli.parser import CommandParser
 from jax_engine.core.config import EngineConfig
+from jax_engine.serve.background_log import background_log
 from jax_engine.serve.config import ServerConfig
+
+logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SWITCH_SECONDS = 0.001
 _VARIABLES = {"api_key": "VLLM_API_KEY", "kv_transfer_secret": "JAX_ENGINE_KV_SECRET"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, ServerConfig, "server")
-    add_engine_settings(parser)
-    parser.add_argument("--grpc", action="store_true", help=argparse.SUPPRESS)  # vLLM needs it; here gRPC is always on.
+def add_arguments(parser: CommandParser) -> None:
+    add_server_settings(parser, "server")
 
 
 async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
@@ -48,16 +51,24 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
         os._exit(0)  # JAX cannot be shut down under a thread that is still loading.
 
 
-def run(arguments: argparse.Namespace) -> None:
+def server_config(arguments: argparse.Namespace) -> ServerConfig:
     settings: dict[str, Any] = {name: os.environ.get(variable) or None for name, variable in _VARIABLES.items()}
     settings |= passed_flags(arguments, ServerConfig)
+    # In vLLM, `--grpc --port N` serves gRPC on that port, in place of HTTP.
+    if settings.get("grpc") and "port" in settings and not settings.keys() & {"grpc_port", "http"}:
+        settings |= {"grpc_port": settings["port"], "http": False}
+    return ServerConfig(**settings)
+
+
+def run(arguments: argparse.Namespace) -> None:
     engine = engine_config(arguments)
-    config = ServerConfig(**settings)
+    config = server_config(arguments)
     if config.kv_transfer_secret:
         engine.require_one_host("--kv-transfer-secret")
-    show_log()
+    if arguments.ignored_flags:
+        logger.info("These flags of vLLM change nothing here: %s", " ".join(arguments.ignored_flags))
     # After every system call, the engine and the event loop may wait this long for a busy thread to release the GIL.
     # Python's default is 5 ms.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    with on_first_host(engine):
+    with on_first_host(engine), background_log(config):
         asyncio.run(_serve(engine, config))

@@ -1,93 +1,132 @@
 """The engine's settings. Each is declared once; the Python argument, the flag and its help all come from here."""
 
-import difflib
 import json
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_engine.core import checks
+from jax_engine.core.settings import (
+    INT32_MAX,
+    Settings,
+    between,
+    joined,
+    json_mapping,
+    likely_meant,
+    one_of,
+    setting,
+    size_between,
+)
+from jax_engine.core.vllm_settings import VLLM_SETTINGS
 
-_INT32_MAX = 2**31 - 1
+logger = logging.getLogger(__name__)
+
 DRAFT_MODEL_KEYS = ("model", "revision", "quantization", "max_model_len")
 HOST_SETTINGS = ("nnodes", "node_rank", "master_addr", "master_port", "detect_hosts", "distributed_timeout_seconds")
+# These say where a model's files come from. Whoever compares two models compares the files' contents instead.
+SOURCE_SETTINGS = ("model", "revision", "tokenizer_revision", "download_dir", "hf_token")
+# The keys of generation_config.json that are defaults for sampling, with their names in `SamplingParams`.
+_SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+GENERATION_KEYS = {key: key for key in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
 
-
-def setting(default: Any, help: str, kind: Callable[[str], Any], check: Callable[[str, Any], Any] | None = None) -> Any:
-    """Declares a field of `Settings`.
-
-    `kind` parses the flag's text. `check` validates a value and returns the one to keep; it is skipped for None if None
-    is the default.
-    """
-    return field(default=default, metadata={"help": help, "kind": kind, "check": check or _CHECKS[kind]})
-
-
-def between(lowest: int, highest: int) -> Callable[[str, Any], int]:
-    return partial(checks.integer, lowest=lowest, highest=highest)
-
-
-def one_of(*choices: str, **aliases: str) -> Callable[[str, Any], str]:
-    def check(name: str, value: Any) -> str:
-        if not isinstance(value, str) or aliases.get(value, value) not in choices:
-            raise ValueError(f"{name} {checks.shown(value)} is not supported; use one of: {', '.join(choices)}")
-        return aliases.get(value, value)
-
-    return check
-
-
-def _path_or_name(name: str, value: Any) -> str:
-    return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
+_DTYPE_ALIASES = {"float": "float32", "half": "bfloat16", "float16": "bfloat16"}
+_OTHER_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")  # vLLM's ways to read the same files
+_MAX_STEP_TOKENS = 2**17
+_DRAFT_METHODS = ("ngram", "draft_model")
+# Without a method, vLLM tells the kind of drafter from the model. These words name heads that cannot run alone.
+_DRAFT_HEADS = re.compile(r"eagle|medusa|dflash|dspark|speculator|accelerator|(?<![a-z])mtp(?![a-z])|-assistant$")
+_DRAFT_TUNING_KEYS = (
+    *("attention_backend", "disable_by_batch_size", "disable_padded_drafter_batch", "draft_tensor_parallel_size"),
+    *("enforce_eager", "moe_backend"),
+)
 
 
 def _page_size(name: str, value: Any) -> int:
-    if checks.integer(name, value, 16, 1024) % 16:
+    """The size changes no answer, so those that vLLM's kernels have below 16 become 16."""
+    size = checks.integer(name, value, 1, 1024)
+    if size % 16 and 16 % size:
         raise ValueError(f"{name} must be a multiple of 16, not {value}")
-    return int(value)
+    return max(size, 16)
 
 
-_CHECKS: dict[object, Callable[[str, Any], Any]] = {int: between(1, _INT32_MAX), bool: checks.flag, str: _path_or_name}
+def _context_length(name: str, value: Any) -> int | None:
+    is_automatic = str(value).strip().lower() in ("auto", "-1")
+    return None if is_automatic else size_between(2, INT32_MAX)(name, value)
 
 
-@dataclass(frozen=True)
-class Settings:
-    """A frozen dataclass of `setting` fields, checked as it is made."""
+def _step_tokens(name: str, value: Any) -> int:
+    """It is an upper bound, so a step that is smaller than asked for still keeps to it."""
+    return min(size_between(1, INT32_MAX)(name, value), _MAX_STEP_TOKENS)
 
-    def __post_init__(self) -> None:
-        for declared in fields(self):
-            value = getattr(self, declared.name)
-            if value is not None or declared.default is not None:
-                object.__setattr__(self, declared.name, declared.metadata["check"](declared.name, value))
+
+def _hub_token(name: str, value: Any) -> str | bool | None:
+    """The error never shows the value. The Hub's client would, if a header could not carry it."""
+    if value in (True, False, "true", "false"):  # A config file gives them as text.
+        return value in (True, "true")
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]*", value.strip()):
+        raise ValueError(f"{name} must be printable ASCII with no spaces, or True for the token that is logged in")
+    return value.strip() or None
+
+
+def _generation_overrides(name: str, value: Any) -> dict[str, Any] | None:
+    overrides = json_mapping(name, value)
+    if unknown := [checks.shown(key) for key in overrides or () if key not in GENERATION_KEYS]:
+        raise ValueError(f"{name} does not support {', '.join(unknown)}; its keys are: {', '.join(GENERATION_KEYS)}")
+    return overrides
+
+
+def log_level(name: str, value: Any) -> str:
+    levels = one_of("debug", "info", "warning", "error", "critical", trace="debug", warn="warning", fatal="critical")
+    return levels(name, value.lower() if isinstance(value, str) else value)
+
+
+def _lacking_drafter(mapping: object) -> str | None:
+    """The method or the model of a `speculative_config` that asks for a drafter of a kind that we do not have."""
+    if not isinstance(mapping, Mapping):
+        return None
+    method = mapping.get("method")
+    model = mapping.get("model")
+    if isinstance(method, str):
+        return None if likely_meant(method, _DRAFT_METHODS) else method
+    is_head = method is None and isinstance(model, str) and _DRAFT_HEADS.search(PurePath(model).name.lower())
+    return model if is_head else None
+
+
+def _speculation(name: str, value: Any) -> dict[str, Any] | None:
+    return None if _lacking_drafter(value) else SpeculativeConfig.from_mapping(name, value).as_mapping()
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig(Settings):
     """The keys of the `speculative_config` setting."""
 
-    method: str = setting("ngram", "what drafts", str, one_of("ngram", "draft_model"))
+    method: str = setting("ngram", "what drafts", str, one_of(*_DRAFT_METHODS))
     num_speculative_tokens: int = setting(5, "the most drafts a step for one sequence", int, between(1, 32))
     prompt_lookup_min: int | None = setting(None, "the shortest n-gram to match", int, between(1, 16))
     prompt_lookup_max: int | None = setting(None, "the longest n-gram to match", int, between(1, 16))
     model: str | None = setting(None, "the draft model's name or folder", str)
     revision: str | None = setting(None, "its revision", str)
     quantization: str | None = setting(None, "as the engine's", str)
-    max_model_len: int | None = setting(None, "no drafts are made beyond this length", int, between(2, _INT32_MAX))
+    max_model_len: int | None = setting(None, "no drafts are made beyond this length", int, between(2, INT32_MAX))
 
     @classmethod
-    def from_mapping(cls, mapping: object) -> "SpeculativeConfig":
+    def from_mapping(cls, name: str, mapping: object) -> "SpeculativeConfig":
         if not isinstance(mapping, Mapping):
-            raise ValueError(f"speculative_config must be a dict, not {checks.shown(mapping)}")
-        values = {name: value for name, value in mapping.items() if value is not None}
+            raise ValueError(f"{name} must be a JSON object, not {checks.shown(mapping)}")
+        values = {key: value for key, value in mapping.items() if value is not None and key not in _DRAFT_TUNING_KEYS}
         if values.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
             del values["model"]
         method = values.setdefault("method", "draft_model" if "model" in values else "ngram")
         method_keys = ("prompt_lookup_min", "prompt_lookup_max") if method == "ngram" else DRAFT_MODEL_KEYS
         try:
             cls(method=method)
-            if unknown := [name for name in values if name not in ("method", "num_speculative_tokens", *method_keys)]:
+            if unknown := [key for key in values if key not in ("method", "num_speculative_tokens", *method_keys)]:
                 raise ValueError(f"{checks.shown(unknown[0])} is not supported with the method {method}")
             config = cls(**values)
             if method == "draft_model" and not config.model:
@@ -95,7 +134,7 @@ class SpeculativeConfig(Settings):
             if not config.ngram_sizes:
                 raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         except ValueError as error:
-            raise ValueError(f"speculative_config: {error}") from None
+            raise ValueError(f"{name}: {error}") from None
         return config
 
     def as_mapping(self) -> dict[str, Any]:
@@ -114,11 +153,23 @@ class EngineConfig(Settings):
     model: str = setting("", "a model's name on the Hugging Face Hub, or its folder", str)
     tokenizer: str | None = setting(None, "a name or folder to take the tokenizer from, if not the model's", str)
     revision: str | None = setting(None, "the model's branch, tag or commit on the Hub", str)
+    tokenizer_revision: str | None = setting(None, "the tokenizer's, if it is not the same", str)
+    download_dir: str | None = setting(None, "where files from the Hub are cached; unset, Hugging Face's cache", str)
+    hf_token: str | bool | None = setting(
+        None, "a token for the Hub; unset, HF_TOKEN or the one that is logged in", str, _hub_token, is_secret=True
+    )
+    hf_overrides: Mapping[str, Any] | None = setting(None, "changes to the model's config.json, as JSON", json.loads)
     dtype: str = setting(
         "auto",
         "bfloat16 or float32, for the weights and the KV pool; auto is bfloat16 on a GPU or for a 16-bit checkpoint",
         str,
-        one_of("auto", "bfloat16", "float32", float="float32"),
+        one_of("auto", "bfloat16", "float32", **_DTYPE_ALIASES),
+    )
+    kv_cache_dtype: str = setting(
+        "auto",
+        "the KV pool has the weights' dtype, and this only confirms it",
+        str,
+        one_of("auto", "bfloat16", "float32", **_DTYPE_ALIASES),
     )
     quantization: str | None = setting(
         None,
@@ -127,28 +178,43 @@ class EngineConfig(Settings):
         one_of("int8", "int4", "gptq", "awq", "compressed-tensors", gptq_marlin="gptq", awq_marlin="awq"),
     )
     load_format: str = setting(
-        "auto", "auto or safetensors; dummy gives random weights", str, one_of("auto", "safetensors", "dummy")
+        "auto",
+        "auto or safetensors; dummy gives random weights",
+        str,
+        one_of("auto", "safetensors", "dummy", **dict.fromkeys(_OTHER_LOADERS, "auto")),
     )
     generation_config: str = setting(
         "auto", "auto takes sampling defaults from generation_config.json; vllm does not", str, one_of("auto", "vllm")
     )
+    override_generation_config: Mapping[str, Any] | None = setting(
+        None,
+        "sampling defaults over those, as JSON; its max_new_tokens also limits every answer",
+        json.loads,
+        _generation_overrides,
+    )
     max_model_len: int | None = setting(
         None,
-        "the most tokens in a prompt and its answer; unset, the model's limit or what fits",
-        int,
-        between(2, _INT32_MAX),
+        "the most tokens in a prompt and its answer, such as 8k; unset or auto, the model's limit or what fits",
+        str,
+        _context_length,
     )
     max_num_seqs: int = setting(128, "the most sequences that run at once", int, between(1, 2**14))
     max_num_batched_tokens: int | None = setting(
-        None, "the most tokens in one step; unset, 512 on a CPU and 4096 elsewhere", int, between(1, 2**17)
+        None, "the most tokens in one step; unset, 512 on a CPU and 4096 elsewhere", str, _step_tokens
     )
     block_size: int = setting(16, "the tokens in a page of the KV pool, a multiple of 16", int, _page_size)
     kv_cache_tokens: int | None = setting(
-        None, "the size of the KV pool; unset on a CPU, an eighth of the memory, up to 4 GiB", int
+        None,
+        "the size of the KV pool; unset on a CPU, an eighth of the memory, up to 4 GiB",
+        str,
+        size_between(1, INT32_MAX),
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None, "the whole cache's size on each device instead, such as 8G", str, size_between(1, checks.INT64_MAX)
     )
     gpu_memory_utilization: float = setting(
         0.9,
-        "the share of JAX's accelerator memory that the engine may fill; kv_cache_tokens overrules it",
+        "the share of JAX's accelerator memory that the engine may fill; a size for the cache overrules it",
         float,
         partial(checks.number, lowest=0, highest=1, above=True),
     )
@@ -171,7 +237,7 @@ class EngineConfig(Settings):
         None,
         'a drafter, as JSON: {"method": "ngram"} or {"method": "draft_model", "model": NAME}',
         json.loads,
-        lambda name, value: SpeculativeConfig.from_mapping(value).as_mapping(),
+        _speculation,
     )
     async_scheduling: bool = setting(True, "launch each step before the last is read", bool)
     kernel_backend: str = setting(
@@ -181,10 +247,11 @@ class EngineConfig(Settings):
         False, "make a request's bits independent of all others on a GPU, as they are on the native CPU kernels", bool
     )
     compilation_cache_dir: str | None = setting(None, "where JAX keeps compiled steps, for the whole process", str)
-    nnodes: int = setting(1, "the hosts that the model is divided over; each runs the same command", int)
-    node_rank: int = setting(
-        0, "this host's index among them; host 0 schedules and serves", int, between(0, _INT32_MAX)
+    log_level: str | None = setting(
+        None, "debug, info, warning, error or critical; unset, VLLM_LOGGING_LEVEL or info", str, log_level
     )
+    nnodes: int = setting(1, "the hosts that the model is divided over; each runs the same command", int)
+    node_rank: int = setting(0, "this host's index among them; host 0 schedules and serves", int, between(0, INT32_MAX))
     master_addr: str = setting("127.0.0.1", "host 0's address, on a network that you trust", str)
     master_port: int = setting(29501, "host 0 listens for the others on this port and the next", int, between(1, 65534))
     detect_hosts: bool = setting(
@@ -193,11 +260,20 @@ class EngineConfig(Settings):
     distributed_timeout_seconds: int = setting(600, "how long the hosts wait for each other to start", int)
 
     def __post_init__(self) -> None:
+        asks_for_float16 = self.dtype in ("half", "float16")
+        lacking_drafter = _lacking_drafter(self.speculative_config)
         super().__post_init__()
+        if self.kv_cache_tokens and self.kv_cache_memory_bytes:
+            raise ValueError("kv_cache_tokens and kv_cache_memory_bytes both size the cache, so set only one")
         if self.node_rank >= self.nnodes:
             raise ValueError(f"node_rank {self.node_rank} must be less than nnodes, which is {self.nnodes}")
         if self.detect_hosts and (self.nnodes, self.master_addr) != (EngineConfig.nnodes, EngineConfig.master_addr):
             raise ValueError("detect_hosts finds nnodes, node_rank and master_addr, so leave them unset")
+        if asks_for_float16:
+            logger.warning("float16 is not supported, so the model runs in bfloat16, which has the same size")
+        if lacking_drafter:
+            message = "Running without speculation, which changes no answer: %s is not a drafter of the methods %s"
+            logger.warning(message, checks.shown(lacking_drafter), " or ".join(_DRAFT_METHODS))
 
     @property
     def spans_hosts(self) -> bool:
@@ -210,44 +286,18 @@ class EngineConfig(Settings):
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "EngineConfig":
         """Also accepts vLLM's other settings, with values that change nothing. As in vLLM, None means unset."""
-        supported = [declared.name for declared in fields(cls)]
-        for name, value in settings.items():
-            if name in supported:
-                continue
-            if name not in VLLM_SETTINGS:
-                close = difflib.get_close_matches(name, supported, n=1)
-                raise ValueError(f"the setting {name} is not supported" + (f"; is it {close[0]}?" if close else ""))
-            harmless = VLLM_SETTINGS[name]
-            if harmless is not ANY and value is not None and value not in harmless:
-                raise ValueError(f"{name}={checks.shown(value)} is not supported")
-        return cls(**{name: value for name, value in settings.items() if name in supported and value is not None})
+        own = {name: value for name, value in settings.items() if name in cls.names() and value is not None}
+        others = (_foreign_problem(name, value) for name, value in settings.items() if name not in cls.names())
+        if problems := [*filter(None, others), *cls.check_each(own)[1]]:
+            raise ValueError(joined(problems))
+        return cls(**own)
 
 
-ANY: tuple[object, ...] = (True, False, ...)  # stands for every value
-
-# vLLM's settings that we do not have, each with the values besides None that cannot change an answer.
-VLLM_SETTINGS: dict[str, tuple[object, ...]] = {
-    "disable_custom_all_reduce": ANY,
-    "disable_log_stats": ANY,
-    "enable_chunked_prefill": ANY,
-    "enable_sleep_mode": ANY,  # An engine can always sleep.
-    "enforce_eager": ANY,
-    "trust_remote_code": ANY,  # No code from a model's folder is ever run.
-    "use_tqdm_on_load": ANY,
-    "enable_lora": (False,),
-    "skip_tokenizer_init": (False,),
-    "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
-    "pipeline_parallel_size": (1,),
-    "swap_space": (0, 4),  # 4 is vLLM's default, which its callers pass on.
-    "distributed_executor_backend": ("mp", "uni"),
-    "kv_cache_dtype": ("auto",),
-    "runner": ("auto", "generate"),
-    "scheduling_policy": ("fcfs", "priority"),
-    "tokenizer_mode": ("auto",),
-    "hf_overrides": ({},),
-    "tokenizer_revision": (),
-}
+def _foreign_problem(name: str, value: object) -> str | None:
+    if name in VLLM_SETTINGS:
+        return VLLM_SETTINGS[name].problem(name, value)
+    meant = likely_meant(name, [*EngineConfig.names(), *VLLM_SETTINGS])
+    return f"the setting {name} is not supported" + (f"; is it {meant}?" if meant in EngineConfig.names() else "")
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ page, would fit, the groups hold as long a sequence and as many sequences as tha
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -84,6 +84,12 @@ def step_tokens(config: EngineConfig, on_cpu: bool) -> int:
 
 
 def _too_large(config: EngineConfig, memory: Memory, needs: MemoryNeeds, pages: int, groups: GroupSizes) -> ValueError:
+    if config.kv_cache_memory_bytes:
+        needed = (pages + 1) * needs.page + needs.bytes_of(groups) + needs.window_page + needs.state_slot
+        return ValueError(
+            f"kv_cache_memory_bytes {config.kv_cache_memory_bytes} is less than the {needed} that a sequence of "
+            f"{pages * config.block_size} tokens needs; raise it, or lower max_model_len or max_num_batched_tokens"
+        )
     parts = {
         "of weights": needs.weights,
         f"for a KV pool of {pages * config.block_size} tokens": pages * needs.page,
@@ -106,7 +112,8 @@ def _too_large(config: EngineConfig, memory: Memory, needs: MemoryNeeds, pages: 
 
 
 def _fewest_pages(config: EngineConfig, model_length: int) -> int:
-    tokens = config.kv_cache_tokens or config.max_model_len or min(model_length, _SHORTEST_DEFAULT)
+    shortest = config.block_size if config.kv_cache_memory_bytes else _SHORTEST_DEFAULT
+    tokens = config.kv_cache_tokens or config.max_model_len or min(model_length, shortest)
     return -(-tokens // config.block_size)
 
 
@@ -116,7 +123,9 @@ def _fixed_bytes(needs: MemoryNeeds, memory: Memory) -> int:
 
 
 def _budget(config: EngineConfig, needs: MemoryNeeds, memory: Memory) -> float:
-    """The bytes that all the groups together take by default."""
+    """The bytes that all the groups together take, unless `kv_cache_tokens` or `max_model_len` asks for more."""
+    if config.kv_cache_memory_bytes:  # `_within_cache_bytes` has cut the memory to that.
+        return memory.total - _fixed_bytes(needs, memory)
     if memory.kind == "cpu":
         return min(memory.total // 8, 4 * _GIB)
     return memory.total * config.gpu_memory_utilization - _fixed_bytes(needs, memory)
@@ -181,7 +190,7 @@ def _default_pages(config: EngineConfig, length: int, needs: MemoryNeeds, memory
         pages = max(pages, undivided_pages)
     # Pages beyond these serve only the prefix cache, which is worth an accelerator's spare memory but not a host's.
     fillable = -(-length // config.block_size) * config.max_num_seqs
-    if memory.kind == "cpu":
+    if memory.kind == "cpu" and not config.kv_cache_memory_bytes:
         return min(pages, fillable)
     if holds_only_ids:
         return min(pages, max(fillable, undivided_pages if needs.window else 0))
@@ -213,8 +222,23 @@ def _other_groups(config: EngineConfig, pages: int, length: int, needs: MemoryNe
     return GroupSizes._make(least + _rounded(int(fraction * (most - least)), memory) for least, most in ranges)
 
 
+def _within_cache_bytes(config: EngineConfig, needs: MemoryNeeds, memory: Memory) -> Memory:
+    """The memory as if it had room for exactly `kv_cache_memory_bytes` of cache, if that is set."""
+    if not config.kv_cache_memory_bytes:
+        return memory
+    others = memory.taken + needs.weights + needs.step
+    if others + config.kv_cache_memory_bytes > memory.total:
+        raise ValueError(
+            f"kv_cache_memory_bytes {config.kv_cache_memory_bytes} does not fit in the {memory.total / _GIB:.2f} GiB "
+            f"of each device ({memory.kind}), beside the {others / _GIB:.2f} GiB that the weights and the rest take"
+        )
+    return replace(memory, total=others + config.kv_cache_memory_bytes)
+
+
 def spare_bytes(config: EngineConfig, model_length: int, needs: MemoryNeeds, memory: Memory) -> float:
     """What is left beside the smallest cache that the settings allow."""
+    if config.kv_cache_memory_bytes:
+        return memory.total - _within_cache_bytes(config, needs, memory).total
     pages = _fewest_pages(config, model_length)
     groups = _smallest(config, pages * config.block_size, needs, memory)
     return memory.total - _fixed_bytes(needs, memory) - pages * needs.page - needs.bytes_of(groups)
@@ -225,6 +249,7 @@ def size_cache(config: EngineConfig, model_length: int, needs: MemoryNeeds, memo
     length = config.max_model_len or model_length
     if length > model_length:
         raise ValueError(f"max_model_len {length} is more than the model's max_position_embeddings, {model_length}")
+    memory = _within_cache_bytes(config, needs, memory)
     pages = _fewest_pages(config, model_length)
     if not config.kv_cache_tokens:
         pages = max(pages, _default_pages(config, length, needs, memory))

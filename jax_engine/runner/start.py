@@ -75,6 +75,11 @@ class _StartingModel:
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
         self.device = self.mesh.local_devices[0]
         self.dtype = _choose_dtype(config, folder, self.device)
+        if config.kv_cache_dtype not in ("auto", self.dtype):
+            raise ValueError(
+                f"kv_cache_dtype {config.kv_cache_dtype} is not supported for a model that runs in {self.dtype}; "
+                "set dtype to the same"
+            )
         self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
         self.backend = choose_backend(config.kernel_backend, self.device, config.batch_invariant)
         self._check_invariance()
@@ -272,7 +277,7 @@ def _start(
         sizes = fitting(max(reserved, compiled))
     length = sizes.max_model_len
     if length < (config.max_model_len or longest):
-        advice = "Set max_model_len or kv_cache_tokens for more."
+        advice = "Set max_model_len, kv_cache_tokens or kv_cache_memory_bytes for more."
         logger.warning("max_model_len is %d, not the model's %d, to fit the KV pool. %s", length, longest, advice)
     elif not config.max_model_len and any(rope.length_limit for rope in target.architecture.ropes):
         advice = "A larger one selects the long factors, which also changes the answers to short prompts."
@@ -286,4 +291,6 @@ def _start(
         max_model_len=length,
         max_num_batched_tokens=runners[0].programs.limits.max_num_batched_tokens,
         kv_cache_tokens=sizes.pages * config.block_size,
+        kv_cache_memory_bytes=None,
+        hf_token=None,  # Users print and store `LLM.config`.
     )

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from jax_engine.core import checks
-from jax_engine.core.config import Settings, between, one_of, setting
+from jax_engine.core.config import log_level
+from jax_engine.core.settings import Settings, between, one_of, setting
 from jax_engine.text.chat import ChatSettings
 from jax_engine.text.chat_template import load_template
 from jax_engine.text.tools.formats import REASONING_PARSERS, TOOL_PARSERS
@@ -61,6 +63,18 @@ def _addresses(name: str, value: Any) -> tuple[str, ...]:
     return _texts(name, value)
 
 
+def _root_path(name: str, value: Any) -> str | None:
+    if not isinstance(value, str) or not re.fullmatch(r"[^\s?#]*", value) or "//" in value:
+        raise ValueError(f"{name} must be the beginning of a URL's path, such as /llm, not {checks.shown(value)}")
+    return f"/{value.strip('/')}" if value.strip("/") else None
+
+
+def _reasoning_parser(name: str, value: Any) -> str | None:
+    """vLLM has two more ways to leave it unset."""
+    return None if value in ("", "none") else one_of(*REASONING_PARSERS)(name, value)
+
+
+DEFAULT_GRPC_PORT = 50051
 _SHORTEST_SECRET = 16
 _PORT = between(0, 65535)
 
@@ -69,7 +83,15 @@ _PORT = between(0, 65535)
 class ServerConfig(Settings):
     host: str = setting("127.0.0.1", "the address to listen on", str)
     port: int = setting(8000, "the HTTP port; 0 takes a free one", int, _PORT)
-    grpc_port: int = setting(50051, "the gRPC port; 0 takes a free one", int, _PORT)
+    grpc_port: int | None = setting(
+        None,
+        f"the gRPC port; 0 takes a free one; unset, {DEFAULT_GRPC_PORT}, or a free one if that is in use",
+        int,
+        _PORT,
+    )
+    http: bool = setting(True, "serve HTTP", bool)
+    grpc: bool = setting(True, "serve gRPC; as in vLLM, --grpc with only --port serves it there in place of HTTP", bool)
+    root_path: str | None = setting(None, "the prefix of every path behind a proxy, stripped or not", str, _root_path)
     metrics_port: int | None = setting(None, "a port that serves only /metrics, with no key", int, _PORT)
     api_key: tuple[str, ...] | None = setting(None, "keys, each a tenant; unset, VLLM_API_KEY", list, _keys)
     ssl_certfile: str | None = setting(None, "a PEM certificate chain, which turns on TLS", str, _file)
@@ -79,11 +101,16 @@ class ServerConfig(Settings):
         None, "the names to answer to, if not the model's", list, _texts
     )
     chat_template: str | None = setting(None, "a Jinja template or its file, if not the model's", str, load_template)
+    default_chat_template_kwargs: Mapping[str, Any] | None = setting(
+        None, "the chat template's variables, as JSON; a request's own overrule them", json.loads
+    )
     enable_auto_tool_choice: bool = setting(False, "accepted for vLLM's sake; automatic tool choice is always on", bool)
     tool_call_parser: str | None = setting(
         None, "the format of tool calls; unset, it is told from the chat template", str, one_of(*TOOL_PARSERS)
     )
-    reasoning_parser: str | None = setting(None, "splits reasoning from the answer", str, one_of(*REASONING_PARSERS))
+    reasoning_parser: str | None = setting(
+        None, "the format of reasoning; unset, it is told from the chat template", str, _reasoning_parser
+    )
     max_num_queued_reqs: int = setting(4096, "the most sequences running or waiting, before a 429", int)
     max_queued_mib: int = setting(1024, "the memory that requests and their unsent answers may hold, before a 429", int)
     keep_alive_timeout: int = setting(75, "the seconds that an idle HTTP connection stays open between requests", int)
@@ -113,15 +140,33 @@ class ServerConfig(Settings):
         float,
         partial(checks.number, lowest=0, highest=86400, above=True),
     )
+    uvicorn_log_level: str | None = setting(None, "the access log's own level; warning hides it", str, log_level)
+    disable_uvicorn_access_log: bool = setting(False, "log no line for each HTTP request and RPC", bool)
+    disable_access_log_for_endpoints: str | None = setting(
+        None, "paths, with commas between, to log only at the level debug, as health probes are", str
+    )
+    enable_log_requests: bool = setting(False, "log each request's size and sampling options, never its text", bool)
+    disable_log_stats: bool = setting(False, "log no line of throughput and load", bool)
 
     @property
     def chat_settings(self) -> ChatSettings:
         return ChatSettings(
-            template=self.chat_template, tool_call_parser=self.tool_call_parser, reasoning_parser=self.reasoning_parser
+            template=self.chat_template,
+            tool_call_parser=self.tool_call_parser,
+            reasoning_parser=self.reasoning_parser,
+            variables=self.default_chat_template_kwargs or {},
         )
+
+    @cached_property
+    def unlogged_paths(self) -> frozenset[str]:
+        return frozenset(path.strip() for path in (self.disable_access_log_for_endpoints or "").split(","))
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not (self.http or self.grpc):
+            raise ValueError("--no-http and --no-grpc together leave nothing to serve")
+        if self.kv_transfer_secret and not (self.grpc or self.kv_transfer_peers):
+            raise ValueError("a prefill worker hands its pages over by gRPC, so it cannot have --no-grpc")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile needs ssl_certfile")
         if self.kv_transfer_peers and not self.kv_transfer_secret:

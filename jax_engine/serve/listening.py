@@ -1,7 +1,10 @@
 """The limits and addresses that the HTTP and gRPC listeners share."""
 
+import ssl
 from contextlib import suppress
 from typing import NamedTuple
+
+from jax_engine.serve.config import ServerConfig
 
 MAX_REQUEST_BYTES = 32 * 2**20
 SECONDS_FOR_FINAL_MESSAGES = 5
@@ -38,6 +41,15 @@ def connection_limits() -> ConnectionLimits:
     files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**64, _MAX_FILES)  # Infinity may be -1.
     shared = max(files - _RESERVED_FILES - _METRICS_CONNECTIONS, 32)
     return ConnectionLimits(http=shared * 2 // 5, grpc=shared * 3 // 5, metrics=_METRICS_CONNECTIONS)
+
+
+def check_certificate(config: ServerConfig) -> None:
+    """gRPC would report a bad certificate as a port that it cannot listen on."""
+    try:
+        if config.ssl_certfile:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_certfile, config.ssl_keyfile)
+    except OSError as error:
+        raise ValueError(f"ssl_certfile and ssl_keyfile are not a PEM certificate and its key: {error}") from error
 
 
 def address(host: str, port: int) -> str:

@@ -14,9 +14,9 @@ from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.grpc.listener import GrpcListener
 from jax_engine.serve.handover.page_store import PageStore
 from jax_engine.serve.handover.transfer import Handover
-from jax_engine.serve.http.app import make_app, make_metrics_app
+from jax_engine.serve.http.app import make_app, make_metrics_app, with_outer_layers
 from jax_engine.serve.http.listener import HttpListener
-from jax_engine.serve.listening import connection_limits
+from jax_engine.serve.listening import check_certificate, connection_limits
 from jax_engine.serve.service import Service
 
 logger = logging.getLogger(__name__)
@@ -75,21 +75,25 @@ class Server:
     def __init__(self, config: ServerConfig, model: str) -> None:
         self.service = Service(config, model)
         self.stopping = asyncio.Event()
+        check_certificate(config)
         limits = connection_limits()
-        app = make_app(self.service, limits.http)
-        self.http = HttpListener(app, config, config.port, secure=True, connections=limits.http)
-        self.grpc = GrpcListener(self.service, limits.grpc)
+        self.http: HttpListener | None = None
+        self.grpc: GrpcListener | None = None
+        if config.http:
+            connections = limits.http if config.grpc else limits.http + limits.grpc
+            app = with_outer_layers(make_app(self.service, connections), config)
+            self.http = HttpListener(app, config, config.port, secure=True, connections=connections)
         self.metrics = None
         if config.metrics_port is not None:
             self.metrics = HttpListener(
                 make_metrics_app(self.service), config, config.metrics_port, secure=False, connections=limits.metrics
             )
+        if config.grpc:  # It comes last, since its default port gives way to the others.
+            self.grpc = GrpcListener(self.service, limits.grpc if config.http else limits.http + limits.grpc)
 
     async def run(self, load: Callable[[], ModelInstance]) -> None:
         """Serves until `stopping` is set. Raises if the model cannot load or the engine dies."""
-        listeners: list[GrpcListener | HttpListener] = [self.grpc, self.http]
-        if self.metrics:
-            listeners.append(self.metrics)
+        listeners = [listener for listener in (self.grpc, self.http, self.metrics) if listener]
         await asyncio.gather(*(listener.start() for listener in listeners))
         stopped = asyncio.create_task(self.stopping.wait())
         try:
@@ -111,22 +115,33 @@ class Server:
         seconds = self.service.config.shutdown_timeout
         service.handover = Handover(store, service.config, service.metrics) if store else None
         service.start(instance)
-        await self.grpc.update_health()
-        metrics = f", metrics on {self.metrics.url}/metrics" if self.metrics else ""
-        logger.info("Ready: gRPC on %s and HTTP on %s%s", self.grpc.address, self.http.url, metrics)
+        await self._update_health()
+        logger.info("Ready: %s", self._addresses())
         broken = asyncio.create_task(service.broken.wait())
-        background = [asyncio.create_task(work) for work in (self._log_stats(), _return_freed_memory())]
+        background = [asyncio.create_task(_return_freed_memory())]
+        if not service.config.disable_log_stats:
+            background.append(asyncio.create_task(self._log_stats()))
         await _first_of(broken, stopped)
         for task in (broken, *background):
             task.cancel()
         if service.state != "broken":
             service.state = "stopping"
             logger.info("Stopping: running requests have %g s to finish", seconds)
-        await self.grpc.update_health()
+        await self._update_health()
         await service.drain(seconds)
         await asyncio.to_thread(instance.engine.close)
         if instance.engine.failure:
             instance.engine.check_running()
+
+    async def _update_health(self) -> None:
+        if self.grpc:
+            await self.grpc.update_health()
+
+    def _addresses(self) -> str:
+        grpc = f"gRPC on {self.grpc.address}" if self.grpc else ""
+        http = f"HTTP on {self.http.url}" if self.http else ""
+        metrics = f", metrics on {self.metrics.url}/metrics" if self.metrics else ""
+        return " and ".join(filter(None, (grpc, http))) + metrics
 
     async def _log_stats(self) -> None:
         """Logs the throughput and the load at intervals, unless the server is idle."""

@@ -12,6 +12,7 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.updates import Update
+from jax_engine.serve.access_log import log_request
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.cost import prompt_bytes
@@ -109,6 +110,7 @@ class Service:
         if self.state != "ready":
             raise UnavailableError(f"the server is {self.state}")
         tenant = ticket.tenant
+        ticket.label = label
         call = Call(self.instance.engine, ticket, label)
         transfer = None
         self.check_room(tenant)
@@ -130,6 +132,8 @@ class Service:
             if transfer:
                 await transfer.begin()
             self._submit(call)
+            if self.config.enable_log_requests:
+                log_request(call)
             yield call
         finally:
             call.abort()

@@ -2,15 +2,17 @@
 
 import logging
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jax_engine.core import checks
+from jax_engine.core.config import EngineConfig
 from jax_engine.model.config_fields import ConfigFields
-from jax_engine.weights.hub import Snapshot
+from jax_engine.model.config_overrides import overridden
+from jax_engine.weights.hub import Hub, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -71,9 +73,22 @@ class ModelFolder:
     path: Path
     snapshot: Snapshot | None = None  # It is set if the model is from the Hub.
     is_saved: bool = False  # It is a checkpoint that `LLM.save` wrote, and `path` is the folder of its last save.
+    overrides: Mapping[str, Any] | None = None  # to config.json
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None) -> "ModelFolder":
+    def of_model(cls, config: EngineConfig) -> "ModelFolder":
+        folder = cls.open(config.model, config.revision, Hub(config.download_dir, config.hf_token))
+        return replace(folder, overrides=config.hf_overrides)
+
+    def tokenizer_folder(self, config: EngineConfig) -> "ModelFolder":
+        """The folder that holds this model's tokenizer. Unless the settings name another, it is this one."""
+        name = config.tokenizer or config.model
+        if name == config.model and config.tokenizer_revision in (None, config.revision):
+            return self
+        return self.open(name, config.tokenizer_revision, Hub(config.download_dir, config.hf_token))
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None, hub: Hub | None = None) -> "ModelFolder":
         path = Path(os.path.expanduser(name))
         if path.is_file():
             raise ValueError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
@@ -81,7 +96,7 @@ class ModelFolder:
             raise ValueError(f"the folder {name!r} does not exist")
         if not path.is_dir():
             needed = [pattern for pattern in _SMALL_FILES if pattern not in _OPTIONAL_OFFLINE]
-            snapshot = Snapshot.open(name, revision or "main", needed, _OPTIONAL_OFFLINE)
+            snapshot = Snapshot.open(hub or Hub(), name, revision or "main", needed, _OPTIONAL_OFFLINE)
             return cls(snapshot.path, snapshot)
         return cls._open_saved(path) if (path / MARKER).exists() else cls(path)
 
@@ -103,7 +118,7 @@ class ModelFolder:
     def config(self) -> dict[str, Any]:
         if (self.path / _ADAPTER).exists() and not (self.path / "config.json").exists():
             raise self._adapter_refusal()
-        return self.read_json("config.json")
+        return overridden(self.read_json("config.json"), self.overrides or {})
 
     @cached_property
     def merged_config(self) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import glob
 import logging
+import os
 import re
 import secrets
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,34 @@ class _SilentProgressBar(tqdm):  # type: ignore[type-arg]
         super().__init__(*arguments, **options)
 
 
-def _download(
-    name: str, revision: str, patterns: Sequence[str], online: bool = True, bar: Any = _SilentProgressBar
-) -> Path:
-    """Online, `revision` must be a commit. For a branch, the client moves the cache's ref before any file arrives."""
-    files = list(patterns)
-    return Path(
-        snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=not online, tqdm_class=bar)
-    )
+@dataclass(frozen=True)
+class Hub:
+    """How the Hub is reached. Its client has defaults for whatever is unset."""
+
+    cache_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+
+    def download(
+        self, name: str, revision: str, patterns: Sequence[str], online: bool = True, bar: Any = _SilentProgressBar
+    ) -> Path:
+        """Online, `revision` must be a commit. For a branch, the client moves the cache's ref before files arrive."""
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=list(patterns),
+            local_files_only=not online,
+            tqdm_class=bar,
+            cache_dir=self.cache_dir and os.path.abspath(os.path.expanduser(self.cache_dir)),
+            token=self.token,
+        )
+        return Path(folder)
+
+    def look_up(self, name: str, revision: str) -> str:
+        """The revision's commit. It also fetches two small files, so that the client caches the list of all files."""
+        commit = revision
+        if not re.fullmatch("[0-9a-f]{40}", revision):
+            commit = str(HfApi(token=self.token).model_info(name, revision=revision, timeout=SECONDS_IF_NOT_CACHED).sha)
+        return self.download(name, commit, ("config.json", "tokenizer_config.json")).name
 
 
 def _first_line(error: Exception) -> str:
@@ -43,7 +64,7 @@ def _first_line(error: Exception) -> str:
 
 def _refusal(name: str, revision: str, error: Exception, advice: str) -> ValueError:
     if isinstance(error, errors.GatedRepoError):
-        return ValueError(f"{name!r} is gated: accept its terms on the Hub, then run `hf auth login`")
+        return ValueError(f"{name!r} is gated: accept its terms on the Hub, then run `hf auth login` or give hf_token")
     if isinstance(error, errors.RevisionNotFoundError):
         return ValueError(f"{name!r} has no revision {revision!r} on the Hugging Face Hub")
     if isinstance(error, errors.HFValidationError | errors.RepositoryNotFoundError):
@@ -74,43 +95,37 @@ def _with_timeout(seconds: float, work: Callable[[], str]) -> str:
     return outcome.result()
 
 
-def _look_up(name: str, revision: str) -> str:
-    """The revision's commit. It also fetches two small files, which makes the client cache the list of all files."""
-    is_commit = re.fullmatch("[0-9a-f]{40}", revision)
-    commit = revision if is_commit else HfApi().model_info(name, revision=revision, timeout=SECONDS_IF_NOT_CACHED).sha
-    return _download(name, str(commit), ("config.json", "tokenizer_config.json")).name
-
-
 @dataclass(frozen=True)
 class Snapshot:
     """One commit's folder in the cache. The cache's ref for a branch names the snapshot that offline starts use."""
 
+    hub: Hub
     name: str
     revision: str
     path: Path  # It is named for the commit.
     online: bool
 
     @classmethod
-    def open(cls, name: str, revision: str, needed: Sequence[str], optional: Sequence[str]) -> "Snapshot":
+    def open(cls, hub: Hub, name: str, revision: str, needed: Sequence[str], optional: Sequence[str]) -> "Snapshot":
         """Fetches the files that match the patterns. A cached snapshot may lack the optional ones."""
         cached = None
         advice = "check the spelling and the connection"
         try:
-            cached = _download(name, revision, needed, online=False)
+            cached = hub.download(name, revision, needed, online=False)
         except errors.HFValidationError as error:
             raise _refusal(name, revision, error, advice) from error
         except errors.LocalEntryNotFoundError:
             advice += ", since the cache has no whole copy"
         try:
             seconds = SECONDS_IF_CACHED if cached else SECONDS_IF_NOT_CACHED
-            commit = _with_timeout(seconds, lambda: _look_up(name, revision))
-            snapshot = cls(name, revision, _download(name, commit, [*needed, *optional]), online=True)
+            commit = _with_timeout(seconds, lambda: hub.look_up(name, revision))
+            snapshot = cls(hub, name, revision, hub.download(name, commit, [*needed, *optional]), online=True)
         except Exception as error:  # The network errors are those of whichever HTTP library the Hub client uses.
             if not cached or isinstance(error, errors.RevisionNotFoundError):
                 raise _refusal(name, revision, error, advice) from error
             if not isinstance(error, errors.OfflineModeIsEnabled):
                 logger.warning("Using the cached %s, since the Hugging Face Hub failed (%s)", name, _first_line(error))
-            return cls(name, revision, cached, online=False)
+            return cls(hub, name, revision, cached, online=False)
         # The ref usually waits for the weights. If its present commit has none, moving it now loses nothing, and lets
         # the tokenizer be opened offline.
         if not snapshot._ref_has_weights():
@@ -122,7 +137,7 @@ class Snapshot:
         if all((self.path / name).exists() for name in names):
             return
         try:
-            _download(self.name, self.path.name, [glob.escape(name) for name in names], self.online, bar=None)
+            self.hub.download(self.name, self.path.name, [glob.escape(name) for name in names], self.online, bar=None)
         except Exception as error:
             advice = "the cache lacks some of its weights, so check the connection"
             raise _refusal(self.name, self.revision, error, advice) from error

@@ -16,7 +16,7 @@ MISTAKES = [
     ("generate MODEL why not", 2, "needs quotes"),
     ("generate MODEL hi --max-tokens many", 2, "--max-tokens"),
     ("generate MODEL hi --temprature 1", 2, "nearest flag is --temperature"),
-    ("generate MODEL hi --dtype half", 1, "bfloat16"),
+    ("generate MODEL hi --dtype int8", 1, "bfloat16"),
     ("generate MODEL hi --max_model_len 5000", 1, "max_model_len 5000"),
     ("generate MODEL hi --max-num-batched-tokens 32 --temperature nan", 1, "temperature"),
     ("generate MODEL hi --quantization awq", 1, "quantization"),
@@ -35,10 +35,10 @@ MISTAKES = [
     ("bench MODEL --batch-size 100000", 1, "--batch-size"),
     ("bench MODEL --max-model-len 64", 1, "needs max_model_len 193"),
     ("serve MODEL --grpc-prot 0", 2, "nearest flag is --grpc-port"),
-    ("serve MODEL --grpc-port 70000", 1, "grpc_port"),
-    ("serve MODEL --shutdown-timeout nan", 1, "shutdown_timeout"),
+    ("serve MODEL --grpc-port 70000", 1, "--grpc-port"),
+    ("serve MODEL --shutdown-timeout nan", 1, "--shutdown-timeout"),
     ("serve MODEL --prefix-cache-scope all", 1, "salt, key"),
-    ("serve MODEL --enable-lora", 1, "enable_lora"),
+    ("serve MODEL --enable-lora", 1, "--enable-lora"),
 ]
 
 
@@ -66,10 +66,10 @@ def test_empty_prompt_is_reported_before_the_model_is_opened(command):
     assert "the prompt is empty" in error_line(command("generate", "/no/such/folder", ""))
 
 
-@pytest.mark.parametrize("words", [["--hf-token", "hunter2"], ["--hf-token=hunter2"]])
+@pytest.mark.parametrize("words", [["--hub-key", "hunter2"], ["--hub-key=hunter2"], ["--hub-key=hunter2 x"]])
 def test_unknown_flag_is_named_without_its_value(words, command, tiny_folder):
     line = error_line(command("serve", tiny_folder, *words), 2)
-    assert "--hf-token" in line
+    assert "--hub-key" in line
     assert "hunter2" not in line
 
 

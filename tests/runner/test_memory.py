@@ -175,3 +175,22 @@ def test_a_max_model_len_that_takes_a_cpus_whole_budget_leaves_the_state_slots_a
     memory = Memory("cpu", 24 * GIB, 0)
     default, longest = (size_cache(EngineConfig("m", max_model_len=n), 131072, QWEN, memory) for n in (None, 131072))
     assert longest.state_slots == default.state_slots > 3
+
+
+@pytest.mark.parametrize("kind", ["cpu", "a card"])
+@pytest.mark.parametrize("length", [None, 256])
+@pytest.mark.parametrize("groups", [{}, {"window": 128, "window_page": 5000}, {"state_slot": 20_000}])
+def test_kv_cache_memory_bytes_is_nearly_filled_and_never_passed(kind, length, groups):
+    needs = MemoryNeeds(weights=2**20, page=1000, step=2**20, **groups)
+    for size in (2**18, 2**21, 2**26):
+        config = EngineConfig("m", kv_cache_memory_bytes=size, max_model_len=length, max_num_batched_tokens=64)
+        pages, _, window_pages, slots = size_cache(config, 2**15, needs, Memory(kind, 2**30, 0))
+        taken = (pages + 1) * needs.page + (window_pages + 1) * needs.window_page + (slots + 1) * needs.state_slot
+        assert 0.8 * size < taken <= size
+
+
+@pytest.mark.parametrize(("size", "message"), [("10k", "is less than the 17000"), ("2G", "does not fit")])
+def test_kv_cache_memory_bytes_that_cannot_be_kept_to_is_refused(size, message):
+    config = EngineConfig("m", kv_cache_memory_bytes=size, max_model_len=256)
+    with pytest.raises(ValueError, match=f"kv_cache_memory_bytes .* {message}"):
+        size_cache(config, 2**15, MemoryNeeds(weights=2**20, page=1000), Memory("cpu", 2**30, 0))

@@ -34,6 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         fault = next((fault for part, fault in self.server.faults.items() if part in path), None)
         self.server.paths.append(path)
+        if NAME in path:
+            self.server.authorizations.add(self.headers["authorization"])
         if fault == SILENCE:
             self.server.closing.wait()
             return
@@ -64,6 +66,7 @@ class StandInHub(ThreadingHTTPServer):
         self.head = None
         self.faults = {}  # from a part of a path to a status, or to one of the silences
         self.paths = []
+        self.authorizations = set()
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 

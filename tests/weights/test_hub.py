@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
+from jax_engine.core.config import EngineConfig
 from jax_engine.weights import hub as fetching
 from jax_engine.weights.folder import TOKENIZER_FILES, ModelFolder
 from tests.weights.stand_in_hub import HALF_THEN_SILENCE, NAME, SILENCE, StandInHub
@@ -143,3 +144,16 @@ def test_a_cached_commit_opens_without_the_hub(hub):
     hub.paths.clear()
     assert weights(hub.head) == [b"old weights"]
     assert not hub.paths
+
+
+def test_the_token_and_the_download_folder_serve_every_fetch(hub, tmp_path):
+    old = hub.head
+    hub.push(NEW)
+    config = EngineConfig(NAME, download_dir=tmp_path / "own", hf_token="hunter2", tokenizer_revision=old)
+    folder = ModelFolder.of_model(config)
+    (file,) = folder.weight_files()
+    assert file.read_bytes() == b"new weights"
+    assert folder.tokenizer_folder(config).read_files(["tokenizer.json"]) == {"tokenizer.json": b"{}"}
+    assert [path.name for path in tmp_path.iterdir()] == ["own"]
+    assert hub.authorizations == {"Bearer hunter2"}
+    assert "hunter2" not in repr((config, folder))

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jax_engine.core import checks
-from jax_engine.core.config import Limits
+from jax_engine.core.config import GENERATION_KEYS, Limits
 from jax_engine.core.request.sampling import SamplingParams, check_sampling
 
 logger = logging.getLogger(__name__)
-
-_SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_PARAMETERS = {key: key for key in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
 
 # Settings of transformers' `generate` that vLLM leaves to each request, with the value at which each does nothing.
 _NOT_APPLIED: dict[str, object] = {"num_beams": 1, "typical_p": 1, "guidance_scale": 1}
@@ -21,6 +20,31 @@ _NOT_APPLIED |= dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_
 _NOT_APPLIED |= dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0)
 _NOT_APPLIED |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"))
 _NOT_APPLIED |= dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id"))
+
+_ANY_LIMITS = Limits(
+    vocab_size=1,
+    token_bits=np.ones(1, np.uint32),
+    max_model_len=2,
+    max_num_seqs=1,
+    max_num_batched_tokens=1,
+    max_logprobs=0,
+    block_size=16,
+    pages=1,
+)
+
+
+def sampling_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The `override_generation_config` setting, under the names in `SamplingParams`. None removes a model's default.
+
+    The ranges of these values do not depend on the model, so a wrong one is refused before the model loads.
+    """
+    renamed = {GENERATION_KEYS[key]: value for key, value in overrides.items()}
+    params = SamplingParams(**{name: value for name, value in renamed.items() if value is not None})
+    try:
+        check_sampling(params, _ANY_LIMITS, frozenset())
+    except checks.InvalidRequestError as error:
+        raise ValueError(f"override_generation_config: {error}") from None
+    return renamed
 
 
 @dataclass(frozen=True)
@@ -53,7 +77,7 @@ class GenerationSettings:
     def sampling_defaults(self, limits: Limits) -> dict[str, Any]:
         """The model's defaults for sampling, under their names in `SamplingParams`."""
         defaults = {}
-        for key, name in _PARAMETERS.items():
+        for key, name in GENERATION_KEYS.items():
             if (value := self.values.get(key)) is None:
                 continue
             try:

@@ -37,6 +37,7 @@ class RequestValidator:
     cache_scope: CacheScope
     detokenizer: DetokenizerFactory
     compiler: ConstraintCompiler
+    longest_answer: int = checks.INT64_MAX  # An operator's limit, in tokens. A larger `max_tokens` is cut to it.
 
     def check(self, params: SamplingParams) -> ValidatedParams:
         sampling = check_sampling(params, self.limits, self.eos_token_ids)
@@ -80,7 +81,7 @@ class RequestValidator:
             raise InvalidRequestError(prompt_field, f"{prompt_field} is empty; a prompt needs at least one token")
         validated = params if isinstance(params, ValidatedParams) else self.check(params)
         seed = spare_seed if validated.sampling.seed == NO_SEED else validated.sampling.seed
-        max_tokens = min(validated.sampling.max_tokens, length - len(tokens))
+        max_tokens = min(validated.sampling.max_tokens, length - len(tokens), self.longest_answer)
         sampling = replace(validated.sampling, seed=seed, max_tokens=max_tokens)
         salt = None if cache_salt is None else checks.text("cache_salt", cache_salt, MAX_SALT_LENGTH)
         cache_root, cache_owner = self._cache_root_and_owner(tenant, salt, is_needed=sampling.n > 1 or transfers)

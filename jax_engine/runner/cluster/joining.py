@@ -8,7 +8,7 @@ from importlib.metadata import version
 from queue import Empty, SimpleQueue
 
 from jax_engine import __version__
-from jax_engine.core.config import HOST_SETTINGS, EngineConfig
+from jax_engine.core.config import HOST_SETTINGS, SOURCE_SETTINGS, EngineConfig
 from jax_engine.runner.cluster.hosts import Hosts, in_background
 from jax_engine.runner.cluster.link import Link, address_of
 from jax_engine.weights.fingerprint import file_digests, sampled_digest
@@ -17,7 +17,7 @@ from jax_engine.weights.folder import TOKENIZER_FILES, ModelFolder
 logger = logging.getLogger(__name__)
 
 # These may differ between hosts. The model and the tokenizer are compared by their contents, wherever they lie.
-_PER_HOST_SETTINGS = (*HOST_SETTINGS, "model", "revision", "tokenizer", "compilation_cache_dir")
+_PER_HOST_SETTINGS = (*HOST_SETTINGS, *SOURCE_SETTINGS, "tokenizer", "compilation_cache_dir", "log_level")
 
 _hosts: Hosts | None = None
 

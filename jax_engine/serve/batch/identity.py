@@ -13,7 +13,8 @@ from typing import Any, Self
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
-from jax_engine.core.config import HOST_SETTINGS, EngineConfig, Settings
+from jax_engine.core.config import HOST_SETTINGS, SOURCE_SETTINGS, EngineConfig
+from jax_engine.core.settings import Settings
 from jax_engine.serve.batch.sources import SourceFolders
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.protocols.bodies import Json
@@ -24,9 +25,9 @@ FORMAT = 2
 
 # These may differ when a job is resumed, perhaps on another machine. The model is compared by its contents.
 _FREE_SETTINGS = {
-    *("model", "revision", "compilation_cache_dir", "async_scheduling", "speculative_config"),
-    *("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens"),
-    *("gpu_memory_utilization", "enable_prefix_caching", *HOST_SETTINGS),
+    *(*SOURCE_SETTINGS, "compilation_cache_dir", "log_level", "async_scheduling", "speculative_config"),
+    *("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens", "kv_cache_memory_bytes"),
+    *("gpu_memory_utilization", "kv_cache_dtype", "enable_prefix_caching", *HOST_SETTINGS),
 }
 # When these are unset the engine chooses them as it starts, so the values that it ends up with are compared.
 _DECIDED_SETTINGS = ("dtype", "max_model_len", "kernel_backend")

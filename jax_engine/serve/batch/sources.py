@@ -18,9 +18,8 @@ class SourceFolders:
 
     @classmethod
     def open(cls, engine: EngineConfig) -> Self:
-        model = ModelFolder.open(engine.model, engine.revision)
-        is_separate = engine.tokenizer and engine.tokenizer != engine.model
-        tokenizer = ModelFolder.open(str(engine.tokenizer)) if is_separate else model
+        model = ModelFolder.of_model(engine)
+        tokenizer = model.tokenizer_folder(engine)
         weights = () if model.hub_name else ("*.safetensors", "*.safetensors.index.json", "weights.json")
         files = [file for pattern in (*MODEL_FILES, *weights) for file in model.path.glob(pattern)]
         files += [file for pattern in TOKENIZER_FILES for file in tokenizer.path.glob(pattern)]

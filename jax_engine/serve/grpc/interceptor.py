@@ -1,10 +1,11 @@
-"""Every RPC passes through here, which checks its key, reads its request and turns any exception into a status."""
+"""Every RPC passes through here, which checks its key, reads its request, gives it a status and logs it."""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -12,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.updates import Update
 from jax_engine.serve import errors
+from jax_engine.serve.access_log import ID_HEADER, Access
 from jax_engine.serve.grpc.fields import refuse_unknown
 from jax_engine.serve.grpc.read_limiter import ReadLimiter
 from jax_engine.serve.handover.params import MAX_DEPTH
@@ -91,8 +93,8 @@ def _status(error: Exception) -> tuple[grpc.StatusCode, str, tuple[tuple[str, st
     return code, _escaped(str(shown)), (("param", field),) if field else ()
 
 
-async def _fail(error: Exception, _: object, context: Context) -> NoReturn:
-    await context.abort(*_status(error))
+async def _fail(error: Exception, _: Context) -> NoReturn:
+    raise error
 
 
 def _parse(handler: Any, data: bytes) -> Message:
@@ -149,24 +151,29 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         handler = await continuation(details)
+        metadata = dict(details.invocation_metadata)
+        access = Access(self._service.config, metadata.get(ID_HEADER))
+        answer = partial(_answer, access, details.method)
         # Clients try RPCs to learn which a server has, so one that is not served is UNIMPLEMENTED, key or no key.
         if handler is None:
+            access.log("", "GRPC", details.method, grpc.StatusCode.UNIMPLEMENTED.name, is_probe=False)
             return None
         if details.method in _KEYLESS_RPCS:
             serve = partial(self._serve_keyless, handler, self._keyless_limiters[details.method])
         else:
             keys = self._peer_keys if details.method.startswith(_PEER_RPCS) else self._service.keys
             try:
-                tenant = keys.tenant(dict(details.invocation_metadata).get("authorization"))
+                tenant = keys.tenant(metadata.get("authorization"))
             except errors.UnauthenticatedError as error:
                 # This kind of handler suits any RPC, and answers without reading the request.
-                return grpc.stream_stream_rpc_method_handler(partial(_fail, error))
-            serve = partial(self._serve, handler, tenant, details.method.endswith("/Abort"))
+                return grpc.stream_stream_rpc_method_handler(partial(answer, partial(_fail, error)))
+            serve = partial(self._serve, handler, access, tenant, details.method.endswith("/Abort"))
         kind = grpc.stream_unary_rpc_method_handler if handler.unary_unary else grpc.stream_stream_rpc_method_handler
-        return kind(partial(_with_status, serve), response_serializer=handler.response_serializer)
+        return kind(partial(answer, serve), response_serializer=handler.response_serializer)
 
-    async def _serve(self, handler: Any, tenant: str, is_abort: bool, context: Context) -> Any:
+    async def _serve(self, handler: Any, access: Access, tenant: str, is_abort: bool, context: Context) -> Any:
         with self._service.ticket(tenant) as ticket:
+            access.ticket = ticket
             caller = Caller(self._service, ticket, context)
             request = await _read_request(handler, caller, self._limiters[tenant, is_abort], is_abort)
             return await (handler.unary_stream or handler.unary_unary)(request, caller)
@@ -185,11 +192,23 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             return await (handler.unary_stream or handler.unary_unary)(request, context)
 
 
-async def _with_status(serve: Callable[[Context], Awaitable[Any]], _: object, context: Context) -> Any:
+async def _answer(
+    access: Access, method: str, serve: Callable[[Context], Awaitable[Any]], _: object, context: Context
+) -> Any:
+    """Runs an RPC, turns any exception into a status, and logs the outcome."""
+    client = unquote(context.peer()).partition(":")[2]  # It begins with the address's family.
+    code = grpc.StatusCode.CANCELLED
     try:
-        return await serve(context)
-    except Exception as error:
-        if context.done() or isinstance(error, grpc.aio.InternalError):  # The caller left during a read or a write.
-            return None
-        status = _status(error)
-    return await context.abort(*status)
+        try:
+            response = await serve(context)
+        except Exception as error:
+            if context.done() or isinstance(error, grpc.aio.InternalError):  # The caller left during a read or a write.
+                return None
+            code, details, metadata = _status(error)
+        else:
+            code = grpc.StatusCode.OK
+            context.set_trailing_metadata([(ID_HEADER, access.header_id)])
+            return response
+        return await context.abort(code, details, (*metadata, (ID_HEADER, access.header_id)))
+    finally:
+        access.log(client, "GRPC", method, code.name, is_probe=method in _KEYLESS_RPCS)

@@ -1,12 +1,13 @@
 """The gRPC port: its services, options, TLS and health."""
 
+import logging
 from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.config import DEFAULT_GRPC_PORT, ServerConfig
 from jax_engine.serve.generated.handover_pb2_grpc import add_HandoverServicer_to_server
 from jax_engine.serve.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 from jax_engine.serve.generated.vllm_inference_pb2_grpc import (
@@ -20,6 +21,8 @@ from jax_engine.serve.grpc.inference import InferenceServicer
 from jax_engine.serve.grpc.interceptor import AuthInterceptor
 from jax_engine.serve.listening import HEADER_SECONDS, SECONDS_FOR_FINAL_MESSAGES, address, cannot_listen
 from jax_engine.serve.service import Service
+
+logger = logging.getLogger(__name__)
 
 # It holds a prompt of a million tokens. Parsing stalls every thread, and a message can grow thirtyfold in it.
 MAX_MESSAGE_BYTES = 8 * 2**20
@@ -42,13 +45,32 @@ _OPTIONS = [
 ]
 
 
-def _bind(server: grpc.aio.Server, config: ServerConfig) -> int:
-    wanted = address(config.host, config.grpc_port)
-    if config.ssl_certfile is None:
-        return server.add_insecure_port(wanted)
-    key = Path(config.ssl_keyfile or config.ssl_certfile).read_bytes()
-    certificate = Path(config.ssl_certfile).read_bytes()
-    return server.add_secure_port(wanted, grpc.ssl_server_credentials([(key, certificate)]))
+def _bind(server: grpc.aio.Server, config: ServerConfig, port: int) -> int:
+    wanted = address(config.host, port)
+    try:
+        if config.ssl_certfile is None:
+            return server.add_insecure_port(wanted)
+        key = Path(config.ssl_keyfile or config.ssl_certfile).read_bytes()
+        certificate = Path(config.ssl_certfile).read_bytes()
+        return server.add_secure_port(wanted, grpc.ssl_server_credentials([(key, certificate)]))
+    except RuntimeError as error:
+        raise cannot_listen(config.host, port) from error
+
+
+def _listen(server: grpc.aio.Server, config: ServerConfig) -> int:
+    """Returns the port. The default one may be taken by a second server, which was started only for its HTTP port."""
+    if config.grpc_port is not None:
+        return _bind(server, config, config.grpc_port)
+    try:
+        return _bind(server, config, DEFAULT_GRPC_PORT)
+    except OSError:
+        is_prefill_worker = config.kv_transfer_secret and not config.kv_transfer_peers
+        if is_prefill_worker or not config.http:  # Its callers would look for it on the default port.
+            raise
+    port = _bind(server, config, 0)
+    advice = "Choose one with --grpc-port, or pass --no-grpc."
+    logger.warning("Port %d is in use, so gRPC listens on port %d. %s", DEFAULT_GRPC_PORT, port, advice)
+    return port
 
 
 class GrpcListener:
@@ -65,10 +87,7 @@ class GrpcListener:
             add_HandoverServicer_to_server(HandoverServicer(service), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection([*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
-        try:
-            self.address = address(config.host, _bind(self._grpc, config))
-        except RuntimeError as error:
-            raise cannot_listen(config.host, config.grpc_port) from error
+        self.address = address(config.host, _listen(self._grpc, config))
 
     async def start(self) -> None:
         await self.update_health()

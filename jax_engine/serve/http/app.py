@@ -1,4 +1,4 @@
-"""The HTTP application: CORS, then authentication, then the routes."""
+"""The HTTP application: the access log, CORS, authentication, then the routes."""
 
 import asyncio
 import time
@@ -9,7 +9,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jax_engine import __version__
+from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.errors import drop_frames
+from jax_engine.serve.http.access import REPLY_ID_HEADERS, AccessLogMiddleware, RootPathMiddleware
 from jax_engine.serve.http.middleware import AuthMiddleware
 from jax_engine.serve.http.replies import error_reply
 from jax_engine.serve.http.routes import METRICS_TYPE, metrics_router, router
@@ -38,6 +40,7 @@ def make_app(service: Service, connections: int) -> FastAPI:
         title="jax-engine",
         version=__version__,
         openapi_url=None,  # A route serves it. This also removes the docs pages, which load scripts from a CDN.
+        servers=[{"url": service.config.root_path}] if service.config.root_path else None,
         redirect_slashes=False,
         exception_handlers={HTTPException: _http_exception_reply},
     )
@@ -49,8 +52,19 @@ def make_app(service: Service, connections: int) -> FastAPI:
         app.include_router(metrics_router)
     app.add_middleware(AuthMiddleware, service)
     if origins := service.config.allowed_origins:
-        app.add_middleware(CORSMiddleware, origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+        app.add_middleware(
+            CORSMiddleware,
+            origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=REPLY_ID_HEADERS,
+        )
     return app
+
+
+def with_outer_layers(app: FastAPI, config: ServerConfig) -> ASGIApp:
+    """These wrap the whole application, so that even a reply to an unexpected error has an id and is logged."""
+    return AccessLogMiddleware(RootPathMiddleware(app, config.root_path) if config.root_path else app, config)
 
 
 def make_metrics_app(service: Service) -> ASGIApp:

@@ -68,10 +68,7 @@ class HttpListener:
             ssl_certfile=config.ssl_certfile if secure else None,
             ssl_keyfile=config.ssl_keyfile if secure else None,
         )
-        try:
-            options.load()
-        except OSError as error:
-            raise ValueError(f"ssl_certfile and ssl_keyfile are not a PEM certificate and its key: {error}") from error
+        options.load()
         try:
             self._sockets = _listen(config.host, port)
         except (OSError, ValueError) as error:  # The second is for `::` on a machine with no IPv6.

@@ -72,7 +72,7 @@ class OpenApiSchema:
         }
 
     def document(self, app: FastAPI) -> Json:
-        document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+        document = get_openapi(title=app.title, version=app.version, routes=app.routes, servers=app.servers)
         _, models = models_json_schema([(model, "validation") for model in self._models], ref_template=_REFERENCE)
         keys = {
             "key": {"type": "http", "scheme": "bearer", "description": "Needed if the server has API keys"},

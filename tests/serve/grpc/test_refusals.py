@@ -156,7 +156,7 @@ def test_request_that_fails_in_a_step_ends_alone(rig, tiny_llm):
 def test_refusal_has_its_field_in_the_trailing_metadata(rig, bad, field):
     call = rig.stub.Generate(bad, timeout=PATIENCE)
     assert refusal(call)[0] == StatusCode.INVALID_ARGUMENT
-    assert dict(call.trailing_metadata()) == {"param": field}
+    assert dict(call.trailing_metadata())["param"] == field
 
 
 def test_value_error_of_our_own_is_internal_and_is_logged_and_not_shown(rig, monkeypatch, caplog):
