@@ -31,7 +31,9 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Confi
     if not isinstance(text_config := config.get("text_config"), Mapping):
         return _with_overrides(config, outer, merges=False)
     inner = ConfigFields(outer.pop("text_config", None) or {}, "text_config in hf_overrides").values
-    towers = {key: _merged(config.get(key), outer[key]) for key in ("vision_config", "audio_config") if key in outer}
+    towers: Config = {
+        key: _merged(config.get(key), outer[key]) for key in ("vision_config", "audio_config") if key in outer
+    }
     # The decoder reads only `text_config`, so an override that stayed outside it would do nothing.
     misplaced = {key: value for key, value in outer.items() if key not in ("model_type", "architectures", *towers)}
     text_config = _with_overrides(_with_overrides(text_config, misplaced, merges=False), inner, merges=True)
