@@ -8,8 +8,8 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.api.prompts import Tokenization, TokenizedPrompt
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.config import one_of
 from jax_engine.core.request.sampling import checked_params
+from jax_engine.core.settings import one_of
 from jax_engine.text.chat import ChatEncoder, ChatSettings
 from jax_engine.text.conversation import Conversation, NamedTool, ToolChoice
 from jax_engine.text.tools.formats import REASONING_PARSERS, TOOL_PARSERS
