@@ -9,18 +9,10 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from jax_engine.text.grammar.shapes import TYPES, Derived, Schema, Shape, checked, checked_number, type_names
+from jax_engine.text.grammar.shapes import TYPES, Derived, Negated, Schema, Shape, checked, checked_number, type_names
 
 REWRITTEN = ("not", "if", "dependencies", "dependentRequired", "dependentSchemas")
 _SIZED = {"Length": "string", "Items": "array", "Properties": "object"}
-
-
-def _with_key(name: str, schema: Schema) -> Derived:
-    return Derived(type="object", properties={name: schema}, required=[name])
-
-
-def _without_key(name: str) -> Derived:
-    return Derived(properties={name: False})
 
 
 def _without_match(pattern: str) -> Derived:
@@ -65,10 +57,10 @@ def failures(schema: dict[str, Any], target: Callable[[dict[str, Any]], Schema])
     yield from _out_of_bounds(shape)
     yield from map(_without_match, shape.values("pattern", str, "a string"))
     for name in shape.required:
-        yield Derived(_without_key(name), type="object")
+        yield Negated(type="object", properties={name: False})
     for properties in shape.values("properties", dict, "an object"):
         for name, member in properties.items():
-            yield _with_key(name, negation(member))
+            yield Negated(type="object", properties={name: negation(member)}, required=[name])
     if "items" in schema or "prefixItems" in schema:
         for index in range(shape.prefix_length + 1):
             items = [*[True] * index, negation(Derived(allOf=shape.item(index)))]
@@ -97,4 +89,5 @@ def conditions(keyword: str, schema: dict[str, Any]) -> Iterator[Schema]:
         return
     for name, needed in checked(keyword, value, dict, "an object").items():
         demand = Derived(required=needed) if isinstance(needed, list) else needed
-        yield Derived(anyOf=[_without_key(name), Derived(allOf=[_with_key(name, True), demand])])
+        present = Derived(type="object", required=[name], allOf=[demand])
+        yield Derived(anyOf=[Derived(properties={name: False}), present])

@@ -31,7 +31,7 @@ def admits(shape: Shape, scalar: Scalar, wide: bool = False) -> bool:
 def written_member_schemas(shape: Shape, name: str) -> list[Schema]:
     """Returns the schemas that our grammar enforces on the value of this key."""
     surely = patterns_matching(shape, name, wide=False)
-    if shape.is_closed and name not in shape.names and not surely:
+    if shape.is_closed and name not in shape.unnegated.names and not surely:
         return [False]
     return shape.member(name, surely, patterns_matching(shape, name, wide=True))
 
@@ -66,7 +66,14 @@ class OneOfChecker:
                 else:
                     overlapping.add(index)
                     negations.append(self._document.negation(branches[index]))
-        return product([written], self._document.shapes(negations))
+        shapes = [written]
+        for negation in negations:  # Most ways to fail a rival also fail this branch, and would multiply if kept.
+            shapes = list(filter(self._may_be_written, product(shapes, self._document.shapes([negation]))))
+        return shapes
+
+    def _may_be_written(self, shape: Shape) -> bool:
+        members = (self._document.shapes(written_member_schemas(shape, name)) for name in shape.required)
+        return shape.types != ("object",) or all(members)
 
     def _told_apart_by_tag(self, written: Shape, rival: Shape) -> Shape | None:
         """Returns the shape with one more key required, if that key's constants rule the rival out."""

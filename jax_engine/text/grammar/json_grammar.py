@@ -236,7 +236,7 @@ class _Writer:
         if not shape.values("propertyNames"):
             return shape, keys
         named = [value for key in keys for kind, value in key.scalars or () if kind == "string"]
-        names = [*shape.names, *(name for name in named if written_member_schemas(shape, name) != [False])]
+        names = [name for name in (*shape.names, *named) if written_member_schemas(shape, name) != [False]]
         is_allowed = {name: any(admits(key, ("string", name)) for key in keys) for name in names}
         return shape.narrowed(properties=is_allowed), [key for key in keys if key.scalars is None]
 

@@ -77,7 +77,7 @@ def _constants(values: list[Any]) -> list[Shape]:
         elif isinstance(value, dict):
             properties = {name: {"const": item} for name, item in value.items()}
             part = {"properties": properties, "required": list(value), "additionalProperties": False}
-            shapes.append(Shape((part,), ("object",)))
+            shapes.append(Shape((Derived(part),), ("object",)))
     return shapes
 
 

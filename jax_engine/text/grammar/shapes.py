@@ -25,6 +25,10 @@ class Derived(dict[str, Any]):
     """A schema that we made from the caller's. The keys that it names do not close an object."""
 
 
+class Negated(Derived):
+    """One way to fail a schema. It never opens a closed object to more keys, since a oneOf's proof may rely on that."""
+
+
 def checked(keyword: str, value: Any, kind: Any, expected: str) -> Any:
     if not isinstance(value, kind):
         raise GrammarError(f"{keyword} must be {expected}, not {str(value)[:100]}")
@@ -70,6 +74,10 @@ class Shape:
     def own_parts(self) -> tuple[dict[str, Any], ...]:
         """The parts that the caller wrote."""
         return tuple(part for part in self.parts if not isinstance(part, Derived))
+
+    @cached_property
+    def unnegated(self) -> "Shape":
+        return Shape(tuple(part for part in self.parts if not isinstance(part, Negated)))
 
     def part_with(self, *keywords: str) -> dict[str, Any] | None:
         """Returns the caller's part that an error about these keywords should point to."""
@@ -160,11 +168,11 @@ class Shape:
         lists_keys = own.values("properties", dict, "an object") + own.values("patternProperties", dict, "an object")
         if not lists_keys or own.values("additionalProperties"):
             return False
-        properties = [item for listed in self.values("properties") for item in listed.items()]
+        properties = [item for listed in self.unnegated.values("properties") for item in listed.items()]
         forbidden = {name for name, schema in properties if schema is False}
         if any(schema is not False for patterns in own.values("patternProperties") for schema in patterns.values()):
             return True
-        return self.sizes("Properties")[0] <= len(self.names) - len(forbidden)
+        return self.sizes("Properties")[0] <= len(self.unnegated.names) - len(forbidden)
 
     def member(self, name: str | None, surely: Iterable[str], maybe: Iterable[str]) -> list[Schema]:
         """Returns the schemas for a key's value, given the patterns that the key surely matches and that it may."""

@@ -266,6 +266,16 @@ def test_a_refusal_names_the_keyword_and_its_path(keyword, schema, path):
     assert refusal.value.field == "structured_outputs.json"
 
 
+def test_a_branch_does_not_avoid_one_rival_by_matching_another():
+    """The first branch could fail the third by holding a number as `k`, but would then match the second."""
+    third = {"type": "object", "properties": {"k": STRING}, "required": ["a"]}
+    branches = [listing("a", "z", required=["z"]), listing("k", required=["k"]), third]
+    texts = ['{"z": 1}', '{"k": 1}', '{"a": 1}', '{"a": 1, "z": 1}', '{"a": 1, "z": 1, "k": 1}']
+    assert accepted({"oneOf": branches}, *texts) == texts[:3]
+    branches[0]["propertyNames"] = {"enum": ["a", "z", "k"]}
+    assert accepted({"oneOf": branches}, *texts) == texts[:3]
+
+
 def test_a_set_of_few_values_takes_any_order_and_no_repeat():
     schema = many({"anyOf": [{"enum": ["a", 1]}, INTEGER | {"minimum": 1, "maximum": 2}, NULL]}, uniqueItems=True)
     lists = [list(items) for length in range(5) for items in product(["a", 1, 2, None], repeat=length)]
