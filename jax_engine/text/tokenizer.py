@@ -20,8 +20,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _CHARACTERS_SEARCHED_AT_ONCE = 2**18
 _TEMPLATES_KEPT = 4
 # The tokenizers library caches the first words that each thread tokenises, for ever. Its default of 10,000 words can
-# take 40 MiB, and saves only a tenth of the time.
-_CACHED_WORDS = 256
+# take 40 MiB, and a tenth as many save nearly as much time.
+_CACHED_WORDS = 1024
 # Qwen3's template reads a user message inside these tags as a tool's result.
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
