@@ -40,6 +40,11 @@ def concatenate(parts: Iterable[str]) -> "Authored":
     return _authored("".join(listed), "".join(map(template_text, listed)))
 
 
+def _added(first: str, second: str) -> "Authored":
+    """`concatenate` for two strings. Templates do little else, so it is worth being quicker."""
+    return _authored(str.__add__(first, second), template_text(first) + template_text(second))
+
+
 def _template_text_of_argument(value: object) -> object:
     if isinstance(value, tuple):
         return tuple(map(_template_text_of_argument, value))
@@ -76,10 +81,10 @@ class Authored(str):
     def __add__(self, other: str) -> str:
         if not isinstance(other, str) or isinstance(other, Markup):
             return NotImplemented
-        return concatenate((self, other))
+        return _added(self, other)
 
     def __radd__(self, other: str) -> str:
-        return concatenate((other, self)) if isinstance(other, str) else NotImplemented
+        return _added(other, self) if isinstance(other, str) else NotImplemented
 
     def __mul__(self, count: SupportsIndex) -> str:
         return apply_tracked(str.__mul__, self, count)
