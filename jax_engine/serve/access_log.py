@@ -44,7 +44,7 @@ class Access:
     @property
     def id(self) -> str:
         """The id by which the call can be aborted, which a body may have given. Failing that, the header's, or ours."""
-        return (self.ticket and self.ticket.label) or self.sent_id or self.spare_id
+        return (self.ticket and self.ticket.request_id) or self.sent_id or self.spare_id
 
     @property
     def header_id(self) -> str:
@@ -62,10 +62,10 @@ class Access:
         access_logger.log(level, "%s access id=%s %s %s", _now(), _quoted(self.id), request, outcome)
 
 
-def log_request(call: Call) -> None:
+def log_request(id: str, call: Call) -> None:
     """Logs the size and the numeric options of a call that the engine has accepted."""
     sampling = call.requests[0].sampling
     tokens = sum(len(request.prompt) for request in call.requests)
     options = " ".join(f"{name}={getattr(sampling, name)}" for name in _LOGGED_SAMPLING)
     message = "%s request id=%s prompts=%d prompt_tokens=%d %s"
-    request_logger.info(message, _now(), _quoted(call.label), len(call.requests), tokens, options)
+    request_logger.info(message, _now(), _quoted(id), len(call.requests), tokens, options)

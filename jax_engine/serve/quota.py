@@ -43,7 +43,7 @@ class Ticket:
         self.tenant = tenant
         self.arrival = time.monotonic_ns()
         self.body_bytes = 0
-        self.label = ""  # the request id of its call, once it has made one
+        self.request_id = ""  # what the logs call it
         self.is_off_loop = False  # whether the call is waiting for a worker thread, or running on one
         self._memory = memory
         self._held = 0

@@ -110,7 +110,7 @@ class Service:
         if self.state != "ready":
             raise UnavailableError(f"the server is {self.state}")
         tenant = ticket.tenant
-        ticket.label = label
+        ticket.request_id = label or ticket.request_id
         call = Call(self.instance.engine, ticket, label)
         transfer = None
         self.check_room(tenant)
@@ -133,7 +133,7 @@ class Service:
                 await transfer.begin()
             self._submit(call)
             if self.config.enable_log_requests:
-                log_request(call)
+                log_request(ticket.request_id, call)
             yield call
         finally:
             call.abort()

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import grpc
 import pytest
 
+from jax_engine.api.instance import show_log
 from jax_engine.serve import background_log
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.grpc import listener
@@ -83,6 +84,12 @@ def test_an_rpc_is_logged_with_its_status_and_returns_its_id(rig, logged):
     (line,) = logged(1)
     assert (line["path"], line["status"]) == ("/vllm.grpc.engine.VllmEngine/Generate", "INVALID_ARGUMENT")
     assert line["id"] == dict(call.trailing_metadata())["x-request-id"]
+
+
+def test_an_rpc_with_no_id_has_the_same_one_in_both_logs(make_rig, logged, caplog):
+    answer(make_rig(enable_log_requests=True).generate())
+    (line,) = logged(1)
+    assert line["id"] and f'request id="{line["id"]}"' in caplog.text
 
 
 def test_a_client_that_leaves_is_logged(rig, logged):
@@ -185,3 +192,30 @@ def test_only_the_default_grpc_port_gives_way_to_another_server(listening, monke
         for needs_it in ({"grpc_port": port}, {"http": False}, {"kv_transfer_secret": "s" * 16}):
             with pytest.raises(OSError, match=f"cannot listen on 127.0.0.1:{port}"), listening(**needs_it):
                 pass
+
+
+@pytest.mark.parametrize(
+    ("variable", "flag", "uvicorn", "expected"),
+    [
+        (None, None, None, ["engine", "access"]),
+        ("WARNING", None, None, []),
+        ("ERROR", "debug", None, ["engine", "access", "probe"]),
+        (None, None, "warning", ["engine"]),
+        (None, "error", "info", ["access"]),
+    ],
+)
+def test_the_levels_choose_what_reaches_standard_error(variable, flag, uvicorn, expected, monkeypatch, capfd):
+    engine, access, library = map(logging.getLogger, ("jax_engine", "jax_engine.access", "uvicorn"))
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", variable or "")
+    with monkeypatch.context() as unconfigured:
+        for logger in (logging.root, engine):
+            unconfigured.setattr(logger, "handlers", [])
+        for logger in (engine, access, library):
+            unconfigured.setattr(logger, "level", logging.NOTSET)
+        show_log(flag)
+        with background_log.background_log(ServerConfig(uvicorn_log_level=uvicorn)):
+            engine.info("engine")
+            access.info("access")
+            access.debug("probe")
+    engine.setLevel(engine.level)  # This clears the levels that the loggers have cached.
+    assert capfd.readouterr().err.split() == expected

@@ -173,6 +173,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
     async def _serve(self, handler: Any, access: Access, tenant: str, is_abort: bool, context: Context) -> Any:
         with self._service.ticket(tenant) as ticket:
+            ticket.request_id = access.id  # The request's own replaces it, if it has one.
             access.ticket = ticket
             caller = Caller(self._service, ticket, context)
             request = await _read_request(handler, caller, self._limiters[tenant, is_abort], is_abort)
