@@ -18,7 +18,8 @@ ROLES = {
     role: by_template(role)
     for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
 }
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by the part's type
+# The key of a part's text, by the part's type.
+_TEXT_KEYS = {**dict.fromkeys(("text", "input_text", "output_text", "summary_text"), "text"), "refusal": "refusal"}
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MAX_ENCODINGS = 3  # Some models and clients encode a call's arguments as JSON more than once.
@@ -41,8 +42,8 @@ def _text_of_part(part: object, place: str) -> str:
     match part:
         case str():
             return part
-        case {"type": str(kind)} if kind in _TEXT_KEYS and isinstance(text := part.get(_TEXT_KEYS[kind]), str):
-            return text
+        case {"type": str(kind), **fields} if kind in _TEXT_KEYS and isinstance(fields.get(_TEXT_KEYS[kind]), str):
+            return fields[_TEXT_KEYS[kind]]
     raise _refusal(f"{place}.content", "may hold only text parts", part)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.events import ToolCall
 from jax_engine.core.pacing import pause
 from jax_engine.text.history.probes import TemplateSupport
@@ -187,7 +188,13 @@ class CallFitter:
         """Moves a message's calls into its content, in the model's own syntax."""
         functions = [call["function"] for call in message.pop("tool_calls")]
         calls = [ToolCall(each["name"], json_text(_as_object(each["arguments"]), "messages")) for each in functions]
-        message["content"] = joined(message["content"], self._write_calls(calls), separator="\n")
+        try:
+            written = self._write_calls(calls)
+        except RecursionError:
+            raise InvalidRequestError(
+                "messages", "messages have a call whose arguments are nested too deeply"
+            ) from None
+        message["content"] = joined(message["content"], written, separator="\n")
         return message
 
     def _linked_strays(self, results: Sequence[CheckedMessage]) -> Sequence[CheckedMessage]:

@@ -3,8 +3,6 @@
 A conversation that the template shows in full is passed to it unchanged, and renders as it does in transformers.
 """
 
-import re
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,47 +10,12 @@ from jax_engine.text.chat_template import ChatInput, RenderedChat, validated_mes
 from jax_engine.text.conversation import Conversation
 from jax_engine.text.history import tool_list, turns
 from jax_engine.text.history.calls import CallFitter
+from jax_engine.text.history.hidden import HiddenTexts
 from jax_engine.text.history.probes import TemplateSupport, template_support
 from jax_engine.text.history.tool_list import Tool, WriteCalls
 from jax_engine.text.messages import CheckedMessage, new_message
 from jax_engine.text.template_program import TemplateRefusedError, TextLimit
 from jax_engine.text.tokenizer import Tokenizer
-
-
-class _ContentBeforeCalls:
-    """Puts back the content that a template drops from a message with calls, where the model wrote it.
-
-    It cannot be a message of its own, since Mistral's templates would then refuse the order of the roles. So the name
-    of the first call is given a secret tag, which shows the place in the rendered prompt.
-    """
-
-    def __init__(self, opening: str) -> None:
-        self._opening = opening
-        self._secret = secrets.token_hex(12)
-        self._contents: dict[str, str] = {}  # by tag
-
-    def take(self, message: CheckedMessage) -> None:
-        tag = f"{self._secret}{len(self._contents):08}"
-        self._contents[tag] = message["content"]
-        message["content"] = ""
-        function = message["tool_calls"][0]["function"]
-        function["name"] = tag + function["name"]
-
-    def put_back(self, prompt: RenderedChat) -> RenderedChat:
-        if not self._contents:
-            return prompt
-        texts = []
-        template_texts = []
-        end = 0
-        for tag in re.finditer(self._secret + r"\d{8}", prompt.text):
-            content = self._contents.pop(tag[0], "")  # A template may name the call again beside its result.
-            place = max(tag.start() - len(self._opening), end)
-            texts += [prompt.text[end:place], content, prompt.text[place : tag.start()]]
-            marks = prompt.template_text
-            template_texts += [marks[end:place], "\0" * len(content), marks[place : tag.start()]]
-            end = tag.end()
-        text = "".join([*texts, prompt.text[end:]])
-        return replace(prompt, text=text, template_text="".join([*template_texts, prompt.template_text[end:]]))
 
 
 def _fit_content(message: CheckedMessage, support: TemplateSupport, is_continued: bool) -> None:
@@ -92,6 +55,8 @@ def _render_with_tools(
     chat: ChatInput, tools: Sequence[Tool], support: TemplateSupport, tokenizer: Tokenizer, limit: TextLimit
 ) -> RenderedChat:
     """Some templates walk a tool's schema, and fail on whatever they do not expect. No probe could list all of that."""
+    if not tools or support.tools != "variable":
+        return tokenizer.render(replace(chat, tools=[] if support.needs_tool_list else None), limit)
     shown = tool_list.shown_tools(tools, support)
     try:
         return tokenizer.render(replace(chat, tools=shown), limit)
@@ -127,14 +92,17 @@ def fitted_prompt(
     validated = validated_messages(template, chat, limit)
     support = template_support(template, tuple(tokenizer.named_tokens.items()), bool(tools))
     messages = _fitted_messages(validated, tools, support, template, write_calls)
-    dropped = _ContentBeforeCalls(support.call_opening or "")
+    hidden = HiddenTexts()
     for message in messages:
         if message["role"] == "assistant":
             is_continued = chat.continue_final_message and message is messages[-1]
             if support.call_opening and message["content"] and "tool_calls" in message and not is_continued:
-                dropped.take(message)
+                hidden.move_before_calls(message, support.call_opening)
             _fit_content(message, support, is_continued)
-    chat = replace(chat, messages=messages, validated=validated, tools=[] if support.needs_tool_list else None)
-    if tools and support.tools == "variable":
-        return dropped.put_back(_render_with_tools(chat, tools, support, tokenizer, limit))
-    return dropped.put_back(tokenizer.render(chat, limit))
+    chat = replace(chat, messages=messages, validated=validated)
+    try:
+        return hidden.put_back(_render_with_tools(chat, tools, support, tokenizer, limit))
+    except TemplateRefusedError:
+        if not hidden.hide_spelt_markers(messages):
+            raise
+    return hidden.put_back(_render_with_tools(chat, tools, support, tokenizer, limit))

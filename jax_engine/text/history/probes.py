@@ -16,6 +16,7 @@ _LIMIT = TextLimit(2**20, 2**13)
 _TEMPLATES_KEPT = 32
 _KEY = "probe_key"
 _TOOL_NAME = "probe_tool"
+_LATER_SYSTEMS = (("system", "user", "assistant", "system", "user"), ("user", "system", "user"), ("user", "system"))
 _SCHEMA_KEYWORDS = ("description", "type", "properties", "required", "nullable", "name", "enum", "items", "default")
 
 
@@ -158,8 +159,7 @@ def _probe_roles(probe: _Prober, support: TemplateSupport) -> TemplateSupport:
         system=has_system,
         system_needs_final_user=has_system and bool(ending_in_assistant) and not probe.shows(system, user, assistant),
         several_systems=probe.shows_roles("system", "system", "user"),
-        later_system=probe.shows_roles("system", "user", "assistant", "system", "user")
-        and probe.shows_roles("user", "system"),
+        later_system=all(probe.shows_roles(*roles) for roles in _LATER_SYSTEMS),
         any_role=probe.shows(user, {"role": "critic", "content": probe.word()}),
         repeated_roles=probe.shows_roles("user", "user")
         and probe.shows_roles("user", "assistant", "assistant", "user"),
