@@ -39,11 +39,11 @@ def _is_reasoning(part: object) -> bool:
 
 
 def _text_of_part(part: object, place: str) -> str:
-    match part:
-        case str():
-            return part
-        case {"type": str(kind), **fields} if kind in _TEXT_KEYS and isinstance(fields.get(_TEXT_KEYS[kind]), str):
-            return fields[_TEXT_KEYS[kind]]
+    text = part
+    if isinstance(part, Mapping) and (key := _TEXT_KEYS.get(str(part.get("type")))):
+        text = part.get(key)
+    if isinstance(text, str):
+        return text
     raise _refusal(f"{place}.content", "may hold only text parts", part)
 
 
