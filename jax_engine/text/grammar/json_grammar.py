@@ -9,7 +9,7 @@ shape, and leaves numbers to `numbers.py` and strings to `strings.py`.
 
 import json
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -29,7 +29,7 @@ _EMPTY_BECAUSE = {
 
 
 @contextmanager
-def _blaming(shape: Shape) -> Iterator[None]:
+def blaming(shape: Shape) -> Iterator[None]:
     """Points an error that names no part of the schema at this shape."""
     try:
         yield
@@ -38,7 +38,7 @@ def _blaming(shape: Shape) -> Iterator[None]:
         raise
 
 
-def _written(scalar: Scalar, is_integer: bool) -> list[str]:
+def constant_texts(scalar: Scalar, is_integer: bool) -> list[str]:
     """Returns the Lark for each way to write a constant."""
     kind, value = scalar
     texts = spellings(value, is_integer) if kind == "number" else [json.dumps(value, ensure_ascii=False)]
@@ -64,10 +64,10 @@ def _few_values(shape: Shape) -> list[Scalar] | None:
     return values
 
 
-def _key_groups(shape: Shape) -> list[list[str]]:
+def _key_groups(shape: Shape, ordered: Iterable[str]) -> list[list[str]]:
     """Groups the listed keys, in order. Consecutive required keys make one group, and each optional key is alone."""
     groups = []
-    for is_required, run in groupby(shape.names, shape.required.__contains__):
+    for is_required, run in groupby(ordered, shape.required.__contains__):
         names = list(run)
         groups += [names] if is_required else [[name] for name in names]
     return groups
@@ -92,11 +92,11 @@ class _Punctuation:
         self.closing_if_empty = {bracket: rules.terminal(f'"{bracket}"') for bracket in "]}"}
 
 
-class _Writer:
+class JsonWriter:
     """Writes the Lark for one schema.
 
     An array or an object gets its rule's name at once, and its body later, from a queue. So a schema may refer to
-    itself, and a long chain of references needs no deep recursion.
+    itself, and a long chain of references needs no deep recursion. `arguments.py` derives other notations.
     """
 
     def __init__(self, root: Schema, compact: bool, whitespace: str | None) -> None:
@@ -115,9 +115,9 @@ class _Writer:
 
     def lark(self) -> str:
         try:
-            start = self._value([self._root])
+            start = self._start()
             for name, kind, shape in self._waiting:
-                with _blaming(shape):
+                with blaming(shape):
                     self._rules.define(name, self._array(shape) if kind == "array" else self._object(shape))
             self._check_no_branch_is_lost()
         except GrammarError as error:
@@ -126,6 +126,23 @@ class _Writer:
             causes = dict.fromkeys(map(self._document.located, self._causes + self._document.lost))
             raise GrammarError("; ".join(["no text satisfies it", *causes]))
         return lark
+
+    def _start(self) -> str:
+        return self._value([self._root])
+
+    def _constants(self, scalars: Sequence[Scalar], is_integer: bool) -> str:
+        """Returns a terminal or another leaf for one or more values."""
+        return self._rules.terminal(" | ".join(text for each in scalars for text in constant_texts(each, is_integer)))
+
+    def _string(self, shape: Shape) -> str:
+        return self._strings.symbol(shape)
+
+    def _key(self, name: str) -> str:
+        return self._rules.terminal(quoted(name))
+
+    def _names(self, shape: Shape) -> Iterable[str]:
+        """The listed keys, in the order in which they are written."""
+        return shape.names
 
     def _check_no_branch_is_lost(self) -> None:
         """It is better to refuse a schema than to leave a model without a branch that the caller offered."""
@@ -143,7 +160,7 @@ class _Writer:
         """Returns the symbol for a value that satisfies all of these schemas."""
         symbols = []
         for shape in self._document.shapes(schemas):
-            with _blaming(shape):
+            with blaming(shape):
                 parts = self._one_of.exclusive(shape)
                 options = [symbol for part in parts for symbol in self._symbols_of(part)]
             if parts != [shape]:
@@ -159,9 +176,8 @@ class _Writer:
             return [self._typed(kind, shape) for kind in shape.types]
         if shape not in self._symbols:
             scalars = [scalar for scalar in shape.scalars if admits(shape, scalar)]
-            options = [text for scalar in scalars for text in _written(scalar, shape.numbers.integer)]
-            self._symbols[shape] = self._rules.terminal(" | ".join(options)) if options else NEVER
-            if not options:
+            self._symbols[shape] = self._constants(scalars, shape.numbers.integer) if scalars else NEVER
+            if not scalars:
                 self._causes.append(GrammarError("no value of its const or enum is valid", shape.part_with()))
         return [self._symbols[shape]]
 
@@ -176,9 +192,9 @@ class _Writer:
         elif kind == "number":
             symbol = self._numbers.symbol(shape.numbers)
         elif kind == "string":
-            symbol = self._strings.symbol(shape)
+            symbol = self._string(shape)
         else:
-            symbol = self._rules.terminal('"null"' if kind == "null" else '"true" | "false"')
+            symbol = self._constants([(kind, None)] if kind == "null" else [(kind, True), (kind, False)], False)
         if symbol == NEVER:
             self._causes.append(GrammarError(_EMPTY_BECAUSE[kind], shape.part_with()))
         self._symbols[key] = symbol
@@ -191,11 +207,11 @@ class _Writer:
             productions.append([opening, self._punctuation.closing_if_empty[brackets[1]]])
         return productions
 
-    def _separated(self, item: str, least: int, most: int | None) -> str:
+    def _separated(self, item: str, comma: str, least: int, most: int | None) -> str:
         """Returns the rule for `least` to `most` items with commas between them. It always needs at least one."""
         if item == NEVER or (most is not None and most < 1):
             return NEVER
-        further = self._rules.rule([self._punctuation.comma, item])
+        further = self._rules.rule([comma, item])
         return self._rules.rule([item, Repeat(further, max(least - 1, 0), None if most is None else most - 1)])
 
     def _array(self, shape: Shape) -> list[Production]:
@@ -206,7 +222,12 @@ class _Writer:
         if any(shape.values("uniqueItems", bool, "a boolean")) and (most is None or most > 1):
             return self._enclosed("[]", self._distinct_items(shape, least, most), least == 0)
         prefix = shape.prefix_length if most is None else min(shape.prefix_length, most)
-        rest = self._separated(self._value(shape.item(prefix)), least - prefix, None if most is None else most - prefix)
+        rest = self._separated(
+            self._value(shape.item(prefix)),
+            self._punctuation.comma,
+            least - prefix,
+            None if most is None else most - prefix,
+        )
         for index in reversed(range(prefix)):
             item = self._value(shape.item(index))
             rest = self._rules.rule([item, self._punctuation.comma, rest], [item if index + 1 >= least else NEVER])
@@ -215,7 +236,7 @@ class _Writer:
     def _distinct_items(self, shape: Shape, least: int, most: int | None) -> str:
         """A grammar has no memory but its state, so it can keep items distinct only if it can list their values."""
         found = [(item, _few_values(item)) for item in self._exclusive_shapes(shape.item(0))]
-        options = {value: _written(value, item.numbers.integer) for item, values in found for value in values or ()}
+        options = {value: item.numbers.integer for item, values in found for value in values or ()}
         if shape.prefix_length or len(options) > MAX_DISTINCT or any(values is None for _, values in found):
             raise GrammarError(
                 f"uniqueItems can be enforced only if the items have at most {MAX_DISTINCT} possible values, as with "
@@ -224,7 +245,7 @@ class _Writer:
         if max(least, 1) > len(options):
             self._causes.append(GrammarError("uniqueItems leaves too few items", shape.part_with("uniqueItems")))
             return NEVER
-        terminals = [self._rules.terminal(" | ".join(texts)) for texts in options.values()]
+        terminals = [self._constants([value], is_integer) for value, is_integer in options.items()]
         return self._rules.distinct(terminals, self._punctuation.comma, least, min(most or len(options), len(options)))
 
     def _with_property_names(self, shape: Shape) -> tuple[Shape, list[Shape]]:
@@ -241,14 +262,24 @@ class _Writer:
         return shape.narrowed(properties=is_allowed), [key for key in keys if key.scalars is None]
 
     def _object(self, shape: Shape) -> list[Production]:
-        """Listed keys come in the schema's order, and unlisted keys come after them.
+        return self._enclosed("{}", *self._members(shape, self._punctuation.comma, self._member, self._unlisted_member))
+
+    def _members(
+        self,
+        shape: Shape,
+        comma: str,
+        member: Callable[[Shape, str], list[str]],
+        unlisted_rule: Callable[[Shape, Sequence[Shape]], str],
+    ) -> tuple[str, bool]:
+        """Returns the rule for one or more of an object's members, and whether the object may also have none.
+
+        Listed keys come in the schema's order, and unlisted keys come after them.
 
         The rules are built from the last key to the first. Commas, minProperties and maxProperties depend on how many
         members have been written, so each place in the object has a rule for each such count.
         """
-        comma = self._punctuation.comma
         shape, key_shapes = self._with_property_names(shape)
-        unlisted_member = self._unlisted_member(shape, key_shapes)
+        unlisted_member = unlisted_rule(shape, key_shapes)
         least, most = shape.sizes("Properties")
         if unlisted_member != NEVER and least > len(shape.names) + 1:
             raise GrammarError("minProperties cannot be enforced, since keys that are not listed could repeat")
@@ -263,7 +294,7 @@ class _Writer:
         rests = {}
         for count in range(capped(len(shape.required)), capped(len(shape.names)) + 1):
             if most is None or count <= most:
-                unlisted = self._separated(unlisted_member, 1, None if most is None else most - count)
+                unlisted = self._separated(unlisted_member, comma, 1, None if most is None else most - count)
                 more = [comma, unlisted] if count else [unlisted]
                 # Unlisted keys could repeat, so together they count as only one towards minProperties.
                 rests[count] = self._rules.rule(
@@ -271,11 +302,11 @@ class _Writer:
                 )
         required_before = len(shape.required)
         listed_before = len(shape.names)
-        for names in reversed(_key_groups(shape)):
+        for names in reversed(_key_groups(shape, self._names(shape))):
             is_required = names[0] in shape.required
             required_before -= len(names) * is_required
             listed_before -= len(names)
-            members = [symbol for name in names for symbol in (comma, *self._member(shape, name))]
+            members = [symbol for name in names for symbol in (comma, *member(shape, name))]
             rests = {
                 count: self._rules.rule(
                     [*(members if count else members[1:]), rests.get(capped(count + len(names)), NEVER)],
@@ -284,13 +315,13 @@ class _Writer:
                 for count in range(capped(required_before), capped(listed_before) + 1)
                 if most is None or count <= most
             }
-        return self._enclosed("{}", rests[0], least == 0 and not shape.required)
+        return rests[0], least == 0 and not shape.required
 
     def _member(self, shape: Shape, name: str) -> list[str]:
         schemas = written_member_schemas(shape, name)
         if name in shape.required and False in schemas:
             self._note_forbidden(shape, name)
-        return [self._rules.terminal(quoted(name)), self._punctuation.colon, self._value(schemas)]
+        return [self._key(name), self._punctuation.colon, self._value(schemas)]
 
     def _note_forbidden(self, shape: Shape, name: str) -> None:
         """The usual cause is an allOf of closed objects, as zod 4.3 writes for an intersection."""
@@ -311,4 +342,4 @@ class _Writer:
 
 
 def json_grammar(schema: Schema, compact: bool, whitespace: str | None) -> str:
-    return _Writer(schema, compact, whitespace).lark()
+    return JsonWriter(schema, compact, whitespace).lark()

@@ -1,13 +1,14 @@
 """Checks a Lark grammar that the caller wrote, and refuses the features that we cannot support.
 
 Each `%json` schema in it is replaced by the grammar that `json_grammar.py` writes, so that a schema means the same
-inside a grammar as it does alone.
+inside a grammar as it does alone. `%arguments` is our own directive, for a tool's schema in its model's notation.
 """
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from jax_engine.text.grammar.arguments import arguments_grammar
 from jax_engine.text.grammar.json_grammar import json_grammar
 from jax_engine.text.grammar.rules import GrammarError
 from jax_engine.text.grammar.schema import read_json
@@ -15,7 +16,7 @@ from jax_engine.text.grammar.schema import read_json
 # Strings and comments are matched only so that their contents are skipped.
 _LARK = re.compile(
     r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|(?P<regex>/(?:\\.|[^/\\])+/)|(?P<special><[^<>\s]+>)'
-    r"|%(?P<directive>json|llguidance|regex)\s*|\b(?P<option>stop|max_tokens|temperature)[ \t]*="
+    r"|%(?P<directive>json|arguments|llguidance|regex)\s*|\b(?P<option>stop|max_tokens|temperature)[ \t]*="
     r"|(?P<terminal>[A-Z~]|%ignore|%import)"
 )
 _ANY_TEXT = "/(?s:.*)/"
@@ -50,8 +51,8 @@ def checked_lark(text: str, compact: bool, whitespace: str | None) -> str:
             raise GrammarError(f"the rule option {match['option']}= is not supported")
         if match["directive"] == "llguidance" and value != {}:
             raise GrammarError("options in %llguidance are not supported")
-        if match["directive"] == "json":
-            parts += [text[copied : match.start()], f"%lark {{\n{json_grammar(value, compact, whitespace)}\n}}"]
+        if write := {"json": json_grammar, "arguments": arguments_grammar}.get(match["directive"]):
+            parts += [text[copied : match.start()], f"%lark {{\n{write(value, compact, whitespace)}\n}}"]
             copied = end
         if _may_force_text_for_ever(match, value):
             options = _NO_FORCING

@@ -40,13 +40,13 @@ _ANY_BYTES = f"(~{_NOTHING})"
 
 
 @cache
-def spelt_class(members: str, ignores_case: bool, wide: bool) -> str:
-    """Returns the regex for one character of a class, as it is spelt inside a JSON string."""
+def spelt_class(members: str, ignores_case: bool, wide: bool, is_raw: bool) -> str:
+    """Returns the regex for one character of a class, as it is spelt inside a JSON string or in a raw one."""
     if members == ".":
         members = r"[^\n]" if wide else r"[^\n\r\u2028\u2029]"
     members = with_portable_classes(members, wide)
     flags = "i" if ignores_case else ""
-    if members[1:-1].isalnum():
+    if is_raw or members[1:-1].isalnum():
         return f"(?{flags}:{members})"
     first_bytes = byte_matcher(f"start: {in_lark(members)}").compute_logit_bias()
     escapes = [json.dumps(character)[2:-1] for character in _ESCAPED if first_bytes[ord(character)]]
@@ -56,15 +56,15 @@ def spelt_class(members: str, ignores_case: bool, wide: bool) -> str:
     return rf'(?:(?{flags}:[{members}&&[^"\\\x00-\x1f]])|\\(?:{endings}))'
 
 
-def _regex(node: Node, wide: bool) -> str | None:
+def _regex(node: Node, wide: bool, is_raw: bool) -> str | None:
     """Returns a node as one regex, or None if there is an assertion anywhere in it."""
     match node:
         case Character(members, ignores_case):
-            return spelt_class(members, ignores_case, wide)
-        case Loop(body, least, most) if inner := _regex(body, wide):
+            return spelt_class(members, ignores_case, wide, is_raw)
+        case Loop(body, least, most) if inner := _regex(body, wide, is_raw):
             return f"(?:{inner}){{{least},{'' if most is None else most}}}"
         case Choice(branches) if not has_assertion(node):
-            parts = [[_regex(item, wide) for item in branch] for branch in branches]
+            parts = [[_regex(item, wide, is_raw) for item in branch] for branch in branches]
             if all(map(all, parts)):
                 return f"(?:{'|'.join(''.join(filter(None, branch)) for branch in parts)})"
     return None
@@ -86,7 +86,8 @@ class _Mode(NamedTuple):
 class PatternWriter:
     """Adds the terminals for patterns to a grammar."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, is_raw: bool = False) -> None:
+        self.is_raw = is_raw  # Raw strings have no quotes and no escapes.
         self._rules = rules
         self._sequence = cache(self._write_sequence)
 
@@ -108,7 +109,7 @@ class PatternWriter:
 
     def _plain(self, node: Node, wide: bool) -> str:
         """Returns the terminal for a node that does not depend on the text around it."""
-        if regex := _regex(node, wide):
+        if regex := _regex(node, wide, self.is_raw):
             return self._rules.terminal(in_lark(regex))
         if isinstance(node, Loop):
             one_round = self._sequence((node.body,), _Before(), _Mode(wide, False))
@@ -141,7 +142,8 @@ class PatternWriter:
             return self._sequence(rest, before._replace(text=text), mode)
         here = _Before(_EMPTY, before.is_from_start and before.text == _EMPTY)
         if node is END:  # Python's `$` also matches before a final line break.
-            allowed = r"/(\\n)?/" if mode.wide else _EMPTY if mode.sees_end else _NOTHING
+            line_break = r"/\n?/" if self.is_raw else r"/(\\n)?/"
+            allowed = line_break if mode.wide else _EMPTY if mode.sees_end else _NOTHING
         else:
             assert isinstance(node, Look)
             allowed = self._allowed_by(node, here, mode)

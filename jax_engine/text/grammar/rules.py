@@ -1,7 +1,8 @@
 """Collects the rules and terminals of a grammar that we generate, and prints them in llguidance's Lark.
 
-A symbol is the generated name of a rule (r1), a terminal (T1), an embedded schema (j1) or a list without repeats (d1).
-Before printing, rules that can never finish are removed, so that a model is never led into a dead end.
+A symbol is the generated name of a rule (r1), a terminal (T1), an embedded schema (j1), a list without repeats (d1) or
+any other leaf (s1). Before printing, rules that can never finish are removed, so that a model is never led into a dead
+end.
 """
 
 import json
@@ -58,7 +59,7 @@ def with_unmerged_unions(lark: str) -> str:
     return re.sub(r"(?m)^T\d+: T\d+( \| T\d+)+$", lambda union: union[0].replace(" |", " & /(?s:.*)/ |"), lark)
 
 
-def _is_terminal(symbol: str) -> bool:
+def is_terminal(symbol: str) -> bool:
     return symbol.startswith("T")
 
 
@@ -110,6 +111,10 @@ class Rules:
         definition = "%json " + json.dumps({"allOf": [schema], "x-guidance": layout})
         return self._leaves.setdefault(definition, f"j{len(self._leaves)}")
 
+    def leaf(self, lark: str) -> str:
+        """Adds a rule that is given in Lark, as one with a special token must be. It may use only other leaves."""
+        return self._leaves.setdefault(lark, f"s{len(self._leaves)}")
+
     def distinct(self, terminals: Sequence[str], separator: str, least: int, most: int) -> str:
         """Adds a rule for `least` to `most` of these terminals, in any order and none twice. It needs at least one.
 
@@ -136,8 +141,8 @@ class Rules:
     def either(self, symbols: Iterable[str]) -> str:
         """Returns a symbol for any of these. Terminals merge into one, since a rule's alternatives slow every mask."""
         distinct = [symbol for symbol in dict.fromkeys(symbols) if symbol != NEVER]
-        options = [symbol for symbol in distinct if not _is_terminal(symbol)]
-        if terminals := [symbol for symbol in distinct if _is_terminal(symbol)]:
+        options = [symbol for symbol in distinct if not is_terminal(symbol)]
+        if terminals := [symbol for symbol in distinct if is_terminal(symbol)]:
             options.append(self.terminal(" | ".join(terminals)) if terminals[1:] else terminals[0])
         if len(options) > 1:
             return self.rule(*([option] for option in options))

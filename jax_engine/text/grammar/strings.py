@@ -38,7 +38,8 @@ class _Texts(NamedTuple):
         if self.least or self.most is not None or not parts:
             parts.append(writer.characters(self.least, self.most))
         parts += [f"~{rules.terminal(writer.terminal(pattern, not self.wide))}" for pattern in self.banned_patterns]
-        return rules.terminal(f"{_QUOTE} ({' & '.join(parts)}) {_QUOTE}")
+        quote = "" if writer.is_raw else _QUOTE
+        return rules.terminal(f"{quote} ({' & '.join(parts)}) {quote}")
 
 
 def quoted(text: str) -> str:
@@ -108,24 +109,28 @@ def patterns_matching(shape: Shape, name: str, wide: bool) -> list[str]:
 class StringWriter:
     """Adds the terminals for strings to a grammar."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, is_raw: bool = False) -> None:
+        """Raw strings have no quotes and no escapes."""
         self._rules = rules
-        self._patterns = PatternWriter(rules)
+        self._patterns = PatternWriter(rules, is_raw)
         self._terminal = cache(lambda texts: texts.terminal(rules, self._patterns))
 
     def symbol(self, shape: Shape) -> str:
         texts = _texts(shape, wide=False)
         if _is_empty(texts):
             return NEVER
-        if texts.patterns:
+        if texts.patterns or self._patterns.is_raw:
             return self._terminal(texts)
         characters = Repeat(self._rules.terminal(_CHARACTER), texts.least, texts.most)
         return self._rules.terminal(f"{_QUOTE} {characters} {_QUOTE}")
 
-    def unlisted_keys(self, shape: Shape, key_shapes: Sequence[Shape]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    def unlisted_keys(
+        self, shape: Shape, key_shapes: Sequence[Shape], within: str = ""
+    ) -> Iterator[tuple[str, tuple[str, ...]]]:
         """Splits the keys that a shape does not list by the patterns that they match. Yields (terminal, patterns).
 
         A key has one of `key_shapes`. It has one spelling, or it could repeat a listed key and replace its value.
+        `within` is a terminal that it must match too.
         """
         groups = [(_texts(key, wide=False), tuple[str, ...]()) for key in key_shapes]
         for pattern in shape.key_patterns:
@@ -134,7 +139,9 @@ class StringWriter:
                 (keys._replace(banned_patterns=(*keys.banned_patterns, pattern)), found) for keys, found in groups
             ]
             groups = [group for group in inside + outside if not _is_empty(group[0])]
-        unlisted = f" & ~({' | '.join(map(quoted, shape.names))})" if shape.names else ""
+        spelt = literal if self._patterns.is_raw else quoted
+        unlisted = f" & ~({' | '.join(map(spelt, shape.names))})" if shape.names else ""
+        unlisted += f" & {within}" if within else ""
         for keys, found in groups:
             if (found or not shape.is_closed) and not _is_empty(keys):
                 terminal = self._rules.terminal(self._terminal(keys) + unlisted)
@@ -143,4 +150,4 @@ class StringWriter:
 
     def _has_key(self, terminal: str) -> bool:
         """A pattern may match nothing but listed keys."""
-        return byte_matcher(self._rules.lark_of_terminal(terminal)).validate_tokens([ord('"')]) == 1
+        return any(byte_matcher(self._rules.lark_of_terminal(terminal)).compute_logit_bias()[:256])
