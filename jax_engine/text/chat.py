@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.core.request.sampling import MAX_STOP_TOKENS, SamplingParams
 from jax_engine.core.request.types import DetokenizerFactory
 from jax_engine.text.chat_detokenizer import ChatDetokenizer
 from jax_engine.text.chat_template import RenderedChat
@@ -16,7 +17,8 @@ from jax_engine.text.messages import text_of
 from jax_engine.text.prompt import PromptEncoder
 from jax_engine.text.tokenizer import Tokenizer
 from jax_engine.text.tools.answer_format import answer_format
-from jax_engine.text.tools.formats import ModelFormat, model_format
+from jax_engine.text.tools.formats import model_format
+from jax_engine.text.tools.model_format import ModelFormat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,10 @@ class ChatEncoder:
         text_is_content = params.structured_outputs is not None
         if answer.structure is not params.structured_outputs:
             params = replace(params, structured_outputs=answer.structure)
+        if answer.turn_end_ids and not params.ignore_eos:
+            given = () if params.stop_token_ids is None else params.stop_token_ids
+            ids = checks.token_ids("stop_token_ids", given, checks.INT64_MAX, MAX_STOP_TOKENS)
+            params = replace(params, stop_token_ids=[*ids, *answer.turn_end_ids])
         detokenizer = partial(ChatDetokenizer, self._tokenizer, answer, text_is_content)
         return PreparedChat(prompt.followed_by(answer.prefill), params, detokenizer)
 
@@ -75,7 +81,9 @@ class ChatEncoder:
             )
         if settings.variables:
             conversation = replace(conversation, variables={**settings.variables, **conversation.variables})
-        format = model_format(template, settings.tool_call_parser, settings.reasoning_parser)
+        format = model_format(
+            template, settings.tool_call_parser, settings.reasoning_parser, tokenizer.response_template
+        )
         if not truncates:
             self._prompts.check_count(conversation.messages)
         return fitted_prompt(conversation, template, tokenizer, self._prompts.limit, format.tool_calls.write), format

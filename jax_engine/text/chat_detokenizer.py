@@ -29,10 +29,12 @@ class ChatDetokenizer:
         """The text is all that the model writes, or with `text_is_content` only the content."""
         self.reasoning_tokens = 0
         self.events: Sequence[Event] = ()
-        self._decoder = answer_decoder(tokenizer, prompt, sampling, format.special_markers.keys())
+        special_markers = {id: text for text, id in format.special_tokens.items()}
+        self._decoder = answer_decoder(tokenizer, prompt, sampling, special_markers.keys())
         # The parser needs the special tokens that are markers, but the text skips them like any other.
-        self._skipped = format.special_markers if sampling.skip_special_tokens else {}
-        marker_stops = [stop for stop in sampling.stop if any(marker in stop for marker in format.markers)]
+        self._skipped = special_markers if sampling.skip_special_tokens else {}
+        markers = format.markers if sampling.stop else ()
+        marker_stops = [stop for stop in sampling.stop if any(marker in stop for marker in markers)]
         content_stops = [stop for stop in sampling.stop if stop not in marker_stops]
         include = sampling.include_stop_str_in_output
         self._marker_stops = StopFilter.of(marker_stops, include)
@@ -40,9 +42,11 @@ class ChatDetokenizer:
         self._writer = EventWriter(StopFilter.of(content_stops, include), format.max_tool_calls)
         self._parser = format.parser(self._writer)
         self._text_is_content = text_is_content
+        self._tokens_left = sampling.max_tokens
         self._is_finished = False
 
     def push(self, token: int, may_stop: bool) -> tuple[str, str | None]:
+        self._tokens_left -= 1
         writer = self._writer
         writer.may_stop = may_stop
         text = parsed = self._decoder.push(token)
@@ -65,7 +69,8 @@ class ChatDetokenizer:
             return ""
         self._is_finished = True
         text = self._decoder.flush()
-        self._parser.push((self._marker_stops.release() if self._marker_stops else "") + text, last=True)
+        held = self._marker_stops.release() if self._marker_stops else ""
+        self._parser.push(held + text, last=True, is_cut_off=self._tokens_left <= 0)
         self._writer.finish()
         return self._hand_over(text, self._writer.stop)
 

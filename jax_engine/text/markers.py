@@ -14,13 +14,9 @@ from typing import Any
 import tokenizers
 
 from jax_engine.core.pacing import pause
-from jax_engine.text.tools.formats import REASONING_PARSERS, TOOL_PARSERS
+from jax_engine.text.tools.formats import INLINE_MARKERS
 
 _BRACKETED = re.compile(r"[^\w\s▁].*[^\w\s▁]")
-_WRITTEN_BY_MODELS = {
-    *(marker for format in REASONING_PARSERS.values() for marker in format.markers),
-    *(marker for format in TOOL_PARSERS.values() for marker in format.markers),
-}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CONTEXT_CHARACTERS = 128  # This many characters before a marker may decide whether the tokenizer matches it.
 
@@ -33,7 +29,7 @@ def marker_ids(backend: tokenizers.Tokenizer, frames: str, named: Collection[str
     """
 
     def frames_messages(text: str) -> bool:
-        return text in frames and bool(_BRACKETED.fullmatch(text)) and text not in _WRITTEN_BY_MODELS
+        return text in frames and bool(_BRACKETED.fullmatch(text)) and text not in INLINE_MARKERS
 
     return frozenset(
         id

@@ -14,7 +14,7 @@ from jax_engine.text.chat_template import ChatInput, RenderedChat, render, sampl
 from jax_engine.text.markers import MarkerEncoder, copy_tokenizer, marker_ids
 from jax_engine.text.messages import Message
 from jax_engine.text.template_program import TextLimit
-from jax_engine.text.tokenizer_files import read_tokenizer
+from jax_engine.text.tokenizer_files import read_response_template, read_tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CHARACTERS_SEARCHED_AT_ONCE = 2**18
@@ -65,6 +65,7 @@ class Tokenizer:
 
     def __init__(self, name: str, folder: Path) -> None:
         self._backend, self.named_tokens, self._templates = read_tokenizer(name, folder)
+        self.response_template = read_response_template(folder)
         if hasattr(self._backend.model, "_resize_cache"):  # BPE and Unigram have one.
             self._backend.model._resize_cache(_CACHED_WORDS)
         ids = {key: self._backend.token_to_id(token) for key, token in self.named_tokens.items()}

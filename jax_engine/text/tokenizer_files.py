@@ -1,5 +1,6 @@
 """Reads a folder's tokenizer as transformers does."""
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -109,3 +110,9 @@ def read_tokenizer(name: str, folder: Path) -> TokenizerFiles:
         _apply_class_tokens(chosen, backend, declared)
     named = {key: token.content for key, token in declared.named.items()}
     return TokenizerFiles(backend, named, _templates(folder, settings))
+
+
+def read_response_template(folder: Path) -> str | None:
+    """Returns the checkpoint's own description of its answers as JSON, if it has one."""
+    template = checks.json_object(folder / "tokenizer_config.json").get("response_template")
+    return json.dumps(template) if template else None

@@ -1,34 +1,86 @@
 """The format of one answer: the grammar that it must follow, and how its reasoning and tool calls are parsed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request.structure import StructuredOutputsParams, check_structure
-from jax_engine.text.conversation import MAX_TOOLS, Conversation, NamedTool, Tool
+from jax_engine.text.conversation import MAX_TOOLS, Conversation, NamedTool
 from jax_engine.text.event_writer import EventWriter
 from jax_engine.text.tokenizer import Tokenizer
-from jax_engine.text.tools.formats import ModelFormat, ReasoningFormat, ToolFormat
 from jax_engine.text.tools.grammar import AnswerGrammar
-from jax_engine.text.tools.splitter import Splitter
+from jax_engine.text.tools.inline import InlineFormat
+from jax_engine.text.tools.model_format import AnswerParser, GrammarFormat, ModelFormat
+from jax_engine.text.tools.offer import Offer
+from jax_engine.text.tools.syntaxes.json_objects import HERMES
+
+_PLAIN = InlineFormat(HERMES, None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerFormat:
     """What an answer may hold."""
 
+    format: ModelFormat
+    offer: Offer
     structure: StructuredOutputsParams | None
-    reasoning: ReasoningFormat | None
-    tool_calls: ToolFormat | None
-    tools: Mapping[str, Tool]
-    max_tool_calls: int
-    markers: tuple[str, ...]
-    special_markers: Mapping[int, str]  # the markers that are special tokens, by id
-    prefill: str  # the start of the answer, which goes in the prompt
+    special_tokens: Mapping[str, int]  # those in the markers
+    turn_end_ids: tuple[int, ...] = ()  # They end the answer, whether or not the model's files list them.
+    prefill: str = ""  # the start of the answer, which goes in the prompt
 
-    def parser(self, writer: EventWriter) -> Splitter:
-        return Splitter(self.reasoning, self.tool_calls, self.tools, writer)
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.format.markers(self.offer)
+
+    @property
+    def max_tool_calls(self) -> int:
+        return (MAX_TOOLS if self.offer.many else 1) if self.offer.tools else 0
+
+    def parser(self, writer: EventWriter) -> AnswerParser:
+        return AnswerParser(self.format, self.offer, writer)
+
+
+def _special_tokens(markers: Iterable[str], tokenizer: Tokenizer) -> dict[str, int]:
+    text = "\n".join(markers)
+    ids = tokenizer.encode(text, add_special_tokens=False) if text else []
+    special = {tokenizer.token_text(id).strip(): id for id in ids if not tokenizer.token_bytes(id, True)}
+    return {spelling: id for spelling, id in special.items() if spelling and spelling in text}
+
+
+def _turn_end_ids(format: ModelFormat, tokenizer: Tokenizer) -> tuple[int, ...]:
+    ends = format.tool_calls.turn_ends
+    ids = tokenizer.encode("\n".join(ends), add_special_tokens=False) if ends else []
+    return tuple(id for id in ids if tokenizer.token_text(id).strip() in ends)
+
+
+def _content_schema(structure: StructuredOutputsParams) -> Mapping[str, Any] | None:
+    """Returns None for a structure that is not a schema."""
+    if (checked := check_structure(structure)).kind not in ("json", "json_object"):
+        return None
+    field = "structured_outputs.json"
+    try:
+        schema = json.loads(checked.text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(field, f"{field} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InvalidRequestError(field, f"{field} is refused: a schema must be a JSON object")
+    return schema
+
+
+def _format_for_grammar(format: ModelFormat, offer: Offer) -> GrammarFormat:
+    """Where the model's own syntax has no grammar, a call that is forced can still be written in another."""
+    if own := format.for_grammar(offer):
+        return own
+    if not offer.has_free_text:
+        return replace(format, syntax=HERMES) if isinstance(format, InlineFormat) else _PLAIN
+    raise InvalidRequestError(
+        "tools",
+        "tools cannot be strict here, since no grammar can write their calls in this model's syntax. Either a name "
+        "has spaces, quotes or brackets, or only the checkpoint's response_template describes the syntax. Drop strict, "
+        "or require or name a tool",
+    )
 
 
 def answer_format(
@@ -43,45 +95,39 @@ def answer_format(
 
     `begun` is the part of the answer that the prompt already holds.
     """
-    tools = conversation.callable_tools
-    schemas = {name: tool.parameters for name, tool in tools.items()}
-    many = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, NamedTool)
-    reasoning = format.reasoning and format.reasoning.after(prompt, begun)
-    tool_calls = format.tool_calls if tools else None
-    grammar = AnswerGrammar(tokenizer)
-    prefill = ""
-    if conversation.must_call_tool:
-        tool_calls = ToolFormat(format.tool_calls.openers, bare=True)
-        grammar.allow_tool_calls(schemas, many, tool_calls)
-        structure = StructuredOutputsParams(grammar=grammar.text(reasoning))
-    elif structure and (reasoning or tool_calls):
-        if (checked := check_structure(structure)).kind in ("json", "json_object"):
-            try:
-                schema = json.loads(checked.text)
-            except (ValueError, RecursionError) as error:
-                field = "structured_outputs.json"
-                raise InvalidRequestError(field, f"{field} is not valid JSON: {error}") from None
-            grammar.allow_json(schema)
-            if tool_calls:
-                grammar.allow_tool_calls(schemas, many, replace(tool_calls, bare=False))
-            structure = replace(structure, json=None, json_object=None, grammar=grammar.text(reasoning))
-        else:
+    format = format.after(prompt, begun)
+    turn_end_ids = _turn_end_ids(format, tokenizer)
+    offer = Offer(
+        tools=conversation.callable_tools,
+        many=conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, NamedTool),
+        must_call=conversation.must_call_tool,
+    )
+    if offer.must_call:
+        structure = None
+    elif structure:
+        schema = _content_schema(structure) if format.markers(offer) else None
+        if schema is None or not (offer.tools or format.for_grammar(offer)):
             # Only a schema can be nested in an `AnswerGrammar`. Any other structure is the whole answer.
-            prefill = f"{reasoning.closer}\n\n" if reasoning and reasoning.assumed else ""
-            reasoning = tool_calls = None
-    elif tool_calls and any(tool.strict for tool in tools.values()):
-        raise InvalidRequestError(
-            "tools", "tools cannot be strict under tool_choice 'auto'; drop strict, or require or name a tool"
-        )
-    markers = tuple(marker for part in (reasoning, tool_calls) if part for marker in part.markers)
-    ids = {token for marker in markers for token in tokenizer.encode(marker, add_special_tokens=False)}
+            return AnswerFormat(
+                format=_PLAIN,
+                offer=Offer(),
+                structure=structure,
+                special_tokens={},
+                turn_end_ids=turn_end_ids,
+                prefill=format.content_opener(),
+            )
+        offer = replace(offer, schema=schema)
+    if not offer.has_free_text:
+        offer = replace(offer, tools={name: tool._replace(strict=True) for name, tool in offer.tools.items()})
+    if offer.schema is None and not any(tool.strict for tool in offer.tools.values()):
+        special_tokens = _special_tokens(format.markers(offer), tokenizer)
+    else:
+        offer = replace(offer, is_constrained=True)
+        format = _format_for_grammar(format, offer)
+        special_tokens = _special_tokens(format.markers(offer), tokenizer)
+        grammar = AnswerGrammar(offer, format.tool_calls.notation, special_tokens)
+        lark = grammar.lark(format.answer_rule(grammar))
+        structure = replace(structure or StructuredOutputsParams(), json=None, json_object=None, grammar=lark)
     return AnswerFormat(
-        structure=structure,
-        reasoning=reasoning,
-        tool_calls=tool_calls,
-        tools=tools,
-        max_tool_calls=(MAX_TOOLS if many else 1) if tool_calls else 0,
-        markers=markers,
-        special_markers={id: tokenizer.token_text(id) for id in ids if not tokenizer.token_bytes(id, True)},
-        prefill=prefill,
+        format=format, offer=offer, structure=structure, special_tokens=special_tokens, turn_end_ids=turn_end_ids
     )

@@ -1,102 +1,140 @@
-"""How models write tool calls and reasoning, listed under the names of vLLM's parsers."""
+"""Tells a model's format from its chat template, its `response_template`, or the names of vLLM's parsers."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+from functools import lru_cache
 
-from jax_engine.core.events import ToolCall
-from jax_engine.text.authored import by_template, concatenate
+from jax_engine.text.tools.harmony import HARMONY, Harmony
+from jax_engine.text.tools.inline import InlineFormat
+from jax_engine.text.tools.model_format import ModelFormat
+from jax_engine.text.tools.reasoning import GEMMA_CHANNEL, MISTRAL_TAGS, THINK_TAGS, ReasoningFormat
+from jax_engine.text.tools.syntaxes.gemma import GEMMA
+from jax_engine.text.tools.syntaxes.json_objects import GRANITE, HERMES, LLAMA, NEMOTRON, PHI
+from jax_engine.text.tools.syntaxes.named_json import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    FUNCTIONARY,
+    KIMI,
+    MISTRAL,
+    MISTRAL_LIST,
+)
+from jax_engine.text.tools.syntaxes.pythonic import LFM2, PYTHONIC
+from jax_engine.text.tools.syntaxes.syntax import ToolSyntax
+from jax_engine.text.tools.syntaxes.tagged import DEEPSEEK_V4, DEEPSEEK_V32, GLM_45, GLM_47, MINIMAX, QWEN_XML
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class ToolFormat:
-    """A syntax for tool calls. After an opener comes one tool call as a JSON object, or a list of them."""
+# A template has the first syntax whose signs are all in it. The order matters, since several share a marker: Granite 4
+# has the role markers of Granite 3, but writes calls as Hermes does. Llama's sign is last because it is the weakest.
+_TOOL_SIGNS: tuple[tuple[tuple[str, ...], ToolSyntax | Harmony], ...] = (
+    (("<parameter=",), QWEN_XML),
+    (("</arg_key><arg_value>",), GLM_47),
+    (("<arg_key>",), GLM_45),
+    (("</tool_call>",), HERMES),
+    (("<|start_of_role|>",), GRANITE),
+    (("<function=",), FUNCTIONARY),
+    (("[ARGS]",), MISTRAL),
+    (("[TOOL_CALLS]",), MISTRAL_LIST),
+    (("<|tool_call>",), GEMMA),
+    (("<|channel|>",), HARMONY),
+    (("<|tool|>",), PHI),
+    (("｜DSML｜", "function_calls"), DEEPSEEK_V32),
+    (("｜DSML｜",), DEEPSEEK_V4),
+    (("<｜tool▁sep｜>", "```json"), DEEPSEEK_V3),
+    (("<｜tool▁sep｜>",), DEEPSEEK_V31),
+    (("<|tool_call_begin|>",), KIMI),
+    (("<minimax:tool_call>",), MINIMAX),
+    (("<|tool_call_start|>",), LFM2),
+    (("<|tool_list_start|>",), LFM2),
+    (("<|im_start|>", "List of tools: ["), LFM2),
+    (("<TOOLCALL>",), NEMOTRON),
+    (("<|python_start|>",), PYTHONIC),
+    (("[func_name1(",), PYTHONIC),  # from the instructions in Llama's pythonic templates
+    (('"parameters"',), LLAMA),
+)
+_REASONING_SIGNS = {"<|channel>": GEMMA_CHANNEL, "[THINK]": MISTRAL_TAGS, "<think>": THINK_TAGS, "</think>": THINK_TAGS}
 
-    openers: tuple[str, ...] = ()
-    closer: str = ""
-    bare: bool = False  # Tool calls that begin the answer need no opener, and semicolons may separate them.
-    # If there are any, a tool call may also be its name, its id and its arguments, with these between them.
-    name_separators: tuple[str, ...] = ()
-    template_hints: tuple[str, ...] = ()  # A chat template that contains all of these uses this format.
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return tuple(filter(None, (*self.openers, self.closer, *self.name_separators)))
-
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        """Returns the calls as the model writes them. Only the markers count as the template's text."""
-        objects = [f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}' for call in calls]
-        opener = by_template("" if self.bare else self.openers[0])
-        if self.closer:
-            closer = by_template(self.closer)
-            return by_template("\n").join(concatenate([opener, f"\n{each}\n", closer]) for each in objects)
-        return concatenate([opener, "; ".join(objects) if self.bare else f"[{', '.join(objects)}]"])
-
-
-@dataclass(frozen=True)
-class ReasoningFormat:
-    """The tags around a model's reasoning."""
-
-    opener: str = "<think>"
-    closer: str = "</think>"
-    assumed: bool = False  # The model always reasons, and may leave out the opener.
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return self.opener, self.closer
-
-    def after(self, prompt: str, answer_start: str) -> "ReasoningFormat | None":
-        """Returns the format to expect after this prompt, or None if no reasoning can follow.
-
-        The prompt may already have opened or closed the reasoning. `answer_start` is the part of the answer that the
-        prompt already holds. Nothing earlier in the prompt counts, since a user may write these markers too.
-        """
-        if answer_start:
-            is_open = answer_start.lstrip().startswith(self.opener) and self.closer not in answer_start
-            return replace(self, assumed=True) if is_open else None
-        if prompt.rstrip().endswith(self.opener):
-            return replace(self, assumed=True)
-        return None if prompt.rstrip().endswith(self.closer) else self
-
-
-_HERMES = ToolFormat(("<tool_call>",), "</tool_call>", template_hints=("</tool_call>", '"name'))
-_LLAMA = ToolFormat(("<|python_tag|>",), bare=True, template_hints=("<|start_header_id|>", '"parameters"'))
-
-TOOL_PARSERS = {
-    "hermes": _HERMES,
-    "qwen3_json": _HERMES,
-    "llama3_json": _LLAMA,
-    "llama4_json": _LLAMA,
-    "mistral": ToolFormat(("[TOOL_CALLS]",), name_separators=("[CALL_ID]", "[ARGS]"), template_hints=("[TOOL_CALLS]",)),
-    "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), template_hints=("<|start_of_role|>", "tools")),
+_RESPONSE_TEMPLATE = "hf"
+# Where one name has several syntaxes, the template chooses among them, and the first is the default.
+TOOL_PARSERS: dict[str, tuple[ToolSyntax | Harmony, ...]] = {
+    "deepseek_v3": (DEEPSEEK_V3,),
+    "deepseek_v31": (DEEPSEEK_V31,),
+    "deepseek_v32": (DEEPSEEK_V32,),
+    "deepseek_v4": (DEEPSEEK_V4,),
+    "gemma4": (GEMMA,),
+    "glm45": (GLM_45, GLM_47),
+    "glm47": (GLM_47, GLM_45),
+    "granite": (GRANITE,),
+    "granite4": (HERMES,),
+    "hermes": (HERMES,),
+    _RESPONSE_TEMPLATE: (),
+    "kimi_k2": (KIMI,),
+    "lfm2": (LFM2,),
+    "llama3_json": (LLAMA,),
+    "llama4_json": (LLAMA,),
+    "llama4_pythonic": (PYTHONIC,),
+    "mimo": (QWEN_XML,),
+    "minimax_m2": (MINIMAX,),
+    "mistral": (MISTRAL, MISTRAL_LIST),
+    "openai": (HARMONY,),
+    "phi4_mini_json": (PHI,),
+    "pythonic": (PYTHONIC,),
+    "qwen3_coder": (QWEN_XML,),
+    "qwen3_json": (HERMES,),
+    "qwen3_xml": (QWEN_XML,),
 }
-REASONING_PARSERS = {"deepseek_r1": ReasoningFormat(assumed=True), "qwen3": ReasoningFormat()}
+REASONING_PARSERS: dict[str, ReasoningFormat | Harmony | None] = {
+    "deepseek_r1": ReasoningFormat(assumed=True),
+    "deepseek_v3": THINK_TAGS,
+    "deepseek_v4": THINK_TAGS,
+    "gemma4": GEMMA_CHANNEL,
+    "glm45": THINK_TAGS,
+    "glm47": THINK_TAGS,
+    _RESPONSE_TEMPLATE: None,
+    "holo2": THINK_TAGS,
+    "kimi_k2": THINK_TAGS,
+    "mimo": THINK_TAGS,
+    "minimax_m2": THINK_TAGS,
+    "mistral": MISTRAL_TAGS,
+    "nemotron_v3": THINK_TAGS,
+    "olmo3": THINK_TAGS,
+    "openai_gptoss": HARMONY,
+    "qwen3": THINK_TAGS,
+}
+
+_SYNTAXES = list(dict.fromkeys(syntax for _, syntax in _TOOL_SIGNS if isinstance(syntax, ToolSyntax)))
+# A model writes these within its own message, so they do not frame messages as other markers do.
+INLINE_MARKERS = frozenset(marker for syntax in _SYNTAXES for marker in syntax.markers) | {
+    marker for tags in _REASONING_SIGNS.values() for marker in tags.markers
+}
 
 
-@dataclass(frozen=True)
-class ModelFormat:
-    """How one model writes its answers."""
+@lru_cache(maxsize=16)
+def model_format(
+    template: str, tool_call_parser: str | None, reasoning_parser: str | None, response_template: str | None = None
+) -> ModelFormat:
+    """`response_template` is the checkpoint's, as JSON. A parser's name overrules it, and it overrules the template.
 
-    tool_calls: ToolFormat
-    reasoning: ReasoningFormat | None
-
-
-def model_format(template: str, tool_call_parser: str | None, reasoning_parser: str | None) -> ModelFormat:
-    return ModelFormat(
-        TOOL_PARSERS[tool_call_parser] if tool_call_parser else tool_format_of(template) or _HERMES,
-        REASONING_PARSERS[reasoning_parser]
-        if reasoning_parser
-        else ReasoningFormat()
-        if "</think>" in template
-        else None,
-    )
-
-
-def tool_format_of(template: str) -> ToolFormat | None:
-    """Returns the first format whose hints are all in the template.
-
-    The order matters: Granite 4 has the role markers of earlier Granite models, but writes tool calls as Hermes does.
+    A template with no sign of a syntax gets Hermes's, which the prompt then explains.
     """
-    return next(
-        (format for format in TOOL_PARSERS.values() if all(hint in template for hint in format.template_hints)), None
-    )
+    syntax = next((syntax for signs, syntax in _TOOL_SIGNS if all(sign in template for sign in signs)), HERMES)
+    reasoning = next((tags for sign, tags in _REASONING_SIGNS.items() if sign in template), None)
+    format: ModelFormat = syntax if isinstance(syntax, Harmony) else InlineFormat(syntax, reasoning)
+    if response_template:
+        from jax_engine.text.tools.response_template.matching import format_of_response_template
+
+        format = format_of_response_template(response_template, format, _SYNTAXES)
+    elif _RESPONSE_TEMPLATE in (tool_call_parser, reasoning_parser):
+        logger.warning("The checkpoint has no response_template, so the parser hf follows its chat template")
+    named_syntaxes = TOOL_PARSERS[tool_call_parser] if tool_call_parser else ()
+    named_reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else None
+    if not (named_syntaxes or named_reasoning):
+        return format
+    if isinstance(format, InlineFormat):
+        reasoning = format.reasoning
+    if named_syntaxes:
+        syntax = syntax if syntax in named_syntaxes else named_syntaxes[0]
+    elif isinstance(format.tool_calls, ToolSyntax):
+        syntax = format.tool_calls
+    if isinstance(syntax, Harmony) or isinstance(named_reasoning, Harmony):
+        return HARMONY
+    return InlineFormat(syntax, named_reasoning or reasoning)

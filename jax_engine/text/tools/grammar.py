@@ -1,63 +1,104 @@
-"""Writes the Lark grammar for an answer that may begin with reasoning, and is then JSON or tool calls."""
+"""Collects the Lark grammar of one answer. A format and its syntax say which rules it has.
+
+llguidance's lexer is greedy, so free text would run on past any marker. A rule that is marked lazy ends at its first
+match instead, but cannot hold a special token. Free text cannot hold one either, so it ends there anyway.
+"""
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from jax_engine.core.checks import InvalidRequestError, shown
-from jax_engine.text.tokenizer import Tokenizer
-from jax_engine.text.tools.formats import ReasoningFormat, ToolFormat
+from jax_engine.text.grammar.notation import Notation, pieces
+from jax_engine.text.tools.offer import Offer
+from jax_engine.text.tools.reader import SPACES
+
+ANY_TEXT = "/(?s:.*)/"
+LINE_BREAK = r'"\n"?'
+LINE_BREAKS = r'("\n" | "\n\n")?'
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
+def _as_json(value: object, field: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(field, f"{field} cannot be written as JSON: {error}") from None
+
+
+def _symbol(piece: str | int) -> str:
+    return json.dumps(piece) if isinstance(piece, str) else f"<[{piece}]>"
+
+
+def either(*options: str) -> str:
+    return f"({' | '.join(options)})"
+
+
 class AnswerGrammar:
-    """Collects the kinds of answer that are allowed, and writes them as one grammar.
+    """Each method returns a Lark expression, and adds the rules that it needs."""
 
-    Each schema is a separate `%json`, so that its `$ref`s see only its own `$defs`.
-    """
+    def __init__(self, offer: Offer, notation: Notation, special_tokens: Mapping[str, int]) -> None:
+        self.offer = offer
+        self._notation = notation
+        self._special_tokens = special_tokens
+        self._rules: dict[tuple[str, bool], str] = {}  # the name of each rule, by its body and whether it is lazy
+        self._terminals: list[str] = []
+        self._arguments: dict[str, str] = {}  # by tool
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._answers: list[str] = []
-        self._rules: list[str] = []
+    def lark(self, start: str) -> str:
+        rules = [f"{name}{'[lazy]' * is_lazy}: {body}" for (body, is_lazy), name in self._rules.items()]
+        return "\n".join([f"start: {start}", *rules, *self._terminals])
 
-    def allow_json(self, schema: object) -> None:
-        self._answers.append("answer")
-        self._rules.append(f"answer: %json {json.dumps(schema)}")
+    def rule(self, body: str, is_lazy: bool = False) -> str:
+        return self._rules.setdefault((body, is_lazy), f"rule_{len(self._rules)}")
 
-    def allow_tool_calls(self, tools: Mapping[str, Mapping[str, Any] | None], many: bool, format: ToolFormat) -> None:
-        """Allows tool calls, as a JSON list after one of the format's openers. `tools` maps names to parameters."""
-        more = ' (", " call)*' if many else ""
-        openers = [self._marker(opener) for opener in format.openers]
-        if format.bare:
-            openers.append("")
-        for opener in openers:
-            self._answers.append(f'{opener} "[" call{more} "]"')
-        self._rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(tools))))
-        for index, (name, parameters) in enumerate(tools.items()):
-            head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
-            schema = {"type": "object", **(parameters or _NO_ARGUMENTS)}
-            if schema["type"] != "object":
-                raise InvalidRequestError(
-                    "tools", f"tools must take an object as parameters, and {shown(name)} does not"
-                )
-            self._rules.append(f'call_{index}: {json.dumps(head)} %json {json.dumps(schema)} "}}"')
+    def literal(self, text: str) -> str:
+        """A syntax's own text, in which a special token is that token."""
+        return " ".join(map(_symbol, pieces(text, self._special_tokens)))
 
-    def text(self, reasoning: ReasoningFormat | None) -> str:
-        before = ""
-        rules = self._rules
-        if reasoning:
-            closer = self._marker(reasoning.closer)
-            # The reasoning must end at the first closer. A regex stops at a special token anyway, but not at text.
-            lazy = "[lazy]" if closer.startswith('"') else ""
-            rules = [*rules, f"thought{lazy}: /(?s:.*)/ {closer}"]
-            thought = r'thought "\n\n"?'
-            before = thought if reasoning.assumed else f"({self._marker(reasoning.opener)} {thought})?"
-        return "\n".join([f"start: {before} ({' | '.join(self._answers)})", *rules])
+    def until(self, marker: str) -> str:
+        """Free text up to and including a marker. The parser cannot tell how that was spelt, so every way counts."""
+        spelt = self.rule(f"{ANY_TEXT} {json.dumps(marker)}", is_lazy=True)
+        first, *rest = pieces(marker, self._special_tokens)
+        if isinstance(first, int):
+            return either(spelt, f"{ANY_TEXT} {self.literal(marker)}")
+        if not rest:
+            return spelt
+        terminal = f"TEXT_{len(self._terminals)}"
+        self._terminals.append(f"{terminal}: {ANY_TEXT} {json.dumps(first)}")
+        return either(spelt, " ".join([terminal, *map(_symbol, rest)]))
 
-    def _marker(self, marker: str) -> str:
-        """Returns a marker in Lark: its token id if it is a special token, and otherwise its text."""
-        token = self._tokenizer.encode(marker, add_special_tokens=False)[-1]
-        is_special = not self._tokenizer.token_bytes(token, skip_special_tokens=True)
-        return f"<[{token}]>" if is_special else json.dumps(marker)
+    def at_start(self, marker: str) -> str:
+        """A marker that means something only at the start of a text, or after whitespace there."""
+        if not self.offer.has_free_text:
+            return f"{LINE_BREAKS} {self.literal(marker)}"
+        spelt = self.rule(f"{either(*map(json.dumps, SPACES))}* {json.dumps(marker)}", is_lazy=True)
+        has_token = pieces(marker, self._special_tokens) != [marker]
+        return either(spelt, f"{LINE_BREAKS} {self.literal(marker)}") if has_token else spelt
+
+    def repeated(self, item: str, separator: str) -> str:
+        """One item, or several if the answer may make several calls."""
+        return f"{item} ({separator} {item})*" if self.offer.many else item
+
+    def content(self) -> str:
+        return self.rule(f"%json {_as_json(self.offer.schema, 'structured_outputs.json')}")
+
+    def named_arguments(self, between: str) -> str:
+        """Any tool's name, escaped as in a JSON string, then `between`, and then that tool's arguments."""
+        between = self.rule(between) if between else ""
+        names = {name: json.dumps(json.dumps(name, ensure_ascii=False)[1:-1]) for name in self.offer.tools}
+        return self.rule(" | ".join(f"{lark} {between} {self.arguments(name)}" for name, lark in names.items()))
+
+    def arguments(self, name: str) -> str:
+        """Each tool's schema stands alone, so that its `$ref`s see only its own `$defs`. Loose tools share one rule."""
+        if name not in self._arguments:
+            tool = self.offer.tools[name]
+            request: dict[str, object] = {"notation": self._notation._asdict(), "special_tokens": self._special_tokens}
+            if tool.strict:
+                schema = {"type": "object", **(tool.parameters or _NO_ARGUMENTS)}
+                if schema["type"] != "object":
+                    message = f"tools must take an object as parameters, and {shown(name)} does not"
+                    raise InvalidRequestError("tools", message)
+                request |= {"tool": name, "schema": schema}
+            self._arguments[name] = self.rule(f"%arguments {_as_json(request, 'tools')}")
+        return self._arguments[name]

@@ -176,11 +176,28 @@ def test_a_tool_call_that_the_limit_cuts_off_is_content(thinker):
     assert thinker.outcome(TWO_CALLS, tools=TOOLS, max_tokens=20) == ("", TWO_CALLS[:20], [], "length")
 
 
-def test_a_strict_tool_is_refused_where_nothing_would_hold_a_tool_call_to_its_schema(thinker):
-    strict = {"type": "function", "function": {"name": "now", "strict": True}}
-    with pytest.raises(openai.BadRequestError, match="strict"):
-        thinker.create(tools=[strict], max_tokens=1)
-    assert thinker.create(tools=[strict], tool_choice="required", max_tokens=1).choices
+def test_a_strict_tool_leaves_the_text_free_and_holds_a_call_to_its_schema(thinker):
+    strict = [{"type": "function", "function": each["function"] | {"strict": True}} for each in TOOLS]
+    outcome = thinker.outcome(f"<think>Hm.</think>Wait.\n{TWO_CALLS}", tools=strict)
+    assert outcome == ("Hm.", "Wait.", [("add", {"n": 1}), ("now", {})], "tool_calls")
+    assert thinker.outcome("No.", tools=strict) == ("", "No.", [], "stop")
+    with pytest.raises(openai.BadRequestError, match="no token satisfies tools"):
+        thinker.create(TWO_CALLS.replace("1", "3"), tools=strict)
+
+
+def test_a_call_may_end_the_turn_with_a_token_that_the_model_does_not_list(with_special):
+    glm = with_special("<|observation|>", tool_call_parser="glm47")
+    says = "<tool_call>now</tool_call><|observation|>and a made-up result"
+    for choice in ("auto", "required"):
+        assert glm.outcome(says, tools=TOOLS, tool_choice=choice) == ("", "", [("now", {})], "tool_calls")
+
+
+def test_a_call_with_no_closer_is_whole_only_if_the_model_ended_it(with_special):
+    glm = with_special("<|observation|>", tool_call_parser="glm47")
+    says = "<tool_call>add<arg_key>n</arg_key><arg_value>1</arg_value>"
+    assert glm.outcome(says, tools=TOOLS)[2] == [("add", {"n": 1})]
+    length = len(glm.rig.instance.tokenizer.encode(says))
+    assert glm.outcome(says, tools=TOOLS, max_tokens=length) == ("", says, [], "length")
 
 
 def test_a_choice_of_none_offers_no_tools_and_finds_no_tool_calls(thinker):
@@ -224,8 +241,8 @@ def test_required_tool_calls_follow_each_tools_own_definitions_on_any_model(ters
 
 
 def test_required_tool_calls_may_be_several(terse):
-    outcome = terse.outcome(f"[{written('bin', n='x')}, {written('now')}]", tools=TOOLS, tool_choice="required")
-    assert outcome == ("", "", [("bin", {"n": "x"}), ("now", {})], "tool_calls")
+    outcome = terse.outcome(TWO_CALLS, tools=TOOLS, tool_choice="required")
+    assert outcome == ("", "", [("add", {"n": 1}), ("now", {})], "tool_calls")
 
 
 def test_a_named_tool_is_called_once(terse):
@@ -237,7 +254,7 @@ def test_a_named_tool_is_called_once(terse):
 def test_a_grammar_begins_where_the_reasoning_ends(thinker, opening, thought):
     fields = {"chat_template_kwargs": {"opening": opening}, "tools": TOOLS}
     reasoning = "a<b" if thought else ""
-    outcome = thinker.outcome(f"{thought}[{written('now')}]", tool_choice="required", **fields)
+    outcome = thinker.outcome(f"{thought}<tool_call>{written('now')}</tool_call>", tool_choice="required", **fields)
     assert outcome == (reasoning, "", [("now", {})], "tool_calls")
     outcome = thinker.outcome(thought + '{"n": 2}', response_format=FORMAT, **fields)
     assert outcome == (reasoning, '{"n": 2}', [], "stop")
