@@ -106,4 +106,7 @@ def _anthropic_error(refused: Refusal) -> Json:
         message = f"prompt is too long: {too_long.tokens} tokens > {maximum} maximum"
     elif refused.is_unknown_model:
         message += ". Claude Code takes it from ANTHROPIC_MODEL and ANTHROPIC_DEFAULT_{HAIKU,SONNET,OPUS}_MODEL"
-    return {"type": "error", "error": {"type": refused.names.anthropic_type, "message": message}}
+    error: Json = {"type": refused.names.anthropic_type, "message": message}
+    if refused.param == "thread":
+        error["details"] = {"error_code": "thread_not_found"}  # The SDK then sends the whole conversation.
+    return {"type": "error", "error": error}

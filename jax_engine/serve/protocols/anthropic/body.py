@@ -69,8 +69,9 @@ class CountTokensBody(BlocksBody):
         "mcp_servers": ([],),
         "container": (),
         "compaction": (),
-        "resumption": (),
-        "thread": (),
+        # The SDK's tool runner asks for its conversation to be kept. Only a request that relies on that is refused.
+        "resumption": ({"type": "disabled"}, {"type": "enabled"}, {"type": "enabled", "token": None}),
+        "thread": ({"type": "create"},),
     }
     prompt_field: ClassVar[str] = "messages"
     format_field: ClassVar[str] = "output_config.format"
