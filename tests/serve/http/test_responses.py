@@ -71,6 +71,16 @@ def test_the_events_come_in_openais_order(scripted):
     assert names == ["created", "in_progress", *items, "completed"]
 
 
+def test_a_custom_tool_gets_free_text_and_its_call_is_taken_back_as_written(scripted):
+    written = call("patch", input='*** Begin\n+"x"')
+    scripted.says(written)
+    (item,) = output(scripted, tools=[PATCH, *TOOLS], **CODEX)
+    assert (item["type"], item["name"], item["input"]) == ("custom_tool_call", "patch", '*** Begin\n+"x"')
+    result = {"type": "custom_tool_call_output", "call_id": "a", "output": "Done"}
+    scripted.reply(RESPONSES, {"input": [item | {"call_id": "a"}, result], "tools": [PATCH]})
+    assert f"{written}|tool:Done" in scripted.prompts[-1]
+
+
 def test_a_custom_tools_regex_is_obeyed(scripted):
     scripted.says()
     tool = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "up|down"}}
