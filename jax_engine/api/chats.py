@@ -32,12 +32,14 @@ class ChatOptions:
 
 
 def chat_settings(tool_call_parser: str | None, reasoning_parser: str | None) -> ChatSettings:
-    """Checks the names of the parsers. vLLM's own default for the second is the empty string."""
-    if tool_call_parser:
+    """Checks the names of the parsers. vLLM has two more ways to leave the second unset."""
+    if reasoning_parser in ("", "none"):
+        reasoning_parser = None
+    if tool_call_parser is not None:
         one_of(*TOOL_PARSERS)("tool_call_parser", tool_call_parser)
-    if reasoning_parser:
+    if reasoning_parser is not None:
         one_of(*REASONING_PARSERS)("reasoning_parser", reasoning_parser)
-    return ChatSettings(tool_call_parser=tool_call_parser or None, reasoning_parser=reasoning_parser or None)
+    return ChatSettings(tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
 
 
 def listed_conversations(messages: object) -> list[Any]:

@@ -8,6 +8,8 @@ A structure (a JSON schema, a regex, a list of choices or a grammar) goes throug
   llguidance.
 - `matching.py` follows each sequence through the grammar and computes its masks, on the lexers of `lexers.py`.
 
+A schema's `pattern` goes through `pattern_tree.py` and `pattern_terminals.py`, which give it lookaround.
+
 llguidance matches in two layers. Its lexer matches terminals, which are regular expressions; it is fast, but greedy.
 Its parser matches rules, which may be recursive; it is exact, but slow.
 """

@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any
 
 from jax_engine.text.grammar.exclusion import admits, written_member_schemas
-from jax_engine.text.grammar.json_grammar import JsonWriter, blaming, constant_texts
+from jax_engine.text.grammar.json_grammar import JsonWriter, blaming
 from jax_engine.text.grammar.notation import BARE_KEY, GEMMA_QUOTE, TAGGED_KEY, Notation, pieces
 from jax_engine.text.grammar.parameter_types import BARE_NUMBER, BARE_WORDS, BRACKETS, ParameterTypes, Types
 from jax_engine.text.grammar.patterns import in_lark
 from jax_engine.text.grammar.rules import NEVER, GrammarError, Production, Repeat, is_terminal, literal
+from jax_engine.text.grammar.scalars import constant_texts
 from jax_engine.text.grammar.shapes import Scalar, Schema, Shape
 from jax_engine.text.grammar.strings import StringWriter
 

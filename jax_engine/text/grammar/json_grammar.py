@@ -7,16 +7,15 @@ object whose keys are listed by several schemas. So we use it only for some mult
 shape, and leaves numbers to `numbers.py` and strings to `strings.py`.
 """
 
-import json
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
 from jax_engine.text.grammar.exclusion import OneOfChecker, admits, written_member_schemas
-from jax_engine.text.grammar.numbers import NumberWriter, spellings
-from jax_engine.text.grammar.patterns import regex_terminal
-from jax_engine.text.grammar.rules import MAX_DISTINCT, NEVER, GrammarError, Production, Repeat, Rules, literal
+from jax_engine.text.grammar.numbers import NumberWriter
+from jax_engine.text.grammar.punctuation import Punctuation
+from jax_engine.text.grammar.rules import MAX_DISTINCT, NEVER, GrammarError, Production, Repeat, Rules
+from jax_engine.text.grammar.scalars import constant_texts, few_values
 from jax_engine.text.grammar.schema import SchemaDocument
 from jax_engine.text.grammar.shapes import Scalar, Schema, Shape
 from jax_engine.text.grammar.strings import StringWriter, quoted
@@ -38,32 +37,6 @@ def blaming(shape: Shape) -> Iterator[None]:
         raise
 
 
-def constant_texts(scalar: Scalar, is_integer: bool) -> list[str]:
-    """Returns the Lark for each way to write a constant."""
-    kind, value = scalar
-    texts = spellings(value, is_integer) if kind == "number" else [json.dumps(value, ensure_ascii=False)]
-    return [literal(text) for text in texts]
-
-
-def _few_values(shape: Shape) -> list[Scalar] | None:
-    """Returns all the values of a shape, or None if they are not scalars or may be too many to list."""
-    if shape.scalars is not None:
-        return [scalar for scalar in shape.scalars if admits(shape, scalar)]
-    values: list[Scalar] = []
-    for kind in shape.types:
-        if kind in ("null", "boolean"):
-            values += [(kind, None)] if kind == "null" else [(kind, True), (kind, False)]
-            continue
-        if kind != "number" or not shape.numbers.integer:
-            return None
-        low, high = shape.numbers.ends()
-        step = int(shape.numbers.step or 1)
-        if high - low > MAX_DISTINCT * step:
-            return None
-        values += [(kind, number) for number in range(math.ceil(low / step) * step, math.floor(high) + 1, step)]
-    return values
-
-
 def _key_groups(shape: Shape, ordered: Iterable[str]) -> list[list[str]]:
     """Groups the listed keys, in order. Consecutive required keys make one group, and each optional key is alone."""
     groups = []
@@ -71,25 +44,6 @@ def _key_groups(shape: Shape, ordered: Iterable[str]) -> list[list[str]]:
         names = list(run)
         groups += [names] if is_required else [[name] for name in names]
     return groups
-
-
-class _Punctuation:
-    """The terminals for JSON's commas, colons and brackets.
-
-    Whitespace is fixed unless the caller gives a pattern. A model then cannot pad its answer endlessly, and all the
-    text between two values is forced, so it can be drafted for free.
-    """
-
-    def __init__(self, rules: Rules, compact: bool, whitespace: str | None) -> None:
-        gap = ""
-        if whitespace:  # The pattern is limited to JSON's own whitespace.
-            gap = rules.terminal(rf'({regex_terminal(whitespace)} & /[ \t\n\r]*/) | ""')
-        after = gap or ("" if compact else '" "')
-        self.comma = rules.terminal(f'{gap} "," {after}')
-        self.colon = rules.terminal(f'{gap} ":" {after}')
-        self.opening = {bracket: rules.terminal(f'"{bracket}" {gap}') for bracket in "[{"}
-        self.closing = {bracket: rules.terminal(f'{gap} "{bracket}"') for bracket in "]}"}
-        self.closing_if_empty = {bracket: rules.terminal(f'"{bracket}"') for bracket in "]}"}
 
 
 class JsonWriter:
@@ -104,7 +58,7 @@ class JsonWriter:
         self._document = SchemaDocument(root)
         self._one_of = OneOfChecker(self._document)
         self._rules = Rules()
-        self._punctuation = _Punctuation(self._rules, compact, whitespace)
+        self._punctuation = Punctuation(self._rules, compact, whitespace)
         self._numbers = NumberWriter(self._rules)
         self._strings = StringWriter(self._rules)
         self._symbols: dict[Hashable, str] = {}
@@ -235,7 +189,7 @@ class JsonWriter:
 
     def _distinct_items(self, shape: Shape, least: int, most: int | None) -> str:
         """A grammar has no memory but its state, so it can keep items distinct only if it can list their values."""
-        found = [(item, _few_values(item)) for item in self._exclusive_shapes(shape.item(0))]
+        found = [(item, few_values(item)) for item in self._exclusive_shapes(shape.item(0))]
         options = {value: item.numbers.integer for item, values in found for value in values or ()}
         if shape.prefix_length or len(options) > MAX_DISTINCT or any(values is None for _, values in found):
             raise GrammarError(
