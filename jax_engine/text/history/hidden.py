@@ -30,7 +30,8 @@ class HiddenTexts:
         It cannot be a message of its own, since Mistral's templates would then refuse the order of the roles.
         """
         function = message["tool_calls"][0]["function"]
-        function["name"] = self._tag(message["content"], len(opening)) + function["name"]
+        line_break = "\n" if opening.startswith("{") else ""  # A call with no marker must begin a line.
+        function["name"] = self._tag(message["content"] + line_break, len(opening)) + function["name"]
         message["content"] = ""
 
     def hide_spelt_markers(self, messages: Sequence[CheckedMessage]) -> bool:
