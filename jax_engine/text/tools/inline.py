@@ -26,7 +26,7 @@ class _CallFinder:
 
     def read(self, may_be_bare: bool) -> Reading[None]:
         reader = self.reader
-        openers = self.syntax.openers
+        openers = self.syntax.openers + (() if self.offer.is_constrained else self.syntax.unconstrained_openers())
         yield from reader.read_spaces()
         self.on_text(reader.take())
         bare_openers = self.syntax.bare_openers(self.offer) if may_be_bare else ()

@@ -121,7 +121,9 @@ FAMILIES = {
         f"[TOOL_CALLS]tide[CALL_ID]a1b2c3d4e[ARGS]{_JSON}[TOOL_CALLS]now[CALL_ID]000000001[ARGS]{{}}",
         _MISTRAL,
     ),
-    "older mistral": Family("[TOOL_CALLS]", "mistral", f"[TOOL_CALLS]{_LIST}", _MISTRAL[:1]),
+    "older mistral": Family(
+        "[TOOL_CALLS]", "mistral", "[TOOL_CALLS]" + _LIST.replace("{}}", '{}, "id": "a1b2c3d4e"}'), _MISTRAL[:1]
+    ),
     "gemma": Family(
         "<|tool_call><|channel>",
         "gemma4",

@@ -1,7 +1,9 @@
 """A model that may write only what an answer's grammar allows, on a byte-level tokenizer with a family's markers."""
 
 import json
+from functools import cache
 
+import numpy as np
 from llguidance import LLMatcher
 
 from jax_engine.core.request.structure import check_structure
@@ -27,6 +29,7 @@ class Constrained:
     def __init__(self, format, tokenizer, structure=None, prompt="", **fields):
         self.tokenizer = tokenizer
         self.answer = answer_format(format, Conversation(messages=[], **fields), structure, prompt, "", tokenizer)
+        self._encode = cache(tokenizer.encode_piece)
         self._size = len(tokenizer.get_vocab())
         self._ends = {tokenizer.eos_token_id, *self.answer.turn_end_ids}
         vocabulary = grammar_tokenizer(tokenizer, self._size, {tokenizer.eos_token_id})
@@ -60,9 +63,7 @@ class Constrained:
             if matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.04):
                 return tokens, False
             for scrap in rng.choices(scraps, k=6):
-                wanted = self.tokenizer.encode(scrap, add_special_tokens=False)
-                if rng.random() < 0.3:
-                    wanted = [token for letter in scrap for token in self.tokenizer.encode(letter, False)]
+                wanted = list(scrap.encode()) if rng.random() < 0.3 else self._encode(scrap)  # A byte is its own id.
                 if count := matcher.validate_tokens(wanted):
                     tokens += wanted[:count]
                     assert matcher.consume_tokens(wanted[:count])
@@ -75,10 +76,10 @@ class Constrained:
         tokens = []
         while not matcher.is_accepting() and len(tokens) < 60:
             bias = matcher.compute_logit_bias()
-            allowed = [token for token in range(self._size) if bias[token]]
-            assert allowed, matcher.get_error()
-            if len(allowed) > 100:
+            if len(bias) - bias.count(0) > 100:
                 break
+            allowed = np.flatnonzero(np.frombuffer(bias, np.uint8)[: self._size]).tolist()
+            assert allowed, matcher.get_error()
             tokens.append(rng.choice(allowed))
             assert matcher.consume_token(tokens[-1])
         return tokens

@@ -152,6 +152,7 @@ def test_a_slip_is_still_a_call(family, text, calls):
         ("llama", '\n{"name": "Ada", "parameters": {}}'),
         ("llama", '{"name": "now"} '),
         ("llama", 'Write {"name": "now", "parameters": {}}'),
+        ("llama", 'Like this:\n```\n{"name": "now", "parameters": {}}\n```'),
         ("phi", "import functools\nfunctools[0]"),
         ("glm 4.7", "Use <tool_call> here"),
         ("qwen xml", "<tool_call>\n<function=tide>\n<parameter=days>\n2\n</parameter>"),
@@ -181,6 +182,7 @@ def test_a_malformed_tool_call_does_not_swallow_the_next(family, bad, good):
 
 def test_prose_around_a_tool_call_is_content():
     assert parse(thinking(), f"I will look.\n{HERMES_NOW} Wait.") == ("", "I will look. Wait.", NOW)
+    assert parse(thinking("llama"), 'I will look.\n\n{"name": "now", "parameters": {}}') == ("", "I will look.", NOW)
 
 
 @pytest.mark.parametrize(

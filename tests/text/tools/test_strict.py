@@ -16,6 +16,13 @@ from tests.text.tools.answers import CALLS, FAMILIES, function, tools
 from tests.text.tools.constrained import Constrained, tokenizer_with
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
+ALIKE = (
+    "glm 4.6",
+    "mistral with ids",
+    "older mistral",
+    "deepseek v3.1",
+    "deepseek v3.2",
+)  # Others have their grammars.
 BAD = [ToolCall("tide", '{"days": "x"}')]
 # Each value is one that a bare notation could get wrong.
 TRICKY = {
@@ -66,6 +73,18 @@ def test_strict_tools_leave_text_free_and_take_the_familys_own_calls(constrained
 
 
 @each_family
+def test_a_slip_that_the_parser_would_forgive_cannot_dodge_the_grammar(constrained, name):
+    model = constrained(name, tools=tools(strict=True))
+    good = FAMILIES[name].text
+    bad = model.answer.format.tool_calls.write(BAD)
+    hermes = FAMILIES["hermes"].format.tool_calls.write(BAD)
+    slips = [bad.replace('"', "'"), bad.replace("{", "{ ").replace("[t", "[ t"), bad.partition("\n")[2], hermes]
+    for slip in [*slips, hermes.split("\n")[1]]:
+        for answer in (slip, f"So\n{slip}", good + slip, f"{good}\n{slip}"):
+            assert all(call in CALLS for call in (model.says(answer) or ("", "", []))[2]), answer
+
+
+@each_family
 def test_a_forced_call_is_in_the_familys_own_syntax_and_may_follow_reasoning(constrained, name):
     model = constrained(name, name == "harmony", "qwen3", tools=tools(), tool_choice="required")
     assert model.says(thought(name) + FAMILIES[name].text) == ("Hm.", "", expected_calls(name))
@@ -76,8 +95,11 @@ def test_a_forced_call_is_in_the_familys_own_syntax_and_may_follow_reasoning(con
     assert named.says(write([ToolCall("now", '{"a": 1}')])) is named.says(FAMILIES[name].text) is None
 
 
-@each_family
-@pytest.mark.parametrize("has_special", [False, True])
+@pytest.mark.parametrize(
+    ("name", "has_special"),
+    [(name, True) for name in FAMILIES if name not in ALIKE]
+    + [(name, False) for name in ("qwen xml", "gemma", "hermes")],
+)
 def test_no_returned_call_breaks_its_schema_whatever_the_model_tries(constrained, name, has_special):
     rng = random.Random(name)
     offered = [function(tool, schema, strict=True) for tool, schema in TRICKY.items()] + [function("loose")]
@@ -90,7 +112,7 @@ def test_no_returned_call_breaks_its_schema_whatever_the_model_tries(constrained
     names = []
     for _ in range(16):
         for tool, arguments in model.parse(*model.sample(rng, scraps))[2]:
-            jsonschema.validate(arguments, TRICKY[tool] if tool != "loose" else {"type": "object"})
+            jsonschema.Draft202012Validator(TRICKY[tool] if tool != "loose" else {"type": "object"}).validate(arguments)
             assert tool != "none" or arguments == {}
             names.append(tool)
     assert len(set(names) - {"loose"}) > 1

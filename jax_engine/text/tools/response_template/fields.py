@@ -70,6 +70,8 @@ class Field:
     def of(cls, name: str, settings: Mapping[str, Any]) -> "Field":
         if (parser := settings.get("content", "text")) not in CONTENT_PARSERS:
             raise ValueError(f"the content parser {parser} is unknown")
+        if not (isinstance(settings.get("content_args", {}), dict) and isinstance(settings.get("join"), str | None)):
+            raise ValueError(f"the field {name} needs an object as content_args, and a string as join")
         return cls(name, _delimiter(settings, "open"), _delimiter(settings, "close"), settings)
 
 

@@ -30,13 +30,14 @@ logger = logging.getLogger(__name__)
 
 _SAMPLE = ToolCall("tide", json.dumps({"at": "Oban", "days": 2}))
 _SAMPLE_TOOL = Tool("tide", {"properties": {"at": {"type": "string"}, "days": {"type": "integer"}}}, False)
+_SAMPLE_OFFER = Offer(tools={"tide": _SAMPLE_TOOL})
 _HERMES_FIELD = Field.of("tool_calls", {"open": "<tool_call>", "close": "</tool_call>", "content": "json"})
 _END_OF_TURN = re.compile(r"<[|｜].*|.*\|>|</s>|<eos>|<end_of_turn>")
 
 
 def _reads_back(format: ModelFormat, syntax: ToolSyntax) -> bool:
     writer = EventWriter(max_tool_calls=2)
-    AnswerParser(format, Offer(tools={"tide": _SAMPLE_TOOL}), writer).push(syntax.write([_SAMPLE]), last=True)
+    AnswerParser(format, _SAMPLE_OFFER, writer).push(syntax.write([_SAMPLE]), last=True)
     events = writer.take_events()
     return tool_calls_of(events) == [_SAMPLE] and not content_of(events)
 
@@ -86,11 +87,11 @@ def format_of_response_template(source: str, detected: ModelFormat, known: Seque
     try:
         template = ResponseTemplate.of(source)
         inline = _inline_format(template, detected)
+        format = TemplateFormat(template, detected.syntax, inline, False)
+        format.markers(_SAMPLE_OFFER)  # It reads options that nothing has checked yet.
         if not (calls := template.field("tool_calls")):
             template = replace(template, fields=(*template.fields, _HERMES_FIELD))
             return inline or TemplateFormat(template, HERMES, None, False)
-        format = TemplateFormat(template, detected.syntax, inline, False)
-        format.markers(Offer(tools={"tide": _SAMPLE_TOOL}))
         candidates = (detected.syntax, *known, *_guessed_syntaxes(calls))
         syntax = next((each for each in candidates if _reads_back(format, each)), None)
     except (ValueError, TypeError, AttributeError) as error:

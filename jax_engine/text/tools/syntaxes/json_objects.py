@@ -60,15 +60,15 @@ def list_text(calls: Sequence[ToolCall]) -> str:
     return f"[{', '.join(map(object_text, calls))}]"
 
 
-def _rest_of_object(grammar: AnswerGrammar, key: str) -> str:
-    """What follows `_START`."""
+def _rest_of_object(grammar: AnswerGrammar, key: str, more: str = "") -> str:
+    """What follows `_START`. `more` is the Lark for any members after the arguments."""
     named_arguments = grammar.named_arguments(json.dumps(f'", "{key}": '))
-    return grammar.rule(rf'": \"" {named_arguments} "}}"')
+    return grammar.rule(rf'": \"" {named_arguments} {more} "}}"')
 
 
-def rest_of_list(grammar: AnswerGrammar) -> str:
+def rest_of_list(grammar: AnswerGrammar, more: str = "") -> str:
     """What follows a list's opening bracket."""
-    call = grammar.rule(f"{json.dumps(_START)} {_rest_of_object(grammar, 'arguments')}")
+    call = grammar.rule(f"{json.dumps(_START)} {_rest_of_object(grammar, 'arguments', more)}")
     return grammar.repeated(call, '", "') + ' "]"'
 
 
@@ -130,7 +130,7 @@ class JsonObjects(ToolSyntax):
 
 
 class LlamaObjects(ToolSyntax):
-    """Objects with semicolons between them. They need no opener at the start of the answer."""
+    """Objects with semicolons between them. They need no opener at the start of the answer, or as its last lines."""
 
     openers = markers = ("<|python_tag|>",)
     turn_ends = ("<|eom_id|>",)
@@ -145,12 +145,24 @@ class LlamaObjects(ToolSyntax):
             return ()
         return (_START, _TYPED_START) if offer.is_constrained else ("{", "[{")
 
+    def unconstrained_openers(self) -> tuple[str, ...]:
+        return f"\n{_START}", f"\n{_TYPED_START}"
+
     def read(self, reader: Reader, offer: Offer, accept: Accept) -> Reading[None]:
+        if not (yield from reader.read_marker("\n")):
+            yield from self._read_objects(reader, offer, accept)
+            return
+        calls: list[ToolCall] = []
+        yield from self._read_objects(reader, offer, calls.extend)
+        if (yield from offer.has_finished(reader)):  # Otherwise they were an example.
+            accept(calls)
+
+    def _read_objects(self, reader: Reader, offer: Offer, accept: Accept) -> Reading[None]:
         is_bare = not (yield from reader.read_marker(*self.openers))
         yield from reader.skip(*FENCES)
         while True:
             accept((yield from read_objects(reader, offer, (), self.openers, bare=is_bare)))
-            yield from reader.skip(";", ",", "}", "```")
+            yield from reader.skip(";", ",", "}", "" if is_bare else "```")
             accept(())
             if not (yield from reader.peek("{")):
                 return

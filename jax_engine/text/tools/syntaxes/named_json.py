@@ -15,6 +15,7 @@ from jax_engine.text.tools.syntaxes.syntax import FENCES, NAME
 from jax_engine.text.tools.values import parse_value, read_bracketed
 
 _CALL_ID = "[CALL_ID]"
+_ID = "/[0-9A-Za-z]{9}/"
 _CALL_NUMBER = re.compile(r":[0-9]{1,9}\Z")
 
 
@@ -61,10 +62,11 @@ class Mistral(NamedJson):
         return concatenate([by_template(self.opener), list_text(calls)]) if self.writes_list else super().write(calls)
 
     def rules(self, grammar: AnswerGrammar) -> dict[str, str]:
-        return {self.opener: either(super().rules(grammar)[self.opener], f'" "? "[" {rest_of_list(grammar)}')}
+        listed = rest_of_list(grammar, rf'(", \"id\": \"" {_ID} "\"")?')
+        return {self.opener: either(super().rules(grammar)[self.opener], f'" "? "[" {listed}')}
 
     def _after_name_rule(self, grammar: AnswerGrammar) -> str:
-        return f"({grammar.literal(_CALL_ID)} /[0-9A-Za-z]{{9}}/)? {grammar.literal(self.after_name)}"
+        return f"({grammar.literal(_CALL_ID)} {_ID})? {grammar.literal(self.after_name)}"
 
 
 class Kimi(NamedJson):

@@ -55,6 +55,10 @@ class ToolSyntax(ABC):
         """The texts at the start of an answer that may begin calls with no opener."""
         return ()
 
+    def unconstrained_openers(self) -> tuple[str, ...]:
+        """The texts that may begin calls among the content, but are too common for a grammar to force one after."""
+        return ()
+
     @abstractmethod
     def read(self, reader: Reader, offer: Offer, accept: Accept) -> Reading[None]:
         """Reads from an opener to the end of its calls. Raises a ValueError at one that is malformed or cut off."""
