@@ -16,11 +16,11 @@ from jax_engine.core.pacing import pause
 from jax_engine.core.updates import Update
 from jax_engine.serve.errors import UnavailableError
 from jax_engine.serve.preprocessor import RawRequest
+from jax_engine.serve.protocols.blocks_body import BlocksBody
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.chat_requests import chat_request
 from jax_engine.serve.protocols.handler import BatchLine, RouteHandler
 from jax_engine.serve.protocols.issued_ids import IdIssuer
-from jax_engine.serve.protocols.transcript import BlocksBody
 from jax_engine.serve.service import Service
 
 B = TypeVar("B", bound=BlocksBody)

@@ -8,9 +8,10 @@ from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.core.request.sampling import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from jax_engine.serve.protocols.anthropic.content import InputMessage, TextBlock
+from jax_engine.serve.protocols.blocks_body import BlocksBody, function_tool, log_left_out
 from jax_engine.serve.protocols.bodies import Body, Items, Json, Unsupported
 from jax_engine.serve.protocols.by_type import ByType
-from jax_engine.serve.protocols.transcript import BlocksBody, Transcript, function_tool, log_left_out
+from jax_engine.serve.protocols.transcript import Transcript
 from jax_engine.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, NamedTool, ToolChoice
 
 # Claude Code begins its system prompt with a line that may differ in each request, which would spoil the cached prefix.

@@ -7,11 +7,12 @@ from pydantic import Field
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.serve.protocols.blocks_body import BlocksBody
 from jax_engine.serve.protocols.bodies import Body, Items, Json, Unsupported
 from jax_engine.serve.protocols.by_type import ByType
 from jax_engine.serve.protocols.openai.responses_input import AdditionalToolsItem, InputItem
 from jax_engine.serve.protocols.openai.responses_tools import ResponseToolChoice, ResponseTools, Toolbox
-from jax_engine.serve.protocols.transcript import MAX_PIECES, BlocksBody, Transcript
+from jax_engine.serve.protocols.transcript import MAX_PIECES, Transcript
 from jax_engine.text.conversation import Conversation, effort_variables
 
 _LOGPROBS = "message.output_text.logprobs"

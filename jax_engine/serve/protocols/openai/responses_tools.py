@@ -8,9 +8,9 @@ from pydantic import Field
 
 from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.core.pacing import pause
+from jax_engine.serve.protocols.blocks_body import function_tool, log_left_out
 from jax_engine.serve.protocols.bodies import Body, Items, Json
 from jax_engine.serve.protocols.by_type import ByType
-from jax_engine.serve.protocols.transcript import function_tool, log_left_out
 from jax_engine.text.conversation import MAX_TOOL_NAME_LENGTH, MAX_TOOLS, NamedTool, ToolChoice
 
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
