@@ -20,7 +20,7 @@ from typing import Any
 from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
 from jax_engine.core.posix import require_posix, try_lock
-from jax_engine.weights.folder import FORMAT_VERSION, MARKER, last_save, save_folder
+from jax_engine.weights.folder import MARKER, last_save, save_folder
 
 
 def destination(target: str | os.PathLike[str]) -> Path:
@@ -113,7 +113,7 @@ def _mark_as_replaced(path: Path, number: int) -> None:
             (folder / MARKER).write_bytes((path / MARKER).read_bytes())
 
 
-def _publish(path: Path, files: Mapping[str, bytes], write_weights: Callable[[Path], None]) -> None:
+def _publish(path: Path, files: Mapping[str, bytes], write_weights: Callable[[Path], None], version: int) -> None:
     path.mkdir(parents=True, exist_ok=True)
     with _descriptor(path) as lock, ExitStack() as afterwards:
         if not try_lock(lock):
@@ -125,7 +125,7 @@ def _publish(path: Path, files: Mapping[str, bytes], write_weights: Callable[[Pa
         number = next(free for free in count(last + 1) if not os.path.lexists(save_folder(path, free)))
         folder = save_folder(path, number)
         digests = {name: _digest(content) for name, content in files.items()}
-        marker = {"format_version": FORMAT_VERSION, "save": number, "files": list(files), "sha256": digests}
+        marker = {"format_version": version, "save": number, "files": list(files), "sha256": digests}
         # The marker is written first, so that the next save can remove this folder if this one is killed.
         for name, content in {MARKER: _as_json(marker), **files}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -158,6 +158,7 @@ def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:
     from jax_engine.weights.loading import weight_bytes
     from jax_engine.weights.modules import modules_of
     from jax_engine.weights.sources.saved import write_weights
+    from jax_engine.weights.sources.saved_matrix import format_version
 
     def write(folder: Path) -> None:
         store = instance.runner.store
@@ -167,5 +168,6 @@ def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:
 
     target = destination(path)
     files = instance.files | {"config.json": _config(instance)}
+    version = format_version(instance.runner.store.quantized_shapes())
     # On the engine's thread, no update of the weights can land between two modules.
-    instance.engine.call(lambda: _publish(target, files, write)).result()
+    instance.engine.call(lambda: _publish(target, files, write, version)).result()

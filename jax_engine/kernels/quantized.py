@@ -22,6 +22,9 @@ TABLES = {
 }
 # A code narrower than a byte is stored as planes of these widths, with its lowest bits first.
 PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
+# The arrays of a `Quantized` that have an item for each group, and for each coarse group.
+BY_GROUP = ("scales", "zeros", "offsets")
+BY_COARSE_GROUP = ("coarse_scales", "coarse_offsets")
 
 
 @jax.tree_util.register_dataclass
@@ -55,6 +58,16 @@ class Quantized:
     @property
     def default_zero(self) -> int:
         return 2 ** (self.bits - 1) if self.offsets is None else 0
+
+    @property
+    def type_name(self) -> str:
+        return f"int{self.bits}" if self.encoding == "integer" else self.encoding
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is 4-bit or 8-bit integers in groups of whole runs, with neither offsets nor coarse scales."""
+        has_more_arrays = self.offsets is not None or self.coarse_scales is not None
+        return self.type_name in ("int4", "int8") and self.group % GROUP_MULTIPLE == 0 and not has_more_arrays
 
     @property
     def columns(self) -> int:

@@ -65,6 +65,11 @@ class WeightStore:
     def placed(self) -> Decoder:
         return with_modules(self.unfilled, self._placed)
 
+    def quantized_shapes(self) -> list[Quantized]:
+        """Each quantised matrix in canonical layout, with a `ShapeDtypeStruct` for each of its arrays."""
+        shapes = (shape for path in self._shapes for shape in self._parameter_shapes(path))
+        return [shape for shape in shapes if isinstance(shape, Quantized)]
+
     def canonical(self, path: str) -> Any:
         """A filled `Linear` or `Parameters`, in new arrays."""
         if path not in self._placed:

@@ -405,7 +405,7 @@ def flip_a_bit(folder):
         (lambda folder: (folder / "weights.json").unlink(), "has no weights.json"),
         (shutil.rmtree, "incomplete: it has no save-1/config.json"),
         (edited("weights.json", '"parts"', '"pieces"'), "weights.json is malformed"),
-        (edited("weights.json", '"bits": 4', '"bits": 3'), "cannot have 3 bits"),
+        (edited("weights.json", '"bits": 4', '"bits": 7'), "cannot have 7 bits"),
         (edited("weights.json", '"bits": 4', '"bits": 8'), "has shape"),
         (edited("config.json", '"hidden_size": 24', '"hidden_size": 30'), "24 inputs, but config.json gives 30"),
         (edited("config.json", '"num_hidden_layers": 1', '"num_hidden_layers": 2'), "lacks 'layers.1"),

@@ -10,7 +10,7 @@ from jax_engine.kernels.quantized import Quantized
 
 
 def _describe(packed: Packed) -> str:
-    dtype = f"int{packed.weights.bits}" if isinstance(packed.weights, Quantized) else packed.weights.dtype
+    dtype = packed.weights.type_name if isinstance(packed.weights, Quantized) else packed.weights.dtype
     return f"{dtype} weights from {packed.inputs} inputs to {sum(packed.outputs)} outputs"
 
 

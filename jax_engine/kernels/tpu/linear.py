@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jax_engine.kernels.dispatch import pad_to_tiles
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Dispatch, Packed
-from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs, values_of
+from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs, column_values, values_of
 from jax_engine.kernels.xla.layers import contract
 from jax_engine.kernels.xla.linear import epilogue, to_column_order
 
@@ -31,6 +31,8 @@ def embed(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens in
 def _quantized_product(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows outputs"]:
     """Rounds the weights to bfloat16. Low and high nibbles get separate products, to avoid interleaving them."""
     columns = to_column_order(inputs, weights)
+    if not weights.is_simple:
+        return contract("ri,oi->ro", columns, column_values(weights).astype(jnp.bfloat16))
     outputs = len(weights.codes)
     runs = weights.columns // GROUP_MULTIPLE
 

@@ -8,10 +8,11 @@ from functools import partial
 from math import gcd
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.kernels.interface import Matrices
-from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_outputs
+from jax_engine.kernels.quantized import BY_COARSE_GROUP, BY_GROUP, GROUP_MULTIPLE, Quantized, along_outputs, pack_codes
 from jax_engine.model.layers import Split
 from jax_engine.weights.lazy_tensor import LazyTensor, concatenate
 from jax_engine.weights.quantization.matching import with_order
@@ -23,7 +24,7 @@ def to_shards(matrices: Matrices, split: Split, head_sizes: tuple[int, ...], dev
     weights = matrices.weights
     biases = matrices.biases
     if split == "vocabulary":
-        weights = (along_outputs(lambda table: _pad(table, 0, -len(table) % devices, 0), weights[0]),)
+        weights = (along_outputs(lambda table: _pad(table, 0, -len(table) % devices), weights[0]),)
     elif split == "inputs":
         weights = tuple(
             _divide_columns(weight, devices) if isinstance(weight, Quantized) else weight for weight in weights
@@ -49,13 +50,18 @@ def from_shards(matrices: Matrices, canonical: Matrices, head_sizes: tuple[int, 
     def matrix(weight: Any, like: Any, head_size: int) -> Any:
         if not isinstance(like, Quantized):
             return original(weight, like, head_size)
-        one_per_old_group = np.s_[..., :: like.group // weight.group]
+
+        def by_old_group(name: str, old_group: int, group: int) -> Any:
+            if getattr(like, name) is None:
+                return None
+            return original(getattr(weight, name)[..., :: -(-old_group // group)], getattr(like, name), head_size)
+
         return replace(
             like,
             codes=original(weight.codes, like.codes, head_size),
-            scales=original(weight.scales[one_per_old_group], like.scales, head_size),
-            zeros=None if like.zeros is None else original(weight.zeros[one_per_old_group], like.zeros, head_size),
             order=None if like.order is None else weight.order[..., : like.columns],
+            **{name: by_old_group(name, like.group, weight.group) for name in BY_GROUP},
+            **{name: by_old_group(name, like.coarse_group, weight.coarse_group) for name in BY_COARSE_GROUP},
         )
 
     sizes = head_sizes or (0,) * len(canonical.weights)
@@ -63,9 +69,11 @@ def from_shards(matrices: Matrices, canonical: Matrices, head_sizes: tuple[int, 
     return replace(canonical, weights=weights, biases=tuple(map(original, matrices.biases, canonical.biases, sizes)))
 
 
-def _pad(array: Any, axis: int, count: int, value: int) -> Any:
+def _pad(array: Any, axis: int, count: int, value: int = 0) -> Any:
     if array is None or count == 0:
         return array
+    if array.dtype == jnp.float8_e8m0fnu:  # It has no zero. The codes that it scales are zero instead.
+        value = 1
     if isinstance(array, LazyTensor):  # It is a plain matrix, so only its rows are ever padded.
         return concatenate([array, np.full((count, *array.shape[1:]), value, array.dtype)])
     widths = [(0, 0)] * array.ndim
@@ -97,21 +105,39 @@ def _divide_columns(matrix: Quantized, devices: int) -> Quantized:
     shard_columns = (matrix.columns + padding) // devices
     matches_input_shards = matrix.order is None and shard_columns * devices == matrix.inputs
     matrix = replace(matrix, inputs=shard_columns) if matches_input_shards else with_order(matrix)
-    # Groups are made smaller, with their scales repeated, so that no shard and no padding begins inside one.
-    group = gcd(matrix.group, matrix.columns, shard_columns)
-    old_groups = np.arange(0, matrix.columns, group) // matrix.group
-    midpoint = 2 ** (matrix.bits - 1)
-    padding_byte = midpoint * 0x11 if matrix.bits == 4 else midpoint  # A byte holds two 4-bit codes.
+    # Groups are made smaller, with their scales repeated, so that no shard begins inside one. Nor may padding, which
+    # needs a scale of zero, unless the encoding has a code that is zero under any scale.
+    has_zero_code = matrix.encoding in ("fp8", "fp4")
 
-    def regrouped(array: Any, fill: int) -> Any:
-        finer = array if array is None or group == matrix.group else array.take(old_groups, axis=-1)
-        return _pad(finer, -1, padding // group, fill)
+    def divided(size: int) -> int:
+        return shard_columns if size >= matrix.columns else gcd(size, shard_columns)
+
+    group = divided(matrix.group) if has_zero_code else gcd(matrix.group, matrix.columns, shard_columns)
+    coarse_group = matrix.coarse_group and divided(matrix.coarse_group)
+
+    def regrouped(name: str, old_size: int, size: int) -> Any:
+        if (array := getattr(matrix, name)) is None:
+            return None
+        if size != old_size:
+            array = array.take(np.arange(0, matrix.columns, size) // old_size, axis=-1)
+        fill = matrix.default_zero if name == "zeros" else 0
+        return _pad(array, -1, shard_columns * devices // size - array.shape[-1], fill)
 
     return replace(
         matrix,
-        codes=_pad(matrix.codes, -1, padding * matrix.bits // 8, padding_byte),
-        scales=regrouped(matrix.scales, 0),
-        zeros=regrouped(matrix.zeros, midpoint),
-        order=_pad(matrix.order, -1, padding, 0),
+        codes=_padded_codes(matrix, padding),
+        order=_pad(matrix.order, -1, padding),
         group=group,
+        coarse_group=coarse_group,
+        **{name: regrouped(name, matrix.group, group) for name in BY_GROUP},
+        **{name: regrouped(name, matrix.coarse_group, coarse_group) for name in BY_COARSE_GROUP},
     )
+
+
+def _padded_codes(matrix: Quantized, columns: int) -> Any:
+    if not columns:
+        return matrix.codes
+    zero = matrix.default_zero if matrix.encoding == "integer" else 0
+    padding = pack_codes(np.full(columns, zero, np.uint8), matrix.bits)
+    padding = np.broadcast_to(padding, (*matrix.shape[:-1], len(padding)))
+    return matrix.codes.__array_namespace__().concatenate([matrix.codes, padding], axis=-1)

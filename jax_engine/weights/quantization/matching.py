@@ -13,7 +13,13 @@ _MATRICES_IN_A_PACK = 6  # kMaxOutputs in kernels/cpu/native/calls.h
 
 
 def _encoding(weight: Weight) -> object:
-    return (weight.bits, weight.group, weight.columns) if isinstance(weight, Quantized) else weight.dtype
+    """What two matrices must share for their arrays to be matched."""
+    if not isinstance(weight, Quantized):
+        return weight.dtype
+    # Only a simple matrix may have its scales widened. Each of the others keeps the size that it was published in.
+    exact = () if weight.is_simple else (weight.scales, weight.zeros, weight.offsets, weight.coarse_scales)
+    types = tuple(None if array is None else array.dtype.name for array in exact)
+    return weight.type_name, weight.group, weight.coarse_group, weight.columns, types
 
 
 def _with_same_arrays(weights: Sequence[Weight]) -> list[Weight] | None:
@@ -36,7 +42,7 @@ def _with_same_arrays(weights: Sequence[Weight]) -> list[Weight] | None:
 
 
 def _with_zeros(matrix: Quantized) -> Quantized:
-    midpoints = np.full(matrix.scales.shape, 2 ** (matrix.bits - 1), np.uint8)
+    midpoints = np.full(matrix.scales.shape, matrix.default_zero, np.uint8)
     return matrix if matrix.zeros is not None else replace(matrix, zeros=midpoints)
 
 
@@ -54,14 +60,14 @@ def packable_together(weights: Sequence[Weight]) -> list[Weight] | None:
 
 
 def in_packs(weights: Sequence[Weight]) -> list[tuple[slice, list[Weight]]]:
-    """Cuts a module's matrices into runs that can be packed together. Returns each run's place and its matrices."""
-    packs = []
-    for first in range(0, len(weights), _MATRICES_IN_A_PACK):
-        run = slice(first, first + _MATRICES_IN_A_PACK)
-        if (together := packable_together(weights[run])) is not None:
-            packs.append((run, together))
-        else:
-            packs += [(slice(index, index + 1), [weight]) for index, weight in enumerate(weights[run], first)]
+    """Cuts a module's matrices into the longest runs that can be packed together. Returns each one's place too."""
+    packs: list[tuple[slice, list[Weight]]] = []
+    first = 0
+    while first < len(weights):
+        longest = min(first + _MATRICES_IN_A_PACK, len(weights))
+        runs = ((slice(first, stop), packable_together(weights[first:stop])) for stop in range(longest, first, -1))
+        packs.append(next((run, together) for run, together in runs if together is not None))
+        first = packs[-1][0].stop
     return packs
 
 

@@ -27,6 +27,8 @@ def _random_weight(name: str, shape: Shape, mean: float, convert: Convert) -> We
 
     def windows(run: np.ndarray) -> np.ndarray:
         width = run.shape[1]
+        if width % windows_per_row:  # These scales span several windows, and any of them is as good as another.
+            return run[np.arange(rows) // windows_per_row].reshape(*outer, width)
         stride = width // windows_per_row
         return sliding_window_view(run.ravel(), width)[::stride][:rows].copy().reshape(*outer, width)
 

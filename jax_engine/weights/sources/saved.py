@@ -6,6 +6,7 @@ docs/checkpoints.md describes the format. A change that an earlier release would
 import json
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
+from jax_engine.kernels.quantized import Quantized
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.folder import ModelFolder
@@ -24,13 +25,17 @@ from jax_engine.weights.modules import canonical_names, parameters
 from jax_engine.weights.naming import Shape
 from jax_engine.weights.quantization.matching import Weight
 from jax_engine.weights.sources.orbax import PART_ENTRY, start_reading, write_part
+from jax_engine.weights.sources.saved_matrix import FLOATS, arrays_of, expected_matrix, index_entry
 
 _INDEX = "weights.json"
 _PARTS = "weights"
 _PART_BYTES = 2**24  # A part is held in memory whole, so it is written as soon as its modules reach this size.
-_FLOATS = ("bfloat16", "float32")
-_DTYPES = {name: jnp.dtype(name) for name in (*_FLOATS, "uint8", "int32")}
-_QUANTIZED_ARRAYS = ("codes", "scales", "zeros", "order")
+_FLOAT8 = ("float8_e4m3fn", "float8_e8m0fnu")  # These are stored as their bytes, which every version of Orbax can read.
+_DTYPES = {name: jnp.dtype(name) for name in (*FLOATS, *_FLOAT8, "float16", "uint8", "int8", "int32")}
+
+
+def _stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return _DTYPES["uint8"] if dtype.name in _FLOAT8 else dtype
 
 
 def _checksum(array: np.ndarray) -> str:
@@ -50,7 +55,8 @@ def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Parameters
     part: dict[str, np.ndarray] = {}
 
     def end_part() -> None:
-        write_part(folder.resolve() / _PARTS / str(len(index["parts"])), part)
+        stored = {name: array.view(_stored_type(array.dtype)) for name, array in part.items()}
+        write_part(folder.resolve() / _PARTS / str(len(index["parts"])), stored)
         entries = {
             name: {"dtype": array.dtype.name, "shape": array.shape, "crc32": _checksum(array)}
             for name, array in part.items()
@@ -60,9 +66,8 @@ def write_weights(folder: Path, modules: Iterable[tuple[str, Linear | Parameters
 
     def add(name: str, value: Weight) -> None:
         if isinstance(value, Quantized):
-            index["quantized"][name] = {key: getattr(value, key) for key in ("bits", "group", "inputs")}
-            arrays = {f"{name}.{key}": getattr(value, key) for key in _QUANTIZED_ARRAYS}
-            part.update({key: array for key, array in arrays.items() if array is not None})
+            index["quantized"][name] = index_entry(value)
+            part.update({f"{name}.{key}": array for key, array in arrays_of(value).items()})
         else:
             part[name] = value
 
@@ -129,31 +134,25 @@ class SavedCheckpoint:
     def _claim_weight(self, name: str, shape: Shape) -> Callable[[Convert], Weight]:
         if name in self._quantized:
             return self._claim_quantized(name, shape)
-        read = self._claim_array(name, shape, _FLOATS)
+        read = self._claim_array(name, shape, FLOATS)
         return lambda convert: convert(read())
 
     def _claim_quantized(self, name: str, shape: Shape) -> Callable[[Convert], Quantized]:
-        """The kernels index by these sizes and by the order, so each is checked against the others."""
-        *rows, inputs = shape
-        bits, group, stored_inputs = (self._quantized[name].size(key) for key in ("bits", "group", "inputs"))
-        if stored_inputs != inputs:
+        """The kernels index by the sizes and by the order, so each is checked against the others."""
+        inputs = shape[-1]
+        entry = self._quantized[name]
+        if (stored_inputs := entry.size("inputs")) != inputs:
             raise ValueError(f"the matrix {name!r} has {stored_inputs} inputs, but config.json gives {inputs}")
-        has_zeros = f"{name}.zeros" in self._entries
-        has_order = f"{name}.order" in self._entries
-        # With an order, each group may be padded, so there can be more columns than the inputs alone would need.
-        order_length = prod(self._entries[f"{name}.order"].shape[-1:]) if has_order else inputs
-        columns = -(-max(order_length, inputs) // GROUP_MULTIPLE) * GROUP_MULTIPLE
-        if bits not in (4, 8) or group % GROUP_MULTIPLE or not rows:
-            raise self._damaged(f"{name!r} cannot have {bits} bits in groups of {group}")
-        by_group = (*rows, -(-columns // group))
-        codes = self._claim_array(f"{name}.codes", (*rows, columns * bits // 8), ["uint8"])
-        scales = self._claim_array(f"{name}.scales", by_group, _FLOATS)
-        zeros = self._claim_array(f"{name}.zeros", by_group, ["uint8"]) if has_zeros else None
-        order = self._claim_array(f"{name}.order", (*rows[:-1], columns), ["int32"]) if has_order else None
+        try:
+            expected = expected_matrix(entry, shape, lambda key: self._entries.get(f"{name}.{key}"))
+        except ValueError as error:
+            raise self._damaged(f"{name!r} {error}") from error
+        reads = {key: self._claim_array(f"{name}.{key}", *array) for key, array in arrays_of(expected).items()}
 
         def read(_: Convert) -> Quantized:
-            matrix = Quantized(codes(), scales(), zeros and zeros(), order and order(), bits, group, inputs)
-            if has_order and not 0 <= matrix.order.min() <= matrix.order.max() < inputs:
+            arrays: dict[str, Any] = {key: read_array() for key, read_array in reads.items()}
+            matrix = replace(expected, **arrays)
+            if matrix.order is not None and not 0 <= matrix.order.min() <= matrix.order.max() < inputs:
                 raise self._damaged(f"the order of {name!r} is not within its {inputs} inputs")
             return matrix
 
@@ -182,9 +181,9 @@ class SavedCheckpoint:
             raise self._damaged(f"a file under {_PARTS}/ is missing or cannot be read ({status})") from error
         if _checksum(array) != entry.checksum:
             raise self._damaged(f"{name!r} in {_PARTS}/{entry.part} fails its checksum")
-        return array
+        return array.view(entry.dtype)
 
     def _start_reading(self, part: int, names: Sequence[str]) -> None:
         if names:
-            expected = {name: (self._entries[name].dtype, self._entries[name].shape) for name in names}
+            expected = {name: (_stored_type(self._entries[name].dtype), self._entries[name].shape) for name in names}
             self._reading |= start_reading(self._folder / _PARTS / str(part), expected)
