@@ -33,7 +33,7 @@ from jax_engine.kernels.interface import (
     SigmoidRouter,
     StateBatch,
 )
-from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
+from jax_engine.kernels.quantized import GROUP_MULTIPLE, TABLES, Quantized
 
 _MAX_HEAD_SIZE = 576  # kMaxHeadSize in native/pages.h
 
@@ -69,6 +69,17 @@ def _expect_shape(name: str, array: Array | None, shape: tuple[int, ...]) -> Non
     """The kernels take each size from one operand, and would run past the end of another that disagrees."""
     if array is not None and array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, but the other operands need {shape}")
+
+
+def _weight_arguments(weights: Array | Quantized) -> tuple[list[Array | np.ndarray], dict[str, Any]]:
+    """The operands and attributes that describe packed weights to `linear` in native/ffi.cpp."""
+    if not isinstance(weights, Quantized):
+        weights = Quantized(weights, None, None, None, 32 if weights.dtype == jnp.float32 else 16, 0, 0)
+    scales = (weights.scales, weights.offsets, weights.coarse_scales, weights.coarse_offsets)
+    operands = [weights.codes, np.array(TABLES.get(weights.encoding, ()), np.int8), *map(_optional, scales)]
+    operands += [_optional(weights.zeros, np.uint8), _optional(weights.order, np.int32)]
+    sizes = {name: np.int32(getattr(weights, name)) for name in ("bits", "group", "coarse_group")}
+    return operands, {**sizes, "floats": weights.bits > 8 or weights.encoding == "fp8"}
 
 
 @dataclass(frozen=True)
@@ -136,30 +147,16 @@ class CpuBackend(Backend):
     ) -> Sequence[Array]:
         """A dense product is a grouped one with a single expert, whose count is the number of live rows."""
         fusion = packed.fusion
-        weights = packed.weights
         widths = packed.outputs[:1] if fusion.gated else packed.outputs
         kernel = self._kernel("linear", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
-        if isinstance(weights, Quantized):
-            values = weights.codes
-            scales, zeros, order = weights.scales, weights.zeros, weights.order
-            bits = weights.bits
-            group = weights.group
-        else:
-            values = weights
-            scales = zeros = order = None
-            bits = 32 if weights.dtype == jnp.float32 else 16
-            group = 0
+        operands, attributes = _weight_arguments(packed.weights)
         return kernel(
             counts,
             _optional(sorted_rows, np.int32),
             inputs,
-            values,
-            _optional(scales),
-            _optional(zeros, np.uint8),
-            _optional(order, np.int32),
+            *operands,
             _optional(packed.bias),
-            bits=np.int32(bits),
-            group=np.int32(group),
+            **attributes,
             activation=_activation_code(fusion.activation),
             limit=np.float32(fusion.limit),
             gated=fusion.gated,

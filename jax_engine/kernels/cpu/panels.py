@@ -14,6 +14,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
@@ -46,12 +47,13 @@ def _unjoin(joined: Array, packed: Packed, index: int) -> Array:
     return part.reshape(-1, *joined.shape[3:])[: packed.outputs[index]]
 
 
-def _as_words(array: Array, block: int) -> Array:
+def _as_words(array: Array, block: int, word: Any = jnp.uint32) -> Array:
     """Reshapes to [outputs, blocks, words]. XLA moves integers as they are, whereas it would convert bfloat16."""
     blocks = _pad(array, 1, block).reshape(len(array), -1, block)
     if array.dtype == jnp.float32:
         return blocks
-    return lax.bitcast_convert_type(blocks.reshape(*blocks.shape[:2], -1, 4 // array.dtype.itemsize), jnp.uint32)
+    items = jnp.dtype(word).itemsize // array.dtype.itemsize
+    return lax.bitcast_convert_type(blocks.reshape(*blocks.shape[:2], -1, items), word)
 
 
 def _recast(array: Array, old: Any, new: Any) -> Array:
@@ -61,8 +63,14 @@ def _recast(array: Array, old: Any, new: Any) -> Array:
 def _to_words(weight: Array | Quantized) -> Array | Quantized:
     if not isinstance(weight, Quantized):
         return _as_words(weight, BLOCK)
-    codes = _as_words(weight.codes, GROUP_MULTIPLE * weight.bits // 8)
-    return replace(weight, codes=codes, scales=_recast(weight.scales, jnp.bfloat16, jnp.uint16))
+    if weight.encoding == "fp8":
+        # The kernel reads the code for NaN as a number, so the row's scales carry the NaN instead.
+        broken = (weight.codes & 0x7F == 0x7F).any(axis=1, keepdims=True)
+        scales = jnp.where(broken, jnp.nan, weight.scales)
+        weight = replace(weight, codes=_as_words(weight.codes, BLOCK, jnp.uint16), scales=scales)
+    else:
+        weight = replace(weight, codes=_as_words(weight.codes, GROUP_MULTIPLE * weight.bits // 8))
+    return jax.tree.map(lambda array: _recast(array, jnp.bfloat16, jnp.uint16), weight)
 
 
 def _from_words(packed: Packed, select: Callable[[Array], Array]) -> Array | Quantized:
@@ -71,7 +79,7 @@ def _from_words(packed: Packed, select: Callable[[Array], Array]) -> Array | Qua
     if not isinstance(words, Quantized):
         return _recast(words, jnp.uint32, jnp.bfloat16).reshape(len(words), -1)[:, : packed.inputs]
     codes = lax.bitcast_convert_type(words.codes, jnp.uint8).reshape(len(words.codes), -1)
-    return replace(words, codes=codes, scales=_recast(words.scales, jnp.uint16, jnp.bfloat16))
+    return jax.tree.map(lambda array: _recast(array, jnp.uint16, jnp.bfloat16), replace(words, codes=codes))
 
 
 def pack(matrices: Matrices) -> Packed:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent / "native"
 
-_AVX2 = ["-mavx2", "-mfma", "-mprfchw"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]  # Every processor with AVX2 has F16C.
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # Compiler flags by name, from the slowest to the fastest. native/ffi.cpp knows which of them a processor can run.

@@ -9,12 +9,23 @@ namespace engine {
 constexpr int kBlock = 16;
 // A panel is two blocks side by side, over a matrix's whole depth. Depth is the axis that a product sums over.
 constexpr int kPanel = 2 * kBlock;
-// Quantised weights come in runs of this many depths, which share a scale.
+// Quantised weights come in runs of this many depths. A scale covers whole runs, or half of one.
 constexpr int kRun = 32;
 constexpr int kMaxOutputs = 6;
 
 // The values of Activation in kernels/interface.py, in its order.
 enum class Activation : int32_t { kNone, kSilu, kGelu, kReluSquared, kSoftCap, kClampedSwiglu };
+
+enum class ScaleType { kFloat32, kBfloat16, kFloat16, kE8m0, kE4m3, kInt8 };
+
+// One level of a quantised matrix's scales.
+struct ScaleLevel {
+  const void* scales;   // [experts, panels, groups, kPanel], or null if the matrix lacks this level
+  const void* offsets;  // the same, or null
+  ScaleType type;
+  int64_t group;  // the number of depths that share a scale
+  int64_t groups;
+};
 
 struct LinearCall {
   const float* inputs;  // [rows / repeats, depth]
@@ -22,13 +33,13 @@ struct LinearCall {
   const int32_t* counts;       // [experts]: how many rows each has
   const int32_t* assignments;  // The rows, sorted by expert; or null if they are in that order already.
   int64_t experts, panels, blocks;
-  int bits;               // bits in a weight: 32 and 16 are floats, 8 and 4 are codes
+  int bits;               // bits in a weight
+  bool floats;            // If set, the weights are float32, bfloat16 or FP8. Otherwise they are integer codes.
   const void* values;     // [experts, panels, blocks, 2, words, kBlock]
-  const void* scales;     // for codes: [experts, panels, groups, kPanel]
-  bool wide_scales;       // float32, not bfloat16
-  const uint8_t* zeros;   // shaped like the scales, or null if each is the middle code
+  const int8_t* table;    // [16]: what each 4-bit code stands for, or null if that is the code less its zero point
+  ScaleLevel fine, coarse;
+  const uint8_t* zeros;   // shaped like the fine scales, or null if each is the default
   const int32_t* order;   // [experts, columns]: the input that each depth multiplies, or null
-  int64_t group;          // the number of depths that share a scale
   const float* bias;      // [experts, panels, kPanel], or null
   Activation activation;
   float limit;

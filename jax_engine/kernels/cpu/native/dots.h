@@ -13,6 +13,12 @@ namespace {
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Fields = uint16_t __attribute__((vector_size(4 * kLanes)));
 
+#ifdef __aarch64__
+constexpr bool kTakesSignedCodes = true;
+#else
+constexpr bool kTakesSignedCodes = false;
+#endif
+
 // Each lane multiplies two pairs of 16-bit numbers, and adds the products.
 ALWAYS_INLINE Ints multiply_pairs(Ints a, Ints b) {
 #if defined(__AVX512F__)
@@ -33,20 +39,16 @@ ALWAYS_INLINE Ints multiply_pairs(Ints a, Ints b) {
 struct PairDots {
   using Input = int16_t;
   using Sums = Ints;
-  static ALWAYS_INLINE Sums start(int32_t offset) { return Sums{} + offset; }
+  // What the sums start from, given what the first two inputs of each word should add, and what the last two should.
+  static ALWAYS_INLINE int32_t start(int32_t first, int32_t last) { return first + last; }
   static ALWAYS_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
     return sums + multiply_pairs(Ints(codes), inputs);
   }
-  static ALWAYS_INLINE Ints finish(Sums sums, int32_t) { return sums; }
+  static ALWAYS_INLINE Ints finish(Sums sums) { return sums; }
 };
 
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kMultipliesWholeBytes = true;
-#ifdef __AVX512VNNI__
-constexpr bool kTakesSignedCodes = false;
-#else
-constexpr bool kTakesSignedCodes = true;
-#endif
 
 struct ByteDots : PairDots {
   using Input = int8_t;
@@ -61,33 +63,29 @@ struct ByteDots : PairDots {
   }
 };
 #else
-constexpr bool kMultipliesWholeBytes = false, kTakesSignedCodes = false;
+constexpr bool kMultipliesWholeBytes = false;
 
-// These sums are 16 bits wide, which is just enough for one run of 4-bit codes.
+// A lane has two sums of 16 bits. They may wrap on the way, so long as the final values fit. See input_block.h.
 struct ByteDots {
   using Input = int8_t;
-  using Sums = Shorts;
-  static ALWAYS_INLINE Sums start(int32_t) { return Sums{}; }
+  using Sums = Fields;
+  static ALWAYS_INLINE int32_t start(int32_t first, int32_t last) { return uint16_t(first) | uint32_t(last) << 16; }
   static ALWAYS_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
 #if defined(__AVX512F__)
     return sums + Sums(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
 #elif defined(__AVX2__)
     return sums + Sums(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
 #elif defined(__aarch64__)
-    sums = vmlal_s8(sums, vmovn_s16(Sums(codes)), vmovn_s16(Sums(inputs)));
-    return vmlal_s8(sums, vshrn_n_s16(Sums(codes), 8), vshrn_n_s16(Sums(inputs), 8));
+    const Shorts evens = vmlal_s8(Shorts(sums), vmovn_s16(Shorts(codes)), vmovn_s16(Shorts(inputs)));
+    return Sums(vmlal_s8(evens, vshrn_n_s16(Shorts(codes), 8), vshrn_n_s16(Shorts(inputs), 8)));
 #else
-    return sums + (Sums(codes) & 0xff) * (Sums(Words(inputs) << 8) >> 8) + (Sums(codes) >> 8) * (Sums(inputs) >> 8);
+    const Sums evens = Sums(Shorts(Sums(inputs) << 8) >> 8), odds = Sums(Shorts(inputs) >> 8);
+    return sums + (Sums(codes) & 0xff) * evens + (Sums(codes) >> 8) * odds;
 #endif
   }
-  static ALWAYS_INLINE Ints finish(Sums sums, int32_t offset) {
-    return multiply_pairs(Ints(sums), Ints(Sums{} + 1)) + offset;
-  }
+  static ALWAYS_INLINE Ints finish(Sums sums) { return multiply_pairs(Ints(sums), Ints(Sums{} + 1)); }
 };
 #endif
-
-template <int Bits>
-using DotsFor = std::conditional_t<Bits == 8 && !kMultipliesWholeBytes, PairDots, ByteDots>;
 
 }  // namespace
 }  // namespace engine

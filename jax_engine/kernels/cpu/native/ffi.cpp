@@ -58,17 +58,38 @@ T* optional(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
 }
 
+ScaleType scale_type(ffi::DataType type) {
+  switch (type) {
+    case ffi::U16: return ScaleType::kBfloat16;  // See _to_words in panels.py.
+    case ffi::F16: return ScaleType::kFloat16;
+    case ffi::F8E8M0FNU: return ScaleType::kE8m0;
+    case ffi::F8E4M3FN: return ScaleType::kE4m3;
+    case ffi::S8: return ScaleType::kInt8;
+    default: return ScaleType::kFloat32;
+  }
+}
+
+ScaleLevel scale_level(AnyBuffer scales, AnyBuffer offsets, int32_t group) {
+  if (!scales.element_count()) return {};
+  const int64_t groups = scales.dimensions().last(3)[0];
+  return {scales.untyped_data(), optional<void>(offsets), scale_type(scales.element_type()), group, groups};
+}
+
 ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assignments, Floats inputs,
-                  AnyBuffer values, AnyBuffer scales, Bytes zeros, Ints order, Floats bias, int32_t bits,
-                  int32_t group, int32_t activation, float limit, bool gated, ffi::RemainingRets outputs) {
+                  AnyBuffer values, ffi::Buffer<ffi::S8> table, AnyBuffer scales, AnyBuffer offsets,
+                  AnyBuffer coarse_scales, AnyBuffer coarse_offsets, Bytes zeros, Ints order, Floats bias, int32_t bits,
+                  bool floats, int32_t group, int32_t coarse_group, int32_t activation, float limit, bool gated,
+                  ffi::RemainingRets outputs) {
   LinearCall call{};
   const auto shape = values.dimensions().last(5);
   call.inputs = inputs.typed_data(), call.depth = inputs.dimensions()[1];
   call.counts = counts.typed_data(), call.assignments = optional<int32_t>(assignments);
   call.repeats = call.assignments ? assignments.element_count() / inputs.dimensions()[0] : 1;
   call.experts = counts.element_count(), call.panels = shape[0], call.blocks = shape[1];
-  call.bits = bits, call.values = values.untyped_data(), call.group = group;
-  call.scales = optional<void>(scales), call.wide_scales = scales.element_type() == ffi::F32;
+  call.bits = bits, call.values = values.untyped_data(), call.floats = floats;
+  call.table = optional<int8_t>(table);
+  call.fine = scale_level(scales, offsets, group);
+  call.coarse = scale_level(coarse_scales, coarse_offsets, coarse_group);
   call.zeros = optional<uint8_t>(zeros), call.order = optional<int32_t>(order);
   call.bias = optional<float>(bias), call.activation = Activation(activation), call.gated = gated;
   call.limit = limit;
@@ -241,8 +262,9 @@ auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set").
 }  // namespace
 
 EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<AnyBuffer>().Arg<AnyBuffer>()
-      .Arg<Bytes>().Arg<Ints>().Arg<Floats>().Attr<int32_t>("bits").Attr<int32_t>("group")
+  static auto* handler = bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<AnyBuffer>().Arg<ffi::Buffer<ffi::S8>>()
+      .Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<Bytes>().Arg<Ints>().Arg<Floats>()
+      .Attr<int32_t>("bits").Attr<bool>("floats").Attr<int32_t>("group").Attr<int32_t>("coarse_group")
       .Attr<int32_t>("activation").Attr<float>("limit").Attr<bool>("gated").RemainingRets().To(linear).release();
   return handler->Call(frame);
 }

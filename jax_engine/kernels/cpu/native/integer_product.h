@@ -1,152 +1,139 @@
-// A tile of inputs times a panel of 4-bit or 8-bit codes, which is [runs, 2, words, kBlock] in 32-bit words.
+// A band of inputs times a panel of integer codes, which is [runs, 2, words, kBlock] in 32-bit words.
 //
-// A run is kRun depths. Each row's inputs are rounded to 8 bits under one scale a run, and a run's products are summed
-// exactly, in integers. The runs are then added in order, so a row's result does not depend on its neighbours.
+// The panel is taken a chunk at a time, so that the chunk stays in the first level of cache while every tile uses it.
+// A few rows decode the codes in registers. For more, the chunk is expanded to bytes once.
 #pragma once
 
-#include "dots.h"
-#include "panel.h"
-#include "tile.h"
+#include "destination.h"
+#include "integer_tile.h"
+#include "scales.h"
 
 namespace engine {
 namespace {
 
-template <int Bits>
+// Whether 8-bit codes are widened to 16 bits, where whole bytes cannot be multiplied. That is slower than leaving
+// headroom in the inputs, and a little more exact. GGUF's Q8_0, with its float16 scales, takes the faster way.
+ALWAYS_INLINE bool widens_codes(const LinearCall& call) {
+  return call.bits == 8 && call.fine.group >= kRun && (call.fine.type != ScaleType::kFloat16 || call.zeros);
+}
+
+template <class Dots>
 class IntegerProduct {
-  static constexpr int kWords = kRun * Bits / 32, kHalfBytes = kWords * kBlock * 4;
-  using Dots = DotsFor<Bits>;
-  using Input = typename Dots::Input;
-  // Codes half as wide as the inputs take two steps a word: its even depths, and then its odd ones.
-  static constexpr int kParts = 8 * sizeof(Input) / Bits, kMiddle = 1 << (Bits - 1);
-  // With its top bit flipped, a byte read as signed is the code less kMiddle, so the sums need no offset.
-  static constexpr bool kFlipsCodes = Bits == 8 && kTakesSignedCodes;
+  static constexpr int kChunkRuns = 16;
+  static constexpr bool kWidens = sizeof(typename Dots::Input) == 2, kShortSums = !kMultipliesWholeBytes && !kWidens;
 
  public:
-  static constexpr int kRows = kRegisters == 32 ? 8 : 4, kDepths = kRun;
-  struct InputBlock {
-    Input codes[kRows][kRun];
-    float scales[kRows];
-    int32_t offsets[kRows];  // -kMiddle times the row's summed inputs, which corrects for the codes' zero point
-  };
+  static constexpr int kRows = kIntegerRows, kDepths = kRun;
+  using InputBlock = RoundedInputs<Dots>;
 
-  explicit IntegerProduct(const LinearCall& call)
-      : call_(call), runs_per_group_(call.group / kRun), groups_(ceil_divide(call.blocks, runs_per_group_)) {}
+  explicit IntegerProduct(const LinearCall& call) : call_(call) {
+    const int reach = call.table ? reach_of(call.table) : 1 << (call.bits - 1);
+    const bool is_signed = kTakesSignedCodes && !kWidens && (call.table || call.bits == 8);
+    rounding_.span = call.fine.group < kRun || (kShortSums && reach > 16) ? kHalfRun : kRun;
+    rounding_.bias = is_signed ? 0 : reach;
+    rounding_.evens_first = call.bits < 8;
+    rounding_.headroom = kShortSums && reach > 32;
+    for (int at = 0; call.table && at < 4 * kLanes; ++at) table_[at] = call.table[at % 16] + rounding_.bias;
+    if constexpr (kWidens) {
+      streamed_rows_ = list_loops<WidenedCodes, kRun, kRows>(streamed_);
+      streamed_tiles_ = INT32_MAX;
+    } else {
+      rounding_.span == kRun ? choose_loops<kRun>() : choose_loops<kHalfRun>();
+    }
+  }
 
-  int64_t panel_bytes() const { return call_.blocks * 2 * kHalfBytes; }
+  int64_t panel_bytes() const { return call_.blocks * run_bytes(); }
 
   ALWAYS_INLINE void set_row(InputBlock& to, int row, const float* from, int64_t expert, int64_t run) const {
-    if (!call_.order) return round_run(to, row, from + run * kRun, call_.depth - run * kRun);
+    if (!call_.order) return round_run(to, row, from + run * kRun, call_.depth - run * kRun, rounding_);
     const int32_t* order = call_.order + (expert * call_.blocks + run) * kRun;
     Floats gathered[kRun / kLanes];
     UNROLLED for (int v = 0; v < kRun / kLanes; ++v) gathered[v] = gather(from, load<Ints>(order + v * kLanes));
-    round_run(to, row, reinterpret_cast<const float*>(gathered), kRun);
+    round_run(to, row, reinterpret_cast<const float*>(gathered), kRun, rounding_);
   }
 
-  template <int Rows>
-  __attribute__((noinline)) void multiply(const InputBlock* inputs, int64_t panel, Lookahead& lookahead,
-                                          float* results) const {
-    constexpr int kVectors = vectors_for(Rows);
-    const int64_t runs = call_.blocks;
-    Lookahead ahead = lookahead;
-    for (int first = 0; first < kPanel; first += kVectors * kLanes) {
-      const char* words = static_cast<const char*>(call_.values) + panel * panel_bytes() + offset_of(first);
-      int64_t group = panel * groups_ * kPanel + first, runs_left = runs_per_group_;
-      Tile<Float32, Rows, kVectors> tile;
-      for (int64_t run = 0; run < runs; ++run, words += 2 * kHalfBytes) {
-        typename Dots::Sums dots[Rows][kVectors];
-        sum_run(dots, inputs[run], words, [&](int word) { ahead.step<kVectors * kLanes>(words, word); });
-        add_run(dots, *afresh(inputs + run), group, tile.sums);
-        if (--runs_left == 0) group += kPanel, runs_left = runs_per_group_;
+  // The first tile is the tallest.
+  void multiply(const InputBlock* inputs, const RowTile* tiles, int64_t count, int64_t panel, Lookahead& lookahead,
+                const Destination& destination) const {
+    alignas(kCacheLine) char expanded[kChunkRuns * kRunBytes<CachedCodes>];
+    alignas(kCacheLine) float scales[kChunkRuns * 2 * kPanel], middles[kChunkRuns * 2 * kPanel];
+    float* all_sums = scratch<float>(Scratch::kTask, count * kRows * kPanel);
+    const bool streams = count <= streamed_tiles_ && tiles[0].rows <= streamed_rows_;
+    const int stride = smaller(call_.fine.group, kRun);
+    Chunk chunk{table_, nullptr, 0, call_.bits, scales, call_.zeros || call_.fine.offsets ? middles : nullptr,
+                kRun / stride};
+    for (int64_t run = 0; run < call_.blocks; run += kChunkRuns) {
+      chunk.runs = smaller(kChunkRuns, call_.blocks - run);
+      chunk.codes = static_cast<const char*>(call_.values) + panel * panel_bytes() + run * run_bytes();
+      decode_scales(call_, panel, run * kRun, stride, chunk.runs * chunk.scales_per_run, scales, middles);
+      if (!streams && expand_) {
+        expand_(chunk.codes, chunk.runs, table_, expanded);
+        chunk.codes = expanded;
       }
-      tile.write(results + first, kPanel);
+      const bool is_last = run + chunk.runs == call_.blocks;
+      for (int64_t index = 0; index < count; ++index) {
+        const RowTile tile = tiles[index];
+        float* sums = all_sums + index * kRows * kPanel;
+        for (int row = 0; run == 0 && row < tile.rows; ++row) {
+          UNROLLED for (int at = 0; at < kPanel; at += kLanes) store(sums + row * kPanel + at, Floats{});
+        }
+        if (is_last) destination.expect(tile);
+        (streams ? streamed_ : cached_)[tile.rows - 1](chunk, inputs + index * call_.blocks + run, lookahead, sums);
+        if (is_last) destination.write(tile, sums);
+      }
     }
-    lookahead = ahead;
   }
 
  private:
-  static constexpr int offset_of(int column) { return column / kBlock * kHalfBytes + column % kBlock * 4; }
+  using Loop = void (*)(const Chunk&, const InputBlock*, Lookahead&, float*);
 
-  static ALWAYS_INLINE void store_inputs(int8_t* to, Words inputs) { store(to, low_bytes(inputs)); }
-  static ALWAYS_INLINE void store_inputs(int16_t* to, Words inputs) {
-    const Ints lanes = lane_numbers(), evens_first = (lanes & ~3) | (lanes & 1) << 1 | (lanes & 2) >> 1;
-    store(to, __builtin_convertvector(__builtin_shuffle(inputs, evens_first), Halves));
+  static int reach_of(const int8_t* table) {
+    int reach = 0;
+    for (int at = 0; at < 16; ++at) reach = larger(reach, larger(table[at], -table[at]));
+    return reach;
   }
 
-  static ALWAYS_INLINE void round_run(InputBlock& block, int row, const float* from, int64_t count) {
-    constexpr float kRounder = 0x1.8p23f;
-    Floats values[kRun / kLanes], total{};
-    Ints peaks{};  // Compared as integers, a NaN is the largest, so it reaches the scale and then the result.
-    UNROLLED for (int v = 0; v < kRun / kLanes; ++v) {
-      values[v] = load_first(from + v * kLanes, count - v * kLanes);
-      peaks = maximum(peaks, Ints(values[v]) & 0x7fffffff);
+  // Lists the loops for tiles of 1 to Rows rows.
+  template <class Codes, int Span, int Rows>
+  static int list_loops(Loop* loops) {
+    if constexpr (Rows > 0) {
+      loops[Rows - 1] = add_chunk<Dots, Codes, Span, Rows>;
+      list_loops<Codes, Span, Rows - 1>(loops);
     }
-    const int32_t bits = max_lane(peaks);
-    const float peak = load<float>(&bits), stretch = peak > 1e-30f ? 127 / peak : 0;
-    UNROLLED for (int v = 0; v < kRun / kLanes; ++v) {
-      const Floats shifted = fma(values[v], splat(stretch), splat(kRounder));
-      store_inputs(block.codes[row] + v * kLanes, Words(shifted));
-      total += shifted - kRounder;
-    }
-    if constexpr (Bits == 4) {
-      UNROLLED for (int at = 0; at < kRun; at += 16) evens_before_odds(block.codes[row] + at);
-    }
-    block.scales[row] = peak / 127;
-    block.offsets[row] = peak < kInfinity ? -kMiddle * int32_t(sum_lanes(total)) : 0;
+    return Rows;
   }
 
-  template <int Rows, int Vectors, class Fetch>
-  static ALWAYS_INLINE void sum_run(typename Dots::Sums (&dots)[Rows][Vectors], const InputBlock& block,
-                                    const char* words, Fetch fetch) {
-    UNROLLED for (int row = 0; row < Rows; ++row) {
-      UNROLLED for (int v = 0; v < Vectors; ++v) dots[row][v] = Dots::start(kFlipsCodes ? 0 : block.offsets[row]);
-    }
-    UNROLLED for (int step = 0; step < kWords * kParts; ++step) {
-      const int word = step / kParts, part = step % kParts;
-      if (part == 0) fetch(word);
-      Words codes[Vectors];
-      const InputBlock* inputs = afresh(&block);
-      UNROLLED for (int v = 0; v < Vectors; ++v) {
-        codes[v] = load<Words>(afresh(words) + offset_of(v * kLanes) + word * kCacheLine);
-        if (kParts == 2) codes[v] = Words(Fields(codes[v]) >> (Bits * part));
-        if (kParts == 2 && (Bits == 4 || part == 0)) codes[v] &= Bits == 4 ? 0x0f0f0f0f : 0x00ff00ff;
-        if (kFlipsCodes) codes[v] ^= 0x80808080;
-      }
-      UNROLLED for (int row = 0; row < Rows; ++row) {
-        const Ints shared = Ints{} + load<int32_t>(inputs->codes[row] + 4 / sizeof(Input) * step);
-        UNROLLED for (int v = 0; v < Vectors; ++v) pin(dots[row][v] = Dots::add(dots[row][v], codes[v], shared));
-      }
-    }
+  // Codes are decoded in registers for up to `tiles` tiles of up to Rows rows.
+  template <class Codes, int Span, int Rows>
+  void use(int tiles) {
+    streamed_rows_ = list_loops<Codes, Span, Rows>(streamed_);
+    streamed_tiles_ = tiles;
+    if constexpr (Codes::kWords < CachedCodes::kWords) expand_ = expand<Codes>;
   }
 
-  // `group` is the index of the first column's scale.
-  template <int Rows, int Vectors>
-  ALWAYS_INLINE void add_run(typename Dots::Sums (&dots)[Rows][Vectors], const InputBlock& block, int64_t group,
-                             Floats (&sums)[Rows][Vectors]) const {
-    Floats scales[Vectors];
-    const char* stored = static_cast<const char*>(call_.scales) + group * (call_.wide_scales ? 4 : 2);
-    prefetch(stored, 8 * kCacheLine);
-    UNROLLED for (int v = 0; v < Vectors; ++v) {
-      scales[v] = call_.wide_scales ? load(stored + 4 * v * kLanes) : widen_bfloat16(stored + 2 * v * kLanes);
-    }
-    UNROLLED for (int row = 0; row < Rows; ++row) {
-      UNROLLED for (int v = 0; v < Vectors; ++v) {
-        const Floats exact = to_floats(Dots::finish(dots[row][v], block.offsets[row]));
-        sums[row][v] = fma(exact, scales[v] * block.scales[row], sums[row][v]);
-      }
-    }
-    if (!call_.zeros) return;
-    prefetch(call_.zeros + group, 8 * kCacheLine);
-    UNROLLED for (int v = 0; v < Vectors; ++v) {
-      const Ints zeros = widen_bytes(call_.zeros + group + v * kLanes);
-      const Floats excess = to_floats(zeros - kMiddle) / float(kMiddle) * scales[v];
-      UNROLLED for (int row = 0; row < Rows; ++row) {
-        sums[row][v] = fma(excess, splat(afresh(&block)->offsets[row] * block.scales[row]), sums[row][v]);
-      }
-    }
+  // Each loop takes time to compile, so those that decode in registers exist only for the formats that are published.
+  template <int Span>
+  void choose_loops() {
+    constexpr bool kWhole = Span == kRun;
+    constexpr int kFew = kLanes > 4 ? 4 : 1;
+    list_loops<CachedCodes, Span, kRows>(cached_);
+    if (call_.table) return use<TableCodes, Span, kFew>(1);
+    if (call_.bits == 2) return use<PlaneCodes<2>, Span, kWhole ? 0 : 1>(1);
+    if (call_.bits == 3) return use<PlaneCodes<3>, Span, kWhole ? 0 : 1>(1);
+    if (call_.bits == 4) return use<PlaneCodes<4>, Span, kWhole ? kRows : 1>(2);
+    if (call_.bits == 5) return use<PlaneCodes<5>, Span, kWhole ? kFew : 0>(1);
+    if (call_.bits == 6) return use<PlaneCodes<6>, Span, kWhole ? 0 : kFew>(1);
+    return use<ByteCodes, Span, kWhole == kShortSums ? 0 : kRows>(1);
   }
+
+  int64_t run_bytes() const { return call_.bits * kPanel * 4; }
 
   const LinearCall& call_;
-  const int64_t runs_per_group_, groups_;
+  Rounding rounding_;
+  Table table_{};
+  Loop streamed_[kRows] = {}, cached_[kRows] = {};  // by the tile's rows, less one
+  int streamed_rows_, streamed_tiles_;
+  void (*expand_)(const char*, int, const Table&, char*) = nullptr;
 };
 
 }  // namespace

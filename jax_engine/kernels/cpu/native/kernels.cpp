@@ -14,7 +14,11 @@ namespace {
 void any_linear(const LinearCall& call, int threads) {
   if (call.bits == 32) return linear<FloatProduct<Float32>>(call, threads);
   if (call.bits == 16) return linear<FloatProduct<Bfloat16>>(call, threads);
-  return call.bits == 8 ? linear<IntegerProduct<8>>(call, threads) : linear<IntegerProduct<4>>(call, threads);
+  if (call.floats) return linear<FloatProduct<Float8>>(call, threads);
+  if constexpr (!kMultipliesWholeBytes) {
+    if (widens_codes(call)) return linear<IntegerProduct<PairDots>>(call, threads);
+  }
+  return linear<IntegerProduct<ByteDots>>(call, threads);
 }
 
 void any_attend(const AttentionCall& call, int threads) {

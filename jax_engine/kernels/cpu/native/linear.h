@@ -4,7 +4,7 @@
 // is one band times one panel, so a thread reads the weights as one forward stream. A dense layer is a single expert.
 #pragma once
 
-#include "activation.h"
+#include "destination.h"
 #include "float_product.h"
 #include "integer_product.h"
 
@@ -13,61 +13,9 @@ namespace {
 
 constexpr int64_t kBandBytes = 256 << 10;
 
-// Rows of one expert, counted in the order that `assignments` sorts them into.
-struct RowTile {
-  int32_t expert, first, rows;
-};
-
 // A range of one expert's tiles, whose inputs fit the second-level cache together.
 struct Band {
   int32_t first, end;
-};
-
-ALWAYS_INLINE int64_t output_row(const LinearCall& call, int64_t sorted) {
-  return call.assignments ? call.assignments[sorted] : sorted;
-}
-
-// The columns of an output that one panel yields.
-class Destination {
- public:
-  Destination(const LinearCall& call, int64_t expert, int64_t panel)
-      : call_(call), bias_(call.bias ? call.bias + (expert * call.panels + panel) * kPanel : nullptr),
-        columns_(call.gated ? kBlock : kPanel) {
-    const LinearCall::Output* output = call.outputs;
-    int64_t first = panel * columns_;
-    for (; first >= output->width; ++output) first -= round_up(output->width, columns_);
-    data_ = output->data + first, stride_ = output->width, room_ = output->width - first;
-  }
-
-  // Prefetches the output rows. They lie far apart, so each would otherwise miss the cache at the end of the tile.
-  void expect(RowTile tile) const {
-    for (int row = 0; row < tile.rows; ++row) fetch_to_write(row_of(tile, row), smaller(columns_, room_));
-  }
-
-  // The sums are [rows, kPanel].
-  void write(RowTile tile, const float* sums) const {
-    for (int row = 0; row < tile.rows; ++row) {
-      const auto biased = [&](int column) {
-        const Floats sum = load(sums + row * kPanel + column);
-        return bias_ ? sum + load(bias_ + column) : sum;
-      };
-      float* to = row_of(tile, row);
-      for (int column = 0; column < columns_ && column < room_; column += kLanes) {
-        Floats value = activate(call_.activation, call_.limit, biased(column));
-        if (call_.gated) value *= gated_operand(call_.activation, call_.limit, biased(kBlock + column));
-        store_first(to + column, room_ - column, value);
-      }
-    }
-  }
-
- private:
-  float* row_of(RowTile tile, int row) const { return data_ + output_row(call_, tile.first + row) * stride_; }
-
-  const LinearCall& call_;
-  const float* const bias_;
-  const int columns_;
-  float* data_;
-  int64_t stride_, room_;
 };
 
 // Rounds the inputs into the type and layout that the product reads. A task is a slice of one tile's depth.
@@ -126,14 +74,8 @@ void linear(const LinearCall& call, int threads) {
     const int64_t next = passes > 1 ? panel_of(smaller(task + 1, tasks - 1)) * bytes : panel * bytes + kFarBytes;
     Lookahead lookahead{beyond(call.values, next), ceil_divide(2 * kCacheLine, passes)};
     const Destination destination(call, tiles[band.first].expert, task % call.panels);
-    for (int64_t index = band.first; index < band.end; ++index) {
-      alignas(kCacheLine) float sums[Product::kRows * kPanel];
-      destination.expect(tiles[index]);
-      with_rows<Product::kRows>(tiles[index].rows, [&](auto rows) {
-        product.template multiply<rows.value>(inputs + index * call.blocks, panel, lookahead, sums);
-      });
-      destination.write(tiles[index], sums);
-    }
+    product.multiply(inputs + band.first * call.blocks, tiles + band.first, band.end - band.first, panel, lookahead,
+                     destination);
   });
 }
 

@@ -25,6 +25,12 @@ struct Lookahead {
     }
     far = beyond(far, bytes_per_step);
   }
+
+  // Several steps at once, for a pass whose own weights are in the first level already.
+  ALWAYS_INLINE void skip(int steps) {
+    for (int64_t at = 0; at < steps * bytes_per_step; at += kCacheLine) prefetch<kSecondLevel>(far, at);
+    far = beyond(far, steps * bytes_per_step);
+  }
 };
 
 // A tile with few rows takes a whole panel at once, or as much as fits, so that enough independent sums are in flight.

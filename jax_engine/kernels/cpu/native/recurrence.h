@@ -7,11 +7,11 @@
 
 #include "activation.h"
 #include "states.h"
+#include "tile.h"
 
 namespace engine {
 namespace {
 
-constexpr int kPanelVectors = kPanel / kLanes;
 
 // log(1 + exp(x)). The ratio makes up for what rounding 1 + small has lost.
 ALWAYS_INLINE Floats softplus(Floats x) {

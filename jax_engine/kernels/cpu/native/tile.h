@@ -11,6 +11,7 @@ namespace engine {
 namespace {
 
 constexpr int kBlockArea = kBlock * kBlock;
+constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kTileRows = kRegisters * 3 / 8;  // Two sums a row fill three quarters of the registers.
 constexpr int kTileArea = kTileRows * kBlock;  // The inputs that meet one block: [kTileRows, kBlock].
 constexpr int kUnrolledSteps = kLanes == 8 ? 8 : 1;  // AVX2's steps are so short that the loop's own work shows.

@@ -1,0 +1,62 @@
+// Where a product's sums go, with the bias, activation and gate applied to each tile as it is finished.
+#pragma once
+
+#include "activation.h"
+
+namespace engine {
+namespace {
+
+// Rows of one expert, counted in the order that `assignments` sorts them into.
+struct RowTile {
+  int32_t expert, first, rows;
+};
+
+ALWAYS_INLINE int64_t output_row(const LinearCall& call, int64_t sorted) {
+  return call.assignments ? call.assignments[sorted] : sorted;
+}
+
+// The columns of an output that one panel yields.
+class Destination {
+ public:
+  Destination(const LinearCall& call, int64_t expert, int64_t panel)
+      : call_(call), bias_(call.bias ? call.bias + (expert * call.panels + panel) * kPanel : nullptr),
+        columns_(call.gated ? kBlock : kPanel) {
+    const LinearCall::Output* output = call.outputs;
+    int64_t first = panel * columns_;
+    for (; first >= output->width; ++output) first -= round_up(output->width, columns_);
+    data_ = output->data + first, stride_ = output->width, room_ = output->width - first;
+  }
+
+  // Prefetches the output rows. They lie far apart, so each would otherwise miss the cache at the end of the tile.
+  void expect(RowTile tile) const {
+    for (int row = 0; row < tile.rows; ++row) fetch_to_write(row_of(tile, row), smaller(columns_, room_));
+  }
+
+  // The sums are [rows, kPanel].
+  void write(RowTile tile, const float* sums) const {
+    for (int row = 0; row < tile.rows; ++row) {
+      const auto biased = [&](int column) {
+        const Floats sum = load(sums + row * kPanel + column);
+        return bias_ ? sum + load(bias_ + column) : sum;
+      };
+      float* to = row_of(tile, row);
+      for (int column = 0; column < columns_ && column < room_; column += kLanes) {
+        Floats value = activate(call_.activation, call_.limit, biased(column));
+        if (call_.gated) value *= gated_operand(call_.activation, call_.limit, biased(kBlock + column));
+        store_first(to + column, room_ - column, value);
+      }
+    }
+  }
+
+ private:
+  float* row_of(RowTile tile, int row) const { return data_ + output_row(call_, tile.first + row) * stride_; }
+
+  const LinearCall& call_;
+  const float* const bias_;
+  const int columns_;
+  float* data_;
+  int64_t stride_, room_;
+};
+
+}  // namespace
+}  // namespace engine
