@@ -12,6 +12,7 @@ from jax_engine.kernels.gpu.matmul import multiply, packing
 from jax_engine.kernels.interface import Dispatch, Fusion, Matrices
 from jax_engine.kernels.quantized import Quantized
 from tests.devices import abstract
+from tests.kernels.forms import FORMS
 
 Shape = jax.ShapeDtypeStruct
 GATED = Fusion("silu", gated=True)
@@ -19,22 +20,11 @@ CLAMPED = Fusion("clamped_swiglu", gated=True, limit=7)
 CAPPED = Fusion("soft_cap", limit=30)
 TOP = 4  # experts for each token
 
-# The bits, the group, the scales' type and whether there are zero points.
-FORMS = {
-    "int4": (4, 32, jnp.bfloat16, False),
-    "awq": (4, 128, jnp.float32, True),
-    "int8": (8, 32, jnp.bfloat16, False),
-}
-
 
 def packed(form, outputs, inputs, fusion=Fusion(), experts=(), bias=False):  # noqa: B008
     def matrix(width):
-        if form == "bfloat16":
-            return Shape((*experts, width, inputs), jnp.bfloat16)
-        bits, group, scale_dtype, has_zeros = FORMS[form]
-        groups = *experts, width, -(-inputs // group)
-        codes, zeros = Shape((*experts, width, inputs * bits // 8), jnp.uint8), Shape(groups, jnp.uint8)
-        return Quantized(codes, Shape(groups, scale_dtype), zeros if has_zeros else None, None, bits, group, inputs)
+        shape = *experts, width, inputs
+        return Shape(shape, jnp.bfloat16) if form == "bfloat16" else FORMS[form].shapes(*shape)
 
     biases = tuple(Shape((*experts, width), jnp.float32) for width in outputs if bias)
     pack = jax.vmap(packing.pack) if experts else packing.pack

@@ -41,3 +41,9 @@ def dtype(request):
 def layout(request):
     """One back end for each packed layout. All instruction sets share a layout, and so do all cards."""
     return backend_named(request.param)
+
+
+@pytest.fixture
+def one_gpu(quick_compilation):
+    """One card, for behaviour that does not depend on how a card copies or multiplies."""
+    return GPUS.get("gpu_sm_90") or GPUS["gpu"]

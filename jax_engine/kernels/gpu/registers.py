@@ -14,6 +14,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Int
 
+from jax_engine.kernels.gpu.inline import inline
 from jax_engine.kernels.gpu.launch import LANES, Ref
 
 Layout = Any  # Pallas has no public type for it.
@@ -31,6 +32,23 @@ def tiled_layout(tiles: tuple[tuple[int, ...], ...], warps: Sequence[Any], lanes
 def replicated(count: int) -> list[Any]:
     """The axes for `tiled_layout` along which this many warps or lanes hold copies."""
     return [plgpu.Replicated(count)] if count > 1 else []
+
+
+def as_left_operand(values: Array) -> Array:
+    """Casts from the layout of a product to that of `mma`'s left operand.
+
+    Each lane already holds the elements that it needs, but Mosaic knows no cast between the two layouts.
+    """
+    left = plgpu.Layout.MMA_LHS(values.dtype)
+    layout = left.to_mgpu()
+
+    @inline(plgpu.Layout.WGMMA, result=plgpu.ShapeDtypeStruct(values.shape, values.dtype, left))
+    def relabel_as_left_operand(_: Any, product: Any) -> Any:
+        registers = product.registers.reshape(layout.registers_shape(values.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    relabelled: Array = relabel_as_left_operand(values)
+    return relabelled
 
 
 def load(ref: Ref, layout: Layout) -> Array:

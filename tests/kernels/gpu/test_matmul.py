@@ -9,12 +9,13 @@ import pytest
 from scipy.special import expit
 
 from jax_engine.kernels.gpu.card import Card
-from jax_engine.kernels.gpu.matmul.integers import IntegerEncoding
+from jax_engine.kernels.gpu.matmul.decoding import QuantizedEncoding
 from jax_engine.kernels.gpu.matmul.panels import PlainEncoding
 from jax_engine.kernels.gpu.matmul.plan import USES, Product, choose_plan
 from jax_engine.kernels.interface import Dispatch, Fusion
 from jax_engine.kernels.quantized import Quantized
 from tests.kernels.cards import GPUS, INTERPRETED
+from tests.kernels.forms import FORMS, Form
 from tests.kernels.matrices import GATED, exact_inputs, pack, plain, quantized
 
 H100 = Card((9, 0), multiprocessors=132)
@@ -22,8 +23,12 @@ BFLOAT16 = jnp.dtype(jnp.bfloat16)
 HALF_A_BFLOAT16_STEP = 2**-8  # relative to the value
 
 
+def encoding_of(form, columns):
+    return QuantizedEncoding.of(form.shapes(64, columns))
+
+
 def int4(columns):
-    return IntegerEncoding(columns, 4, 4, BFLOAT16, has_zeros=False)
+    return encoding_of(FORMS["int4"], columns)
 
 
 def gated(gates, ups):
@@ -35,12 +40,6 @@ def multiplier(backend, packed):
     return lambda x, live: np.hstack(jax.device_get(linear(x, packed, np.int32(live))))[:live]
 
 
-@pytest.fixture
-def one_gpu(quick_compilation):
-    """One card, for behaviour that does not depend on how a card copies or multiplies."""
-    return GPUS.get("gpu_sm_90") or GPUS["gpu"]
-
-
 def test_a_cluster_adds_up_its_splits_and_a_row_ignores_its_neighbours(one_gpu):
     """The five steps do not divide among the four blocks, and the groups straddle them."""
     backend = replace(one_gpu, card=replace(one_gpu.card, multiprocessors=8))
@@ -50,7 +49,7 @@ def test_a_cluster_adds_up_its_splits_and_a_row_ignores_its_neighbours(one_gpu):
     biases = random.normal(size=(2, 72)).astype("f")
     x = exact_inputs(random, 16, 600) / 4
     packed = pack(backend, [gate, up], GATED, biases=biases)
-    plan = choose_plan(backend.card, Product(IntegerEncoding.of(packed.weights), GATED, 16, 72, x.dtype, 0), False)
+    plan = choose_plan(backend.card, Product(QuantizedEncoding.of(packed.weights), GATED, 16, 72, x.dtype, 0), False)
     assert plan.splits == 4 or not backend.card.has_tma
     run = multiplier(backend, packed)
     together = run(x, 16)
@@ -194,8 +193,9 @@ def test_every_int4_product_of_llama_keeps_an_h100_busy(rows):
 def test_every_encoding_has_a_plan_and_a_batch_invariant_one_never_splits_its_columns(capability):
     random = np.random.default_rng(0)
     card = Card(capability, multiprocessors=100)
-    widest = IntegerEncoding(1024, 8, 4, jnp.dtype(jnp.float32), has_zeros=True)
-    for encoding in (PlainEncoding(64), PlainEncoding(2880), int4(128), int4(14336), widest):
+    widest = encoding_of(Form("integer", 8, 16, jnp.float32, ("offsets",)), 1024)
+    q2_k = encoding_of(FORMS["q2_k"], 1024)
+    for encoding in (PlainEncoding(64), PlainEncoding(2880), int4(128), int4(14336), widest, q2_k):
         for rows, experts in [(1, 0), (24, 0), (8192, 0), (8, 512), (65536, 8)]:
             fusion = random.choice([Fusion(), GATED])
             dtype = jnp.dtype(random.choice(["float32", "bfloat16"]))

@@ -16,11 +16,33 @@ def relabel_as_left_operand(_, product):
     return [product]
 
 
-def multiply_add_field(_, words, shift, mask, factors, addends):
+def _registers(words):
+    """A register holds the words of two neighbouring columns, with the first in its low half."""
+    return np.ascontiguousarray(words).view(np.uint32) if words.ndim else words.view(np.uint32)
+
+
+def shift_and_mask(_, fields):
+    parts = [_registers(words) >> int(right) << int(left) & _registers(masks) for words, right, left, masks in fields]
+    return [np.bitwise_or.reduce(parts).view(np.uint16)]
+
+
+def permute_bytes(_, *operands):
+    first, second, selectors = np.broadcast_arrays(*map(_registers, operands))
+    picks = selectors[..., None] >> np.uint32([0, 4, 8, 12]) & 15
+    assert picks.max() < 8, "a selector's highest bit would spread the byte's sign"
+    return [np.take_along_axis(np.stack([first, second], -1).view(np.uint8), picks, -1).view(np.uint16)]
+
+
+def multiply_add_fields(thread, fields, factors, addends):
     """A CPU may be set to flush subnormal numbers, so their values are worked out from their bits."""
-    bits = (words >> shift) & mask
-    assert bits.max() < 256, "bfloat16 is linear only in its low byte"
-    return [bits * 2.0**-133 * factors.astype(np.float64) + addends.astype(np.float64)]
+    (bits,) = shift_and_mask(thread, fields)
+    sign, exponent, mantissa = bits >> 15, (bits >> 7 & 255).astype(int), bits & 127
+    values = (-1.0) ** sign * (mantissa + 128 * (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 134)
+    return [values * factors.astype(np.float64) + addends.astype(np.float64)]
+
+
+def repeat_each(_, values, times):
+    return [values.repeat(times, axis=1)]
 
 
 def take_column(_, values, column):
@@ -70,6 +92,9 @@ def copy_bytes(thread, source, target):
     values = source.read(access)
     assert values.nbytes % 16 == 0
     target.write(access, values)
+
+
+copy_words = copy_bytes
 
 
 def scatter_rows(thread, target, rows, mask, column, values):

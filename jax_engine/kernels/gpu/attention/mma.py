@@ -11,7 +11,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_engine.kernels.gpu.attention.chain import launch_in_chain
@@ -20,24 +19,11 @@ from jax_engine.kernels.gpu.attention.plan import ROWS, AttentionPlan
 from jax_engine.kernels.gpu.attention.results import AttentionResults, Staging, store_results
 from jax_engine.kernels.gpu.attention.splits import Task, for_each_task
 from jax_engine.kernels.gpu.attention.tile import KEYS, VALUES, AttentionInputs, OnlineSoftmax, QueryTile, copy_tokens
-from jax_engine.kernels.gpu.inline import inline
 from jax_engine.kernels.gpu.launch import Ref, swizzled, wait_for_copies
+from jax_engine.kernels.gpu.registers import as_left_operand
 
 _LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
 _RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
-
-
-def _as_left_operand(weights: Array) -> Array:
-    """Each lane already holds the elements that it needs, but Mosaic knows no cast between the two layouts."""
-    layout = _LEFT.to_mgpu()
-
-    @inline(PRODUCT, result=plgpu.ShapeDtypeStruct(weights.shape, weights.dtype, _LEFT))
-    def relabel_as_left_operand(_: Any, product: Any) -> Any:
-        registers = product.registers.reshape(layout.registers_shape(weights.shape))
-        return mosaic.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
-
-    relabelled: Array = relabel_as_left_operand(weights)
-    return relabelled
 
 
 def _attend(
@@ -77,7 +63,7 @@ def _attend(
             scores = plgpu.mma(zeros, queries, load(keys.at[stage].transpose((1, 0)), _RIGHT))
             weights, state = tile.softmax_step(step, scores, state)
             pl.when(tile.has_stale_values(step))(lambda: tile.clear_stale_values(step, values.at[stage]))
-            weighted = plgpu.mma(state.weighted, _as_left_operand(weights), load(values.at[stage], _RIGHT))
+            weighted = plgpu.mma(state.weighted, as_left_operand(weights), load(values.at[stage], _RIGHT))
             if plan.card.has_tma:
                 plgpu.commit_smem()  # Orders these reads before TMA's next copy into the stage.
             return state._replace(weighted=weighted), next_pages

@@ -14,8 +14,9 @@ from jax.extend.core import Primitive
 from jaxlib.mlir.dialects import arith, llvm
 from jaxtyping import Int
 
+from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.inline import SCALAR, SOURCE, TARGET, address, inline, integer, ptx
-from jax_engine.kernels.gpu.launch import LANES, Ref
+from jax_engine.kernels.gpu.launch import LANES, Ref, start_copy
 from jax_engine.kernels.gpu.registers import Layout, tiled_layout
 
 _SWIZZLED_TARGET = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
@@ -45,6 +46,17 @@ def _coordinates(array: Any, rows: Any, mask: Any, column: Any, shape: tuple[int
     return rows.broadcast_in_dim(shape, (0,), layout), columns, inside
 
 
+def _copy_to_swizzled(source: Any, target: Any, rows: Any, columns: Any, wanted: Any) -> None:
+    """Each element of the target gets the 16 bits of source[rows, columns], or zero if it is not wanted."""
+    layout = rows.layout
+    size = 2 * layout.vector_length
+    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    for pick, *_, pointer in mgpu.FragmentedArray.transfer_tiled(target, 128, layout, rows.shape, optimized=False):
+        row, start, inside = (_first(pick(coordinate.registers)) for coordinate in (rows, columns, wanted))
+        read = arith.select(inside, mgpu.c(size, integer(32)), mgpu.c(0, integer(32)))
+        ptx(instruction, "r,l,r", llvm.ptrtoint(integer(32), pointer), address(source, row, start), read)
+
+
 def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, target: Ref) -> None:
     """Starts to copy source[rows, column:] to swizzled shared memory, with zeros for masked rows and past the width.
 
@@ -55,16 +67,26 @@ def start_row_copies(source: Ref, rows: Array, mask: Array, column: Array, targe
 
     @inline(SOURCE, by_row, by_row, SCALAR, _SWIZZLED_TARGET)
     def copy_rows(_: Any, source: Any, rows: Any, mask: Any, column: Any, target: Any) -> None:
-        coordinates = _coordinates(source, rows, mask, column, shape)
-        layout = coordinates[0].layout
-        size = 2 * layout.vector_length
-        instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-        for pick, *_, pointer in mgpu.FragmentedArray.transfer_tiled(target, 128, layout, shape, optimized=False):
-            row, start, inside = (_first(pick(coordinate.registers)) for coordinate in coordinates)
-            read = arith.select(inside, mgpu.c(size, integer(32)), mgpu.c(0, integer(32)))
-            ptx(instruction, "r,l,r", llvm.ptrtoint(integer(32), pointer), address(source, row, start), read)
+        _copy_to_swizzled(source, target, *_coordinates(source, rows, mask, column, shape))
 
     copy_rows(source, rows, mask, column, target)
+
+
+def start_word_copy(card: Card, source: Ref, target: Ref, barrier: Ref) -> None:
+    """`start_copy` for rows of 64 words. Without TMA, Pallas copies only a multiple of 32 rows, and this one of 8."""
+    shape = target.shape
+    if card.has_tma or shape[0] % 32 == 0:
+        start_copy(card, source, target, barrier)
+        return
+    layout = copy_layout(shape[0]).to_mgpu()
+
+    @inline(SOURCE, _SWIZZLED_TARGET)
+    def copy_words(_: Any, source: Any, target: Any) -> None:
+        iota = mgpu.FragmentedArray.broadcasted_iota
+        rows, columns = (iota(integer(32), shape, axis, layout, is_signed=True) for axis in range(2))
+        _copy_to_swizzled(source, target, rows, columns, rows < shape[0])
+
+    copy_words(source, target)
 
 
 def start_small_copy(source: Ref, target: Ref) -> None:

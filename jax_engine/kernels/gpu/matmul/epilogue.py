@@ -1,6 +1,7 @@
 """The end of a task: its sums are gathered from the cluster, biased, activated and written to their rows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,14 +12,12 @@ from jaxtyping import Float
 from jax_engine.kernels.gpu.activations import activate, activate_gated
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.matmul import copies
-from jax_engine.kernels.gpu.matmul.pairs import across_columns
-from jax_engine.kernels.gpu.matmul.panels import PANEL
+from jax_engine.kernels.gpu.matmul.pairs import load_across
+from jax_engine.kernels.gpu.matmul.panels import PANEL, SUMS
 from jax_engine.kernels.gpu.matmul.plan import MatmulPlan, MatmulScratch
 from jax_engine.kernels.gpu.matmul.row_tiles import RowTile
 
 Sums = list[Float[Array, "panel rows"]]
-
-_SUMS = plgpu.Layout.WGMMA  # `mma` leaves them in the same layout.
 
 
 def _output_panels(plan: MatmulPlan, output_tile: Array, thread: Array | int) -> list[Array]:
@@ -51,7 +50,7 @@ def add_splits(
 
     def receive() -> None:
         plgpu.barrier_wait(scratch.partials_sent)
-        others = (plgpu.load(scratch.partials.at[other, thread], layout=_SUMS) for other in range(plan.splits - 1))
+        others = (plgpu.load(scratch.partials.at[other, thread], layout=SUMS) for other in range(plan.splits - 1))
         total = sum(others, joined)
         then([total[start : start + PANEL] for start in range(0, len(total), PANEL)])
 
@@ -61,6 +60,7 @@ def add_splits(
 def finish(
     plan: MatmulPlan,
     scratch: MatmulScratch,
+    weights: Any,
     bias: Ref | None,
     outputs: Ref,
     tile: RowTile,
@@ -72,20 +72,15 @@ def finish(
     rows = plan.tiles.rows
 
     def biased(values: Array, panel: Array) -> Array:
-        values *= product.encoding.unit
-        if bias is None:
-            return values
-        panel_bias = plgpu.load(
-            bias.at[tile.expert, pl.ds(panel * PANEL, PANEL)], layout=_SUMS.reduce(1), optimized=False
-        )
-        return values + across_columns(panel_bias.astype(jnp.float32), rows, _SUMS)
+        values = product.encoding.rescaled(weights, tile.expert, panel, values)
+        return values if bias is None else values + load_across(bias, tile.expert, panel, values)
 
     sums = list(map(biased, sums, weight_panels(plan, output_tile, thread)))
     fusion = product.fusion
     finished = [activate_gated(sums[0], sums[1], fusion)] if fusion.gated else (activate(part, fusion) for part in sums)
     by_row = scratch.staging.at[thread]
     # `stmatrix` transposes 16-bit values as it stores them. Otherwise the lanes must exchange them first.
-    stored = _SUMS if plan.card.has_tma and product.dtype.itemsize == 2 else plgpu.Layout.WGMMA_TRANSPOSED
+    stored = SUMS if plan.card.has_tma and product.dtype.itemsize == 2 else plgpu.Layout.WGMMA_TRANSPOSED
     for values, panel in zip(finished, _output_panels(plan, output_tile, thread), strict=True):
         by_row.transpose((1, 0))[...] = plgpu.layout_cast(values.astype(product.dtype), stored)
         transposed = plgpu.load(by_row, layout=copies.copy_layout(rows, product.dtype.itemsize), optimized=False)

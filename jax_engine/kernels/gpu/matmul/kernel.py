@@ -166,7 +166,7 @@ class _Block:
             sums = pl.run_scoped(partial(self.sum_by_wgmma, steps_done), *totals)
         else:
             sums = self.sum_by_mma(steps_done)
-        finish = partial(epilogue.finish, plan, self.scratch, self.bias, self.outputs, tile, output_tile)
+        finish = partial(epilogue.finish, plan, self.scratch, self.weights, self.bias, self.outputs, tile, output_tile)
         epilogue.add_splits(plan, self.scratch, self.split, sums, finish)
 
 

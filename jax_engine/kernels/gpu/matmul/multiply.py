@@ -1,6 +1,5 @@
 """Dense and grouped matrix products on packed weights. They use the Mosaic kernel unless cuBLAS is as fast."""
 
-from dataclasses import replace
 from itertools import accumulate
 
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import Float, Int
 from jax_engine.kernels.dispatch import expert_of_each_row
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.matmul import kernel, packing
-from jax_engine.kernels.gpu.matmul.integers import IntegerEncoding
+from jax_engine.kernels.gpu.matmul.decoding import QuantizedEncoding
 from jax_engine.kernels.gpu.matmul.panels import BLOCK, PlainEncoding, padded
 from jax_engine.kernels.gpu.matmul.plan import Product, choose_plan
 from jax_engine.kernels.interface import Dispatch, Fusion, Packed
@@ -33,7 +32,7 @@ def _by_kernel(card: Card, batch_invariant: bool, inputs: Array, stack: Packed, 
     weights = stack.weights
     width = sum(_widths(stack))
     product = Product(
-        IntegerEncoding.of(weights) if isinstance(weights, Quantized) else PlainEncoding(weights.shape[-1]),
+        QuantizedEncoding.of(weights) if isinstance(weights, Quantized) else PlainEncoding(weights.shape[-1]),
         stack.fusion,
         rows=len(rows.rows if isinstance(rows, Dispatch) else inputs),
         outputs=width + -width % _VECTOR,
@@ -41,8 +40,8 @@ def _by_kernel(card: Card, batch_invariant: bool, inputs: Array, stack: Packed, 
         experts=len(rows.counts) if isinstance(rows, Dispatch) else 0,
     )
     plan = choose_plan(card, product, batch_invariant)
-    weights = replace(weights, order=None) if isinstance(weights, Quantized) else weights
-    outputs: Array = kernel.run(plan, padded(inputs.astype(jnp.bfloat16), 1, _VECTOR), weights, stack.bias, rows)
+    operands = product.encoding.operands(weights)
+    outputs: Array = kernel.run(plan, padded(inputs.astype(jnp.bfloat16), 1, _VECTOR), operands, stack.bias, rows)
     return outputs[:, :width]
 
 

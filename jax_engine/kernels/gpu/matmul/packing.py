@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from jax_engine.kernels.gpu.matmul import integers
+from jax_engine.kernels.gpu.matmul import interleaving
 from jax_engine.kernels.gpu.matmul.panels import BLOCK, PANEL, padded
 from jax_engine.kernels.interface import Matrices, Packed
 from jax_engine.kernels.quantized import Quantized, along_outputs, dequantize
@@ -43,7 +43,7 @@ def pack(matrices: Matrices) -> Packed:
 
     joined = along_outputs(join, *weights)
     return Packed(
-        integers.interleave(joined) if isinstance(joined, Quantized) else padded(joined, 1, BLOCK),
+        interleaving.interleave(joined) if isinstance(joined, Quantized) else padded(joined, 1, BLOCK),
         join(*matrices.biases) if matrices.biases else None,
         weights[0].shape[1],
         tuple(weight.shape[0] for weight in weights),
@@ -53,7 +53,7 @@ def pack(matrices: Matrices) -> Packed:
 
 def _canonical(weights: Array | Quantized, inputs: int) -> Any:
     if isinstance(weights, Quantized):
-        return replace(integers.deinterleave(weights), inputs=inputs)
+        return replace(interleaving.deinterleave(weights), inputs=inputs)
     return weights[:, :inputs]
 
 
@@ -68,5 +68,5 @@ def unpack(packed: Packed) -> Matrices:
 
 def rows(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens inputs"]:
     if isinstance(packed.weights, Quantized):
-        return dequantize(_canonical(integers.take_outputs(packed.weights, ids), packed.inputs))
+        return dequantize(_canonical(interleaving.take_outputs(packed.weights, ids), packed.inputs))
     return xla.embed(ids, packed)[:, : packed.inputs]

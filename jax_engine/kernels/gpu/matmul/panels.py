@@ -14,6 +14,7 @@ from jax_engine.kernels.gpu.launch import Ref, start_copy, swizzled
 
 PANEL = 64  # outputs, which are the rows of one `wgmma`
 BLOCK = 64  # columns, which the tensor cores take at once
+SUMS = plgpu.Layout.WGMMA  # the register layout of a panel's sums, which is the same after `mma`
 
 
 def padded(array: Array, axis: int, multiple: int) -> Array:
@@ -49,9 +50,8 @@ class Encoding(Protocol):
     def min_depth(self) -> int:
         """The smallest depth of a step. It divides the number of columns, and every depth is a multiple of it."""
 
-    @property
-    def unit(self) -> float:
-        """The factor by which the sums must be multiplied, if `blocks` gives scaled-down weights."""
+    def operands(self, weights: Any) -> Any:
+        """The arrays that the kernel takes. Below, `weights` is their refs."""
 
     def buffers(self, count: int, depth: int) -> Any:
         """Shared memory for `count` panel steps: a tree of arrays with that first axis."""
@@ -62,6 +62,9 @@ class Encoding(Protocol):
     def blocks(self, card: Card, buffers: Any) -> Iterator[Array | Ref]:
         """One panel step's weights, as bfloat16 [PANEL, BLOCK] in `operand_layout` or in swizzled shared memory."""
 
+    def rescaled(self, weights: Any, expert: Array, panel: Array, sums: Array) -> Array:
+        """Multiplies a panel's sums by any factors that `blocks` left out of its weights."""
+
 
 @dataclass(frozen=True)
 class PlainEncoding:
@@ -70,7 +73,9 @@ class PlainEncoding:
     columns: int
     bits = 16
     min_depth = BLOCK
-    unit = 1.0
+
+    def operands(self, weights: Array) -> Array:
+        return weights
 
     def buffers(self, count: int, depth: int) -> Any:
         return swizzled((count, PANEL, depth), jnp.bfloat16)
@@ -81,3 +86,6 @@ class PlainEncoding:
 
     def blocks(self, card: Card, buffers: Ref) -> Iterator[Ref]:
         return (buffers.at[:, pl.ds(start, BLOCK)] for start in range(0, buffers.shape[1], BLOCK))
+
+    def rescaled(self, weights: Ref, expert: Array, panel: Array, sums: Array) -> Array:
+        return sums

@@ -180,7 +180,9 @@ def choose_plan(card: Card, product: Product, batch_invariant: bool) -> MatmulPl
     may_split = card.has_tma and not batch_invariant and not product.experts
     unsplit_plans = [MatmulPlan(card, product, tiles) for tiles in _task_sizes(card, product)]
     plans = [plan for unsplit in unsplit_plans for plan in [*(_split_plans(unsplit) if may_split else ()), unsplit]]
-    for plan in sorted(plans, key=lambda plan: plan.cycles):
+    # The widest encodings may need a multiprocessor's shared memory for one block.
+    last_resort = replace(unsplit_plans[-1], tiles=replace(unsplit_plans[-1].tiles, blocks=1))
+    for plan in [*sorted(plans, key=lambda plan: plan.cycles), last_resort]:
         if fitted := _fitted(plan):
             return fitted
     raise ValueError(f"no tiles of the matmul fit the shared memory of {card.generation} for {product}")
