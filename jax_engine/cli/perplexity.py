@@ -92,8 +92,8 @@ def _configs(arguments: argparse.Namespace) -> list[EngineConfig]:
         return [config]
     if arguments.compare:
         return [config, replace(config, model=arguments.compare, revision=None, quantization=None)]
-    if config.quantization not in ("int8", "int4"):
-        raise ValueError("--compare needs the original model's name, unless --quantization is int8 or int4")
+    if config.quantization not in ("int8", "int4", "fp8"):
+        raise ValueError("--compare needs the original model's name, unless --quantization is int8, int4 or fp8")
     return [config, replace(config, quantization=None)]
 
 

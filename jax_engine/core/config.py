@@ -27,6 +27,15 @@ from jax_engine.core.vllm_settings import VLLM_SETTINGS
 
 logger = logging.getLogger(__name__)
 
+_STORED_QUANTIZATIONS = ("gptq", "awq", "compressed-tensors", "modelopt", "mxfp4")
+_QUANTIZATION_ALIASES = {
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    "fbgemm_fp8": "fp8",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+    "gpt_oss_mxfp4": "mxfp4",
+}
 DRAFT_MODEL_KEYS = ("model", "revision", "quantization", "max_model_len")
 HOST_SETTINGS = ("nnodes", "node_rank", "master_addr", "master_port", "detect_hosts", "distributed_timeout_seconds")
 # These say where a model's files come from. Whoever compares two models compares the files' contents instead.
@@ -173,9 +182,9 @@ class EngineConfig(Settings):
     )
     quantization: str | None = setting(
         None,
-        "int8 or int4 quantises the weights as they load; a quantised checkpoint is recognised without it",
+        "int8, int4 or fp8 quantises the weights as they load; a quantised checkpoint is recognised without it",
         str,
-        one_of("int8", "int4", "gptq", "awq", "compressed-tensors", gptq_marlin="gptq", awq_marlin="awq"),
+        one_of("int8", "int4", "fp8", *_STORED_QUANTIZATIONS, **_QUANTIZATION_ALIASES),
     )
     load_format: str = setting(
         "auto",

@@ -24,6 +24,7 @@ from jax_engine.weights.placement.mesh import spread
 from jax_engine.weights.placement.place import placed_shapes, placer, shapes_of
 from jax_engine.weights.quantization.matching import in_packs
 from jax_engine.weights.quantization.quantize import BITS, Quantizer, quantize, recipe_for
+from jax_engine.weights.quantization.rounding import FP8_BY_CHANNEL, Rounding, rounded, with_rounded_shapes
 from jax_engine.weights.sources.update import PartsByModule, WeightUpdate, missing_parameters
 
 
@@ -42,7 +43,9 @@ class WeightStore:
         self._quantizer = Quantizer(bits, backend, local_mesh) if bits else None
         self._place = placer(backend, mesh, expert_parallel)
         self._gather = gatherer(backend, mesh)
-        self._predict_shapes = partial(placed_shapes, unfilled, backend, mesh, bits, expert_parallel)
+        self._predict_shapes = partial(
+            placed_shapes, backend=backend, mesh=mesh, bits=bits, expert_parallel=expert_parallel
+        )
         self._placed: dict[str, Any] = {}
         # The shapes of the placed modules. The step is compiled for them, so they never change.
         self._shapes: dict[str, Any] = {}
@@ -54,7 +57,8 @@ class WeightStore:
 
     def start_from(self, update: WeightUpdate) -> None:
         """Takes the place of `load` when the caller supplies all the weights."""
-        self._shapes = modules_of(self._predict_shapes())
+        shapes = with_rounded_shapes(self.unfilled, FP8_BY_CHANNEL) if self._quantization == "fp8" else self.unfilled
+        self._shapes = modules_of(self._predict_shapes(shapes))
         self.update(update.parts)
 
     @property
@@ -136,10 +140,10 @@ class WeightStore:
                 raise ValueError(f"the weight {name!r} is not quantised as this engine keeps it")
             if tensor.order is not None and not np.isin(tensor.order, range(tensor.inputs)).all():
                 raise ValueError(f"the weight {name!r} has an order that is out of range")
-        elif not self._quantizer and any(isinstance(shape, Quantized) for shape in shapes):
+        elif not self._quantizer and any(isinstance(shape, Quantized) and shape.encoding != "fp8" for shape in shapes):
             raise ValueError(
                 f"the weight {name!r} is kept in {self._quantization}, which the engine cannot quantise to; "
-                "start it from a plain checkpoint, with quantization int8 or int4"
+                "start it from a plain checkpoint, with quantization int8, int4 or fp8"
             )
 
     def _updated_module(self, path: str, parts: Sequence[Part]) -> Any:
@@ -152,6 +156,8 @@ class WeightStore:
         current = jax.tree.map(move, self.canonical(path)) if missing_parameters(path, unfilled, parts) else None
 
         def convert(index: int, array: Any) -> Any:
+            if isinstance(shapes[index], Quantized) and shapes[index].encoding == "fp8":
+                return rounded(array, Rounding("fp8", shapes[index].group))
             if isinstance(shapes[index], Quantized):
                 return self._quantize_function(path, current)(array)
             # Packing copies a matrix. `Parameters` are placed as they are, and must not stay the caller's.

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_config.json"
+_MODELOPT = "hf_quant_config.json"
 
 # These are patterns. config.json is also the tokenizer's, since the model's type can choose the tokenizer's class.
 MODEL_FILES = ("config.json", "generation_config.json")
@@ -27,7 +28,11 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "chat_template.json"),
 )
 _SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, _INDEX)
-_OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER)  # On the Hub, the first repeats what tokenizer.json holds.
+_OPTIONAL_OFFLINE = (
+    "added_tokens.json",
+    _ADAPTER,
+    _MODELOPT,
+)  # On the Hub, the first repeats what tokenizer.json holds.
 
 # The folder of a saved checkpoint holds this file, which names the last complete save. It is empty until there is one.
 MARKER = "jax-engine.json"
@@ -128,6 +133,8 @@ class ModelFolder:
         for config in (text_config, self.config):
             values = {**config, "dtype": config.get("dtype") or config.get("torch_dtype")}
             merged |= {key: value for key, value in values.items() if value is not None}
+        if "quantization_config" not in merged and (self.path / _MODELOPT).exists():
+            merged["quantization_config"] = {**self.read_json(_MODELOPT), "quant_method": "modelopt"}
         return merged
 
     def read_json(self, name: str) -> dict[str, Any]:

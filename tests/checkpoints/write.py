@@ -1,15 +1,13 @@
 """Writes this release's checkpoints, for every later one to read: `python -m tests.checkpoints.write`.
 
-Run it once for a new format version, and never replace an earlier version's folder. The expected logprobs come from the
-source model, not from the checkpoint.
+Run it once for a new format version, with models that need that version, and never replace an earlier version's
+folder. The expected logprobs come from the source model, not from the checkpoint.
 """
 
 import json
 import shutil
 import tempfile
 from pathlib import Path
-
-import jax.numpy as jnp
 
 from jax_engine import LLM
 from jax_engine.weights.folder import FORMAT_VERSION
@@ -34,8 +32,9 @@ def write(source, target, dtype, **settings):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         version = Path(scratch, f"version-{FORMAT_VERSION}")  # Orbax records where it wrote.
-        tensors = {name: tensor.astype(jnp.bfloat16) for name, tensor in tiny.llama_tensors(DENSE).items()}
-        write(tiny.write_model(Path(scratch, "dense"), DENSE, tensors), version / "bfloat16", "bfloat16")
-        mixture = tiny.write_model(Path(scratch, "mixture"), MIXTURE, {})
-        write(mixture, version / "int4", "float32", quantization="int4", load_format="dummy")
+        write(tiny.write_model(Path(scratch, "dense"), DENSE), version / "fp8", "float32", quantization="fp8")
+        mixture = tiny.write_model(
+            Path(scratch, "mixture"), MIXTURE | {"quantization_config": {"quant_algo": "NVFP4"}}, {}
+        )
+        write(mixture, version / "nvfp4", "float32", load_format="dummy")
         shutil.copytree(version, Path(__file__).with_name(version.name))

@@ -110,7 +110,7 @@ OBSTACLES = {
     "--omni": "--omni",
     "--usp 2": "--usp",
     "--kv-cache-dtype fp8": "--kv-cache-dtype 'fp8'",
-    "--quantization=fp8": "--quantization 'fp8'",
+    "--quantization=bitsandbytes": "--quantization 'bitsandbytes'",
     "--tool-call-parser step3p5": "--tool-call-parser 'step3p5'",
     "--load_format mistral": "--load-format 'mistral'",
     "--kv-transfer-config.kv_role hunter2": "--kv-transfer-config",

@@ -32,12 +32,6 @@ def test_a_config_that_cannot_be_followed_is_refused_naming_the_key(changes, mes
         read_architecture(CONFIG | changes)
 
 
-def test_an_fp8_checkpoint_is_refused_by_name(tmp_path):
-    config = CONFIG | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-    with pytest.raises(ValueError, match="quant_method 'fp8'"):
-        dense_model(cases.write_tiny(tmp_path, "deepseek_v3", config))
-
-
 @pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe"])
 def test_only_the_draft_layers_that_the_config_counts_are_skipped(tmp_path, name):
     tensors = cases.tensors(name) | {f"model.layers.{index}.eh_proj.weight": np.zeros(3) for index in (2, 3)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_engine.kernels.quantized import Quantized
 from jax_engine.model.config_fields import ConfigFields
-from jax_engine.weights.quantization.canonical import Grid, canonical, pack
+from jax_engine.weights.quantization.canonical import Grid, canonical, matrix_shape, pack
 from jax_engine.weights.quantization.settings import Rules, read_bits, read_dynamic, read_group, read_layout, refuse
 from jax_engine.weights.sources.safetensors import Tensors
 
@@ -20,11 +20,13 @@ class Awq:
 
     grids: Rules[Grid]
     name = "awq"
+    rounding = None
 
     def holds(self, tensors: Tensors, module: str) -> bool:
         return f"{module}.qweight" in tensors
 
-    def claim(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], Quantized]:
+    def claim(self, tensors: Tensors, module: str, *shape: int) -> Callable[[], Quantized]:
+        outputs, inputs = matrix_shape(module, shape)
         grid = self.grids.find(module)
         codes = tensors.claim(f"{module}.qweight", (inputs, grid.words(outputs)), ["I32"])
         zeros = tensors.claim(f"{module}.qzeros", (grid.groups(inputs), grid.words(outputs)), ["I32"])

@@ -32,6 +32,12 @@ class Grid:
         return _ceil_div(codes * self.bits, 32)
 
 
+def matrix_shape(module: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    if len(shape) != 2:
+        raise ValueError(f"{module} is a stack of experts in integers, which is not supported; store them one by one")
+    return shape[0], shape[1]
+
+
 def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
     """One uint8 for each code in the rows of bytes or words, lowest bits first."""
     packed = np.ascontiguousarray(packed).view(np.uint8)

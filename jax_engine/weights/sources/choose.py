@@ -9,6 +9,7 @@ from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.loading import Checkpoint, weight_bytes
 from jax_engine.weights.quantization.choose import read_scheme
 from jax_engine.weights.quantization.quantize import BITS
+from jax_engine.weights.quantization.rounding import FP8_BY_CHANNEL, RoundedCheckpoint, Rounding, with_rounded_shapes
 from jax_engine.weights.sources.dummy import DummyCheckpoint
 from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
 from jax_engine.weights.sources.safetensors import Tensors
@@ -21,20 +22,27 @@ class WeightSource:
 
     checkpoint: Checkpoint
     quantization: str | None  # of the loaded model, whether it is stored so or quantised on the way
-    bits: int | None  # It is set only if the weights are to be quantised as they load.
+    bits: int | None  # It is set only if the weights are to be quantised to integers as they load.
     expected_bytes: int  # an estimate for the loaded weights, which is near enough to size the KV pool
 
 
 def _check_quantization(wanted: str | None, stored: str | None) -> None:
-    allowed = (None, stored) if stored else (None, *BITS)
+    allowed = (None, stored) if stored else (None, "fp8", *BITS)
     if wanted not in allowed:
         fact = f"is already quantised with {stored}" if stored else "has no quantization_config"
         raise ValueError(f"quantization is {wanted!r}, but this checkpoint {fact}")
 
 
+def _rounded(checkpoint: Checkpoint, model: Decoder, quantization: str, rounding: Rounding) -> WeightSource:
+    expected_bytes = weight_bytes(with_rounded_shapes(model, rounding))
+    return WeightSource(RoundedCheckpoint(checkpoint, rounding), quantization, None, expected_bytes)
+
+
 def _from_floats(checkpoint: Checkpoint, model: Decoder, quantization: str | None) -> WeightSource:
     if quantization is None:
         return WeightSource(checkpoint, None, None, weight_bytes(model))
+    if quantization == "fp8":
+        return _rounded(checkpoint, model, quantization, FP8_BY_CHANNEL)
     bits = BITS[quantization]
     weights = sum(leaf.size for leaf in jax.tree.leaves(model))
     return WeightSource(checkpoint, quantization, bits, weights * (bits + 1) // 8)  # The extra bit is for the scales.
@@ -57,13 +65,23 @@ def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, 
     scheme = None if quantization_config is None else read_scheme(quantization_config)
     _check_quantization(quantization, scheme.name if scheme else None)
     if scheme and dummy:
-        raise ValueError("load_format='dummy' takes no quantization_config; remove it and set quantization instead")
+        if scheme.rounding:
+            return _rounded(DummyCheckpoint(), model, scheme.name, scheme.rounding)
+        raise ValueError(
+            "load_format='dummy' takes no quantization_config but that of one FP8 or FP4 format; "
+            "remove it and set quantization instead"
+        )
     files = [] if dummy else folder.weight_files()
     tensors = Tensors(files)
     if not scheme and any(name.endswith(".qweight") for name in tensors.unclaimed):
         raise ValueError(
             "the weights are quantised, but config.json has no quantization_config; as in transformers, a separate "
             "quantize_config.json or quant_config.json is not read, so copy its settings there with a quant_method"
+        )
+    if not scheme and any(name.endswith((".weight_scale", ".weight_scale_inv")) for name in tensors.unclaimed):
+        raise ValueError(
+            "the weights are quantised, but config.json has no quantization_config, "
+            "and there is no hf_quant_config.json"
         )
     checkpoint = DummyCheckpoint() if dummy else HuggingFaceCheckpoint(tensors, model.architecture, scheme)
     if scheme:

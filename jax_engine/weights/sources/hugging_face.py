@@ -1,5 +1,6 @@
 """A checkpoint in transformers' format, whose tensors have the family's names and may be quantised."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,9 +14,12 @@ from jax_engine.weights.assembly import Part, assemble
 from jax_engine.weights.loading import Convert, Reader
 from jax_engine.weights.naming import ExpectedTensor, expected_biases, expected_weights
 from jax_engine.weights.quantization.choose import Scheme
-from jax_engine.weights.sources.safetensors import Tensors
+from jax_engine.weights.quantization.fp8 import FP8
+from jax_engine.weights.sources.safetensors import FLOATS, Tensors
 
 _Claim = tuple[ExpectedTensor, Callable[[], Any]]  # a tensor whose header was checked, and a function that reads it
+# These serve only to quantise a module's inputs, which the engine does not do by a checkpoint's rule.
+_ACTIVATION_SCALE = re.compile(r"[._](input_(scale|scale_ub|global_scale|zero_point)|activation_scale)$")
 
 
 class HuggingFaceCheckpoint:
@@ -68,7 +72,7 @@ class HuggingFaceCheckpoint:
 
     def _claim_weight(self, tensor: ExpectedTensor, lazily: bool) -> Callable[[], Any]:
         destination = tensor.destination
-        if self._scheme and len(destination.quantized_shape) == 2 and self._is_quantized(tensor.module):
+        if self._scheme and len(destination.quantized_shape) >= 2 and self._is_quantized(tensor.module):
             return self._scheme.claim(self._tensors, tensor.module, *destination.quantized_shape)
         if lazily:
             lazy = self._tensors.claim_lazy(self._stored_name(tensor), destination.stored_shape)
@@ -96,7 +100,11 @@ class HuggingFaceCheckpoint:
 
     def _is_harmless(self, name: str) -> bool:
         """Whether a tensor that no module claimed can be left out with no effect on the model."""
-        if name.endswith(".bias") and self._is_quantized(name.removesuffix(".bias")):
-            # AutoGPTQ gave every quantised module a bias, of zeros where the model has none.
-            return not self._tensors.claim(name, self._tensors.shape(name))().any()
+        if self._scheme and _ACTIVATION_SCALE.search(name):
+            return True
+        module, _, kind = name.rpartition(".")
+        if kind in ("bias", "weight_zero_point") and self._is_quantized(module):
+            # AutoGPTQ gave every quantised module a bias, of zeros where the model has none. Early versions of
+            # compressed-tensors did the same with zero points for FP8.
+            return not self._tensors.claim(name, self._tensors.shape(name), (*FLOATS, FP8))().any()
         return self._names.is_skipped(name)

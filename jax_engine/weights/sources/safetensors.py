@@ -1,7 +1,8 @@
 """A checkpoint's tensors. Each is claimed by name, shape and type before any is read, and none may be left over."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jax_engine.weights.lazy_tensor import LazyTensor, Region
+from jax_engine.weights.sources.safetensors_header import damaged_tensor, tensor_offsets
 
 _DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 FLOATS = tuple(_DTYPES)
+_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}  # The library cannot give these to NumPy.
 
 
 class Tensors:
@@ -21,12 +24,13 @@ class Tensors:
     def __init__(self, files: Sequence[Path]) -> None:
         self._open_files: dict[str, Any] = {}
         self._files: dict[str, Path] = {}
+        self._offsets = cache(tensor_offsets)
         for file in files:
             try:
                 # The file is not mapped, since its pages would count as a second copy of the weights.
                 opened = safe_open(file, "numpy", backend="pread")
             except SafetensorError as error:
-                raise ValueError(f"{file} is damaged or incomplete: {error}") from error
+                raise ValueError(f"{file} is damaged or incomplete: {damaged_tensor(file) or error}") from error
             for name in opened.keys():  # noqa: SIM118 (it is no mapping)
                 if self._open_files.setdefault(name, opened) is not opened:
                     raise ValueError(f"the tensor {name!r} is in {file.name} and in another shard")
@@ -39,14 +43,29 @@ class Tensors:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._header(name).get_shape())
 
+    def type(self, name: str) -> str:
+        return str(self._header(name).get_dtype())
+
+    def error(self, name: str, fault: str) -> ValueError:
+        place = f"in {self._files[name]}, " if name in self._files else ""
+        return ValueError(f"{place}the tensor {name!r} {fault}")
+
     def claim(self, name: str, shape: tuple[int, ...], types: Sequence[str] = FLOATS) -> Callable[[], np.ndarray]:
         """Checks the tensor's header, and returns a function that reads it. `types` are safetensors' names."""
         if self.shape(name) != shape:
-            raise ValueError(f"the tensor {name!r} has shape {self.shape(name)}, but config.json gives {shape}")
-        if (stored := self._header(name).get_dtype()) not in types:
-            raise ValueError(f"the tensor {name!r} is {stored}; it must be one of {', '.join(types)}")
+            raise self.error(name, f"has shape {self.shape(name)}, but config.json gives {shape}")
+        if (stored := self.type(name)) not in types:
+            raise self.error(name, f"is {stored}; it must be one of {', '.join(types)}")
         self.unclaimed.discard(name)
-        return partial(self._open_files[name].get_tensor, name)
+        return partial(self._read_float8 if stored in _FLOAT8 else self._open_files[name].get_tensor, name)
+
+    def _read_float8(self, name: str) -> np.ndarray:
+        file = self._files[name]
+        shape = self.shape(name)
+        values = np.fromfile(file, np.uint8, prod(shape), offset=self._offsets(file)[name])
+        if len(values) < prod(shape):
+            raise self.error(name, "was cut short while it was loading")
+        return values.view(_FLOAT8[self.type(name)]).reshape(shape)
 
     def claim_lazy(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
         """Claims a tensor of floats of which only some shards will be read."""
@@ -57,7 +76,7 @@ class Tensors:
             with safe_open(self._files[name], "numpy", backend="mmap") as mapped:
                 return mapped.get_slice(name)[region]
 
-        return LazyTensor(shape, np.dtype(_DTYPES[self._header(name).get_dtype()]), read)
+        return LazyTensor(shape, np.dtype(_DTYPES[self.type(name)]), read)
 
     def _header(self, name: str) -> Any:
         if name not in self._open_files:

@@ -19,7 +19,7 @@ from tests.answers import dense_model, prompt_logprobs
 from tests.oracle import cases
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-WRITTEN = sorted(Path(cases.__file__).with_name("quantized").iterdir())
+WRITTEN = sorted(file.parent for file in Path(cases.__file__).parent.glob("quantized/*/golden.json"))
 
 
 def published(folder, name):

@@ -16,22 +16,13 @@ from jax_engine.kernels.quantized import GROUP_MULTIPLE, dequantize
 from jax_engine.weights.quantization.choose import read_scheme
 from jax_engine.weights.sources.safetensors import Tensors
 from tests import tiny
+from tests.weights.quantization.configs import compressed, group_of, with_one_value_changed
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 WRITTEN = Path(__file__).parents[2] / "oracle" / "quantized"
 MODULE = "model.layers.0.mlp.up_proj"
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
-
-
-def group_of(targets=("Linear",), **weights):
-    usual = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False}
-    return {"targets": list(targets), "weights": usual | weights}
-
-
-def compressed(*groups, **keys):
-    named = {f"group_{index}": group for index, group in enumerate(groups or [group_of()])}
-    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": named} | keys
 
 
 def words(codes, bits):
@@ -123,7 +114,9 @@ def dense(matrix):
     return result[: matrix.inputs].T
 
 
-@pytest.mark.parametrize("folder", sorted(WRITTEN.iterdir()), ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", sorted(file.parent for file in WRITTEN.glob("*/golden.json")), ids=lambda folder: folder.name
+)
 def test_matrices_equal_what_their_writer_dequantises(folder):
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     modules = json.loads((folder / "golden.json").read_text())["modules"]
@@ -284,7 +277,7 @@ def test_variants_of_a_layout_are_read_exactly(read, variant):
 BAD_CONFIGS = [
     (None, "must be a JSON object"),
     ({}, "has no quant_method"),
-    *(({"quant_method": method}, f"quant_method {method!r}") for method in ("fp8", "bitsandbytes", "mxfp4", ["awq"])),
+    *(({"quant_method": method}, f"quant_method {method!r}") for method in ("quark", "bitsandbytes", "mxfp8", ["awq"])),
     *((GPTQ | {"bits": bits}, f"bits {bits}") for bits in (2, 3, 16)),
     *((GPTQ | {"group_size": size}, "group_size") for size in (0, -2, 8, "128", None)),
     *((GPTQ | {"checkpoint_format": layout}, repr(layout)) for layout in ("marlin", "bitblas", "gptq_p")),
@@ -300,15 +293,13 @@ BAD_CONFIGS = [
     (AWQ | {"backend": "llm-awq"}, "llm-awq"),
     (AWQ | {"bits": 8}, "bits 8"),
     *((compressed(format=layout), f"format {layout!r}") for layout in ("float-quantized", "marlin-24", "dense")),
-    (compressed(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
     (compressed(transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "transform_config"),
     (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
     (compressed(moe_sparsity_config={"method": "prune"}), "moe_sparsity_config"),
     (compressed(config_groups={}), "has no targets"),
-    (compressed(group_of(), group_of() | {"input_activations": {"num_bits": 8}}), "input_activations"),
     (compressed(group_of() | {"output_activations": {"num_bits": 8}}), "output_activations"),
     (compressed(group_of() | {"targets": "Linear"}), "must be a list of strings"),
-    (compressed(group_of(type="float")), "type 'float'"),
+    (compressed(group_of(type="complex")), "type 'complex'"),
     (compressed(group_of(num_bits=2)), "num_bits 2"),
     (compressed(group_of(dynamic=True)), "dynamic True"),
     (compressed(group_of(actorder="random")), "actorder 'random'"),
@@ -320,14 +311,6 @@ BAD_CONFIGS = [
 def test_what_would_change_the_answer_is_refused_by_name(config, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         read_scheme(config)
-
-
-def with_one_value_changed(config):
-    """Every copy of the config in which one value, at any depth, is of some other type."""
-    yield from (None, True, -1, 1.5, "", "x", [], [[]], {}, {"x": []})
-    if isinstance(config, dict):
-        for key, value in config.items():
-            yield from (config | {key: changed} for changed in with_one_value_changed(value))
 
 
 @pytest.mark.parametrize("name", ["gptq_v2_mixed", "awq", "compressed_mixed"])
