@@ -55,7 +55,8 @@ def _draft_source(
 ) -> tuple[EngineConfig, ModelFolder]:
     """The draft model's settings and folder. It is small, so it is not sharded, and its rounding changes no answer."""
     overrides = {name: getattr(speculation, name) for name in DRAFT_MODEL_KEYS}
-    overrides |= {"hf_overrides": None, "kv_cache_dtype": "auto"}  # These describe the target model.
+    # The target's overrides do not describe the draft, and the two may run in different dtypes.
+    overrides |= {"hf_overrides": None, "kv_cache_dtype": config.cache_quantization}
     draft = replace(config, **overrides, tensor_parallel_size=1, max_logprobs=0, batch_invariant=False)
     folder = ModelFolder.of_model(draft)
     if (folder.path / "tokenizer.json").exists():

@@ -143,6 +143,7 @@ def _as_json(values: object) -> bytes:
 
 def _config(instance: ModelInstance) -> bytes:
     """The model's config.json, with the engine's dtype and without the source's quantization_config."""
+    from jax_engine.weights.kv_scales import CONFIG_KEY
 
     def cleaned(config: Mapping[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in config.items() if key not in ("torch_dtype", "quantization_config")}
@@ -150,7 +151,8 @@ def _config(instance: ModelInstance) -> bytes:
             kept["text_config"] = cleaned(kept["text_config"])
         return kept | {"dtype": instance.config.dtype}
 
-    return _as_json(cleaned(json.loads(instance.files["config.json"])))
+    kv_scales = instance.runner.store.kv_scales
+    return _as_json(cleaned(json.loads(instance.files["config.json"])) | ({CONFIG_KEY: kv_scales} if kv_scales else {}))
 
 
 def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:

@@ -45,6 +45,9 @@ _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "
 GENERATION_KEYS = {key: key for key in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
 
 _DTYPE_ALIASES = {"float": "float32", "half": "bfloat16", "float16": "bfloat16"}
+# The values of kv_cache_dtype that quantise, with the type that each stores.
+EIGHT_BIT_CACHES = {"fp8": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2", "int8": "int8"}
+_CACHE_ALIASES = {**_DTYPE_ALIASES, "fp8_e4m3": "fp8", "int8_per_token_head": "int8"}
 _OTHER_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")  # vLLM's ways to read the same files
 _MAX_STEP_TOKENS = 2**17
 _DRAFT_METHODS = ("ngram", "draft_model")
@@ -170,15 +173,15 @@ class EngineConfig(Settings):
     hf_overrides: Mapping[str, Any] | None = setting(None, "changes to the model's config.json, as JSON", json.loads)
     dtype: str = setting(
         "auto",
-        "bfloat16 or float32, for the weights and the KV pool; auto is bfloat16 on a GPU or for a 16-bit checkpoint",
+        "bfloat16 or float32, for the weights; auto is bfloat16 on a GPU or for a 16-bit checkpoint",
         str,
         one_of("auto", "bfloat16", "float32", **_DTYPE_ALIASES),
     )
     kv_cache_dtype: str = setting(
         "auto",
-        "the KV pool has the weights' dtype, and this only confirms it",
+        "int8, fp8 (fp8_e4m3) or fp8_e5m2 keeps keys and values in 8 bits; auto keeps them in the weights' dtype",
         str,
-        one_of("auto", "bfloat16", "float32", **_DTYPE_ALIASES),
+        one_of("auto", *EIGHT_BIT_CACHES, "bfloat16", "float32", **_CACHE_ALIASES),
     )
     quantization: str | None = setting(
         None,
@@ -287,6 +290,11 @@ class EngineConfig(Settings):
     @property
     def spans_hosts(self) -> bool:
         return self.nnodes > 1 or self.detect_hosts
+
+    @property
+    def cache_quantization(self) -> str:
+        """`kv_cache_dtype`, or "auto" if that only repeats `dtype`."""
+        return self.kv_cache_dtype if self.kv_cache_dtype in EIGHT_BIT_CACHES else "auto"
 
     def require_one_host(self, feature: str) -> None:
         if self.spans_hosts:

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int, UInt8, UInt32
 
 from jax_engine.kernels.quantized import Quantized
+from jax_engine.kernels.quantized_pool import Pool, PoolShape
 
 # cpu/native/calls.h lists the same activations in the same order.
 Activation = Literal["none", "silu", "gelu_tanh", "relu_squared", "soft_cap", "clamped_swiglu"]
@@ -377,13 +378,14 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def pool_shape(
-        self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
-        """The shape of one layer's KV pool on one device. Its first axis is the page."""
+    def pool_shape(self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
+        """The shape of one layer's KV pool on one device. Its first axis is the page.
+
+        `dtype` is the cache's. For float8_e4m3fn, float8_e5m2 and int8, the pool is a `QuantizedPool`.
+        """
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
-        """Allocates a pool. It may hold any bits, since no kernel uses a slot that it has not written."""
+        """Allocates one array of a pool. It may hold any bits, since no kernel uses a slot that it has not written."""
         return jax.lax.empty(shape.shape, shape.dtype)
 
     @abstractmethod
@@ -393,15 +395,16 @@ class Backend(ABC):
         keys: Float[Array, "tokens kv_heads head_size"] | None,
         values: Float[Array, "tokens kv_heads head_size"] | None,
         rotation: Float[Array, "tokens 2 half"],
-        pool: Array,
+        pool: Pool,
         batch: Batch,
         scale: float,
         window: int,
         sinks: Float[Array, " heads"] | None = None,
-    ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
+    ) -> tuple[Float[Array, "tokens heads head_size"], Pool]:
         """Applies RoPE, writes the keys and values to the pool, and attends to the last `window` positions.
 
         Returns the outputs and the updated pool. A page that is outside every query's window may hold any bits.
+        A token reads its own key and value from the pool too, so they are rounded alike in every step.
 
         RoPE turns the first 2 * half features of a head, which may be none, and pairs the halves of those. `keys` and
         `values` are both None in a layer that reads a pool which an earlier layer wrote in this step. A head's sink is
@@ -415,12 +418,12 @@ class Backend(ABC):
         keys: Float[Array, "tokens kv_heads head_size"] | None,
         values: Float[Array, "tokens kv_heads head_size"] | None,
         rotation: Float[Array, "tokens 2 half"],
-        pool: Array,
+        pool: Pool,
         batch: Batch,
         scale: float,
         window: int,
         sinks: Float[Array, " heads"] | None = None,
-    ) -> tuple[Float[Array, "tokens heads head_size"], Array]:
+    ) -> tuple[Float[Array, "tokens heads head_size"], Pool]:
         """Applies the QK norm, if there is one, and then runs `attend`. A back end may fuse the two."""
         if norms is not None:
             live = batch.starts[-1]
@@ -430,8 +433,8 @@ class Backend(ABC):
         return self.attend(queries, keys, values, rotation, pool, batch, scale=scale, window=window, sinks=sinks)
 
     @abstractmethod
-    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        """The shape of one layer's pool for `attend_latent`. Its first axis is the page."""
+    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
+        """The shape of one layer's pool for `attend_latent`. It is as in `pool_shape`, but never int8."""
 
     @abstractmethod
     def attend_latent(
@@ -439,10 +442,10 @@ class Backend(ABC):
         queries: Float[Array, "tokens heads key_size"],
         keys: Float[Array, "tokens key_size"],
         rotation: Float[Array, "tokens 2 half"],
-        pool: Array,
+        pool: Pool,
         batch: Batch,
         scale: float,
-    ) -> tuple[Float[Array, "tokens heads latent_size"], Array]:
+    ) -> tuple[Float[Array, "tokens heads latent_size"], Pool]:
         """DeepSeek's latent attention, in which all heads share one key whose latent part is also the value.
 
         A key is 2 * half features that RoPE turns as in `attend`, followed by the normed latent. It is stored once.

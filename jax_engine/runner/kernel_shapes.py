@@ -31,7 +31,13 @@ def _distinct(modules: Iterable[PlacedLinear]) -> tuple[Packed, ...]:
 
 
 def kernel_shapes(
-    model: Decoder, dtype: DTypeLike, devices: int, expert_parallel: bool, limits: Limits, processed_logprobs: bool
+    model: Decoder,
+    dtype: DTypeLike,
+    cache_dtype: DTypeLike,
+    devices: int,
+    expert_parallel: bool,
+    limits: Limits,
+    processed_logprobs: bool,
 ) -> KernelShapes:
     architecture = model.architecture
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, PlacedLinear))
@@ -62,6 +68,7 @@ def kernel_shapes(
         norm=architecture.norm,
         page_size=limits.block_size,
         dtype=dtype,
+        cache_dtype=cache_dtype,
         vocabulary=architecture.vocabulary,
         top_count=limits.top_count,
         processed_logprobs=processed_logprobs,

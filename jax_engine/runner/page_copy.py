@@ -28,10 +28,15 @@ def _arrays(pools: Pools, layers: Sequence[int]) -> list[Array]:
     return jax.tree.leaves([pools.layers[layer] for layer in layers])
 
 
+def _words(array: Array, dtype: np.dtype) -> int:
+    """The length of one of the array's pages, as words of this type."""
+    return math.prod(array.shape[1:]) * array.dtype.itemsize // dtype.itemsize
+
+
 def _gather(arrays: list[Array], pages: Int[Array, " pages"]) -> PageData:
     if not arrays:
         return jnp.zeros((len(pages), 1), jnp.int32)
-    return lax.concatenate([array[pages].reshape(len(pages), -1) for array in arrays], 1)
+    return lax.concatenate([array[pages].reshape(len(pages), -1).view(arrays[0].dtype) for array in arrays], 1)
 
 
 def _scatter(
@@ -43,11 +48,11 @@ def _scatter(
     layers: Sequence[int],
     keeps_tokens: bool,
 ) -> Pools:
-    sizes = [math.prod(array.shape[1:]) for array in _arrays(pools, layers)]
+    sizes = [_words(array, page_data.dtype) for array in _arrays(pools, layers)]
     parts = iter(lax.split(page_data, sizes, 1) if sizes else ())
 
     def written(array: Array) -> Array:
-        return array.at[pages].set(next(parts).reshape(-1, *array.shape[1:]))
+        return array.at[pages].set(next(parts).view(array.dtype).reshape(-1, *array.shape[1:]))
 
     return Pools(
         [jax.tree.map(written, pool) if layer in layers else pool for layer, pool in enumerate(pools.layers)],
@@ -74,7 +79,7 @@ class PageCopier:
         arrays = _arrays(pools, self._layers)
         # The full group may have no layer, and only the tokens. Its pages then have a word each, so none is empty.
         self._dtype = (arrays[0] if arrays else pools.tokens).dtype
-        self._words = programs.mesh.size * max(sum(math.prod(array.shape[1:]) for array in arrays), 1)
+        self._words = programs.mesh.size * max(sum(_words(array, self._dtype) for array in arrays), 1)
         self.page_bytes = self._words * self._dtype.itemsize
         self.pages_per_copy = min(max(_COPY_BYTES // self.page_bytes, 1), _MAX_COPY_PAGES)
 

@@ -48,6 +48,7 @@ def page_identity(runner: Runner) -> dict[str, str]:
         "tensor_parallel_size": str(programs.mesh.size),
         "block_size": str(programs.limits.block_size),
         "architecture": _digest(repr(programs.architecture).encode()),
+        "the KV cache's scales": _digest(repr(sorted(programs.cache.scales.items())).encode()),
         "page layout": ", ".join(f"{count} x {layout}" for layout, count in layouts.items()),
         "the window group's window": str(programs.limits.window),
     }

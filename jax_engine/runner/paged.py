@@ -1,7 +1,7 @@
 """The decoder's operations as one device of the mesh runs them: kernels, the pools and collectives."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -28,6 +28,8 @@ from jax_engine.model.architecture import Architecture
 from jax_engine.model.layers import Norm, Parameters
 from jax_engine.model.operations import Heads, Hidden, Router, in_groups
 from jax_engine.model.rope import Rope
+from jax_engine.runner.cache_format import scaled, with_scaled_keys
+from jax_engine.weights.kv_scales import KvScales
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear
 
 _FEW_ROWS = 64  # Up to here, a collective's latency costs more than its bytes.
@@ -87,6 +89,7 @@ class PagedOperations:
     dtype: DTypeLike = jnp.float32  # of the hidden states
     window_batch: Batch | None = None  # with the window group's page table, if there is such a group
     states: StateBatch | None = None  # if there is a recurrent group
+    kv_scales: Mapping[int, KvScales] = field(default_factory=dict)  # as in `CacheFormat`
 
     def of_tokens(self, tokens: Int[Array, " tokens"], starts: Int[Array, " sequences+1"]) -> "PagedOperations":
         """For layers that write no pool, to run on only these tokens, which are the last few of each sequence."""
@@ -187,16 +190,22 @@ class PagedOperations:
     ) -> Heads:
         batch = self.window_batch if window and self.window_batch else self.batch
         window = window or self.architecture.max_length
+        kv_scales = self.kv_scales.get(layer, KvScales())
+        norms, queries, keys = with_scaled_keys(norms, queries, keys, kv_scales.keys)
+        values = None if values is None else scaled(values, 1 / kv_scales.values)
         attended, self.pools[layer] = self.backend.norm_and_attend(
             norms, queries, keys, values, self._rotation(rope), self.pools[layer], batch, scale, window, sinks
         )
-        return attended
+        return scaled(attended, kv_scales.values)
 
     def attend_latent(self, queries: Heads, keys: Hidden, *, rope: Rope, scale: float, layer: int) -> Heads:
+        key_scale = self.kv_scales.get(layer, KvScales()).keys  # The values are a part of the keys.
+        queries = scaled(queries, key_scale)
+        keys = scaled(keys, 1 / key_scale)
         attended, self.pools[layer] = self.backend.attend_latent(
             queries, keys, self._rotation(rope), self.pools[layer], self.batch, scale
         )
-        return attended
+        return scaled(attended, key_scale)
 
     def convolve(
         self, inputs: tuple[Hidden, ...], module: Parameters, activation: ConvolutionActivation, layer: int

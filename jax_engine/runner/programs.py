@@ -18,6 +18,7 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.mixers.interface import CacheGroupName, MixerKind, PoolLayout
 from jax_engine.runner import step
 from jax_engine.runner.buckets import choose_buckets
+from jax_engine.runner.cache_format import CacheFormat
 from jax_engine.runner.compiling import GPU_OPTIONS, compile_in_parallel
 from jax_engine.runner.inputs import no_edits
 from jax_engine.runner.upload import ROW_WORDS, UploadLayout
@@ -57,9 +58,16 @@ class Programs:
     """
 
     def __init__(
-        self, model: Decoder, dtype: DTypeLike, backend: Backend, mesh: Mesh, limits: Limits, processed_logprobs: bool
+        self,
+        model: Decoder,
+        dtype: DTypeLike,
+        backend: Backend,
+        mesh: Mesh,
+        limits: Limits,
+        processed_logprobs: bool,
+        cache: CacheFormat | None = None,
     ) -> None:
-        """`model` is a placed decoder, or its shapes and shardings."""
+        """`model` is a placed decoder, or its shapes and shardings. By default the cache has its `dtype`."""
         self.architecture = model.architecture
         self.backend = backend
         self.mesh = mesh
@@ -68,7 +76,8 @@ class Programs:
         self.buckets = choose_buckets(limits, self._platform, backend.padding_is_free)
         self.layouts = {bucket: UploadLayout.of(limits, self.buckets, bucket) for bucket in self.buckets.sizes}
         self.dtype = dtype
-        self.pool_shards = pool_shapes(self.architecture, dtype, backend, mesh.size, limits)
+        self.cache = cache or CacheFormat(jnp.dtype(dtype))
+        self.pool_shards = pool_shapes(self.architecture, self.cache.dtype, backend, mesh.size, limits)
         self.executables: dict[Key, Compiled] = {}
         self._processed_logprobs = processed_logprobs
         # The forward takes a flat list, since walking the modules at each step costs more than a small model's maths.
@@ -134,7 +143,12 @@ class Programs:
     def _lower_forward(self, bucket: int) -> Lowered:
         layout = self.layouts[bucket]
         run = partial(
-            step.forward, layout=layout, backend=self.backend, dtype=self.dtype, tile=self.buckets.tile(bucket)
+            step.forward,
+            layout=layout,
+            backend=self.backend,
+            dtype=self.dtype,
+            kv_scales=self.cache.scales,
+            tile=self.buckets.tile(bucket),
         )
 
         def forward(weights: list[jax.Array], *others: Any) -> Any:

@@ -1,7 +1,7 @@
 """Starts a runner from settings and a model's folder: it chooses the mesh and back end, loads, and sizes the cache."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,9 +13,11 @@ from jax_engine.core.config import EngineConfig, Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.kernels.check.self_check import self_checked
 from jax_engine.kernels.choose import choose_backend
+from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.mixers.interface import CacheGroupName, PoolLayout
+from jax_engine.runner.cache_format import CacheFormat
 from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.cluster.mirror import LeadingRunner
@@ -28,7 +30,8 @@ from jax_engine.runner.runner import Runner
 from jax_engine.runner.step_memory import compiled_step_bytes, estimated_step_bytes
 from jax_engine.runner.weights import WeightStore
 from jax_engine.weights.folder import ModelFolder
-from jax_engine.weights.loading import weight_bytes
+from jax_engine.weights.kv_scales import CONFIG_KEY
+from jax_engine.weights.loading import Checkpoint, weight_bytes
 from jax_engine.weights.placement.mesh import make_mesh
 from jax_engine.weights.placement.place import bytes_per_device, placed_shapes
 from jax_engine.weights.sources.choose import open_weights
@@ -49,6 +52,12 @@ def _choose_dtype(config: EngineConfig, folder: ModelFolder, device: jax.Device)
     advice = "Set dtype to float32 to keep all of their bits."
     logger.info("Running %s's float32 weights in bfloat16, which a GPU multiplies far faster. %s", config.model, advice)
     return "bfloat16"
+
+
+def _kv_scales(folder: ModelFolder, checkpoint: Checkpoint) -> Mapping[str, object]:
+    if (in_config := folder.config.get(CONFIG_KEY)) is not None:
+        return ConfigFields(in_config, f"{CONFIG_KEY} in config.json").values
+    return checkpoint.kv_scales if isinstance(checkpoint, HuggingFaceCheckpoint) else {}
 
 
 class _StartingModel:
@@ -75,11 +84,6 @@ class _StartingModel:
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
         self.device = self.mesh.local_devices[0]
         self.dtype = _choose_dtype(config, folder, self.device)
-        if config.kv_cache_dtype not in ("auto", self.dtype):
-            raise ValueError(
-                f"kv_cache_dtype {config.kv_cache_dtype} is not supported for a model that runs in {self.dtype}; "
-                "set dtype to the same"
-            )
         self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
         self.backend = choose_backend(config.kernel_backend, self.device, config.batch_invariant)
         self._check_invariance()
@@ -96,6 +100,8 @@ class _StartingModel:
         expert_parallel = config.enable_expert_parallel
         quantization = self.source.quantization
         self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization)
+        self.store.kv_scales = _kv_scales(folder, self.source.checkpoint)
+        self.cache = CacheFormat.of(config, self.dtype, self.architecture, self.store.kv_scales)
         self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
         if self.device.platform != "cpu" and (self.source.bits or not self.source.quantization):
             placed = placed_shapes(self.decoder, self.backend, self.mesh, self.source.bits, expert_parallel)
@@ -110,7 +116,7 @@ class _StartingModel:
     def entry_bytes(self, group: CacheGroupName) -> int:
         """What one page or slot of the group takes on each device."""
         page_size = self.config.block_size
-        layout = PoolLayout(self.backend, self.mesh.size, 1, page_size, jnp.dtype(self.dtype))
+        layout = PoolLayout(self.backend, self.mesh.size, 1, page_size, self.cache.dtype)
         mixers = [mixer for mixer in self.architecture.mixers if cache_group(mixer, self.window > 0) == group]
         history = page_size * TOKEN_BYTES if group == "full" else 0
         return history + weight_bytes([mixer.pool_shapes(layout) for mixer in mixers])
@@ -127,6 +133,7 @@ class _StartingModel:
         shapes = kernel_shapes(
             self.decoder,
             jnp.dtype(self.dtype),
+            self.cache.dtype,
             self.mesh.size,
             self.config.enable_expert_parallel,
             limits,
@@ -141,7 +148,7 @@ class _StartingModel:
         if sizes not in self._programs:
             dtype = jnp.dtype(self.dtype)
             self._programs[sizes] = Programs(
-                self.decoder, dtype, self.backend, self.mesh, limits, self._processed_logprobs
+                self.decoder, dtype, self.backend, self.mesh, limits, self._processed_logprobs, self.cache
             )
         return self._programs[sizes]
 
@@ -185,6 +192,8 @@ class _StartingModel:
             parts.append(f"{tokens} tokens for windows of {limits.window} {size('window', limits.window_pages)}")
         if limits.state_slots:
             parts.append(f"{limits.state_slots} recurrent states {size('recurrent', limits.state_slots)}")
+        if self.config.cache_quantization != "auto":
+            parts.append(f"keys and values in {self.cache.describe()}")
         return ", ".join(parts)
 
     def start(self, limits: Limits, hosts: Hosts | None) -> Runner:

@@ -1,5 +1,6 @@
 """The two compiled functions, as each device sees them: the forward, and the head with the sampler."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax_engine.model.decoder import Decoder, LayerState
 from jax_engine.runner.download import pack_result
 from jax_engine.runner.paged import PagedOperations, unembed
 from jax_engine.runner.upload import RowColumns, StepInputs, UploadLayout
+from jax_engine.weights.kv_scales import KvScales
 from jax_engine.weights.placement.mesh import PlacedLinear
 
 
@@ -75,6 +77,7 @@ def forward(
     layout: UploadLayout,
     backend: Backend,
     dtype: DTypeLike,
+    kv_scales: Mapping[int, KvScales],
     tile: int,
 ) -> tuple[Pools, list[HeadRows], Sequences]:
     """Returns the pools, and what the head needs: the logit rows in tiles, and their sequences."""
@@ -96,6 +99,7 @@ def forward(
         backend.activation_dtype(dtype),
         window_batch=batch._replace(page_table=layout.window_table(inputs)) if layout.has_window else None,
         states=StateBatch(inputs.starts, inputs.state_reads, inputs.state_writes) if layout.has_states else None,
+        kv_scales=kv_scales,
     )
     depth = architecture.caching_depth
     state = model.run_layers(model.embed(tokens, batch.positions, ops), range(depth), ops)

@@ -1,6 +1,6 @@
 """A runner's weights on the devices, which can be read back, replaced a module at a time, or freed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -46,6 +46,7 @@ class WeightStore:
         self._predict_shapes = partial(
             placed_shapes, backend=backend, mesh=mesh, bits=bits, expert_parallel=expert_parallel
         )
+        self.kv_scales: Mapping[str, object] = {}  # the checkpoint's, which a save keeps whatever the cache's type
         self._placed: dict[str, Any] = {}
         # The shapes of the placed modules. The step is compiled for them, so they never change.
         self._shapes: dict[str, Any] = {}

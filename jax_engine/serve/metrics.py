@@ -152,6 +152,7 @@ class Metrics:
         self._instance = instance
         limits = instance.limits
         labels = self._overall.labels | {"block_size": str(limits.block_size), "num_gpu_blocks": str(limits.pages)}
+        labels["cache_dtype"] = instance.config.cache_quantization
         Gauge("vllm:cache_config_info", "The pool's size", list(labels), registry=self._overall).labels(**labels).set(1)
 
     def writer(self, tenant: str) -> Callable[[], bytes]:

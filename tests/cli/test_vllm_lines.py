@@ -80,6 +80,7 @@ def config_file(tmp_path):
         ("m --hf-token --root-path llm/", {"hf_token": True, "root_path": "/llm"}),
         ("m --grpc --port 9", {"port": 9, "grpc_port": 9, "http": False}),
         ("m --grpc --port 9 --grpc-port 10", {"port": 9, "grpc_port": 10}),
+        ("m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
         ("m -dp 1 -pp 1 --tokenizer-mode auto --kv-cache-dtype auto --chat-template-content-format string", {}),
         ("m -O3 -O 2 -cc.mode=3 --cudagraph-capture-sizes 1 2 --attention-backend X --swap-space 16", {}),
         (
@@ -109,7 +110,7 @@ OBSTACLES = {
     "-dp 8": "--data-parallel-size (-dp) 8",
     "--omni": "--omni",
     "--usp 2": "--usp",
-    "--kv-cache-dtype fp8": "--kv-cache-dtype 'fp8'",
+    "--kv-cache-dtype nvfp4": "--kv-cache-dtype 'nvfp4'",
     "--quantization=bitsandbytes": "--quantization 'bitsandbytes'",
     "--tool-call-parser step3p5": "--tool-call-parser 'step3p5'",
     "--load_format mistral": "--load-format 'mistral'",

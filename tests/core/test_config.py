@@ -27,7 +27,7 @@ def config(**settings):
         ("enable_prefix_caching", "false"),
         ("logprobs_mode", "raw_logits"),
         ("enable_lora", True),
-        ("kv_cache_dtype", "fp8"),
+        ("kv_cache_dtype", "nvfp4"),
         ("quantization", "bitsandbytes"),
         ("pipeline_parallel_size", 2),
         ("hf_overrides", lambda config: config),

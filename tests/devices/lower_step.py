@@ -13,11 +13,12 @@ from jax.stages import Lowered, Traced
 
 from jax_engine.weights.placement.mesh import AXIS
 from tests.devices.compile_step import DECODE, STEPS
-from tests.devices.targets import HYBRID, LATENT, SHARED_KV, Target
+from tests.devices.targets import HYBRID, LATENT, LLAMA, SHARED_KV, Target
 
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 TPU_STEPS = [step for step in STEPS if step[0].platform == "tpu"]
 TPU_STEPS += [(Target("v6e", 4, model), DECODE) for model in (HYBRID, LATENT, SHARED_KV)]
+TPU_STEPS += [(Target("v6e", 1, LLAMA, cache_dtype=name), DECODE) for name in ("float8_e4m3fn", "int8")]
 
 
 @pytest.mark.parametrize(("target", "tokens"), TPU_STEPS, ids=str)
@@ -31,7 +32,7 @@ def test_the_step_lowers_with_mosaic_kernels_where_they_fit(target, tokens, monk
     _, programs = target.build(devices)
     bucket = programs.buckets.holding(tokens)
     forward = programs.forward(bucket).as_text()
-    # These models' heads are too large for JAX's kernel, so XLA attends.
-    has_kernel = target.model not in (HYBRID, LATENT, SHARED_KV)
+    # These models' heads are too large for JAX's kernel, so XLA attends, as it does to an 8-bit cache.
+    has_kernel = target.model not in (HYBRID, LATENT, SHARED_KV) and target.cache_dtype == "bfloat16"
     assert ("tpu_custom_call" in forward and "ragged_paged_attention" in forward) == has_kernel
     assert "all_gather" in programs.head(bucket).as_text()

@@ -15,6 +15,7 @@ from jax_engine.kernels.tpu.backend import TpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.mixers.interface import PoolLayout
+from jax_engine.runner.cache_format import CacheFormat
 from jax_engine.runner.programs import Programs
 from jax_engine.weights.loading import weight_bytes
 from jax_engine.weights.placement.mesh import AXIS
@@ -37,11 +38,13 @@ class Target:
     bits: int | None = None
     expert_parallel: bool = False
     batch_invariant: bool = False
+    cache_dtype: str = "bfloat16"
 
     def __str__(self):
         weights, split = f"int{self.bits}" if self.bits else "bf16", "-expert-parallel" if self.expert_parallel else ""
         invariant = "-batch-invariant" if self.batch_invariant else ""
-        return f"{self.platform}-{self.device}x{self.count}-{self.model}-{weights}{split}{invariant}"
+        cache = "" if self.cache_dtype == "bfloat16" else f"-{self.cache_dtype}-cache"
+        return f"{self.platform}-{self.device}x{self.count}-{self.model}-{weights}{split}{invariant}{cache}"
 
     @property
     def platform(self):
@@ -58,7 +61,8 @@ class Target:
         spec, dtype = read_architecture(config | {"num_hidden_layers": layers}), jnp.dtype(jnp.bfloat16)
         backend = choose_backend("gpu", devices[0], self.batch_invariant) if self.platform == "gpu" else TpuBackend()
         mesh = Mesh(np.array(devices), (AXIS,))
-        layout = PoolLayout(backend, self.count, 1, PAGE_SIZE, dtype)
+        cache = CacheFormat(jnp.dtype(self.cache_dtype))
+        layout = PoolLayout(backend, self.count, 1, PAGE_SIZE, cache.dtype)
         # Each group is sized so that a layer's pools take `pool_bytes`.
         writers = [mixer for mixer in spec.mixers if mixer.writes_cache]
         sizes = {mixer.cache_group: self.pool_bytes // weight_bytes(mixer.pool_shapes(layout)) for mixer in writers}
@@ -76,4 +80,4 @@ class Target:
             state_slots=sizes.get("recurrent", 0),
         )
         model = placed_shapes(Decoder(spec, dtype), backend, mesh, self.bits, self.expert_parallel)
-        return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False)
+        return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False, cache=cache)

@@ -3,6 +3,7 @@
 from functools import cache
 
 import jax
+import ml_dtypes
 import numpy as np
 from scipy.special import softmax
 
@@ -37,6 +38,20 @@ def _normalize(heads, weight, kind):
     return spread / np.sqrt((spread**2).mean(-1, keepdims=True) + kind.epsilon) * (weight + kind.weight_offset)
 
 
+def as_stored(heads, dtype):
+    """What an 8-bit cache gives back for these heads, by NumPy's rounding."""
+    heads = heads.astype("f")
+    if dtype != np.int8:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        return heads.clip(-largest, largest).astype(dtype).astype("f")
+    scales = (np.abs(heads).max(-1, keepdims=True) * np.float32(1 / 127)).astype(ml_dtypes.bfloat16).astype("f")
+    return np.rint(heads / np.where(scales > 0, scales, 1)) * scales
+
+
+def _full_of_nan(shape):
+    return np.full((*shape.shape, shape.dtype.itemsize), 255, np.uint8).view(shape.dtype)[..., 0]
+
+
 class Case:
     """Sequences with random queries, keys and values, on shuffled pages of a pool that starts full of NaN.
 
@@ -55,7 +70,9 @@ class Case:
         width = -(-max(lengths) // page_size)
         self.table = 1 + random.permutation(len(lengths) * width).reshape(len(lengths), width).astype(np.int32)
 
-    def expected(self, sequence, norms=None, soft_cap=None, sinks=None):
+    def expected(self, sequence, norms=None, soft_cap=None, sinks=None, cache_dtype=None):
+        """With an 8-bit `cache_dtype`, the keys and values are rounded to it."""
+
         def rotate(x):
             half = self.angles.shape[1]
             low, high, rest = np.split(x, [half, 2 * half], -1)
@@ -67,7 +84,10 @@ class Case:
             queries = _normalize(queries, norms.query, norms.kind)
             keys = _normalize(keys, norms.key, norms.kind)
         tokens, heads, _ = queries.shape
-        keys, values = (np.repeat(x, heads // len(x), 0) for x in (rotate(keys), values.swapaxes(0, 1)))
+        cached = [
+            x if cache_dtype is None else as_stored(x, cache_dtype) for x in (rotate(keys), values.swapaxes(0, 1))
+        ]
+        keys, values = (np.repeat(x, heads // len(x), 0) for x in cached)
         scores = rotate(queries) @ keys.swapaxes(1, 2) * SCALE
         if soft_cap is not None:
             scores = soft_cap * np.tanh(scores / soft_cap)
@@ -84,9 +104,7 @@ class Case:
         `attend` replaces the back end's method, and has its scale and window already bound. With `frees_pages`,
         the null page replaces each page that is behind the window.
         """
-        shape = self.pool_shape(backend, dtype)
-        pool = np.empty(shape.shape, shape.dtype)
-        pool.view(np.uint8)[:] = 255
+        pool = jax.tree.map(_full_of_nan, self.pool_shape(backend, dtype))
         attend = attend or compiled(backend, self.window)
         outputs = [[] for _ in self.lengths]
         while any(len(done) < length for done, length in zip(outputs, self.lengths, strict=True)):

@@ -41,6 +41,12 @@ def test_a_shared_pool_with_sinks_partial_rope_and_freed_pages_matches_dense_att
         np.testing.assert_allclose(got, case.expected(sequence, sinks=sinks), atol=2e-5)
 
 
+def test_an_int8_pool_matches_dense_attention():
+    case = Case([40, 3], 4, 2, 16, 16, rotated=0)
+    for sequence, got in enumerate(case.run(TPU, jnp.int8, lambda: 30)):
+        np.testing.assert_allclose(got, case.expected(sequence, cache_dtype=jnp.int8), atol=2e-5)
+
+
 def test_a_shared_pool_whose_padding_hides_its_kv_heads_is_refused():
     with pytest.raises(ValueError, match=r"which of \[3, 4\] KV heads"):
         attention.count_kv_heads(TPU.pool_shape(2, 3, 16, 16, jnp.float32), 12)

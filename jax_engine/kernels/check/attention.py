@@ -6,10 +6,13 @@ from functools import partial
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from jax_engine.kernels.check.fallback import Fallback
 from jax_engine.kernels.check.shapes import AttentionShape, KernelShapes, LatentAttentionShape
 from jax_engine.kernels.check.trial import SMALL_STEP, Trial, activations, judge_matrix, step_sizes, unit_noise
 from jax_engine.kernels.interface import Backend, Batch, HeadNorms
+from jax_engine.kernels.quantized_pool import Pool, PoolShape, is_quantized
 
 _CONTEXT = 4500  # in tokens; long enough to cross several split-KV boundaries and the usual sliding windows
 _MAX_CHUNKS = 8
@@ -55,6 +58,24 @@ def _rotation(random: np.random.Generator, tokens: int, rotated: int) -> np.ndar
     return np.stack([np.cos(angles), np.sin(angles)], axis=1)
 
 
+def _cache_dtype(shapes: KernelShapes) -> DTypeLike:
+    return shapes.dtype if shapes.cache_dtype is None else shapes.cache_dtype
+
+
+def _new_pool(backend: Backend, shape: PoolShape) -> Pool:
+    pool: Pool = jax.jit(partial(jax.tree.map, backend.new_pool, shape))()
+    return pool
+
+
+def _heads(backend: Backend, shapes: KernelShapes, values: np.ndarray) -> np.ndarray:
+    """For an 8-bit cache, the reference gets the same values in float32.
+
+    It would otherwise round after the QK norm, as a fused kernel does not, and many keys would get the next code.
+    """
+    heads = activations(backend, shapes, values)
+    return heads.astype(np.float32) if isinstance(backend, Fallback) and is_quantized(_cache_dtype(shapes)) else heads
+
+
 def _live_rows(attended: jax.Array, batch: Batch) -> np.ndarray:
     return np.asarray(attended).reshape(len(attended), -1)[: batch.starts[-1]]
 
@@ -80,11 +101,11 @@ def attention_trial(shape: AttentionShape, shapes: KernelShapes) -> Trial:
     def run(backend: Backend) -> np.ndarray:
         attend = jax.jit(partial(backend.norm_and_attend, scale=shape.scale, window=shape.window), donate_argnums=5)
         pages = _count_pages(batches)
-        pool_shape = backend.pool_shape(pages, shape.kv_heads, shapes.page_size, head_size, shapes.dtype)
-        pool = jax.jit(partial(backend.new_pool, pool_shape))()
+        pool_shape = backend.pool_shape(pages, shape.kv_heads, shapes.page_size, head_size, _cache_dtype(shapes))
+        pool = _new_pool(backend, pool_shape)
         outputs = []
         for heads, rotation, batch in steps:
-            queries, keys, values = (activations(backend, shapes, part) for part in heads)
+            queries, keys, values = (_heads(backend, shapes, part) for part in heads)
             attended, pool = attend(norms, queries, keys, values, rotation, pool, batch, sinks=sinks)
             if shape.shares_pool:
                 query_norm = None if norms is None else replace(norms, key=None)
@@ -108,8 +129,8 @@ def latent_attention_trial(shape: LatentAttentionShape, shapes: KernelShapes) ->
 
     def run(backend: Backend) -> np.ndarray:
         attend = jax.jit(partial(backend.attend_latent, scale=shape.scale), donate_argnums=3)
-        pool_shape = backend.latent_pool_shape(_count_pages(batches), shapes.page_size, key_size, shapes.dtype)
-        pool = jax.jit(partial(backend.new_pool, pool_shape))()
+        pool_shape = backend.latent_pool_shape(_count_pages(batches), shapes.page_size, key_size, _cache_dtype(shapes))
+        pool = _new_pool(backend, pool_shape)
         outputs = []
         for heads, rotation, batch in steps:
             attended, pool = attend(*(activations(backend, shapes, part) for part in heads), rotation, pool, batch)

@@ -98,3 +98,4 @@ class KernelShapes:
     convolutions: tuple[ConvolutionShape, ...] = ()
     recurrences: tuple[RecurrenceShape, ...] = ()
     gated_norms: tuple[GatedNormShape, ...] = ()
+    cache_dtype: DTypeLike | None = None  # None for the model's

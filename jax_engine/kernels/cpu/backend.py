@@ -34,8 +34,11 @@ from jax_engine.kernels.interface import (
     StateBatch,
 )
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, TABLES, Quantized
+from jax_engine.kernels.quantized_pool import Pool, PoolShape, QuantizedPool, is_quantized
 
 _MAX_HEAD_SIZE = 576  # kMaxHeadSize in native/pages.h
+# PoolType in native/calls.h. A pool of bfloat16 is typed uint32.
+_POOL_TYPES = ("float32", "uint32", "float8_e4m3fn", "float8_e5m2", "int8")
 
 
 def _like(array: Array | np.ndarray) -> jax.ShapeDtypeStruct:
@@ -56,13 +59,19 @@ def _activation_code(activation: Activation) -> np.int32:
     return np.int32(get_args(Activation).index(activation))
 
 
-def _strips(pages: int, kv_heads: int, page_size: int, parts: int, size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+def _strips(pages: int, kv_heads: int, page_size: int, parts: int, size: int, dtype: DTypeLike) -> PoolShape:
     """The layout that native/pages.h describes. `parts` is 2 for keys and values, or 1 for latent keys alone."""
     if size > _MAX_HEAD_SIZE:
         raise ValueError(f"the CPU kernels take head_dim up to {_MAX_HEAD_SIZE}; use kernel_backend='xla'")
+    strips = (pages, kv_heads, page_size // BLOCK, parts)
+    blocks = -(-size // BLOCK)
+    if dtype == jnp.int8 and parts != 2:
+        raise ValueError("the CPU kernels have no int8 pool for latent attention")
+    if is_quantized(dtype):
+        return QuantizedPool.of_shapes((*strips, blocks, BLOCK, BLOCK), (*strips, BLOCK), dtype)
     # A 32-bit word holds two bfloat16 values.
     words, stored = (BLOCK // 2, jnp.uint32) if dtype == jnp.bfloat16 else (BLOCK, jnp.float32)
-    return jax.ShapeDtypeStruct((pages, kv_heads, page_size // BLOCK, parts, -(-size // BLOCK), words, BLOCK), stored)
+    return jax.ShapeDtypeStruct((*strips, blocks, words, BLOCK), stored)
 
 
 def _expect_shape(name: str, array: Array | None, shape: tuple[int, ...]) -> None:
@@ -212,9 +221,7 @@ class CpuBackend(Backend):
         kernel = self._kernel("gated_norm", [_like(inputs)])
         return kernel(live, inputs, gates, _float32(weight), epsilon=np.float32(epsilon), gate_first=gate_first)[0]
 
-    def pool_shape(
-        self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
+    def pool_shape(self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
         return _strips(pages, kv_heads, page_size, 2, head_size, dtype)
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
@@ -226,32 +233,41 @@ class CpuBackend(Backend):
         keys: Array | None,
         values: Array | None,
         rotation: Array,
-        pool: Array,
+        pool: Pool,
         batch: Batch,
         scale: float,
         window: int,
         sinks: Array | None = None,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Pool]:
         _expect_shape("sinks", sinks, queries.shape[1:2])
-        kernel = self._kernel("attend", [_like(queries), _like(pool)], input_output_aliases={0: 1})
-        operands = (queries, _optional(keys), _optional(values), rotation, _float32(sinks))
-        outputs, pool = kernel(pool, *operands, *batch, scale=np.float32(scale), window=np.int32(window))
-        return outputs, pool
+        operands = (queries, _optional(keys), _optional(values), rotation, _float32(sinks), *batch)
+        return self._attend(_like(queries), operands, pool, scale, window)
 
-    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    def _attend(
+        self, outputs: jax.ShapeDtypeStruct, operands: Sequence[Any], pool: Pool, scale: float, window: int
+    ) -> tuple[Array, Pool]:
+        """The pool's arrays follow the other operands, and are updated in place."""
+        arrays, structure = jax.tree.flatten(pool)
+        aliases = {len(operands) + index: 1 + index for index in range(len(arrays))}
+        kernel = self._kernel("attend", [outputs, *map(_like, arrays)], input_output_aliases=aliases)
+        pool_type = np.int32(_POOL_TYPES.index(pool.dtype.name))
+        attended, *arrays = kernel(
+            *operands, *arrays, scale=np.float32(scale), window=np.int32(window), pool_type=pool_type
+        )
+        return attended, jax.tree.unflatten(structure, arrays)
+
+    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
         return _strips(pages, 1, page_size, 1, key_size, dtype)
 
     def attend_latent(
-        self, queries: Array, keys: Array, rotation: Array, pool: Array, batch: Batch, scale: float
-    ) -> tuple[Array, Array]:
+        self, queries: Array, keys: Array, rotation: Array, pool: Pool, batch: Batch, scale: float
+    ) -> tuple[Array, Pool]:
         tokens, heads, key_size = queries.shape
         _expect_shape("keys", keys, (tokens, key_size))
         latents = jax.ShapeDtypeStruct((tokens, heads, key_size - 2 * rotation.shape[2]), jnp.float32)
-        kernel = self._kernel("attend", [latents, _like(pool)], input_output_aliases={0: 1})
-        operands = (queries, keys, _optional(None), rotation, _optional(None))
+        operands = (queries, keys, _optional(None), rotation, _optional(None), *batch)
         window = batch.page_table.shape[1] * pool.shape[2] * BLOCK
-        outputs, pool = kernel(pool, *operands, *batch, scale=np.float32(scale), window=np.int32(window))
-        return outputs, pool
+        return self._attend(latents, operands, pool, scale, window)
 
     def convolution_pool_shape(self, slots: int, channels: int, taps: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((slots, taps - 1, channels), jnp.float32)

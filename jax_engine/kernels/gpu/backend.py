@@ -32,6 +32,7 @@ from jax_engine.kernels.interface import (
     StateBatch,
 )
 from jax_engine.kernels.quantized import Quantized
+from jax_engine.kernels.quantized_pool import Pool, PoolShape
 from jax_engine.kernels.xla.backend import XlaBackend
 
 
@@ -108,9 +109,7 @@ class GpuBackend(XlaBackend):
     ) -> Array:
         return gated_norm.gated_norm(self.card, inputs, gates, weight, epsilon, gate_first, live)
 
-    def pool_shape(
-        self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
+    def pool_shape(self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
         return attend.pool_shape(pages, kv_heads, page_size, head_size, dtype)
 
     def attend(
@@ -119,12 +118,12 @@ class GpuBackend(XlaBackend):
         keys: Array | None,
         values: Array | None,
         rotation: Array,
-        pool: Array,
+        pool: Pool,
         batch: Batch,
         scale: float,
         window: int,
         sinks: Array | None = None,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Pool]:
         return self.norm_and_attend(None, queries, keys, values, rotation, pool, batch, scale, window, sinks)
 
     def norm_and_attend(
@@ -134,21 +133,21 @@ class GpuBackend(XlaBackend):
         keys: Array | None,
         values: Array | None,
         rotation: Array,
-        pool: Array,
+        pool: Pool,
         batch: Batch,
         scale: float,
         window: int,
         sinks: Array | None = None,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Pool]:
         operands = norms, queries, keys, values, rotation, pool, batch
         return attend.attend(self.card, self.batch_invariant, *operands, scale, window, sinks=sinks)
 
-    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
         return latent.pool_shape(pages, page_size, key_size, dtype)
 
     def attend_latent(
-        self, queries: Array, keys: Array, rotation: Array, pool: Array, batch: Batch, scale: float
-    ) -> tuple[Array, Array]:
+        self, queries: Array, keys: Array, rotation: Array, pool: Pool, batch: Batch, scale: float
+    ) -> tuple[Array, Pool]:
         return latent.attend_latent(self.card, self.batch_invariant, queries, keys, rotation, pool, batch, scale)
 
     def convolve(

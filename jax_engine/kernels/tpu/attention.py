@@ -14,7 +14,8 @@ from jaxtyping import Float, Int
 
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Batch
-from jax_engine.kernels.xla.attention import PoolView, slots, value_dtype
+from jax_engine.kernels.quantized_pool import Pool as XlaPool
+from jax_engine.kernels.xla.attention import PoolView, slots, write_at
 
 HEAD_SIZE = 128  # Smaller heads are padded to this. With larger ones, the kernel's strided loads do not compile.
 _SUBLANES = 8
@@ -66,14 +67,13 @@ def write(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Pool, batc
     return pool.at[slots(batch, pool.shape[1])].set(_padded(entries, pool))
 
 
-def write_in_xla_layout(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: Array, batch: Batch) -> Array:
-    """Writes to a pool in the XLA back end's layout, which is used for heads that are too large for the kernel.
+def write_in_xla_layout(entries: Float[Array, "tokens kv_heads 2 head_size"], pool: XlaPool, batch: Batch) -> XlaPool:
+    """Writes to a pool in the XLA back end's layout, for 8 bits and for heads that are too large for the kernel.
 
     The scatter indexes every axis but the last. With larger windows and one KV head, a TPU transposes the whole pool.
     """
     page, offset = (index[:, None, None] for index in slots(batch, pool.shape[3]))
-    stored = entries.astype(value_dtype(pool.dtype)).view(pool.dtype)
-    return pool.at[page, jnp.arange(pool.shape[1])[:, None], jnp.arange(2), offset].set(stored)
+    return write_at(pool, (page, jnp.arange(pool.shape[1])[:, None], jnp.arange(2), offset), entries)
 
 
 def _visible_pages(

@@ -3,12 +3,12 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jax_engine.kernels.interface import Batch, Dispatch, Packed
+from jax_engine.kernels.quantized_pool import Pool, PoolShape, QuantizedPool, is_quantized
 from jax_engine.kernels.tpu import attention, linear
 from jax_engine.kernels.tpu.interpreters import plain_interpreter, simulated_tpu
 from jax_engine.kernels.xla import attention as xla_attention
@@ -27,8 +27,8 @@ class TpuBackend(XlaBackend):
     def describe(self) -> str:
         return (
             f"tpu{' (interpreted)' if self.interpret else ''}: JAX's kernels for attention with heads of up to "
-            f"{attention.HEAD_SIZE} and for unquantised experts; XLA for larger heads, sinks, quantised experts and "
-            "the rest"
+            f"{attention.HEAD_SIZE} and for unquantised experts; XLA for larger heads, sinks, an 8-bit cache, "
+            "quantised experts and the rest"
         )
 
     def embed(self, tokens: Array, table: Packed) -> Array:
@@ -41,10 +41,8 @@ class TpuBackend(XlaBackend):
         with simulated_tpu() if self.interpret else nullcontext():
             return linear.multiply_grouped(inputs, experts, dispatch)
 
-    def pool_shape(
-        self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
-        if head_size > attention.HEAD_SIZE:
+    def pool_shape(self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
+        if head_size > attention.HEAD_SIZE or is_quantized(dtype):
             return super().pool_shape(pages, kv_heads, page_size, head_size, dtype)
         return attention.pool_shape(pages, kv_heads, page_size, dtype)
 
@@ -54,20 +52,19 @@ class TpuBackend(XlaBackend):
         keys: Array | None,
         values: Array | None,
         rotation: Array,
-        pool: Array,
+        pool: Pool,
         batch: Batch,
         scale: float,
         window: int,
         sinks: Array | None = None,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Pool]:
         queries = rotate(queries, rotation)
         tokens, heads, head_size = queries.shape
-        fits_kernel = head_size <= attention.HEAD_SIZE
-        if keys is not None and values is not None:
-            write = attention.write if fits_kernel else attention.write_in_xla_layout
-            pool = write(jnp.stack([rotate(keys, rotation), values], axis=2), pool, batch)
-        if not fits_kernel:
+        entries = None if keys is None or values is None else jnp.stack([rotate(keys, rotation), values], axis=2)
+        if head_size > attention.HEAD_SIZE or isinstance(pool, QuantizedPool):
+            pool = pool if entries is None else attention.write_in_xla_layout(entries, pool, batch)
             return xla_attention.attend(queries * scale, pool, batch, window, sinks=sinks), pool
+        pool = pool if entries is None else attention.write(entries, pool, batch)
         kv_heads = attention.count_kv_heads(pool, heads) if keys is None else keys.shape[1]
         if sinks is not None:
             view = attention.view(pool, kv_heads, head_size)

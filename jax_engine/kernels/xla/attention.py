@@ -2,12 +2,14 @@
 
 The pool is [pages, kv_heads, 2, page_size, head_size]. It holds bfloat16 as uint16, because XLA on a CPU copies a whole
 bfloat16 array to scatter into it. Latent attention's pool is [pages, page_size, key_size]. A `PoolView` lets the same
-loops read either, or another back end's pool.
+loops read either, or another back end's pool. A `QuantizedPool`'s codes have the same shapes, and its scales lack the
+last axis.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -15,6 +17,7 @@ from jaxtyping import Float, Int
 
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Batch
+from jax_engine.kernels.quantized_pool import Pool, PoolShape, QuantizedPool, decode, encode, is_quantized
 from jax_engine.kernels.xla.layers import contract
 
 _TILE_TOKENS = 16
@@ -37,9 +40,11 @@ class PoolView:
     value_size: int
 
 
-def stored_dtype(dtype: DTypeLike) -> jnp.dtype:
-    """The type of a pool that holds values of `dtype`."""
-    return jnp.dtype(jnp.uint16 if dtype == jnp.bfloat16 else jnp.float32)
+def pool_shape(shape: tuple[int, ...], dtype: DTypeLike) -> PoolShape:
+    """A pool that holds values of this shape and type."""
+    if is_quantized(dtype):
+        return QuantizedPool.of_shapes(shape, shape[:-1], dtype)
+    return jax.ShapeDtypeStruct(shape, jnp.uint16 if dtype == jnp.bfloat16 else jnp.float32)
 
 
 def value_dtype(stored: jnp.dtype) -> jnp.dtype:
@@ -47,17 +52,30 @@ def value_dtype(stored: jnp.dtype) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16 if stored.itemsize == 2 else jnp.float32)
 
 
-def _widen(stored: Array) -> Array:
+def _read(pool: Pool, pages: Array) -> Array:
+    """These pages' values, in float32."""
+    stored = jax.tree.map(lambda array: array[pages], pool)
+    if isinstance(stored, QuantizedPool):
+        return decode(stored.codes, stored.scales, stored.dtype)
     return lax.bitcast_convert_type(stored, value_dtype(stored.dtype)).astype(jnp.float32)
 
 
-def _view(pool: Array, head_size: int) -> PoolView:
+def write_at(pool: Pool, index: tuple[Array | slice, ...], entries: Array) -> Pool:
+    """Rounds the entries to the pool's type, and stores them. The index leaves out the last axis."""
+    if isinstance(pool, QuantizedPool):
+        stored: Pool = QuantizedPool(*encode(entries, pool.dtype), pool.dtype)
+    else:
+        stored = lax.bitcast_convert_type(entries.astype(value_dtype(pool.dtype)), pool.dtype)
+    return jax.tree.map(lambda array, new: array.at[index].set(new), pool, stored)
+
+
+def _view(pool: Pool, head_size: int) -> PoolView:
     """The pool's last axis may be padded beyond `head_size`."""
     _, kv_heads, _, page_size, width = pool.shape
 
     def read(pages: Array) -> tuple[Array, Array]:
-        stored = jnp.einsum("phkod->khpod", pool[pages]).reshape(2, kv_heads, -1, width)
-        keys, values = _widen(stored[..., :head_size])
+        entries = jnp.einsum("phkod->khpod", _read(pool, pages)).reshape(2, kv_heads, -1, width)
+        keys, values = entries[..., :head_size]
         return keys, values
 
     return PoolView(read, page_size, kv_heads, head_size)
@@ -74,12 +92,11 @@ def slots(batch: Batch, page_size: int) -> tuple[Int[Array, " tokens"], Int[Arra
 def write(
     keys: Float[Array, "tokens kv_heads head_size"],
     values: Float[Array, "tokens kv_heads head_size"],
-    pool: Array,
+    pool: Pool,
     batch: Batch,
-) -> Array:
+) -> Pool:
     page, offset = slots(batch, pool.shape[3])
-    entries = jnp.stack([keys, values], axis=2).astype(value_dtype(pool.dtype))
-    return pool.at[page, :, :, offset].set(lax.bitcast_convert_type(entries, pool.dtype))
+    return write_at(pool, (page, slice(None), slice(None), offset), jnp.stack([keys, values], axis=2))
 
 
 def _attend_tile(
@@ -128,7 +145,7 @@ def _attend_tile(
 
 def attend(
     queries: Float[Array, "tokens heads head_size"],
-    pool: Array | PoolView,
+    pool: Pool | PoolView,
     batch: Batch,
     window: int,
     *,
@@ -160,19 +177,18 @@ def attend(
     return outputs.reshape(tokens, heads, view.value_size)
 
 
-def write_latents(keys: Float[Array, "tokens key_size"], pool: Array, batch: Batch) -> Array:
-    stored = lax.bitcast_convert_type(keys.astype(value_dtype(pool.dtype)), pool.dtype)
-    return pool.at[slots(batch, pool.shape[1])].set(stored)
+def write_latents(keys: Float[Array, "tokens key_size"], pool: Pool, batch: Batch) -> Pool:
+    return write_at(pool, slots(batch, pool.shape[1]), keys)
 
 
 def attend_latents(
-    queries: Float[Array, "tokens heads key_size"], pool: Array, batch: Batch, latent_size: int
+    queries: Float[Array, "tokens heads key_size"], pool: Pool, batch: Batch, latent_size: int
 ) -> Float[Array, "tokens heads latent_size"]:
     """Like `attend`, where a value is the last `latent_size` features of its key."""
     _, page_size, key_size = pool.shape
 
     def read(pages: Array) -> tuple[Array, Array]:
-        keys = _widen(pool[pages]).reshape(1, -1, key_size)
+        keys = _read(pool, pages).reshape(1, -1, key_size)
         return keys, keys[..., key_size - latent_size :]
 
     return attend(queries, PoolView(read, page_size, 1, latent_size), batch, batch.page_table.shape[1] * page_size)

@@ -24,6 +24,7 @@ from jax_engine.kernels.interface import (
     SigmoidRouter,
     StateBatch,
 )
+from jax_engine.kernels.quantized_pool import Pool, PoolShape
 from jax_engine.kernels.xla import attention, convolution, linear, recurrent, routing
 from jax_engine.kernels.xla.layers import gated_norm, normalize, rotate
 from jax_engine.kernels.xla.quantize import quantize
@@ -81,10 +82,8 @@ class XlaBackend(Backend):
     ) -> Array:
         return gated_norm(inputs, gates, weight, epsilon, gate_first)
 
-    def pool_shape(
-        self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike
-    ) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((pages, kv_heads, 2, page_size, head_size), attention.stored_dtype(dtype))
+    def pool_shape(self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
+        return attention.pool_shape((pages, kv_heads, 2, page_size, head_size), dtype)
 
     def attend(
         self,
@@ -92,23 +91,23 @@ class XlaBackend(Backend):
         keys: Array | None,
         values: Array | None,
         rotation: Array,
-        pool: Array,
+        pool: Pool,
         batch: Batch,
         scale: float,
         window: int,
         sinks: Array | None = None,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Pool]:
         if keys is not None and values is not None:
             pool = attention.write(rotate(keys, rotation), values, pool, batch)
         outputs = attention.attend(rotate(queries, rotation) * scale, pool, batch, window, sinks=sinks)
         return outputs.astype(queries.dtype), pool
 
-    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((pages, page_size, key_size), attention.stored_dtype(dtype))
+    def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
+        return attention.pool_shape((pages, page_size, key_size), dtype)
 
     def attend_latent(
-        self, queries: Array, keys: Array, rotation: Array, pool: Array, batch: Batch, scale: float
-    ) -> tuple[Array, Array]:
+        self, queries: Array, keys: Array, rotation: Array, pool: Pool, batch: Batch, scale: float
+    ) -> tuple[Array, Pool]:
         pool = attention.write_latents(rotate(keys[:, None], rotation)[:, 0], pool, batch)
         latent_size = keys.shape[1] - 2 * rotation.shape[2]
         outputs = attention.attend_latents(rotate(queries, rotation) * scale, pool, batch, latent_size)

@@ -20,7 +20,7 @@ class PoolLayout(NamedTuple):
     devices: int
     entries: int  # the pages or slots of the layer's cache group, with the null one
     page_size: int
-    dtype: DTypeLike  # the model's
+    dtype: DTypeLike  # of the keys and values in the cache
 
 
 class MixerKind(ABC):

@@ -64,6 +64,8 @@ class LatentAttentionKind(MixerKind):
 
     def pool_shapes(self, layout: PoolLayout) -> Any:
         """Every head reads the whole latent, so every device keeps a copy of it."""
+        if layout.dtype == jnp.int8:  # A token's one scale would be set by the rotated features, which are not normed.
+            raise ValueError("kv_cache_dtype int8 is not supported for a model with latent attention; use fp8")
         return layout.backend.latent_pool_shape(layout.entries, layout.page_size, self.cached_size, layout.dtype)
 
     def kernel_shapes(self, devices: int, max_length: int) -> tuple[object, ...]:

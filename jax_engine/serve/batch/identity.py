@@ -27,7 +27,7 @@ FORMAT = 2
 _FREE_SETTINGS = {
     *(*SOURCE_SETTINGS, "compilation_cache_dir", "log_level", "async_scheduling", "speculative_config"),
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens", "kv_cache_memory_bytes"),
-    *("gpu_memory_utilization", "kv_cache_dtype", "enable_prefix_caching", *HOST_SETTINGS),
+    *("gpu_memory_utilization", "enable_prefix_caching", *HOST_SETTINGS),
 }
 # When these are unset the engine chooses them as it starts, so the values that it ends up with are compared.
 _DECIDED_SETTINGS = ("dtype", "max_model_len", "kernel_backend")
@@ -43,6 +43,7 @@ def _non_default(settings: Settings) -> Json:
 def _settings(
     engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any], excluded: Collection[str]
 ) -> Json:
+    engine = replace(engine, kv_cache_dtype=engine.cache_quantization)
     merged = {**_non_default(engine), **_non_default(server), **defaults}
     compared = {name: value for name, value in merged.items() if name not in excluded}
     return json.loads(json.dumps(compared, sort_keys=True))  # as they would be read back from the file

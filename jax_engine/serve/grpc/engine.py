@@ -213,7 +213,7 @@ class EngineServicer:
             uptime_seconds=time.monotonic() - self._started,
             server_type="vllm-grpc",  # Gateways know the protocol by this name.
             data_parallel_size=1,
-            kv_cache_dtype="auto",
+            kv_cache_dtype=instance.config.cache_quantization,
             block_size=instance.limits.block_size,
             model_dtype=instance.config.dtype,
             max_num_seqs=instance.limits.max_num_seqs,

@@ -80,6 +80,7 @@ class PageStore:
         self._model = {
             "the version of jax-engine": version("jax-engine"),
             "dtype": instance.config.dtype,
+            "kv_cache_dtype": instance.config.cache_quantization,
             "quantization": str(instance.config.quantization),
             **page_identity(instance.runner),
         }

@@ -11,6 +11,7 @@ from jax_engine.model.families import weight_names
 from jax_engine.model.layers import Linear, Parameters
 from jax_engine.model.weight_names import Spelling
 from jax_engine.weights.assembly import Part, assemble
+from jax_engine.weights.kv_scales import is_calibration, read_kv_scales
 from jax_engine.weights.loading import Convert, Reader
 from jax_engine.weights.naming import ExpectedTensor, expected_biases, expected_weights
 from jax_engine.weights.quantization.choose import Scheme
@@ -32,6 +33,7 @@ class HuggingFaceCheckpoint:
         self._scheme = scheme
         # If this is set, each plain matrix comes as a `LazyTensor`, which can be cast but not quantised.
         self.reads_lazily = False
+        self.kv_scales = read_kv_scales(tensors)
 
     def claim(self, path: str, module: Linear | Parameters) -> tuple[Reader, Reader]:
         spelling = self._spelling(path)
@@ -107,4 +109,4 @@ class HuggingFaceCheckpoint:
             # AutoGPTQ gave every quantised module a bias, of zeros where the model has none. Early versions of
             # compressed-tensors did the same with zero points for FP8.
             return not self._tensors.claim(name, self._tensors.shape(name), (*FLOATS, FP8))().any()
-        return self._names.is_skipped(name)
+        return self._names.is_skipped(name) or is_calibration(name)

@@ -128,7 +128,7 @@ def test_another_jobs_output_is_refused_and_its_torn_row_is_not_repaired(batch, 
     assert "--seed was 7, and is now unset" in refusal(batch)
     changes = {"--top-k": 5, "--quantization": "int8", "--chat-template": "{{ messages }}"}
     changes |= {"--hf-overrides": '{"rope_theta": 9}', "--override-generation-config": '{"top_k": 2}'}
-    changes |= {"--default-chat-template-kwargs": '{"a": 1}'}
+    changes |= {"--default-chat-template-kwargs": '{"a": 1}', "--kv-cache-dtype": "fp8"}
     for flag, value in changes.items():
         assert f"{flag} was unset" in refusal(batch, *SEED, flag, value)
     model = batch.model
@@ -145,7 +145,8 @@ def test_a_job_may_resume_from_a_moved_model_on_an_engine_of_another_size(batch,
     batch.output.write_bytes(finished[:-9])
     batch.model = shutil.copytree(batch.model, tmp_path / "moved", copy_function=shutil.copyfile)
     (batch.model / "notes.txt").write_text("no part of the model")
-    assert batch.run(*SEED, "--max-num-seqs", 2, "--kv-cache-tokens", 4096, "--hf-token", "hunter2")[0] == 0
+    cache = ["--kv-cache-tokens", 4096, "--kv-cache-dtype", "bfloat16"]  # That is the model's own type.
+    assert batch.run(*SEED, "--max-num-seqs", 2, *cache, "--hf-token", "hunter2")[0] == 0
     assert batch.output.read_bytes() == finished
 
 

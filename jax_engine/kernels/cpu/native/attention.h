@@ -142,7 +142,7 @@ class Attention {
       Softmax softmax = load<Softmax>(sums + width_ - kBlock);
       // `exp` saturates, so a sink far above the peak leaves the total finite and the output zero.
       if (call_.sinks) softmax.total += exp(splat(call_.sinks[index % call_.heads] - softmax.peak * call_.scale))[0];
-      const float share = 1 / softmax.total;
+      const float share = operand_unit(call_.pool_type) / softmax.total;
       const float* from = sums + call_.head_size - size;
       float* to = call_.outputs + index * size;
       for (int64_t at = 0; at < size; at += kLanes) store_first(to + at, size - at, load(from + at) * share);

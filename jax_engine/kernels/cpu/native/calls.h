@@ -109,6 +109,9 @@ struct GatedNormCall {
   float* outputs;
 };
 
+// The types of _POOL_TYPES in kernels/cpu/backend.py, in its order.
+enum class PoolType : int32_t { kFloat32, kBfloat16, kE4m3, kE5m2, kInt8 };
+
 struct AttentionCall {
   const float* queries;   // [tokens, heads, head_size]
   const float* keys;      // [tokens, kv_heads, head_size], or null if the pool has them already
@@ -121,8 +124,9 @@ struct AttentionCall {
   int64_t sequences, table_width, heads, kv_heads, head_size, half, value_size;
   bool latent;     // The pool holds only keys, and a value is the last `value_size` features of its key.
   int32_t window;  // A token attends to this many positions, including its own.
-  bool bfloat16;
-  void* pool;  // [pages, kv_heads, strips_per_page, 2 or 1 if latent, head blocks, block]
+  PoolType pool_type;
+  void* pool;        // [pages, kv_heads, strips_per_page, 2 or 1 if latent, head blocks, block]
+  uint16_t* scales;  // [pages, kv_heads, strips_per_page, 2, kBlock] of bfloat16 for int8, or else null
   int64_t strips_per_page;
   float scale;
   float* outputs;  // [tokens, heads, value_size]

@@ -160,9 +160,11 @@ ffi::Error gated_norm(std::string_view set, int32_t threads, Ints live, Floats i
   return run(&Kernels::gated_norm, call, set, threads);
 }
 
-ffi::Error attend(std::string_view set, int32_t threads, AnyBuffer, Floats queries, Floats keys, Floats values,
-                  Floats rotation, Floats sinks, Ints positions, Ints starts, Ints page_table, float scale,
-                  int32_t window, Result<Floats> outputs, Result<AnyBuffer> pool) {
+// The last operands and results are the pool and, for int8, its scales.
+ffi::Error attend(std::string_view set, int32_t threads, Floats queries, Floats keys, Floats values, Floats rotation,
+                  Floats sinks, Ints positions, Ints starts, Ints page_table, ffi::RemainingArgs, float scale,
+                  int32_t window, int32_t pool_type, Result<Floats> outputs, ffi::RemainingRets pool_arrays) {
+  Result<AnyBuffer> pool = *pool_arrays.get<AnyBuffer>(0);
   AttentionCall call{};
   call.queries = queries.typed_data(), call.keys = optional<float>(keys), call.values = optional<float>(values);
   call.sinks = optional<float>(sinks), call.half = rotation.dimensions()[2];
@@ -171,7 +173,8 @@ ffi::Error attend(std::string_view set, int32_t threads, AnyBuffer, Floats queri
   call.sequences = page_table.dimensions()[0], call.table_width = page_table.dimensions()[1];
   call.heads = queries.dimensions()[1], call.kv_heads = pool->dimensions()[1];
   call.head_size = queries.dimensions()[2], call.value_size = outputs->dimensions()[2];
-  call.bfloat16 = pool->element_type() != ffi::F32, call.pool = pool->untyped_data();
+  call.pool_type = PoolType(pool_type), call.pool = pool->untyped_data();
+  if (pool_arrays.size() > 1) call.scales = (*pool_arrays.get<ffi::Buffer<ffi::U16>>(1))->typed_data();
   call.strips_per_page = pool->dimensions()[2], call.latent = pool->dimensions()[3] == 1;
   call.scale = scale, call.window = window, call.outputs = outputs->typed_data();
   return run(&Kernels::attend, call, set, threads);
@@ -301,9 +304,9 @@ EXPORT XLA_FFI_Error* jax_engine_norm(XLA_FFI_CallFrame* frame) {
 }
 
 EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-      .Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Attr<float>("scale").Attr<int32_t>("window")
-      .Ret<Floats>().Ret<AnyBuffer>().To(attend).release();
+  static auto* handler = bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+      .Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Attr<float>("scale").Attr<int32_t>("window")
+      .Attr<int32_t>("pool_type").Ret<Floats>().RemainingRets().To(attend).release();
   return handler->Call(frame);
 }
 

@@ -22,7 +22,9 @@ void any_linear(const LinearCall& call, int threads) {
 }
 
 void any_attend(const AttentionCall& call, int threads) {
-  return call.bfloat16 ? Attention<Bfloat16>(call, threads).run() : Attention<Float32>(call, threads).run();
+  if (call.pool_type == PoolType::kFloat32) return Attention<Float32>(call, threads).run();
+  if (call.pool_type == PoolType::kBfloat16) return Attention<Bfloat16>(call, threads).run();
+  return Attention<PoolCodes>(call, threads).run();
 }
 
 }  // namespace

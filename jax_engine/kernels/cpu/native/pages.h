@@ -2,10 +2,11 @@
 //
 // A strip is kBlock positions of one KV head: its key blocks (depth is the feature, column the position), then its
 // value blocks (the reverse). Both of attention's products are then the loop in tile.h. Latent attention stores
-// only the key blocks, and transposes them when it needs values.
+// only the key blocks, and transposes them when it needs values. An int8 pool has a second array, with the
+// scales of a strip's keys and then those of its values.
 #pragma once
 
-#include "tile.h"
+#include "pool_codes.h"
 
 namespace engine {
 namespace {
@@ -15,7 +16,8 @@ constexpr int kMaxHeadSize = 576;
 // The first block of a head that holds a feature of its value.
 inline int64_t first_value_block(const AttentionCall& call) { return (call.head_size - call.value_size) / kBlock; }
 
-inline void transpose_block(const float* from, float* to) {
+template <class Stored>
+void transpose_block(const Stored* from, Stored* to) {
   for (int row = 0; row < kBlock; ++row) {
     UNROLLED for (int column = 0; column < kBlock; ++column) to[row * kBlock + column] = from[column * kBlock + row];
   }
@@ -52,12 +54,17 @@ struct Head {
   int32_t position(int token) const { return call.positions[run.first + token]; }
   int last_strip() const { return position(0) / kBlock; }
 
-  Stored* strip(uint32_t index) const {
+  // A strip's place among all of the pool's.
+  int64_t strip_number(uint32_t index) const {
     const uint32_t strips = call.strips_per_page;
     const int64_t page = call.page_table[run.sequence * call.table_width + index / strips];
-    const int64_t at = (page * call.kv_heads + kv_head) * strips + index % strips;
-    return static_cast<Stored*>(call.pool) + at * strip_blocks() * kBlockArea;
+    return (page * call.kv_heads + kv_head) * strips + index % strips;
   }
+
+  Stored* strip_at(int64_t number) const {
+    return static_cast<Stored*>(call.pool) + number * strip_blocks() * kBlockArea;
+  }
+  uint16_t* scales_at(int64_t number) const { return call.scales + number * 2 * kBlock; }
 
   void rotate(const float* from, int token, float* to) const {
     const int64_t half = call.half;
@@ -74,7 +81,7 @@ struct Head {
 
   // Prefetches what `write` will touch.
   void expect() const {
-    fetch_to_write(strip(last_strip()), strip_blocks() * kBlockArea);
+    fetch_to_write(strip_at(strip_number(last_strip())), strip_blocks() * kBlockArea);
     for (int token = 0; token < run.count; ++token) {
       fetch_to_read(call.keys + offset(token), call.head_size);
       if (!call.latent) fetch_to_read(call.values + offset(token), call.head_size);
@@ -82,33 +89,58 @@ struct Head {
   }
 
   void write() const {
-    Stored* keys = strip(last_strip());
+    const int64_t number = strip_number(last_strip());
+    Stored* keys = strip_at(number);
     Stored* values = keys + blocks() * kBlockArea;
     for (int token = 0; token < run.count; ++token) {
       const int slot = position(token) % kBlock;
       float rotated[kMaxHeadSize];
       rotate(call.keys + offset(token), token, rotated);
+      Stored key[kMaxHeadSize], value[kMaxHeadSize];
+      narrow_head(rotated, key, number, slot);
+      if (!call.latent) narrow_head(call.values + offset(token), value, number, kBlock + slot);
       for (int64_t block = 0; block < blocks(); ++block) {
-        Stored key[kBlock], value[kBlock];
-        for (int64_t lane = 0, at = block * kBlock; lane < kBlock; lane += kLanes, at += kLanes) {
-          narrow(key + lane, load_first(rotated + at, call.head_size - at));
-          if (!call.latent) narrow(value + lane, load_first(call.values + offset(token) + at, call.head_size - at));
-        }
         UNROLLED for (int i = 0; i < kBlock; i += Format::kDepths) {
-          store(keys + block * kBlockArea + index_in_block<Format>(i, slot), load<uint32_t>(key + i));
+          Stored* to = keys + block * kBlockArea + index_in_block<Format>(i, slot);
+          std::memcpy(to, key + block * kBlock + i, Format::kDepths * sizeof *to);
         }
         if (call.latent) continue;
         UNROLLED for (int i = 0; i < kBlock; ++i) {
-          values[block * kBlockArea + index_in_block<Format>(slot, i)] = value[i];
+          values[block * kBlockArea + index_in_block<Format>(slot, i)] = value[block * kBlock + i];
         }
       }
     }
+  }
+
+  // Converts a key or a value, and pads it to whole blocks. If it has a scale, that goes to this place of the strip's.
+  void narrow_head(const float* from, Stored* to, int64_t strip_number, int place) const {
+    if constexpr (kHasCodes<Format>) {
+      encode_head(call.pool_type, from, call.head_size, to, call.scales ? scales_at(strip_number) + place : nullptr);
+    } else {
+      for (int64_t at = 0; at < blocks() * kBlock; at += kLanes)
+        narrow(to + at, load_first(from + at, call.head_size - at));
+    }
+  }
+
+  // What a token's queries are multiplied by to meet codes. Codes do not show that a key or a value was not finite, so
+  // the factor is NaN if the token's own is not, and that fails its request in this step.
+  float query_factor(int token) const {
+    float factor = operand_unit(call.pool_type);
+    if (call.keys) factor += zero_if_finite(call.keys + offset(token), call.head_size);
+    if (call.values) factor += zero_if_finite(call.values + offset(token), call.head_size);
+    return factor;
   }
 
   // Copies the last strip's values, with zeros in the slots after the run. Those may hold any bits, and a weight of
   // zero would not cancel a NaN.
   void mask_last_values(const Stored* values, Stored* to) const {
     const int written = position(run.count - 1) % kBlock + 1;
+    if constexpr (kHasCodes<Format>) {
+      std::memset(to, 0, blocks() * kBlockArea);
+      for (int64_t block = first_value_block(call); block < blocks(); ++block)
+        std::memcpy(to + block * kBlockArea, values + block * kBlockArea, written * kBlock);
+      return;
+    }
     for (int depth = 0; depth < kBlock; depth += Format::kDepths) {
       const uint32_t keep = depth >= written ? 0 : depth + Format::kDepths <= written ? ~0u : 0xffff;
       for (int64_t block = first_value_block(call); block < blocks(); ++block) {

@@ -21,6 +21,7 @@ template <class Format>
 struct Span {
   int first = 0, count = 0;
   const typename Format::Stored* strips[kSpanStrips];
+  const uint16_t* scales[kHasCodes<Format> ? kSpanStrips : 1];  // only for int8
 
   static int first_strip(const Head<Format>& head) {
     return larger(0, head.position(0) - head.call.window + 1) / kBlock;
@@ -32,7 +33,11 @@ struct Span {
   Span(const Head<Format>& head, int index)
       : first(larger(index * strips_per_span(head.call), first_strip(head))),
         count(smaller((index + 1) * strips_per_span(head.call), head.last_strip() + 1) - first) {
-    for (int i = 0; i < count; ++i) strips[i] = head.strip(first + i);
+    for (int i = 0; i < count; ++i) {
+      const int64_t number = head.strip_number(first + i);
+      strips[i] = head.strip_at(number);
+      if constexpr (kHasCodes<Format>) scales[i] = head.call.scales ? head.scales_at(number) : nullptr;
+    }
   }
 };
 
@@ -61,6 +66,11 @@ class SpanAttention {
       for (int row = 0; row < count; ++row) {
         float rotated[kMaxHeadSize];
         head.rotate(call_.queries + row_index(head, first + row) * call_.head_size, (first + row) / group_, rotated);
+        if constexpr (kHasCodes<Format>) {
+          const float factor = head.query_factor((first + row) / group_);
+          for (int64_t at = 0; at < call_.head_size; at += kLanes)
+            store(rotated + at, load_first(rotated + at, call_.head_size - at) * factor);
+        }
         set_input_row(tile, row, rotated, call_.head_size, padded_);
       }
       tile += blocks_ * kTileArea;
@@ -85,25 +95,28 @@ class SpanAttention {
       head_.mask_last_values(work_.values[span.count - 1], work_.last_values);
       work_.values[span.count - 1] = work_.last_values;
     }
-    Fetcher fetcher{next.strips, next.strips + next.count, ceil_divide(head_.strip_blocks(), 2)};
+    if (has_scales()) read_scales(span, next);
+    Fetcher fetcher{next.strips, next.strips + next.count, ceil_divide(head_.strip_blocks() * kBlockArea, kFetched)};
     const Input* queries = queries_;
     const int64_t width = partial_width(call_);
     share_evenly(rows_, tiles_, [&](int first, int count) {
-      with_rows(count, [&](auto rows) { score<rows.value>(queries, span, fetcher); });
+      with_tile(count, [&](auto format, auto rows) { score<decltype(format), rows.value>(queries, span, fetcher); });
       Softmax softmax[kTileRows];
       for (int row = 0; row < count; ++row)
         softmax[row] = weigh(row, span.count * kBlock, head_.position((first + row) / group_) - span.first * kBlock);
-      with_rows(count, [&](auto rows) { mix<rows.value>(span.count, fetcher, partials + first * width); });
+      with_tile(count, [&](auto format, auto rows) {
+        mix<decltype(format), rows.value>(span.count, fetcher, partials + first * width);
+      });
       for (int row = 0; row < count; ++row) store(partials + (first + row) * width + padded_, softmax[row]);
       queries += blocks_ * kTileArea;
     });
-    while (const Stored* rest = fetcher.take()) fetch_to_read(rest, 2 * kBlockArea);
+    while (const Stored* rest = fetcher.take()) fetch_to_read(rest, kFetched);
   }
 
-  // Returns exp(scale * excess), where `excess` is a score less the peak. A bfloat16 pool gets a shorter series, since
+  // Returns exp(scale * excess), where `excess` is a score less the peak. A narrower pool gets a shorter series, since
   // its rounding would lose the later terms.
   static ALWAYS_INLINE Floats weight(const AttentionCall& call, Floats excess) {
-    return exp2<sizeof(Stored) == 2 ? 4 : 7>(excess * (call.scale * 1.44269504f));
+    return exp2<sizeof(Stored) < 4 ? 4 : 7>(excess * (call.scale * 1.44269504f));
   }
 
  private:
@@ -112,7 +125,29 @@ class SpanAttention {
     Input weights[kSpanStrips * kTileArea];
     Stored last_values[kMaxHeadSize / kBlock * kBlockArea];
     const Stored* values[kSpanStrips];
+    alignas(kCacheLine) float key_scales[kSpan], value_scales[kSpan];
   };
+
+  bool has_scales() const { return kHasCodes<Format> && call_.scales; }
+
+  // The slots after the run may hold any bits. Their scores are hidden, and their values get a scale of zero.
+  void read_scales(const Span<Format>& span, const Span<Format>& next) {
+    const int written = head_.position(head_.run.count - 1) + 1 - span.first * kBlock;
+    for (int at = 0; at < span.count * kBlock; at += kLanes) {
+      const uint16_t* scales = span.scales[at / kBlock] + at % kBlock;
+      store(work_.key_scales + at, widen_bfloat16(scales));
+      store(work_.value_scales + at, at + lane_numbers() < written ? widen_bfloat16(scales + kBlock) : Floats{});
+    }
+    for (int i = 0; i < next.count; ++i) fetch_to_read(next.scales[i], 2 * kBlock);
+  }
+
+  // Calls body(format, rows), where both are known to the compiler.
+  template <class Body>
+  ALWAYS_INLINE void with_tile(int count, Body body) const {
+    with_operands<Format>(call_.pool_type, [&](auto format) {
+      with_rows(count, [&](auto rows) { body(format, rows); });
+    });
+  }
 
   // Makes the values of latent attention. All of a token's heads share them, so this costs little beside the products.
   void transpose_keys(const Span<Format>& span) {
@@ -124,29 +159,47 @@ class SpanAttention {
     }
   }
 
-  // Gives the next addresses to prefetch, two blocks at a time, which is what a tile reads for one block of depths.
+  // The most that a tile reads for one block of depths. Codes are not prefetched faster than they are read, since
+  // decoding them takes about as long as reading them, and the two must overlap.
+  static constexpr int kFetched = (kHasCodes<Format> && kLanes < kBlock ? 1 : 2) * kBlockArea;
+
+  // Gives the next addresses to prefetch, kFetched elements at a time.
   struct Fetcher {
     const Stored* const* strip;
     const Stored* const* end;
-    int64_t pairs, pair = 0;
+    int64_t parts, part = 0;
 
     ALWAYS_INLINE const Stored* take() {
-      if (pair == pairs) ++strip, pair = 0;
-      return strip == end ? nullptr : *strip + pair++ * 2 * kBlockArea;
+      if (part == parts) ++strip, part = 0;
+      return strip == end ? nullptr : *strip + part++ * kFetched;
     }
   };
 
-  template <int Rows, class Columns>
-  static ALWAYS_INLINE void add(Tile<Format, Rows, 2>& tile, const Input* inputs, Columns columns, Fetcher& fetcher) {
+  template <class AnyTile, class Columns>
+  static ALWAYS_INLINE void add(AnyTile& tile, const Input* inputs, Columns columns, Fetcher& fetcher) {
     const Stored* coming = fetcher.take();
-    tile.add(inputs, columns, [=](int offset) {
-      if (!coming) return;
-      prefetch<kSecondLevel>(coming + 2 * offset);
-      prefetch<kSecondLevel>(coming + 2 * offset, kCacheLine);
-    });
+    if constexpr (kHasCodes<Format>) {
+      // A line holds four depths of a block. Unrolling further would slow the build for each kind of code.
+#pragma GCC unroll 1
+      for (int first = 0; first < kBlock; first += 4) {
+        UNROLLED for (int at = 0; at < kFetched; at += kBlockArea) {
+          if (coming) prefetch<kSecondLevel>(coming + first * kBlock + at);
+        }
+        for (int depth = first; depth < first + 4; depth += 2) {
+          tile.step(inputs, columns, depth);
+          tile.step(inputs, columns, depth + 1);
+        }
+      }
+    } else {
+      tile.add(inputs, columns, [=](int offset) {
+        if (!coming) return;
+        prefetch<kSecondLevel>(coming + 2 * offset);
+        prefetch<kSecondLevel>(coming + 2 * offset, kCacheLine);
+      });
+    }
   }
 
-  template <int Rows>
+  template <class Operands, int Rows>
   __attribute__((noinline)) void score(const Input* queries, const Span<Format>& span, Fetcher& shared) {
     Fetcher fetcher = shared;
     for (int first = 0; first < span.count * kBlock; first += 2 * kLanes) {
@@ -155,7 +208,7 @@ class SpanAttention {
         const int column = first + v * kLanes;
         keys[v] = span.strips[smaller(column / kBlock, span.count - 1)] + column % kBlock * Format::kDepths;
       }
-      Tile<Format, Rows, 2> tile;
+      Tile<Operands, Rows, 2> tile;
       for (int64_t block = 0; block < blocks_; ++block)
         add(tile, queries + block * kTileArea, [&](int v) { return keys[v] + block * kBlockArea; }, fetcher);
       tile.write(work_.scores[0] + first, kSpan + kBlock);
@@ -166,6 +219,9 @@ class SpanAttention {
   // Turns the scores that a row sees, up to column `own`, into weights, and the rest into zeros.
   Softmax weigh(int row, int columns, int32_t own) {
     float* scores = work_.scores[row];
+    const bool is_scaled = has_scales();
+    for (int at = 0; is_scaled && at < columns; at += kLanes)
+      store(scores + at, load(scores + at) * load(work_.key_scales + at));
     const uint32_t window = call_.window;
     const auto hide = [=](int at) {
       const Words distance = Words(own - at - lane_numbers());  // For a later column it wraps, past any window.
@@ -181,14 +237,14 @@ class SpanAttention {
     for (int first = 0; first < columns; first += kBlock, weights += kTileArea) {
       UNROLLED for (int lane = 0; lane < kBlock; lane += kLanes) {
         const Floats each = weight(call, load(scores + first + lane) - peak);
-        narrow(weights + lane, each);
+        narrow(weights + lane, is_scaled ? each * load(work_.value_scales + first + lane) : each);
         totals += each;
       }
     }
     return {peak, sum_lanes(totals)};
   }
 
-  template <int Rows>
+  template <class Operands, int Rows>
   __attribute__((noinline)) void mix(int strips, Fetcher& shared, float* partials) {
     Fetcher fetcher = shared;
     for (int64_t first = first_value_block(call_) * kBlock; first < padded_; first += 2 * kLanes) {
@@ -197,7 +253,7 @@ class SpanAttention {
         const int64_t column = smaller(first + v * kLanes, padded_ - kLanes);
         offsets[v] = column / kBlock * kBlockArea + column % kBlock * Format::kDepths;
       }
-      Tile<Format, Rows, 2> tile;
+      Tile<Operands, Rows, 2> tile;
       for (int index = 0; index < strips; ++index) {
         const Stored* values = work_.values[index];
         add(tile, work_.weights + index * kTileArea, [&](int v) { return values + offsets[v]; }, fetcher);

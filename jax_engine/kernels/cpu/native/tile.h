@@ -86,14 +86,20 @@ struct Tile {
 #pragma GCC unroll kUnrolledSteps
     for (int depth = 0; depth < kBlock; depth += Format::kDepths) {
       fetch(depth * kBlock);
-      UNROLLED for (int part = 0; part < Format::kParts; ++part) {
-        Floats operands[Vectors];
-        UNROLLED for (int v = 0; v < Vectors; ++v) operands[v] = Format::operand(columns(v) + depth * kBlock, part);
-        UNROLLED for (int row = 0; row < Rows; ++row) {
-          UNROLLED for (int v = 0; v < Vectors; ++v) {
-            sums[row][v] = Format::multiply_add(inputs + row * kBlock + depth + part, operands[v], sums[row][v]);
-            pin(sums[row][v]);
-          }
+      step(inputs, columns, depth);
+    }
+  }
+
+  // Adds one row of a block's words.
+  template <class Columns>
+  ALWAYS_INLINE void step(const typename Format::Input* inputs, Columns columns, int depth) {
+    UNROLLED for (int part = 0; part < Format::kParts; ++part) {
+      Floats operands[Vectors];
+      UNROLLED for (int v = 0; v < Vectors; ++v) operands[v] = Format::operand(columns(v) + depth * kBlock, part);
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        UNROLLED for (int v = 0; v < Vectors; ++v) {
+          sums[row][v] = Format::multiply_add(inputs + row * kBlock + depth + part, operands[v], sums[row][v]);
+          pin(sums[row][v]);
         }
       }
     }

@@ -31,6 +31,7 @@ from jax_engine.kernels.gpu.attention.tile import LOG2_E, AttentionInputs
 from jax_engine.kernels.gpu.attention.write import write
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.interface import Batch, HeadNorms
+from jax_engine.kernels.quantized_pool import Pool, PoolShape
 from jax_engine.kernels.xla import attention as xla_attention
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import normalize, rotate
@@ -39,7 +40,7 @@ from jax_engine.kernels.xla.layers import normalize, rotate
 _HEAD_SIZES = (*range(8, 193, 2), 256, 384, 512)
 
 
-def pool_shape(pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+def pool_shape(pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
     """An unsupported shape gets XLA's pool. That is never typed bfloat16, which is how `attend` tells them apart."""
     if dtype != jnp.bfloat16 or page_size % SMALLEST_PAGE or head_size not in _HEAD_SIZES:
         return XlaBackend().pool_shape(pages, kv_heads, page_size, head_size, dtype)
@@ -55,14 +56,14 @@ def attend(
     keys: Float[Array, "tokens kv_heads head_size"] | None,
     values: Float[Array, "tokens kv_heads head_size"] | None,
     rotation: Float[Array, "tokens 2 half"],
-    pool: Array,
+    pool: Pool,
     batch: Batch,
     scale: float,
     window: int,
     *,
     soft_cap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
-) -> tuple[Float[Array, "tokens heads head_size"], Array]:
+) -> tuple[Float[Array, "tokens heads head_size"], Pool]:
     """`Backend.norm_and_attend`, with the soft cap of `xla.attention.attend`."""
     tokens, head_count, head_size = queries.shape
     dtype = queries.dtype

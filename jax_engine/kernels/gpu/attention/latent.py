@@ -17,6 +17,7 @@ from jax_engine.kernels.gpu.attention.plan import SMALLEST_PAGE, SPARE_ROWS, Hea
 from jax_engine.kernels.gpu.attention.tile import LOG2_E
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.interface import Batch
+from jax_engine.kernels.quantized_pool import Pool, PoolShape
 from jax_engine.kernels.xla.attention import write_latents
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import rotate
@@ -25,7 +26,7 @@ _ROTATED = 64  # The values must start at a whole tile of shared memory.
 _LATENT_SIZES = (64, 128, 256, 512)
 
 
-def pool_shape(pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+def pool_shape(pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
     """An unsupported shape gets XLA's pool, which is never typed bfloat16. XLA's attention can read either."""
     if dtype != jnp.bfloat16 or page_size % SMALLEST_PAGE or key_size - _ROTATED not in _LATENT_SIZES:
         return XlaBackend().latent_pool_shape(pages, page_size, key_size, dtype)
@@ -39,10 +40,10 @@ def attend_latent(
     queries: Float[Array, "tokens heads key_size"],
     keys: Float[Array, "tokens key_size"],
     rotation: Float[Array, "tokens 2 half"],
-    pool: Array,
+    pool: Pool,
     batch: Batch,
     scale: float,
-) -> tuple[Float[Array, "tokens heads latent_size"], Array]:
+) -> tuple[Float[Array, "tokens heads latent_size"], Pool]:
     if pool.dtype != jnp.bfloat16 or 2 * rotation.shape[2] != _ROTATED:
         return XlaBackend().attend_latent(queries, keys, rotation, pool, batch, scale)
     tokens, head_count, key_size = queries.shape
