@@ -12,6 +12,10 @@ def synchronize_block(thread):
     return thread.synchronize()
 
 
+def synchronize_warp(_):
+    """A thread's lanes already act as one."""
+
+
 def relabel_as_left_operand(_, product):
     return [product]
 

@@ -123,6 +123,16 @@ def store_rows(target: Ref, rows: Array, mask: Array, column: Array, values: Arr
     scatter_rows(target, rows, mask, column, values)
 
 
+def fence_loads() -> None:
+    """Keeps the compiler from moving later loads from shared memory before this point."""
+
+    @inline()
+    def synchronize_warp(_: Any) -> None:
+        ptx("bar.warp.sync 0xffffffff;", "~{memory}")
+
+    synchronize_warp()
+
+
 def _lower_arrival(_: Any, barriers: Any, index: Any) -> tuple[()]:
     address = llvm.ptrtoint(integer(32), barriers[index.registers.item()].get_ptr())
     ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", address)

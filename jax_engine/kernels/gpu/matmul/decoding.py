@@ -24,7 +24,7 @@ from jax_engine.kernels.gpu.matmul.interleaving import Spacing, group_arrays, ro
 from jax_engine.kernels.gpu.matmul.panels import BLOCK, PANEL, PanelStep, operand_layout
 from jax_engine.kernels.gpu.matmul.words import SEGMENT, Piece, Run, runs_of
 from jax_engine.kernels.gpu.registers import Layout, as_left_operand
-from jax_engine.kernels.quantized import TABLES, Encoding, Quantized
+from jax_engine.kernels.quantized import BY_COARSE_GROUP, TABLES, Encoding, Quantized
 
 _SMALLEST = 2.0**-133  # the least bfloat16 above zero
 # A scale times 2**133 would overflow, so weights are decoded 2**32 times too small. Scales may be 2**-94 to 2**26.
@@ -86,13 +86,14 @@ class QuantizedEncoding:
         return cls(pl.cdiv(columns, SEGMENT) * SEGMENT, weights.bits, weights.encoding, arrays)
 
     def operands(self, weights: Quantized) -> Operands:
-        def stored(name: str) -> Array:
-            array: Array = getattr(weights, name)
-            return lax.bitcast_convert_type(array, scales.stored_dtype(array.dtype))
+        def stored(array: GroupArray) -> Array:
+            values = lax.bitcast_convert_type(getattr(weights, array.name), scales.stored_dtype(array.dtype))
+            # With one index for an entry, not three, the copying thread needs fewer registers for addresses.
+            return values if array.spacing.span == 1 else values.reshape(-1, PANEL, 1)
 
         name = row_scales_name(weights, weights.inputs)
         row_scales = getattr(weights, name).reshape(len(weights.codes), -1).astype(jnp.float32) if name else None
-        return Operands(weights.codes, [stored(array.name) for array in self.arrays], row_scales)
+        return Operands(weights.codes, list(map(stored, self.arrays)), row_scales)
 
     def buffers(self, count: int, depth: int) -> Operands:
         by_group = [
@@ -111,19 +112,25 @@ class QuantizedEncoding:
             if array.spacing.span == 1:
                 copies.start_small_copy(this_step(source, target), target)
                 continue
+            experts, panels, *_ = weights.codes.shape
+            first = (part.expert * panels + part.panel) * (source.shape[0] // (experts * panels))
             for segment in range(segments):
-                shared = lax.div(part.step * segments + segment, array.spacing.span)
-                copies.start_small_copy(source.at[part.expert, part.panel, shared], target.at[segment])
+                entry = first + lax.div(part.step * segments + segment, array.spacing.span)
+                copies.start_small_copy(source.at[entry], target.at[segment])
 
     def blocks(self, card: Card, buffers: Operands) -> Iterator[Array]:
         width = SEGMENT // len(runs_of(self.kind, self.bits))
         # The operand layout of `mma` has no tile narrower than 16 columns.
         layout = operand_layout(card) if width >= 16 else plgpu.Layout.WGMMA
+        # With no `wgmma` to wait for, the compiler decodes far ahead, and these encodings then run out of registers.
+        is_fenced = not card.has_wgmma and (self.kind == "iq4" or any(a.name in BY_COARSE_GROUP for a in self.arrays))
         for segment in range(buffers.codes.shape[0] * 16 // self.bits // SEGMENT):
             runs = self._runs(layout, buffers, segment)
             for parts in zip(*[runs] * (BLOCK // width), strict=True):
                 block = jnp.concatenate(parts, axis=1)
                 yield block if layout == operand_layout(card) else as_left_operand(block)
+                if is_fenced:
+                    copies.fence_loads()
 
     def rescaled(self, weights: Operands, expert: Array, panel: Array, sums: Array) -> Array:
         sums *= 1 / _SHRINK

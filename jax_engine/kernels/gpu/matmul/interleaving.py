@@ -17,10 +17,7 @@ from jaxtyping import Int
 
 from jax_engine.kernels.gpu.matmul.panels import PANEL, padded
 from jax_engine.kernels.gpu.matmul.words import SEGMENT, from_words, to_words
-from jax_engine.kernels.quantized import Quantized, along_outputs, pack_codes, unpack_codes
-
-_FINE = ("scales", "zeros", "offsets")
-_COARSE = ("coarse_scales", "coarse_offsets")
+from jax_engine.kernels.quantized import BY_COARSE_GROUP, BY_GROUP, Quantized, along_outputs, pack_codes, unpack_codes
 
 
 class Spacing(NamedTuple):
@@ -43,13 +40,13 @@ def row_scales_name(matrix: Quantized, columns: int) -> str | None:
 
 def group_arrays(matrix: Quantized, columns: int) -> Iterator[tuple[str, int, Spacing]]:
     """Yields the name, the group size and the spacing of each array that has a value for each group."""
-    for name in (*_FINE, *_COARSE):
+    for name in (*BY_GROUP, *BY_COARSE_GROUP):
         if getattr(matrix, name) is None:
             continue
-        group = matrix.group if name in _FINE else matrix.coarse_group
+        group = matrix.group if name in BY_GROUP else matrix.coarse_group
         if name == row_scales_name(matrix, columns):
             yield name, group, Spacing(1, span=-(-columns // SEGMENT))
-        elif name in _COARSE and group % SEGMENT == 0:
+        elif name in BY_COARSE_GROUP and group % SEGMENT == 0:
             yield name, group, Spacing(1, span=group // SEGMENT)
         else:
             yield name, group, Spacing(1 if group >= columns else SEGMENT // math.gcd(group, SEGMENT))
