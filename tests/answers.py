@@ -14,7 +14,7 @@ SMALL = {"kernel_backend": "cpu", "max_model_len": 64, "max_num_seqs": 4, "max_n
 
 
 def dense_model(path):
-    folder = ModelFolder(path)
+    folder = ModelFolder.open(str(path))
     model = Decoder(read_architecture(folder.read_json("config.json")), np.float32)
     return load(model, open_weights(folder, model, quantization=None, dummy=False).checkpoint, jax.device_put)
 

@@ -51,7 +51,7 @@ def compare(llm, folder, lines, batch_first):
     params = [SamplingParams(**{name: value for name, value in line.items() if name != "prompt"}) for line in lines]
     instance = llm._instance
     # Naming the model by its folder keeps a request to the Hub out of the timing.
-    batch = partial(run, command(str(instance.tokenizer_path), folder, lines))
+    batch = partial(run, command(str(instance.tokenizer_folder.path), folder, lines))
     generate = partial(llm.generate, [line["prompt"] for line in lines], params, use_tqdm=False)
     with patch("jax_engine.serve.batch.job.ModelInstance", lambda _: instance), patch.object(instance, "close"):
         measured = {call: timed(llm, call) for call in ((batch, generate) if batch_first else (generate, batch))}

@@ -122,7 +122,7 @@ class ModelInstance:
         overridden_defaults = sampling_overrides(config.override_generation_config or {})
         tokenizer_folder = folder.tokenizer_folder(config)
         self.tokenizer = TransformersTokenizer(config.tokenizer or config.model, tokenizer_folder.path)
-        self.tokenizer_path = tokenizer_folder.path
+        self.tokenizer_folder = tokenizer_folder  # A GGUF file's is temporary, and lasts while it is held.
         # `save` and GetTokenizer need these later, when the folders may be gone or overwritten.
         self.files = tokenizer_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)
         if config.hf_overrides:  # A checkpoint must open as the model that was saved.

@@ -27,7 +27,7 @@ from jax_engine.core.vllm_settings import VLLM_SETTINGS
 
 logger = logging.getLogger(__name__)
 
-_STORED_QUANTIZATIONS = ("gptq", "awq", "compressed-tensors", "modelopt", "mxfp4")
+_STORED_QUANTIZATIONS = ("gptq", "awq", "compressed-tensors", "modelopt", "mxfp4", "gguf")
 _QUANTIZATION_ALIASES = {
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
@@ -162,7 +162,7 @@ class SpeculativeConfig(Settings):
 class EngineConfig(Settings):
     """The settings that `LLM` and the commands share, under vLLM's names wherever vLLM has them."""
 
-    model: str = setting("", "a model's name on the Hugging Face Hub, or its folder", str)
+    model: str = setting("", "a model's folder, GGUF file, or name on the Hugging Face Hub (NAME:Q4_K_M for GGUF)", str)
     tokenizer: str | None = setting(None, "a name or folder to take the tokenizer from, if not the model's", str)
     revision: str | None = setting(None, "the model's branch, tag or commit on the Hub", str)
     tokenizer_revision: str | None = setting(None, "the tokenizer's, if it is not the same", str)
@@ -191,9 +191,9 @@ class EngineConfig(Settings):
     )
     load_format: str = setting(
         "auto",
-        "auto or safetensors; dummy gives random weights",
+        "auto, safetensors or gguf; dummy gives random weights",
         str,
-        one_of("auto", "safetensors", "dummy", **dict.fromkeys(_OTHER_LOADERS, "auto")),
+        one_of("auto", "safetensors", "gguf", "dummy", **dict.fromkeys(_OTHER_LOADERS, "auto")),
     )
     generation_config: str = setting(
         "auto", "auto takes sampling defaults from generation_config.json; vllm does not", str, one_of("auto", "vllm")

@@ -97,9 +97,15 @@ def _yarn(frequencies: Frequencies, fields: ConfigFields) -> Rope:
 
 def _divisors(fields: ConfigFields, key: str, count: int) -> Frequencies:
     listed = fields.values.get(key)
+    kind = fields.values["rope_type"]
     if not isinstance(listed, list) or len(listed) != count:
-        raise ValueError(f"rope_type 'longrope' in {fields.place} needs {key} to be a list of {count} numbers")
+        raise ValueError(f"rope_type {kind!r} in {fields.place} needs {key} to be a list of {count} numbers")
     return np.array([ConfigFields({key: item}, fields.place).number(key) for item in listed])
+
+
+def _divided(frequencies: Frequencies, fields: ConfigFields) -> Rope:
+    """It is not one of transformers' types. GGUF stores Llama 3's scaling so, with a divisor for each frequency."""
+    return Rope(tuple(frequencies / _divisors(fields, "divisors", len(frequencies))))
 
 
 def _longrope(frequencies: Frequencies, fields: ConfigFields) -> Rope:
@@ -120,6 +126,7 @@ _TYPES: dict[str, tuple[Callable[[Frequencies, ConfigFields], Rope], set[str]]] 
     "linear": (_linear, {"factor"}),
     "proportional": (_proportional, {"factor"}),
     "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
+    "divided": (_divided, {"divisors"}),
     "longrope": (_longrope, {"factor", "attention_factor", "short_factor", "long_factor"}),
     "yarn": (
         _yarn,

@@ -29,8 +29,8 @@ def file_digests(folder: ModelFolder, patterns: Sequence[str]) -> dict[str, str]
 
 def weights_digest(folder: ModelFolder) -> str:
     """A digest of every byte, since a fine-tune may change only a few small tensors. A Hub model's is its commit."""
-    if folder.hub_name:
-        return folder.path.name
+    if folder.hub_version:
+        return folder.hub_version
     # A saved checkpoint's index has a checksum for every array, and loading checks each.
     files = [folder.path / "weights.json"] if folder.is_saved else folder.weight_files()
     with ThreadPoolExecutor(_HASHING_THREADS) as readers:
@@ -47,9 +47,10 @@ def sampled_digest(folder: ModelFolder) -> str:
 
     It serves a host that reads only its shards of the weights, and batch results of format 1.
     """
-    if folder.hub_name:
-        return folder.path.name  # A snapshot's folder is named for its commit.
-    files = (path for pattern in _SAMPLED_FILES for path in folder.path.glob(pattern) if path.is_file())
+    if folder.hub_version:
+        return folder.hub_version
+    files = [path for pattern in _SAMPLED_FILES for path in folder.path.glob(pattern) if path.is_file()]
+    files = folder.weight_files() if folder.gguf else files
     return hashlib.sha256(b"".join(sorted(map(_samples_digest, files)))).hexdigest()
 
 

@@ -6,13 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.config_overrides import overridden
 from jax_engine.weights.hub import Hub, Snapshot
+from jax_engine.weights.sources.gguf import locate
+
+if TYPE_CHECKING:
+    from jax_engine.weights.sources.gguf.small_files import GgufModel
 
 logger = logging.getLogger(__name__)
 
@@ -79,31 +83,57 @@ class ModelFolder:
     snapshot: Snapshot | None = None  # It is set if the model is from the Hub.
     is_saved: bool = False  # It is a checkpoint that `LLM.save` wrote, and `path` is the folder of its last save.
     overrides: Mapping[str, Any] | None = None  # to config.json
+    gguf: "GgufModel | None" = None  # If it is set, `path` holds the small files that its metadata stands for.
 
     @classmethod
     def of_model(cls, config: EngineConfig) -> "ModelFolder":
-        folder = cls.open(config.model, config.revision, Hub(config.download_dir, config.hf_token))
+        hub = Hub(config.download_dir, config.hf_token)
+        folder = cls.open(config.model, config.revision, hub, "gguf" in (config.load_format, config.quantization))
+        if folder.snapshot and not folder.gguf and config.load_format != "dummy":
+            names = folder.snapshot.file_names()
+            if locate.has_only_gguf(names) or config.load_format == "gguf":
+                locate.refuse_unnamed_type(config.model, names)
         return replace(folder, overrides=config.hf_overrides)
 
     def tokenizer_folder(self, config: EngineConfig) -> "ModelFolder":
         """The folder that holds this model's tokenizer. Unless the settings name another, it is this one."""
         name = config.tokenizer or config.model
-        if name == config.model and config.tokenizer_revision in (None, config.revision):
-            return self
-        return self.open(name, config.tokenizer_revision, Hub(config.download_dir, config.hf_token))
+        folder = self
+        if name != config.model or config.tokenizer_revision not in (None, config.revision):
+            folder = self.open(name, config.tokenizer_revision, Hub(config.download_dir, config.hf_token))
+        if folder.gguf and folder.gguf.tokenizer_refusal:
+            raise ValueError(folder.gguf.tokenizer_refusal)
+        return folder
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None, hub: Hub | None = None) -> "ModelFolder":
+    def open(
+        cls, name: str, revision: str | None = None, hub: Hub | None = None, prefers_gguf: bool = False
+    ) -> "ModelFolder":
         path = Path(os.path.expanduser(name))
+        if os.path.exists(path / MARKER):
+            return cls._open_saved(path)
+        if files := locate.local_files(name, prefers_gguf):
+            return cls._open_gguf(files)
+        if fetched := locate.hub_files(name, revision or "main", hub or Hub()):
+            return cls._open_gguf(*fetched)
         if path.is_file():
-            raise ValueError(f"{name!r} is a file; give the folder that holds config.json and the safetensors weights")
+            raise ValueError(
+                f"{name!r} is a file, and not GGUF; give the folder that holds config.json and the weights"
+            )
         if name.startswith((".", "/", "~")) and not path.is_dir():
             raise ValueError(f"the folder {name!r} does not exist")
         if not path.is_dir():
             needed = [pattern for pattern in _SMALL_FILES if pattern not in _OPTIONAL_OFFLINE]
             snapshot = Snapshot.open(hub or Hub(), name, revision or "main", needed, _OPTIONAL_OFFLINE)
             return cls(snapshot.path, snapshot)
-        return cls._open_saved(path) if (path / MARKER).exists() else cls(path)
+        return cls(path)
+
+    @classmethod
+    def _open_gguf(cls, files: Sequence[Path], snapshot: Snapshot | None = None) -> "ModelFolder":
+        from jax_engine.weights.sources.gguf.small_files import GgufModel  # It imports JAX and the gguf library.
+
+        model = GgufModel(files)
+        return cls(model.folder, snapshot, gguf=model)
 
     @classmethod
     def _open_saved(cls, path: Path) -> "ModelFolder":
@@ -118,6 +148,15 @@ class ModelFolder:
     @property
     def hub_name(self) -> str | None:
         return self.snapshot.name if self.snapshot else None
+
+    @property
+    def hub_version(self) -> str | None:
+        """What tells a model on the Hub from any other: its commit, and which of that commit's GGUF files it is."""
+        if not self.snapshot:
+            return None
+        if not self.gguf:
+            return self.snapshot.path.name
+        return self.gguf.header.files[0].relative_to(self.snapshot.path.parent).as_posix()
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -148,7 +187,9 @@ class ModelFolder:
         return {file.relative_to(self.path).as_posix(): file.read_bytes() for file in files}
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, which are fetched from the Hub if need be."""
+        """The GGUF or safetensors files. The latter are fetched from the Hub if need be."""
+        if self.gguf:
+            return list(self.gguf.header.files)
         if (self.path.parent / MARKER).exists() and not any(self.path.glob("*.safetensors")):
             raise ValueError(f"{self.path} is only a part of a saved checkpoint; give {self.path.parent}")
         first = self._first_weight_file(self._weight_candidates())
@@ -182,7 +223,9 @@ class ModelFolder:
                 return name
         if (self.path / _ADAPTER).exists():
             raise self._adapter_refusal()
-        raise ValueError(f"{self.hub_name or self.path} has no {candidates[0]}; only safetensors weights can be loaded")
+        raise ValueError(
+            f"{self.hub_name or self.path} has no {candidates[0]}; only safetensors weights or GGUF can be loaded"
+        )
 
     def _files_in_index(self, index: str) -> list[str]:
         weight_map = self.read_json(index).get("weight_map")

@@ -3,8 +3,14 @@
 import hashlib
 import json
 import threading
+import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _http
 
 NAME = "owner/model"
 SILENCE, HALF_THEN_SILENCE = "silence", "half, then silence"
@@ -79,3 +85,20 @@ class StandInHub(ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+
+@contextmanager
+def serving(cache, monkeypatch):
+    """A new stand-in, to which the Hub's client is pointed."""
+    hub = StandInHub()
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}
+    for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+        monkeypatch.setattr(constants, name, value)
+    for module in (file_download, _http):  # The client pauses between its retries.
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    yield hub
+    hub.close()
+    for thread in threading.enumerate():  # A look-up that was left behind must end while it still points here.
+        if thread.name == "hub":
+            thread.join()

@@ -1,18 +1,14 @@
 """Models opened by name, against a stand-in for the Hub."""
 
 import json
-import threading
-import time
-from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, file_download
-from huggingface_hub.utils import _http
+from huggingface_hub import constants
 
 from jax_engine.core.config import EngineConfig
 from jax_engine.weights import hub as fetching
 from jax_engine.weights.folder import TOKENIZER_FILES, ModelFolder
-from tests.weights.stand_in_hub import HALF_THEN_SILENCE, NAME, SILENCE, StandInHub
+from tests.weights.stand_in_hub import HALF_THEN_SILENCE, NAME, SILENCE, serving
 
 TOOL_USE = "additional_chat_templates/tool_use.jinja"
 OLD = {"config.json": b'{"v": 1}', "tokenizer.json": b"{}", "model.safetensors": b"old weights"}
@@ -26,19 +22,9 @@ SHARDS = {
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    hub = StandInHub()
-    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-    settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path)}
-    for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
-        monkeypatch.setattr(constants, name, value)
-    for module in (file_download, _http):  # The client pauses between its retries.
-        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
-    hub.push(OLD)
-    yield hub
-    hub.close()
-    for thread in threading.enumerate():  # A look-up that was left behind must end while it still points here.
-        if thread.name == "hub":
-            thread.join()
+    with serving(tmp_path, monkeypatch) as hub:
+        hub.push(OLD)
+        yield hub
 
 
 @pytest.fixture

@@ -1,11 +1,19 @@
 """The folders of a job's model and tokenizer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from jax_engine.core.config import EngineConfig
 from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
+
+
+def _source_files(folder: ModelFolder, patterns: Sequence[str]) -> list[Path]:
+    """A GGUF model's small files are written anew from its header each time that it is opened."""
+    if folder.gguf:
+        return folder.weight_files()
+    return [file for pattern in patterns for file in folder.path.glob(pattern)]
 
 
 @dataclass(frozen=True)
@@ -21,8 +29,7 @@ class SourceFolders:
         model = ModelFolder.of_model(engine)
         tokenizer = model.tokenizer_folder(engine)
         weights = () if model.hub_name else ("*.safetensors", "*.safetensors.index.json", "weights.json")
-        files = [file for pattern in (*MODEL_FILES, *weights) for file in model.path.glob(pattern)]
-        files += [file for pattern in TOKENIZER_FILES for file in tokenizer.path.glob(pattern)]
+        files = _source_files(model, (*MODEL_FILES, *weights)) + _source_files(tokenizer, TOKENIZER_FILES)
         statuses = {file: file.stat() for file in files if file.is_file()}
         stamps = {file: (status.st_ino, status.st_size, status.st_mtime_ns) for file, status in statuses.items()}
         return cls(model, tokenizer, stamps)

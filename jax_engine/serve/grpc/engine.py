@@ -235,7 +235,7 @@ class EngineServicer:
             max_context_length=limits.max_model_len,
             vocab_size=limits.vocab_size,
             served_model_name=self._service.model_names[0],
-            tokenizer_path=str(instance.tokenizer_path.resolve()),
+            tokenizer_path=str(instance.tokenizer_folder.path.resolve()),
             model_type=architecture.family,
             architectures=[architecture.class_name],
             eos_token_ids=sorted(instance.validator.eos_token_ids),

@@ -58,9 +58,27 @@ def _open_saved(folder: ModelFolder, model: Decoder, quantization: str | None, d
     return WeightSource(saved, saved.quantization, None, saved.stored_bytes)
 
 
+def _open_gguf(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> WeightSource:
+    from jax_engine.weights.sources.gguf.checkpoint import GgufCheckpoint  # It imports the gguf library.
+
+    assert folder.gguf
+    header = folder.gguf.header
+    if not header.is_quantized:
+        quantization = None if quantization == "gguf" else quantization  # vLLM calls any GGUF file that.
+        _check_quantization(quantization, None)
+        return _from_floats(DummyCheckpoint() if dummy else GgufCheckpoint(header, model), model, quantization)
+    _check_quantization(quantization, "gguf")
+    if dummy:
+        raise ValueError("load_format='dummy' takes no checkpoint that is already quantised with gguf")
+    checkpoint = GgufCheckpoint(header, model)
+    return WeightSource(checkpoint, "gguf", None, checkpoint.expected_bytes)
+
+
 def open_weights(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> WeightSource:
     if folder.is_saved:
         return _open_saved(folder, model, quantization, dummy)
+    if folder.gguf:
+        return _open_gguf(folder, model, quantization, dummy)
     quantization_config = folder.merged_config.get("quantization_config")
     scheme = None if quantization_config is None else read_scheme(quantization_config)
     _check_quantization(quantization, scheme.name if scheme else None)
