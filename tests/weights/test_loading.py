@@ -138,7 +138,10 @@ def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path):
         (cases.TINY["phi3"] | {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "needs short_factor"),
         (cases.TINY["phi3_longrope"] | {"partial_rotary_factor": 0.5}, "short_factor to be a list of 4 numbers"),
         (cases.TINY["gpt_oss"] | {"swiglu_alpha": 1.0}, "swiglu_alpha"),
-        (cases.TINY["gpt_oss"] | {"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
+        (
+            cases.TINY["gpt_oss"] | {"quantization_config": {"quant_method": "bitsandbytes"}},
+            "quant_method 'bitsandbytes'",
+        ),
         (cases.TINY["smollm3"] | {"no_rope_layers": [1]}, "no_rope_layers"),
         (cases.TINY["qwen2_without_its_window"] | {"layer_types": [cases.SLIDING] * 2}, "use_sliding_window is false"),
         ({"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
