@@ -34,6 +34,7 @@ from jax_engine.weights.kv_scales import CONFIG_KEY
 from jax_engine.weights.loading import Checkpoint, weight_bytes
 from jax_engine.weights.placement.mesh import make_mesh
 from jax_engine.weights.placement.place import bytes_per_device, placed_shapes
+from jax_engine.weights.quantization.rounding import RoundedCheckpoint
 from jax_engine.weights.sources.choose import open_weights
 from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
 from jax_engine.weights.sources.saved import SavedCheckpoint
@@ -57,6 +58,7 @@ def _choose_dtype(config: EngineConfig, folder: ModelFolder, device: jax.Device)
 def _kv_scales(folder: ModelFolder, checkpoint: Checkpoint) -> Mapping[str, object]:
     if (in_config := folder.config.get(CONFIG_KEY)) is not None:
         return ConfigFields(in_config, f"{CONFIG_KEY} in config.json").values
+    checkpoint = checkpoint.floats if isinstance(checkpoint, RoundedCheckpoint) else checkpoint
     return checkpoint.kv_scales if isinstance(checkpoint, HuggingFaceCheckpoint) else {}
 
 

@@ -5,7 +5,7 @@ Every method stores them alike but for the scale's name. The methods `fp8` and `
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -102,7 +102,7 @@ class Fp8Layout:
 
 
 def read_block(fields: ConfigFields, key: str) -> Block:
-    block = fields.values.get(key)
+    block: Any = fields.values.get(key)
     is_pair = isinstance(block, list) and len(block) == 2
     if not is_pair or not all(type(size) is int and 0 < size < 2**31 for size in block) or block[1] % SMALLEST_GROUP:
         raise ValueError(

@@ -30,7 +30,9 @@ class ModelOpt:
 
     @property
     def rounding(self) -> Rounding | None:
-        return NVFP4 if self.has_nvfp4 else self.fp8 and self.fp8.rounding
+        if self.has_nvfp4:
+            return NVFP4
+        return self.fp8.rounding if self.fp8 else None
 
     def holds(self, tensors: Tensors, module: str) -> bool:
         name = weight_name(tensors, module)

@@ -1,6 +1,6 @@
 """Rounds floats to the nearest FP8 or FP4: for `quantization="fp8"`, for updates of FP8 weights, and for dummy ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -72,10 +72,8 @@ def _round_rows(rows: Array, rounding: Rounding) -> Quantized:
         scales = divided(peaks / _LARGEST_FP4, coarse).astype(jnp.float8_e4m3fn)
     steps = in_steps_of(scales.astype(jnp.float32) * (1 if coarse is None else coarse))
     codes = jnp.abs(steps[..., None] - jnp.array(TABLES["fp4"])).argmin(-1).astype(jnp.uint8)
-    sizes = (4, group, inputs, "fp4")
-    return Quantized(
-        pack_codes(codes, 4), scales, None, None, *sizes, None, coarse, None, 0 if coarse is None else columns
-    )
+    matrix = Quantized(pack_codes(codes, 4), scales, None, None, 4, group, inputs, "fp4")
+    return matrix if coarse is None else replace(matrix, coarse_scales=coarse, coarse_group=columns)
 
 
 def _rounded_shapes(shape: tuple[int, ...], rounding: Rounding) -> Quantized:

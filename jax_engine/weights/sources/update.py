@@ -139,6 +139,6 @@ def _pieces_filled(part: Part, module: Linear | Parameters) -> Iterator[tuple[in
 def _are_equal(first: Part, second: Part) -> bool:
     if first.destination != second.destination:
         return False
-    if jax.tree.structure(first.tensor) != jax.tree.structure(second.tensor):
+    if len({jax.tree.structure(part.tensor) for part in (first, second)}) > 1:
         return False
     return first.tensor is second.tensor or jax.tree.all(jax.tree.map(np.array_equal, first.tensor, second.tensor))
