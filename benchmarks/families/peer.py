@@ -1,9 +1,10 @@
-"""Times llama.cpp through llama-cpp-python, with its default settings, on a file of random weights."""
+"""Times llama.cpp through llama-cpp-python, with its default settings, on a GGUF file."""
 
 import random
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import llama_cpp as library
 import numpy as np
@@ -63,14 +64,13 @@ class LlamaCpp:
 
 
 @contextmanager
-def start_llama_cpp(config: Config, weights: str, threads: int, sequences: int, length: int) -> Iterator[LlamaCpp]:
+def open_llama_cpp(file: Path, threads: int, sequences: int, length: int) -> Iterator[LlamaCpp]:
     """It has room for this many sequences of this length."""
     library._logger.set_verbose(False)
     library.llama_backend_init()
     with ExitStack() as stack:
-        file = stack.enter_context(random_file(config, weights))
         if not (model := library.llama_model_load_from_file(bytes(file), library.llama_model_default_params())):
-            raise RuntimeError(f"this llama.cpp cannot load {config['model_type']}; use llama-cpp-python 0.3.38")
+            raise RuntimeError(f"this llama.cpp cannot load {file}; use llama-cpp-python 0.3.38")
         stack.callback(library.llama_model_free, model)
         params = library.llama_context_default_params()
         params.n_seq_max = sequences
@@ -81,6 +81,13 @@ def start_llama_cpp(config: Config, weights: str, threads: int, sequences: int, 
         stack.callback(library.llama_free, context)
         batch = library.llama_batch_init(params.n_batch, 0, 1)
         stack.callback(library.llama_batch_free, batch)
-        peer = LlamaCpp(context, batch, config["vocab_size"])
+        peer = LlamaCpp(context, batch, library.llama_vocab_n_tokens(library.llama_model_get_vocab(model)))
         peer.prefill_rate(1, 2)  # This maps the weights into memory.
+        yield peer
+
+
+@contextmanager
+def start_llama_cpp(config: Config, weights: str, threads: int, sequences: int, length: int) -> Iterator[LlamaCpp]:
+    """The same, on a file of random weights."""
+    with random_file(config, weights) as file, open_llama_cpp(file, threads, sequences, length) as peer:
         yield peer

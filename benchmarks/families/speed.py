@@ -33,7 +33,7 @@ def prefill_rate(llm: LLM, count: int) -> float:
     return count * PROMPT / (time.perf_counter() - start)
 
 
-def _answer_length(batch: int, context: int, steps: int) -> int:
+def answer_length(batch: int, context: int, steps: int) -> int:
     """The first requests decode while the last are prefilled, so they need more tokens than are timed."""
     return steps + _UNTIMED_STEPS + 1 + -(-batch * context // (_STEP_TOKENS - batch))
 
@@ -41,7 +41,7 @@ def _answer_length(batch: int, context: int, steps: int) -> int:
 def decode_rate(llm: LLM, batch: int, context: int, steps: int) -> float:
     """Times the steps in which the whole batch decodes, so that one prefill is enough and its noise is left out."""
     with recorded_launches(llm) as launches:
-        generate(llm, random_prompts(llm, batch, context), _answer_length(batch, context, steps))
+        generate(llm, random_prompts(llm, batch, context), answer_length(batch, context, steps))
     times = [launch.time for launch in launches if launch.sequences == launch.tokens == batch][_UNTIMED_STEPS:]
     return batch * steps / (times[steps] - times[0])
 
@@ -60,7 +60,7 @@ def measure(
     """Returns the tokens a second in each column, and their ceilings."""
     context = arguments.context
     steps = arguments.new_tokens
-    length = max(PROMPT + 1, context + _answer_length(max(BATCHES), context, steps))
+    length = max(PROMPT + 1, context + answer_length(max(BATCHES), context, steps))
     settings = {"max_model_len": length, "max_num_seqs": max(BATCHES), "enable_prefix_caching": False}
     with start_engine(config, weights, **settings) as llm:
         warm_up(llm, [arguments.prompts * PROMPT, *BATCHES])

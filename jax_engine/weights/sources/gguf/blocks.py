@@ -20,7 +20,8 @@ FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 Fields = dict[str, np.ndarray]  # each field of some blocks, as contiguous bytes [blocks, the field's size]
 Arrays = dict[str, np.ndarray]  # arrays of a `Quantized` by name, in any shape
 
-_CHUNK_BYTES = 2**18  # The temporaries for this many bytes of blocks stay in a core's cache.
+_CACHE_LINE = 64
+_CHUNK_BYTES = 2**20  # The temporaries for this many bytes of blocks stay in the processor's cache.
 
 
 def _items(array: np.ndarray, size: int) -> np.ndarray:
@@ -195,11 +196,18 @@ BLOCK_TYPES = {
 }
 
 
+def _aligned_like(block: np.ndarray, count: int) -> np.ndarray:
+    """Room for `count` blocks. JAX's CPU devices take an array with no copy only if it starts on a cache line."""
+    memory = np.empty(count * block.nbytes + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + count * block.nbytes].view(block.dtype).reshape(count, -1)
+
+
 def read_blocks(kind: BlockType, shape: tuple[int, ...], read_bytes: Callable[[int, int], np.ndarray]) -> Quantized:
     """Converts a tensor a chunk at a time. `read_bytes` takes a start and a stop among the tensor's bytes."""
     size = kind.layout.itemsize
     count = kind.block_count(math.prod(shape))
-    arrays = {name: np.empty((count, block.size), block.dtype) for name, block in kind.example.items()}
+    arrays = {name: _aligned_like(block, count) for name, block in kind.example.items()}
     for start in range(0, count, _CHUNK_BYTES // size):
         stop = min(start + _CHUNK_BYTES // size, count)
         for name, converted in kind.convert_blocks(read_bytes(start * size, stop * size)).items():
