@@ -9,6 +9,7 @@ import pytest
 from jax_engine.kernels.gpu.attention import latent
 from jax_engine.kernels.gpu.attention.attend import attend, pool_shape
 from jax_engine.kernels.gpu.backend import GpuBackend
+from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
 from tests.devices import abstract
 
@@ -25,7 +26,13 @@ def batch_of(tokens, page_size):
     return Batch(array(tokens, dtype=jnp.int32), array(SEQUENCES + 1, dtype=jnp.int32), table)
 
 
-def compile_layers(name, layers, tokens, heads, kv_heads, size, page_size, window=POSITIONS, has_extras=False):
+def card_of(name):
+    return Card.of(abstract.devices(name)[0])
+
+
+def compile_layers(
+    name, layers, tokens, heads, kv_heads, size, page_size, window=POSITIONS, has_extras=False, dtype=jnp.bfloat16
+):
     """Each layer cuts its heads from one array, as from a product. Its pool is too large for 32-bit offsets."""
 
     def run(card, products, pools, rotation, batch, gains, sinks):
@@ -39,7 +46,8 @@ def compile_layers(name, layers, tokens, heads, kv_heads, size, page_size, windo
         return results
 
     product = array(tokens, (heads + 2 * kv_heads) * size)
-    pool = pool_shape(5 * 2**30 // (4 * kv_heads * page_size * size), kv_heads, page_size, size, jnp.bfloat16)
+    pages = 5 * 2**30 // (2 * jnp.dtype(dtype).itemsize * kv_heads * page_size * size)
+    pool = pool_shape(card_of(name), pages, kv_heads, page_size, size, dtype)
     batch = batch_of(tokens, page_size)
     shapes = [product] * layers, [pool] * layers, array(tokens, 2, size // 2, dtype=jnp.float32), batch
     executable, kernels = abstract.compile_for(name, run, *shapes, array(size), array(heads), donate_argnums=1)
@@ -82,6 +90,19 @@ def test_other_heads_compile_and_fit_their_registers(name, shape, capfd):
         assert kernels["attend"].registers == 168, "a thread would wait for ever for registers that the block lacks"
 
 
+EIGHT_BIT_SHAPES = {"int8": (512, 8, 1, 96, 16), "float8_e4m3fn": (8, 32, 8, 128, 16)}
+
+
+@pytest.mark.parametrize("dtype", EIGHT_BIT_SHAPES)
+@pytest.mark.parametrize("name", ["H100", "A100"])
+def test_an_8_bit_pool_is_updated_in_place_and_its_kernels_fit_their_registers(name, dtype, capfd):
+    _, kernels = compile_layers(name, 1, *EIGHT_BIT_SHAPES[dtype], dtype=jnp.dtype(dtype))
+    assert kernels["attend"].spilled_bytes == kernels["write_kv"].spilled_bytes == 0
+    assert "Performance Loss" not in capfd.readouterr().err
+    if name == "H100":  # A prompt's block has four threads, and a decoding step's has three.
+        assert kernels["attend"].registers == (128 if dtype == "int8" else 168), "a thread would wait for registers"
+
+
 @pytest.mark.parametrize("name", ["H100", "A100"])
 def test_partial_rope_and_a_layer_that_only_reads_the_pool_copy_nothing_and_spill_nothing(name):
     def run(card, pool, queries, keys, rotation, batch, gains):
@@ -91,7 +112,7 @@ def test_partial_rope_and_a_layer_that_only_reads_the_pool_copy_nothing_and_spil
             card, False, HeadNorms(gains, None, norms.kind), first, None, None, rotation, pool, batch, 0.1, 512
         )
 
-    pool = pool_shape(2**17, 2, 16, 256, jnp.bfloat16)
+    pool = pool_shape(card_of(name), 2**17, 2, 16, 256, jnp.bfloat16)
     shapes = pool, array(8, 16, 256), array(8, 2, 256), array(8, 2, 32, dtype=jnp.float32), batch_of(8, 16), array(256)
     executable, kernels = abstract.compile_for(name, run, *shapes, donate_argnums=0)
     assert executable.memory_analysis().temp_size_in_bytes < 2**30, "the pool is copied"

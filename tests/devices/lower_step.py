@@ -18,7 +18,7 @@ from tests.devices.targets import HYBRID, LATENT, LLAMA, SHARED_KV, Target
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 TPU_STEPS = [step for step in STEPS if step[0].platform == "tpu"]
 TPU_STEPS += [(Target("v6e", 4, model), DECODE) for model in (HYBRID, LATENT, SHARED_KV)]
-TPU_STEPS += [(Target("v6e", 1, LLAMA, cache_dtype=name), DECODE) for name in ("float8_e4m3fn", "int8")]
+TPU_STEPS += [(Target("v6e", 4, LLAMA, cache_dtype=name), DECODE) for name in ("float8_e4m3fn", "int8")]
 
 
 @pytest.mark.parametrize(("target", "tokens"), TPU_STEPS, ids=str)

@@ -110,7 +110,7 @@ class GpuBackend(XlaBackend):
         return gated_norm.gated_norm(self.card, inputs, gates, weight, epsilon, gate_first, live)
 
     def pool_shape(self, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
-        return attend.pool_shape(pages, kv_heads, page_size, head_size, dtype)
+        return attend.pool_shape(self.card, pages, kv_heads, page_size, head_size, dtype)
 
     def attend(
         self,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jax_engine.kernels.check.attention import attention_trial
 from jax_engine.kernels.check.fallback import Fallback
 from jax_engine.kernels.check.self_check import self_checked
 from jax_engine.kernels.check.shapes import (
@@ -43,6 +44,13 @@ SHAPES = KernelShapes(
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+
+@pytest.mark.parametrize("cache_dtype", ["float8_e5m2", "int8"])
+def test_attention_with_a_fused_qk_norm_passes_with_an_8_bit_cache(cache_dtype):
+    shapes = replace(SHAPES, cache_dtype=jnp.dtype(cache_dtype))
+    _, run, judge = attention_trial(shapes.attention[0], shapes)
+    assert judge(run(GPU), run(Fallback(GPU, ("attend", "norm")))) is None
 
 
 def without_overwrites(batch):

@@ -6,6 +6,7 @@ XLA back end instead gathers each span of keys into a new array, and takes one t
 graph.
 
 The pool is [pages, kv_heads, 2, page_size, width] of bfloat16, where the width is the head size padded with zeros.
+A `QuantizedPool`'s codes have that shape too.
 """
 
 from functools import partial
@@ -23,7 +24,7 @@ from jax_engine.kernels.gpu.attention.plan import (
     AttentionPlan,
     HeadShape,
     choose_plan,
-    padded_width,
+    width_multiple,
 )
 from jax_engine.kernels.gpu.attention.results import AttentionResults, merge
 from jax_engine.kernels.gpu.attention.splits import list_tasks
@@ -31,7 +32,7 @@ from jax_engine.kernels.gpu.attention.tile import LOG2_E, AttentionInputs
 from jax_engine.kernels.gpu.attention.write import write
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.interface import Batch, HeadNorms
-from jax_engine.kernels.quantized_pool import Pool, PoolShape
+from jax_engine.kernels.quantized_pool import Pool, PoolShape, QuantizedPool, is_quantized
 from jax_engine.kernels.xla import attention as xla_attention
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.kernels.xla.layers import normalize, rotate
@@ -40,11 +41,18 @@ from jax_engine.kernels.xla.layers import normalize, rotate
 _HEAD_SIZES = (*range(8, 193, 2), 256, 384, 512)
 
 
-def pool_shape(pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
-    """An unsupported shape gets XLA's pool. That is never typed bfloat16, which is how `attend` tells them apart."""
-    if dtype != jnp.bfloat16 or page_size % SMALLEST_PAGE or head_size not in _HEAD_SIZES:
+def _fits_kernels(page_size: int, head_size: int, dtype: DTypeLike) -> bool:
+    return (
+        (dtype == jnp.bfloat16 or is_quantized(dtype)) and page_size % SMALLEST_PAGE == 0 and head_size in _HEAD_SIZES
+    )
+
+
+def pool_shape(card: Card, pages: int, kv_heads: int, page_size: int, head_size: int, dtype: DTypeLike) -> PoolShape:
+    """An unsupported shape gets XLA's pool."""
+    if not _fits_kernels(page_size, head_size, dtype):
         return XlaBackend().pool_shape(pages, kv_heads, page_size, head_size, dtype)
-    return jax.ShapeDtypeStruct((pages, kv_heads, 2, page_size, padded_width(head_size)), dtype)
+    shape = (pages, kv_heads, 2, page_size, head_size + -head_size % width_multiple(card, dtype))
+    return xla_attention.pool_shape(shape, dtype) if is_quantized(dtype) else jax.ShapeDtypeStruct(shape, dtype)
 
 
 @partial(jax.jit, static_argnames=("card", "batch_invariant", "scale", "window", "soft_cap"))
@@ -67,7 +75,7 @@ def attend(
     """`Backend.norm_and_attend`, with the soft cap of `xla.attention.attend`."""
     tokens, head_count, head_size = queries.shape
     dtype = queries.dtype
-    if pool.dtype != jnp.bfloat16:
+    if not _fits_kernels(pool.shape[3], head_size, pool.dtype):
         if norms is not None:
             queries, _ = normalize(queries.astype(jnp.float32), None, norms.query, None, norms.kind)
             if keys is not None and norms.key is not None:
@@ -77,9 +85,11 @@ def attend(
         queries = rotate(queries, rotation) * scale
         return xla_attention.attend(queries, pool, batch, window, soft_cap=soft_cap, sinks=sinks).astype(dtype), pool
 
-    heads = HeadShape(head_count, pool.shape[1], head_size)
+    heads = HeadShape(head_count, pool.shape[1], head_size, multiple=width_multiple(card, pool.dtype))
     positions = batch.page_table.shape[1] * pool.shape[3]
-    plan = choose_plan(card, batch_invariant, heads, tokens, positions, window, soft_cap)
+    plan = choose_plan(
+        card, batch_invariant, heads, tokens, positions, window, soft_cap, isinstance(pool, QuantizedPool)
+    )
     # Q, K and V are slices of one product. XLA sees that joining them gives that product back, and copies nothing.
     parts = [part.reshape(tokens, -1) for part in (queries, keys, values) if part is not None]
     projected = jnp.concatenate(parts, axis=1).reshape(tokens, -1, head_size)
@@ -90,7 +100,7 @@ def attend(
 
 
 def attend_to_pool(
-    plan: AttentionPlan, queries: Array, pool: Array, batch: Batch, sinks: Array | None
+    plan: AttentionPlan, queries: Array, pool: Pool, batch: Batch, sinks: Array | None
 ) -> Float[Array, "tokens heads value_size"]:
     """The two launches after the KV write. The arrays are laid out as `AttentionInputs` says."""
     tasks = list_tasks(batch, plan.threads * plan.heads.thread_tokens, plan.splits)

@@ -1,10 +1,11 @@
 """The attention kernel for cards without `wgmma`.
 
 A block is one thread, which starts its copies a few steps ahead of its products. The other blocks on its multiprocessor
-keep the memory and the tensor cores busy while it starts or finishes a tile.
+keep the memory and the tensor cores busy while it starts or finishes a tile. It widens an 8-bit pool's codes itself,
+just before each product.
 """
 
-import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_engine.kernels.gpu.attention import codes
 from jax_engine.kernels.gpu.attention.chain import launch_in_chain
 from jax_engine.kernels.gpu.attention.layouts import PRODUCT, full, load
 from jax_engine.kernels.gpu.attention.plan import ROWS, AttentionPlan
@@ -32,6 +34,7 @@ def _attend(
     results: AttentionResults,
     keys: Ref,
     values: Ref,
+    widened: tuple[Ref, Ref] | None,
     staging: Staging,
     filled: Ref | None = None,
 ) -> None:
@@ -52,6 +55,15 @@ def _attend(
         def add_step(step: Array, carry: tuple[OnlineSoftmax, Any]) -> tuple[OnlineSoftmax, Any]:
             state, pages = carry
             stage = lax.rem(step, plan.stages)
+            scales = None if widened is None else tile.load_scales(step)
+
+            def in_bfloat16(kind: int, stages: Ref) -> Ref:
+                if widened is None or scales is None:
+                    return stages.at[stage]
+                codes.widen(
+                    stages.at[stage], scales[kind], inputs.pool.dtype, widened[kind].at[0], plan.tile_widths[kind]
+                )
+                return widened[kind].at[0]
 
             def fetch_and_wait() -> None:
                 fetch(step + ahead, pages)
@@ -59,11 +71,13 @@ def _attend(
 
             lax.cond(step + ahead < stop, fetch_and_wait, lambda: wait_for_copies(plan.card, barrier(step), 0))
             next_pages = tile.find_pages(step + ahead + 1)  # Loaded now, so that the products hide the latency.
+            step_keys = in_bfloat16(KEYS, keys)
             zeros = full((ROWS, plan.splits.keys), 0, PRODUCT)
-            scores = plgpu.mma(zeros, queries, load(keys.at[stage].transpose((1, 0)), _RIGHT))
+            scores = plgpu.mma(zeros, queries, load(step_keys.transpose((1, 0)), _RIGHT))
             weights, state = tile.softmax_step(step, scores, state)
-            pl.when(tile.has_stale_values(step))(lambda: tile.clear_stale_values(step, values.at[stage]))
-            weighted = plgpu.mma(state.weighted, as_left_operand(weights), load(values.at[stage], _RIGHT))
+            step_values = in_bfloat16(VALUES, values)
+            pl.when(tile.has_stale_values(step))(lambda: tile.clear_stale_values(step, step_values))
+            weighted = plgpu.mma(state.weighted, as_left_operand(weights), load(step_values, _RIGHT))
             if plan.card.has_tma:
                 plgpu.commit_smem()  # Orders these reads before TMA's next copy into the stage.
             return state._replace(weighted=weighted), next_pages
@@ -77,11 +91,15 @@ def _attend(
 
 
 def attend_tasks(plan: AttentionPlan, inputs: AttentionInputs, results: AttentionResults) -> AttentionResults:
-    def stages(columns: int) -> Any:
-        # `cp.async` takes a page only if it is an even number of tiles wide.
-        return swizzled((plan.stages, plan.splits.keys, columns), inputs.pool.dtype, 2 * math.gcd(columns // 2, 64))
+    def stages(count: int, dtype: Any, row_bytes: Iterable[int]) -> tuple[Any, ...]:
+        sizes = zip((plan.heads.width, plan.part_width), row_bytes, strict=True)
+        return tuple(swizzled((count, plan.splits.keys, columns), dtype, size) for columns, size in sizes)
 
-    scratch = [stages(plan.heads.width), stages(plan.part_width), Staging.scratch(plan)]
+    multiplied = stages(plan.bfloat16_stages, jnp.bfloat16, (2 * width for width in plan.tile_widths))
+    if plan.has_codes:
+        scratch = [*stages(plan.stages, jnp.int8, plan.tile_widths), multiplied, Staging.scratch(plan)]
+    else:
+        scratch = [*multiplied, None, Staging.scratch(plan)]
     if plan.card.has_tma:
         step_copies = 2 * plan.splits.keys // copy_tokens(plan, inputs.pool)
         scratch.append(plgpu.Barrier(num_arrivals=step_copies, num_barriers=plan.stages))

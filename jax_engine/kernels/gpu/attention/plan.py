@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from jax_engine.kernels.gpu.attention.splits import KvSplits
 from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import free_shared_bytes
+from jax_engine.kernels.quantized_pool import is_quantized
 
 ROWS = 64  # of queries that one thread holds. A row is one token's query for one head.
 SPARE_ROWS = 2 * ROWS  # after the batch's queries, so that a block's last tile stays in range
@@ -25,9 +27,12 @@ _INVARIANT_BLOCKS = 64  # One long request spreads over this many blocks, about 
 _MAX_INVARIANT_VALUES = 2**17  # The limit on splits times a token's outputs.
 
 
-def padded_width(head_size: int) -> int:
-    """A head's size in the pool. The tensor cores read rows in pieces of 32."""
-    return pl.cdiv(head_size, 32) * 32
+def width_multiple(card: Card, dtype: DTypeLike) -> int:
+    """What a head is padded to in the pool. The tensor cores read rows in pieces of 32.
+
+    Without `wgmma`, a row must be an even number of tiles, and the narrowest tile has 32 bytes.
+    """
+    return 64 if is_quantized(dtype) and not card.has_wgmma else 32
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,11 @@ class HeadShape:
     kv_count: int
     size: int
     value_start: int = 0
+    multiple: int = 32  # from `width_multiple`
 
     @property
     def width(self) -> int:
-        return padded_width(self.size)
+        return pl.cdiv(self.size, self.multiple) * self.multiple
 
     @property
     def value_size(self) -> int:
@@ -88,7 +94,8 @@ class AttentionPlan:
     """The static settings of one launch.
 
     A wide head's accumulator does not fit in a thread's registers, so its values are cut into `parts`, which go to
-    different blocks.
+    different blocks. If the pool `has_codes`, the stages hold those, and a step's are widened to bfloat16 in
+    more shared memory.
     """
 
     card: Card
@@ -99,6 +106,7 @@ class AttentionPlan:
     stages: int
     blocks: int
     soft_cap: float | None
+    has_codes: bool = False
 
     @property
     def part_width(self) -> int:
@@ -110,11 +118,28 @@ class AttentionPlan:
         return self.heads.groups * self.parts
 
     @property
+    def bfloat16_stages(self) -> int:
+        """With `wgmma`, a thread of its own widens the next step's codes while this step's are multiplied."""
+        if not self.has_codes:
+            return self.stages
+        return 2 if self.card.has_wgmma else 1
+
+    @property
+    def tile_widths(self) -> tuple[int, int]:
+        """The columns in a swizzled tile of bfloat16 keys, and in one of values."""
+        width = self.heads.width
+        if self.card.has_wgmma:
+            return math.gcd(width, 64), math.gcd(self.part_width, self.splits.keys, 64)
+        # `cp.async` takes a page only if it is an even number of tiles wide.
+        return math.gcd(width // 2, 64), math.gcd(self.part_width // 2, 64)
+
+    @property
     def shared_bytes(self) -> int:
         stage = self.splits.keys * (self.heads.width + self.part_width)
         queries = ROWS * self.heads.width if self.card.has_wgmma else 0
         staging = ROWS * (STAGING_COLUMNS + 16)
-        return 2 * (self.stages * stage + self.threads * (queries + staging))
+        codes = self.stages * stage if self.has_codes else 0
+        return codes + 2 * (self.bfloat16_stages * stage + self.threads * (queries + staging))
 
 
 def _choose_splits(
@@ -152,16 +177,22 @@ def choose_plan(
     positions: int,
     window: int,
     soft_cap: float | None,
+    has_codes: bool = False,
 ) -> AttentionPlan:
     """`positions` is the page table's capacity in tokens. Only the splits affect the order of a token's sums."""
     tiles = card.tiles(AttentionTileSizes, "attention_prefill" if tokens >= _PREFILL_FROM else "attention_decode")
     splits = _choose_splits(card, batch_invariant, heads, tiles, tokens, positions, window)
+    if has_codes and card.has_wgmma:  # Shorter steps leave shared memory and registers for the thread that widens.
+        splits = replace(splits, keys=max(splits.keys // 2, SMALLEST_PAGE))
+        tiles = replace(tiles, stages=2 * tiles.stages)
     widest = 256 if card.has_wgmma else 192  # `mma` also keeps the queries in registers.
     width = heads.value_width
     parts = next(parts for parts in (1, 2, 3, 4) if width % (32 * parts) == 0 and width <= parts * widest)
-    threads = min(tiles.threads, 2 if card.has_wgmma else 1)
+    # Two wide accumulators would leave no registers for the thread that widens codes.
+    fits_two = card.has_wgmma and not (has_codes and width > 128)
+    threads = min(tiles.threads, 2 if fits_two else 1)
     blocks = card.multiprocessors * tiles.blocks
-    plan = AttentionPlan(card, heads, splits, parts, threads, tiles.stages, blocks, soft_cap)
+    plan = AttentionPlan(card, heads, splits, parts, threads, tiles.stages, blocks, soft_cap, has_codes)
     while plan.shared_bytes > free_shared_bytes(card) and (plan.stages > 2 or plan.threads > 1):
         plan = replace(plan, stages=plan.stages - 1) if plan.stages > 2 else replace(plan, threads=1)
     return plan

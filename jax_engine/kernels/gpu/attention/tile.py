@@ -10,10 +10,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float, Int
 
+from jax_engine.kernels.gpu.attention import codes
 from jax_engine.kernels.gpu.attention.layouts import PRODUCT, broadcast_rows, full, load
 from jax_engine.kernels.gpu.attention.plan import ROWS, SMALLEST_PAGE, AttentionPlan
 from jax_engine.kernels.gpu.attention.splits import Task
 from jax_engine.kernels.gpu.launch import Ref, start_copy
+from jax_engine.kernels.quantized_pool import QuantizedPool
 from jax_engine.kernels.xla.attention import LOWEST
 
 KEYS, VALUES = 0, 1  # indices on the pool's third axis
@@ -29,7 +31,7 @@ class AttentionInputs(NamedTuple):
     tasks: Ref
     page_table: Ref
     queries: Ref  # [groups, rows, width], as `write` gives them
-    pool: Ref
+    pool: Ref  # or a `QuantizedPool` of them
     sinks: Ref | None  # [groups, ROWS]: each row's sink, in base 2
 
 
@@ -100,18 +102,38 @@ class QueryTile:
             found.append((self.inputs.page_table[self.task.sequence, lax.div(piece, page_size // size)], offset))
         return found
 
+    @property
+    def _kv_head(self) -> Array:
+        return lax.div(self.group, self.plan.heads.groups // self.plan.heads.kv_count)
+
     def start_copies(self, kind: int, pages: list[tuple[Array, Array | int]], target: Ref, barrier: Ref | None) -> None:
         heads = self.plan.heads
         size = copy_tokens(self.plan, self.inputs.pool)
-        kv_head = lax.div(self.group, heads.groups // heads.kv_count)
+        kv_head = self._kv_head
+        pool = self.inputs.pool.codes if isinstance(self.inputs.pool, QuantizedPool) else self.inputs.pool
         first_column = self.first_column if kind == VALUES and self.plan.parts > 1 else 0
         if kind == VALUES and heads.value_start:
             kind = KEYS
             first_column += heads.value_start
         columns = pl.ds(first_column, target.shape[1])
         for index, (page, offset) in enumerate(pages):
-            source = self.inputs.pool.at[page, kv_head, kind, pl.ds(offset, size), columns]
+            source = pool.at[page, kv_head, kind, pl.ds(offset, size), columns]
             start_copy(self.plan.card, source, target.at[pl.ds(index * size, size)], barrier)
+
+    def load_scales(self, step: Array) -> list[list[Array] | None]:
+        """The scales of a step's keys and of its values, for `codes.widen`.
+
+        They go straight to registers, since a page has too few for a copy to shared memory.
+        """
+        if (scales := self.inputs.pool.scales) is None:
+            return [None, None]
+        pieces = [
+            scales.at[page, self._kv_head, :, pl.ds(offset + first, SMALLEST_PAGE)]
+            for page, offset in self.find_pages(step)
+            for first in range(0, copy_tokens(self.plan, self.inputs.pool), SMALLEST_PAGE)
+        ]
+        widths = enumerate(self.plan.tile_widths)
+        return [[codes.load_scales(piece.at[kind], width) for piece in pieces] for kind, width in widths]
 
     def has_stale_values(self, step: Array) -> Array:
         start = self.plan.splits.first_key(self.task.split, step)
@@ -182,4 +204,4 @@ class QueryTile:
         updated = OnlineSoftmax(
             peak, softmax.total * rescale + weights.sum(1), softmax.weighted * broadcast_rows(rescale, softmax.weighted)
         )
-        return weights.astype(self.inputs.pool.dtype), updated
+        return weights.astype(jnp.bfloat16), updated

@@ -1,10 +1,12 @@
 """The attention kernel for Hopper, with specialised warpgroups as in FlashAttention-3.
 
 One thread only copies. It runs ahead of the others from one task into the next, so the memory stays busy while they
-finish a tile. With two multiplying threads, one has the tensor cores while the other takes its softmax.
+finish a tile. With two multiplying threads, one has the tensor cores while the other takes its softmax. For an
+8-bit pool, one more thread stands between them, and widens the codes to bfloat16.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_engine.kernels.gpu.attention import codes
 from jax_engine.kernels.gpu.attention.chain import launch_in_chain
 from jax_engine.kernels.gpu.attention.layouts import PRODUCT, load
 from jax_engine.kernels.gpu.attention.plan import ROWS, AttentionPlan
@@ -23,6 +26,9 @@ from jax_engine.kernels.gpu.launch import Ref, swizzled
 
 # Each of three threads starts with 168 registers a lane, and the copying one gives most of its to the other two.
 _REGISTERS = 3 * 168
+# Each of four threads starts with 128, and the widening one gives some up too.
+_REGISTERS_OF_FOUR = 4 * 128
+_WIDENING_REGISTERS = 72
 
 
 class _Ring(NamedTuple):
@@ -31,6 +37,9 @@ class _Ring(NamedTuple):
     stages: Ref
     filled: Ref
     emptied: Ref
+
+
+_Rings = tuple[_Ring, ...]  # of the keys, and of the values
 
 
 def _copy(plan: AttentionPlan, inputs: AttentionInputs, keys: _Ring, values: _Ring) -> None:
@@ -48,6 +57,29 @@ def _copy(plan: AttentionPlan, inputs: AttentionInputs, keys: _Ring, values: _Ri
         return lax.fori_loop(*tile.steps(), copy_step, steps_done)
 
     for_each_task(inputs.tasks, plan.subtasks, plan.blocks, copy_task, jnp.int32(0))
+
+
+def _widen(plan: AttentionPlan, inputs: AttentionInputs, sources: _Rings, targets: _Rings) -> None:
+    def widen_task(task: Task, subtask: Array, steps_done: Array) -> Array:
+        tile = QueryTile(plan, inputs, task, subtask)
+
+        def widen_step(step: Array, steps_done: Array) -> Array:
+            copied = lax.rem(steps_done, plan.stages)
+            stage = lax.rem(steps_done, plan.bfloat16_stages)
+            scales = tile.load_scales(step)
+            for kind, (source, target) in enumerate(zip(sources, targets, strict=True)):
+                pl.when(steps_done >= plan.bfloat16_stages)(partial(plgpu.barrier_wait, target.emptied.at[stage]))
+                plgpu.barrier_wait(source.filled.at[copied])
+                widened = target.stages.at[stage]
+                codes.widen(source.stages.at[copied], scales[kind], inputs.pool.dtype, widened, plan.tile_widths[kind])
+                plgpu.commit_smem()  # Orders the reads before TMA's next copy, and the writes before `wgmma`.
+                plgpu.barrier_arrive(source.emptied.at[copied])
+                plgpu.barrier_arrive(target.filled.at[stage])
+            return steps_done + 1
+
+        return lax.fori_loop(*tile.steps(), widen_step, steps_done)
+
+    for_each_task(inputs.tasks, plan.subtasks, plan.blocks, widen_task, jnp.int32(0))
 
 
 def _multiply(
@@ -73,7 +105,7 @@ def _multiply(
 
         def add_step(step: Array, carry: tuple[OnlineSoftmax, Array]) -> tuple[OnlineSoftmax, Array]:
             state, steps_done = carry
-            stage = lax.rem(steps_done, plan.stages)
+            stage = lax.rem(steps_done, plan.bfloat16_stages)
 
             def score(scores: Ref) -> Array:
                 plgpu.wgmma(scores, queries.at[thread], keys.stages.at[stage].transpose((1, 0)))
@@ -111,38 +143,60 @@ def _multiply(
 
 
 def _attend(
-    plan: AttentionPlan, inputs: AttentionInputs, results: AttentionResults, keys: _Ring, values: _Ring, *scratch: Any
+    plan: AttentionPlan,
+    inputs: AttentionInputs,
+    results: AttentionResults,
+    rings: _Rings,
+    code_rings: _Rings | None,
+    *scratch: Any,
 ) -> None:
+    thread = lax.axis_index("thread")
     copying_registers = 40 if plan.part_width <= 128 else 24  # A wider head has fewer pages in a step.
+    has_four_threads = plan.has_codes and plan.threads > 1
+    registers = _REGISTERS_OF_FOUR - _WIDENING_REGISTERS if has_four_threads else _REGISTERS
+    shares_registers = plan.threads > 1 or plan.has_codes
 
     def multiply() -> None:
-        if plan.threads > 1:
-            plgpu.set_max_registers((_REGISTERS - copying_registers) // 2, action="increase")
-        _multiply(plan, inputs, results, keys, values, *scratch)
+        if shares_registers:
+            plgpu.set_max_registers((registers - copying_registers) // 2, action="increase")
+        _multiply(plan, inputs, results, rings[KEYS], rings[VALUES], *scratch)
 
     def copy() -> None:
-        if plan.threads > 1:
+        if shares_registers:
             plgpu.set_max_registers(copying_registers, action="decrease")
-        _copy(plan, inputs, keys, values)
+        _copy(plan, inputs, *(code_rings or rings))
 
-    lax.cond(lax.axis_index("thread") < plan.threads, multiply, copy)
+    def widen() -> None:
+        assert code_rings
+        if has_four_threads:
+            plgpu.set_max_registers(_WIDENING_REGISTERS, action="decrease")
+        _widen(plan, inputs, code_rings, rings)
+
+    def copy_or_widen() -> None:
+        lax.cond(thread == plan.threads, copy, widen)
+
+    lax.cond(thread < plan.threads, multiply, copy_or_widen if plan.has_codes else copy)
 
 
 def attend_tasks(plan: AttentionPlan, inputs: AttentionInputs, results: AttentionResults) -> AttentionResults:
     width = plan.heads.width
     keys = plan.splits.keys
-    dtype = inputs.pool.dtype
-    row_bytes = 2 * math.gcd(width, 64)
+    copies = keys // copy_tokens(plan, inputs.pool)
 
-    def ring(columns: int, row_bytes: int) -> _Ring:
-        filled = plgpu.Barrier(num_arrivals=keys // copy_tokens(plan, inputs.pool), num_barriers=plan.stages)
-        emptied = plgpu.Barrier(num_arrivals=plan.threads, num_barriers=plan.stages)
-        return _Ring(swizzled((plan.stages, keys, columns), dtype, row_bytes), filled, emptied)
+    def rings(stages: int, dtype: Any, row_bytes: Sequence[int], writers: int, readers: int) -> _Rings:
+        filled = plgpu.Barrier(num_arrivals=writers, num_barriers=stages)
+        emptied = plgpu.Barrier(num_arrivals=readers, num_barriers=stages)
+        return tuple(
+            _Ring(swizzled((stages, keys, columns), dtype, size), filled, emptied)
+            for columns, size in zip((width, plan.part_width), row_bytes, strict=True)
+        )
 
+    bfloat16_rows = [2 * columns for columns in plan.tile_widths]
+    code_rows = math.gcd(width, 128), math.gcd(plan.part_width, plan.heads.value_start, 128)
     scratch = [
-        ring(width, row_bytes),
-        ring(plan.part_width, 2 * math.gcd(plan.part_width, keys, 64)),
-        swizzled((plan.threads, ROWS, width), dtype, row_bytes),
+        rings(plan.bfloat16_stages, jnp.bfloat16, bfloat16_rows, 1 if plan.has_codes else copies, plan.threads),
+        rings(plan.stages, jnp.int8, code_rows, copies, 1) if plan.has_codes else None,
+        swizzled((plan.threads, ROWS, width), jnp.bfloat16, bfloat16_rows[KEYS]),
         Staging.scratch(plan),
         plgpu.Barrier(num_arrivals=plan.threads),
     ]
@@ -153,7 +207,7 @@ def attend_tasks(plan: AttentionPlan, inputs: AttentionInputs, results: Attentio
         grid={"block": plan.blocks},
         outputs=[results],
         scratch=scratch,
-        threads=plan.threads + 1,
+        threads=plan.threads + (2 if plan.has_codes else 1),
         approx_math=True,
     )
     return kernel(inputs)[0]

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float
 
+from jax_engine.kernels.gpu.attention import codes
 from jax_engine.kernels.gpu.attention.chain import launch_in_chain
 from jax_engine.kernels.gpu.attention.layouts import broadcast_rows, full, load, spread_layout
 from jax_engine.kernels.gpu.attention.plan import SPARE_ROWS, HeadShape
@@ -22,13 +23,14 @@ from jax_engine.kernels.gpu.card import Card
 from jax_engine.kernels.gpu.launch import Ref
 from jax_engine.kernels.gpu.registers import store
 from jax_engine.kernels.interface import Batch, HeadNorms, Normalization
+from jax_engine.kernels.quantized_pool import Pool, QuantizedPool
 from jax_engine.kernels.xla.attention import slots
 
 
 class _Destination(NamedTuple):
     """The pool, with each token's page and its offset in that page."""
 
-    pool: Ref
+    pool: Ref  # or a `QuantizedPool` of them
     pages: Ref
     offsets: Ref
 
@@ -87,6 +89,16 @@ def _store_heads(target: Ref, pieces: list[Array]) -> None:
         store(padding, full(padding.shape, 0, spread_layout(padding.shape), target.dtype))
 
 
+def _store_in_pool(slot: Ref, kind: int, pieces: list[Array]) -> None:
+    """`slot` is one token's place in the pool, which may be a `QuantizedPool`."""
+    if not isinstance(slot, QuantizedPool):
+        return _store_heads(slot.at[:, kind], pieces)
+    pieces, scales = codes.encode(pieces, slot.dtype)
+    if scales is not None:
+        store(slot.scales.at[slice(None) if scales.ndim else 0, kind], scales)
+    return _store_heads(slot.codes.at[:, kind], pieces)
+
+
 def _write_token(
     live: Ref,
     projected: Ref,
@@ -115,13 +127,15 @@ def _write_token(
     def _() -> None:
         # Every load comes before the first store, so that they are all in flight together.
         queries = [piece * scale for piece in prepare(read(0, heads.groups, heads.group), query_weight)]
-        stores = [(rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)]
+        stores = [partial(_store_heads, rotated.at[:, pl.ds(token * heads.group, heads.group)], queries)]
         if destination is not None:
-            slot = destination.pool.at[destination.pages[token], :, :, destination.offsets[token]]
-            stores.append((slot.at[:, KEYS], prepare(read(heads.count, heads.kv_count), key_weight)))
-            stores.append((slot.at[:, VALUES], read(heads.count + heads.kv_count, heads.kv_count)))
-        for target, pieces in stores:
-            _store_heads(target, pieces)
+            page = destination.pages[token]
+            offset = destination.offsets[token]
+            slot = jax.tree.map(lambda array: array.at[page, :, :, offset], destination.pool)
+            stores.append(partial(_store_in_pool, slot, KEYS, prepare(read(heads.count, heads.kv_count), key_weight)))
+            stores.append(partial(_store_in_pool, slot, VALUES, read(heads.count + heads.kv_count, heads.kv_count)))
+        for store_heads in stores:
+            store_heads()
 
 
 def write(
@@ -130,21 +144,23 @@ def write(
     projected: Float[Array, "tokens all_heads head_size"],
     rotation: Float[Array, "tokens 2 half"],
     norms: HeadNorms | None,
-    pool: Array,
+    pool: Pool,
     batch: Batch,
     scale: float,
-) -> tuple[Float[Array, "groups rows width"], Array]:
+) -> tuple[Float[Array, "groups rows width"], Pool]:
     """Returns the scaled queries and the pool.
 
     `projected` has each token's query, key and value heads in that order. If it has only queries, the pool is left as
     it is. The queries end with rows that are never written, so that a tile at the end of the batch stays in range.
     """
     tokens, all_heads, _ = projected.shape
-    rotated = jax.ShapeDtypeStruct((heads.groups, tokens * heads.group + SPARE_ROWS, heads.width), pool.dtype)
+    rotated = jax.ShapeDtypeStruct((heads.groups, tokens * heads.group + SPARE_ROWS, heads.width), jnp.bfloat16)
     kernel = partial(_write_token, heads=heads, scale=scale)
-    destination = _Destination(jax.new_ref(pool), *slots(batch, pool.shape[3])) if all_heads > heads.count else None
+    destination = None
+    if all_heads > heads.count:
+        destination = _Destination(jax.tree.map(jax.new_ref, pool), *slots(batch, pool.shape[3]))
     # The kernel only stores to global memory that it never reads, which needs no barrier.
     queries = launch_in_chain(
         kernel, card, name="write_kv", grid={"token": tokens}, outputs=rotated, unsafe_no_auto_barriers=True
     )(batch.starts[-1:], projected, rotation if rotation.size else None, norms, destination)
-    return queries, pool if destination is None else jax.freeze(destination.pool)
+    return queries, pool if destination is None else jax.tree.map(jax.freeze, destination.pool)
