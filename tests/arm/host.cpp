@@ -58,6 +58,7 @@ RELAY(jax_engine_convolve)
 RELAY(jax_engine_recur)
 RELAY(jax_engine_sample)
 RELAY(jax_engine_allocate)
+RELAY(jax_engine_pack)
 
 extern "C" bool jax_engine_supports(const char* set) {
   std::lock_guard lock(turn);

@@ -9,7 +9,8 @@
 
 inline size_t width_of(XLA_FFI_DataType type) {
   if (type == XLA_FFI_DataType_PRED || type == XLA_FFI_DataType_U8) return 1;
-  if (type == XLA_FFI_DataType_U16 || type == XLA_FFI_DataType_BF16) return 2;
+  if (type == XLA_FFI_DataType_S8 || type == XLA_FFI_DataType_F8E4M3FN || type == XLA_FFI_DataType_F8E8M0FNU) return 1;
+  if (type == XLA_FFI_DataType_U16 || type == XLA_FFI_DataType_BF16 || type == XLA_FFI_DataType_F16) return 2;
   if (type == XLA_FFI_DataType_S32 || type == XLA_FFI_DataType_U32 || type == XLA_FFI_DataType_F32) return 4;
   throw std::runtime_error("the link does not know XLA's data type " + std::to_string(type));
 }

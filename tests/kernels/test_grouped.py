@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from scipy.special import expit
 
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.cpu.library import supported_instruction_sets
@@ -13,7 +14,7 @@ from jax_engine.kernels.dispatch import pad_to_tiles, sort_by_expert
 from jax_engine.kernels.xla.backend import XlaBackend
 from tests.kernels.cards import INTERPRETED
 from tests.kernels.experts import ROUTINGS, check_grouped, grouped
-from tests.kernels.matrices import pack, plain, quantized
+from tests.kernels.matrices import GATED, encoded, exact_inputs, pack, plain, quantized
 
 
 @pytest.mark.parametrize("scheme", [{"zeros": True, "group": 64}, {"bits": 8}, None], ids=["int4", "int8", "bfloat16"])
@@ -26,6 +27,17 @@ def test_awkward_routings_match_the_dense_reference(backend, scheme):
     packed = pack(backend, [weight], stacked=True)
     for choices in ROUTINGS.values():
         assert check_grouped(backend, packed, values, 8, choices).sum() >= 5
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K", "Q6_K", "NVFP4", "FP8_BLOCK"])
+def test_each_gated_expert_reads_its_own_scales(native, name):
+    random = np.random.default_rng(0)
+    (gate, gate_values), (up, up_values) = (encoded(random, (3, 41, 600), name) for _ in "gu")
+    x = exact_inputs(random, 20, 600)
+    choices = np.array([[2]] * 16 + [[0]] * 3 + [[1]], np.int32)
+    got, _ = grouped(native, 3)(x, pack(native, [gate, up], GATED, stacked=True), choices, np.int32(20))
+    gates, ups = (np.einsum("toi,ti->to", values()[choices[:, 0]], x) for values in (gate_values, up_values))
+    np.testing.assert_allclose(np.asarray(got)[:, 0], gates * expit(gates) * ups, atol=1e-4)
 
 
 def test_each_expert_takes_its_inputs_in_its_own_order(backend):

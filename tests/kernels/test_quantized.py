@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jax_engine.kernels.quantized import Quantized, dequantize
+from jax_engine.kernels.quantized import TABLES, Quantized, dequantize, pack_codes
 from jax_engine.kernels.xla.backend import XlaBackend
 from jax_engine.weights.quantization.quantize import quantize
-from tests.kernels.matrices import EVERY_ROUNDING, GATED, exact_inputs, pack, quantized
+from tests.kernels.instruction_sets import NATIVE
+from tests.kernels.matrices import EVERY_ROUNDING, FORMATS, GATED, encoded, exact_inputs, pack, quantized
 
 ORDER = np.random.default_rng(0).permutation(192).astype(np.int32)
 SCHEMES = {
@@ -76,6 +77,99 @@ def test_packed_codes_unpack_and_embed_exactly(layout, depth, scheme, quick_comp
     back, rows = jax.jit(lambda packed: (layout.unpack(packed), layout.embed(jnp.asarray(ids), packed)))(packed)
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back.weights, (matrix,))
     np.testing.assert_array_equal(rows, values()[ids])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_is_multiplied_exactly_and_a_row_has_the_same_bits_in_any_batch(native, name):
+    """810 inputs are more than one chunk, and end in a short run, group and coarse group."""
+    random = np.random.default_rng(0)
+    weights, values = zip(*(encoded(random, (width, 810), name) for width in (33, 7)), strict=True)
+    run = multiplier(native, pack(native, weights))
+    x = exact_inputs(random, 40, 810)
+    x[20:] = random.normal(size=(20, 810))
+    x[39, 700] = np.nan
+    expected = x.astype(np.float64) @ np.concatenate([value() for value in values]).T
+    together = run(x, 40)
+    np.testing.assert_allclose(together[:20], expected[:20], atol=1e-5)
+    assert np.linalg.norm(together[20:39] - expected[20:39]) < 0.012 * np.linalg.norm(expected[20:39])
+    assert np.isnan(together[39]).all()
+    for live in range(1, 18):
+        np.testing.assert_array_equal(run(x[20:][np.arange(40) % 20], live), together[20 : 20 + live])
+
+
+@pytest.mark.parametrize("group", [16, 96])
+@pytest.mark.parametrize(
+    ("encoding", "bits"), [*(("integer", bits) for bits in (2, 3, 4, 5, 6, 8)), ("fp4", 4), ("iq4", 4)]
+)
+def test_no_pattern_of_extreme_codes_and_inputs_overflows_a_sum(native, encoding, bits, group):
+    random = np.random.default_rng(0)
+    table = np.array(TABLES.get(encoding, np.arange(2**bits) - 2 ** (bits - 1)))
+    columns = np.arange(576)
+    # Each mask picks the columns that some sum of the kernel could take together.
+    masks = np.array([columns % 32 & chosen == 0 for chosen in range(32)])
+    signs = np.concatenate([masks, ~masks])
+    codes = np.where(signs, table.argmax(), table.argmin()).astype(np.uint8)
+    scales = random.choice([1, 2], (64, 576 // group)).astype(np.float16)
+    matrix = Quantized(pack_codes(codes, bits), scales, None, None, bits, group, 576, encoding)
+    weights = table[codes] * scales.astype("f")[:, columns // group]
+    x = np.concatenate([masks, -1.0 * masks, 2.0 * masks - 1]).astype("f")
+    run = multiplier(native, pack(native, [matrix]))
+    together = run(x, len(x))
+    assert (np.abs(together - x @ weights.T) <= 0.02 * np.abs(x) @ np.abs(weights).T).all()
+    np.testing.assert_array_equal(run(x, 1), together[:1])
+
+
+def test_every_fp8_weight_is_read_exactly_in_its_inputs_order(native):
+    codes = np.arange(256, dtype=np.uint8).reshape(4, 64)
+    codes[codes & 0x7F == 0x7F] = 0  # Loading refuses NaN.
+    order = np.random.default_rng(0).permutation(64).astype(np.int32)
+    matrix = Quantized(codes, np.ones((4, 4), "f"), None, order, 8, 16, 64, "fp8")
+    got = multiplier(native, pack(native, [matrix]))(np.eye(64, dtype="f"), 64)
+    np.testing.assert_array_equal(got[order].T, codes.view(jnp.float8_e4m3fn).astype("f"))
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        np.array([*range(0, 0x7C00, 61), *range(0x8000, 0xFC00, 61), 0x7E00], np.uint16).view(np.float16),
+        np.setdiff1d(np.arange(256), [0x7F, 0xFF]).astype(np.uint8).view(jnp.float8_e4m3fn),
+        np.array([*range(8, 248), 255], np.uint8).view(jnp.float8_e8m0fnu),
+        np.arange(-128, 128).astype(np.int8),
+    ],
+    ids=lambda scales: scales.dtype.name,
+)
+def test_each_type_of_scale_is_read_exactly_even_if_subnormal_or_nan(native, scales):
+    ones = np.full((len(scales), 16), 0x99, np.uint8)
+    run = multiplier(native, pack(native, [Quantized(ones, scales[:, None], None, None, 4, 32, 32)]))
+    for live in (1, 20):
+        got = run(np.eye(32, dtype="f") * 127, live)
+        np.testing.assert_array_equal(got[-1], scales.astype("f") * 127)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"group": 16},
+        {"coarse_group": 128},
+        {"offsets": np.ones((8, 8), np.float16)},
+        {"coarse_scales": np.ones((8, 1), np.int8), "coarse_offsets": np.ones((8, 1), np.int8)},
+    ],
+)
+def test_scales_that_the_kernel_would_read_past_are_refused(native, damage):
+    matrix, _ = encoded(np.random.default_rng(0), (8, 256), "Q4_K")
+    with pytest.raises(ValueError, match="scales"):
+        pack(native, [replace(matrix, **damage)])
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q5_1", "Q6_K", "MXFP4", "NVFP4", "FP8_BLOCK"])
+@pytest.mark.parametrize("native", NATIVE[-1:], indirect=True)
+def test_each_kind_of_array_unpacks_and_embeds_exactly(native, name):
+    matrix, values = encoded(np.random.default_rng(0), (70, 300), name)
+    ids = np.array([69, 0, 15, 16, 31, 32, 48], np.int32)
+    read = jax.jit(lambda packed: (native.unpack(packed), native.embed(jnp.asarray(ids), packed)))
+    back, rows = read(pack(native, [matrix]))
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back.weights, (matrix,))
+    np.testing.assert_allclose(rows, values()[ids], atol=1e-7)
 
 
 @pytest.mark.parametrize(("bits", "gain"), [(4, 0.92), (8, 0.85)])

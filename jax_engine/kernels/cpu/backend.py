@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
@@ -122,10 +122,6 @@ class CpuBackend(Backend):
         call = jax.ffi.ffi_call(f"jax_engine_{name}", results, **options)
         return partial(call, instruction_set=self.instruction_set, threads=np.int32(self.threads))
 
-    def _allocate(self, shape: jax.ShapeDtypeStruct, contents: Array | np.ndarray) -> Array:
-        """Returns a new array that starts with `contents`, in huge pages where the system has them."""
-        return self._kernel("allocate", [shape], vmap_method="expand_dims")(contents)[0]
-
     def quantize(self, weights: Array, peak_codes: Array, bits: int) -> tuple[Array, Array]:
         rows, columns = weights.shape
         results = [jax.ShapeDtypeStruct((rows, columns * bits // 8), jnp.uint8)]
@@ -134,9 +130,7 @@ class CpuBackend(Backend):
         return codes, scales
 
     def pack(self, matrices: Matrices) -> Packed:
-        packed = panels.pack(matrices)
-        weights = jax.tree.map(lambda array: self._allocate(_like(array), array), packed.weights)
-        return replace(packed, weights=weights)
+        return panels.pack(matrices, partial(self._kernel, "pack", vmap_method="broadcast_all"))
 
     def unpack(self, packed: Packed) -> Matrices:
         return panels.unpack(packed)
@@ -225,7 +219,8 @@ class CpuBackend(Backend):
         return _strips(pages, kv_heads, page_size, 2, head_size, dtype)
 
     def new_pool(self, shape: jax.ShapeDtypeStruct) -> Array:
-        return self._allocate(shape, _optional(None))
+        """The pool is in huge pages where the system has them, and is not cleared."""
+        return self._kernel("allocate", [shape])()[0]
 
     def attend(
         self,

@@ -22,6 +22,7 @@ _HANDLERS = (
     "recur",
     "sample",
     "allocate",
+    "pack",
 )
 
 

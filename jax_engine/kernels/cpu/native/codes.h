@@ -15,7 +15,7 @@ constexpr uint32_t kEachByte = 0x01010101;
 // With its top bit flipped, a byte read as signed is the code less 128.
 constexpr uint32_t kByteFlip = kTakesSignedCodes ? 0x80 * kEachByte : 0;
 
-ALWAYS_INLINE Words word_at(const char* words, int index) { return load<Words>(afresh(words) + index * kCacheLine); }
+ALWAYS_INLINE Words word_at(const char* words, int index) { return load<Words>(words + index * kCacheLine); }
 
 // Codes narrower than a byte, in the planes of pack_codes in kernels/quantized.py.
 template <int Bits>
@@ -67,11 +67,6 @@ struct ByteCodes {
   static ALWAYS_INLINE Words operand(const char* words, int step, Table) { return word_at(words, step) ^ kByteFlip; }
 };
 
-// Bytes that many tiles read in turn, so they are in the first level of cache.
-struct CachedCodes : ByteCodes {
-  static constexpr bool kStreamed = false;
-};
-
 // Bytes as 16-bit operands, for PairDots. A word takes two steps: its even depths, and then its odd ones.
 struct WidenedCodes {
   static constexpr int kWords = 8, kSteps = 16;
@@ -82,6 +77,12 @@ struct WidenedCodes {
   }
 };
 
+// Codes that many tiles read in turn, so they are in the first level of cache.
+template <class Codes>
+struct Cached : Codes {
+  static constexpr bool kStreamed = false;
+};
+
 template <class Codes>
 constexpr int kRunBytes = Codes::kWords * kPanel * 4;
 
@@ -90,15 +91,16 @@ constexpr int offset_in_run(int column) {
   return column / kBlock * kRunBytes<Codes> / 2 + column % kBlock * 4;
 }
 
-// Rewrites `runs` runs as CachedCodes.
+// Rewrites `runs` runs as ByteCodes.
 template <class Codes>
 void expand(const char* from, int runs, const Table& stored_table, char* to) {
   const Table table = stored_table;
-  for (int run = 0; run < runs; ++run, from += kRunBytes<Codes>, to += kRunBytes<CachedCodes>) {
+  for (int run = 0; run < runs; ++run, from += kRunBytes<Codes>, to += kRunBytes<ByteCodes>) {
     for (int column = 0; column < kPanel; column += kLanes) {
       const char* words = from + offset_in_run<Codes>(column);
-      char* bytes = to + offset_in_run<CachedCodes>(column);
-      UNROLLED for (int word = 0; word < Codes::kWords; ++word) prefetch(words, 2 * kRunBytes<Codes> + word * kCacheLine);
+      char* bytes = to + offset_in_run<ByteCodes>(column);
+      UNROLLED for (int word = 0; word < Codes::kWords; ++word)
+        prefetch(words, 2 * kRunBytes<Codes> + word * kCacheLine);
       UNROLLED for (int step = 0; step < Codes::kSteps; ++step)
         store(bytes + step * kCacheLine, Codes::operand(words, step, table) ^ kByteFlip);
     }

@@ -58,5 +58,35 @@ class Destination {
   int64_t stride_, room_;
 };
 
+// The sums of a band's tiles, for a product that passes over the band once for each chunk of the depth.
+template <int Rows>
+class BandSums {
+ public:
+  BandSums(const RowTile* tiles, int64_t count, const Destination& destination)
+      : tiles_(tiles), count_(count), destination_(destination),
+        sums_(scratch<float>(Scratch::kTask, count * Rows * kPanel)) {}
+
+  // Calls add(index, rows, sums) for each tile, whose sums are [rows, kPanel]. After the last chunk they are written.
+  template <class Add>
+  ALWAYS_INLINE void add_chunk(bool is_first, bool is_last, Add add) const {
+    for (int64_t index = 0; index < count_; ++index) {
+      const RowTile tile = tiles_[index];
+      float* sums = sums_ + index * Rows * kPanel;
+      for (int row = 0; is_first && row < tile.rows; ++row) {
+        UNROLLED for (int at = 0; at < kPanel; at += kLanes) store(sums + row * kPanel + at, Floats{});
+      }
+      if (is_last) destination_.expect(tile);
+      add(index, tile.rows, sums);
+      if (is_last) destination_.write(tile, sums);
+    }
+  }
+
+ private:
+  const RowTile* const tiles_;
+  const int64_t count_;
+  const Destination& destination_;
+  float* const sums_;
+};
+
 }  // namespace
 }  // namespace engine

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "calls.h"
+#include "interleave.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -60,7 +61,7 @@ T* optional(const Buffer& buffer) {
 
 ScaleType scale_type(ffi::DataType type) {
   switch (type) {
-    case ffi::U16: return ScaleType::kBfloat16;  // See _to_words in panels.py.
+    case ffi::U16: return ScaleType::kBfloat16;  // See _stored_as in panels.py.
     case ffi::F16: return ScaleType::kFloat16;
     case ffi::F8E8M0FNU: return ScaleType::kE8m0;
     case ffi::F8E4M3FN: return ScaleType::kE4m3;
@@ -238,25 +239,40 @@ ffi::Error sample(std::string_view set, int32_t threads, Ints live, Floats logit
   return run(&Kernels::sample, call, set, threads);
 }
 
-// Makes a new array that begins with `contents`. The system commits the rest only when it is first written. Huge pages
-// save most of the TLB misses of a thread that streams through the array.
-ffi::Error allocate(std::string_view, int32_t threads, AnyBuffer contents, Result<AnyBuffer> array) {
-  constexpr size_t kHugePage = 2 << 20;
+// Huge pages save most of the TLB misses of a thread that streams through the array. It loses its contents.
+void use_huge_pages(const AnyBuffer& array) {
 #ifdef MADV_HUGEPAGE
-  const uintptr_t start = reinterpret_cast<uintptr_t>(array->untyped_data());
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage, end = (start + array->size_bytes()) / kHugePage;
+  constexpr size_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array.untyped_data());
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage, end = (start + array.size_bytes()) / kHugePage;
   if (first < end) {
     // The allocator may hand out memory that already has small pages, and those would stay.
     for (int advice : {MADV_DONTNEED, MADV_HUGEPAGE})
       madvise(reinterpret_cast<void*>(first * kHugePage), (end - first) * kHugePage, advice);
   }
 #endif
-  const size_t bytes = contents.size_bytes();
-  parallel_for(threads, (bytes + kHugePage - 1) / kHugePage, [&](size_t part) {
-    const size_t at = part * kHugePage;
-    std::memcpy(static_cast<char*>(array->untyped_data()) + at, static_cast<char*>(contents.untyped_data()) + at,
-                std::min(kHugePage, bytes - at));
-  });
+}
+
+// The system commits the array's memory only when it is first written.
+ffi::Error allocate(std::string_view, int32_t, Result<AnyBuffer> array) {
+  use_huge_pages(*array);
+  return ffi::Error::Success();
+}
+
+ffi::Error pack(std::string_view, int32_t threads, ffi::RemainingArgs parts, int32_t panels, int32_t blocks,
+                int32_t words, bool gated, Result<AnyBuffer> result) {
+  InterleaveCall call{};
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const AnyBuffer part = *parts.get<AnyBuffer>(i);
+    call.parts.push_back({static_cast<const char*>(part.untyped_data()), part.dimensions().last(2)[0]});
+    call.row_bytes = part.dimensions().back() * ffi::ByteWidth(part.element_type());
+  }
+  call.panels = panels, call.blocks = blocks, call.words = words, call.gated = gated;
+  call.experts = result->element_count() / (call.panels * blocks * words * kPanel);
+  call.result = result->untyped_data();
+  use_huge_pages(*result);
+  const size_t width = ffi::ByteWidth(result->element_type());
+  (width == 4 ? interleave<uint32_t> : width == 2 ? interleave<uint16_t> : interleave<uint8_t>)(call, threads);
   return ffi::Error::Success();
 }
 
@@ -338,7 +354,13 @@ EXPORT XLA_FFI_Error* jax_engine_sample(XLA_FFI_CallFrame* frame) {
 }
 
 EXPORT XLA_FFI_Error* jax_engine_allocate(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<AnyBuffer>().Ret<AnyBuffer>().To(allocate).release();
+  static auto* handler = bind().Ret<AnyBuffer>().To(allocate).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_pack(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().RemainingArgs().Attr<int32_t>("panels").Attr<int32_t>("blocks").Attr<int32_t>("words")
+      .Attr<bool>("gated").Ret<AnyBuffer>().To(pack).release();
   return handler->Call(frame);
 }
 

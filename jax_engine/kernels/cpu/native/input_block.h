@@ -1,8 +1,8 @@
 // Rounds a run of one row's inputs to 8 bits, for the integer product.
 //
-// Where ByteDots has 16-bit sums, each takes a span's first two inputs of every word, or its last two. It ends as their
-// products with codes that are centred on zero. That fits for 16 inputs and codes up to 16, or for 8 and codes up to 32.
-// Larger codes need a little headroom in the inputs.
+// Where ByteDots has 16-bit sums, each takes a part's first two inputs of every word, or its last two. It ends as their
+// products with codes that are centred on zero. That fits for 16 inputs and codes up to 16, or for 8 and codes up to
+// 32. Larger codes need a little headroom in the inputs.
 #pragma once
 
 #include "calls.h"
@@ -13,18 +13,17 @@ namespace {
 
 constexpr int kIntegerRows = kRegisters == 32 ? 8 : 4, kHalfRun = kRun / 2;
 
-// A span is the depths that are summed in integers: a run, or half of one.
 template <class Dots>
 struct RoundedInputs {
   typename Dots::Input codes[kIntegerRows][kRun];
   float scales[kIntegerRows];
-  int32_t starts[2][kIntegerRows];  // by span: what the sums start from, which takes Rounding::bias off the codes
+  int32_t starts[2][kIntegerRows];  // by part: what the sums start from, which takes Rounding::bias off the codes
   float totals[2][kIntegerRows];    // by span: the sum of the rounded inputs
 };
 
 // What a matrix's codes ask of the inputs.
 struct Rounding {
-  int span;
+  int spans, parts;  // in a run, as for Cut
   int bias;          // An operand exceeds the centred code by this much.
   bool evens_first;  // as PlaneCodes has its depths
   bool headroom;
@@ -33,8 +32,8 @@ struct Rounding {
 using FourFloats = float __attribute__((vector_size(16)));
 using FourInts = int32_t __attribute__((vector_size(16)));
 
-// The least value that may become 127 if codes are whole bytes. Two neighbours must then add up to at most 128, or their
-// products would saturate, and the magnitudes of a sum's 8 inputs to at most 255. Rounding may add a half to each.
+// The least value that may become 127 if codes are whole bytes. Two neighbours must then add up to at most 128, or
+// their products would saturate, and the magnitudes of a sum's 8 inputs to at most 255. Rounding adds up to 1/2 each.
 ALWAYS_INLINE int32_t peak_with_headroom(const float* run, bool evens_first) {
   const auto magnitude = [](FourFloats x) { return FourFloats(FourInts(x) & 0x7fffffff); };
   const auto pairs = [](FourFloats a, FourFloats b) {
@@ -93,12 +92,13 @@ ALWAYS_INLINE void round_run(RoundedInputs<Dots>& block, int row, const float* f
     if constexpr (sizeof(typename Dots::Input) == 1) std::memcpy(block.codes[row] + half * kHalfRun, own, kHalfRun);
     sum_by_place(own, first[half], last[half]);
   }
-  if (rounding.span == kRun) first[0] += first[1], last[0] += last[1];
   block.scales[row] = scale;
-  UNROLLED for (int span = 0; span < 2; ++span) {
-    block.starts[span][row] = Dots::start(-rounding.bias * first[span], -rounding.bias * last[span]);
-    block.totals[span][row] = (first[span] + last[span]) * scale;
-  }
+  const int32_t second_total = first[1] + last[1];
+  block.totals[0][row] = (first[0] + last[0] + (rounding.spans == 1 ? second_total : 0)) * scale;
+  block.totals[1][row] = second_total * scale;
+  if (rounding.parts == 1) first[0] += first[1], last[0] += last[1];
+  UNROLLED for (int part = 0; part < 2; ++part)
+    block.starts[part][row] = Dots::start(-rounding.bias * first[part], -rounding.bias * last[part]);
 }
 
 }  // namespace

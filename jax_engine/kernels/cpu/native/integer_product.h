@@ -29,16 +29,21 @@ class IntegerProduct {
   explicit IntegerProduct(const LinearCall& call) : call_(call) {
     const int reach = call.table ? reach_of(call.table) : 1 << (call.bits - 1);
     const bool is_signed = kTakesSignedCodes && !kWidens && (call.table || call.bits == 8);
-    rounding_.span = call.fine.group < kRun || (kShortSums && reach > 16) ? kHalfRun : kRun;
+    rounding_.spans = call.fine.group < kRun ? 2 : 1;
+    rounding_.parts = kShortSums && reach > 16 ? 2 : rounding_.spans;
     rounding_.bias = is_signed ? 0 : reach;
     rounding_.evens_first = call.bits < 8;
     rounding_.headroom = kShortSums && reach > 32;
     for (int at = 0; call.table && at < 4 * kLanes; ++at) table_[at] = call.table[at % 16] + rounding_.bias;
     if constexpr (kWidens) {
-      streamed_rows_ = list_loops<WidenedCodes, kRun, kRows>(streamed_);
-      streamed_tiles_ = INT32_MAX;
-    } else {
-      rounding_.span == kRun ? choose_loops<kRun>() : choose_loops<kHalfRun>();
+      list_loops<Cached<WidenedCodes>, Cut<1, 1>, kRows>(cached_);
+      stream<WidenedCodes, Cut<1, 1>, kRows>(2);
+    } else if (rounding_.spans == 2) {
+      choose_loops<Cut<2, 2>>();
+    } else if (rounding_.parts == 1) {
+      choose_loops<Cut<1, 1>>();
+    } else if constexpr (kShortSums) {
+      choose_loops<Cut<1, 2>>();
     }
   }
 
@@ -55,32 +60,36 @@ class IntegerProduct {
   // The first tile is the tallest.
   void multiply(const InputBlock* inputs, const RowTile* tiles, int64_t count, int64_t panel, Lookahead& lookahead,
                 const Destination& destination) const {
-    alignas(kCacheLine) char expanded[kChunkRuns * kRunBytes<CachedCodes>];
+    alignas(kCacheLine) char expanded[kChunkRuns * kRunBytes<ByteCodes>];
     alignas(kCacheLine) float scales[kChunkRuns * 2 * kPanel], middles[kChunkRuns * 2 * kPanel];
-    float* all_sums = scratch<float>(Scratch::kTask, count * kRows * kPanel);
+    const BandSums<kRows> band(tiles, count, destination);
     const bool streams = count <= streamed_tiles_ && tiles[0].rows <= streamed_rows_;
-    const int stride = smaller(call_.fine.group, kRun);
-    Chunk chunk{table_, nullptr, 0, call_.bits, scales, call_.zeros || call_.fine.offsets ? middles : nullptr,
-                kRun / stride};
+    const ScaleLevel& fine = call_.fine;
+    const bool has_middles = call_.zeros || fine.offsets;
+    const bool reads_stored_scales = streams && bytes_of(fine.type) == 2 && !has_middles && !call_.coarse.scales;
+    Chunk chunk{table_};
+    chunk.stored_words = call_.bits;
+    chunk.scales = scales;
+    chunk.scale_type = reads_stored_scales ? fine.type : ScaleType::kFloat32;
+    chunk.middles = has_middles ? middles : nullptr;
+    chunk.spans_per_group = spans_in(fine.group);
     for (int64_t run = 0; run < call_.blocks; run += kChunkRuns) {
       chunk.runs = smaller(kChunkRuns, call_.blocks - run);
       chunk.codes = static_cast<const char*>(call_.values) + panel * panel_bytes() + run * run_bytes();
-      decode_scales(call_, panel, run * kRun, stride, chunk.runs * chunk.scales_per_run, scales, middles);
+      const uint32_t depth = run * kRun, group = fine.group, first = depth / group;
+      chunk.first_spans = spans_in(group - depth % group);
+      if (reads_stored_scales) {
+        chunk.scales = static_cast<const uint16_t*>(fine.scales) + (panel * fine.groups + first) * kPanel;
+      } else {
+        decode_scales(call_, {panel, first, (depth + chunk.runs * kRun - 1) / group + 1 - first}, scales, middles);
+      }
       if (!streams && expand_) {
         expand_(chunk.codes, chunk.runs, table_, expanded);
         chunk.codes = expanded;
       }
-      const bool is_last = run + chunk.runs == call_.blocks;
-      for (int64_t index = 0; index < count; ++index) {
-        const RowTile tile = tiles[index];
-        float* sums = all_sums + index * kRows * kPanel;
-        for (int row = 0; run == 0 && row < tile.rows; ++row) {
-          UNROLLED for (int at = 0; at < kPanel; at += kLanes) store(sums + row * kPanel + at, Floats{});
-        }
-        if (is_last) destination.expect(tile);
-        (streams ? streamed_ : cached_)[tile.rows - 1](chunk, inputs + index * call_.blocks + run, lookahead, sums);
-        if (is_last) destination.write(tile, sums);
-      }
+      band.add_chunk(run == 0, run + chunk.runs == call_.blocks, [&](int64_t index, int rows, float* sums) {
+        (streams ? streamed_ : cached_)[rows - 1](chunk, inputs + index * call_.blocks + run, lookahead, sums);
+      });
     }
   }
 
@@ -94,38 +103,39 @@ class IntegerProduct {
   }
 
   // Lists the loops for tiles of 1 to Rows rows.
-  template <class Codes, int Span, int Rows>
+  template <class Codes, class Cut, int Rows>
   static int list_loops(Loop* loops) {
     if constexpr (Rows > 0) {
-      loops[Rows - 1] = add_chunk<Dots, Codes, Span, Rows>;
-      list_loops<Codes, Span, Rows - 1>(loops);
+      loops[Rows - 1] = add_runs<Dots, Codes, Cut, Rows>;
+      list_loops<Codes, Cut, Rows - 1>(loops);
     }
     return Rows;
   }
 
   // Codes are decoded in registers for up to `tiles` tiles of up to Rows rows.
-  template <class Codes, int Span, int Rows>
-  void use(int tiles) {
-    streamed_rows_ = list_loops<Codes, Span, Rows>(streamed_);
+  template <class Codes, class Cut, int Rows>
+  void stream(int tiles) {
+    streamed_rows_ = list_loops<Codes, Cut, Rows>(streamed_);
     streamed_tiles_ = tiles;
-    if constexpr (Codes::kWords < CachedCodes::kWords) expand_ = expand<Codes>;
+    if constexpr (Codes::kWords < ByteCodes::kWords) expand_ = expand<Codes>;
   }
 
   // Each loop takes time to compile, so those that decode in registers exist only for the formats that are published.
-  template <int Span>
+  template <class Cut>
   void choose_loops() {
-    constexpr bool kWhole = Span == kRun;
-    constexpr int kFew = kLanes > 4 ? 4 : 1;
-    list_loops<CachedCodes, Span, kRows>(cached_);
-    if (call_.table) return use<TableCodes, Span, kFew>(1);
-    if (call_.bits == 2) return use<PlaneCodes<2>, Span, kWhole ? 0 : 1>(1);
-    if (call_.bits == 3) return use<PlaneCodes<3>, Span, kWhole ? 0 : 1>(1);
-    if (call_.bits == 4) return use<PlaneCodes<4>, Span, kWhole ? kRows : 1>(2);
-    if (call_.bits == 5) return use<PlaneCodes<5>, Span, kWhole ? kFew : 0>(1);
-    if (call_.bits == 6) return use<PlaneCodes<6>, Span, kWhole ? 0 : kFew>(1);
-    return use<ByteCodes, Span, kWhole == kShortSums ? 0 : kRows>(1);
+    constexpr bool kHalves = Cut::kSpans == 2, kWhole = Cut::kParts == 1, kSplit = !kHalves && !kWhole;
+    constexpr int kFew = kLanes > 4 || kMultipliesWholeBytes ? 4 : 1;
+    list_loops<Cached<ByteCodes>, Cut, kRows>(cached_);
+    if (call_.table) return stream<TableCodes, Cut, kSplit ? 1 : kFew>(1);
+    if (call_.bits == 2) return stream<PlaneCodes<2>, Cut, kHalves ? 1 : 0>(1);
+    if (call_.bits == 3) return stream<PlaneCodes<3>, Cut, kHalves ? 1 : 0>(1);
+    if (call_.bits == 4) return stream<PlaneCodes<4>, Cut, kWhole ? kRows : kHalves ? 1 : 0>(2);
+    if (call_.bits == 5) return stream<PlaneCodes<5>, Cut, kWhole ? kFew : 0>(1);
+    if (call_.bits == 6) return stream<PlaneCodes<6>, Cut, kHalves ? kFew : 0>(1);
+    return stream<ByteCodes, Cut, kSplit ? kFew : kWhole && !kShortSums ? kRows : 0>(2);
   }
 
+  int64_t spans_in(int64_t depths) const { return depths * rounding_.spans / kRun; }
   int64_t run_bytes() const { return call_.bits * kPanel * 4; }
 
   const LinearCall& call_;

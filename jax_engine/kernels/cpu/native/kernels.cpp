@@ -12,13 +12,21 @@ namespace engine {
 namespace {
 
 void any_linear(const LinearCall& call, int threads) {
+  // An instruction set borrows the products that it would compile no differently, which shortens the build.
+#if defined(__AVX512BF16__)
+  if (call.bits == 16) return linear<FloatProduct<Bfloat16>>(call, threads);
+  return avx512_vnni.linear(call, threads);
+#elif defined(__AVX512VNNI__)
+  return call.floats ? avx512.linear(call, threads) : linear<IntegerProduct<ByteDots>>(call, threads);
+#else
   if (call.bits == 32) return linear<FloatProduct<Float32>>(call, threads);
   if (call.bits == 16) return linear<FloatProduct<Bfloat16>>(call, threads);
-  if (call.floats) return linear<FloatProduct<Float8>>(call, threads);
+  if (call.floats) return linear<Float8Product>(call, threads);
   if constexpr (!kMultipliesWholeBytes) {
     if (widens_codes(call)) return linear<IntegerProduct<PairDots>>(call, threads);
   }
   return linear<IntegerProduct<ByteDots>>(call, threads);
+#endif
 }
 
 void any_attend(const AttentionCall& call, int threads) {

@@ -1,10 +1,11 @@
-// inputs × weights, with the bias, activation and gate applied to each tile as it is finished.
+// inputs × weights, for a dense layer or for experts.
 //
 // The rows are cut into tiles that fit the registers, and the tiles into bands that fit the second-level cache. A task
 // is one band times one panel, so a thread reads the weights as one forward stream. A dense layer is a single expert.
 #pragma once
 
 #include "destination.h"
+#include "float8_product.h"
 #include "float_product.h"
 #include "integer_product.h"
 

@@ -1,4 +1,4 @@
-// Exact conversions to float32 from the types that are narrower than bfloat16's range or width.
+// Exact conversions to float32 from float16 and from the 8-bit types.
 #pragma once
 
 #include "vectors.h"
@@ -7,6 +7,10 @@ namespace engine {
 namespace {
 
 using SignedHalves = int16_t __attribute__((vector_size(2 * kLanes)));
+
+// As many float16 as a register holds, up to a row of a block.
+constexpr int kHalfLanes = smaller(2 * kLanes, 16);
+using Float16s = uint16_t __attribute__((vector_size(2 * kHalfLanes)));
 
 // Subnormals are kept, although the kernels' threads flush those of float32.
 ALWAYS_INLINE Floats widen_float16(Halves x) {
@@ -23,6 +27,9 @@ ALWAYS_INLINE Floats widen_float16(Halves x) {
 #endif
 }
 
+// On Zen 3 this is twice as fast as from a register, so it pays to store values that have just been computed.
+ALWAYS_INLINE Floats widen_float16(const void* from) { return widen_float16(load<Halves>(from)); }
+
 ALWAYS_INLINE Ints widen_signed_bytes(const uint8_t* from) {
 #if defined(__AVX512F__)
   return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
@@ -33,22 +40,25 @@ ALWAYS_INLINE Ints widen_signed_bytes(const uint8_t* from) {
 #endif
 }
 
-// The bits of a float8_e4m3fn, moved into a float16, are its value divided by this, even if it is subnormal.
+// The bits of a float8_e4m3fn, moved into a float16, are its value divided by this, even if it is subnormal. The code
+// for NaN would become a number, so loading refuses it.
 constexpr float kE4m3Factor = 256;
 
-// The float8_e4m3fn in each high byte, divided by kE4m3Factor. The code for NaN is read as 480.
-ALWAYS_INLINE Floats widen_high_e4m3(Halves x) { return widen_float16(Halves(SignedHalves(x) >> 1) & 0xbf80); }
+// Moves the float8_e4m3fn in each high byte.
+ALWAYS_INLINE Float16s high_e4m3_as_float16(Float16s x) {
+  using Signed = int16_t __attribute__((vector_size(sizeof x)));
+  return Float16s(Signed(x) >> 1) & 0xbf80;
+}
 
-ALWAYS_INLINE Floats widen_e4m3(const uint8_t* from) {
-#if defined(__AVX512F__)
-  const Halves codes = Halves(_mm256_cvtepu8_epi16(load<__m128i>(from)));
-#elif defined(__AVX2__)
-  const Halves codes = Halves(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))));
+// Moves kHalfLanes of them from consecutive bytes.
+ALWAYS_INLINE Float16s e4m3_as_float16(const uint8_t* from) {
+#if defined(__AVX2__)
+  const Float16s codes = Float16s(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 #else
-  const Halves codes = __builtin_convertvector(load<Bytes>(from), Halves);
+  using Codes = int8_t __attribute__((vector_size(kHalfLanes)));
+  const Float16s codes = __builtin_convertvector(load<Codes>(from), Float16s);
 #endif
-  // Adding one carries into the sign's place only for NaN, and then that bit completes the exponent of a float16 NaN.
-  return widen_float16((codes + (codes & 0x80) + (((codes & 0x7f) + 1) & 0x80)) << 7) * kE4m3Factor;
+  return codes << 7 & 0xbf80;
 }
 
 // The smallest, 2^-127, is subnormal and so becomes zero.

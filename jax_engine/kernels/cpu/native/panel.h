@@ -26,8 +26,16 @@ struct Lookahead {
     far = beyond(far, bytes_per_step);
   }
 
-  // Several steps at once, for a pass whose own weights are in the first level already.
-  ALWAYS_INLINE void skip(int steps) {
+  // The same, for a pass whose own weights are in the first level already.
+  template <int Columns>
+  ALWAYS_INLINE void step_far() {
+    constexpr int kLines = ceil_divide(Columns, kBlock);
+    UNROLLED for (int at = 0; at < kLines; ++at) prefetch<kSecondLevel>(far, at * kCacheLine);
+    far = beyond(far, bytes_per_step);
+  }
+
+  // Several of those at once, which takes fewer instructions if many passes share the work.
+  ALWAYS_INLINE void steps_far(int steps) {
     for (int64_t at = 0; at < steps * bytes_per_step; at += kCacheLine) prefetch<kSecondLevel>(far, at);
     far = beyond(far, steps * bytes_per_step);
   }

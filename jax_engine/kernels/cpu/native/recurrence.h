@@ -12,7 +12,6 @@
 namespace engine {
 namespace {
 
-
 // log(1 + exp(x)). The ratio makes up for what rounding 1 + small has lost.
 ALWAYS_INLINE Floats softplus(Floats x) {
   const Floats small = exp(x > 0 ? -x : x), sum = 1 + small;
