@@ -17,6 +17,8 @@ from jax_engine.model.layers import Linear, Norm
 from jax_engine.weights.loading import Convert, Reader
 
 SCORE_SPREAD = 2.5  # With flat attention, every query would get nearly the same answer.
+_BYTE_SPREAD = 74  # of random int8
+_CODE_SPREADS = {"fp8": 0.6, "fp4": 6.0, "iq4": 68.0}  # of the values of random codes
 
 
 def _mixed(bits: Array) -> Array:
@@ -53,12 +55,27 @@ def matrix(name: str, outer: tuple[int, ...], like: Any, spread: float) -> Array
     """Returns weights with the encoding and the inputs of `like`. `outer` is (outputs,) or (experts, outputs)."""
     if not isinstance(like, Quantized):
         return noise(name, *outer, like.shape[-1], dtype=like.dtype, spread=spread)
-    groups = like.scales.shape[-1]
-    code_spread = 2**like.bits / math.sqrt(12)
-    zeros = None if like.zeros is None else noise(f"{name} zeros", *outer, groups, dtype=jnp.uint8) >> (8 - like.bits)
-    codes = noise(f"{name} codes", *outer, like.codes.shape[-1], dtype=jnp.uint8)
-    scales = noise(f"{name} scales", *outer, groups, dtype=like.scales.dtype, spread=spread / code_spread)
-    return replace(like, codes=codes, scales=scales, zeros=zeros)
+
+    def drawn(field: str, **options: Any) -> Array:
+        array = getattr(like, field)
+        return noise(f"{name} {field}", *outer, array.shape[-1], **{"dtype": array.dtype} | options)
+
+    def by_group(field: str, spread: float) -> dict[str, Array]:
+        """The field, and the coarse one over it if there is one."""
+        if getattr(like, coarse := f"coarse_{field}") is not None:
+            return {field: drawn(field, spread=_BYTE_SPREAD), coarse: drawn(coarse, spread=spread / _BYTE_SPREAD)}
+        if like.scales.dtype == jnp.float8_e8m0fnu:  # It has no sign.
+            return {field: drawn(field, mean=spread, spread=spread / 8)}
+        return {field: drawn(field, spread=spread)}
+
+    codes = drawn("codes", dtype=jnp.uint8)
+    arrays: dict[str, Any] = {"codes": codes & 0xBF if like.encoding == "fp8" else codes}  # Below 2, FP8 has no NaN.
+    arrays |= by_group("scales", spread / _CODE_SPREADS.get(like.encoding, 2**like.bits / math.sqrt(12)))
+    if like.offsets is not None:
+        arrays |= by_group("offsets", spread)
+    if like.zeros is not None:
+        arrays["zeros"] = drawn("zeros", dtype=jnp.uint8) >> (8 - like.bits)
+    return replace(like, **arrays)
 
 
 @dataclass(frozen=True)

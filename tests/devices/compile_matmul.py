@@ -5,14 +5,15 @@ from collections import Counter
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jax_engine.kernels.gpu.backend import GpuBackend
 from jax_engine.kernels.gpu.matmul import multiply, packing
 from jax_engine.kernels.interface import Dispatch, Fusion, Matrices
-from jax_engine.kernels.quantized import Quantized
+from jax_engine.kernels.quantized import Quantized, along_outputs
 from tests.devices import abstract
-from tests.kernels.forms import FORMS
+from tests.kernels.matrices import encoded, quantized
 
 Shape = jax.ShapeDtypeStruct
 GATED = Fusion("silu", gated=True)
@@ -20,11 +21,17 @@ CLAMPED = Fusion("clamped_swiglu", gated=True, limit=7)
 CAPPED = Fusion("soft_cap", limit=30)
 TOP = 4  # experts for each token
 
+# The options of `quantized`. Any other form is a key of FORMATS.
+INTEGERS = {"int4": {}, "awq": {"group": 128, "scales": jnp.float32, "zeros": True}, "int8": {"bits": 8}}
+
 
 def packed(form, outputs, inputs, fusion=Fusion(), experts=(), bias=False):  # noqa: B008
     def matrix(width):
-        shape = *experts, width, inputs
-        return Shape(shape, jnp.bfloat16) if form == "bfloat16" else FORMS[form].shapes(*shape)
+        if form == "bfloat16":
+            return Shape((*experts, width, inputs), jnp.bfloat16)
+        one_row = np.random.default_rng(0), (1, inputs)
+        row, _ = quantized(*one_row, **INTEGERS[form]) if form in INTEGERS else encoded(*one_row, form)
+        return along_outputs(lambda array: Shape((*experts, width, array.shape[1]), array.dtype), row)
 
     biases = tuple(Shape((*experts, width), jnp.float32) for width in outputs if bias)
     pack = jax.vmap(packing.pack) if experts else packing.pack
@@ -60,6 +67,9 @@ PRODUCTS = {
     "batch-invariant bfloat16 prefill": (2304, packed("bfloat16", (576,), 1536), {"batch_invariant": True}),
     "awq experts in prefill": (4096, packed("awq", (1408, 1408), 2048, GATED, (60,), bias=True), {}),
     "17 GB of bfloat16 experts": (24, packed("bfloat16", (4096,), 8192, Fusion("relu_squared"), (256,)), {}),
+    "gpt-oss's MXFP4 experts": (24, packed("MXFP4", (2880, 2880), 2880, CLAMPED, (32,), bias=True), {}),
+    "NVFP4 down for 64 requests": (64, packed("NVFP4", (4096,), 14336), {}),
+    "Q5_K experts in prefill": (4096, packed("Q5_K", (1408, 1408), 2048, GATED, (60,), bias=True), {}),
 }
 
 
@@ -86,9 +96,10 @@ def test_cublas_reads_plain_weights_in_one_launch(card):
     assert not any(kernel.is_mosaic for kernel in kernels)
 
 
+@pytest.mark.parametrize("form", ["int4", "Q6_K"])
 @pytest.mark.parametrize("card", ["H100"])
-def test_embedding_copies_no_quantised_table(card):
-    shapes = Shape((16,), jnp.int32), packed("int4", (128256,), 2048)
+def test_embedding_copies_no_quantised_table(card, form):
+    shapes = Shape((16,), jnp.int32), packed(form, (128256,), 2048)
     program, _ = abstract.compile_for(card, lambda _, ids, table: packing.rows(ids, table), *shapes)
     assert program.memory_analysis().temp_size_in_bytes < 2**20
 
@@ -106,21 +117,25 @@ def inner_loop(code):
     return min((loop for loop in loops if loop["HGMMA"]), key=Counter.total)
 
 
+@pytest.mark.parametrize(
+    ("form", "bound"), [("int4", 200), ("FP8_BLOCK", 280), ("MXFP4", 320), ("NVFP4", 430), ("Q4_K", 330), ("Q6_K", 410)]
+)
 @pytest.mark.parametrize("card", ["H100"])
-def test_a_lane_unpacks_128_int4_weights_in_at_most_200_instructions(card):
-    """In the inner loop of Llama-3.1-8B's down product at decode, whose steps are the shortest. Its groups are of 32.
+def test_a_lane_unpacks_128_weights_in_few_instructions(card, form, bound):
+    """In the inner loop of Llama-3.1-8B's down product at decode, whose steps are the shortest.
 
     Unpacking is every instruction but the tensor cores', those that wait or branch, and those of the uniform datapath,
     which work out descriptors and barriers. So it takes in the scaling, and the loads from shared memory with their
     addresses. The whole loop has a bound too. The copying thread's loop is in neither count.
     """
-    _, (kernel,) = compile_product(card, 8, packed("int4", (4096,), 14336), disassemble=True)
+    _, (kernel,) = compile_product(card, 8, packed(form, (4096,), 14336), disassemble=True)
     assert "UTMALDG" in kernel.code
+    assert kernel.spilled_bytes == 0
     loop = inner_loop(kernel.code)
     others = re.compile(r"HGMMA|WARPGROUP|SYNCS|NANOSLEEP|BAR|MEMBAR|FENCE|BRA|U[A-Z0-9]+")
     unpacking = sum(count for opcode, count in loop.items() if not others.fullmatch(opcode))
     weights = 8 * loop["HGMMA"]  # Each takes 64 by 16 of them from 128 lanes.
     print(f"for 128 weights: {128 * unpacking / weights} instructions to unpack, {128 * loop.total() / weights} in all")
     assert loop["HFMA2"] >= weights / 2, "this is not the loop that decodes"
-    assert 128 * unpacking / weights <= 200
-    assert 128 * loop.total() / weights <= 300
+    assert 128 * unpacking / weights <= bound
+    assert 128 * loop.total() / weights <= bound + 100

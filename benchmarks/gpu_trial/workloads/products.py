@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from benchmarks.gpu_trial.random_arrays import activations, matrix, noise
 from benchmarks.gpu_trial.trial import Trial
 from benchmarks.gpu_trial.workloads.workload import Arrays, Workload
+from jax_engine.kernels import quantized
 from jax_engine.kernels.interface import Backend, Dispatch, Fusion, Matrices, Normalization
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized
 
@@ -24,18 +25,35 @@ class Encoding(NamedTuple):
     group: int = GROUP_MULTIPLE
     has_zeros: bool = False
     has_order: bool = False
+    kind: quantized.Encoding = "integer"
+    scales: DTypeLike = jnp.bfloat16
+    has_offsets: bool = False
+    coarse_scales: DTypeLike | None = None  # in float32, one for a row; and otherwise one for 256 columns
 
-    def bytes(self, weights: float) -> float:
-        return weights * (self.bits / 8 + (0 if self.bits == 16 else (2 + self.has_zeros) / self.group))
+    def row(self, inputs: int) -> Any:
+        """One output's weights, of which only the shapes and types matter."""
+        if self.bits == 16:
+            return np.empty((1, inputs), jnp.bfloat16)
+
+        def by_group(dtype: DTypeLike, group: int = self.group) -> np.ndarray:
+            return np.empty((1, -(-inputs // group)), dtype)
+
+        codes = np.empty((1, inputs * self.bits // 8), np.uint8)
+        zeros = by_group(np.uint8) if self.has_zeros else None
+        order = np.random.default_rng(0).permutation(inputs).astype(np.int32) if self.has_order else None
+        row = Quantized(codes, by_group(self.scales), zeros, order, self.bits, self.group, inputs, self.kind)
+        if self.coarse_scales is not None:
+            group = inputs if self.coarse_scales == jnp.float32 else 256
+            row = replace(row, coarse_scales=by_group(self.coarse_scales, group), coarse_group=group)
+        return replace(row, offsets=row.scales, coarse_offsets=row.coarse_scales) if self.has_offsets else row
+
+    def bytes(self, inputs: int, outputs: float) -> float:
+        arrays = jax.tree.leaves(self._replace(has_order=False).row(inputs))
+        return float(outputs * sum(array.nbytes for array in arrays))
 
     def matrices(self, inputs: int, outputs: tuple[int, ...], *experts: int) -> Matrices:
         """Two widths in `outputs` make a gated pair, as in an MLP's gate and up projections."""
-        like: Any = np.empty((1, inputs), jnp.bfloat16)
-        if self.bits < 16:
-            codes = np.empty((1, inputs * self.bits // 8))
-            scales = like[:, :: self.group]
-            order = np.random.default_rng(0).permutation(inputs).astype(np.int32) if self.has_order else None
-            like = Quantized(codes, scales, scales if self.has_zeros else None, order, self.bits, self.group, inputs)
+        like = self.row(inputs)
         shapes = [(*experts, width) for width in outputs]
         weights = tuple(matrix(f"weights {place}", shape, like, inputs**-0.5) for place, shape in enumerate(shapes))
         return Matrices(weights, (), Fusion("silu", gated=True) if len(outputs) == 2 else Fusion())
@@ -48,6 +66,14 @@ INT4 = Encoding("int4", 4)
 ORDERED_INT8 = Encoding("ordered int8", 8, has_order=True)
 ORDERED_INT4 = Encoding("ordered int4", 4, has_order=True)
 AWQ = Encoding("AWQ", 4, group=128, has_zeros=True)
+FP8 = Encoding("FP8", 8, group=128, kind="fp8", scales=jnp.float32)
+MXFP4 = Encoding("MXFP4", 4, kind="fp4", scales=jnp.float8_e8m0fnu)
+NVFP4 = Encoding("NVFP4", 4, group=16, kind="fp4", scales=jnp.float8_e4m3fn, coarse_scales=jnp.float32)
+Q8_0 = Encoding("Q8_0", 8, scales=jnp.float16)
+Q4_K = Encoding("Q4_K", 4, scales=jnp.int8, has_offsets=True, coarse_scales=jnp.float16)
+Q5_K = Q4_K._replace(name="Q5_K", bits=5)
+Q6_K = Encoding("Q6_K", 6, group=16, scales=jnp.int8, coarse_scales=jnp.float16)
+IQ4_XS = Encoding("IQ4_XS", 4, kind="iq4", scales=jnp.int8, coarse_scales=jnp.float16)
 
 
 @dataclass(frozen=True)
@@ -69,7 +95,7 @@ class Dense(Workload):
     def bytes(self) -> float:
         written = self.outputs[0] if len(self.outputs) == 2 else sum(self.outputs)
         moved = self.tokens * (self.inputs + written) * jnp.dtype(self.dtype).itemsize
-        return self.encoding.bytes(self.inputs * sum(self.outputs)) + moved
+        return self.encoding.bytes(self.inputs, sum(self.outputs)) + moved
 
     @property
     def flops(self) -> float:
@@ -124,9 +150,9 @@ class Grouped(Workload):
 
     @property
     def bytes(self) -> float:
-        weights = np.count_nonzero(self._dispatch().counts) * self.inputs * sum(self.outputs)
+        outputs = int(np.count_nonzero(self._dispatch().counts)) * sum(self.outputs)
         moved = 2 * self.tokens * (self._sources_of_token * self.inputs + self.top * self.outputs[0])
-        return float(self.encoding.bytes(weights) + moved)
+        return self.encoding.bytes(self.inputs, outputs) + moved
 
     @property
     def flops(self) -> float:

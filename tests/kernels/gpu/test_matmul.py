@@ -15,20 +15,15 @@ from jax_engine.kernels.gpu.matmul.plan import USES, Product, choose_plan
 from jax_engine.kernels.interface import Dispatch, Fusion
 from jax_engine.kernels.quantized import Quantized
 from tests.kernels.cards import GPUS, INTERPRETED
-from tests.kernels.forms import FORMS, Form
-from tests.kernels.matrices import GATED, exact_inputs, pack, plain, quantized
+from tests.kernels.matrices import FORMATS, GATED, encoded, exact_inputs, pack, plain, quantized
 
 H100 = Card((9, 0), multiprocessors=132)
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
 HALF_A_BFLOAT16_STEP = 2**-8  # relative to the value
 
 
-def encoding_of(form, columns):
-    return QuantizedEncoding.of(form.shapes(64, columns))
-
-
 def int4(columns):
-    return encoding_of(FORMS["int4"], columns)
+    return QuantizedEncoding.of(quantized(np.random.default_rng(0), (1, columns))[0])
 
 
 def gated(gates, ups):
@@ -193,9 +188,9 @@ def test_every_int4_product_of_llama_keeps_an_h100_busy(rows):
 def test_every_encoding_has_a_plan_and_a_batch_invariant_one_never_splits_its_columns(capability):
     random = np.random.default_rng(0)
     card = Card(capability, multiprocessors=100)
-    widest = encoding_of(Form("integer", 8, 16, jnp.float32, ("offsets",)), 1024)
-    q2_k = encoding_of(FORMS["q2_k"], 1024)
-    for encoding in (PlainEncoding(64), PlainEncoding(2880), int4(128), int4(14336), widest, q2_k):
+    widest = QuantizedEncoding.of(quantized(random, (1, 1024), bits=8, group=16, zeros=True, scales="f")[0])
+    published = [QuantizedEncoding.of(encoded(random, (1, 1024), name)[0]) for name in FORMATS]
+    for encoding in (PlainEncoding(64), PlainEncoding(2880), int4(128), int4(14336), widest, *published):
         for rows, experts in [(1, 0), (24, 0), (8192, 0), (8, 512), (65536, 8)]:
             fusion = random.choice([Fusion(), GATED])
             dtype = jnp.dtype(random.choice(["float32", "bfloat16"]))

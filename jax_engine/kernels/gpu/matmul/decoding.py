@@ -122,14 +122,14 @@ class QuantizedEncoding:
         width = SEGMENT // len(runs_of(self.kind, self.bits))
         # The operand layout of `mma` has no tile narrower than 16 columns.
         layout = operand_layout(card) if width >= 16 else plgpu.Layout.WGMMA
-        # With no `wgmma` to wait for, the compiler decodes far ahead, and these encodings then run out of registers.
-        is_fenced = not card.has_wgmma and (self.kind == "iq4" or any(a.name in BY_COARSE_GROUP for a in self.arrays))
+        # With no `wgmma` to wait for, the compiler decodes far ahead. It then has no registers left to widen scales in.
+        widens_scales = any(array.dtype == jnp.float16 or array.name in BY_COARSE_GROUP for array in self.arrays)
         for segment in range(buffers.codes.shape[0] * 16 // self.bits // SEGMENT):
             runs = self._runs(layout, buffers, segment)
             for parts in zip(*[runs] * (BLOCK // width), strict=True):
                 block = jnp.concatenate(parts, axis=1)
                 yield block if layout == operand_layout(card) else as_left_operand(block)
-                if is_fenced:
+                if widens_scales and not card.has_wgmma:
                     copies.fence_loads()
 
     def rescaled(self, weights: Operands, expert: Array, panel: Array, sums: Array) -> Array:
