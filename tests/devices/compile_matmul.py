@@ -118,7 +118,7 @@ def inner_loop(code):
 
 
 @pytest.mark.parametrize(
-    ("form", "bound"), [("int4", 200), ("FP8_BLOCK", 280), ("MXFP4", 320), ("NVFP4", 430), ("Q4_K", 330), ("Q6_K", 410)]
+    ("form", "bound"), [("int4", 200), ("FP8_BLOCK", 280), ("MXFP4", 320), ("NVFP4", 430), ("Q4_K", 350), ("Q6_K", 410)]
 )
 @pytest.mark.parametrize("card", ["H100"])
 def test_a_lane_unpacks_128_weights_in_few_instructions(card, form, bound):

@@ -152,7 +152,7 @@ class QuantizedEncoding:
             return pairs.look_up(words(0), byte, [item + _TABLE_ZERO for item in TABLES[self.kind]], layout)
 
         def moved(piece: Piece, place: int) -> pairs.Field:
-            return pairs.Field(words(piece.tile), piece.start - place, (2**piece.count - 1) << place)
+            return pairs.Field(words(piece.tile), piece.start - place, (2**piece.width - 1) << place)
 
         def numbers(run: Run) -> _Numbers:
             if self.kind in _FLOATS:

@@ -18,11 +18,11 @@ SEGMENT = 128  # columns whose codes share words, and whose scales are stored an
 
 
 class Piece(NamedTuple):
-    """`count` bits of a code, from its bit `lowest` on, which lie in a word of `tile` from bit `start` on."""
+    """`width` bits of a code, from its bit `lowest` on, which lie in a word of `tile` from bit `start` on."""
 
     tile: int
     start: int
-    count: int
+    width: int
     lowest: int = 0
 
 
@@ -63,7 +63,7 @@ def to_words(codes: UInt8[Array, "outputs columns"], encoding: Encoding, bits: i
     tiles = [jnp.zeros_like(by_run[:, :, 0])] * (len(runs) * bits // 16)
     for run, pieces in enumerate(runs):
         for piece in pieces:
-            tiles[piece.tile] |= (by_run[:, :, run] >> piece.lowest & 2**piece.count - 1) << piece.start
+            tiles[piece.tile] |= (by_run[:, :, run] >> piece.lowest & 2**piece.width - 1) << piece.start
     return jnp.stack(tiles, axis=2).reshape(len(codes), -1)
 
 
@@ -73,7 +73,7 @@ def from_words(words: UInt16[Array, "outputs words"], encoding: Encoding, bits: 
     tiles = words.reshape(len(words), -1, len(runs) * bits // 16, SEGMENT // len(runs))
 
     def bits_of(piece: Piece) -> Array:
-        return (tiles[:, :, piece.tile] >> piece.start & 2**piece.count - 1) << piece.lowest
+        return (tiles[:, :, piece.tile] >> piece.start & 2**piece.width - 1) << piece.lowest
 
     by_run = [jnp.asarray(sum(map(bits_of, pieces))) for pieces in runs]
     return jnp.stack(by_run, axis=2).reshape(len(words), -1).astype(jnp.uint8)
