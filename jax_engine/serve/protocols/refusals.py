@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jax_engine.core.checks import InvalidRequestError, PromptTooLongError
 from jax_engine.serve import errors
 from jax_engine.serve.protocols.bodies import Json
+from jax_engine.serve.protocols.by_type import UnsupportedTypeError
 
 RESPONSES_PATH = "/v1/responses"
 MESSAGES_PATH = "/v1/messages"
@@ -52,6 +53,7 @@ class Refusal(NamedTuple):
     message: str
     param: str | None = None
     too_long: PromptTooLongError | None = None
+    unsupported_type: str | None = None
 
     @property
     def names(self) -> _Names:
@@ -71,7 +73,9 @@ def refusal(error: Exception) -> Refusal:
     # `param` is the outermost name in the field's path. /inference/v1/generate nests what other routes have at the top.
     param = field and re.split(r"\W", field.removeprefix("sampling_params."))[0]
     message = str(shown)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
-    return Refusal(int(status), message, param, shown if isinstance(shown, PromptTooLongError) else None)
+    too_long = shown if isinstance(shown, PromptTooLongError) else None
+    unsupported_type = shown.type_name if isinstance(shown, UnsupportedTypeError) else None
+    return Refusal(int(status), message, param, too_long, unsupported_type)
 
 
 def error_object(refused: Refusal, path: str) -> Json:
@@ -104,6 +108,9 @@ def _anthropic_error(refused: Refusal) -> Json:
         # Clients parse these very words. A prompt that just fills the context is refused too, as it leaves no room.
         maximum = min(too_long.max_model_len, too_long.tokens - 1)
         message = f"prompt is too long: {too_long.tokens} tokens > {maximum} maximum"
+    elif refused.unsupported_type == "image":
+        # On exactly these words Claude Code replaces the image with a note. On any others, every later turn fails too.
+        message = "jax-engine does not support image input."
     elif refused.is_unknown_model:
         message += ". Claude Code takes it from ANTHROPIC_MODEL and ANTHROPIC_DEFAULT_{HAIKU,SONNET,OPUS}_MODEL"
     error: Json = {"type": refused.names.anthropic_type, "message": message}

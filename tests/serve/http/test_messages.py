@@ -106,6 +106,17 @@ def test_an_overlong_prompt_has_the_words_that_clients_parse_and_can_be_counted(
     assert scripted.web.send_json(f"{COUNT_TOKENS}?beta=true", body).json() == {"input_tokens": tokens}
 
 
+@pytest.mark.parametrize("in_result", [False, True])
+def test_an_image_is_refused_in_the_words_after_which_claude_code_goes_on_without_it(scripted, in_result):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    block = {"type": "tool_result", "tool_use_id": "a", "content": [image]} if in_result else image
+    refused = scripted.web.send_json(MESSAGES, hello(MESSAGES, [block]))
+    error = {"type": "invalid_request_error", "message": "jax-engine does not support image input."}
+    assert (refused.status_code, refused.json()["error"]) == (400, error)
+    other = scripted.web.send_json(MESSAGES, hello(MESSAGES, [{"type": "search_result"}]))
+    assert "messages[0].content[0].type 'search_result'" in other.json()["error"]["message"]
+
+
 def test_a_claude_model_is_not_found_and_the_error_says_what_to_set(scripted):
     with anthropic_client(scripted.url) as client, pytest.raises(anthropic.NotFoundError) as caught:
         client.messages.create(model="claude-haiku-9", **hello(MESSAGES))
