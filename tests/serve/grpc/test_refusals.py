@@ -9,6 +9,7 @@ import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2
 
+from jax_engine.core.request.structure import MAX_STRUCTURE_LENGTH
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from jax_engine.serve.grpc import engine, interceptor, read_limiter
 from jax_engine.serve.grpc.listener import MAX_MESSAGE_BYTES
@@ -47,7 +48,7 @@ BAD_VALUES = {
 }
 BAD_CONSTRAINTS = {
     "json_schema": ["{", '{"type": "strng"}', '{"type": "integer", "minimum": 2, "maximum": 1}', "[" * 100_000],
-    "regex": ["(", "x" * 500_001],
+    "regex": ["(", "x" * (MAX_STRUCTURE_LENGTH + 1)],
     "grammar": ["", 'start := "a"'],
     "choice": [{}],
     "structural_tag": ["x"],
