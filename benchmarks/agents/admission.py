@@ -21,7 +21,7 @@ import tokenizers
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.core.request.validator import RequestValidator
 from jax_engine.serve.preprocessor import Preprocessor

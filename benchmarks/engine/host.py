@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jax_engine.core.config import Limits
 from jax_engine.core.engine import Engine
+from jax_engine.core.limits import Limits
 from jax_engine.core.loop import EngineLoop
 from jax_engine.core.plan import StepResult, pack_bits
 from jax_engine.core.request.sampling import SamplingParams

@@ -16,8 +16,8 @@ import numpy as np
 
 from benchmarks.families import models
 from benchmarks.families.models import generate, random_prompts, recorded_launches, start_engine
-from jax_engine.core.config import Limits
 from jax_engine.core.engine import Engine
+from jax_engine.core.limits import Limits
 from jax_engine.core.loop import EngineLoop
 from jax_engine.core.plan import StepPlan, StepResult, pack_bits
 from jax_engine.core.request.sampling import SamplingParams

@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 from jax_engine.core import checks
 from jax_engine.core.cache.pages import PagePool
-from jax_engine.core.config import DRAFT_MODEL_KEYS, EngineConfig, SpeculativeConfig, log_level
+from jax_engine.core.config import EngineConfig, log_level
 from jax_engine.core.engine import Engine
 from jax_engine.core.forking import claim_process
 from jax_engine.core.loop import EngineLoop
 from jax_engine.core.request.generation_config import GenerationSettings, sampling_overrides
 from jax_engine.core.request.validator import CacheScope, RequestValidator
+from jax_engine.core.speculation.config import DRAFT_MODEL_KEYS, SpeculativeConfig
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.drafter import Drafter
 from jax_engine.core.speculation.ngram import NgramDrafter

@@ -4,12 +4,9 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePath
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from jax_engine.core import checks
 from jax_engine.core.settings import (
@@ -23,11 +20,11 @@ from jax_engine.core.settings import (
     setting,
     size_between,
 )
+from jax_engine.core.speculation.config import DRAFT_METHODS, checked_speculation, unsupported_drafter
 from jax_engine.core.vllm_settings import VLLM_SETTINGS
 
 logger = logging.getLogger(__name__)
 
-DRAFT_MODEL_KEYS = ("model", "revision", "quantization", "max_model_len")
 HOST_SETTINGS = ("nnodes", "node_rank", "master_addr", "master_port", "detect_hosts", "distributed_timeout_seconds")
 # These say where a model's files come from. Whoever compares two models compares the files' contents instead.
 SOURCE_SETTINGS = ("model", "revision", "tokenizer_revision", "download_dir", "hf_token")
@@ -38,13 +35,6 @@ GENERATION_KEYS = {key: key for key in _SAME_NAMES} | {"max_new_tokens": "max_to
 _DTYPE_ALIASES = {"float": "float32", "half": "bfloat16", "float16": "bfloat16"}
 _OTHER_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")  # vLLM's ways to read the same files
 _MAX_STEP_TOKENS = 2**17
-_DRAFT_METHODS = ("ngram", "draft_model")
-# Without a method, vLLM tells the kind of drafter from the model. These words name heads that cannot run alone.
-_DRAFT_HEADS = re.compile(r"eagle|medusa|dflash|dspark|speculator|accelerator|(?<![a-z])mtp(?![a-z])|-assistant$")
-_DRAFT_TUNING_KEYS = (
-    *("attention_backend", "disable_by_batch_size", "disable_padded_drafter_batch", "draft_tensor_parallel_size"),
-    *("enforce_eager", "moe_backend"),
-)
 
 
 def _page_size(name: str, value: Any) -> int:
@@ -84,66 +74,6 @@ def _generation_overrides(name: str, value: Any) -> dict[str, Any] | None:
 def log_level(name: str, value: Any) -> str:
     levels = one_of("debug", "info", "warning", "error", "critical", trace="debug", warn="warning", fatal="critical")
     return levels(name, value.lower() if isinstance(value, str) else value)
-
-
-def _lacking_drafter(mapping: object) -> str | None:
-    """The method or the model of a `speculative_config` that asks for a drafter of a kind that we do not have."""
-    if not isinstance(mapping, Mapping):
-        return None
-    method = mapping.get("method")
-    model = mapping.get("model")
-    if isinstance(method, str):
-        return None if likely_meant(method, _DRAFT_METHODS) else method
-    is_head = method is None and isinstance(model, str) and _DRAFT_HEADS.search(PurePath(model).name.lower())
-    return model if is_head else None
-
-
-def _speculation(name: str, value: Any) -> dict[str, Any] | None:
-    return None if _lacking_drafter(value) else SpeculativeConfig.from_mapping(name, value).as_mapping()
-
-
-@dataclass(frozen=True)
-class SpeculativeConfig(Settings):
-    """The keys of the `speculative_config` setting."""
-
-    method: str = setting("ngram", "what drafts", str, one_of(*_DRAFT_METHODS))
-    num_speculative_tokens: int = setting(5, "the most drafts a step for one sequence", int, between(1, 32))
-    prompt_lookup_min: int | None = setting(None, "the shortest n-gram to match", int, between(1, 16))
-    prompt_lookup_max: int | None = setting(None, "the longest n-gram to match", int, between(1, 16))
-    model: str | None = setting(None, "the draft model's name or folder", str)
-    revision: str | None = setting(None, "its revision", str)
-    quantization: str | None = setting(None, "as the engine's", str)
-    max_model_len: int | None = setting(None, "no drafts are made beyond this length", int, between(2, INT32_MAX))
-
-    @classmethod
-    def from_mapping(cls, name: str, mapping: object) -> "SpeculativeConfig":
-        if not isinstance(mapping, Mapping):
-            raise ValueError(f"{name} must be a JSON object, not {checks.shown(mapping)}")
-        values = {key: value for key, value in mapping.items() if value is not None and key not in _DRAFT_TUNING_KEYS}
-        if values.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
-            del values["model"]
-        method = values.setdefault("method", "draft_model" if "model" in values else "ngram")
-        method_keys = ("prompt_lookup_min", "prompt_lookup_max") if method == "ngram" else DRAFT_MODEL_KEYS
-        try:
-            cls(method=method)
-            if unknown := [key for key in values if key not in ("method", "num_speculative_tokens", *method_keys)]:
-                raise ValueError(f"{checks.shown(unknown[0])} is not supported with the method {method}")
-            config = cls(**values)
-            if method == "draft_model" and not config.model:
-                raise ValueError("the method draft_model needs a model")
-            if not config.ngram_sizes:
-                raise ValueError("prompt_lookup_min is above prompt_lookup_max")
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-        return config
-
-    def as_mapping(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
-
-    @property
-    def ngram_sizes(self) -> range:
-        longest = self.prompt_lookup_max or max(4, self.prompt_lookup_min or 0)
-        return range(self.prompt_lookup_min or min(2, longest), longest + 1)
 
 
 @dataclass(frozen=True)
@@ -237,7 +167,7 @@ class EngineConfig(Settings):
         None,
         'a drafter, as JSON: {"method": "ngram"} or {"method": "draft_model", "model": NAME}',
         json.loads,
-        _speculation,
+        checked_speculation,
     )
     async_scheduling: bool = setting(True, "launch each step before the last is read", bool)
     kernel_backend: str = setting(
@@ -261,7 +191,7 @@ class EngineConfig(Settings):
 
     def __post_init__(self) -> None:
         asks_for_float16 = self.dtype in ("half", "float16")
-        lacking_drafter = _lacking_drafter(self.speculative_config)
+        missing_drafter = unsupported_drafter(self.speculative_config)
         super().__post_init__()
         if self.kv_cache_tokens and self.kv_cache_memory_bytes:
             raise ValueError("kv_cache_tokens and kv_cache_memory_bytes both size the cache, so set only one")
@@ -271,9 +201,9 @@ class EngineConfig(Settings):
             raise ValueError("detect_hosts finds nnodes, node_rank and master_addr, so leave them unset")
         if asks_for_float16:
             logger.warning("float16 is not supported, so the model runs in bfloat16, which has the same size")
-        if lacking_drafter:
+        if missing_drafter:
             message = "Running without speculation, which changes no answer: %s is not a drafter of the methods %s"
-            logger.warning(message, checks.shown(lacking_drafter), " or ".join(_DRAFT_METHODS))
+            logger.warning(message, checks.shown(missing_drafter), " or ".join(DRAFT_METHODS))
 
     @property
     def spans_hosts(self) -> bool:
@@ -298,63 +228,3 @@ def _foreign_problem(name: str, value: object) -> str | None:
         return VLLM_SETTINGS[name].problem(name, value)
     meant = likely_meant(name, [*EngineConfig.names(), *VLLM_SETTINGS])
     return f"the setting {name} is not supported" + (f"; is it {meant}?" if meant in EngineConfig.names() else "")
-
-
-@dataclass(frozen=True, eq=False)
-class Limits:
-    """The bounds that are fixed at start-up, which requests, the scheduler and the runner all keep to."""
-
-    vocab_size: int
-    token_bits: np.ndarray  # the mask of the ids that the tokenizer has; a model's vocabulary may be padded with others
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    max_logprobs: int
-    block_size: int
-    pages: int  # They are numbered from 1. Page 0 is the null page, which padding points at.
-    window: int = 0  # the most tokens that a window layer's query sees, itself included; 0 if there is no such layer
-    window_pages: int = 0  # of the window layers' pool, numbered as `pages` are
-    state_slots: int = 0  # of the recurrent layers' pool, numbered likewise; 0 if there is no such layer
-
-    @property
-    def pages_per_sequence(self) -> int:
-        return -(-self.max_model_len // self.block_size)
-
-    @property
-    def top_count(self) -> int:
-        """How many top logprobs the sampler has room for in each row."""
-        return min(self.max_logprobs, self.vocab_size)
-
-
-def pages_behind(window: int, page_size: int) -> int:
-    """How many pages before its own a token's window can reach."""
-    return -(-(window - 1) // page_size)
-
-
-class GroupSizes(NamedTuple):
-    """Values for the fields of `Limits` that have these names."""
-
-    window_pages: int
-    state_slots: int
-
-
-def smallest_groups(length: int, window: int, page_size: int, budget: int, overlap: bool) -> GroupSizes:
-    """The fewest window pages and state slots with which a sequence of `length` tokens finishes, in whole chunks.
-
-    `budget` is the most tokens in a step. A model with no recurrent layer ignores the slots.
-
-    Pools of this size have no room for other sequences or for the prefix cache. Each further sequence that decodes
-    holds `pages_behind` + 1 window pages and one slot, or two slots with structured outputs. Keeping a conversation
-    cached takes up to two more windows and four more slots, and d drafts take d + 1 slots out of half the spare ones.
-    """
-
-    def pages_touched(tokens: int) -> int:  # by a run of tokens that starts anywhere in a page
-        return -(-(page_size - 1 + tokens) // page_size)
-
-    pages = pages_behind(window, page_size) + pages_touched(budget)
-    if overlap:  # The chunk in flight keeps its pages until its flags are read, even those that the window has passed.
-        pages = max(pages, pages_touched(2 * budget))
-    return GroupSizes(
-        window_pages=min(pages, -(-length // page_size)) if window else 0,
-        state_slots=3,  # the snapshot that it resumes from, and its state before and after a token whose mask is late
-    )

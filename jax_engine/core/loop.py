@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jax_engine.core.cache.kv_cache import KVCache
 from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.masks import MaskScheduler
 from jax_engine.core.plan import Fit, Launch, LaunchedStep, StepResult, whole_step
 from jax_engine.core.planning import Chunk, make_edits

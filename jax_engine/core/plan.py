@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jax_engine.core.config import Limits, pages_behind
+from jax_engine.core.limits import Limits, pages_behind
 
 MAX_LOGIT_BIASES = 1024
 

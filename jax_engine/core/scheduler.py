@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from jax_engine.core.cache.group import CacheGroup, Hit
 from jax_engine.core.cache.kv_cache import KVCache, Shortage, victims_needed
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
 from jax_engine.core.sequence import Sequence

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 
 # Up to this many tokens, reading the weights takes an accelerator longer than the arithmetic, so padding costs little.
 _CHEAP_TOKENS = 256

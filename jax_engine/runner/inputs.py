@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import MAX_LOGIT_BIASES, PLAIN_ROW, PlanEdits, StepPlan
 from jax_engine.runner.step import HeadEdits
 from jax_engine.runner.upload import RowColumns, StepInputs, UploadLayout

@@ -6,7 +6,7 @@ from typing import TypeVar
 import jax
 from jax.typing import DTypeLike
 
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.kernels.check.shapes import (
     AttentionShape,
     ConvolutionShape,

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.kernels.interface import Backend
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder

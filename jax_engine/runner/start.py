@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jax_engine.core.config import EngineConfig, Limits
+from jax_engine.core.config import EngineConfig
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.kernels.check.self_check import self_checked
 from jax_engine.kernels.choose import choose_backend

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jax_engine.core.checks import InvalidRequestError, shown
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.pacing import pause
 from jax_engine.text.tokenizer import Tokenizer, check_unicode
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.request.structure import Structure
 from jax_engine.core.request.types import Constraint, ConstraintFactory
 from jax_engine.text.bad_words import BadWords, BadWordsConstraint

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jax_engine.core.config import Limits, smallest_groups
+from jax_engine.core.limits import Limits, smallest_groups
 from jax_engine.core.loop import EngineLoop
 from jax_engine.core.plan import StepResult, pack_bits
 from jax_engine.core.request.sampling import SamplingParams

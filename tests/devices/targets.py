@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.kernels.choose import choose_backend
 from jax_engine.kernels.tpu.backend import TpuBackend

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.runner.buckets import choose_buckets
 from tests.answers import complete, dense_logits
 from tests.core.fake import Rig, numbers

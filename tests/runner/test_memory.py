@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.core.config import EngineConfig, smallest_groups
+from jax_engine.core.config import EngineConfig
+from jax_engine.core.limits import smallest_groups
 from jax_engine.runner.memory import Memory, MemoryNeeds, size_cache
 from tests.answers import complete
 from tests.oracle.cases import REAL

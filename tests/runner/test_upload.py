@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import PLAIN_ROW, LogitRows, StepPlan
 from jax_engine.runner.buckets import choose_buckets
 from jax_engine.runner.inputs import padded_plan

@@ -8,7 +8,7 @@ from jax_engine.core.cache.full import FullGroup
 from jax_engine.core.cache.group import CacheGroup, Hit
 from jax_engine.core.cache.recurrent import RecurrentGroup
 from jax_engine.core.cache.window import WindowGroup
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import StepPlan
 from jax_engine.core.planning import Chunk, make_plan
 from jax_engine.core.sequence import Sequence

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from jax_engine.core.cache.group import CacheGroup, Hit, likely_resume_points, prompt_boundary
-from jax_engine.core.config import Limits, smallest_groups
+from jax_engine.core.limits import Limits, smallest_groups
 from jax_engine.core.plan import StepPlan
 from jax_engine.core.planning import Chunk
 from jax_engine.core.sequence import Sequence

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jax_engine.core.cache.group import CacheGroup, Hit, likely_resume_points
-from jax_engine.core.config import Limits, pages_behind, smallest_groups
+from jax_engine.core.limits import Limits, pages_behind, smallest_groups
 from jax_engine.core.plan import StepPlan
 from jax_engine.core.planning import Chunk
 from jax_engine.core.sequence import Sequence

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from jax_engine.core import checks
-from jax_engine.core.config import GENERATION_KEYS, Limits
+from jax_engine.core.config import GENERATION_KEYS
+from jax_engine.core.limits import Limits
 from jax_engine.core.request.sampling import SamplingParams, check_sampling
 
 logger = logging.getLogger(__name__)

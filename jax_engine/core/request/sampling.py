@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import MAX_LOGIT_BIASES, pack_bits
 from jax_engine.core.request.structure import StructuredOutputsParams
 

@@ -8,7 +8,7 @@ from typing import Literal
 from jax_engine.core import checks
 from jax_engine.core.cache.prefix_cache import root_key
 from jax_engine.core.checks import InvalidRequestError, PromptTooLongError
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.request.sampling import NO_SEED, Sampling, SamplingParams, check_sampling
 from jax_engine.core.request.structure import Structure, check_bad_words, check_structure
 from jax_engine.core.request.types import ConstraintCompiler, ConstraintFactory, DetokenizerFactory, Request

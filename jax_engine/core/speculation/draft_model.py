@@ -9,7 +9,7 @@ import logging
 import numpy as np
 
 from jax_engine.core.cache.pages import PagePool
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import Launch, PlanEdits, StepPlan, StepResult
 from jax_engine.core.planning import Chunk, make_edits, make_plan
 from jax_engine.core.sequence import Sequence

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
 from jax_engine.core.scheduler import Scheduler

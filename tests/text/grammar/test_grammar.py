@@ -17,7 +17,7 @@ from tokenizers import normalizers
 
 from jax_engine import SamplingParams
 from jax_engine import StructuredOutputsParams as Structured
-from jax_engine.core.config import Limits
+from jax_engine.core.limits import Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.core.request.validator import RequestValidator
 from jax_engine.text import constraints
