@@ -52,7 +52,7 @@ def chat_request(
         detokenizer=chat.detokenizer,
         **{"add_special_tokens": False, **overrides},  # The template writes its own.
     )
-    issuer = IdIssuer(carried_salt(past_ids or ()), seed=batch_line.label if batch_line else None)
+    issuer = IdIssuer(seed=batch_line.label) if batch_line else IdIssuer(carried_salt(past_ids or ()))
     if service.instance.validator.cache_scope == "salt" and not body.cache_salt:
         if cache_key:
             salt = hashlib.sha256(cache_key.encode(errors="surrogatepass")).hexdigest()  # It may be of any length.

@@ -39,7 +39,11 @@ class IdIssuer:
     """Issues the ids of one reply."""
 
     def __init__(self, salt: str | None = None, seed: str | None = None) -> None:
-        """The ids depend only on `seed`, if it is given. Without a `salt` they carry a new one."""
+        """Without a `salt`, the ids carry a new one.
+
+        With a `seed` they depend on nothing else. Others could work them out, so they fail the check and carry no salt.
+        """
+        self._is_seeded = seed is not None
         self._seed = seed or secrets.token_hex(16)
         self._numbers = count()
         self.salt = salt or _digest(f"salt {self._seed}", _SALT_DIGITS)
@@ -47,4 +51,7 @@ class IdIssuer:
     def new(self, prefix: str) -> str:
         """`prefix` is a short word in lower case, such as "call"."""
         body = self.salt + _digest(f"{next(self._numbers)} {self._seed}", _OWN_DIGITS)
-        return f"{prefix}_{body}{_digest(body, _CHECK_DIGITS)}"
+        check = _digest(body, _CHECK_DIGITS)
+        if self._is_seeded:
+            check = ("1" if check[0] == "0" else "0") + check[1:]
+        return f"{prefix}_{body}{check}"

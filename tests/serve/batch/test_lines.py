@@ -259,6 +259,16 @@ def test_responses_and_messages_get_the_servers_answers_in_rows_that_never_vary(
     assert batch.answer(lines, "--seed", 1) == rows
 
 
+def test_a_rows_ids_are_no_salt_on_a_server_since_any_other_row_gives_them_away(batch, rig):
+    question = {"role": "user", "content": "A task that fills several pages. " * 2}
+    (row,) = batch.answer([openai_line(scripted.RESPONSES, {"input": [question], "max_tokens": 6, "seed": 5})])
+    (answer,) = row["response"]["body"]["output"]
+    body = {"input": [question, answer, {"role": "user", "content": "More"}], "max_output_tokens": 1}
+    with Web(rig.url) as web:
+        usages = [web.ask(scripted.RESPONSES, body)["usage"] for _ in range(2)]
+    assert [usage["input_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0]
+
+
 def test_the_summary_counts_the_tokens_of_every_protocol(batch):
     paths = (scripted.RESPONSES, scripted.MESSAGES)
     batch.write(openai_line(path, scripted.hello(path, max_tokens=6, ignore_eos=True)) for path in paths)

@@ -69,8 +69,9 @@ def test_where_a_keys_callers_share_pages_neither_ids_nor_cache_keys_part_them(m
     assert turn(agent, [TASK])[0] > 0
 
 
-def test_an_id_fits_openais_limit_and_a_changed_one_carries_nothing():
-    issuer = IdIssuer(seed="fixed")
+def test_an_id_fits_openais_limit_and_a_changed_one_carries_nothing(monkeypatch):
+    monkeypatch.setattr("secrets.token_hex", lambda _: "fixed")  # One random change in a million passes the check.
+    issuer = IdIssuer()
     id = issuer.new("call")
     assert (len(id), carried_salt([None, "other", id])) == (40, issuer.salt)
     changed = [id[:at] + ("1" if id[at] == "0" else "0") + id[at + 1 :] for at in range(5, 40)]
