@@ -1,5 +1,7 @@
 """The replies and streams of /v1/messages, and the routes that Anthropic's client calls beside it."""
 
+import copy
+import dataclasses
 import json
 
 import anthropic
@@ -62,6 +64,13 @@ def test_the_stop_reason_says_why_the_answer_ended(scripted):
     scripted.says()
     forced = hello(MESSAGES, tools=TOOLS, tool_choice={"type": "tool", "name": "add"}, **UNTHINKING)
     assert scripted.reply(MESSAGES, forced)["stop_reason"] == "tool_use"
+
+
+def test_the_servers_own_limit_on_answers_is_not_taken_for_a_full_context(make_rig, connect, loaded):
+    instance = copy.copy(loaded)
+    instance.validator = dataclasses.replace(loaded.validator, longest_answer=2)
+    reply = connect(make_rig(instance).url).ask(MESSAGES, hello(MESSAGES, ignore_eos=True))
+    assert (reply["usage"]["output_tokens"], reply["stop_reason"]) == (2, "max_tokens")
 
 
 def test_a_number_too_large_for_a_float_still_gives_a_reply(scripted):

@@ -106,7 +106,10 @@ class MessagesHandler(BlocksHandler[MessagesBody]):
         if last.finish_reason == "abort":
             raise InvalidRequestError(None, "the request was aborted")
         if last.finish_reason == "length":
-            reason = "max_tokens" if self.output_tokens >= self.body.max_tokens else "model_context_window_exceeded"
+            # The server may have a lower limit on answers than the request's.
+            is_full = self.prompt_tokens + self.output_tokens >= self.service.instance.limits.max_model_len
+            has_tokens_left = self.output_tokens < self.body.max_tokens
+            reason = "model_context_window_exceeded" if is_full and has_tokens_left else "max_tokens"
         elif any(block.kind is ToolCall for block in self.blocks):
             reason = "tool_use"
         else:
