@@ -50,7 +50,13 @@ class BlocksBody(CallFields, SamplingFields):
         "kv_transfer_params": ({},),
         "ec_transfer_params": ({},),
         "chat_template": (),
+        # A body that was moved from chat completions may still have these, and would get another answer without them.
         "response_format": ({"type": "text"},),
+        "max_completion_tokens": (),
+        "reasoning_effort": (),
+        "documents": ([],),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
     }
     prompt_field: ClassVar[str]
     format_field: ClassVar[str]  # the field that gives the answer's structure

@@ -20,7 +20,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # Otherwise a million bad ite
 TokenIds = Items[StrictInt]
 Unsupported = Mapping[str, tuple[object, ...]]
 
-# What to send in place of an older field. Leaving the field out would lose what it asks for.
+# What to send in place of a refused field. Leaving the field out would lose what it asks for.
 _REPLACEMENTS = {
     **{f"guided_{name}": f"structured_outputs.{name}" for name in (*STRUCTURE_KINDS, "whitespace_pattern")},
     "guided_decoding": "structured_outputs",
@@ -28,6 +28,11 @@ _REPLACEMENTS = {
     "functions": "tools",
     "function_call": "tool_choice, or tool_calls in a message",
     "chat_template": "the server's --chat-template",
+    # Only /v1/responses and /v1/messages refuse these.
+    "max_completion_tokens": "max_output_tokens in /v1/responses, or max_tokens in /v1/messages",
+    "reasoning_effort": "reasoning.effort in /v1/responses, or output_config.effort in /v1/messages",
+    "response_format": "text.format in /v1/responses, or output_config.format in /v1/messages",
+    "tool_calls": "function_call items in /v1/responses, or tool_use blocks in /v1/messages",
 }
 
 

@@ -16,7 +16,9 @@ def as_refusal(error: ValidationError, body: object) -> InvalidRequestError:
     steps, deepest = max(located, key=lambda pair: (len(pair[0]), not _is_wrong_type(pair[1])))
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps).removeprefix(".")
     if deepest["type"] != "value_error":
-        return InvalidRequestError(path or None, f"{path}: {deepest['msg']}" if path else deepest["msg"])
+        # Pydantic's own words for this error name one of our classes.
+        reason = "Input should be a JSON object" if deepest["type"] == "model_type" else deepest["msg"]
+        return InvalidRequestError(path or None, f"{path}: {reason}" if path else reason)
     cause = deepest["ctx"]["error"]
     if not isinstance(cause, InvalidRequestError):
         raise cause  # One of our validators has a bug.

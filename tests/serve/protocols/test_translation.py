@@ -185,6 +185,10 @@ def test_blocks_become_turns_and_results_come_before_the_users_text():
     )
 
 
+def test_a_tool_with_openais_type_is_not_taken_for_a_built_in_one():
+    assert list(messages(tools=[CLIENT_TOOL | {"type": "function"}]).callable_tools) == ["tide"]
+
+
 def test_anthropics_tool_choices_and_thinking_reach_the_conversation():
     def chosen(**choice):
         conversation = messages(tools=[CLIENT_TOOL], tool_choice=choice)
@@ -203,6 +207,7 @@ def user(*parts):
     return [{"role": "user", "content": list(parts)}]
 
 
+CHAT_TURN = {"role": "assistant", "content": "", "tool_calls": [chat_call("a", "tide", "{}")]}
 MANY_CALLS = [{"type": "function_call", "call_id": "a", "name": "f"}] * (MAX_TOOLS + 1)
 MANY_TOOLS = [FUNCTION | {"name": f"f{number}"} for number in range(MAX_TOOLS)]
 
@@ -245,6 +250,13 @@ MANY_TOOLS = [FUNCTION | {"name": f"f{number}"} for number in range(MAX_TOOLS)]
         (messages, {"tools": [SEARCH]}, "web_search_20250305"),
         (messages, {"tools": [SEARCH, CLIENT_TOOL], "tool_choice": {"type": "tool", "name": "web_search"}}, "built-in"),
         (messages, {"tools": [{"name": "tide"}]}, "tools[0].input_schema"),
+        (messages, {"tools": [{"type": "function", "function": TIDE}, CLIENT_TOOL]}, "tools[0].name"),
+        (messages, {"tools": [SEARCH, CLIENT_TOOL, {"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        (messages, {"messages": [USER, CHAT_TURN]}, "messages[1].tool_calls"),
+        (responses, {"input": [USER, CHAT_TURN]}, "input[1].tool_calls"),
+        (responses, {"max_completion_tokens": 5}, "use max_output_tokens"),
+        (messages, {"reasoning_effort": "none"}, "output_config.effort"),
+        (messages, {"tool_choice": "auto"}, "tool_choice: Input should be a JSON object"),
         (messages, {"stop_sequences": [""]}, "stop_sequences"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -16,10 +16,12 @@ from jax_engine.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, 
 
 # Claude Code begins its system prompt with a line that may differ in each request, which would spoil the cached prefix.
 _BILLING_HEADER = "x-anthropic-billing-header"
+# The client runs these built-in tools and waits for their calls, but only Claude knows their schemas.
+_CLIENT_RUN_TYPES = ("bash_", "browser_", "computer_", "memory_", "text_editor_")
 
 
 class ClientTool(Body):
-    type: Literal["custom"] = "custom"
+    type: Literal["custom", "function"] = "custom"  # The second is OpenAI's word, which some clients leave in.
     name: str
     description: str | None = None
     input_schema: Json
@@ -27,7 +29,7 @@ class ClientTool(Body):
 
 
 class BuiltInTool(Body):
-    """A tool that Anthropic defines, such as web_search. It comes without a schema, and is left out."""
+    """A tool that Anthropic defines, such as web_search. It comes without a schema, so the model is not shown it."""
 
     type: str
     name: str = ""
@@ -130,10 +132,14 @@ class CountTokensBody(BlocksBody):
         return self.metadata.user_id
 
     def _tools(self) -> list[Json]:
-        """A request that has only built-in tools is made for their sake, and the model would invent their results."""
+        """A built-in tool is left out, unless the request depends on it.
+
+        A request that has only built-in tools is made for their sake, and the model would invent their results.
+        """
         built_in = [tool.type for tool in self.tools if isinstance(tool, BuiltInTool)]
-        if built_in and len(built_in) == len(self.tools):
-            message = f"tools of type {shown(built_in[0])} are not supported by this server; give an input_schema"
+        has_no_other = len(built_in) == len(self.tools)
+        if needed := [kind for kind in built_in if has_no_other or kind.startswith(_CLIENT_RUN_TYPES)]:
+            message = f"tools of type {shown(needed[0])} are not supported by this server; give an input_schema"
             raise InvalidRequestError("tools", message)
         log_left_out(built_in)
         return [

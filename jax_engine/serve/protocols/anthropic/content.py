@@ -70,6 +70,8 @@ ContentBlock = Annotated[TextBlock | DocumentBlock | ThinkingBlock | ToolUseBloc
 
 
 class InputMessage(Body):
+    unsupported: ClassVar[Unsupported] = {"tool_calls": ([],)}  # Here a call is a block.
+
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[Items[ContentBlock], Field(max_length=MAX_PIECES)]
 

@@ -43,6 +43,7 @@ class ResponsesBody(BlocksBody):
     unsupported: ClassVar[Unsupported] = {
         **BlocksBody.unsupported,
         "previous_response_id": ("",),
+        "previous_input_messages": ([],),
         "conversation": (),
         "background": (False,),
         "prompt": (),

@@ -3,12 +3,12 @@
 import base64
 import json
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.serve.protocols.bodies import Body, Items, Json
+from jax_engine.serve.protocols.bodies import Body, Items, Json, Unsupported
 from jax_engine.serve.protocols.by_type import ByType
 from jax_engine.serve.protocols.openai.responses_tools import CUSTOM_INPUT, ResponseTools, shown_name
 from jax_engine.serve.protocols.transcript import Transcript
@@ -57,6 +57,8 @@ class _Item(Body):
 
 
 class MessageItem(_Item):
+    unsupported: ClassVar[Unsupported] = {"tool_calls": ([],)}  # Here a call is an item.
+
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
     content: str | Items[Part]
