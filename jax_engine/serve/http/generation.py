@@ -19,7 +19,8 @@ from jax_engine.serve.protocols.refusals import refusal
 from jax_engine.serve.protocols.writing import as_json, fragments
 from jax_engine.serve.quota import Ticket
 
-# A stream is never silent for more than twice this. Proxies commonly give up after 60 s, and Codex after 300.
+# A stream that has `idle_chunks` is never silent for more than twice this. Proxies commonly give up after 60 s, and
+# Codex after 300.
 KEEP_ALIVE_SECONDS = 10
 
 _DONE = b"data: [DONE]\n\n"

@@ -46,10 +46,8 @@ class MessagesError(BaseModel):
     error: MessagesErrorInfo
 
 
-_ERRORS: dict[str, type[BaseModel]] = {
-    RESPONSES_PATH: ResponsesError,
-    MESSAGES_PATH: MessagesError,
-}  # others have Error
+# By the beginning of a route's path. The other routes have `Error`.
+_ERRORS: dict[str, type[BaseModel]] = {RESPONSES_PATH: ResponsesError, MESSAGES_PATH: MessagesError}
 
 
 def _json(*models: type[BaseModel]) -> Json:

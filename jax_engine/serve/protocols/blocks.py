@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from io import StringIO
 from typing import TypeVar
 
-from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.events import Event, ToolCall
 from jax_engine.core.pacing import pause
 from jax_engine.core.updates import Update
@@ -78,9 +77,6 @@ class BlocksHandler(RouteHandler[B]):
         body = self.body
         transcript = body.transcript()
         conversation = body.conversation(transcript, self.tokenizer.named_tokens)
-        if conversation.must_call_tool and body.structured_outputs:
-            message = "structured_outputs cannot be used with a tool_choice that forces a call"
-            raise InvalidRequestError("structured_outputs", message)
         raw_request, self.ids = chat_request(
             self,
             conversation,

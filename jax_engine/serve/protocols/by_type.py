@@ -30,13 +30,13 @@ class ByType:
         members = get_args(union) or (union,)
         types = {member: get_args(member.model_fields["type"].annotation) for member in members}
         named = {name: member for member in members for name in types[member]}
-        other = next((member for member in members if not types[member]), None)
+        fallback = next((member for member in members if not types[member]), None)
 
         def read(fields: Any, _: object) -> Any:
-            name = fields.get("type") or self.default if isinstance(fields, dict) else None
+            name = (fields.get("type") or self.default) if isinstance(fields, dict) else None
             if not isinstance(name, str):
                 return members[0].model_validate(fields)  # Its error says what is missing or wrong.
-            if (member := named.get(name, other)) is None:
+            if (member := named.get(name, fallback)) is None:
                 message = f"type {shown(name)} is not supported by this server; use one of: {', '.join(named)}"
                 raise UnsupportedTypeError("type", message, name)
             return member.model_validate(fields)

@@ -33,6 +33,9 @@ def chat_request(
     """
     service = handler.service
     body = handler.body
+    if conversation.must_call_tool and body.structured_outputs:
+        message = "structured_outputs cannot be used with a tool_choice that forces a call"
+        raise InvalidRequestError("structured_outputs", message)
     if batch_line := handler.batch_line:
         conversation = replace(conversation, variables={**batch_line.clock, **conversation.variables})
     try:

@@ -37,8 +37,8 @@ class RouteHandler(ABC, Generic[B]):
     id_prefix: ClassVar[str]
     # Whether each chunk is an event named for its type. If not, the stream's end is marked with `[DONE]`.
     names_events: ClassVar[bool] = False
-    # If it does, the answer counts against its tenant's memory, and the chunks that belong to no update are written off
-    # the event loop, since they may repeat it.
+    # Whether the handler keeps the answer that it streams. The answer then counts against its tenant's memory, and the
+    # chunks that belong to no update are written off the event loop, since they may repeat it.
     keeps_streamed_answer: ClassVar[bool] = False
     streams_too_long_error: ClassVar[bool] = False  # whether a stream reports an over-long prompt in place of a 400
 

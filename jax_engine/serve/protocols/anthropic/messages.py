@@ -99,7 +99,7 @@ class MessagesHandler(BlocksHandler[MessagesBody]):
         yield {"type": "content_block_stop", "index": block.index}
 
     def _stop(self) -> Json:
-        """No stop reason means an abort, and any other would pass part of an answer off as the whole."""
+        """An abort is an error, since the protocol has no stop reason for it and part of an answer is not the whole."""
         last = self.last_update
         if last is None:
             return {"stop_reason": None, "stop_sequence": None}

@@ -36,9 +36,6 @@ class ChatCompletionHandler(ChoicesHandler[ChatBody]):
     def raw_requests(self) -> Sequence[RawRequest]:
         body = self.body
         conversation = body.conversation(self.tokenizer.named_tokens)
-        if conversation.must_call_tool and body.structured_outputs:
-            message = "structured_outputs cannot be used with a tool_choice that forces a call"
-            raise InvalidRequestError("structured_outputs", message)
         final = body.messages[-1]
         if body.echo and final.role == "assistant":
             self._final_text = text_of(final.for_template()["content"], "messages")
