@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from jax_engine.api.instance import ModelInstance, on_first_host
@@ -14,7 +15,7 @@ from jax_engine.cli.flags import add_server_settings, engine_config, passed_flag
 from jax_engine.cli.parser import CommandParser
 from jax_engine.core.config import EngineConfig
 from jax_engine.serve.background_log import background_log
-from jax_engine.serve.config import ServerConfig
+from jax_engine.serve.config import DEFAULT_GRPC_PORT, ServerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -51,13 +52,24 @@ async def _serve(engine: EngineConfig, config: ServerConfig) -> None:
         os._exit(0)  # JAX cannot be shut down under a thread that is still loading.
 
 
+def _grpc_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives --port to gRPC where it cannot be meant for HTTP. In vLLM, --grpc serves gRPC there in place of HTTP."""
+    port = settings.get("port")
+    if port is None or "grpc_port" in settings or settings.get("http"):
+        return {}
+    if "http" in settings or (settings.get("grpc") and port == DEFAULT_GRPC_PORT):
+        return {"grpc_port": port, "http": False}
+    if settings.get("grpc"):
+        logger.warning(
+            "--port %d is the HTTP port. To serve only gRPC there, as vLLM's --grpc does, add --no-http", port
+        )
+    return {}
+
+
 def server_config(arguments: argparse.Namespace) -> ServerConfig:
     settings: dict[str, Any] = {name: os.environ.get(variable) or None for name, variable in _VARIABLES.items()}
     settings |= passed_flags(arguments, ServerConfig)
-    # In vLLM, `--grpc --port N` serves gRPC on that port, in place of HTTP.
-    if settings.get("grpc") and "port" in settings and not settings.keys() & {"grpc_port", "http"}:
-        settings |= {"grpc_port": settings["port"], "http": False}
-    return ServerConfig(**settings)
+    return ServerConfig(**settings | _grpc_settings(settings))
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -82,7 +82,7 @@ _PORT = between(0, 65535)
 @dataclass(frozen=True, repr=False)
 class ServerConfig(Settings):
     host: str = setting("127.0.0.1", "the address to listen on", str)
-    port: int = setting(8000, "the HTTP port; 0 takes a free one", int, _PORT)
+    port: int = setting(8000, "the HTTP port, or gRPC's with --no-http; 0 takes a free one", int, _PORT)
     grpc_port: int | None = setting(
         None,
         f"the gRPC port; 0 takes a free one; unset, {DEFAULT_GRPC_PORT}, or a free one if that is in use",
@@ -90,7 +90,7 @@ class ServerConfig(Settings):
         _PORT,
     )
     http: bool = setting(True, "serve HTTP", bool)
-    grpc: bool = setting(True, "serve gRPC; as in vLLM, --grpc with only --port serves it there in place of HTTP", bool)
+    grpc: bool = setting(True, "serve gRPC", bool)
     root_path: str | None = setting(None, "the prefix of every path behind a proxy, stripped or not", str, _root_path)
     metrics_port: int | None = setting(None, "a port that serves only /metrics, with no key", int, _PORT)
     api_key: tuple[str, ...] | None = setting(None, "keys, each a tenant; unset, VLLM_API_KEY", list, _keys)

@@ -78,7 +78,9 @@ def config_file(tmp_path):
         ("""m --rope-scaling '{"factor": 2}'""", {"hf_overrides": {"rope_scaling": {"factor": 2}}}),
         ("m --default-chat-template-kwargs.think False", {"default_chat_template_kwargs": {"think": False}}),
         ("m --hf-token --root-path llm/", {"hf_token": True, "root_path": "/llm"}),
-        ("m --grpc --port 9", {"port": 9, "grpc_port": 9, "http": False}),
+        ("m --grpc --port 50051", {"port": 50051, "grpc_port": 50051, "http": False}),
+        ("m --grpc --port 9 --no-http", {"port": 9, "grpc_port": 9, "http": False}),
+        ("m --no-http --port 9", {"port": 9, "grpc_port": 9, "http": False}),
         ("m --grpc --port 9 --grpc-port 10", {"port": 9, "grpc_port": 10}),
         ("m -dp 1 -pp 1 --tokenizer-mode auto --kv-cache-dtype auto --chat-template-content-format string", {}),
         ("m -O3 -O 2 -cc.mode=3 --cudagraph-capture-sizes 1 2 --attention-backend X --swap-space 16", {}),
@@ -95,6 +97,7 @@ def test_a_line_sets_what_it_sets_in_vllm(line, expected):
 @pytest.mark.parametrize(
     ("flags", "expected", "named"),
     [
+        ("--grpc --port 9", {"port": 9}, "--no-http"),
         ("--dtype half", {"dtype": "bfloat16"}, "bfloat16"),
         ("--speculative-config.method mtp --speculative-config.num_speculative_tokens 1", {}, "mtp"),
         ("""-sc '{"model": "a/Llama-EAGLE3", "draft_tensor_parallel_size": 1}'""", {}, "EAGLE3"),
