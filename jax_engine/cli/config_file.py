@@ -36,6 +36,12 @@ def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any]]:
     return typed, written
 
 
+def _is_key_or_keys(value: object) -> bool:
+    """YAML reads an unfilled {NAME} as a mapping, whose text would make a key that anyone could guess."""
+    keys = value if isinstance(value, list) else [value]
+    return bool(keys) and not any(key is None or isinstance(key, list | dict) for key in keys)
+
+
 def file_flags(path: str, read: Callable[[str], Flag | None], takes_list: Callable[[str], bool]) -> Iterator[Flag]:
     """Yields the flags that the file stands for. A list gives one for each item, if its flag takes several."""
     typed, written = _load(path)
@@ -46,6 +52,8 @@ def file_flags(path: str, read: Callable[[str], Flag | None], takes_list: Callab
         text = written.get(key, value)  # A key that `<<` merged in is found only among the typed ones.
         if value is None and (text != "" or flag.name not in _NEVER_BLANK):
             continue
+        if flag.name == "--api-key" and not _is_key_or_keys(value):
+            raise ValueError(f"--config {path} must give --api-key one key, or a list of one or more")
         if isinstance(value, list) and takes_list(flag.name) and not flag.keys:
             yield from (replace(flag, value=str(item)) for item in text)
         elif isinstance(value, list | dict):

@@ -5,7 +5,7 @@ argparse stops at the first mistake. So it only splits the words among the setti
 
 import argparse
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -24,6 +24,7 @@ _REAL_FLAGS = {
     *ALIASES,
     *map(flag_of, (*VLLM_SETTINGS, *VLLM_SERVER_SETTINGS, *EngineConfig.names(), *ServerConfig.names(), "config")),
 }
+_SECRET_FLAGS = ("--api-key", "--hf-token", "--kv-transfer-secret")
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _KIND_NAMES: dict[object, str] = {int: "an integer", float: "a number", json.loads: "valid JSON"}
 
@@ -54,7 +55,7 @@ class CommandParser(Parser):
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         """The result has only the settings that were given. `ignored_flags` lists those of vLLM's that do nothing."""
-        items = list(read_words(words, self._known_flags(), _REAL_FLAGS))
+        items = list(self._without_stray_secrets(read_words(words, self._known_flags(), _REAL_FLAGS)))
         models = self._take(items, "--model") if "model" in self.kinds else []
         from_file = self._from_file(items) if "--config" in self._option_string_actions else []
         file_models = self._take(from_file, "--model")
@@ -81,6 +82,18 @@ class CommandParser(Parser):
 
     def _known_flags(self) -> list[str]:
         return [*self._option_string_actions, *(["--model"] if "model" in self.kinds else [])]
+
+    def _without_stray_secrets(self, items: Iterable[Flag | str]) -> Iterator[Flag | str]:
+        """A random key may begin with a dash. It then reads as an unknown flag, which the error would show."""
+        open_flag = None  # the last flag, if the words after it are its values
+        for item in items:
+            if isinstance(item, Flag):
+                is_stray = not item.name.startswith("--") and item.name not in self._known_flags()
+                if is_stray and open_flag in _SECRET_FLAGS:
+                    self._unparsed.append(f"a value of {open_flag} that begins with - must follow an = sign")
+                    continue
+                open_flag = item.name if item.value is None else None
+            yield item
 
     def _take(self, items: list[Flag | str], name: str) -> list[str]:
         """Removes every use of a flag, and returns their values."""

@@ -134,6 +134,13 @@ def test_every_obstacle_is_named_at_once_and_nothing_else(refusal):
     assert not [text for text in ("hunter2", "eager", "--tensor", "nearest") if text in message]
 
 
+@pytest.mark.parametrize("flags", ["--api-key -hunter2", "--api-key a -hunter2 b", "--kv-transfer-secret -hunter2"])
+def test_a_secret_that_begins_with_a_dash_is_not_shown(flags, refusal):
+    message = refusal(f"m {flags}")
+    assert "must follow an = sign" in message and "hunter2" not in message
+    assert settings("m --api-key a --api-key=-hunter2 -tp 2")["api_key"] == ("a", "-hunter2")
+
+
 def test_python_names_every_obstacle_at_once():
     with pytest.raises(ValueError, match=r"3 problems.*enable_lora.*gpus.*dtype 'int8'"):
         EngineConfig.from_settings({"model": "m", "enable_lora": True, "gpus": 2, "dtype": "int8"})
@@ -219,6 +226,9 @@ def test_an_empty_file_sets_nothing(text, config_file):
         ("--api-key hunter2", "name: value"),
         ("port: 1\napi-key: *hunter2", "line 2"),
         ("api-key:", "--api-key"),
+        ("api-key: []", "--api-key"),
+        ("api-key: [hunter2, null]", "--api-key"),
+        ("api-key: {hunter2}", "--api-key"),
         ("config: other.yaml", "another config file"),
         ("enforce-eager: maybe", "--enforce-eager"),
         ("port: [1, 2]", "--port"),
