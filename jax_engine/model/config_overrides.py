@@ -4,10 +4,13 @@ A config may spell one setting in several places, which depend on the version of
 holds whichever spelling it uses, so the other places are changed to agree with it.
 """
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jax_engine.model.config_fields import ConfigFields
+
+logger = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 
@@ -29,8 +32,10 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Confi
     if "torch_dtype" in outer and "dtype" in config:  # The newer name would win.
         outer.setdefault("dtype", outer["torch_dtype"])
     if not isinstance(text_config := config.get("text_config"), Mapping):
+        _warn_of_new_keys(overrides, config)
         return _with_overrides(config, outer, merges=False)
     inner = ConfigFields(outer.pop("text_config", None) or {}, "text_config in hf_overrides").values
+    _warn_of_new_keys([*outer, *inner], [*config, *text_config])
     towers: Config = {
         key: _merged(config.get(key), outer[key]) for key in ("vision_config", "audio_config") if key in outer
     }
@@ -38,6 +43,13 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Confi
     misplaced = {key: value for key, value in outer.items() if key not in ("model_type", "architectures", *towers)}
     text_config = _with_overrides(_with_overrides(text_config, misplaced, merges=False), inner, merges=True)
     return {**config, **outer, **towers, "text_config": text_config}
+
+
+def _warn_of_new_keys(given: Iterable[str], stored: Iterable[str]) -> None:
+    """A file may leave out a key that its family reads, so a new one cannot be refused. It may well do nothing."""
+    if new := sorted({*given} - {*stored, *_ROPE_OBJECTS, *_SHARED_ROPE_KEYS, "dtype", "torch_dtype"}):
+        message = "config.json has no %s. hf_overrides adds such a key, but it does nothing unless this model reads it"
+        logger.warning(message, " or ".join(map(repr, new)))
 
 
 def _merged(stored: object, override: object) -> Any:

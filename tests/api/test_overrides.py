@@ -52,6 +52,14 @@ def test_a_flat_scaling_reaches_only_the_full_attention_layers():
     assert not changed["rope_scaling"]
 
 
+@pytest.mark.parametrize("config", [BASE, {"model_type": "mistral3", "text_config": BASE}])
+def test_a_key_that_the_file_lacks_is_warned_of(config, caplog):
+    overridden(config, {"rope_scaling": YARN, "hidden_size": 8})
+    assert not caplog.records
+    overridden(config, {"rope_scalling": YARN, "hidden_size": 8})
+    assert "has no 'rope_scalling'." in caplog.text
+
+
 def logprobs(llm):
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
     (result,) = llm.generate({"prompt_token_ids": list(range(1, 9))}, params, use_tqdm=False)
