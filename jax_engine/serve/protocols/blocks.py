@@ -4,6 +4,7 @@ A block is a run of reasoning, a run of text, or one tool call. A stream starts,
 unstreamed reply is what is left at the end of that stream.
 """
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,14 @@ class Block:
     fields: Json  # its type, ids and whatever else is known at its start, under the protocol's names
     text: StringIO = field(default_factory=StringIO)  # For a tool call, this is its input.
     is_cut: bool = False  # whether the answer was cut off inside it
+
+
+def _in_valid_unicode(call: ToolCall) -> ToolCall:
+    """A model may escape half of a surrogate pair. Once decoded, neither an SDK nor our own history would take it."""
+    if "\\ud" not in call.arguments:
+        return call
+    decoded = json.dumps(json.loads(call.arguments), ensure_ascii=False)
+    return ToolCall(call.name, decoded.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
 class BlocksHandler(RouteHandler[B]):
@@ -102,7 +111,7 @@ class BlocksHandler(RouteHandler[B]):
         self.reasoning_tokens = update.reasoning_tokens
         yield from self.opening_chunks()
         for event in update.events:
-            yield from self._add(event)
+            yield from self._add(_in_valid_unicode(event) if isinstance(event, ToolCall) else event)
         if update.finish_reason:
             self.last_update = update
             yield from self._end_block(is_cut=update.finish_reason != "stop")

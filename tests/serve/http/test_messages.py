@@ -78,6 +78,14 @@ def test_a_number_too_large_for_a_float_still_gives_a_reply(scripted):
     assert scripted.reply(MESSAGES, hello(MESSAGES, tools=TOOLS))["content"]
 
 
+def test_half_a_surrogate_pair_in_a_call_can_be_read_by_the_sdk_and_sent_back(scripted):
+    scripted.says(call("now", at="\ud83d\\ud83d\N{WATER WAVE}"))
+    (block,), _, _ = answer(scripted, tools=TOOLS)
+    assert block["input"] == {"at": "\N{REPLACEMENT CHARACTER}\\ud83d\N{WATER WAVE}"}
+    history = [USER, {"role": "assistant", "content": [block | {"id": "a"}]}, USER]
+    assert scripted.reply(MESSAGES, hello(MESSAGES, messages=history))["content"]
+
+
 def test_a_last_assistant_message_is_continued(scripted):
     scripted.says("ris")
     assert answer(scripted, messages=[USER, {"role": "assistant", "content": "Pa"}])[0] == text("ris")

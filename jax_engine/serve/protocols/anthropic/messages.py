@@ -1,7 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 
 from jax_engine.core.checks import InvalidRequestError
@@ -28,15 +27,9 @@ def count_tokens(body: CountTokensBody, service: Service) -> Json:
     return {"input_tokens": len(conversation_tokens(conversation, service, add_special_tokens=False))}
 
 
-def _finite_or_text(digits: str) -> float | str:
-    """A model may write a number such as 1e999, which could not be written as JSON again."""
-    return float(digits) if math.isfinite(float(digits)) else digits
-
-
 def _content_block(block: Block, text: str) -> Json:
     if block.kind is ToolCall:
-        arguments = json.loads(text or "{}", parse_float=_finite_or_text, parse_constant=str)
-        return {**block.fields, "input": arguments}
+        return {**block.fields, "input": json.loads(text or "{}")}
     return {**block.fields, _DELTAS[block.kind][1]: text}
 
 
