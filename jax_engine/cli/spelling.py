@@ -68,7 +68,8 @@ def read_flag(word: str, known: Collection[str], real: Collection[str]) -> Flag 
 
     `known` holds the command's own flags. `real` holds flags that mean something elsewhere, and so abbreviate nothing.
     """
-    if not (parts := _FLAG.fullmatch(re.sub(r"^-O(?=\w)", "-O=", word))):
+    word = re.sub(r"^-O(?=\w+$)", "-O=", word)  # -O3 is the one flag whose value may follow it with no gap.
+    if not (parts := _FLAG.fullmatch(word)):
         return None
     typed = parts["name"]
     name = typed.replace("_", "-")

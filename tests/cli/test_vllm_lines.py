@@ -250,3 +250,7 @@ def test_the_other_commands_take_the_model_as_a_flag():
     generate = parse(["generate", "hi", "--model", "m"])
     assert (generate.model, generate.prompt) == ("m", "hi")
     assert parse(["chat", "-q", "hi"]).quick == "hi"
+
+
+def test_a_prompt_that_begins_like_a_flag_is_still_a_prompt():
+    assert parse(["generate", "m", "-O2 or -O3?"]).prompt == "-O2 or -O3?"
