@@ -23,6 +23,8 @@ from jax_engine.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+    from jax_engine.text.grammar.sets import QuoteTokens
+
 KEPT_BYTES = 16 * 2**20  # How much of a tenant's recently used entries is kept after their requests end.
 _ENTRY_BYTES = 4096  # for the objects around an entry's text and arrays
 T = TypeVar("T")
@@ -67,7 +69,7 @@ class TextCompiler:
         self._eos_token_ids = eos_token_ids
         self._live: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._recent = _RecentlyUsed()
-        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary: tuple[LLTokenizer, QuoteTokens] | None = None
         self._vocabulary_lock = threading.Lock()
 
     def grammar(
@@ -79,9 +81,9 @@ class TextCompiler:
 
         def make() -> Grammar:
             source = try_structure(structure)
-            vocabulary = self._grammar_tokenizer()
+            tokenizer, quotes = self._grammar_vocabulary()
             try:
-                return Grammar(vocabulary, source, self._limits.token_bits)
+                return Grammar(tokenizer, quotes, source, self._limits.token_bits)
             except ValueError as error:  # The trial used a vocabulary of single bytes, not this model's tokens.
                 field = f"structured_outputs.{structure.kind}"
                 raise InvalidRequestError(field, f"{field} is refused: {error}") from None
@@ -110,10 +112,12 @@ class TextCompiler:
         tenant = owner[0] if isinstance(owner, tuple) else owner
         self._recent.use(tenant, compiled, size + _ENTRY_BYTES)
 
-    def _grammar_tokenizer(self) -> "LLTokenizer":
+    def _grammar_vocabulary(self) -> "tuple[LLTokenizer, QuoteTokens]":
+        from jax_engine.text.grammar.sets import QuoteTokens
         from jax_engine.text.grammar.vocabulary import grammar_tokenizer
 
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                self._vocabulary = grammar_tokenizer(self._tokenizer, self._limits.vocab_size, self._eos_token_ids)
+                tokenizer = grammar_tokenizer(self._tokenizer, self._limits.vocab_size, self._eos_token_ids)
+                self._vocabulary = tokenizer, QuoteTokens(tokenizer)
             return self._vocabulary

@@ -22,6 +22,12 @@ from jax_engine.text.grammar.shapes import Scalar, Schema, Shape
 from jax_engine.text.grammar.strings import StringWriter
 
 _ANY_TEXT = "/(?s:.*)/"
+_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
+_UNESCAPED = re.compile(r"[^'\\\x00-\x1f]*")
+
+
+def _has_demands(shape: Shape) -> bool:
+    return any(map(shape.values, ("pattern", "format", "minLength", "maxLength")))
 
 
 def _without(text: str) -> str:
@@ -79,6 +85,9 @@ class _GemmaWriter(_NotationWriter):
     def _unlisted_member(self, shape: Shape, key_shapes: Sequence[Shape]) -> str:
         return self._unlisted_bare_member(self._punctuation.colon, shape, key_shapes)
 
+    def _string_of_set(self, shape: Shape) -> None:
+        """`sets.py` reads only JSON's strings."""
+
     def _quoted(self, terminal: str) -> str:
         return self._rules.leaf(" ".join([*self._text(GEMMA_QUOTE), *self._closed(terminal, GEMMA_QUOTE)]))
 
@@ -98,7 +107,10 @@ class _GemmaWriter(_NotationWriter):
 
 
 class _PythonWriter(_NotationWriter):
-    """The keyword arguments between a call's parentheses. Values are JSON, but for Python's three constants."""
+    """The keyword arguments between a call's parentheses. Values are JSON, but for Python's three constants.
+
+    Some models prefer single quotes. Those may enclose a constant that needs no escape, or a string that may be any.
+    """
 
     def _start(self) -> str:
         rules = self._rules
@@ -115,8 +127,13 @@ class _PythonWriter(_NotationWriter):
             options += [[members], [] if may_be_empty else [NEVER]]
         return rules.rule(*options)
 
+    def _string(self, shape: Shape) -> str:
+        single_quoted = NEVER if _has_demands(shape) else self._rules.terminal(_SINGLE_QUOTED)
+        return self._rules.either([super()._string(shape), single_quoted])
+
     def _constants(self, scalars: Sequence[Scalar], is_integer: bool) -> str:
         words = [literal(str(value)) for kind, value in scalars if kind in BARE_WORDS]
+        words += [literal(f"'{value}'") for kind, value in scalars if kind == "string" and _UNESCAPED.fullmatch(value)]
         others = [text for each in scalars if each[0] not in BARE_WORDS for text in constant_texts(each, is_integer)]
         return self._rules.terminal(" | ".join(words + others))
 
@@ -222,7 +239,7 @@ class _TagsWriter(_NotationWriter):
             texts = [text for text in texts if self._notation.value_closer not in text]
             texts = [text for text in texts if not (other_values and re.fullmatch(other_values, text))]
             return self._padded(rules.terminal(" | ".join(map(literal, texts)))) if texts else NEVER
-        if not (other_values or any(map(shape.values, ("pattern", "format", "minLength", "maxLength")))):
+        if not (other_values or _has_demands(shape)):
             return self._any_text  # Its padding is optional, so a model that forgets it is not trapped in the string.
         if (strings := self._raw_strings.symbol(shape)) == NEVER:
             return NEVER

@@ -14,7 +14,7 @@ from itertools import groupby
 from jax_engine.text.grammar.exclusion import OneOfChecker, admits, written_member_schemas
 from jax_engine.text.grammar.numbers import NumberWriter
 from jax_engine.text.grammar.punctuation import Punctuation
-from jax_engine.text.grammar.rules import MAX_DISTINCT, NEVER, GrammarError, Production, Repeat, Rules
+from jax_engine.text.grammar.rules import MAX_DISTINCT, NEVER, SET_ITEM, GrammarError, Production, Repeat, Rules
 from jax_engine.text.grammar.scalars import constant_texts, few_values
 from jax_engine.text.grammar.schema import SchemaDocument
 from jax_engine.text.grammar.shapes import Scalar, Schema, Shape
@@ -90,6 +90,9 @@ class JsonWriter:
 
     def _string(self, shape: Shape) -> str:
         return self._strings.symbol(shape)
+
+    def _string_of_set(self, shape: Shape) -> str | None:
+        return self._strings.spelt_one_way(shape)
 
     def _key(self, name: str) -> str:
         return self._rules.terminal(quoted(name))
@@ -188,13 +191,17 @@ class JsonWriter:
         return self._enclosed("[]", rest, least == 0)
 
     def _distinct_items(self, shape: Shape, least: int, most: int | None) -> str:
-        """A grammar has no memory but its state, so it can keep items distinct only if it can list their values."""
-        found = [(item, few_values(item)) for item in self._exclusive_shapes(shape.item(0))]
+        """A grammar keeps items distinct only if it can list their values. `sets.py` does it for plain strings."""
+        items = self._exclusive_shapes(shape.item(0))
+        if len(items) == 1 and not shape.prefix_length and (string := self._string_of_set(items[0])):
+            item = self._rules.rule([string], [string, self._rules.leaf(SET_ITEM)])
+            return self._separated(item, self._punctuation.comma, least, most)
+        found = [(item, few_values(item)) for item in items]
         options = {value: item.numbers.integer for item, values in found for value in values or ()}
         if shape.prefix_length or len(options) > MAX_DISTINCT or any(values is None for _, values in found):
             raise GrammarError(
-                f"uniqueItems can be enforced only if the items have at most {MAX_DISTINCT} possible values, as with "
-                "an enum. Use a list in place of a set"
+                f"uniqueItems can be enforced only if the items have at most {MAX_DISTINCT} possible values, or are "
+                "JSON strings with no pattern, format or maxLength. Use a list in place of a set"
             )
         if max(least, 1) > len(options):
             self._causes.append(GrammarError("uniqueItems leaves too few items", shape.part_with("uniqueItems")))

@@ -16,6 +16,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from jax_engine.text.grammar.compiled import MAX_LEXER_STATES, check_compiles, limits
+from jax_engine.text.grammar.rules import SET_ITEM
+from jax_engine.text.grammar.sets import QuoteTokens
 
 # A shared lexer's first limit of states. The limit rises only when it must, so it also estimates the lexer's memory.
 INITIAL_LEXER_STATES = 2048
@@ -69,12 +71,13 @@ class Grammar:
     Only one thread at a time may use it.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, source: str, token_bits: np.ndarray) -> None:
+    def __init__(self, tokenizer: LLTokenizer, quotes: QuoteTokens, source: str, token_bits: np.ndarray) -> None:
         """Raises a ValueError if the grammar cannot begin in this vocabulary."""
         began = time.thread_time()
         self._first_token = check_compiles(tokenizer, source)
         self._compiled_bytes = int((time.thread_time() - began) * _BYTES_PER_COMPILING_SECOND)
         self.tokenizer = tokenizer
+        self.quotes = quotes if SET_ITEM in source else None  # Only a set of strings needs them.
         self.source = source
         self.token_bits = token_bits
         self._max_states = INITIAL_LEXER_STATES

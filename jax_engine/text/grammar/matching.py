@@ -19,6 +19,7 @@ from llguidance import LLExecutor, LLMatcher
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.text.grammar.compiled import DEAD_END
 from jax_engine.text.grammar.lexers import Cursor, Grammar, Lexer
+from jax_engine.text.grammar.sets import RepeatFilter
 
 # A parser's memory grows with its work, which we can measure only as CPU time. A typical answer takes milliseconds.
 MAX_PARSING_SECONDS = 60
@@ -71,6 +72,7 @@ class GrammarConstraint:
         self._lexer: Lexer | None = None  # the shared lexer, which holds this sequence's matcher
         self._furthest = -1  # the highest count that `_parsing_seconds` includes
         self._parsing_seconds = 0.0
+        self._repeats = RepeatFilter(grammar.quotes) if grammar.quotes else None
 
     def memory(self) -> tuple[int, int]:
         return int(self._parsing_seconds * _BYTES_PER_PARSING_SECOND), self.shared.lexer_bytes
@@ -122,6 +124,8 @@ class GrammarConstraint:
                 self._states.pop(later, None)
             self._path[count:] = [token]
             del self._mask_seconds[count + 1 :]
+            if self._repeats:
+                self._repeats.forget_after(count)
             del self._refuels[bisect_right(self._refuels, count) :]
 
     def _roll_back(self, count: int) -> None:
@@ -170,6 +174,8 @@ class GrammarConstraint:
         began = time.thread_time()
         state = self._read_mask(matcher)
         seconds = time.thread_time() - began
+        if self._repeats and state.forced is None:  # The end of a set's string is never forced.
+            self._repeats.apply(state.mask, matcher, self._path, count)
         # An exhausted lexer can wrongly report a byte as forced, with no error.
         if matcher.is_error() or (state.forced is not None and lexer.is_exhausted()):
             lexer.cursors.pop(self, None)  # A matcher never recovers from an error.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 MAX_REPEATS = 2**31 - 2  # llguidance counts in int32.
 MAX_DISTINCT = 64  # A rule's parameter has this many bits.
+SET_ITEM = "<set-item>"  # a token that may follow each string of a set; see `sets.py`
 NEVER = "never"  # a rule with no alternatives, which matches nothing
 _SHALLOW_RULES = 100  # llguidance's stack holds a chain of this many rules with room to spare.
 

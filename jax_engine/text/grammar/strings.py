@@ -124,6 +124,12 @@ class StringWriter:
         characters = Repeat(self._rules.terminal(_CHARACTER), texts.least, texts.most)
         return self._rules.terminal(f"{_QUOTE} {characters} {_QUOTE}")
 
+    def spelt_one_way(self, shape: Shape) -> str | None:
+        """Returns the terminal for a set's strings, or None unless each of them may go on with any character."""
+        texts = _texts(shape, wide=False)
+        is_open_ended = shape.scalars is None and not texts.patterns and texts.most is None
+        return self._terminal(texts) if shape.types == ("string",) and is_open_ended else None
+
     def unlisted_keys(
         self, shape: Shape, key_shapes: Sequence[Shape], within: str = ""
     ) -> Iterator[tuple[str, tuple[str, ...]]]:

@@ -24,7 +24,7 @@ from llguidance import LLTokenizer
 
 from jax_engine.text.grammar.compiled import check_compiles
 from jax_engine.text.grammar.lark import without_special_tokens
-from jax_engine.text.grammar.rules import GrammarError, with_unmerged_unions
+from jax_engine.text.grammar.rules import SET_ITEM, GrammarError, with_unmerged_unions
 from jax_engine.text.grammar.strings import forget_patterns
 from jax_engine.text.grammar.translate import as_source, translate
 
@@ -62,7 +62,7 @@ _idle: "LifoQueue[subprocess.Popen[bytes]]" = LifoQueue(maxsize=4)
 
 
 def _fault(tokenizer: LLTokenizer, kind: str, lark: str) -> str:
-    source = as_source(without_special_tokens(lark) if kind == "grammar" else lark)
+    source = as_source(without_special_tokens(lark) if kind == "grammar" or SET_ITEM in lark else lark)
     try:
         check_compiles(tokenizer, source)
     except ValueError as error:

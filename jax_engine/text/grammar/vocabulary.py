@@ -7,6 +7,7 @@ from collections.abc import Set
 
 from llguidance import LLTokenizer
 
+from jax_engine.text.grammar.rules import SET_ITEM
 from jax_engine.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # llguidance's prefix for a special token. This byte never occurs in UTF-8.
@@ -32,6 +33,7 @@ class _Vocabulary:
         # The ids that end an answer differ by request, so llguidance gets an extra EOS that no model can sample.
         self.eos_token_id = vocab_size
         self.tokens.append(_SPECIAL + b"<end of grammar>")
+        self.tokens.append(_SPECIAL + SET_ITEM.encode())
         self._ids = {token_bytes: id for id, token_bytes in enumerate(self.tokens)}
         self._tokenizer = tokenizer
 

@@ -249,7 +249,8 @@ def test_whitespace_is_only_ever_jsons_own():
     [
         ("contains", {"contains": INTEGER}, ""),
         ("divisibleBy", {"items": {"divisibleBy": 2}}, "/items"),
-        ("uniqueItems", many(STRING, uniqueItems=True), ""),
+        ("uniqueItems", many(text(maxLength=9), uniqueItems=True), ""),
+        ("uniqueItems", many(INTEGER, uniqueItems=True), ""),
         ("uniqueItems", many({"enum": list(range(65))}, uniqueItems=True), ""),
         ("uniqueItems", many(BOOLEAN, uniqueItems=True, minItems=3), ""),
         ("minProperties", {"allOf": [{"type": "object"}, {"minProperties": 2}]}, "/allOf/1"),
