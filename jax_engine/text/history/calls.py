@@ -127,6 +127,8 @@ class CallFitter:
         """Fits a message that has calls, and the results straight after it."""
         support = self._support
         calls = message["tool_calls"] = list(map(_wrapped_call, message["tool_calls"]))
+        if "reasoning_content" in message:
+            message["thinking"] = message["reasoning_content"]
         matched = _match(calls, results, self._earlier)
         self._name_calls(calls)
         for call_position, position in matched.items():
@@ -144,7 +146,7 @@ class CallFitter:
         for call in calls:
             call["function"]["arguments"] = self._arguments(call["function"]["arguments"])
         if message["content"] and not support.reasoning_beside_both:
-            message["content"] = joined(message.get("reasoning_content", ""), message["content"])
+            message["content"] = joined(message.pop("thinking", ""), message["content"])
         if len(calls) > 1 and not support.several_calls:
             answers = {call_position: results[position] for call_position, position in matched.items()}
             return [*self._one_call_each(message, answers), *_kept_or_written(strays, support.stray_results)]

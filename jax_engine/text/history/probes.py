@@ -49,7 +49,7 @@ class TemplateSupport:
     needs_null_content: bool = False  # It takes an empty string beside calls for a turn of its own.
     several_calls: bool = True
     content_beside_calls: bool = True
-    reasoning_beside_both: bool = True  # beside calls and content, if it shows reasoning beside calls alone
+    reasoning_beside_both: bool = True  # whether calls and content together leave the reasoning its place
     # If it drops the content beside calls: what it writes from where the content would be to the first call's name.
     call_opening: str | None = None
 
@@ -221,14 +221,14 @@ def _probe_content_beside_calls(probe: _Prober, support: TemplateSupport) -> Tem
     is_shown = content in (
         text(content=content).partition(results[0]["content"])[0] if results else text(content=content)
     )
-    keys = {"reasoning": reasoning, "reasoning_content": reasoning}
+    keys = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
+    with_both = text(**keys, content=content)
     return replace(
         support,
         needs_null_content=0 < len(text(content=None)) < len(text()),
         content_beside_calls=is_shown,
         call_opening=None if is_shown else _call_opening(probe, support.results),
-        reasoning_beside_both=reasoning not in text(**keys, thinking=reasoning)
-        or reasoning in text(**keys, content=content),
+        reasoning_beside_both=reasoning in with_both or (bool(with_both) and reasoning not in text(**keys)),
     )
 
 

@@ -36,10 +36,7 @@ def _merged(messages: Sequence[CheckedMessage]) -> CheckedMessage:
     merged["role"] = messages[0]["role"]
     merged["content"] = joined(*(message["content"] for message in messages))
     if reasoning := joined(*(message.get("reasoning_content", "") for message in messages if _is_assistant(message))):
-        merged["reasoning"] = merged["reasoning_content"] = reasoning
-        merged.pop("thinking", None)
-        if not ("tool_calls" in merged and merged["content"]):
-            merged["thinking"] = reasoning
+        merged["reasoning"] = merged["reasoning_content"] = merged["thinking"] = reasoning
     return merged
 
 

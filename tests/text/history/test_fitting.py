@@ -150,6 +150,12 @@ def test_each_call_is_followed_by_its_own_result_where_a_message_holds_one_call(
     assert re.findall(r"<\|start\|>(.*?)<\|end\|>", text, re.DOTALL) == expected
 
 
+def test_reasoning_keeps_its_place_beside_content_and_calls_where_the_template_reads_thinking(render):
+    template = COMPLETE.replace("{{ m.reasoning_content }}", "{{ '(' + m.thinking + ')' if m.thinking }}")
+    text = render(template, [USER, asking(call("a"), content="Wait.", reasoning="Hm."), result("a", "1")]).text
+    assert "assistant:(Hm.)Wait.[CALL]tide{}" in text
+
+
 def test_results_take_their_calls_order_where_no_id_is_shown(render):
     text = render(COMPLETE, [USER, asking(call("a"), call("b")), result("b", "two"), result("a", "one")]).text
     assert text.index("one") < text.index("two")
