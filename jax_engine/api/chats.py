@@ -92,4 +92,15 @@ class ChatReader:
         keep = self._tokenization.keep(params, self._prompts)
         chat = self._chats.prepare(conversation, params, keep is not None)
         tokens = self._prompts.encode(chat.prompt, "messages", bool(self._tokenization.add_special_tokens), keep)
-        return TokenizedPrompt("messages", chat.prompt.text, tokens, chat.params, detokenizer=chat.detokenizer)
+        sources = []
+        if chat.params.structured_outputs is not params.structured_outputs:
+            sources += ["structured_outputs.json"] if params.structured_outputs else []
+            sources += ["tools"] if conversation.callable_tools else []
+        return TokenizedPrompt(
+            "messages",
+            chat.prompt.text,
+            tokens,
+            chat.params,
+            detokenizer=chat.detokenizer,
+            structure_field=" with ".join(sources),
+        )

@@ -30,6 +30,7 @@ class TokenizedPrompt(NamedTuple):
     params: Any
     cache_salt: object = None
     detokenizer: DetokenizerFactory | None = None  # a chat's
+    structure_field: str = ""  # what an error calls the grammar, if a chat built it from other arguments
 
 
 class PromptRequest(NamedTuple):
@@ -124,8 +125,10 @@ def make_requests(
     # By identity, so that prompts share one validation and one mask. An entry keeps its key's object alive.
     validated: dict[int, tuple[object, ValidatedParams]] = {}
     for index, seed in zip(range(count), seeds, strict=False):
+        structure_field = ""
         try:
             prompt = read(prompts[index], params_per_prompt[index])
+            structure_field = prompt.structure_field
             if id(prompt.params) not in validated:
                 validated[id(prompt.params)] = (prompt.params, validator.check(prompt.params))
             request = validator.request(
@@ -138,6 +141,8 @@ def make_requests(
                 detokenizer=prompt.detokenizer,
             )
         except InvalidRequestError as error:
-            raise InvalidRequestError(error.field, f"prompt {index}: {error}") from None
+            is_built = structure_field and error.field == "structured_outputs.grammar"
+            named = error.renamed(structure_field) if is_built else error
+            raise InvalidRequestError(named.field, f"prompt {index}: {named}") from None
         requests.append(PromptRequest(request, prompt.text))
     return requests

@@ -53,3 +53,14 @@ def test_a_bad_option_is_refused_by_name(tiny_llm, options):
     with pytest.raises(InvalidRequestError) as refusal:
         tiny_llm.chat([USER], PARAMS, **FORCED | options)
     assert [refusal.value.field] == list(options)
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_under_the_name_that_the_caller_used(tiny_llm):
+    bad = {"properties": {"a": {"type": "strung"}}}
+    with pytest.raises(InvalidRequestError, match="prompt 0: tools is refused") as refusal:
+        tiny_llm.chat([USER], PARAMS, **FORCED | {"tools": [{"name": "add", "parameters": bad}]})
+    assert refusal.value.field == "tools"
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(json=bad))
+    with pytest.raises(InvalidRequestError) as refusal:
+        tiny_llm.chat([USER], params, chat_template="{{ messages[0].content }}<think>")
+    assert refusal.value.field == "structured_outputs.json"
