@@ -4,6 +4,7 @@ Some models write values bare, so that only the schema tells the string "7" from
 grammar both ask here, and so they agree. The schema may be anything, and what cannot be understood allows every type.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -44,7 +45,7 @@ def _named(names: Sequence[object]) -> Types:
 
 
 class ParameterTypes:
-    """The types of one tool's parameters."""
+    """The types of one tool's parameters. They are all found at once, in one pass over the schema."""
 
     def __init__(self, schema: object) -> None:
         self._root = _mapping(schema)
@@ -56,24 +57,24 @@ class ParameterTypes:
                 if isinstance(other, Mapping) and id(other) not in seen:
                     seen.add(id(other))
                     self._parts.append(other)
-        self.listed: dict[str, list[object]] = {}  # the schemas of each parameter
+        known: dict[int, Types] = {}
+        self.listed: dict[str, Types] = {}
         for part in self._parts:
             for name, value in _mapping(part.get("properties")).items():
-                self.listed.setdefault(name, []).append(value)
-        self.required = [name for name in _listed(self._root.get("required")) if isinstance(name, str)]
+                self.listed[name] = self.listed.get(name, frozenset()) | self._types(value, known, 0)
+        self._unlisted = self._unlisted_types(known)
+        self.required = {name for name in _listed(self._root.get("required")) if isinstance(name, str)}
 
     def of(self, name: str | None) -> Types:
-        """A parameter that no schema describes is a string, unless the tool lists no parameters at all."""
-        schemas = self.listed[name] if name in self.listed else self._unlisted()
-        if not schemas:
-            return frozenset({"string"}) if self.listed else ALL_TYPES
-        known: dict[int, Types] = {}
-        return frozenset().union(*(self._types(schema, known, 0) for schema in schemas))
+        return self._unlisted if name is None else self.listed.get(name, self._unlisted)
 
-    def _unlisted(self) -> list[object]:
+    def _unlisted_types(self, known: dict[int, Types]) -> Types:
+        """A parameter that no schema describes is a string, unless the tool lists no parameters at all."""
         patterned = [schema for part in self._parts for schema in _mapping(part.get("patternProperties")).values()]
         others = [part.get("additionalProperties", False) for part in self._parts]
-        return patterned + [schema for schema in others if schema is not False]
+        if schemas := patterned + [schema for schema in others if schema is not False]:
+            return frozenset().union(*(self._types(schema, known, 0) for schema in schemas))
+        return frozenset({"string"}) if self.listed else ALL_TYPES
 
     def _target(self, schema: Mapping[str, Any]) -> object:
         reference = schema.get("$ref")
@@ -81,8 +82,10 @@ class ParameterTypes:
             return None
         target: object = self._root
         for step in unquote(reference).split("/")[1:]:
-            steps = {str(index): item for index, item in enumerate(_listed(target))} or _mapping(target)
-            target = steps.get(step.replace("~1", "/").replace("~0", "~"))
+            if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(items := _listed(target)):
+                target = items[int(step)]
+            else:
+                target = _mapping(target).get(step.replace("~1", "/").replace("~0", "~"))
         return target
 
     def _types(self, schema: object, known: dict[int, Types], depth: int) -> Types:

@@ -30,6 +30,10 @@ class AnswerFormat:
     turn_end_ids: tuple[int, ...] = ()  # They end the answer, whether or not the model's files list them.
     prefill: str = ""  # the start of the answer, which goes in the prompt
 
+    def __post_init__(self) -> None:
+        if self.format.has_bare_values:
+            _ = self.offer.parameter_types  # They are cached, so the engine's thread will not have to find them.
+
     @property
     def markers(self) -> tuple[str, ...]:
         return self.format.markers(self.offer)

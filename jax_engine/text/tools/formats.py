@@ -6,9 +6,10 @@ from functools import lru_cache
 from jax_engine.text.tools.harmony import HARMONY, Harmony
 from jax_engine.text.tools.inline import InlineFormat
 from jax_engine.text.tools.model_format import ModelFormat
-from jax_engine.text.tools.reasoning import GEMMA_CHANNEL, MISTRAL_TAGS, THINK_TAGS, ReasoningFormat
+from jax_engine.text.tools.reasoning import GEMMA_CHANNEL, GRANITE_TAGS, MISTRAL_TAGS, THINK_TAGS, ReasoningFormat
 from jax_engine.text.tools.syntaxes.gemma import GEMMA
-from jax_engine.text.tools.syntaxes.json_objects import GRANITE, HERMES, LLAMA, NEMOTRON, PHI
+from jax_engine.text.tools.syntaxes.json_objects import GRANITE, HERMES, NEMOTRON, PHI
+from jax_engine.text.tools.syntaxes.llama import LLAMA
 from jax_engine.text.tools.syntaxes.named_json import (
     DEEPSEEK_V3,
     DEEPSEEK_V31,
@@ -37,6 +38,7 @@ _TOOL_SIGNS: tuple[tuple[tuple[str, ...], ToolSyntax | Harmony], ...] = (
     (("<|tool_call>",), GEMMA),
     (("<|channel|>",), HARMONY),
     (("<|tool|>",), PHI),
+    (("functools[",), PHI),
     (("｜DSML｜", "function_calls"), DEEPSEEK_V32),
     (("｜DSML｜",), DEEPSEEK_V4),
     (("<｜tool▁sep｜>", "```json"), DEEPSEEK_V3),
@@ -51,7 +53,13 @@ _TOOL_SIGNS: tuple[tuple[tuple[str, ...], ToolSyntax | Harmony], ...] = (
     (("[func_name1(",), PYTHONIC),  # from the instructions in Llama's pythonic templates
     (('"parameters"',), LLAMA),
 )
-_REASONING_SIGNS = {"<|channel>": GEMMA_CHANNEL, "[THINK]": MISTRAL_TAGS, "<think>": THINK_TAGS, "</think>": THINK_TAGS}
+_REASONING_SIGNS = {
+    "<|channel>": GEMMA_CHANNEL,
+    "[THINK]": MISTRAL_TAGS,
+    "<response></response>": GRANITE_TAGS,  # from the instructions in Granite 3.3's template
+    "<think>": THINK_TAGS,
+    "</think>": THINK_TAGS,
+}
 
 _RESPONSE_TEMPLATE = "hf"
 # Where one name has several syntaxes, the template chooses among them, and the first is the default.

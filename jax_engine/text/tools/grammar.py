@@ -16,6 +16,7 @@ ANY_TEXT = "/(?s:.*)/"
 LINE_BREAK = r'"\n"?'
 LINE_BREAKS = r'("\n" | "\n\n")?'
 
+_ANY_SPACES = f"({' | '.join(map(json.dumps, SPACES))})*"
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
@@ -72,9 +73,17 @@ class AnswerGrammar:
         """A marker that means something only at the start of a text, or after whitespace there."""
         if not self.offer.has_free_text:
             return f"{LINE_BREAKS} {self.literal(marker)}"
-        spelt = self.rule(f"{either(*map(json.dumps, SPACES))}* {json.dumps(marker)}", is_lazy=True)
+        spelt = self.rule(f"{_ANY_SPACES} {json.dumps(marker)}", is_lazy=True)
         has_token = pieces(marker, self._special_tokens) != [marker]
         return either(spelt, f"{LINE_BREAKS} {self.literal(marker)}") if has_token else spelt
+
+    def line(self) -> str:
+        """Free text up to the end of its first line that is not blank."""
+        return self.rule(rf'{ANY_TEXT} /[^ \t\r\n]/ {ANY_TEXT} "\n"', is_lazy=True)
+
+    def after_line(self, marker: str) -> str:
+        """A marker that begins a line, after `line`. With `until`, the lexer would follow many through all the text."""
+        return self.rule(rf'({_ANY_SPACES} "\n")? {json.dumps(marker)}', is_lazy=True)
 
     def repeated(self, item: str, separator: str) -> str:
         """One item, or several if the answer may make several calls."""

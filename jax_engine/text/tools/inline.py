@@ -26,7 +26,7 @@ class _CallFinder:
 
     def read(self, may_be_bare: bool) -> Reading[None]:
         reader = self.reader
-        openers = self.syntax.openers + (() if self.offer.is_constrained else self.syntax.unconstrained_openers())
+        openers = self.syntax.openers + self.syntax.line_openers(self.offer)
         yield from reader.read_spaces()
         self.on_text(reader.take())
         bare_openers = self.syntax.bare_openers(self.offer) if may_be_bare else ()
@@ -45,13 +45,20 @@ class _CallFinder:
         """
         reader = self.reader
         is_whole = False
+        has_called = False
+
+        def accept(calls: Sequence[ToolCall]) -> None:
+            nonlocal has_called
+            has_called = True
+            self.on_calls(calls, reader.take())
+
         with suppress(ValueError):
-            yield from self.syntax.read(reader, self.offer, lambda calls: self.on_calls(calls, reader.take()))
+            yield from self.syntax.read(reader, self.offer, accept)
             is_whole = True
-            if self.syntax.turn_ends:  # A tokenizer that lacks the token spells it out.
+            if has_called and self.syntax.turn_ends:  # A tokenizer that lacks the token spells it out.
                 yield from reader.read_spaces()
                 if (yield from reader.read_marker(*self.syntax.turn_ends)):
-                    self.on_calls((), reader.take())
+                    accept(())
         self.on_text(reader.take())
         return is_whole or not self.offer.is_constrained
 
@@ -95,6 +102,17 @@ class _FinalCalls:
             self._calls.clear()
 
 
+def _read_tagged_content(reader: Reader, closer: str, writer: EventWriter) -> Reading[None]:
+    """Reads from the content's opener. The content may quote its closer, so only one at the very end is dropped."""
+    yield from reader.read_spaces()
+    reader.take()
+    while (yield from reader.pass_until((closer,), writer.content)):
+        yield from reader.read_marker(closer)
+        yield from reader.read_spaces()
+        if not (yield from reader.at_end()):
+            writer.content(reader.take())
+
+
 @dataclass(frozen=True)
 class InlineFormat(GrammarFormat):
     """A syntax of tool calls, and the tags of the reasoning if the model has any."""
@@ -125,21 +143,25 @@ class InlineFormat(GrammarFormat):
             for call in calls:
                 writer.tool_call(call)
 
-        if self.reasoning:
-            yield from self._read_reasoning(self.reasoning, reader, offer, writer)
-        if offer.tools:
+        content_tags: tuple[str, ...] = ()
+        if self.reasoning and (yield from self._read_reasoning(self.reasoning, reader, offer, writer)):
+            content_tags = self.reasoning.content_tags
+        if offer.tools:  # Granite's template asks for the content's tags only if there are no tools.
             yield from _CallFinder(self.syntax, reader, offer, writer.content, write_calls).read(may_be_bare=True)
+        elif content_tags and (yield from reader.read_marker(content_tags[0])):
+            yield from _read_tagged_content(reader, content_tags[1], writer)
         else:
             yield from reader.pass_until((), writer.content)
 
     def _read_reasoning(
         self, tags: ReasoningFormat, reader: Reader, offer: Offer, writer: EventWriter
-    ) -> Reading[None]:
+    ) -> Reading[bool]:
+        """Returns whether the answer has any."""
         writer.is_reasoning = tags.assumed
         yield from reader.read_spaces()
         if not ((yield from reader.read_marker(tags.opener)) or tags.assumed):
             writer.content(reader.take())
-            return
+            return False
         writer.is_reasoning = True
         yield from reader.read_spaces()
         if offer.tools and not offer.is_constrained:
@@ -152,15 +174,18 @@ class InlineFormat(GrammarFormat):
         writer.is_reasoning = False
         yield from reader.read_spaces()
         reader.take()
+        return True
 
     def answer_rule(self, grammar: AnswerGrammar) -> str:
         offer = grammar.offer
         answers = []
         if offer.tools:
             answers += self._text_with_calls(grammar) if offer.has_free_text else self._calls_alone(grammar)
-            answers += [
-                f"{grammar.at_start(opener)} {rest}" for opener, rest in self.syntax.bare_rules(grammar).items()
-            ]
+            bare = self.syntax.bare_rules(grammar).items()
+            if offer.has_free_text and self.syntax.line_openers(offer):
+                after_line = [f"{grammar.after_line(opener)} {rest}" for opener, rest in bare]
+                answers.append(f"{grammar.line()}+ {either(*answers, *after_line)}")
+            answers += [f"{grammar.at_start(opener)} {rest}" for opener, rest in bare]
         if offer.schema is not None:
             answers.append(grammar.content())
         if not self.reasoning:

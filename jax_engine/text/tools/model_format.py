@@ -33,6 +33,11 @@ class ModelFormat(ABC):
     @abstractmethod
     def tool_calls(self) -> CallWriter: ...
 
+    @property
+    def has_bare_values(self) -> bool:
+        """Whether the parser needs the tools' schemas to tell the types of their arguments."""
+        return self.tool_calls.notation.style == "tags"
+
     @abstractmethod
     def after(self, prompt: str, begun: str) -> "ModelFormat":
         """Returns the format of the text that follows this prompt, which ends with the part of the answer `begun`."""

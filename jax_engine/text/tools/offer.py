@@ -3,10 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from jax_engine.core.events import ToolCall
+from jax_engine.core.pacing import pause
 from jax_engine.text.conversation import Tool
+from jax_engine.text.grammar.parameter_types import ParameterTypes
 from jax_engine.text.tools.reader import Reader, Reading
 from jax_engine.text.tools.values import parse_value
 
@@ -35,6 +38,18 @@ class Offer:
     @property
     def has_free_text(self) -> bool:
         return not self.must_call and self.schema is None
+
+    @cached_property
+    def parameter_types(self) -> dict[str, ParameterTypes]:
+        """By tool. Finding them reads every schema, so it is done before a parser runs on the engine's thread."""
+        types = {}
+        for name, tool in self.tools.items():
+            pause()
+            types[name] = ParameterTypes(tool.parameters)
+        return types
+
+    def types_of(self, name: str) -> ParameterTypes:
+        return self.parameter_types.get(name) or ParameterTypes(None)
 
     def call(self, name: object, arguments: object) -> ToolCall:
         """Raises a ValueError unless this is a tool call. A tool that is not on offer is for the caller to refuse."""

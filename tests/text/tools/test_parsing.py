@@ -201,6 +201,7 @@ def test_prose_around_a_tool_call_is_content():
         ({"type": "array"}, "[NaN]", "[NaN]"),
         ({"allOf": [{"$ref": "#/$defs/a~1b"}]}, "7", 7),
         ({"$ref": "#/properties/x"}, "7", 7),
+        ({"$ref": "#/properties/x/items/1", "items": [{}, {"type": "string"}]}, "7", "7"),
         ({"type": [{}], "anyOf": 5}, "text", "text"),
         (None, "7", "7"),
     ],
@@ -256,6 +257,8 @@ def test_a_call_in_the_reasoning_is_a_draft_unless_it_ends_the_answer(name):
         ("user\nWhat is <think>?\nassistant\n", "", ("", "a</think>b")),
         ("assistant\nThe tag <think>", "The tag <think>", ("", "a</think>b")),
         ("assistant\n<think>Well,", "<think>Well,", ("a", "b")),
+        ("assistant\n<think>\nWell,", "Well, ", ("a", "b")),
+        ("assistant\n<think></think>Well,", "Well,", ("", "a</think>b")),
         ("assistant\n<think>Well.</think>It", "<think>Well.</think>It", ("", "a</think>b")),
     ],
 )
@@ -266,3 +269,17 @@ def test_the_prompt_may_have_opened_or_closed_the_reasoning(prompt, begun, expec
 def test_gemma_may_open_its_channel_again_after_the_prompt_closed_it():
     format = FAMILIES["gemma"].format.after("<|channel>thought\n<channel|>", "")
     assert parse(format, "<|channel>thought\n<channel|>Yes") == parse(format, "Yes") == ("", "Yes", [])
+
+
+def test_a_template_that_explains_phis_syntax_is_taken_at_its_word():
+    assert parse(model_format("Reply with functools[...]", None, None), FAMILIES["phi"].text) == ("", "", CALLS)
+
+
+def test_granites_tags_around_the_content_are_dropped_only_after_its_reasoning():
+    def parts(text, template="Use <think></think> and <response></response>."):
+        return parse(model_format(template, None, None), text, offered=[])[:2]
+
+    assert parts("<think>a</think>\n<response>b </response> c</response>\n") == ("a", "b </response> c")
+    assert parts("<think>a</think><response>cut off") == ("a", "cut off")
+    assert parts("<response>XML</response>") == ("", "<response>XML</response>")
+    assert parts("<think>a</think><response>XML</response>", "<think> <response>") == ("a", "<response>XML</response>")

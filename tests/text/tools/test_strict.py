@@ -9,6 +9,7 @@ import pytest
 from jax_engine import InvalidRequestError, StructuredOutputsParams
 from jax_engine.core.events import ToolCall
 from jax_engine.text.conversation import Conversation, NamedTool
+from jax_engine.text.event_writer import EventWriter
 from jax_engine.text.tools.answer_format import answer_format
 from jax_engine.text.tools.formats import model_format
 from tests.text.grammar.schemas import BOOLEAN, INTEGER, NULL, STRING, many, record, text
@@ -188,3 +189,47 @@ def test_a_name_that_the_syntax_cannot_hold_can_be_forced_but_not_be_strict(cons
 def test_a_schema_that_cannot_be_enforced_is_refused_with_its_tool_and_path(constrained, name):
     with pytest.raises(InvalidRequestError, match=r'tool "f".*#/properties/a'):
         constrained(name, tools=[function("f", record(a={"type": "strung"}), strict=True)])
+
+
+@pytest.mark.parametrize("has_special", [True, False])
+def test_llamas_call_may_follow_prose_and_is_held_to_its_schema_there(constrained, has_special):
+    model = constrained("llama", has_special, "qwen3", tools=tools(strict=True))
+    bad = model.answer.format.tool_calls.write(BAD)
+    for prose in ("So.\n", "So:\n\nfirst\n \n\n", '{"name": "Ada"}\n', 'A\n{"name": "tid\n', "So <|python_tag|>"):
+        content = prose.removesuffix("<|python_tag|>").rstrip()
+        assert model.says(prose + FAMILIES["llama"].text) == ("", content, CALLS)
+        assert model.says(thought("llama") + prose + FAMILIES["llama"].text) == ("Hm.", content, CALLS)
+        assert model.says(prose + bad) is model.says(f"\n{thought('llama')}{prose}{bad}") is None
+    assert model.says(f"So\n {bad}") == ("", f"So\n {bad}", [])
+
+
+def test_llama_may_answer_with_json_that_begins_as_a_call_does(constrained):
+    model = constrained("llama", tools=tools(strict=True))
+    for answer in ('{"name": "Ada", "age": 36}', 'Here:\n```json\n{"name": "tides"}\n```\n', '{"name": 5}\n\n'):
+        assert model.says(answer) == ("", answer, [])
+
+
+def test_a_pythonic_string_may_have_single_quotes(constrained):
+    model = constrained("lfm2", tools=[function("f", record(a=STRING, b={"enum": ["x", "it's"]}), strict=True)])
+
+    def says(arguments):
+        return model.says(f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>")
+
+    assert says(r"""a='it\'s "so" \\ )]\n', b='x'""")[2] == [("f", {"a": 'it\'s "so" \\ )]\n', "b": "x"})]
+    assert says("""a='', b="it's\"""")[2] == [("f", {"a": "", "b": "it's"})]
+    assert says("a='', b='y'") is None
+
+
+def test_a_tagged_call_with_no_arguments_may_have_an_empty_line(constrained):
+    answer = FAMILIES["deepseek v4"].text.replace('"now">\n', '"now">\n\n')
+    assert constrained("deepseek v4", tools=tools(strict=True)).says(answer) == ("", "", CALLS)
+
+
+def test_a_parser_reads_no_schema_on_the_engines_thread(tmp_path):
+    schema = record(a=INTEGER)
+    conversation = Conversation(messages=[], tools=[function("f", schema)])
+    answer = answer_format(FAMILIES["qwen xml"].format, conversation, None, "", "", tokenizer_with((), tmp_path))
+    schema["properties"] = {"a": STRING}
+    writer = EventWriter(max_tool_calls=1)
+    answer.parser(writer).push("<function=f><parameter=a>7</parameter></function>", last=True)
+    assert writer.take_events() == [ToolCall("f", '{"a": 7}')]

@@ -8,7 +8,6 @@ from typing import Any
 import regex
 
 from jax_engine.core.events import ToolCall
-from jax_engine.text.grammar.parameter_types import ParameterTypes
 from jax_engine.text.tools.offer import Offer
 from jax_engine.text.tools.reader import Reader
 from jax_engine.text.tools.syntaxes.json_objects import call_of_object
@@ -95,8 +94,7 @@ def _filled(transform: Any, values: Mapping[str, Any]) -> Any:
 
 
 def _typed(call: ToolCall, offer: Offer) -> ToolCall:
-    tool = offer.tools.get(call.name)
-    types = ParameterTypes(tool and tool.parameters)
+    types = offer.types_of(call.name)
     arguments = json.loads(call.arguments)
     strings = {key: value for key, value in arguments.items() if isinstance(value, str)}
     return offer.call(call.name, arguments | {key: typed_value(text, types.of(key)) for key, text in strings.items()})

@@ -76,7 +76,7 @@ def _inline_format(template: ResponseTemplate, detected: InlineFormat) -> Inline
     tags = tuple(each.texts[0].strip() for each in delimiters if each.pattern.fullmatch(each.texts[0]))
     if len(tags) < 2 or not all(tags):
         return None
-    is_known = detected.reasoning and detected.reasoning.markers == tags
+    is_known = detected.reasoning and detected.reasoning.markers[:2] == tags
     return detected if is_known else replace(detected, reasoning=ReasoningFormat(tags[0], tags[1]))
 
 

@@ -108,6 +108,10 @@ class TemplateFormat(ModelFormat):
     def tool_calls(self) -> CallWriter:
         return self.writer
 
+    @property
+    def has_bare_values(self) -> bool:
+        return True
+
     def after(self, prompt: str, begun: str) -> "TemplateFormat":
         end = prompt[-_PROMPT_END - len(begun) :]
         start = max((anchor.end() for anchor in self.template.anchor.pattern.finditer(end)), default=len(end))

@@ -1,4 +1,4 @@
-"""Calls that are JSON objects with a name and arguments: Hermes, Qwen, Granite, Llama 3, Phi-4-mini and Nemotron."""
+"""Calls that are JSON objects with a name and arguments: Hermes, Qwen, Granite, Phi-4-mini and Nemotron."""
 
 import json
 from collections.abc import Sequence
@@ -13,9 +13,8 @@ from jax_engine.text.tools.reader import Reader, Reading
 from jax_engine.text.tools.syntaxes.syntax import FENCES, Accept, ToolSyntax
 from jax_engine.text.tools.values import parse_value, read_bracketed
 
+OBJECT_START = '{"name"'
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_START = '{"name"'
-_TYPED_START = '{"type": "function", "name"'  # Llama copies this from the list of tools.
 
 
 def call_of_object(value: Any, offer: Offer, is_bare: bool = False) -> ToolCall:
@@ -60,15 +59,15 @@ def list_text(calls: Sequence[ToolCall]) -> str:
     return f"[{', '.join(map(object_text, calls))}]"
 
 
-def _rest_of_object(grammar: AnswerGrammar, key: str, more: str = "") -> str:
-    """What follows `_START`. `more` is the Lark for any members after the arguments."""
+def rest_of_object(grammar: AnswerGrammar, key: str, more: str = "") -> str:
+    """What follows `OBJECT_START`. `more` is the Lark for any members after the arguments."""
     named_arguments = grammar.named_arguments(json.dumps(f'", "{key}": '))
     return grammar.rule(rf'": \"" {named_arguments} {more} "}}"')
 
 
 def rest_of_list(grammar: AnswerGrammar, more: str = "") -> str:
     """What follows a list's opening bracket."""
-    call = grammar.rule(f"{json.dumps(_START)} {_rest_of_object(grammar, 'arguments', more)}")
+    call = grammar.rule(f"{json.dumps(OBJECT_START)} {rest_of_object(grammar, 'arguments', more)}")
     return grammar.repeated(call, '", "') + ' "]"'
 
 
@@ -125,63 +124,11 @@ class JsonObjects(ToolSyntax):
         if self.is_list:
             rest = rest_of_list(grammar)
             return {tag: rest if tag.endswith("[") else f'{LINE_BREAK} "[" {rest} {closer}' for tag in self.tags}
-        call = f"{json.dumps(_START)} {_rest_of_object(grammar, 'arguments')}"
+        call = f"{json.dumps(OBJECT_START)} {rest_of_object(grammar, 'arguments')}"
         return dict.fromkeys(self.tags, f"{LINE_BREAK} {call} {LINE_BREAK} {closer}")
-
-
-class LlamaObjects(ToolSyntax):
-    """Objects with semicolons between them. They need no opener at the start of the answer, or as its last lines."""
-
-    openers = markers = ("<|python_tag|>",)
-    turn_ends = ("<|eom_id|>",)
-    may_be_bare = True
-    opens_each_call = False
-
-    def can_name(self, name: str) -> bool:
-        return True
-
-    def bare_openers(self, offer: Offer) -> tuple[str, ...]:
-        if offer.schema is not None:  # The content may begin in the same way.
-            return ()
-        return (_START, _TYPED_START) if offer.is_constrained else ("{", "[{")
-
-    def unconstrained_openers(self) -> tuple[str, ...]:
-        return f"\n{_START}", f"\n{_TYPED_START}"
-
-    def read(self, reader: Reader, offer: Offer, accept: Accept) -> Reading[None]:
-        if not (yield from reader.read_marker("\n")):
-            yield from self._read_objects(reader, offer, accept)
-            return
-        calls: list[ToolCall] = []
-        yield from self._read_objects(reader, offer, calls.extend)
-        if (yield from offer.has_finished(reader)):  # Otherwise they were an example.
-            accept(calls)
-
-    def _read_objects(self, reader: Reader, offer: Offer, accept: Accept) -> Reading[None]:
-        is_bare = not (yield from reader.read_marker(*self.openers))
-        yield from reader.skip(*FENCES)
-        while True:
-            accept((yield from read_objects(reader, offer, (), self.openers, bare=is_bare)))
-            yield from reader.skip(";", ",", "}", "" if is_bare else "```")
-            accept(())
-            if not (yield from reader.peek("{")):
-                return
-
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        return "; ".join(object_text(call, "parameters") for call in calls)
-
-    def rules(self, grammar: AnswerGrammar) -> dict[str, str]:
-        return dict.fromkeys(self.openers, f"{json.dumps(_START)} {self._rest(grammar)}")
-
-    def bare_rules(self, grammar: AnswerGrammar) -> dict[str, str]:
-        return dict.fromkeys(self.bare_openers(grammar.offer), self._rest(grammar))
-
-    def _rest(self, grammar: AnswerGrammar) -> str:
-        return grammar.repeated(_rest_of_object(grammar, "parameters"), json.dumps(f"; {_START}"))
 
 
 HERMES = JsonObjects(("<tool_call>",), "</tool_call>", is_list=False)
 GRANITE = JsonObjects(("<|tool_call|>", "<tool_call>"))
 NEMOTRON = JsonObjects(("<TOOLCALL>",), "</TOOLCALL>")
 PHI = JsonObjects(("functools[", "<|tool_call|>"), "<|/tool_call|>")
-LLAMA = LlamaObjects()

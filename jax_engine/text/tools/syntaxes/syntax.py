@@ -55,8 +55,8 @@ class ToolSyntax(ABC):
         """The texts at the start of an answer that may begin calls with no opener."""
         return ()
 
-    def unconstrained_openers(self) -> tuple[str, ...]:
-        """The texts that may begin calls among the content, but are too common for a grammar to force one after."""
+    def line_openers(self, offer: Offer) -> tuple[str, ...]:
+        """The texts, each with a line break first, that may begin calls with no opener after some content."""
         return ()
 
     @abstractmethod

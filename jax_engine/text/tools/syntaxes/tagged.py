@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from jax_engine.core.events import ToolCall
 from jax_engine.text.authored import by_template, concatenate
 from jax_engine.text.grammar.notation import Notation
-from jax_engine.text.grammar.parameter_types import ALL_TYPES, BRACKETS, ParameterTypes, Types
-from jax_engine.text.tools.grammar import LINE_BREAK, AnswerGrammar
+from jax_engine.text.grammar.parameter_types import ALL_TYPES, BRACKETS, Types
+from jax_engine.text.tools.grammar import LINE_BREAKS, AnswerGrammar
 from jax_engine.text.tools.offer import Offer
 from jax_engine.text.tools.reader import Reader, Reading
 from jax_engine.text.tools.syntaxes.framed import FramedSyntax, argument_object
@@ -31,7 +31,7 @@ class _ArgumentReader:
         self._reader = reader
         self._offer = offer
         self._tool = offer.tools.get(name)
-        self._types = ParameterTypes(self._tool and self._tool.parameters)
+        self._types = offer.types_of(name)
         self._key_opener = self._notation.key_opener.removesuffix('"')  # Models vary the quotes.
         self._arguments: dict[str, object] = {}
         self._next_key = ""  # It is set if a value with no closer ended only after this key had been read.
@@ -44,7 +44,7 @@ class _ArgumentReader:
             self._arguments[key] = yield from self._read_value((yield from self._read_types(key)))
         if (yield from reader.peek(*self._closers)):
             return self._arguments
-        has_all = self._tool and all(key in self._arguments for key in self._types.required)
+        has_all = self._tool and self._types.required <= self._arguments.keys()
         if has_all and (yield from self._offer.has_finished(reader)):
             return self._arguments
         raise ValueError("the call has no end")
@@ -163,7 +163,8 @@ class Tagged(FramedSyntax):
         )
 
     def _after_name_rule(self, grammar: AnswerGrammar) -> str:
-        return f"{grammar.literal(self.after_name)} {LINE_BREAK}"
+        # DeepSeek V4 writes an empty line where there are no arguments.
+        return f"{grammar.literal(self.after_name)} {LINE_BREAKS}"
 
 
 def _invoke(prefix: str, section: str, key_closer: str, json_key_closer: str = "") -> Tagged:
