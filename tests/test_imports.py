@@ -23,6 +23,7 @@ LAYERS = [
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 HOST_HALF = {"core", "text", "serve"}
 DEVICE_HALF = {"runner", "weights", "model", "kernels"}
+SHARED_CORE = {"checks", "config", "speculative_config", "limits", "plan"}  # all that the device half may import of it
 
 
 def imports():
@@ -39,7 +40,7 @@ def is_allowed(file, name):
     own, (package, part, module, *_) = file.parts[0].removesuffix(".py"), [*name.split("."), "", ""]
     if package != "jax_engine":
         return package not in {"torch", "transformers"} | ({"jax", "flax"} if own in HOST_HALF else set())
-    if own in DEVICE_HALF and part == "core" and module not in ("checks", "config", "plan"):
+    if own in DEVICE_HALF and part == "core" and module not in SHARED_CORE:
         return False
     if own == "text" and part in DEVICE_HALF:
         return False

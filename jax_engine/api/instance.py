@@ -21,10 +21,10 @@ from jax_engine.core.forking import claim_process
 from jax_engine.core.loop import EngineLoop
 from jax_engine.core.request.generation_config import GenerationSettings, sampling_overrides
 from jax_engine.core.request.validator import CacheScope, RequestValidator
-from jax_engine.core.speculation.config import DRAFT_MODEL_KEYS, SpeculativeConfig
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.drafter import Drafter
 from jax_engine.core.speculation.ngram import NgramDrafter
+from jax_engine.core.speculative_config import DRAFT_MODEL_KEYS, SpeculativeConfig
 from jax_engine.runner.cluster.joining import check_alike, join
 from jax_engine.text.constraints import TextCompiler
 from jax_engine.text.detokenizer import StreamDetokenizer

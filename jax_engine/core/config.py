@@ -20,7 +20,7 @@ from jax_engine.core.settings import (
     setting,
     size_between,
 )
-from jax_engine.core.speculation.config import DRAFT_METHODS, checked_speculation, unsupported_drafter
+from jax_engine.core.speculative_config import DRAFT_METHODS, checked_speculation, unsupported_drafter
 from jax_engine.core.vllm_settings import VLLM_SETTINGS
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ import jax
 
 from jax_engine.core.config import EngineConfig
 from jax_engine.core.limits import GroupSizes, pages_behind, smallest_groups
-from jax_engine.core.speculation.config import SpeculativeConfig
+from jax_engine.core.speculative_config import SpeculativeConfig
 from jax_engine.kernels.cpu.allowance import usable_memory
 
 TOKEN_BYTES = 4  # Each page of the full group holds its tokens' ids, even if no layer is in that group.
