@@ -142,8 +142,8 @@ class ServerConfig(Settings):
     )
     uvicorn_log_level: str | None = setting(None, "the access log's own level; warning hides it", str, log_level)
     disable_uvicorn_access_log: bool = setting(False, "log no line for each HTTP request and RPC", bool)
-    disable_access_log_for_endpoints: str | None = setting(
-        None, "paths, with commas between, to log only at the level debug, as health probes are", str
+    disable_access_log_for_endpoints: tuple[str, ...] | None = setting(
+        None, "paths, which commas may separate, to log only at the level debug, as health probes are", list, _texts
     )
     enable_log_requests: bool = setting(False, "log each request's size and sampling options, never its text", bool)
     disable_log_stats: bool = setting(False, "log no line of throughput and load", bool)
@@ -159,7 +159,7 @@ class ServerConfig(Settings):
 
     @cached_property
     def unlogged_paths(self) -> frozenset[str]:
-        return frozenset(path.strip() for path in (self.disable_access_log_for_endpoints or "").split(","))
+        return frozenset(path.strip() for path in ",".join(self.disable_access_log_for_endpoints or ()).split(","))
 
     def __post_init__(self) -> None:
         super().__post_init__()

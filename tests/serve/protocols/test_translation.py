@@ -185,6 +185,19 @@ def test_blocks_become_turns_and_results_come_before_the_users_text():
     )
 
 
+def test_a_tool_that_another_server_ran_stays_in_the_history():
+    found = {"type": "web_search_result", "title": "Tides"}
+    blocks = [
+        {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "tides"}},
+        {"type": "web_search_tool_result", "tool_use_id": "s", "content": [found | {"encrypted_content": "x"}]},
+        text("High at six."),
+    ]
+    call, result, answer = messages(messages=[{"role": "assistant", "content": blocks}, USER]).messages[:3]
+    assert call["tool_calls"][0]["function"]["name"] == "web_search"
+    assert (result["tool_call_id"], json.loads(result["content"])) == ("s", [found])
+    assert (answer["role"], answer["content"]) == ("assistant", "High at six.")
+
+
 def test_a_tool_with_openais_type_is_not_taken_for_a_built_in_one():
     assert list(messages(tools=[CLIENT_TOOL | {"type": "function"}]).callable_tools) == ["tide"]
 

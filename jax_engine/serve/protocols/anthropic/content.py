@@ -1,6 +1,7 @@
 """The messages of /v1/messages and their content blocks."""
 
-from typing import Annotated, ClassVar, Literal
+import json
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -48,7 +49,9 @@ class ThinkingBlock(Body):
 
 
 class ToolUseBlock(Body):
-    type: Literal["tool_use"]
+    """A call of the client's tool, or of one that another server ran itself."""
+
+    type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str
     name: str
     input: Json
@@ -66,7 +69,36 @@ class ToolResultBlock(Body):
         return f"Error: {text}" if self.is_error else text
 
 
-ContentBlock = Annotated[TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, ByType()]
+class ServerResultBlock(Body):
+    """What a tool that another server ran gave. Each kind has its own fields, so the model gets their JSON."""
+
+    type: Literal[
+        "web_search_tool_result",
+        "web_fetch_tool_result",
+        "code_execution_tool_result",
+        "bash_code_execution_tool_result",
+        "text_editor_code_execution_tool_result",
+        "tool_search_tool_result",
+        "mcp_tool_result",
+    ]
+    tool_use_id: str
+    content: Any = None
+
+    def result(self) -> str:
+        """A search result's encrypted page is long, and only the server that wrote it can read it."""
+        items = self.content if isinstance(self.content, list) else [self.content]
+        readable = [
+            {key: value for key, value in item.items() if key != "encrypted_content"}
+            if isinstance(item, dict)
+            else item
+            for item in items
+        ]
+        return json.dumps(readable, ensure_ascii=False)
+
+
+ContentBlock = Annotated[
+    TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ServerResultBlock, ByType()
+]
 
 
 class InputMessage(Body):
@@ -87,7 +119,7 @@ class InputMessage(Body):
                 transcript.add_reasoning(block.thinking)
             elif isinstance(block, ToolUseBlock):
                 transcript.add_call(block.id, block.name, block.input)
-            elif isinstance(block, ToolResultBlock):
+            elif isinstance(block, ToolResultBlock | ServerResultBlock):
                 transcript.add_result(block.tool_use_id, block.result())
             else:
                 texts.append(block.text)
