@@ -103,6 +103,7 @@ def test_text_that_is_held_is_not_read_again(family, monkeypatch):
         ("hermes", '<tool_call>{"name": "now"}\n{"name": "now"}</tool_call>', NOW * 2),
         ("hermes", '<tool_call>{"name": "now", "arguments": {"a": "\\ud800"}}', [("now", {"a": "\ud800"})]),
         ("granite", '<tool_call>[\n  {"name": "tide", "arguments": {"at": "Oban"}]', OBAN),
+        ("granite", '<tool_call>\n{"name": "tide", "arguments": {"at": "Oban"}}\n</tool_call>', OBAN),
         ("granite", '<|tool_call|>[{"name": "tide", "arguments": {"at": "Oban"}}}]', OBAN),
         ("granite", '<|tool_call|>[{"name": "tide", "arguments": {"at": "Oban"}}', OBAN),
         ("llama", '<|python_tag|>{"type": "function", "name": "tide", "parameters": {"at": "Oban"}}', OBAN),

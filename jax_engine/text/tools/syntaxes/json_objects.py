@@ -101,7 +101,8 @@ class JsonObjects(ToolSyntax):
         while True:
             accept((yield from read_objects(reader, offer, (self.closer,), self.tags, opened)))
             yield from reader.read_spaces()
-            while (yield from reader.read_marker("}", "]", "```", "," if self.closer else "")):
+            # Granite's syntax has no closer, but the model sometimes writes Hermes's.
+            while (yield from reader.read_marker("}", "]", "```", "," if self.closer else HERMES.closer)):
                 accept(())
                 yield from reader.read_spaces()
             if (yield from reader.read_closer(self.closer)):
