@@ -112,7 +112,7 @@ def _anthropic_error(refused: Refusal) -> Json:
         # On exactly these words Claude Code replaces the image with a note. On any others, every later turn fails too.
         message = "jax-engine does not support image input."
     elif refused.is_unknown_model:
-        message += ". Claude Code takes it from ANTHROPIC_MODEL and ANTHROPIC_DEFAULT_{HAIKU,SONNET,OPUS}_MODEL"
+        message += ". Claude Code takes it from ANTHROPIC_MODEL and ANTHROPIC_DEFAULT_{HAIKU,SONNET,OPUS,FABLE}_MODEL"
     error: Json = {"type": refused.names.anthropic_type, "message": message}
     if refused.param == "thread":
         error["details"] = {"error_code": "thread_not_found"}  # The SDK then sends the whole conversation.

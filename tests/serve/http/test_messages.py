@@ -138,6 +138,7 @@ def test_a_claude_model_is_not_found_and_the_error_says_what_to_set(scripted):
     with anthropic_client(scripted.url) as client, pytest.raises(anthropic.NotFoundError) as caught:
         client.messages.create(model="claude-haiku-9", **hello(MESSAGES))
     assert "use 'tiny'" in caught.value.body["error"]["message"] and "ANTHROPIC_MODEL" in caught.value.message
+    assert "FABLE" in caught.value.message
 
 
 def test_both_clients_list_the_models_and_fetch_one_whose_name_has_slashes(make_rig, connect):
