@@ -82,7 +82,7 @@ _PORT = between(0, 65535)
 @dataclass(frozen=True, repr=False)
 class ServerConfig(Settings):
     host: str = setting("127.0.0.1", "the address to listen on", str)
-    port: int = setting(8000, "the HTTP port; 0 takes a free one", int, _PORT)
+    port: int = setting(8000, "the HTTP port, or gRPC's with --no-http; 0 takes a free one", int, _PORT)
     grpc_port: int | None = setting(
         None,
         f"the gRPC port; 0 takes a free one; unset, {DEFAULT_GRPC_PORT}, or a free one if that is in use",
@@ -90,7 +90,7 @@ class ServerConfig(Settings):
         _PORT,
     )
     http: bool = setting(True, "serve HTTP", bool)
-    grpc: bool = setting(True, "serve gRPC; as in vLLM, --grpc with only --port serves it there in place of HTTP", bool)
+    grpc: bool = setting(True, "serve gRPC", bool)
     root_path: str | None = setting(None, "the prefix of every path behind a proxy, stripped or not", str, _root_path)
     metrics_port: int | None = setting(None, "a port that serves only /metrics, with no key", int, _PORT)
     api_key: tuple[str, ...] | None = setting(None, "keys, each a tenant; unset, VLLM_API_KEY", list, _keys)
@@ -142,8 +142,8 @@ class ServerConfig(Settings):
     )
     uvicorn_log_level: str | None = setting(None, "the access log's own level; warning hides it", str, log_level)
     disable_uvicorn_access_log: bool = setting(False, "log no line for each HTTP request and RPC", bool)
-    disable_access_log_for_endpoints: str | None = setting(
-        None, "paths, with commas between, to log only at the level debug, as health probes are", str
+    disable_access_log_for_endpoints: tuple[str, ...] | None = setting(
+        None, "paths, which commas may separate, to log only at the level debug, as health probes are", list, _texts
     )
     enable_log_requests: bool = setting(False, "log each request's size and sampling options, never its text", bool)
     disable_log_stats: bool = setting(False, "log no line of throughput and load", bool)
@@ -159,7 +159,7 @@ class ServerConfig(Settings):
 
     @cached_property
     def unlogged_paths(self) -> frozenset[str]:
-        return frozenset(path.strip() for path in (self.disable_access_log_for_endpoints or "").split(","))
+        return frozenset(path.strip() for path in ",".join(self.disable_access_log_for_endpoints or ()).split(","))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -78,7 +78,9 @@ def config_file(tmp_path):
         ("""m --rope-scaling '{"factor": 2}'""", {"hf_overrides": {"rope_scaling": {"factor": 2}}}),
         ("m --default-chat-template-kwargs.think False", {"default_chat_template_kwargs": {"think": False}}),
         ("m --hf-token --root-path llm/", {"hf_token": True, "root_path": "/llm"}),
-        ("m --grpc --port 9", {"port": 9, "grpc_port": 9, "http": False}),
+        ("m --grpc --port 50051", {"port": 50051, "grpc_port": 50051, "http": False}),
+        ("m --grpc --port 9 --no-http", {"port": 9, "grpc_port": 9, "http": False}),
+        ("m --no-http --port 9", {"port": 9, "grpc_port": 9, "http": False}),
         ("m --grpc --port 9 --grpc-port 10", {"port": 9, "grpc_port": 10}),
         ("m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
         ("m -dp 1 -pp 1 --tokenizer-mode auto --kv-cache-dtype auto --chat-template-content-format string", {}),
@@ -96,6 +98,7 @@ def test_a_line_sets_what_it_sets_in_vllm(line, expected):
 @pytest.mark.parametrize(
     ("flags", "expected", "named"),
     [
+        ("--grpc --port 9", {"port": 9}, "--no-http"),
         ("--dtype half", {"dtype": "bfloat16"}, "bfloat16"),
         ("--speculative-config.method mtp --speculative-config.num_speculative_tokens 1", {}, "mtp"),
         ("""-sc '{"model": "a/Llama-EAGLE3", "draft_tensor_parallel_size": 1}'""", {}, "EAGLE3"),
@@ -130,6 +133,13 @@ def test_every_obstacle_is_named_at_once_and_nothing_else(refusal):
     assert [named for named in OBSTACLES.values() if named not in message] == []
     assert f"{len(OBSTACLES)} problems" in message
     assert not [text for text in ("hunter2", "eager", "--tensor", "nearest") if text in message]
+
+
+@pytest.mark.parametrize("flags", ["--api-key -hunter2", "--api-key a -hunter2 b", "--kv-transfer-secret -hunter2"])
+def test_a_secret_that_begins_with_a_dash_is_not_shown(flags, refusal):
+    message = refusal(f"m {flags}")
+    assert "must follow an = sign" in message and "hunter2" not in message
+    assert settings("m --api-key a --api-key=-hunter2 -tp 2")["api_key"] == ("a", "-hunter2")
 
 
 def test_python_names_every_obstacle_at_once():
@@ -217,6 +227,9 @@ def test_an_empty_file_sets_nothing(text, config_file):
         ("--api-key hunter2", "name: value"),
         ("port: 1\napi-key: *hunter2", "line 2"),
         ("api-key:", "--api-key"),
+        ("api-key: []", "--api-key"),
+        ("api-key: [hunter2, null]", "--api-key"),
+        ("api-key: {hunter2}", "--api-key"),
         ("config: other.yaml", "another config file"),
         ("enforce-eager: maybe", "--enforce-eager"),
         ("port: [1, 2]", "--port"),
@@ -238,3 +251,7 @@ def test_the_other_commands_take_the_model_as_a_flag():
     generate = parse(["generate", "hi", "--model", "m"])
     assert (generate.model, generate.prompt) == ("m", "hi")
     assert parse(["chat", "-q", "hi"]).quick == "hi"
+
+
+def test_a_prompt_that_begins_like_a_flag_is_still_a_prompt():
+    assert parse(["generate", "m", "-O2 or -O3?"]).prompt == "-O2 or -O3?"

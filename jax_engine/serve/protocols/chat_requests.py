@@ -33,6 +33,9 @@ def chat_request(
     """
     service = handler.service
     body = handler.body
+    if conversation.must_call_tool and body.structured_outputs:
+        message = "structured_outputs cannot be used with a tool_choice that forces a call"
+        raise InvalidRequestError("structured_outputs", message)
     if batch_line := handler.batch_line:
         conversation = replace(conversation, variables={**batch_line.clock, **conversation.variables})
     try:
@@ -52,7 +55,7 @@ def chat_request(
         detokenizer=chat.detokenizer,
         **{"add_special_tokens": False, **overrides},  # The template writes its own.
     )
-    issuer = IdIssuer(carried_salt(past_ids or ()), seed=batch_line.label if batch_line else None)
+    issuer = IdIssuer(seed=batch_line.label) if batch_line else IdIssuer(carried_salt(past_ids or ()))
     if service.instance.validator.cache_scope == "salt" and not body.cache_salt:
         if cache_key:
             salt = hashlib.sha256(cache_key.encode(errors="surrogatepass")).hexdigest()  # It may be of any length.

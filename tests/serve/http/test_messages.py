@@ -1,5 +1,7 @@
 """The replies and streams of /v1/messages, and the routes that Anthropic's client calls beside it."""
 
+import copy
+import dataclasses
 import json
 
 import anthropic
@@ -64,9 +66,24 @@ def test_the_stop_reason_says_why_the_answer_ended(scripted):
     assert scripted.reply(MESSAGES, forced)["stop_reason"] == "tool_use"
 
 
+def test_the_servers_own_limit_on_answers_is_not_taken_for_a_full_context(make_rig, connect, loaded):
+    instance = copy.copy(loaded)
+    instance.validator = dataclasses.replace(loaded.validator, longest_answer=2)
+    reply = connect(make_rig(instance).url).ask(MESSAGES, hello(MESSAGES, ignore_eos=True))
+    assert (reply["usage"]["output_tokens"], reply["stop_reason"]) == (2, "max_tokens")
+
+
 def test_a_number_too_large_for_a_float_still_gives_a_reply(scripted):
     scripted.says(call("now", n=7).replace("7", "1e999"))
     assert scripted.reply(MESSAGES, hello(MESSAGES, tools=TOOLS))["content"]
+
+
+def test_half_a_surrogate_pair_in_a_call_can_be_read_by_the_sdk_and_sent_back(scripted):
+    scripted.says(call("now", at="\ud83d\\ud83d\N{WATER WAVE}"))
+    (block,), _, _ = answer(scripted, tools=TOOLS)
+    assert block["input"] == {"at": "\N{REPLACEMENT CHARACTER}\\ud83d\N{WATER WAVE}"}
+    history = [USER, {"role": "assistant", "content": [block | {"id": "a"}]}, USER]
+    assert scripted.reply(MESSAGES, hello(MESSAGES, messages=history))["content"]
 
 
 def test_a_last_assistant_message_is_continued(scripted):
@@ -106,10 +123,22 @@ def test_an_overlong_prompt_has_the_words_that_clients_parse_and_can_be_counted(
     assert scripted.web.send_json(f"{COUNT_TOKENS}?beta=true", body).json() == {"input_tokens": tokens}
 
 
+@pytest.mark.parametrize("in_result", [False, True])
+def test_an_image_is_refused_in_the_words_after_which_claude_code_goes_on_without_it(scripted, in_result):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    block = {"type": "tool_result", "tool_use_id": "a", "content": [image]} if in_result else image
+    refused = scripted.web.send_json(MESSAGES, hello(MESSAGES, [block]))
+    error = {"type": "invalid_request_error", "message": "jax-engine does not support image input."}
+    assert (refused.status_code, refused.json()["error"]) == (400, error)
+    other = scripted.web.send_json(MESSAGES, hello(MESSAGES, [{"type": "search_result"}]))
+    assert "messages[0].content[0].type 'search_result'" in other.json()["error"]["message"]
+
+
 def test_a_claude_model_is_not_found_and_the_error_says_what_to_set(scripted):
     with anthropic_client(scripted.url) as client, pytest.raises(anthropic.NotFoundError) as caught:
         client.messages.create(model="claude-haiku-9", **hello(MESSAGES))
     assert "use 'tiny'" in caught.value.body["error"]["message"] and "ANTHROPIC_MODEL" in caught.value.message
+    assert "FABLE" in caught.value.message
 
 
 def test_both_clients_list_the_models_and_fetch_one_whose_name_has_slashes(make_rig, connect):

@@ -1,7 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 
 from jax_engine.core.checks import InvalidRequestError
@@ -28,15 +27,9 @@ def count_tokens(body: CountTokensBody, service: Service) -> Json:
     return {"input_tokens": len(conversation_tokens(conversation, service, add_special_tokens=False))}
 
 
-def _finite_or_text(digits: str) -> float | str:
-    """A model may write a number such as 1e999, which could not be written as JSON again."""
-    return float(digits) if math.isfinite(float(digits)) else digits
-
-
 def _content_block(block: Block, text: str) -> Json:
     if block.kind is ToolCall:
-        arguments = json.loads(text or "{}", parse_float=_finite_or_text, parse_constant=str)
-        return {**block.fields, "input": arguments}
+        return {**block.fields, "input": json.loads(text or "{}")}
     return {**block.fields, _DELTAS[block.kind][1]: text}
 
 
@@ -99,14 +92,17 @@ class MessagesHandler(BlocksHandler[MessagesBody]):
         yield {"type": "content_block_stop", "index": block.index}
 
     def _stop(self) -> Json:
-        """No stop reason means an abort, and any other would pass part of an answer off as the whole."""
+        """An abort is an error, since the protocol has no stop reason for it and part of an answer is not the whole."""
         last = self.last_update
         if last is None:
             return {"stop_reason": None, "stop_sequence": None}
         if last.finish_reason == "abort":
             raise InvalidRequestError(None, "the request was aborted")
         if last.finish_reason == "length":
-            reason = "max_tokens" if self.output_tokens >= self.body.max_tokens else "model_context_window_exceeded"
+            # The server may have a lower limit on answers than the request's.
+            is_full = self.prompt_tokens + self.output_tokens >= self.service.instance.limits.max_model_len
+            has_tokens_left = self.output_tokens < self.body.max_tokens
+            reason = "model_context_window_exceeded" if is_full and has_tokens_left else "max_tokens"
         elif any(block.kind is ToolCall for block in self.blocks):
             reason = "tool_use"
         else:
