@@ -37,7 +37,7 @@ def add_arguments(parser: CommandParser) -> None:
         nargs="?",
         const="",
         metavar="ORIGINAL",
-        help="also report the KL divergence from this model; with no name, from the same one without --quantization",
+        help="also report the KL divergence from this model; with no name, from the same one with nothing quantised",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -90,11 +90,15 @@ def _configs(arguments: argparse.Namespace) -> list[EngineConfig]:
     config.require_one_host("perplexity")
     if arguments.compare is None:
         return [config]
+    original = replace(config, quantization=None, kv_cache_dtype="auto")
     if arguments.compare:
-        return [config, replace(config, model=arguments.compare, revision=None, quantization=None)]
-    if config.quantization not in ("int8", "int4", "fp8"):
-        raise ValueError("--compare needs the original model's name, unless --quantization is int8, int4 or fp8")
-    return [config, replace(config, quantization=None)]
+        return [config, replace(original, model=arguments.compare, revision=None)]
+    if config.quantization not in ("int8", "int4", "fp8") and config.cache_quantization == "auto":
+        raise ValueError(
+            "--compare needs the original model's name, unless --quantization is int8, int4 or fp8, "
+            "or --kv-cache-dtype has 8 bits"
+        )
+    return [config, original]
 
 
 def run(arguments: argparse.Namespace) -> None:

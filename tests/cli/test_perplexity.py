@@ -50,6 +50,12 @@ def test_a_model_does_not_diverge_from_itself(command, tiny_folder, tmp_path):
     assert (figures["tokens"], figures["kl_divergence"], figures["top_token_agreement"]) == ("38", "0.00000", "100.00%")
 
 
+def test_an_8_bit_cache_is_compared_with_the_plain_one(command, tiny_folder, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    flags = ["--context", 20, "--windows", 2, "--kv-cache-dtype", "fp8", "--compare", "--json"]
+    assert 0 < json.loads(command("perplexity", tiny_folder, tmp_path / "text", *flags)[1])["kl_divergence"] < 0.05
+
+
 @pytest.mark.parametrize(
     ("content", "flags", "message"),
     [

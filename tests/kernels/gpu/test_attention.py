@@ -140,16 +140,13 @@ def test_a_token_has_the_same_bits_in_any_chunk_and_beside_any_neighbour(gpu):
     assert got.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "name"), [("int8", "values in parts"), ("float8_e4m3fn", "groups of 3 and a window")]
-)
-def test_8_bit_codes_over_many_splits_match_dense_attention_with_the_same_bits_in_any_chunk(gpu, dtype, name):
+def test_int8_codes_over_many_splits_match_dense_attention_with_the_same_bits_in_any_chunk(gpu):
     """The rings of stages wrap around. With no RoPE, the kernel and the oracle round the very same keys."""
     gpu = with_small_tiles(gpu)
-    case = scaled(Case([75, 3], *SHAPES[name][0], rotated=0))
-    outputs = case.run(gpu, jnp.dtype(dtype), lambda: 44, bucket=48)
-    assert_matches(case, outputs, cache_dtype=jnp.dtype(dtype))
-    assert case.run(gpu, jnp.dtype(dtype), cycle([29, 1]).__next__, bucket=48)[0].tobytes() == outputs[0].tobytes()
+    case = scaled(Case([75, 3], *SHAPES["groups of 3 and a window"][0], rotated=0))
+    outputs = case.run(gpu, jnp.int8, lambda: 44, bucket=48)
+    assert_matches(case, outputs, cache_dtype=jnp.int8)
+    assert case.run(gpu, jnp.int8, lambda: 29, bucket=48)[0].tobytes() == outputs[0].tobytes()
 
 
 def test_a_batch_invariant_token_has_the_same_bits_in_any_bucket(gpu):

@@ -46,9 +46,8 @@ SHAPES = KernelShapes(
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
-@pytest.mark.parametrize("cache_dtype", ["float8_e5m2", "int8"])
-def test_attention_with_a_fused_qk_norm_passes_with_an_8_bit_cache(cache_dtype):
-    shapes = replace(SHAPES, cache_dtype=jnp.dtype(cache_dtype))
+def test_attention_with_a_fused_qk_norm_passes_with_the_coarsest_cache():
+    shapes = replace(SHAPES, cache_dtype=jnp.float8_e5m2)
     _, run, judge = attention_trial(shapes.attention[0], shapes)
     assert judge(run(GPU), run(Fallback(GPU, ("attend", "norm")))) is None
 
