@@ -15,7 +15,9 @@ from jax_engine.weights.sources.safetensors_header import damaged_tensor, tensor
 
 _DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 FLOATS = tuple(_DTYPES)
-_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}  # The library cannot give these to NumPy.
+_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
+_ALL_FLOATS = _DTYPES | _FLOAT8
+_ALIGNMENT = 64  # XLA's CPU device copies an array that is less aligned.
 
 
 class Tensors:
@@ -57,15 +59,21 @@ class Tensors:
         if (stored := self.type(name)) not in types:
             raise self.error(name, f"is {stored}; it must be one of {', '.join(types)}")
         self.unclaimed.discard(name)
-        return partial(self._read_float8 if stored in _FLOAT8 else self._open_files[name].get_tensor, name)
+        return partial(self._read_floats if stored in _ALL_FLOATS else self._open_files[name].get_tensor, name)
 
-    def _read_float8(self, name: str) -> np.ndarray:
+    def _read_floats(self, name: str) -> np.ndarray:
+        """The library cannot give NumPy 8-bit floats, and its memory takes far more page faults than NumPy's."""
         file = self._files[name]
         shape = self.shape(name)
-        values = np.fromfile(file, np.uint8, prod(shape), offset=self._offsets(file)[name])
-        if len(values) < prod(shape):
-            raise self.error(name, "was cut short while it was loading")
-        return values.view(_FLOAT8[self.type(name)]).reshape(shape)
+        dtype = np.dtype(_ALL_FLOATS[self.type(name)])
+        size = prod(shape) * dtype.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        values = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        with file.open("rb") as opened:
+            opened.seek(self._offsets(file)[name])
+            if opened.readinto(values.data) < size:
+                raise self.error(name, "was cut short while it was loading")
+        return values.view(dtype).reshape(shape)
 
     def claim_lazy(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
         """Claims a tensor of floats of which only some shards will be read."""
