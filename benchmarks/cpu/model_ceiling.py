@@ -26,7 +26,7 @@ from jax_engine.model.mixers.latent_attention import LatentAttentionKind
 from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.loading import weight_bytes
 from jax_engine.weights.modules import modules_of
-from jax_engine.weights.quantization.quantize import BITS, recipe_for
+from jax_engine.weights.quantization.recipe import BITS, recipe_for
 
 # For each token and each value of a state: a decay, an update and an output, and the delta rule's prediction.
 RECURRENCE_OPERATIONS = {"delta": 7, "mamba": 5}
@@ -72,7 +72,7 @@ def weight_cost(model: Decoder, weights: str, step: Step) -> tuple[float, float]
         is_late = path.startswith("layers.") and int(path.split(".")[1]) >= architecture.caching_depth
         tokens = step.sequences * (1 if is_late else step.new)  # Such a layer runs only where logits are needed.
         count = sum(leaf.size for leaf in jax.tree.leaves(module))
-        recipe = weights in BITS and recipe_for(path, module, BITS[weights], architecture.tied_head)
+        recipe = weights in BITS and recipe_for(path, module, BITS[weights], architecture)
         # The fraction of the module's weights that one token uses.
         used = top / module.experts if getattr(module, "experts", 0) and ".mlp." in path else 1
         bytes_per_weight = (recipe.bits + 0.5) / 8 if recipe else 2  # Scales add half a bit to each weight.

@@ -247,14 +247,15 @@ class Backend(ABC):
     def quantize(
         self,
         weights: Float[Array, "rows columns"],
-        peak_codes: Float[Array, " 16"],
+        importance: Float[Array, " columns"],
+        peak_codes: Float[Array, " candidates"],
         bits: int,
     ) -> tuple[UInt8[Array, "rows bytes"], Float[Array, "rows groups"]]:
         """Returns symmetric codes and their scales, as in `Quantized`, for groups of GROUP_MULTIPLE columns.
 
         Each of `peak_codes` defines a candidate scale, rounded to bfloat16, which maps the group's largest weight to a
-        code of that magnitude. The candidate with the least squared error wins. The scale is NaN if a weight is not
-        finite.
+        code of that magnitude. They come in fours. The candidate with the least sum of squared errors, each times its
+        column's importance, wins. The scale is NaN if a weight is not finite. `bits` is 4, 5, 6 or 8.
         """
 
     @abstractmethod

@@ -23,7 +23,8 @@ from jax_engine.weights.placement.gather import gatherer
 from jax_engine.weights.placement.mesh import spread
 from jax_engine.weights.placement.place import placed_shapes, placer, shapes_of
 from jax_engine.weights.quantization.matching import in_packs
-from jax_engine.weights.quantization.quantize import BITS, Quantizer, quantize, recipe_for
+from jax_engine.weights.quantization.quantize import Quantizer, quantize
+from jax_engine.weights.quantization.recipe import BITS, recipe_for
 from jax_engine.weights.quantization.rounding import FP8_BY_CHANNEL, Rounding, rounded, with_rounded_shapes
 from jax_engine.weights.sources.update import PartsByModule, WeightUpdate, missing_parameters
 
@@ -170,13 +171,15 @@ class WeightStore:
     def _quantize_function(self, path: str, current: Any) -> Callable[[np.ndarray], Quantized]:
         """`current` is the canonical module if some of its values stay, and None if all are replaced."""
         assert self._quantizer
-        tied_head = self.unfilled.architecture.tied_head
-        recipe = recipe_for(path, self._unfilled_modules[path], self._quantizer.bits, tied_head)
+        recipe = recipe_for(path, self._unfilled_modules[path], self._quantizer.bits, self.unfilled.architecture)
         assert recipe
-        if recipe.norm is None or (recipe.norm in self._placed and current is None):
-            return self._quantizer.converter(recipe.bits, self._placed.get(recipe.norm or ""))
+        # A saved checkpoint may have been made by another recipe, and the step is compiled for its shapes.
+        kept = self._parameter_shapes(path)[0]
+        recipe = recipe._replace(bits=kept.bits, ordered=kept.order is not None)
+        if not recipe.ordered or (recipe.norm in self._placed and current is None):
+            return self._quantizer.converter(recipe, self._placed.get(recipe.norm or ""))
         # The norm cannot give the input order here. Either matrices stay, whose order a new one must share, or the norm
         # was freed and has not come back yet. Any order gives a correct product, if a less accurate one.
-        inputs = self._parameter_shapes(path)[0].inputs
+        inputs = kept.inputs
         order = np.arange(inputs, dtype=np.int32) if current is None else current.weights[0].get_value().order[:inputs]
         return partial(quantize, bits=recipe.bits, backend=self._quantizer.backend, order=order, mesh=self._mesh)

@@ -12,7 +12,8 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.modules import modules_of, with_modules, with_values
 from jax_engine.weights.quantization.matching import Weight
-from jax_engine.weights.quantization.quantize import Quantizer, recipe_for
+from jax_engine.weights.quantization.quantize import Quantizer
+from jax_engine.weights.quantization.recipe import recipe_for
 
 Convert = Callable[[np.ndarray], Weight]  # casts or quantises an array of floats
 Reader = Callable[[Convert], list[Weight]]  # reads one module's weights, or its biases, in canonical layout
@@ -47,8 +48,8 @@ def load(
         module = modules[path]
         read_weights, read_biases = readers[path]
         convert: Convert = partial(np.asarray, dtype=module.weights[0].dtype)
-        if quantizer and (recipe := recipe_for(path, module, quantizer.bits, model.architecture.tied_head)):
-            convert = quantizer.converter(recipe.bits, filled(recipe.norm) if recipe.norm else None)
+        if quantizer and (recipe := recipe_for(path, module, quantizer.bits, model.architecture)):
+            convert = quantizer.converter(recipe, filled(recipe.norm) if recipe.norm else None)
         return with_values(module, read_weights(convert) + read_biases(partial(np.asarray, dtype=np.float32)))
 
     sizes = {path: weight_bytes(module) for path, module in modules.items()}

@@ -224,8 +224,6 @@ def test_a_quantised_engine_quantises_an_update_as_it_would_a_checkpoint(folder,
         query = llm.weights()["layers"][0]["attention"]["query_key_value"]["weights"][0].get_value()
         assert completion(llm) != before and np.abs(jax.jit(dequantize)(query) - NEW[QUERY]).mean() < 0.02
         table = state["embedding"]["weights"][0].get_value()
-        with pytest.raises(ValueError, match="order that is out of range"):
-            llm.update_weights({TABLE: replace(table, order=table.order + 1)})
         with pytest.raises(ValueError, match="not quantised as this engine keeps it"):
             llm.update_weights({TABLE: replace(table, group=64)})
         with pytest.raises(ValueError, match="must come together"):

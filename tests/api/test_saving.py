@@ -10,6 +10,7 @@ import sys
 import time
 import weakref
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -19,6 +20,7 @@ import pytest
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.kernels.choose import choose_backend
+from jax_engine.kernels.quantized import dequantize
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.weights.folder import ModelFolder
@@ -100,6 +102,19 @@ def test_a_checkpoint_opens_on_another_mesh_and_is_the_same_from_it(checkpoint):
     with LLM(checkpoint, kernel_backend="xla", tensor_parallel_size=2) as llm:
         llm.save(checkpoint)
     assert bits(read(checkpoint, "float32")) == expected
+
+
+def test_an_update_is_quantised_as_the_checkpoint_was_though_the_recipe_has_changed(checkpoint):
+    with LLM(checkpoint, **SETTINGS) as llm:
+        old = llm.weights()["layers"][0]["attention"]["query_key_value"]["weights"][0].get_value()
+        floats = np.random.default_rng(0).normal(size=old.shape).astype("f")
+        llm.update_weights({"layers.0.attention.query_key_value.weights.0": floats})
+        new = llm.weights()["layers"][0]["attention"]["query_key_value"]["weights"][0].get_value()
+        with pytest.raises(ValueError, match="order that is out of range"):
+            llm.update_weights({"layers.0.attention.query_key_value.weights.0": replace(new, order=new.order + 1)})
+    assert new.bits == old.bits == 4
+    np.testing.assert_array_equal(new.order, old.order)
+    np.testing.assert_allclose(dequantize(new), floats, atol=0.5)
 
 
 @pytest.mark.parametrize("name", ["awq", "compressed_mixed", "gptq_v2_mixed", "gptq_4bit_asymmetric_qwen3_moe"])

@@ -122,11 +122,13 @@ class CpuBackend(Backend):
         call = jax.ffi.ffi_call(f"jax_engine_{name}", results, **options)
         return partial(call, instruction_set=self.instruction_set, threads=np.int32(self.threads))
 
-    def quantize(self, weights: Array, peak_codes: Array, bits: int) -> tuple[Array, Array]:
+    def quantize(self, weights: Array, importance: Array, peak_codes: Array, bits: int) -> tuple[Array, Array]:
         rows, columns = weights.shape
+        _expect_shape("importance", importance, (columns,))
+        weights = weights if weights.dtype == jnp.bfloat16 else weights.astype(jnp.float32)
         results = [jax.ShapeDtypeStruct((rows, columns * bits // 8), jnp.uint8)]
         results += [jax.ShapeDtypeStruct((rows, columns // GROUP_MULTIPLE), jnp.float32)]
-        codes, scales = self._kernel("quantize", results)(weights, peak_codes, bits=np.int32(bits))
+        codes, scales = self._kernel("quantize", results)(weights, importance, peak_codes, bits=np.int32(bits))
         return codes, scales
 
     def pack(self, matrices: Matrices) -> Packed:

@@ -41,8 +41,8 @@ class XlaBackend(Backend):
     def describe(self) -> str:
         return "xla"
 
-    def quantize(self, weights: Array, peak_codes: Array, bits: int) -> tuple[Array, Array]:
-        return quantize(weights, peak_codes, bits)
+    def quantize(self, weights: Array, importance: Array, peak_codes: Array, bits: int) -> tuple[Array, Array]:
+        return quantize(weights, importance, peak_codes, bits)
 
     def pack(self, matrices: Matrices) -> Packed:
         return linear.pack(matrices)

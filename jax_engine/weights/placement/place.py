@@ -19,7 +19,8 @@ from jax_engine.weights.modules import modules_of, parameters, with_modules, wit
 from jax_engine.weights.placement.mesh import AXIS, PlacedLinear, upload
 from jax_engine.weights.placement.shards import to_shards
 from jax_engine.weights.quantization.matching import in_packs
-from jax_engine.weights.quantization.quantize import Recipe, blank, recipe_for
+from jax_engine.weights.quantization.quantize import blank
+from jax_engine.weights.quantization.recipe import Recipe, recipe_for
 
 
 def shard_specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
@@ -107,7 +108,7 @@ def placed_shapes(
         return place(with_values(module, values))
 
     def predicted(path: str, module: Linear | Parameters) -> Any:
-        recipe = recipe_for(path, module, bits, model.architecture.tied_head) if bits else None
+        recipe = recipe_for(path, module, bits, model.architecture) if bits else None
         shapes = jax.eval_shape(partial(place_blank, recipe=recipe), module)
         sharding = _sharding(module, mesh)
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)

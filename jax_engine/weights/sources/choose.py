@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-import jax
-
 from jax_engine.model.decoder import Decoder
 from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.loading import Checkpoint, weight_bytes
 from jax_engine.weights.quantization.choose import read_scheme
-from jax_engine.weights.quantization.quantize import BITS
+from jax_engine.weights.quantization.recipe import BITS, quantized_bytes
 from jax_engine.weights.quantization.rounding import FP8_BY_CHANNEL, RoundedCheckpoint, Rounding, with_rounded_shapes
 from jax_engine.weights.sources.dummy import DummyCheckpoint
 from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
@@ -44,8 +42,7 @@ def _from_floats(checkpoint: Checkpoint, model: Decoder, quantization: str | Non
     if quantization == "fp8":
         return _rounded(checkpoint, model, quantization, FP8_BY_CHANNEL)
     bits = BITS[quantization]
-    weights = sum(leaf.size for leaf in jax.tree.leaves(model))
-    return WeightSource(checkpoint, quantization, bits, weights * (bits + 1) // 8)  # The extra bit is for the scales.
+    return WeightSource(checkpoint, quantization, bits, quantized_bytes(model, bits))
 
 
 def _open_saved(folder: ModelFolder, model: Decoder, quantization: str | None, dummy: bool) -> WeightSource:

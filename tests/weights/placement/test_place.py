@@ -19,6 +19,7 @@ from jax_engine.weights.modules import with_values
 from jax_engine.weights.placement.mesh import AXIS, make_mesh
 from jax_engine.weights.placement.place import bytes_per_device, placed_shapes, placer
 from jax_engine.weights.quantization.quantize import Quantizer
+from jax_engine.weights.quantization.recipe import Recipe
 from jax_engine.weights.sources.dummy import DummyCheckpoint
 from tests.kernels.matrices import quantized
 from tests.oracle import cases
@@ -154,7 +155,7 @@ def test_a_size_that_cannot_divide_the_model_is_refused_with_those_that_can(chan
 def test_dummy_rows_all_differ_and_keep_activations_near_unit_size(bits):
     module = Linear(128, [70, 70], "outputs", jnp.float32, experts=3)
     backend = choose_backend("cpu", jax.devices()[0])
-    convert = Quantizer(bits, backend, mesh_of(1)).converter(bits, None) if bits else np.asarray
+    convert = Quantizer(bits, backend, mesh_of(1)).converter(Recipe(bits, None)) if bits else np.asarray
     weights = DummyCheckpoint().claim("up", module)[0](convert)
     rows = np.concatenate([jax.jit(jax.vmap(dequantize))(each) if bits else each for each in weights]).reshape(420, 128)
     np.testing.assert_allclose(rows @ rows.T, np.eye(420), atol=0.5)

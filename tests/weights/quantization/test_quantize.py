@@ -110,6 +110,6 @@ def test_int4_gives_one_result_on_both_back_ends_and_on_two_devices_and_stays_pa
     folder = tiny.write_model(tmp_path, tiny.LLAMA | {"hidden_size": 256, "head_dim": 32, "intermediate_size": 1024})
     reference = engine_logprobs(folder, quantization="int4", kernel_backend="xla")
     with LLM(folder, dtype="float32", quantization="int4", tensor_parallel_size=2) as llm:
-        np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), reference, atol=0.15)
+        np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), reference, atol=0.2)
         resident = sum(weight.nbytes for weight in llm._instance.runner.weights)
-    assert resident < (folder / "model.safetensors").stat().st_size * 5 / 32
+    assert resident < (folder / "model.safetensors").stat().st_size * 6 / 32

@@ -50,12 +50,14 @@ struct LinearCall {
   } outputs[kMaxOutputs];
 };
 
-constexpr int kCandidates = 16;
+constexpr int kCandidatesAtOnce = 4;
 
 struct QuantizeCall {
-  const float* weights;  // [rows, columns], where the columns are whole runs
-  const float* peak_codes;  // [kCandidates], as for Backend.quantize in kernels/interface.py
-  int64_t rows, columns;
+  const void* weights;  // [rows, columns], where the columns are whole runs
+  bool is_bfloat16;     // or else float32
+  const float* importance;  // [columns]
+  const float* peak_codes;  // [candidates], as for Backend.quantize in kernels/interface.py
+  int64_t rows, columns, candidates;
   int bits;
   uint8_t* codes;  // [rows, columns * bits / 8]
   float* scales;   // [rows, columns / kRun]

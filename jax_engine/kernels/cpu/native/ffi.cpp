@@ -102,11 +102,13 @@ ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assig
   return run(&Kernels::linear, call, set, threads);
 }
 
-ffi::Error quantize(std::string_view set, int32_t threads, Floats weights, Floats peak_codes,
+ffi::Error quantize(std::string_view set, int32_t threads, AnyBuffer weights, Floats importance, Floats peak_codes,
                     int32_t bits, Result<Bytes> codes, Result<Floats> scales) {
-  if (peak_codes.element_count() != kCandidates) return ffi::Error::InvalidArgument("there must be 16 peak codes");
+  if (peak_codes.element_count() % kCandidatesAtOnce) return ffi::Error::InvalidArgument("peak codes come in fours");
   QuantizeCall call{};
-  call.weights = weights.typed_data(), call.peak_codes = peak_codes.typed_data();
+  call.weights = weights.untyped_data(), call.is_bfloat16 = weights.element_type() == ffi::BF16;
+  call.importance = importance.typed_data();
+  call.peak_codes = peak_codes.typed_data(), call.candidates = peak_codes.element_count();
   call.rows = weights.dimensions()[0], call.columns = weights.dimensions()[1], call.bits = bits;
   call.codes = codes->typed_data(), call.scales = scales->typed_data();
   return run(&Kernels::quantize, call, set, threads);
@@ -289,7 +291,7 @@ EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
 }
 
 EXPORT XLA_FFI_Error* jax_engine_quantize(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<Floats>().Arg<Floats>().Attr<int32_t>("bits")
+  static auto* handler = bind().Arg<AnyBuffer>().Arg<Floats>().Arg<Floats>().Attr<int32_t>("bits")
       .Ret<Bytes>().Ret<Floats>().To(quantize).release();
   return handler->Call(frame);
 }

@@ -120,7 +120,7 @@ class IntegerProduct {
     if constexpr (Codes::kWords < ByteCodes::kWords) expand_ = expand<Codes>;
   }
 
-  // Each loop takes time to compile, so those that decode in registers exist only for the formats that are published.
+  // Each loop takes time to compile, so those that decode in registers exist only for the formats that are in use.
   template <class Cut>
   void choose_loops() {
     constexpr bool kHalves = Cut::kSpans == 2, kWhole = Cut::kParts == 1, kSplit = !kHalves && !kWhole;
@@ -131,7 +131,7 @@ class IntegerProduct {
     if (call_.bits == 3) return stream<PlaneCodes<3>, Cut, kHalves ? 1 : 0>(1);
     if (call_.bits == 4) return stream<PlaneCodes<4>, Cut, kWhole ? kRows : kHalves ? 1 : 0>(2);
     if (call_.bits == 5) return stream<PlaneCodes<5>, Cut, kWhole ? kFew : 0>(1);
-    if (call_.bits == 6) return stream<PlaneCodes<6>, Cut, kHalves ? kFew : 0>(1);
+    if (call_.bits == 6) return stream<PlaneCodes<6>, Cut, kWhole && kShortSums ? 0 : kFew>(1);
     return stream<ByteCodes, Cut, kSplit ? kFew : kWhole && !kShortSums ? kRows : 0>(2);
   }
 
