@@ -38,17 +38,15 @@ def _norm_before(path: str, tied_head: bool) -> str | None:
 def _int4_layer_bits(path: str, architecture: Architecture) -> int:
     _, number, block, *_, matrix = path.split(".")
     layers = len(architecture.layers)
-    # Every token uses a mixture's attention, which is a small part of its weights.
-    is_mixtures_attention = block.endswith("attention") and architecture.has_experts
-    # The last MLP's errors go straight to the logits.
-    is_last_mlp = block == "mlp" and int(number) == layers - 1
-    if is_mixtures_attention or is_last_mlp:
+    if block == "mlp" and int(number) == layers - 1:  # The last MLP's errors go straight to the logits.
         return _MOST_BITS_IN_INT4
     # Small models lose the most, and Q4_K_M too gives five bits to those whose width is no multiple of 256.
     bits = 5 if architecture.width < 2048 and architecture.width % 256 else 4
     # An early down projection makes the few huge activations that the later layers rely on.
     is_early_down = matrix == "down" and int(number) < layers // 4
-    return bits + 1 if matrix == "query_key_value" or is_early_down else bits
+    # Every token uses a mixture's attention, which is a small part of its weights.
+    is_mixtures_attention = block.endswith("attention") and architecture.has_experts
+    return bits + 1 if matrix == "query_key_value" or is_early_down or is_mixtures_attention else bits
 
 
 def recipe_for(path: str, module: Linear | Parameters, bits: int, architecture: Architecture) -> Recipe | None:
