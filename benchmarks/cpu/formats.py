@@ -49,7 +49,7 @@ def main() -> None:
     def run(x: jax.Array, layers: list[Packed], live: jax.Array) -> jax.Array:
         for packed in layers:  # Each layer waits for the one before, as in a model.
             (outputs,) = backend.linear(x, packed, live)
-            live += jnp.isnan(outputs[0, 0]) * -1
+            live = jnp.where(jnp.isnan(outputs[0, 0]), 0, live)
         return live
 
     models = {name: layers_of(backend, name, arguments.layers) for name in (*BASELINES, *arguments.formats)}

@@ -27,7 +27,7 @@ from jax_engine.kernels.quantized import GROUP_MULTIPLE, Quantized, along_output
 
 BLOCK = 16
 PANEL = 2 * BLOCK
-_SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e8m0fnu", "float8_e4m3fn", "int8")  # as in native/calls.h
+_SCALE_TYPES = ["float32", "bfloat16", "float16", "float8_e8m0fnu", "float8_e4m3fn", "int8"]  # as in native/calls.h
 
 Kernel = Callable[[list[jax.ShapeDtypeStruct]], Callable[..., Sequence[Array]]]
 
@@ -62,7 +62,7 @@ def _check_scales(matrix: Quantized) -> None:
     """The kernel would read past the end of an array that has too few groups, or narrower items than it expects."""
     levels = [(matrix.group, _SCALE_TYPES, matrix.scales, matrix.offsets, matrix.zeros)]
     if matrix.coarse_scales is not None:
-        levels += [(matrix.coarse_group, ("float32", "float16"), matrix.coarse_scales, matrix.coarse_offsets, None)]
+        levels += [(matrix.coarse_group, ["float32", "float16"], matrix.coarse_scales, matrix.coarse_offsets, None)]
     for group, types, scales, offsets, zeros in levels:
         shape = (len(matrix.codes), -(-matrix.columns // group))
         if any(array is not None and array.shape != shape for array in (scales, offsets, zeros)):
