@@ -32,11 +32,8 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "chat_template.json"),
 )
 _SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, _INDEX)
-_OPTIONAL_OFFLINE = (
-    "added_tokens.json",
-    _ADAPTER,
-    _MODELOPT,
-)  # On the Hub, the first repeats what tokenizer.json holds.
+# On the Hub, added_tokens.json repeats what tokenizer.json holds.
+_OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER, _MODELOPT)
 
 # The folder of a saved checkpoint holds this file, which names the last complete save. It is empty until there is one.
 MARKER = "jax-engine.json"
@@ -99,6 +96,9 @@ class ModelFolder:
         """The folder that holds this model's tokenizer. Unless the settings name another, it is this one."""
         name = config.tokenizer or config.model
         folder = self
+        path = Path(os.path.expanduser(name))
+        if config.tokenizer and (path / "tokenizer.json").exists() and not (path / MARKER).exists():
+            return ModelFolder(path)  # `open` could take the folder to mean a GGUF file in it.
         if name != config.model or config.tokenizer_revision not in (None, config.revision):
             folder = self.open(name, config.tokenizer_revision, Hub(config.download_dir, config.hf_token))
         if folder.gguf and folder.gguf.tokenizer_refusal:

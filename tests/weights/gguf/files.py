@@ -33,6 +33,7 @@ TOKENIZER = {
     "tokenizer.ggml.eos_token_id": tiny.EOS,
     "tokenizer.chat_template": tiny.TEMPLATE,
 }
+TOKENIZER_IDS = {token: id for id, token in enumerate(TOKENIZER["tokenizer.ggml.tokens"])}
 NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import tokenizers
+from gguf import TokenType
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from jax_engine.core.config import EngineConfig
@@ -106,3 +107,57 @@ def test_an_unknown_tokenizer_is_refused_by_name_unless_another_is_given(tmp_pat
     with pytest.raises(ValueError, match=f"{told} .*model.gguf.*set `tokenizer`"):
         folder.tokenizer_folder(EngineConfig(model=file))
     assert folder.tokenizer_folder(EngineConfig(model=file, tokenizer=str(tiny_folder))).path == tiny_folder
+
+
+def with_spellings(spellings, token_type):
+    """The metadata with other spellings for some tokens, which all get this type."""
+    tokens = files.TOKENIZER["tokenizer.ggml.tokens"]
+    types = zip(tokens, files.TOKENIZER["tokenizer.ggml.token_type"], strict=True)
+    return {
+        "tokenizer.ggml.tokens": [spellings.get(token, token) for token in tokens],
+        "tokenizer.ggml.token_type": [token_type if token in spellings else kind for token, kind in types],
+    }
+
+
+@pytest.mark.parametrize("token_type", [TokenType.NORMAL, TokenType.USER_DEFINED])
+def test_turn_markers_that_a_converter_mistyped_are_control_tokens(tmp_path, token_type):
+    changes = with_spellings({"<s>": "<start_of_turn>", "</s>": "</s>", "<|user|>": "<end_of_turn>"}, int(token_type))
+    template = "<start_of_turn>{{ messages[0].content }}<end_of_turn>"
+    changes |= {"tokenizer.chat_template": template, "tokenizer.ggml.bos_token_id": None}
+    folder, tokenizer = opened(tmp_path, changes)
+    assert folder.config["eos_token_id"] == [257, 258]
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "<end_of_turn></s><start_of_turn>"}])
+    assert [id for id in ids if id >= 256] == [256, 258]
+
+
+@pytest.mark.parametrize(("token_type", "ends"), [(TokenType.CONTROL, [258, 257]), (TokenType.USER_DEFINED, [258])])
+def test_the_base_models_end_token_ends_an_answer_unless_it_is_an_html_tag(tmp_path, token_type, ends):
+    changes = with_spellings({"</s>": "</s>"}, int(token_type)) | {"tokenizer.ggml.eos_token_id": 258}
+    assert opened(tmp_path, changes)[0].config["eos_token_id"] == ends
+
+
+@pytest.mark.parametrize("name", ["padding", "unknown", "bos"])
+def test_a_word_whose_id_a_file_gives_as_a_placeholder_stays_a_word(tmp_path, name):
+    _, tokenizer = opened(tmp_path, {f"tokenizer.ggml.{name}_token_id": files.TOKENIZER_IDS["~"]})
+    ids = tokenizer.encode("~~~")
+    assert ids == [files.TOKENIZER_IDS["~~"], files.TOKENIZER_IDS["~"]]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "~~~"
+
+
+@pytest.mark.parametrize(
+    ("start", "adds_bos", "count"),
+    [("", True, 1), ("{{ bos_token }}", True, 1), ("<s>", True, 1), ("", False, 0)],
+)
+def test_a_chat_opens_with_one_bos_if_the_file_asks_for_it(tmp_path, start, adds_bos, count):
+    template = start + ("" if start else "  ") + "{% if true %}{{ messages[0].content }}{% endif %}"
+    _, tokenizer = opened(tmp_path, {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds_bos})
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "a"}])
+    assert ids == [tiny.BOS] * count + [files.TOKENIZER_IDS["a"]]
+
+
+def test_a_tokenizer_beside_the_file_is_the_one_that_its_folder_names(tmp_path):
+    file = files.write(tmp_path / "model.gguf")
+    tiny.write_tokenizer(tmp_path)
+    for model in (file, tmp_path):
+        config = EngineConfig(model=str(model), tokenizer=str(tmp_path))
+        assert ModelFolder.of_model(config).tokenizer_folder(config).path == tmp_path

@@ -1,5 +1,6 @@
 """Spells the tokenizer in a GGUF file's metadata as tokenizer.json and tokenizer_config.json."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 from gguf import TokenType
 
 from jax_engine.core import checks
-from jax_engine.weights.sources.gguf.pre_tokenizers import PRE_TOKENIZERS
+from jax_engine.weights.sources.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 Json = dict[str, Any]
 
@@ -20,6 +21,8 @@ _END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>"),
     *("<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>"),
 }
+_TURN_MARKERS = {*_END_TOKENS, "<start_of_turn>", "<|im_start|>"}
+_BRACKETED = re.compile(r"[<\[]\W*\w.{0,64}[>\]]")
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
@@ -48,9 +51,16 @@ class StoredTokenizer:
 
     @cached_property
     def _types(self) -> list[int]:
-        if "tokenizer.ggml.token_type" not in self.metadata:
-            return [TokenType.NORMAL] * len(self._tokens)
-        return self._listed("token_type", int, len(self._tokens))
+        """Files of fine-tunes often list a chat's markers as plain tokens. Those become control tokens here."""
+        types: list[int] = [TokenType.NORMAL] * len(self._tokens)
+        if "tokenizer.ggml.token_type" in self.metadata:
+            types = self._listed("token_type", int, len(self._tokens))
+        named = (self._tokens[id] for id in map(self.token_id, ("bos", "eos", "eot", "eom")) if id is not None)
+        markers = _TURN_MARKERS | set(filter(_BRACKETED.fullmatch, named))
+        return [
+            TokenType.CONTROL if token in markers and kind != TokenType.UNUSED else kind
+            for token, kind in zip(self._tokens, types, strict=True)
+        ]
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:
@@ -83,6 +93,9 @@ class StoredTokenizer:
             # In harmony, <|end|> ends a message, and more of the answer follows.
             ends = _END_TOKENS - {"<|end|>"} if "<|return|>" in self._added else _END_TOKENS
             ids += [id for token, id in self._added.items() if token in ends]
+            # In Gemma's vocabulary, this is HTML's closing tag.
+            if "</s>" in self._added and self._types[self._added["</s>"]] == TokenType.CONTROL:
+                ids.append(self._added["</s>"])
         return [id for id in dict.fromkeys(ids) if id is not None]
 
     def _stored_merges(self) -> list[tuple[str, str]]:
@@ -103,12 +116,23 @@ class StoredTokenizer:
             if piece[:cut] in pieces and piece[cut:] in pieces
         ]
 
-    def _byte_level(self) -> tuple[Json, Json, bool]:
-        """The model's options, the other steps, and whether a text opens with BOS unless the file says otherwise."""
+    @property
+    def _pre_tokenizer(self) -> PreTokenizer:
         name = self.metadata.get("tokenizer.ggml.pre", "default")
         if not isinstance(name, str) or name not in PRE_TOKENIZERS:
             raise ValueError(f"tokenizer.ggml.pre {checks.shown(name)} in {self.file} is not supported")
-        pre = PRE_TOKENIZERS[name]
+        return PRE_TOKENIZERS[name]
+
+    @property
+    def _adds_bos(self) -> bool:
+        kind = self.metadata.get("tokenizer.ggml.model")
+        if kind == "gemma4":  # Its first files wrongly say no, so llama.cpp overrules them too.
+            return True
+        return self._flag("add_bos_token", kind != "gpt2" or self._pre_tokenizer.adds_bos)
+
+    def _byte_level(self) -> tuple[Json, Json]:
+        """The options of the BPE model, and the steps around it."""
+        pre = self._pre_tokenizer
         spelling = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -119,9 +143,9 @@ class StoredTokenizer:
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, spelling]},
             "decoder": spelling,
         }
-        return {"merges": self._stored_merges(), "ignore_merges": pre.ignores_merges}, steps, pre.adds_bos
+        return {"merges": self._stored_merges(), "ignore_merges": pre.ignores_merges}, steps
 
-    def _sentencepiece(self, merges: list[tuple[str, str]], adds_space: bool) -> tuple[Json, Json, bool]:
+    def _sentencepiece(self, merges: list[tuple[str, str]], adds_space: bool) -> tuple[Json, Json]:
         normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -133,19 +157,19 @@ class StoredTokenizer:
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
         unknown = self._token("unknown") or ("<unk>" if "<unk>" in self._vocabulary else None)
-        return {"merges": merges, "byte_fallback": True, "fuse_unk": True, "unk_token": unknown}, steps, True
+        return {"merges": merges, "byte_fallback": True, "fuse_unk": True, "unk_token": unknown}, steps
 
-    def _post_processor(self, adds_bos: bool) -> Json:
-        def around(name: str, default: bool) -> list[str]:
+    def _post_processor(self) -> Json:
+        def around(name: str, is_added: bool) -> list[str]:
             token = self._token(name)
-            return [token] if token and self._flag(f"add_{name}_token", default) else []
+            return [token] if token and is_added else []
 
         def template(sequence: str) -> list[Json]:
             special = [{"SpecialToken": {"id": token, "type_id": 0}} for token in before + after]
             return [*special[: len(before)], {"Sequence": {"id": sequence, "type_id": 0}}, *special[len(before) :]]
 
-        before = around("bos", adds_bos)
-        after = around("eos", False)
+        before = around("bos", self._adds_bos)
+        after = around("eos", self._flag("add_eos_token", False))
         ids = {token: {"id": token, "ids": [self._vocabulary[token]], "tokens": [token]} for token in before + after}
         pair = template("A") + template("B")
         return {"type": "TemplateProcessing", "single": template("A"), "pair": pair, "special_tokens": ids}
@@ -154,11 +178,11 @@ class StoredTokenizer:
         """The two arguments are those of the model's `GgufFamily`."""
         kind = self.metadata.get("tokenizer.ggml.model")
         if kind == "gpt2":
-            model, steps, adds_bos = self._byte_level()
+            model, steps = self._byte_level()
         elif kind == "llama":
-            model, steps, adds_bos = self._sentencepiece(self._merges_by_score(), adds_space=True)
+            model, steps = self._sentencepiece(self._merges_by_score(), adds_space=True)
         elif kind == "gemma4":
-            model, steps, adds_bos = self._sentencepiece(self._stored_merges(), adds_space=False)
+            model, steps = self._sentencepiece(self._stored_merges(), adds_space=False)
         else:
             raise ValueError(f"tokenizer.ggml.model {checks.shown(kind)} in {self.file} is not supported")
         for first, second in model["merges"]:
@@ -179,9 +203,17 @@ class StoredTokenizer:
             "version": "1.0",
             "added_tokens": added,
             **steps,
-            "post_processor": self._post_processor(adds_bos),
+            "post_processor": self._post_processor(),
             "model": {"type": "BPE", "vocab": self._vocabulary, **model},
         }
+
+    def _with_bos(self, template: str) -> str:
+        """llama.cpp puts BOS before a chat as before any text, so some writers take it out of the template."""
+        bos = self._token("bos")
+        if not (self._adds_bos and bos and bos in self._added) or "bos_token" in template or bos in template:
+            return template
+        # Jinja drops the line break after a comment, and the template's own first line is then trimmed as before.
+        return "{{ bos_token }}{# The GGUF file asks for this with add_bos_token. #}\n" + template
 
     def config_json(self) -> Json:
         key = "tokenizer.chat_template"
@@ -191,7 +223,10 @@ class StoredTokenizer:
         if not all(isinstance(text, str) for text in templates.values()):
             raise ValueError(f"{key} in {self.file} must be text")
         config: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        config |= {setting: token for name, setting in _NAMED_TOKENS.items() if (token := self._token(name))}
+        # Naming a token makes it special. Some files give a placeholder, such as a padding id of 0, which is "!".
+        named = {setting: self._token(name) for name, setting in _NAMED_TOKENS.items()}
+        config |= {setting: token for setting, token in named.items() if token in self._added}
+        templates = {name: self._with_bos(text) for name, text in templates.items()}
         if templates:
             listed = [{"name": name, "template": text} for name, text in templates.items()]
             config["chat_template"] = templates["default"] if list(templates) == ["default"] else listed
