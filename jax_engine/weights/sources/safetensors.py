@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jax_engine.weights.lazy_tensor import LazyTensor, Region
+from jax_engine.weights.sources.lfs import refuse_lfs_pointer
 from jax_engine.weights.sources.safetensors_header import damaged_tensor, tensor_offsets
 
 _DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
@@ -32,6 +33,7 @@ class Tensors:
                 # The file is not mapped, since its pages would count as a second copy of the weights.
                 opened = safe_open(file, "numpy", backend="pread")
             except SafetensorError as error:
+                refuse_lfs_pointer(file)
                 raise ValueError(f"{file} is damaged or incomplete: {damaged_tensor(file) or error}") from error
             for name in opened.keys():  # noqa: SIM118 (it is no mapping)
                 if self._open_files.setdefault(name, opened) is not opened:

@@ -1,5 +1,9 @@
 """Which GGUF file a name means, in a folder and on a stand-in for the Hub."""
 
+import os
+import shutil
+import tempfile
+
 import pytest
 from huggingface_hub import constants
 
@@ -91,3 +95,24 @@ def test_the_small_files_go_with_the_model(tmp_path):
     assert (path / "tokenizer.json").exists()
     del folder
     assert not path.exists()
+
+
+def test_small_files_that_a_killed_process_left_are_removed_and_those_in_use_are_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    file = files.write(tmp_path / "model.gguf")
+    live = opened(file)
+    abandoned = shutil.copytree(live.path, f"{live.path}-copy")  # A killed process leaves its files unlocked.
+    opened(file)
+    assert not os.path.exists(abandoned)
+    assert (live.path / "tokenizer.json").exists()
+
+
+def test_a_mistyped_file_in_a_local_folder_is_not_sought_on_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files.write(tmp_path / "models/small/model.gguf")
+    for name in ("models/other.gguf", "models/small/other.gguf"):
+        with pytest.raises(ValueError, match=r"other\.gguf does not exist"):
+            opened(name)
+    assert not hub.paths
+    (tmp_path / NAME).parent.mkdir()
+    assert opened(f"{NAME}:M-F16.gguf").hub_name == NAME

@@ -9,7 +9,10 @@ import pytest
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.weights.folder import ModelFolder
+from jax_engine.weights.loading import load
 from jax_engine.weights.sources.choose import open_weights
+from jax_engine.weights.sources.gguf import header
+from tests import tiny
 from tests.weights.gguf import files
 
 DOWN = "blk.0.ffn_down.weight"
@@ -64,7 +67,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(content, tmp_path):
         ("general.architecture", 4, 2**63, "<Q", "past the end"),
         ("tokenizer.ggml.tokens", 8, 2**40, "<Q", "a list of 1099511627776 items"),
         ("tokenizer.ggml.tokens", 8, 2**22, "<Q", "past the end"),
-        ("tokenizer.ggml.token_type", 8, 2**22, "<Q", "past the end"),
+        ("tokenizer.ggml.token_type", 8, 2**21, "<Q", "past the end"),
         (DOWN, 0, 2**31, "<I", "past the end"),
         (DOWN, 12, 2**62, "<Q", f"{DOWN}' of shape (4611686018427387904, 512) would end"),
         (DOWN, 4, 500, "<Q", f"{DOWN}' in"),
@@ -119,3 +122,45 @@ def test_a_missing_or_renamed_part_is_named(tensors, tmp_path):
     renamed.rename(first)
     second.unlink()
     assert f"{second} does not exist" in refusal(first)
+
+
+@pytest.mark.parametrize(
+    ("start", "told"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
+        (b"<!doctype html><html>", "starts with b'<!doctype html>"),
+    ],
+)
+def test_what_a_failed_download_left_is_named(tmp_path, start, told):
+    (tmp_path / "model.gguf").write_bytes(start)
+    assert told in refusal(tmp_path / "model.gguf")
+
+
+def test_a_git_lfs_pointer_is_named_in_place_of_safetensors_too(tmp_path):
+    tiny.write_model(tmp_path)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match=r"model\.safetensors is only a Git LFS pointer"):
+        open_checkpoint(tmp_path)
+
+
+def test_an_image_tower_is_told_from_its_model(tensors, tmp_path):
+    assert "image tower" in refusal(files.write(tmp_path / "mmproj-F16.gguf", tensors, architecture="clip"))
+
+
+def test_many_keys_or_many_lists_are_refused_as_one_long_list_is(tensors, tmp_path, monkeypatch):
+    monkeypatch.setattr(header, "_MAX_KEYS", 50)
+    monkeypatch.setattr(header, "_MAX_LIST_ITEMS", 1000)
+    file = tmp_path / "model.gguf"
+    assert "keys, and the limit is 50" in refusal(files.write(file, tensors, {f"key{n}": n for n in range(50)}))
+    assert "the limit is 1000" in refusal(files.write(file, tensors, {f"key{n}": [1] * 300 for n in range(4)}))
+
+
+@pytest.mark.parametrize(("type_name", "at"), [("Q8_0", 0), ("Q4_1", 2), ("Q4_K", 2), ("Q6_K", 208)])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_scale_that_is_not_finite_is_refused_as_it_is_read(tensors, tmp_path, type_name, at, value):
+    blocks = files.random_blocks(type_name, (256, 512))
+    blocks[-1, at : at + 2] = np.array([value], np.float16).view(np.uint8)
+    folder = ModelFolder.open(str(files.write(tmp_path / "model.gguf", tensors | {DOWN: (blocks, type_name)})))
+    model = Decoder(read_architecture(folder.config), np.float32)
+    with pytest.raises(ValueError, match=f"{DOWN}' in .*model.gguf holds a scale that is not finite"):
+        load(model, open_weights(folder, model, None, dummy=False).checkpoint, lambda module: module)

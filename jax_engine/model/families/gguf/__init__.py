@@ -15,6 +15,8 @@ GGUF_FAMILIES = dict(
 
 def gguf_family(metadata: Mapping[str, Any], file: str) -> GgufFamily:
     fields = ConfigFields(metadata, file)
+    if metadata.get("general.architecture") == "clip":
+        raise ValueError(f"{file} is a model's image tower (mmproj), which is not used; give the model's own file")
     fields.require(**{"general.type": "model", "prism.hadamard.version": None})
     family: GgufFamily = fields.choice("general.architecture", GGUF_FAMILIES)
     return family

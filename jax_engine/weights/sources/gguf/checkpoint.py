@@ -37,13 +37,25 @@ def _fits(stored: StoredTensor, shape: tuple[int, ...]) -> bool:
     return _without_ones(stored.shape) == _without_ones(shape)
 
 
+def _read_quantized(stored: StoredTensor, shape: tuple[int, ...]) -> Quantized:
+    matrix = read_blocks(BLOCK_TYPES[stored.type], shape, stored.read_bytes)
+    for array in (matrix.scales, matrix.offsets, matrix.coarse_scales, matrix.coarse_offsets):
+        if array is not None and array.dtype == np.float16 and not _is_finite(array):
+            raise ValueError(f"the tensor {stored.name!r} in {stored.file} holds a scale that is not finite")
+    return matrix
+
+
+def _is_finite(halves: np.ndarray) -> bool:
+    """It compares the bits, which is far quicker than NumPy's arithmetic on float16, and copies nothing."""
+    return bool(halves.view(np.int16).max() < 0x7C00 and halves.view(np.uint16).max() < 0xFC00)
+
+
 def _read(stored: StoredTensor, shape: tuple[int, ...], is_matrix: bool) -> Any:
     if stored.type not in BLOCK_TYPES:
         return stored.read_floats().reshape(shape)
     if is_matrix:
-        return read_blocks(BLOCK_TYPES[stored.type], shape, stored.read_bytes)
-    row = read_blocks(BLOCK_TYPES[stored.type], (1, math.prod(shape)), stored.read_bytes)
-    return np.asarray(values_of(row)).reshape(shape)
+        return _read_quantized(stored, shape)
+    return np.asarray(values_of(_read_quantized(stored, (1, math.prod(shape))))).reshape(shape)
 
 
 def in_order(tensor: Any, reordering: Reordering, name: str) -> Any:

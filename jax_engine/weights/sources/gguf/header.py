@@ -13,10 +13,12 @@ import numpy as np
 
 from jax_engine.core import checks
 from jax_engine.weights.sources.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
+from jax_engine.weights.sources.lfs import refuse_lfs_pointer
 
 # Real headers take about 15 MB, for lists of up to 520,000 merges and a few thousand tensors.
 _MAX_HEADER_BYTES = 2**28
-_MAX_LIST_ITEMS = 2**22
+_MAX_LIST_ITEMS = 2**22  # in all the lists together
+_MAX_KEYS = 2**14
 _MAX_TENSORS = 2**16
 _MAX_AXES = 4
 _MAX_NAME_LENGTH = 256
@@ -59,10 +61,15 @@ class Header:
 
 
 class _Reader(gguf.GGUFReader):
-    """The library's reader, which takes seconds over a vocabulary and believes any count, with both faults mended."""
+    """The library's reader, made quick on a vocabulary and wary of counts.
+
+    The library takes seconds to make an array for each token, and believes any count. It has no option for either, so
+    its private methods are overridden, and pyproject.toml pins its version.
+    """
 
     def __init__(self, file: Path) -> None:
         self.tensor_fields: list[gguf.ReaderField] = []
+        self._list_items = 0
         super().__init__(file)
 
     def _check_end(self, end: int) -> None:
@@ -84,8 +91,9 @@ class _Reader(gguf.GGUFReader):
         item_type = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
         count = int(self._get(orig_offs + 4, np.uint64)[0])
         start = orig_offs + 12
-        if count > _MAX_LIST_ITEMS:
-            raise ValueError(f"its header has a list of {count} items, and the limit is {_MAX_LIST_ITEMS}")
+        self._list_items += count
+        if self._list_items > _MAX_LIST_ITEMS:
+            raise ValueError(f"its header has a list of {count} items, and the limit is {_MAX_LIST_ITEMS} in all lists")
         if item_type == gguf.GGUFValueType.ARRAY:
             raise ValueError("its header has a list of lists")
         if item_type == gguf.GGUFValueType.STRING:
@@ -108,6 +116,11 @@ class _Reader(gguf.GGUFReader):
             strings.append(str(data[start:offset], "utf-8", "replace"))
         self._check_end(offset)
         return strings, offset
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        if count > _MAX_KEYS:
+            raise ValueError(f"it claims {count} keys, and the limit is {_MAX_KEYS}")
+        return super()._build_fields(offs, count)
 
     def _build_tensor_info(self, offs: int, count: int) -> Any:
         if count > _MAX_TENSORS:
@@ -157,11 +170,21 @@ def _stored_tensor(file: Path, reader: _Reader, field: gguf.ReaderField) -> Stor
     return StoredTensor(file, field.name, type_name, shape, start, size)
 
 
+def _check_start(file: Path) -> None:
+    """A failed download often leaves some text under the model's name."""
+    refuse_lfs_pointer(file)
+    with file.open("rb") as opened:
+        start = opened.read(32)
+    if not b"GGUF".startswith(start[:4]):
+        raise ValueError(f"{file} is not a GGUF file: it starts with {start!r}")
+
+
 def _read_part(file: Path) -> tuple[dict[str, Any], list[StoredTensor]]:
+    _check_start(file)
     try:
         reader = _Reader(file)
     except (ValueError, KeyError) as error:
-        raise ValueError(f"{file} is damaged or incomplete, or is not a GGUF file that can be read: {error}") from error
+        raise ValueError(f"{file} is damaged or incomplete, or cannot be read: {error}") from error
     tensors = [_stored_tensor(file, reader, field) for field in reader.tensor_fields]
     # Tensors that shared their bytes could make a small file fill any amount of memory.
     in_order = sorted(tensors, key=lambda tensor: tensor.offset)

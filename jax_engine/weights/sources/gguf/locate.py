@@ -109,7 +109,7 @@ def local_files(name: str, preferred: bool) -> list[Path] | None:
     folder, _, wanted = name.rpartition(":")
     if folder and (directory := Path(os.path.abspath(os.path.expanduser(folder)))).is_dir():
         return _existing_parts(directory / _choose(folder, _files_in(directory), wanted))
-    is_local = name.startswith((".", "/", "~")) or "/" not in name
+    is_local = name.startswith((".", "/", "~")) or (path.parent.is_dir() and not folder)
     return _existing_parts(path) if is_local and _is_gguf(name) else None
 
 

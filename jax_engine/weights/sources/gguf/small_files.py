@@ -1,10 +1,6 @@
 """Writes what a GGUF file's metadata describes as transformers' config and tokenizer files, in a temporary folder."""
 
 import json
-import os
-import shutil
-import tempfile
-import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +12,7 @@ from jax_engine.model.families.gguf import gguf_family
 from jax_engine.model.families.gguf.common import ROPE_TENSORS, GgufFamily, Metadata
 from jax_engine.weights.sources.gguf.blocks import FLOAT_TYPES
 from jax_engine.weights.sources.gguf.header import Header, StoredTensor, read_header
+from jax_engine.weights.sources.gguf.temporary import folder_for
 from jax_engine.weights.sources.gguf.tokenizer import StoredTokenizer
 
 _SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
@@ -46,11 +43,6 @@ def _config(header: Header, family: GgufFamily) -> dict[str, Any]:
     return config | {"dtype": _DTYPES[narrow_types[0] if narrow_types else "F32"]}
 
 
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked process must leave its parent's folder.
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 class GgufModel:
     """An opened GGUF file. Its `folder` lasts as long as it does."""
 
@@ -76,8 +68,7 @@ class GgufModel:
             }
         except ValueError as error:
             self.tokenizer_refusal = f"{error}; set `tokenizer` to the model that it was made from"
-        self.folder = Path(tempfile.mkdtemp(prefix="jax-engine-gguf-"))
-        weakref.finalize(self, _remove, self.folder, os.getpid())
+        self.folder = folder_for(self)
         for name, content in contents.items():
             (self.folder / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
         # A vocabulary takes tens of megabytes as Python's objects.
