@@ -1,9 +1,10 @@
-"""The self-check of the operations and options that hybrid models and DeepSeek need."""
+"""The self-check of the operations and options that hybrid models, DeepSeek and the published formats need."""
 
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jax_engine.kernels.check.attention import attention_trial
@@ -21,6 +22,7 @@ from jax_engine.kernels.check.shapes import (
 from jax_engine.kernels.interface import Normalization
 from jax_engine.kernels.xla.backend import XlaBackend
 from tests.kernels.cards import GPUS
+from tests.kernels.matrices import GATED, encoded, pack
 
 GPU = [*GPUS.values()][-1]
 XLA = XlaBackend()
@@ -102,3 +104,31 @@ def test_a_pool_has_the_layout_of_the_back_end_that_uses_it(operation, method, s
     assert ours != xlas
     assert getattr(Fallback(GPU, (operation,)), method)(*sizes) == xlas
     assert getattr(Fallback(GPU, ("attend",)), method)(*sizes) == ours
+
+
+def only_products(backend, dense, experts):
+    """Shapes with only one dense matrix and one gated stack, in these formats."""
+    random = np.random.default_rng(0)
+    matrix = pack(backend, [encoded(random, (64, 256), dense)[0]])
+    stack = pack(backend, [encoded(random, (2, 64, 256), experts)[0] for _ in range(2)], GATED, stacked=True)
+    unused = dict.fromkeys(
+        ("routers", "attention", "latent_attention", "convolutions", "recurrences", "gated_norms"), ()
+    )
+    return replace(SHAPES, dense=(matrix,), experts=(stack,), **unused)
+
+
+@dataclass(frozen=True)
+class WithoutOffsets(XlaBackend):
+    def linear(self, inputs, packed, live):
+        weights = replace(packed.weights, coarse_offsets=0 * packed.weights.coarse_offsets)
+        return XLA.linear(inputs, replace(packed, weights=weights), live)
+
+
+def test_the_gpu_kernels_pass_with_published_formats():
+    assert self_checked(GPU, only_products(GPU, "Q4_K", "NVFP4"), jax.devices()[0], strict=True) is GPU
+
+
+def test_a_kernel_that_loses_the_offsets_is_found(caplog):
+    backend = self_checked(WithoutOffsets(), only_products(XLA, "Q4_K", "NVFP4"), jax.devices()[0], strict=False)
+    assert backend.failed == ("linear",)
+    assert "away from XLA's" in caplog.text

@@ -10,20 +10,25 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from jax_engine.core.posix import try_lock
-
 _PREFIX = "jax-engine-gguf-"
 _LOCK = ".lock"
-_NO_LOCKS = (ImportError, OSError)  # Windows and some network file systems have none.
+_NOT_LOCKED = (ImportError, OSError)  # Windows and some network file systems have no locks.
+
+
+def _lock(descriptor: int) -> None:
+    """Raises if another holds the lock. The system frees a lock when its holder dies."""
+    import fcntl
+
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _remove_abandoned() -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(*_NO_LOCKS):  # This also passes over other users' folders.
+        with suppress(*_NOT_LOCKED):  # The folder is in use, or is another user's.
             if (folder / _LOCK).is_file():
                 with (folder / _LOCK).open("r+b") as lock:
-                    if try_lock(lock.fileno()):
-                        shutil.rmtree(folder)
+                    _lock(lock.fileno())
+                    shutil.rmtree(folder)
 
 
 def _release(folder: Path, lock: int, owner: int) -> None:
@@ -38,7 +43,7 @@ def folder_for(holder: object) -> Path:
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
     lock, name = tempfile.mkstemp(prefix=".", dir=folder)
     weakref.finalize(holder, _release, folder, lock, os.getpid())
-    with suppress(*_NO_LOCKS):
-        try_lock(lock)
+    with suppress(*_NOT_LOCKED):
+        _lock(lock)
         os.rename(name, folder / _LOCK)  # The file gets its name only once it is locked.
     return folder
