@@ -25,7 +25,7 @@ def test_interleaved_updates_are_joined_by_request_and_choice(compact):
         [Update(7, 0, 0, [], "", [], finish_reason="abort")],
         [
             Update(8, 0, 16, [1, 2], "ab", []),
-            Update(8, 1, 16, [5, 6], "é!", [FIRST, SECOND], [SECOND], "stop", "!", 0, 2),
+            Update(8, 1, 16, [5, 6], "é!", [FIRST, SECOND], [SECOND], "stop", "!", drafted=2),
         ],
     ]
     assert collector.num_finished == 2

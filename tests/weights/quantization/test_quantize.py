@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 from safetensors.numpy import load_file, save_file
 
 from jax_engine import LLM
@@ -106,10 +107,14 @@ def test_int8_on_load_stays_close_to_the_original(tmp_path, name):
     assert 1e-3 < np.median(errors) < 0.05
 
 
-def test_int4_gives_one_result_on_both_back_ends_and_on_two_devices_and_stays_packed(tmp_path):
+def test_int4_gives_one_result_on_both_back_ends_and_on_two_devices_and_stays_packed(tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path, tiny.LLAMA | {"hidden_size": 256, "head_dim": 32, "intermediate_size": 1024})
-    reference = engine_logprobs(folder, quantization="int4", kernel_backend="xla")
+    with LLM(folder, dtype="float32", quantization="int4", kernel_backend="xla") as llm:
+        weights = llm.weights()
+    monkeypatch.setattr(dense, "_multiply", multiply_rounded)
+    reference = dense_logprobs(Partial(lambda weights, tokens: llm.forward(weights, tokens).logits, weights))
     with LLM(folder, dtype="float32", quantization="int4", tensor_parallel_size=2) as llm:
-        np.testing.assert_allclose(prompt_logprobs(llm, cases.TOKENS), reference, atol=0.2)
+        errors = np.abs(prompt_logprobs(llm, cases.TOKENS) - reference)
+        assert np.median(errors) < 1e-3 and errors.max() < 0.05
         resident = sum(weight.nbytes for weight in llm._instance.runner.weights)
     assert resident < (folder / "model.safetensors").stat().st_size * 6 / 32
