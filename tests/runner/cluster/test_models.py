@@ -42,7 +42,7 @@ for call in (llm.weights, lambda: llm.update_weights({}), lambda: llm.sleep(2), 
     except ValueError as error:
         said["refusals"].append(str(error).partition(" is not supported for a model over several hosts")[0])
 store = llm._instance.runner.store  # An accelerator sizes its pool by tracing the placing of the weights.
-assert bytes_per_device(store._predict_shapes()) == bytes_per_device(store.placed())
+assert bytes_per_device(store._predict_shapes(store.unfilled)) == bytes_per_device(store.placed())
 llm.sleep()
 llm.wake_up()
 said["answers"].append(ask())
