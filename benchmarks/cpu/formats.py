@@ -36,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=41)
     parser.add_argument("--cpu-time", action="store_true", help="count one thread's CPU time, for a busy machine")
     arguments = parser.parse_args()
     backend = CpuBackend.from_environment()

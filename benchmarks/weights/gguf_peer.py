@@ -2,20 +2,18 @@
 
     python -m benchmarks.weights.gguf_peer FILE.gguf [FILE.gguf ...] --text TEXT
 
-The columns are a prefill of 8 prompts of 128 tokens, and decoding for 1, 8 and 32 such prompts. Both engines score the
-same tokens. It needs llama-cpp-python. A file takes about a minute with `--repeats 1 --new-tokens 16 --windows 2`.
+The columns are a prefill of 8 prompts of 128 tokens, and decoding for 1, 8 and 32 such prompts. The engines take turns
+in each column, and score the same tokens. It needs llama-cpp-python. A file takes several minutes on two cores.
 """
 
 import argparse
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from itertools import islice
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
@@ -30,6 +28,7 @@ from jax_engine.cli.perplexity import read_blocks, windows_of
 from jax_engine.weights.loading import weight_bytes
 
 _PROMPTS = 8  # in the prefill
+_THREADS = len(os.sched_getaffinity(0))
 _SETTINGS = {"max_model_len": CONTEXT, "max_num_seqs": max(BATCHES), "enable_prefix_caching": False}
 
 
@@ -47,13 +46,6 @@ def opening(file: Path) -> str:
     )
 
 
-def _rates(
-    prefill: Callable[[], float], decode: Callable[[int, int, int], float], arguments: argparse.Namespace
-) -> list[float]:
-    columns = [prefill, *(partial(decode, batch, PROMPT, arguments.new_tokens) for batch in BATCHES)]
-    return [median(column() for _ in range(arguments.repeats)) for column in columns]
-
-
 def _perplexity(windows: list[list[int]], logits: Callable[[list[int]], np.ndarray]) -> float:
     quality = Quality()
     for window in windows:
@@ -61,34 +53,39 @@ def _perplexity(windows: list[list[int]], logits: Callable[[list[int]], np.ndarr
     return quality.figures(compared=False)["perplexity"]
 
 
-def measure(file: Path, arguments: argparse.Namespace) -> tuple[list[float], list[list[int]]]:
-    """Returns jax-engine's figures, and the windows of tokens that it scored."""
-    assert PROMPT + answer_length(max(BATCHES), PROMPT, arguments.new_tokens) <= CONTEXT, "--new-tokens is too large"
-    with LLM(str(file), log_level="warning", **_SETTINGS) as llm:
-        warm_up(llm, [_PROMPTS * PROMPT, *BATCHES])
-        rates = _rates(partial(prefill_rate, llm, _PROMPTS), partial(decode_rate, llm), arguments)
-        instance = llm._instance
-        windows = list(islice(windows_of(read_blocks(arguments.text), instance.tokenizer, CONTEXT), arguments.windows))
-        perplexity = _perplexity(windows, lambda tokens: np.concatenate(list(instance.runner.logits(tokens))))
-    return [*rates, perplexity], windows
+def rates(llm: LLM, file: Path, arguments: argparse.Namespace) -> np.ndarray:
+    """Tokens a second, as [repeats, columns, engines], with jax-engine first."""
+    steps = arguments.new_tokens
+    assert PROMPT + answer_length(max(BATCHES), PROMPT, steps) <= CONTEXT, "--new-tokens is too large"
+    warm_up(llm, [_PROMPTS * PROMPT, *BATCHES])
+    with open_llama_cpp(file, _THREADS, max(BATCHES), PROMPT + steps + 1) as peer:
+
+        def turn() -> list[tuple[float, float]]:
+            prefill = (prefill_rate(llm, _PROMPTS), peer.prefill_rate(_PROMPTS, PROMPT))
+            return [
+                prefill,
+                *((decode_rate(llm, n, PROMPT, steps), peer.decode_rate(n, PROMPT, steps)) for n in BATCHES),
+            ]
+
+        return np.array([turn() for _ in range(arguments.repeats)])
 
 
-def measure_llama_cpp(file: Path, windows: list[list[int]], arguments: argparse.Namespace) -> list[float]:
-    threads = len(os.sched_getaffinity(0))
-    with open_llama_cpp(file, threads, max(BATCHES), PROMPT + arguments.new_tokens + 1) as peer:
-        rates = _rates(partial(peer.prefill_rate, _PROMPTS, PROMPT), peer.decode_rate, arguments)
-    scorer = Llama(str(file), n_ctx=CONTEXT, n_threads_batch=threads, logits_all=True, verbose=False)
+def perplexities(llm: LLM, file: Path, arguments: argparse.Namespace) -> tuple[float, float]:
+    instance = llm._instance
+    windows = list(islice(windows_of(read_blocks(arguments.text), instance.tokenizer, CONTEXT), arguments.windows))
+    ours = _perplexity(windows, lambda tokens: np.concatenate(list(instance.runner.logits(tokens))))
+    scorer = Llama(str(file), n_ctx=CONTEXT, n_threads_batch=_THREADS, logits_all=True, verbose=False)
 
     def logits(tokens: list[int]) -> np.ndarray:
         scorer.reset()
         scorer.eval(tokens)
         return scorer.scores[: len(tokens)]
 
-    return [*rates, _perplexity(windows, logits)]
+    return ours, _perplexity(windows, logits)
 
 
-def _print_row(name: str, figures: list[float], decimals: int) -> None:
-    print(f"{name:12}", *(f"{rate:11.{decimals}f}" for rate in figures[:-1]), f"{figures[-1]:11.4f}", flush=True)
+def _print_row(name: str, cells: Iterable[object], form: str = "") -> None:
+    print(f"{name:12}", *(f"{cell:>11{form}}" for cell in cells), flush=True)
 
 
 def main() -> None:
@@ -102,13 +99,16 @@ def main() -> None:
     for file in arguments.files:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
             print(file.name, new_process.submit(opening, file).result())
-        names = ["prefill", *(f"decode x{batch}" for batch in BATCHES), "perplexity"]
-        print(" " * 12, *(f"{name:>11}" for name in names))
-        ours, windows = measure(file, arguments)
-        _print_row("jax-engine", ours, 0)
-        theirs = measure_llama_cpp(file, windows, arguments)
-        _print_row("llama.cpp", theirs, 0)
-        _print_row("ratio", [our / their for our, their in zip(ours, theirs, strict=True)], 2)
+        with LLM(str(file), log_level="warning", **_SETTINGS) as llm:
+            turns = rates(llm, file, arguments)
+            ours, theirs = perplexities(llm, file, arguments)
+        ratios = turns[..., 0] / turns[..., 1]
+        _print_row("", ["prefill", *(f"decode x{batch}" for batch in BATCHES)])
+        _print_row("jax-engine", np.median(turns[..., 0], axis=0), ".0f")
+        _print_row("llama.cpp", np.median(turns[..., 1], axis=0), ".0f")
+        for name, reduce in (("ratio", np.median), ("  lowest", np.min), ("  highest", np.max)):
+            _print_row(name, reduce(ratios, axis=0), ".2f")
+        print(f"perplexity {ours:.4f}, against llama.cpp's {theirs:.4f}: {ours / theirs - 1:+.2%}", flush=True)
 
 
 if __name__ == "__main__":
