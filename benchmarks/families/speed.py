@@ -96,7 +96,7 @@ def _ratios(values: list[float], bases: list[float]) -> list[float]:
     return [value / base for value, base in zip(values, bases, strict=True)]
 
 
-def _print_row(name: str, cells: Iterable[object], form: str = "") -> None:
+def print_row(name: str, cells: Iterable[object], form: str = "") -> None:
     print(f"{name:32}", *(f"{cell:>11{form}}" for cell in cells), flush=True)
 
 
@@ -121,24 +121,24 @@ def main() -> None:
     configs = {"smollm2": models.smollm2(), "qwen3_5": models.qwen3_5(*periods), "gemma4": models.gemma4(*periods)}
     backend = CpuBackend.from_environment()
     ceilings = Ceilings(backend)
-    _print_row(backend.describe(), STEPS)
+    print_row(backend.describe(), STEPS)
     for weights in arguments.weights:
         baseline = None
         for name in sorted(arguments.models, key=names.index):
             config = configs[name]
             figures, most = measure(config, weights, ceilings, arguments)
             shares = _ratios(figures, most)
-            _print_row(f"{name}, {config['num_hidden_layers']} layers, {weights}", figures, ".1f")
-            _print_row("  share of the ceiling", shares, ".0%")
+            print_row(f"{name}, {config['num_hidden_layers']} layers, {weights}", figures, ".1f")
+            print_row("  share of the ceiling", shares, ".0%")
             if name == "smollm2":
                 baseline = shares
                 continue
             if baseline:
-                _print_row("  over SmolLM2's share", _ratios(shares, baseline), ".2f")
+                print_row("  over SmolLM2's share", _ratios(shares, baseline), ".2f")
             if arguments.llama_cpp:
                 theirs = measure_llama_cpp(config, weights, backend.threads, arguments)
-                _print_row("  llama.cpp", theirs, ".1f")
-                _print_row("  over llama.cpp", _ratios(figures, theirs), ".2f")
+                print_row("  llama.cpp", theirs, ".1f")
+                print_row("  over llama.cpp", _ratios(figures, theirs), ".2f")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import argparse
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -19,8 +19,9 @@ import numpy as np
 import psutil
 from llama_cpp import Llama
 
+from benchmarks.cpu.model_ceiling import STEPS
 from benchmarks.families.peer import open_llama_cpp
-from benchmarks.families.speed import BATCHES, PROMPT, answer_length, decode_rate, prefill_rate, warm_up
+from benchmarks.families.speed import BATCHES, PROMPT, answer_length, decode_rate, prefill_rate, print_row, warm_up
 from benchmarks.weights.gguf_divergence import CONTEXT
 from jax_engine import LLM
 from jax_engine.api.quality import Quality
@@ -84,10 +85,6 @@ def perplexities(llm: LLM, file: Path, arguments: argparse.Namespace) -> tuple[f
     return ours, _perplexity(windows, logits)
 
 
-def _print_row(name: str, cells: Iterable[object], form: str = "") -> None:
-    print(f"{name:12}", *(f"{cell:>11{form}}" for cell in cells), flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", type=Path, nargs="+")
@@ -103,11 +100,11 @@ def main() -> None:
             turns = rates(llm, file, arguments)
             ours, theirs = perplexities(llm, file, arguments)
         ratios = turns[..., 0] / turns[..., 1]
-        _print_row("", ["prefill", *(f"decode x{batch}" for batch in BATCHES)])
-        _print_row("jax-engine", np.median(turns[..., 0], axis=0), ".0f")
-        _print_row("llama.cpp", np.median(turns[..., 1], axis=0), ".0f")
+        print_row("", STEPS)
+        print_row("jax-engine", np.median(turns[..., 0], axis=0), ".0f")
+        print_row("llama.cpp", np.median(turns[..., 1], axis=0), ".0f")
         for name, reduce in (("ratio", np.median), ("  lowest", np.min), ("  highest", np.max)):
-            _print_row(name, reduce(ratios, axis=0), ".2f")
+            print_row(name, reduce(ratios, axis=0), ".2f")
         print(f"perplexity {ours:.4f}, against llama.cpp's {theirs:.4f}: {ours / theirs - 1:+.2%}", flush=True)
 
 
