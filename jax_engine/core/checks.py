@@ -109,6 +109,15 @@ def items(name: str, value: object, most: int) -> list[object]:
     return list(listed)
 
 
+def one_per_prompt(name: str, value: object, count: int) -> list[Any]:
+    """A list must have an item for each prompt. Any other value serves all of them."""
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidRequestError(name, f"{name} has {len(value)} items for {count} prompts")
+    return list(value)
+
+
 def token_ids(name: str, value: object, vocab_size: int, most: int) -> tuple[int, ...]:
     return tuple(
         id if type(id) is int and 0 <= id < vocab_size else integer(name, id, 0, vocab_size - 1, is_item=True)

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from jax_engine.core.settings import (
     json_mapping,
     likely_meant,
     one_of,
+    path_or_name,
     setting,
     size_between,
 )
@@ -47,6 +49,7 @@ EIGHT_BIT_CACHES = {"fp8": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2", "int8": "
 _CACHE_ALIASES = {**_DTYPE_ALIASES, "fp8_e4m3": "fp8", "int8_per_token_head": "int8"}
 _OTHER_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")  # vLLM's ways to read the same files
 _MAX_STEP_TOKENS = 2**17
+MAX_ADAPTERS = 4096
 
 
 def _page_size(name: str, value: Any) -> int:
@@ -83,6 +86,32 @@ def _generation_overrides(name: str, value: Any) -> dict[str, Any] | None:
     return overrides
 
 
+def _adapter_source(name: str, item: object) -> tuple[object, object]:
+    """One of `lora_modules` as vLLM takes it: NAME=PATH, or a JSON object with a name and a path."""
+    if isinstance(item, str) and item.lstrip().startswith("{"):
+        with suppress(ValueError):
+            item = json.loads(item)
+    elif isinstance(item, str) and "=" in item:
+        adapter, _, path = item.partition("=")
+        return adapter, path
+    if isinstance(item, Mapping) and {"name", "path"} <= item.keys() <= {"name", "path", "base_model_name"}:
+        return item["name"], item["path"]
+    raise ValueError(f"each of {name} must be NAME=PATH, or JSON with a name and a path, not {checks.shown(item)}")
+
+
+def _adapter_sources(name: str, value: Any) -> dict[str, str] | None:
+    listed = [value] if isinstance(value, str) else value
+    pairs = value.items() if isinstance(value, Mapping) else None
+    sources: dict[str, str] = {}
+    for adapter, path in pairs or [
+        _adapter_source(name, item) for item in checks.items(name, listed or [], MAX_ADAPTERS)
+    ]:
+        if checks.text(f"a name in {name}", adapter, 256) in sources:
+            raise ValueError(f"{name} has two adapters named {checks.shown(adapter)}")
+        sources[str(adapter)] = path_or_name(f"a path in {name}", path)
+    return sources or None
+
+
 def log_level(name: str, value: Any) -> str:
     levels = one_of("debug", "info", "warning", "error", "critical", trace="debug", warn="warning", fatal="critical")
     return levels(name, value.lower() if isinstance(value, str) else value)
@@ -101,6 +130,18 @@ class EngineConfig(Settings):
         None, "a token for the Hub; unset, HF_TOKEN or the one that is logged in", str, _hub_token, is_secret=True
     )
     hf_overrides: Mapping[str, Any] | None = setting(None, "changes to the model's config.json, as JSON", json.loads)
+    runner: str = setting(
+        "auto",
+        "generate, or pooling for embeddings and scores; auto follows the model's files",
+        str,
+        one_of("auto", "generate", "pooling"),
+    )
+    convert: str = setting(
+        "auto", "embed takes embeddings from a model that generates", str, one_of("auto", "none", "embed")
+    )
+    pooler_config: Mapping[str, Any] | None = setting(
+        None, 'how to pool, if not as the model says, as JSON: {"pooling_type": "MEAN"}', json.loads
+    )
     dtype: str = setting(
         "auto",
         "bfloat16 or float32, for the weights; auto is bfloat16 on a GPU or for a 16-bit checkpoint",
@@ -181,6 +222,22 @@ class EngineConfig(Settings):
         json.loads,
         checked_speculation,
     )
+    enable_lora: bool = setting(False, "make room for LoRA adapters; lora_modules does so too", bool)
+    lora_modules: Mapping[str, str] | None = setting(
+        None,
+        "adapters that requests may name, each as NAME=PATH to a PEFT folder or on the Hub",
+        list,
+        _adapter_sources,
+    )
+    max_loras: int | None = setting(
+        None,
+        "the adapters that can run at once, while others wait; unset, 8 or what fits in 1 GiB",
+        int,
+        between(1, 256),
+    )
+    max_lora_rank: int | None = setting(
+        None, "the largest rank of an adapter; unset, 16 or the largest in lora_modules", int, between(1, 1024)
+    )
     async_scheduling: bool = setting(True, "launch each step before the last is read", bool)
     kernel_backend: str = setting(
         "auto", "cpu (native), gpu (Pallas), tpu, xla or auto", str, one_of("auto", "cpu", "gpu", "tpu", "xla")
@@ -211,6 +268,10 @@ class EngineConfig(Settings):
             raise ValueError(f"node_rank {self.node_rank} must be less than nnodes, which is {self.nnodes}")
         if self.detect_hosts and (self.nnodes, self.master_addr) != (EngineConfig.nnodes, EngineConfig.master_addr):
             raise ValueError("detect_hosts finds nnodes, node_rank and master_addr, so leave them unset")
+        if self.convert == "embed" and self.runner == "generate":
+            raise ValueError("convert embed needs the runner pooling, not generate")
+        if self.has_adapters:
+            self.require_one_host("LoRA")
         if asks_for_float16:
             logger.warning("float16 is not supported, so the model runs in bfloat16, which has the same size")
         if missing_drafter:
@@ -220,6 +281,10 @@ class EngineConfig(Settings):
     @property
     def spans_hosts(self) -> bool:
         return self.nnodes > 1 or self.detect_hosts
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
 
     @property
     def cache_quantization(self) -> str:

@@ -21,6 +21,10 @@ class Limits:
     window: int = 0  # the most tokens that a window layer's query sees, itself included; 0 if there is no such layer
     window_pages: int = 0  # of the window layers' pool, numbered as `pages` are
     state_slots: int = 0  # of the recurrent layers' pool, numbered likewise; 0 if there is no such layer
+    adapter_slots: int = 0  # They are numbered from 1, and 0 stands for no adapter.
+    pools: bool = False  # Steps give final hidden states, and not tokens.
+    is_bidirectional: bool = False  # A token sees later ones, so a step must hold the whole of a prompt.
+    token_types: int = 0  # how many the model has embeddings for
 
     @property
     def pages_per_sequence(self) -> int:

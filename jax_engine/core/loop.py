@@ -6,13 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
+
+from jax_engine.core.adapter_slots import WriteAdapter
 from jax_engine.core.cache.kv_cache import KVCache
 from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.limits import Limits
 from jax_engine.core.masks import MaskScheduler
-from jax_engine.core.plan import Fit, Launch, LaunchedStep, StepResult, whole_step
-from jax_engine.core.planning import Chunk, make_edits
+from jax_engine.core.plan import Fit, Launch, LaunchedStep, PoolingResult, StepResult, whole_step
+from jax_engine.core.planning import Chunk, make_edits, with_model_inputs
 from jax_engine.core.request.types import Request
 from jax_engine.core.scheduler import Scheduler
 from jax_engine.core.sequence import Sequence, SequenceGroup
@@ -21,6 +24,8 @@ from jax_engine.core.speculation.speculator import Speculator
 from jax_engine.core.updates import NOT_FINITE, FinishReason, TokenLogprobs, Update
 
 logger = logging.getLogger(__name__)
+
+_ADAPTER_SHARE = 0.25  # While others are running, copying adapters into slots adds at most this share to a step's time.
 
 
 def _invalid_row_error(sequence: Sequence, position: int) -> Exception:
@@ -59,13 +64,15 @@ class EngineLoop:
         overlap: bool = False,
         drafter: Callable[[PagePool], Drafter] | None = None,
         fit: Fit = whole_step,
+        write_adapter: WriteAdapter | None = None,
     ) -> None:
         """With `overlap`, each step is launched before the previous one is read."""
         self.cache = KVCache(limits, overlap)
-        self.scheduler = Scheduler(limits, self.cache, fit)
+        self.scheduler = Scheduler(limits, self.cache, fit, write_adapter)
         self.speculator = Speculator(limits, self.scheduler, drafter(self.cache.full.pool) if drafter else None, fit)
         self.masks = MaskScheduler()
         self.groups: dict[int, SequenceGroup] = {}
+        self._limits = limits
         self._launch = launch
         self._overlap = overlap
         self._page_size = limits.block_size
@@ -109,6 +116,7 @@ class EngineLoop:
         if self._in_flight and self.speculator.would_draft():
             self._read()
         self.masks.begin_step(self.scheduler.running, self._last_seconds, may_wait=not self._in_flight)
+        self.scheduler.adapters.write(self._last_seconds * _ADAPTER_SHARE if self.scheduler.running else math.inf)
         # Nothing is preempted while a step is in flight, so a result always belongs to the pages that a sequence holds.
         chunks = self.scheduler.schedule(may_preempt=not self._in_flight)
         if not chunks:
@@ -118,7 +126,7 @@ class EngineLoop:
             return
         with_drafts = None if self._in_flight else self.speculator.add_drafts(chunks)
         chunks = with_drafts or chunks
-        plan = self.cache.plan(chunks)
+        plan = with_model_inputs(self.cache.plan(chunks), chunks, self._limits)
         launched = self._launch(plan)
         # The forward takes the previous step's tokens from the device. The masks need them on the host, so that step is
         # read now, while the forward runs.
@@ -140,6 +148,9 @@ class EngineLoop:
         result = launched.read()
         self.speculator.costs.record(token_count, result.seconds)
         self._last_seconds = result.seconds
+        if isinstance(result, PoolingResult):
+            self._commit_pooling(chunks, result)
+            return
         tokens = result.tokens.tolist()
         valid = result.valid.tolist()
         running = self.scheduler.running
@@ -189,6 +200,24 @@ class EngineLoop:
         if final:
             self._finish(sequence, final)
             if not group.sequences:
+                del self.groups[group.id]
+
+    def _commit_pooling(self, chunks: list[Chunk], result: PoolingResult) -> None:
+        """Pools each sequence's rows, and ends those whose prompts are complete."""
+        next_row = 0
+        for (sequence, _, rows_start, end), finite in zip(chunks, result.finite.tolist(), strict=True):
+            states = result.hidden[next_row : next_row + end - rows_start]
+            next_row += len(states)
+            if sequence not in self.scheduler.running or not sequence.pooled:
+                continue
+            group = sequence.group
+            if not (finite and np.isfinite(states).all()):
+                self._fail(group, FloatingPointError(NOT_FINITE))
+                continue
+            sequence.pooled.add(states)
+            self.cache.publish(sequence, end)
+            if end == sequence.prompt_length:
+                self._finish(sequence, group.final_update(0, "stop", None)._replace(pooled=sequence.pooled.result()))
                 del self.groups[group.id]
 
     def _start_choices(self, group: SequenceGroup, count: int) -> None:

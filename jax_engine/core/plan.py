@@ -67,6 +67,10 @@ class StepPlan:
     state_reads: np.ndarray = field(default_factory=_no_indices)
     # For each token, the slot that gets the recurrent state after it, or 0 if that state is not kept.
     state_writes: np.ndarray = field(default_factory=_no_indices)
+    # For each sequence, the slot of its adapter, or 0. It may be empty if no sequence has one.
+    adapter_slots: np.ndarray = field(default_factory=_no_indices)
+    # For each sequence, the position from which its tokens have the type 1. It may be empty if none has that type.
+    second_segments: np.ndarray = field(default_factory=_no_indices)
 
     @classmethod
     def empty(cls) -> "StepPlan":
@@ -139,13 +143,22 @@ class StepResult:
     seconds: float  # the device's time on this step, as the host saw it
 
 
+@dataclass(frozen=True)
+class PoolingResult:
+    """What a step of a model that pools computed. `finite` and `seconds` are as in `StepResult`."""
+
+    finite: np.ndarray
+    hidden: np.ndarray  # the final hidden state of each row
+    seconds: float
+
+
 class LaunchedStep(Protocol):
     """A step whose forward has been dispatched. It must be sampled before the next step is launched."""
 
     def sample(self, edits: PlanEdits) -> None:
         """Launches the head and the sampler."""
 
-    def read(self) -> StepResult:
+    def read(self) -> StepResult | PoolingResult:
         """Waits for the result."""
 
 

@@ -5,9 +5,11 @@ which says where that step left the sequence's next token on the device.
 """
 
 from array import array
+from dataclasses import replace
 
 import numpy as np
 
+from jax_engine.core.limits import Limits
 from jax_engine.core.masks import LateMaskError, collect_masks
 from jax_engine.core.plan import ROW, LogitRows, PlanEdits, StepPlan
 from jax_engine.core.sequence import Sequence
@@ -53,6 +55,15 @@ def make_plan(chunks: list[Chunk]) -> StepPlan:
         page_counts=np.frombuffer(array("i", map(len, pages)), np.int32),
         rows=LogitRows(np.frombuffer(row_tokens, np.int32), np.frombuffer(bytearray().join(row_options), ROW)),
     )
+
+
+def with_model_inputs(plan: StepPlan, chunks: list[Chunk], limits: Limits) -> StepPlan:
+    """Adds the adapters' slots and the token types, if the model takes them."""
+    if limits.adapter_slots:
+        plan = replace(plan, adapter_slots=np.array([sequence.adapter_slot for sequence, *_ in chunks], np.int32))
+    if limits.token_types:
+        plan = replace(plan, second_segments=np.array([sequence.second_segment for sequence, *_ in chunks], np.int32))
+    return plan
 
 
 def make_edits(chunks: list[Chunk]) -> tuple[PlanEdits, dict[Sequence, int]]:

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+from jax_engine.core.adapter_slots import AdapterSlots, WriteAdapter
 from jax_engine.core.cache.group import CacheGroup, Hit
 from jax_engine.core.cache.kv_cache import KVCache, Shortage, victims_needed
 from jax_engine.core.limits import Limits
@@ -58,13 +59,15 @@ class Scheduler:
     out, tenants are compared by what they hold in the cache group that is short of them.
     """
 
-    def __init__(self, limits: Limits, cache: KVCache, fit: Fit) -> None:
+    def __init__(self, limits: Limits, cache: KVCache, fit: Fit, write_adapter: WriteAdapter | None = None) -> None:
         self.cache = cache
+        self.adapters = AdapterSlots(limits.adapter_slots, write_adapter)
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.waiting: dict[str, list[Sequence]] = {}  # by tenant, sorted by `Sequence.order`; no list is empty
         self.preemptions = 0
         self._budget = limits.max_num_batched_tokens
         self._fit = fit
+        self._is_bidirectional = limits.is_bidirectional
         self._max_running = min(limits.max_num_seqs, self._budget)  # so that every step has a token for each
         self._page_size = limits.block_size
         self._tickets = itertools.count()
@@ -74,7 +77,8 @@ class Scheduler:
         insort(self.waiting.setdefault(sequence.tenant, []), sequence, key=_order)
 
     def remove(self, sequence: Sequence) -> None:
-        """Takes out a running or waiting sequence, and gives back its pages."""
+        """Takes out a running or waiting sequence, and gives back its pages and its adapter's slot."""
+        self.adapters.release(sequence)
         if sequence in self.running:
             del self.running[sequence]
             self.cache.release(sequence)
@@ -89,8 +93,10 @@ class Scheduler:
 
         It returns no chunks if the step needs a preemption and `may_preempt` is false.
         """
-        if not (self._grow(may_preempt) and self._admit(may_preempt)):
+        if not (self._grow(may_preempt) and self._allot_adapters(may_preempt) and self._admit(may_preempt)):
             return []
+        if self._is_bidirectional:
+            return self._whole_prompts()
         chunks: list[Chunk] = []
         prefilling: dict[str, list[Sequence]] = {}  # by tenant
         for sequence in self.running:
@@ -119,6 +125,26 @@ class Scheduler:
                     tenant_budget -= count
                     budget -= count
         return chunks
+
+    def _whole_prompts(self) -> list[Chunk]:
+        """The prompts that fit, in order of admission. A tenant is admitted at most about a step's worth at a time."""
+        chunks: list[Chunk] = []
+        budget = self._budget
+        for sequence in self.running:
+            if 0 < (count := _uncomputed(sequence)) <= budget:
+                chunks.append((sequence, 0, sequence.first_needing_logits, count))
+                sequence.computed = count
+                budget -= count
+        return chunks
+
+    def _allot_adapters(self, may_preempt: bool) -> bool:
+        """False if it must preempt and may not."""
+        victims = self.adapters.allot() if self.adapters.slots else []
+        if victims and not may_preempt:
+            return False
+        for victim in victims:
+            self._preempt(victim)
+        return True
 
     def _grow(self, may_preempt: bool) -> bool:
         """Gives a page to each running sequence that has filled its last. False if it must preempt and may not."""
@@ -184,7 +210,9 @@ class Scheduler:
             tenant = heapq.heappop(turns)[-1]
             if work[tenant] >= self._budget:
                 continue
-            first = self.waiting[tenant][0]
+            self.adapters.ask(self.waiting[tenant][0])
+            if (first := next(self._startable(tenant), None)) is None:
+                continue
             admission = self._find_room(first, running_counts) or self._find_overtaker(first, running_counts)
             if admission is None:
                 continue
@@ -201,6 +229,11 @@ class Scheduler:
             if tenant in self.waiting:
                 heapq.heappush(turns, self._turn(tenant, running_counts))
         return True
+
+    def _startable(self, tenant: str) -> Iterator[Sequence]:
+        """The front of a tenant's queue, without the sequences that wait for their adapters."""
+        front = itertools.islice(self.waiting[tenant], _OVERTAKING_DEPTH)
+        return filter(self.adapters.is_ready, front) if self.adapters.slots else front
 
     def _turn(self, tenant: str, running_counts: Counter[str]) -> tuple[int, float, int, str]:
         """The key that orders the tenants for admission. It ends with the tenant."""
@@ -232,7 +265,7 @@ class Scheduler:
         If the tenant is stalled on masks, that is one with no slow constraint. If the first lacks pages, it is one that
         is far smaller: all of the tenant's overtakers together start with at most half the pages that the first needs.
         """
-        behind = itertools.islice(self.waiting[first.tenant], 1, _OVERTAKING_DEPTH)
+        behind = itertools.islice(self._startable(first.tenant), 1, None)
         if len(self.running) == self._max_running and self._is_stalled(first.tenant, running_counts):
             candidates = (other for other in behind if not other.deferred)
         elif first.ticket is not None and len(self.waiting[first.tenant]) > 1:
@@ -315,6 +348,7 @@ class Scheduler:
         self.remove(sequence)
         self.running[sequence] = None
         self.cache.start(sequence, hit)
+        self.adapters.start(sequence)
         if sequence.ticket is None:
             sequence.ticket = next(self._tickets)
         group = sequence.group

@@ -11,6 +11,7 @@ from jax_engine.core.cache.prefix_cache import page_key
 from jax_engine.core.events import Event
 from jax_engine.core.masks import DeferredConstraint
 from jax_engine.core.plan import PLAIN_ROW, ROW
+from jax_engine.core.request.pooling import PooledStates
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.request.types import Detokenizer, Request
 from jax_engine.core.updates import FinishReason, LogprobArrays, TokenLogprobs, Update
@@ -83,6 +84,10 @@ class Sequence:
         self.tokens = array("i")  # the prompt, the answer so far, and any drafts
         self.last_position = self.prompt_length + sampling.max_tokens - 1  # The token there is never a step's input.
 
+        self.adapter = request.adapter
+        self.adapter_slot = 0  # while it runs
+        self.pooled = request.pooling and PooledStates(request.pooling, self.prompt_length)
+
         self.constraints = [make() for make in request.constraints]
         self.has_edits = bool(sampling.allowed_early is not None or len(sampling.bias_ids) or self.constraints)
         self.deferred: DeferredConstraint | None = None  # the constraint whose masks come from another thread
@@ -122,8 +127,16 @@ class Sequence:
         return self.length - self.prompt_length
 
     @property
+    def second_segment(self) -> int:
+        """The position from which its tokens have the type 1."""
+        pooling = self.group.request.pooling
+        return pooling.second_segment if pooling and pooling.second_segment is not None else self.prompt_length
+
+    @property
     def first_needing_logits(self) -> int:
-        """The first position whose logits are still needed. The prefix cache can serve only the tokens before it."""
+        """The first position whose output is still needed. The prefix cache can serve only the tokens before it."""
+        if self.pooled:
+            return self.pooled.next_position
         done = len(self.group.prompt_logprobs)
         if self.sampling.prompt_logprobs is not None and done < self.prompt_length - 1:
             return done

@@ -76,14 +76,14 @@ def json_mapping(name: str, value: Any) -> dict[str, Any] | None:
         raise ValueError(f"{name} may hold only what JSON can: {error}") from None
 
 
-def _path_or_name(name: str, value: Any) -> str:
+def path_or_name(name: str, value: Any) -> str:
     return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
 
 
 _CHECKS: dict[object, Check] = {
     int: between(1, INT32_MAX),
     bool: checks.flag,
-    str: _path_or_name,
+    str: path_or_name,
     json.loads: json_mapping,
 }
 

@@ -6,6 +6,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.events import Event, EventJoiner
 
@@ -82,6 +84,7 @@ class Update(NamedTuple):
     accepted: int = 0
     scheduled_at: float | None = None  # when the request first ran, by time.monotonic
     refusal: InvalidRequestError | None = None  # the error, if the caller caused it, such as allowing no token
+    pooled: np.ndarray | None = None  # a pooling request's result
 
 
 class _OpenChoice:

@@ -75,6 +75,8 @@ _TUNING = {
         """,
     ),
     **each(IGNORED_LIST, "cuda_graph_sizes cudagraph_capture_sizes"),
+    **each(IGNORED_SWITCH, "fully_sharded_loras specialize_active_lora"),
+    "max_cpu_loras": IGNORED,  # Every adapter that has a name stays in the host's memory.
     "enable_sleep_mode": IGNORED_SWITCH,  # An engine can always sleep.
     "trust_remote_code": IGNORED_SWITCH,  # No code from a model's folder is ever run.
     "code_revision": IGNORED,
@@ -100,8 +102,8 @@ _RESTATED = {
     **each(only(1, advice="run replicas behind a gateway"), "data_parallel_size data_parallel_size_local"),
     **each(only(0), "cpu_offload_gb data_parallel_rank data_parallel_start_rank offload_group_size"),
     **each(only("auto", "hf"), "config_format tokenizer_mode"),
-    **each(only("auto", "generate"), "runner task"),
-    "convert": only("auto", "none"),
+    "task": only("auto", "generate", advice="runner pooling gives embeddings and scores"),
+    "lora_dtype": only("auto", advice="adapters have the model's dtype"),
     "data_parallel_backend": only("mp"),
     "device": only("auto", advice="JAX_PLATFORMS chooses the kind of device"),
     "distributed_executor_backend": only("mp", "uni"),
@@ -121,11 +123,11 @@ _LACKING = {
         ec_transfer_config elastic_ep_max_dp_size engram_config eplb_config expert_placement_strategy
         fault_tolerance_config hf_config_path ignore_patterns io_processor_plugin kv_cache_dtype_skip_layers
         kv_cache_metrics_sample kv_events_config kv_offloading_backend kv_offloading_size log_config_file logging_config
-        logits_processors lora_dtype lora_target_modules max_cpu_loras max_lora_cls_labels max_lora_rank max_loras
+        logits_processors lora_target_modules max_lora_cls_labels
         max_num_active_seqs max_num_queued_tokens max_num_scheduled_tokens media_io_kwargs mm_ipc_gpu_memory_gb
         mm_processor_device mm_processor_kwargs model_class_overrides model_weights numa_bind_cpus numa_bind_nodes
         offload_backend offload_num_in_group offload_params offload_prefetch_step otlp_traces_endpoint
-        per_request_spec_decode_metrics pooler_config profiler_config quantization_config reasoning_config
+        per_request_spec_decode_metrics profiler_config quantization_config reasoning_config
         reasoning_parser_plugin scheduler_cls shm_tensor_arena_slot_mb shm_tensor_arena_slots
         show_hidden_metrics_for_version sleep_mode_backend sleep_preserve_parameter_names ubatch_size
         video_pruning_method video_pruning_rate watchdog_config watermark_config weight_transfer_config worker_cls
@@ -139,12 +141,12 @@ _LACKING = {
         data_parallel_hybrid_lb data_parallel_multi_port_external_lb dcp_q_replicate disable_nccl_for_dp_synchronization
         disable_sliding_window enable_batch_sharded_sampling enable_dbo enable_elastic_ep enable_eplb
         enable_extensible_kv_cache enable_fault_tolerance enable_hc_sp enable_layerwise_nvtx_tracing
-        enable_logging_iteration_details enable_lora enable_mfu_metrics enable_mixed_moe_lora_format enable_mm_embeds
+        enable_logging_iteration_details enable_mfu_metrics enable_mixed_moe_lora_format enable_mm_embeds
         enable_mm_processor_stats enable_moe_shared_loras enable_nccl_comm_suspend enable_prompt_embeds
         enable_return_routed_experts enable_shm_tensor_arena enable_tower_connector_lora enable_trace_replay
-        fail_on_environ_validation fully_sharded_loras interleave_mm_strings kv_cache_metrics
+        fail_on_environ_validation interleave_mm_strings kv_cache_metrics
         long_prefill_token_threshold_adaptive mm_device_do_normalize mm_encoder_only numa_bind ray_workers_use_nsight
-        return_sampling_mask skip_tokenizer_init sleep_mode_offload_cudagraph specialize_active_lora swa_bounded_replay
+        return_sampling_mask skip_tokenizer_init sleep_mode_offload_cudagraph swa_bounded_replay
         tokens_only use_fp64_gumbel
         """,
     ),

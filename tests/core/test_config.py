@@ -26,7 +26,7 @@ def config(**settings):
         ("seed", 2**63),
         ("enable_prefix_caching", "false"),
         ("logprobs_mode", "raw_logits"),
-        ("enable_lora", True),
+        ("enable_dbo", True),
         ("kv_cache_dtype", "nvfp4"),
         ("quantization", "bitsandbytes"),
         ("pipeline_parallel_size", 2),

@@ -11,9 +11,11 @@ def _digest(**fields: bytes) -> bytes:
     ).digest()
 
 
-def root_key(tenant: str, salt: str | None) -> bytes:
+def root_key(tenant: str, salt: str | None, adapter: bytes = b"") -> bytes:
     """The parent of a sequence's first page. Sequences share pages only if they have the same root."""
-    return _digest(tenant=tenant.encode(errors="surrogatepass"), salt=(salt or "").encode(errors="surrogatepass"))
+    return _digest(
+        tenant=tenant.encode(errors="surrogatepass"), salt=(salt or "").encode(errors="surrogatepass"), adapter=adapter
+    )
 
 
 def page_key(parent: bytes, tokens: bytes) -> bytes:

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from jax_engine.core.events import Event
+from jax_engine.core.request.pooling import Pooling
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.request.structure import Structure
 
@@ -62,6 +63,14 @@ class ConstraintCompiler(Protocol):
     def bad_words(self, words: tuple[str, ...], owner: Hashable, prompt_length: int) -> ConstraintFactory: ...
 
 
+class Adapter(Protocol):
+    """A LoRA adapter that fits the engine's slots."""
+
+    @property
+    def digest(self) -> bytes:
+        """A hash of its content, by which slots and cached pages know it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """A request as the engine accepts it. Only `RequestValidator` makes one."""
@@ -74,3 +83,5 @@ class Request:
     cache_owner: str  # Whose flush drops its cached pages: the tenant's, unless they are private to this request.
     detokenizer: DetokenizerFactory | None
     constraints: tuple[ConstraintFactory, ...] = ()
+    adapter: Adapter | None = None
+    pooling: Pooling | None = None  # If set, the request generates nothing, and ends with its pooled hidden states.

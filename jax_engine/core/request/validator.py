@@ -3,15 +3,17 @@
 import secrets
 from collections.abc import Hashable, Sized
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from jax_engine.core import checks
 from jax_engine.core.cache.prefix_cache import root_key
 from jax_engine.core.checks import InvalidRequestError, PromptTooLongError
 from jax_engine.core.limits import Limits
+from jax_engine.core.request.pooling import Pooling
 from jax_engine.core.request.sampling import NO_SEED, Sampling, SamplingParams, check_sampling
 from jax_engine.core.request.structure import Structure, check_bad_words, check_structure
-from jax_engine.core.request.types import ConstraintCompiler, ConstraintFactory, DetokenizerFactory, Request
+from jax_engine.core.request.types import Adapter, ConstraintCompiler, ConstraintFactory, DetokenizerFactory, Request
 
 MAX_SALT_LENGTH = 1024
 
@@ -26,6 +28,14 @@ class ValidatedParams:
     sampling: Sampling
     bad_words: tuple[str, ...]
     structure: Structure | None
+
+
+def _salt(cache_salt: object) -> str | None:
+    return None if cache_salt is None else checks.text("cache_salt", cache_salt, MAX_SALT_LENGTH)
+
+
+def _priority(priority: object) -> int:
+    return checks.integer("priority", priority, checks.INT64_MIN, checks.INT64_MAX)
 
 
 @dataclass(frozen=True)
@@ -64,37 +74,81 @@ class RequestValidator:
         call: Hashable = None,  # identifies the call, whose requests may share compiled constraints
         transfers: bool = False,  # whether its prompt's pages go to another worker, or come from one
         detokenizer: DetokenizerFactory | None = None,  # a chat's, in place of the plain one
+        adapter: Adapter | None = None,
     ) -> Request:
         """Builds a request. One that is not refused fits in the pool by itself, so it can always finish."""
-        prompt = checks.plain(prompt)
+        self.require_task(pools=False)
         length = self.limits.max_model_len
-        if isinstance(prompt, Sized) and len(prompt) >= length:
-            raise PromptTooLongError(
-                prompt_field,
-                f"This model's maximum context length is {length} tokens, "
-                f"which leaves no room for an answer after the {len(prompt)} in {prompt_field}",
-                length,
-                len(prompt),
-            )
-        tokens = checks.token_ids(prompt_field, prompt, self.limits.vocab_size, length)
-        if not tokens:
-            raise InvalidRequestError(prompt_field, f"{prompt_field} is empty; a prompt needs at least one token")
+        tokens = self._tokens(prompt, prompt_field, length - 1, "which leaves no room for an answer after")
         validated = params if isinstance(params, ValidatedParams) else self.check(params)
         seed = spare_seed if validated.sampling.seed == NO_SEED else validated.sampling.seed
         max_tokens = min(validated.sampling.max_tokens, length - len(tokens), self.longest_answer)
         sampling = replace(validated.sampling, seed=seed, max_tokens=max_tokens)
-        salt = None if cache_salt is None else checks.text("cache_salt", cache_salt, MAX_SALT_LENGTH)
-        cache_root, cache_owner = self._cache_root_and_owner(tenant, salt, is_needed=sampling.n > 1 or transfers)
+        salt = _salt(cache_salt)
+        cache_root, cache_owner = self._cache_root_and_owner(tenant, salt, adapter, sampling.n > 1 or transfers)
         return Request(
             prompt=tokens,
             sampling=sampling,
-            priority=checks.integer("priority", priority, checks.INT64_MIN, checks.INT64_MAX),
+            priority=_priority(priority),
             tenant=tenant,
             cache_root=cache_root,
             cache_owner=cache_owner,
             detokenizer=(detokenizer or self.detokenizer) if sampling.detokenize else None,
             constraints=self._constraints(validated, self._constraint_owner(tenant, salt, call), len(tokens)),
+            adapter=adapter,
         )
+
+    def pooling_request(
+        self,
+        prompt: object,
+        pooling: Pooling,
+        *,
+        tenant: str = "",
+        priority: object = 0,
+        cache_salt: object = None,
+        prompt_field: str = "prompt_token_ids",
+        adapter: Adapter | None = None,
+    ) -> Request:
+        """Builds a request for an embedding or a score. The other arguments are as in `request`."""
+        self.require_task(pools=True)
+        tokens = self._tokens(prompt, prompt_field, self.limits.max_model_len, "which is less than")
+        if pooling.skipped >= len(tokens):
+            raise InvalidRequestError(prompt_field, f"{prompt_field} has no token after the instruction to pool")
+        cache_root, cache_owner = self._cache_root_and_owner(tenant, _salt(cache_salt), adapter, is_needed=False)
+        return Request(
+            prompt=tokens,
+            sampling=self._no_sampling,
+            priority=_priority(priority),
+            tenant=tenant,
+            cache_root=None if self.limits.is_bidirectional else cache_root,
+            cache_owner=cache_owner,
+            detokenizer=None,
+            adapter=adapter,
+            pooling=pooling,
+        )
+
+    def require_task(self, pools: bool) -> None:
+        if self.limits.pools and not pools:
+            raise InvalidRequestError("model", "this model gives embeddings or scores, and does not generate text")
+        if pools and not self.limits.pools:
+            message = "this model generates text; for embeddings from it, start the engine with runner set to pooling"
+            raise InvalidRequestError("model", message)
+
+    @cached_property
+    def _no_sampling(self) -> Sampling:
+        """The scheduler takes a pooling request for one that ends at its first token."""
+        return check_sampling(SamplingParams(max_tokens=1, seed=0, detokenize=False), self.limits, frozenset())
+
+    def _tokens(self, prompt: object, field: str, most: int, excess: str) -> tuple[int, ...]:
+        prompt = checks.plain(prompt)
+        length = self.limits.max_model_len
+        if isinstance(prompt, Sized) and len(prompt) > most:
+            message = f"This model's maximum context length is {length} tokens, {excess} the {len(prompt)} in {field}"
+            raise PromptTooLongError(field, message, length, len(prompt))
+        tokens = checks.token_ids(field, prompt, self.limits.vocab_size, length)
+        if not tokens:
+            raise InvalidRequestError(field, f"{field} is empty; a prompt needs at least one token")
+        return tokens
 
     def _constraints(
         self, params: ValidatedParams, owner: Hashable, prompt_length: int
@@ -111,9 +165,11 @@ class RequestValidator:
         """Who may share compiled constraints. Like a cache hit, a quick compilation reveals an earlier request."""
         return (tenant, salt or call or object()) if self.cache_scope == "salt" else tenant
 
-    def _cache_root_and_owner(self, tenant: str, salt: str | None, is_needed: bool) -> tuple[bytes | None, str]:
+    def _cache_root_and_owner(
+        self, tenant: str, salt: str | None, adapter: Adapter | None, is_needed: bool
+    ) -> tuple[bytes | None, str]:
         if self.cache_scope == "key" or (self.cache_scope == "salt" and salt):
-            return root_key(tenant, salt), tenant
+            return root_key(tenant, salt, adapter.digest if adapter else b""), tenant
         if not is_needed:
             return None, tenant
         # A prompt's pages reach the other choices, or another worker, through the cache. A random root keeps them from

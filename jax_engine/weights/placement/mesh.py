@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,13 +17,24 @@ AXIS = "tensor"
 _MAX_DEVICES = 1024
 
 
+class LinearSlots(NamedTuple):
+    """One module's part of every adapter slot, packed as stacks. Expert e has slot s at e * slots + s.
+
+    `a` holds the As of the module's matrices, joined along the rank, and `b` holds a B for each matrix.
+    """
+
+    a: Packed
+    b: tuple[Packed, ...]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PlacedLinear:
     """A `Linear` that is sharded and packed. In each array, the devices' shards lie end to end along the first axis.
 
     Usually its matrices are packed together, with their fusion, as one pack. If they are many, or are quantised
-    differently, there are several packs, and the fusion is applied to their products afterwards.
+    differently, there are several packs, and the fusion is applied to their products afterwards. It is also applied
+    afterwards in an engine with adapters, whose products come before it.
     """
 
     packs: tuple[Packed, ...]
@@ -31,6 +42,7 @@ class PlacedLinear:
     split: Split = field(metadata={"static": True})
     experts: int = field(metadata={"static": True})  # on all the devices together
     canonical: Matrices = field(metadata={"static": True})  # the shapes and types before sharding and packing
+    slots: LinearSlots | None = None  # Only the step sets it.
 
 
 def possible_sizes(architecture: Architecture, expert_parallel: bool) -> list[int]:
