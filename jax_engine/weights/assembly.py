@@ -73,11 +73,11 @@ def _canonical_pieces(
         tensor = tensor.mT if destination.transposed else tensor
         convert_array = partial(convert, destination.indices[0])
         tensor = tensor.cast(convert_array) if isinstance(tensor, LazyTensor) else convert_array(tensor)
-    pieces = _split(module, destination, tensor)
+    pieces = split_outputs(module, destination, tensor)
     return {(index, destination.expert): piece for index, piece in zip(destination.indices, pieces, strict=True)}
 
 
-def _split(module: Linear | Parameters, destination: Destination, tensor: Any) -> list[Any]:
+def split_outputs(module: Linear | Parameters, destination: Destination, tensor: Any) -> list[Any]:
     """Cuts a tensor that joins several parameters along their outputs."""
     if len(destination.indices) == 1:
         return [tensor]
