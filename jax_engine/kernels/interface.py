@@ -19,7 +19,7 @@ from jax_engine.kernels.quantized import Quantized
 from jax_engine.kernels.quantized_pool import Pool, PoolShape
 
 # cpu/native/calls.h lists the same activations in the same order.
-Activation = Literal["none", "silu", "gelu_tanh", "relu_squared", "soft_cap", "clamped_swiglu"]
+Activation = Literal["none", "silu", "gelu_tanh", "relu_squared", "soft_cap", "clamped_swiglu", "gelu"]
 ConvolutionActivation = Literal["none", "silu"]
 
 
@@ -277,6 +277,20 @@ class Backend(ABC):
         """Returns activation(inputs @ weight.T + bias) for each matrix, or a single product for a gated pair."""
 
     @abstractmethod
+    def add_and_fuse(
+        self,
+        products: tuple[Float[Array, "rows _outputs"], ...],
+        addends: tuple[Float[Array, "rows _outputs"], ...],
+        has_addend: Bool[Array, " rows"],
+        fusion: Fusion,
+        live: Int[Array, ""],
+    ) -> tuple[Float[Array, "rows _"], ...]:
+        """Finishes a `linear` that ran with no fusion: it adds an adapter's addends, and then applies the fusion.
+
+        An addend may hold any bits in a row that has none.
+        """
+
+    @abstractmethod
     def grouped_linear(
         self, inputs: Float[Array, "sources inputs"], experts: Packed, dispatch: Dispatch
     ) -> Float[Array, "rows outputs"]:
@@ -432,6 +446,17 @@ class Backend(ABC):
             if keys is not None and norms.key is not None:
                 keys, _ = self.norm(keys, None, norms.key, None, norms.kind, live)
         return self.attend(queries, keys, values, rotation, pool, batch, scale=scale, window=window, sinks=sinks)
+
+    @abstractmethod
+    def attend_bidirectional(
+        self,
+        queries: Float[Array, "tokens heads head_size"],
+        keys: Float[Array, "tokens heads head_size"],
+        values: Float[Array, "tokens heads head_size"],
+        starts: Int[Array, " sequences+1"],
+        scale: float,
+    ) -> Float[Array, "tokens heads head_size"]:
+        """Each token attends to all of its sequence, which lies whole in the step. `starts` is as in `Batch`."""
 
     @abstractmethod
     def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:

@@ -66,10 +66,15 @@ class Architecture:
     layer_inputs: LayerInputs | None = None
     layer_scales: bool = False  # Each layer ends by multiplying the whole residual stream by a learnt number.
     learned_positions: bool = False
+    # If it is set, learned positions start after this id. The token itself has the id for its position, and takes none.
+    padding_token: int | None = None
+    token_types: int = 0  # the size of an embedding that tells the texts of a pair apart
+    is_bidirectional: bool = False  # The model is an encoder: its layers are `EncoderLayer`s, and it always pools.
     embedding_scale: float = 1
     logit_scale: float = 1
     logit_cap: float = 0  # If not 0, a logit becomes cap * tanh(logit / cap).
-    # `read_architecture` sets these three, so that one family's description can build on another's.
+    # `read_architecture` sets these four, so that one family's description can build on another's.
+    pools: bool = False  # The result is the last hidden state, so there is no head, and `tied_head` is set.
     family: str = ""  # the model_type in config.json
     class_name: str = ""  # the model's class in transformers
     text_family: str = ""  # the model_type of the decoder, which differs from `family` in a multimodal checkpoint
@@ -89,6 +94,11 @@ class Architecture:
         """The number of layers up to the last that writes the cache. The rest matter only where logits are needed."""
         writers = (depth for depth, layer in enumerate(self.layers, 1) if layer.mixer and layer.mixer.writes_cache)
         return max(writers, default=len(self.layers))
+
+    @property
+    def position_count(self) -> int:
+        """The size of the embedding of learned positions."""
+        return self.max_length if self.padding_token is None else self.padding_token + 1 + self.max_length
 
     @property
     def has_experts(self) -> bool:

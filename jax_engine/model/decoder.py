@@ -1,7 +1,7 @@
-"""The one decoder that every family runs on."""
+"""The one stack of layers that every family runs on, encoders included."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -93,6 +93,38 @@ class Layer(nnx.Module):
         return hidden, update
 
 
+class EncoderLayer(nnx.Module):
+    """Attention and an MLP. Each is followed by its norm, whose output replaces the residual stream."""
+
+    def __init__(self, architecture: Architecture, kind: LayerKind, dtype: DTypeLike) -> None:
+        assert kind.mixer
+        self.attention: Any = kind.mixer.module(architecture.width, architecture.norm, dtype)
+        self.attention_norm = Norm(architecture.width, architecture.norm)
+        self.mlp = Mlp(architecture, kind.mlp_width, dtype)
+        self.mlp_norm = Norm(architecture.width, architecture.norm)
+
+    def __call__(
+        self, hidden: Hidden, update: None, layer_inputs: None, index: int, ops: Operations
+    ) -> tuple[Hidden, None]:
+        """Takes what a `Layer` does. The residual stream is always whole."""
+        hidden, _ = ops.norm(hidden, self.attention(hidden, ops), self.attention_norm)
+        (inner,) = ops.linear(hidden, self.mlp.up)
+        hidden, _ = ops.norm(hidden, ops.linear(inner, self.mlp.down)[0], self.mlp_norm)
+        return hidden, None
+
+
+def _positions_after_padding(
+    tokens: Int[Array, "*tokens"], positions: Int[Array, "*tokens"], padding_token: int
+) -> Int[Array, "*tokens"]:
+    """The rows of the position embedding, for a model that has a `padding_token`, which a text may spell."""
+    is_padding = tokens == padding_token
+    before = jnp.cumsum(is_padding, axis=-1) - is_padding
+    in_earlier_sequences = jax.lax.cummax(jnp.where(positions == 0, before, 0), axis=before.ndim - 1)
+    # The count is at most the position, except in a padding row.
+    counted = jnp.maximum(positions - (before - in_earlier_sequences), 0)
+    return jnp.where(is_padding, padding_token, padding_token + 1 + counted)
+
+
 class Decoder(nnx.Module):
     """The whole model. A new one is unfilled: it holds only the shapes of its weights, until they are loaded."""
 
@@ -104,14 +136,19 @@ class Decoder(nnx.Module):
         tied_cap = cap if architecture.tied_head else None
         self.embedding = Linear(width, [architecture.vocabulary], "vocabulary", dtype, fusion=tied_cap)
         self.position_embedding = (
-            Linear(width, [architecture.max_length], "none", dtype) if architecture.learned_positions else None
+            Linear(width, [architecture.position_count], "none", dtype) if architecture.learned_positions else None
         )
+        types = architecture.token_types
+        self.type_embedding = Linear(width, [types], "none", dtype) if types else None
+        is_encoder = architecture.is_bidirectional
+        self.embedding_norm = Norm(width, architecture.norm) if is_encoder else None
         inputs = architecture.layer_inputs
         self.layer_embedding = LayerEmbedding(architecture, inputs, dtype) if inputs else None
         # NNX checks each attribute as it is set, so copying a layer is several times quicker than making one.
-        templates = {kind: Layer(architecture, kind, dtype) for kind in set(architecture.layers)}
+        layer_class = EncoderLayer if is_encoder else Layer
+        templates = {kind: layer_class(architecture, kind, dtype) for kind in set(architecture.layers)}
         self.layers = nnx.List([jax.tree.map(lambda leaf: leaf, templates[kind]) for kind in architecture.layers])
-        self.final_norm = Norm(width, architecture.norm)
+        self.final_norm = None if is_encoder else Norm(width, architecture.norm)
         self.head = (
             None
             if architecture.tied_head
@@ -122,10 +159,24 @@ class Decoder(nnx.Module):
     def unembedding(self) -> Linear:
         return self.embedding if self.head is None else self.head
 
-    def embed(self, tokens: Int[Array, "*tokens"], positions: Int[Array, "*tokens"], ops: Operations) -> LayerState:
+    def embed(
+        self,
+        tokens: Int[Array, "*tokens"],
+        positions: Int[Array, "*tokens"],
+        ops: Operations,
+        token_types: Int[Array, "*tokens"] | None = None,
+    ) -> LayerState:
+        """Without `token_types`, every token has type 0."""
         hidden = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale
+        if self.type_embedding is not None:
+            types = jnp.zeros_like(tokens) if token_types is None else token_types
+            # A model with one type gives it to both texts of a pair.
+            hidden += ops.embed(jnp.minimum(types, self.architecture.token_types - 1), self.type_embedding)
         if self.position_embedding is not None:
+            if (padding_token := self.architecture.padding_token) is not None:
+                positions = _positions_after_padding(tokens, positions, padding_token)
             hidden += ops.embed(positions, self.position_embedding)
+        hidden = _optional_norm(hidden, self.embedding_norm, ops)
         layer_inputs = None if self.layer_embedding is None else self.layer_embedding(tokens, hidden, ops)
         return LayerState(hidden, None, layer_inputs)
 
@@ -134,15 +185,16 @@ class Decoder(nnx.Module):
     ) -> LayerState:
         hidden, update, layer_inputs = state
         for index in layers:
-            layer = self.layers[index]
-            hidden, update = layer(hidden, update, layer_inputs, index, ops)
+            hidden, update = self.layers[index](hidden, update, layer_inputs, index, ops)
             if after_layer:
-                hidden = after_layer(index, _summed(hidden, update, layer.update_scale))
+                hidden = after_layer(index, _summed(hidden, update, self.architecture.norm.update_scale))
                 update = None
         return LayerState(hidden, update, layer_inputs)
 
     def head_input(self, state: LayerState, ops: Operations) -> Hidden:
-        """The unembedding's input, in float32."""
+        """The unembedding's input, in float32. In a model that pools, it is the last hidden state."""
+        if self.final_norm is None:
+            return state.hidden.astype(jnp.float32)
         normed, _ = ops.norm(state.hidden, state.update, self.final_norm)
         return normed.astype(jnp.float32) * self.architecture.logit_scale
 

@@ -108,6 +108,11 @@ class DenseOperations:
             self._keys_and_values[layer] = self._rotated(keys, rope), values
         return self._attend(self._rotated(queries, rope), *self._keys_and_values[layer], scale, window, sinks)
 
+    def attend_bidirectional(self, queries: Heads, keys: Heads, values: Heads, *, scale: float) -> Heads:
+        scores = contract("...thd,...chd->...htc", queries, keys) * scale
+        visible = None if self._mask is None else self._mask[..., None, None, :]
+        return contract("...htc,...chd->...thd", jax.nn.softmax(scores, where=visible), values)
+
     def attend_latent(self, queries: Heads, keys: Hidden, *, rope: Rope, scale: float, layer: int) -> Heads:
         head = self._rotated(keys[..., None, :], rope)
         return self._attend(self._rotated(queries, rope), head, head[..., rope.size :], scale, None, None)

@@ -106,6 +106,9 @@ class Operations(Protocol):
     ) -> Heads:
         """Applies the heads' norms and RoPE, and attends causally. With no keys and values, it reads `layer`'s."""
 
+    def attend_bidirectional(self, queries: Heads, keys: Heads, values: Heads, *, scale: float) -> Heads:
+        """Each token attends to the whole of its sequence, with no RoPE and no cache."""
+
     def attend_latent(self, queries: Heads, keys: Hidden, *, rope: Rope, scale: float, layer: int) -> Heads:
         """Attends to one key for all the heads, whose features after the rotated ones are also the value."""
 

@@ -81,6 +81,20 @@ class WeightNames:
     def skipping(self, *patterns: str) -> "WeightNames":
         return replace(self, skipped=(*self.skipped, *patterns))
 
+    def with_headless_names(self) -> "WeightNames":
+        """A copy that also accepts the names of a model that was saved without its head, which lack "model."."""
+
+        def outer_row(row: list[Spelling]) -> list[Spelling]:
+            headless = [replace(spelling, names=spelling.names.removeprefix("model.")) for spelling in row]
+            return list(dict.fromkeys(row + headless))
+
+        headless_prefixes = [prefix.removeprefix("model.") for prefix in self.layer_prefixes]
+        return replace(
+            self,
+            outer={path: outer_row(_as_spellings(row)) for path, row in self.outer.items()},
+            layer_prefixes=list(dict.fromkeys([*self.layer_prefixes, *headless_prefixes])),
+        )
+
     def with_prefixes(self, prefixes: Sequence[tuple[str, str]]) -> "WeightNames":
         """A copy that also accepts, and prefers, each name with the start `old` replaced, for each (old, new)."""
 

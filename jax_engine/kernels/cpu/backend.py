@@ -22,6 +22,7 @@ from jax_engine.kernels.interface import (
     Batch,
     ConvolutionActivation,
     Dispatch,
+    Fusion,
     LogitEdits,
     Matrices,
     Normalization,
@@ -35,6 +36,7 @@ from jax_engine.kernels.interface import (
 )
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, TABLES, Quantized
 from jax_engine.kernels.quantized_pool import Pool, PoolShape, QuantizedPool, is_quantized
+from jax_engine.kernels.xla.backend import XlaBackend
 
 _MAX_HEAD_SIZE = 576  # kMaxHeadSize in native/pages.h
 # PoolType in native/calls.h. A pool of bfloat16 is typed uint32.
@@ -142,6 +144,11 @@ class CpuBackend(Backend):
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
         return tuple(self._multiply(inputs, packed, len(inputs), None, live))
+
+    def add_and_fuse(
+        self, products: tuple[Array, ...], addends: tuple[Array, ...], has_addend: Array, fusion: Fusion, live: Array
+    ) -> tuple[Array, ...]:
+        return XlaBackend().add_and_fuse(products, addends, has_addend, fusion, live)
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
         (outputs,) = self._multiply(inputs, experts, len(dispatch.rows), dispatch.rows, dispatch.counts)
@@ -252,6 +259,9 @@ class CpuBackend(Backend):
             *operands, *arrays, scale=np.float32(scale), window=np.int32(window), pool_type=pool_type
         )
         return attended, jax.tree.unflatten(structure, arrays)
+
+    def attend_bidirectional(self, queries: Array, keys: Array, values: Array, starts: Array, scale: float) -> Array:
+        return XlaBackend().attend_bidirectional(queries, keys, values, starts, scale)
 
     def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
         return _strips(pages, 1, page_size, 1, key_size, dtype)

@@ -13,6 +13,7 @@ from jax_engine.kernels.interface import (
     Batch,
     ConvolutionActivation,
     Dispatch,
+    Fusion,
     LogitEdits,
     Matrices,
     Normalization,
@@ -26,7 +27,8 @@ from jax_engine.kernels.interface import (
 )
 from jax_engine.kernels.quantized_pool import Pool, PoolShape
 from jax_engine.kernels.xla import attention, convolution, linear, recurrent, routing
-from jax_engine.kernels.xla.layers import gated_norm, normalize, rotate
+from jax_engine.kernels.xla.bidirectional import attend_bidirectional
+from jax_engine.kernels.xla.layers import fuse, gated_norm, normalize, rotate
 from jax_engine.kernels.xla.quantize import quantize
 from jax_engine.kernels.xla.sample import sample
 
@@ -55,6 +57,15 @@ class XlaBackend(Backend):
 
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
         return tuple(part.astype(inputs.dtype) for part in linear.multiply(inputs, packed))
+
+    def add_and_fuse(
+        self, products: tuple[Array, ...], addends: tuple[Array, ...], has_addend: Array, fusion: Fusion, live: Array
+    ) -> tuple[Array, ...]:
+        sums = [
+            jnp.where(has_addend[:, None], product.astype(jnp.float32) + addend, product)
+            for product, addend in zip(products, addends, strict=True)
+        ]
+        return tuple(output.astype(products[0].dtype) for output in fuse(sums, fusion))
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
         return linear.multiply_grouped(inputs.astype(jnp.float32), experts, dispatch).astype(inputs.dtype)
@@ -101,6 +112,9 @@ class XlaBackend(Backend):
             pool = attention.write(rotate(keys, rotation), values, pool, batch)
         outputs = attention.attend(rotate(queries, rotation) * scale, pool, batch, window, sinks=sinks)
         return outputs.astype(queries.dtype), pool
+
+    def attend_bidirectional(self, queries: Array, keys: Array, values: Array, starts: Array, scale: float) -> Array:
+        return attend_bidirectional(queries, keys, values, starts, scale)
 
     def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
         return attention.pool_shape((pages, page_size, key_size), dtype)

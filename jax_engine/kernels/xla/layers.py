@@ -22,6 +22,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Array, float], Array]] = {
     "relu_squared": lambda x, _: jnp.square(jax.nn.relu(x)),
     "soft_cap": lambda x, limit: limit * jnp.tanh(x / limit),
     "clamped_swiglu": _clamped_silu,
+    "gelu": lambda x, _: jax.nn.gelu(x, approximate=False),
 }
 
 

@@ -10,8 +10,9 @@ from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.families.common import Family, Wrapper
 from jax_engine.model.weight_names import WeightNames
 
-# Each is a `model_type` of config.json, and also the name of the file in this package that defines its `FAMILY`.
+# Each is a `model_type` of config.json. With _ for -, it names the file in this package that defines its `FAMILY`.
 _MODEL_TYPES = (
+    "bert",
     "deepseek_v3",
     "gemma3",
     "gemma3_text",
@@ -42,18 +43,26 @@ _MODEL_TYPES = (
     "qwen3_5_text",
     "qwen3_moe",
     "qwen3_next",
+    "roberta",
     "smollm3",
+    "xlm-roberta",
 )
-FAMILIES: dict[str, Family | Wrapper] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
+FAMILIES: dict[str, Family | Wrapper] = {
+    name: import_module(f"{__name__}.{name.replace('-', '_')}").FAMILY for name in _MODEL_TYPES
+}
 
 # Any other value of these keys is refused, except by a family that has the key among its defaults and so reads it.
 _NEUTRAL = {"rope_interleaved": False, "is_causal": True, "per_layer_config": {}, "configuration_files": []}
+_NEUTRAL |= {"use_bidirectional_attention": False}
 
 
-def _check_class_name(config_json: Mapping[str, Any], class_name: str) -> None:
+def _check_class_name(config_json: Mapping[str, Any], outer: Family | Wrapper) -> None:
     """Also accepts the class that has no head or no towers, and an older capitalisation such as LLaMAForCausalLM."""
+    class_name = outer.class_name
     stem = class_name.removesuffix("ForCausalLM").removesuffix("LMHeadModel").removesuffix("ForConditionalGeneration")
     accepted = {name.lower() for name in (class_name, f"{stem}Model", f"{stem}TextModel", f"{stem}ForCausalLM")}
+    if isinstance(outer, Family):
+        accepted |= {name.lower() for name in outer.other_classes}
     listed = config_json.get("architectures") or [class_name]
     if not isinstance(listed, list) or not any(str(name).lower() in accepted for name in listed):
         raise ValueError(f"architectures {listed!r} in config.json is not supported; it must hold {class_name}")
@@ -85,17 +94,24 @@ def _model_type(config_json: Mapping[str, Any]) -> str:
     return stated
 
 
-def read_architecture(config_json: Mapping[str, Any], max_model_len: int | None = None) -> Architecture:
-    """A family whose maths depends on the engine's `max_model_len` finds it in its config, under that name."""
+def read_architecture(
+    config_json: Mapping[str, Any], max_model_len: int | None = None, pools: bool = False
+) -> Architecture:
+    """A family whose maths depends on the engine's `max_model_len` finds it in its config, under that name.
+
+    With `pools`, a decoder gives its last hidden state in place of logits, as an encoder always does.
+    """
     model_type = _model_type(config_json)
     outer = FAMILIES[model_type]
-    _check_class_name(config_json, outer.class_name)
+    _check_class_name(config_json, outer)
     text_config = _text_config(config_json, outer) if isinstance(outer, Wrapper) else config_json
     family = _text_family(text_config["model_type"])
     aliased = {key: text_config[alias] for alias, key in family.aliases.items() if alias in text_config}
     config = ConfigFields({**family.defaults, **text_config, **aliased, "max_model_len": max_model_len})
     config.require(**{key: value for key, value in _NEUTRAL.items() if key not in family.defaults})
     architecture = family.describe(config)
+    if pools or architecture.is_bidirectional:
+        architecture = replace(architecture, pools=True, tied_head=True, logit_scale=1, logit_cap=0)
     length_limits = [rope.length_limit for rope in architecture.ropes if rope.length_limit]
     return replace(
         architecture,
@@ -111,6 +127,8 @@ def weight_names(architecture: Architecture) -> WeightNames:
     names = names if isinstance(names, WeightNames) else names(architecture)
     if isinstance(wrapper := FAMILIES[architecture.family], Wrapper):
         names = names.with_prefixes(wrapper.prefixes).skipping(*wrapper.skipped)
+    if architecture.pools:
+        names = names.with_headless_names().skipping(r"(^|\.)lm_head\.")
     if architecture.tied_head:  # A writer may keep the shared tensor under either name.
         names = replace(names, outer={**names.outer, "embedding": [*names.outer["embedding"], *names.outer["head"]]})
     return names

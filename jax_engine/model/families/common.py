@@ -26,6 +26,7 @@ class Family:
     weight_names: WeightNames | Callable[[Architecture], WeightNames]  # a function, if they depend on the config
     defaults: Mapping[str, Any]  # transformers' values for keys that are missing. They do not replace a null.
     aliases: Mapping[str, str] = field(default_factory=dict)  # An alias in the config overrides the key it maps to.
+    other_classes: tuple[str, ...] = ()  # that `architectures` may list instead
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class Wrapper:
     prefixes: tuple[tuple[str, str], ...]  # pairs of the start of a name in that family, and what stands for it here
     skipped: tuple[str, ...]  # regular expressions for the tensors of the towers and their projectors
     default_text_config: Mapping[str, Any] = field(default_factory=dict)  # transformers', for a config that has none
+
+
+def read_layer_count(config: ConfigFields) -> int:
+    if (layers := config.size("num_hidden_layers")) > MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers {layers} in config.json is above the limit of {MAX_LAYERS}")
+    return layers
 
 
 def base_architecture(config: ConfigFields, rotary_factor: float | None = None) -> Architecture:
@@ -52,8 +59,7 @@ def base_architecture(config: ConfigFields, rotary_factor: float | None = None) 
         raise ValueError(f"num_key_value_heads {kv_heads} in config.json must divide num_attention_heads {heads}")
     if head_size % 2:
         raise ValueError(f"head_dim {head_size} in config.json must be even")
-    if (layers := config.size("num_hidden_layers")) > MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers {layers} in config.json is above the limit of {MAX_LAYERS}")
+    layers = read_layer_count(config)
     max_length = config.size("max_position_embeddings", 2048)
     rope = read_rope(config, head_size, max_length, rotary_factor)
     attention = AttentionKind(heads, kv_heads, head_size, head_size**-0.5, rope)

@@ -27,7 +27,7 @@ def _configs_by_layer_type(config: ConfigFields) -> tuple[ConfigFields, ConfigFi
 
 
 def describe(config: ConfigFields) -> Architecture:
-    config.require(final_logit_softcapping=None, attn_logit_softcapping=None, use_bidirectional_attention=False)
+    config.require(final_logit_softcapping=None, attn_logit_softcapping=None)
     global_config, local_config = _configs_by_layer_type(config)
     period = config.size("sliding_window_pattern", 6)  # The last layer of each period is global.
     architecture = with_attention_bias(base_architecture(global_config), config)

@@ -159,6 +159,7 @@ def weight_names(architecture: Architecture) -> WeightNames:
 
 
 DEFAULTS = {
+    "use_bidirectional_attention": None,
     "vocab_size": 262144,
     "hidden_size": 2304,
     "intermediate_size": 9216,

@@ -32,6 +32,8 @@ class MixerKind(ABC):
     def module(self, width: int, norm: Normalization, dtype: DTypeLike) -> nnx.Module:
         """An unfilled module, which is called with (hidden, update, norm, layer, ops) and returns a `Residual`.
 
+        In an `EncoderLayer` it is called with (hidden, ops), and returns only the update.
+
         It sees one device's shard of each weight, so it takes its numbers of heads from the arrays' shapes. The
         `Linear` that multiplies the norm's output is called `input` or `query_key_value`, for the quantiser to find.
         """

@@ -27,9 +27,20 @@ class Recipe(NamedTuple):
     ordered: bool = False  # whether the gains put the columns in order. Otherwise they weigh each column's error.
 
 
-def _norm_before(path: str, tied_head: bool) -> str | None:
+def _encoder_norm_before(path: str) -> str | None:
+    if not (found := re.fullmatch(r"layers\.(\d+)\.(mlp\.up|attention\.query_key_value)", path)):
+        return None
+    layer = int(found[1])
+    if found[2] == "mlp.up":
+        return f"layers.{layer}.attention_norm"
+    return f"layers.{layer - 1}.mlp_norm" if layer else "embedding_norm"
+
+
+def _norm_before(path: str, architecture: Architecture) -> str | None:
     """The path of the norm whose output this module multiplies, if there is one."""
-    if path == ("embedding" if tied_head else "head"):
+    if architecture.is_bidirectional:
+        return _encoder_norm_before(path)
+    if path == ("embedding" if architecture.tied_head else "head") and not architecture.pools:
         return "final_norm"
     found = re.fullmatch(r"(layers\.\d+)\.(\w+)\.(?:\w+\.)?(?:query_key_value|input|up)", path)
     return found and f"{found[1]}.{'mlp' if found[2] == 'mlp' else 'attention'}_norm"
@@ -54,7 +65,7 @@ def recipe_for(path: str, module: Linear | Parameters, bits: int, architecture: 
     if isinstance(module, Parameters) or module.split == "none":
         return None
     is_vocabulary = module.split == "vocabulary"
-    norm = None if module.experts else _norm_before(path, architecture.tied_head)
+    norm = None if module.experts else _norm_before(path, architecture)
     if bits == 4:
         return Recipe(_MOST_BITS_IN_INT4 if is_vocabulary else _int4_layer_bits(path, architecture), norm)
     # At 8 bits, grouping like inputs together lowers the head's error, but raises a layer's.

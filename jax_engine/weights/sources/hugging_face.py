@@ -28,7 +28,7 @@ class HuggingFaceCheckpoint:
 
     def __init__(self, tensors: Tensors, architecture: Architecture, scheme: Scheme | None) -> None:
         self._tensors = tensors
-        self._tied_head = architecture.tied_head
+        self._tied_head = architecture.tied_head and not architecture.pools
         self._names = weight_names(architecture)
         self._scheme = scheme
         # If this is set, each plain matrix comes as a `LazyTensor`, which can be cast but not quantised.
