@@ -1,7 +1,7 @@
 """The decoder's operations in plain, differentiable JAX, with no cache."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,22 @@ from jax_engine.model.operations import Heads, Hidden, Router, in_groups
 from jax_engine.model.rope import Rope
 
 
+class Adapted(NamedTuple):
+    """A matrix that stands for `base + b @ a`. The sum is never made, since the base's type would round it."""
+
+    base: Any
+    a: Float[Array, "*experts rank inputs"]
+    b: Float[Array, "*experts outputs rank"]
+
+
+def _product(inputs: Hidden, weight: Any) -> Hidden:
+    if isinstance(weight, Adapted):
+        return _product(inputs, weight.base) + _product(_product(inputs, weight.a), weight.b)
+    return contract("...i,oi->...o", inputs, values_of(weight))
+
+
 def _multiply(inputs: Hidden, matrices: Matrices) -> tuple[Hidden, ...]:
-    products = [contract("...i,oi->...o", inputs, values_of(weight)) for weight in matrices.weights]
+    products = [_product(inputs, weight) for weight in matrices.weights]
     if matrices.biases:
         products = [product + bias for product, bias in zip(products, matrices.biases, strict=True)]
     return fuse(products, matrices.fusion)

@@ -60,6 +60,14 @@ class WeightNames:
     layer_prefixes: Sequence[str]  # what may come before a layer's number
     layer: Table  # Its paths and names are relative to one layer.
     skipped: tuple[str, ...] = ()  # A tensor is never read if one of these regular expressions is found in its name.
+    # Where the first spelling is not the one that transformers saves, or not the one of its own modules, these regular
+    # expressions are found in the right one.
+    saved_as: tuple[str, ...] = ()
+    held_as: tuple[str, ...] = ()
+
+    def best_spelling(self, path: str, patterns: Sequence[str]) -> Spelling:
+        """The first spelling in which most of the regular expressions are found."""
+        return max(self.spellings(path), key=lambda each: sum(bool(re.search(part, each.names)) for part in patterns))
 
     def spellings(self, path: str) -> list[Spelling]:
         if path in self.outer:

@@ -78,6 +78,16 @@ def _text_config(config_json: Mapping[str, Any], wrapper: Wrapper) -> dict[str, 
     return text_config
 
 
+def without_towers(config_json: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of the decoder as a model of its own. One that is not multimodal stays as it is."""
+    if not isinstance(wrapper := FAMILIES[_model_type(config_json)], Wrapper):
+        return dict(config_json)
+    text_config = _text_config(config_json, wrapper)
+    token_ids = {key: config_json.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    text_config |= {key: value for key, value in token_ids.items() if value is not None}
+    return text_config | {"architectures": [_text_family(text_config["model_type"]).class_name]}
+
+
 def _text_family(model_type: str) -> Family:
     family = FAMILIES[model_type]
     assert isinstance(family, Family)

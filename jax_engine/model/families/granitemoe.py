@@ -13,7 +13,11 @@ def describe(config: ConfigFields) -> Architecture:
     return with_experts(architecture, read_experts(config, "num_local_experts", "intermediate_size", renormalized=True))
 
 
-WEIGHT_NAMES = llama.WEIGHT_NAMES.with_layer(MIXTURE_NAMES)
+WEIGHT_NAMES = replace(
+    llama.WEIGHT_NAMES.with_layer(MIXTURE_NAMES),
+    saved_as=("block_sparse_moe", r"(put_linear|router\.layer)$"),
+    held_as=("block_sparse_moe", "router$"),
+)
 
 DEFAULTS = llama.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
 

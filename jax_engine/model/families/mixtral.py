@@ -1,5 +1,7 @@
 """Mixtral: Mistral with a mixture of experts in every layer."""
 
+from dataclasses import replace
+
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.families import llama, mistral
@@ -12,7 +14,7 @@ def describe(config: ConfigFields) -> Architecture:
     return with_experts(architecture, read_experts(config, "num_local_experts", "intermediate_size", renormalized=True))
 
 
-WEIGHT_NAMES = llama.WEIGHT_NAMES.with_layer(MIXTURE_NAMES)
+WEIGHT_NAMES = replace(llama.WEIGHT_NAMES.with_layer(MIXTURE_NAMES), saved_as=("block_sparse_moe", r"\.w\d$"))
 
 DEFAULTS = mistral.DEFAULTS | {
     "sliding_window": None,

@@ -72,10 +72,11 @@ PREFIXES = (("model.", "model.language_model."),)
 TOWERS = (r"^(model\.)?visual\.",)
 
 _INPUTS = "linear_attn.in_proj_qkv linear_attn.in_proj_z linear_attn.in_proj_b linear_attn.in_proj_a"
-WEIGHT_NAMES = (
+WEIGHT_NAMES = replace(
     HYBRID_NAMES.with_layer({"delta_net.input": [Spelling(_INPUTS, counts=(3, 1, 1, 1))]})
     .with_prefixes(PREFIXES)
-    .skipping(*TOWERS)
+    .skipping(*TOWERS),
+    saved_as=(r"^model\.(?!language_model)",),
 )
 
 DEFAULTS = {
