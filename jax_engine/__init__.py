@@ -2,6 +2,7 @@
 
 __version__ = "0.2.0"  # The build reads it from here. It comes first, so that the modules below can import it.
 
+from jax_engine.api.adapters import LoRARequest
 from jax_engine.api.llm import LLM
 from jax_engine.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from jax_engine.api.prompts import TokensPrompt
@@ -13,6 +14,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "RequestMetrics",
     "RequestOutput",

@@ -13,6 +13,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from jax_engine.api.adapters import AdapterRegistry
+from jax_engine.api.pooler import Pooler, read_pooler
 from jax_engine.core import checks
 from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.config import EngineConfig, log_level
@@ -68,6 +70,16 @@ def _draft_source(
                 f"they differ on {len(dict(differing))} tokens, such as {checks.shown(differing[0][0])}"
             )
     return draft, folder
+
+
+def _with_runner(config: EngineConfig, pooler: Pooler | None) -> EngineConfig:
+    """The settings once it is known whether the model pools."""
+    if pooler is None:
+        return replace(config, runner="generate")
+    config.require_one_host("pooling")
+    if config.speculative_config is not None:
+        raise ValueError("speculative_config is for a model that generates, and this one gives embeddings or scores")
+    return replace(config, runner="pooling", max_model_len=config.max_model_len or pooler.max_length)
 
 
 @contextmanager
@@ -128,6 +140,10 @@ class ModelInstance:
         self.files = tokenizer_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)
         if config.hf_overrides:  # A checkpoint must open as the model that was saved.
             self.files["config.json"] = json.dumps(folder.config, indent=2).encode()
+        self.pooler = read_pooler(config, folder, self.tokenizer)
+        config = _with_runner(config, self.pooler)
+        self.files |= self.pooler.files if self.pooler else {}
+        self.adapters = AdapterRegistry(config)
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
         sources = [(config, folder)]
@@ -139,7 +155,9 @@ class ModelInstance:
         # JAX takes a second to import, so the checks above report their errors first.
         from jax_engine.runner.start import start_runners
 
-        self.runners, self.config = start_runners(sources, self.tokenizer.get_vocab().values(), mesh, weights, hosts)
+        token_ids = self.tokenizer.get_vocab().values()
+        start_adapters = self.adapters.start if config.has_adapters else None
+        self.runners, self.config = start_runners(sources, token_ids, mesh, weights, hosts, start_adapters)
         if hosts:
             hosts.gather(None)  # The first host is not ready until all have loaded.
             if hosts.rank:
@@ -163,7 +181,10 @@ class ModelInstance:
         drafter = partial(self._drafter, speculation) if speculation else None
         overlap = config.async_scheduling
         fit = self.runner.programs.buckets.fitting
-        self.engine = Engine(EngineLoop(self.limits, lambda plan: self.runner.launch(plan), overlap, drafter, fit))
+        loop = EngineLoop(
+            self.limits, lambda plan: self.runner.launch(plan), overlap, drafter, fit, self._write_adapter
+        )
+        self.engine = Engine(loop)
 
     @property
     def runner(self) -> "Runner":
@@ -187,6 +208,10 @@ class ModelInstance:
         elif self._hosts:
             self._hosts.stop()
         self.runners = []
+
+    def _write_adapter(self, adapter: Any, slot: int) -> Iterator[object]:
+        assert self.runner.adapters
+        return self.runner.adapters.write(adapter, slot)
 
     def _drafter(self, speculation: SpeculativeConfig, pool: PagePool) -> Drafter:
         max_draft_tokens = speculation.num_speculative_tokens

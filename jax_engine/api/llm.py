@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from jax_engine.api import lifecycle
+from jax_engine.api.adapters import LoRARequest
 from jax_engine.api.chats import ChatOptions, ChatReader, chat_settings, listed_conversations
 from jax_engine.api.instance import ModelInstance
 from jax_engine.api.outputs import RequestOutput
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
     from jax_engine.api.forward import Forward
+
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None  # one for all the prompts, or one for each
 
 
 class LLM:
@@ -77,10 +80,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order. A lower priority runs sooner."""
-        build_requests = self._request_builder(listed_prompts(prompts), sampling_params, tokenization_kwargs, priority)
+        build_requests = self._request_builder(
+            listed_prompts(prompts), sampling_params, tokenization_kwargs, lora_request, priority
+        )
         return complete(self._instance, build_requests(), use_tqdm)
 
     async def agenerate(
@@ -90,10 +96,13 @@ class LLM:
         *,
         use_tqdm: bool = False,
         priority: Sequence[int] | None = None,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, without blocking the event loop. Cancelling it aborts its requests."""
-        build_requests = self._request_builder(listed_prompts(prompts), sampling_params, tokenization_kwargs, priority)
+        build_requests = self._request_builder(
+            listed_prompts(prompts), sampling_params, tokenization_kwargs, lora_request, priority
+        )
         requests = await asyncio.to_thread(build_requests)
         return await acomplete(self._instance, requests, use_tqdm)
 
@@ -102,6 +111,7 @@ class LLM:
         prompt: Prompt | Sequence[Message],
         sampling_params: SamplingParams | None = None,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **chat_options: Any,
     ) -> Stream:
@@ -111,12 +121,14 @@ class LLM:
         """
         if isinstance(prompt, list | tuple):
             options = ChatOptions(**chat_options)
-            build_requests = self._request_builder([prompt], sampling_params, tokenization_kwargs, chat=options)
+            build_requests = self._request_builder(
+                [prompt], sampling_params, tokenization_kwargs, lora_request, chat=options
+            )
         elif chat_options:
             name = min(chat_options)
             raise checks.InvalidRequestError(name, f"{name} is for a list of messages, and not for a plain prompt")
         else:
-            build_requests = self._request_builder([prompt], sampling_params, tokenization_kwargs)
+            build_requests = self._request_builder([prompt], sampling_params, tokenization_kwargs, lora_request)
         (request,) = build_requests()
         return Stream(self._instance, request, owner=self)
 
@@ -133,6 +145,7 @@ class LLM:
         parallel_tool_calls: bool = True,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list. With no `sampling_params`, an answer runs to its end.
@@ -149,7 +162,9 @@ class LLM:
             continue_final_message=continue_final_message,
         )
         conversations = listed_conversations(messages)
-        build_requests = self._request_builder(conversations, sampling_params, tokenization_kwargs, chat=options)
+        build_requests = self._request_builder(
+            conversations, sampling_params, tokenization_kwargs, lora_request, chat=options
+        )
         return complete(self._instance, build_requests(), use_tqdm)
 
     def get_tokenizer(self) -> TransformersTokenizer:
@@ -223,6 +238,7 @@ class LLM:
         prompts: Sequence[Any],
         params: Any,
         tokenization_kwargs: object,
+        lora_request: object,
         priority: Any = None,
         chat: ChatOptions | None = None,
     ) -> Callable[[], list[PromptRequest]]:
@@ -231,6 +247,7 @@ class LLM:
         The seeds are taken now, so that they follow the order of the calls and not that of the threads.
         """
         instance = self._instance
+        instance.validator.require_task(pools=False)
         tokenization = read_tokenization(tokenization_kwargs)
         if params is None:
             params = self.get_default_sampling_params()
@@ -241,4 +258,10 @@ class LLM:
             if chat
             else partial(read_prompt, instance.prompt_encoder, tokenization)
         )
-        return partial(make_requests, instance.validator, instance.spare_seeds(), prompts, read, params, priority)
+        seeds = instance.spare_seeds()
+
+        def build() -> list[PromptRequest]:
+            adapters = instance.adapters.for_prompts(lora_request, len(prompts))
+            return make_requests(instance.validator, seeds, prompts, read, params, priority, adapters)
+
+        return build

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request.sampling import SamplingParams, checked_params, kept_prompt_tokens
-from jax_engine.core.request.types import DetokenizerFactory, Request
+from jax_engine.core.request.types import Adapter, DetokenizerFactory, Request
 from jax_engine.core.request.validator import RequestValidator, ValidatedParams
 from jax_engine.text.prompt import PromptEncoder
 
@@ -100,13 +100,6 @@ def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: obje
     return TokenizedPrompt("prompt", text, tokens, params, salt)
 
 
-def _one_per_prompt(name: str, values: Any, count: int) -> list[Any]:
-    listed = checks.items(name, values, checks.INT64_MAX)
-    if len(listed) != count:
-        raise InvalidRequestError(name, f"{name} has {len(listed)} items for {count} prompts")
-    return listed
-
-
 def make_requests(
     validator: RequestValidator,
     seeds: Iterator[int],
@@ -114,14 +107,14 @@ def make_requests(
     read: Callable[[Any, Any], TokenizedPrompt],
     params: Any,
     priority: Any,
+    adapters: Sequence[Adapter | None],
 ) -> list[PromptRequest]:
     """Tokenises each prompt with `read`, and validates it. An error gives the index of the first bad prompt."""
     count = len(prompts)
     requests = []
-    params_per_prompt = (
-        _one_per_prompt("sampling_params", params, count) if isinstance(params, list | tuple) else [params] * count
-    )
-    priorities = [0] * count if priority is None else _one_per_prompt("priority", priority, count)
+    params_per_prompt = checks.one_per_prompt("sampling_params", params, count)
+    listed_priorities = 0 if priority is None else checks.items("priority", priority, checks.INT64_MAX)
+    priorities = checks.one_per_prompt("priority", listed_priorities, count)
     # By identity, so that prompts share one validation and one mask. An entry keeps its key's object alive.
     validated: dict[int, tuple[object, ValidatedParams]] = {}
     for index, seed in zip(range(count), seeds, strict=False):
@@ -139,6 +132,7 @@ def make_requests(
                 cache_salt=prompt.cache_salt,
                 prompt_field=prompt.field,
                 detokenizer=prompt.detokenizer,
+                adapter=adapters[index],
             )
         except InvalidRequestError as error:
             is_built = structure_field and error.field == "structured_outputs.grammar"

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import Generic, Self, TypeVar
 
@@ -14,6 +15,8 @@ from tqdm.auto import tqdm
 from jax_engine.api.instance import ModelInstance
 from jax_engine.api.outputs import CompletionOutput, OutputBuilder, RequestMetrics, RequestOutput
 from jax_engine.api.prompts import PromptRequest
+from jax_engine.core.engine import Engine, Sink
+from jax_engine.core.request.types import Request
 from jax_engine.core.updates import ChoiceCollector, Update
 
 T = TypeVar("T")
@@ -81,21 +84,39 @@ class _PendingCall:
 
 
 @contextmanager
-def _running(
-    instance: ModelInstance, requests: Sequence[PromptRequest], use_tqdm: bool
-) -> Iterator[tuple[_PendingCall, Iterator[int]]]:
+def _submitted(engine: Engine, ids: Sequence[int], requests: Sequence[Request], sink: Sink) -> Iterator[None]:
     """Submits the requests. Ctrl-C, cancellation or any error inside the block aborts them."""
-    engine = instance.engine
-    ids = engine.new_ids(len(requests))
-    pending = _PendingCall(instance, dict(zip(ids, requests, strict=True)))
     try:
-        engine.submit(ids, [request for request, _ in requests], pending)
-        yield pending, iter(tqdm(ids, desc="Generating", unit="prompt", disable=not use_tqdm))
+        engine.submit(ids, requests, sink)
+        yield
     except BaseException:
         engine.abort(ids)
         raise
     if engine.failure:
         engine.check_running()
+
+
+@contextmanager
+def _running(
+    instance: ModelInstance, requests: Sequence[PromptRequest], use_tqdm: bool
+) -> Iterator[tuple[_PendingCall, Iterator[int]]]:
+    ids = instance.engine.new_ids(len(requests))
+    pending = _PendingCall(instance, dict(zip(ids, requests, strict=True)))
+    with _submitted(instance.engine, ids, [request for request, _ in requests], pending):
+        yield pending, iter(tqdm(ids, desc="Generating", unit="prompt", disable=not use_tqdm))
+
+
+def pool(instance: ModelInstance, requests: Sequence[Request], use_tqdm: bool) -> list[Update]:
+    """Runs pooling requests, and returns the one update of each, in their order."""
+    ids = instance.engine.new_ids(len(requests))
+    batches: SimpleQueue[list[Update]] = SimpleQueue()
+    finals: list[Update] = []
+    progress = tqdm(total=len(ids), desc="Pooling", unit="prompt", disable=not use_tqdm)
+    with progress, _submitted(instance.engine, ids, requests, batches.put):
+        while len(finals) < len(ids):
+            finals += (batch := batches.get())
+            progress.update(len(batch))
+    return sorted(finals, key=attrgetter("request_id"))
 
 
 def complete(instance: ModelInstance, requests: Sequence[PromptRequest], use_tqdm: bool) -> list[RequestOutput]:

@@ -69,7 +69,7 @@ def _local_answerer(arguments: argparse.Namespace) -> Iterator[Answerer]:
                 show(content_of(update.events))
         return update.finish_reason
 
-    with closing(ModelInstance(engine_config(arguments, max_num_seqs=1))) as instance:
+    with closing(local.start(engine_config(arguments, max_num_seqs=1))) as instance:
         if not instance.tokenizer.chat_template:
             raise ValueError(f"{arguments.model} has no chat template; `jax-engine generate --raw` needs none")
         # Validate the flags now, since a wrong one would otherwise fail every message.

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    with closing(ModelInstance(config)) as instance:
+    with closing(local.start(config)) as instance:
         request = _request(instance, prompt, arguments)
         # Compile now, so that the reported speeds leave it out.
         instance.warm_up([*_chunk_sizes(instance, len(request.prompt)), 1])

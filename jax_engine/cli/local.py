@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.cli.flags import passed_flags, template_variables
+from jax_engine.core.config import EngineConfig
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
@@ -15,6 +16,15 @@ from jax_engine.text.conversation import Conversation
 from jax_engine.text.prompt import Prompt
 
 CUT_SHORT = "cut short by --max-tokens or the context"
+
+
+def start(config: EngineConfig) -> ModelInstance:
+    """Loads the model. If --lora-modules names an adapter, every request uses it."""
+    if len(config.lora_modules or ()) > 1:
+        raise ValueError("this command answers with one adapter, but --lora-modules names several")
+    instance = ModelInstance(config)
+    instance.validator.require_task(pools=False)
+    return instance
 
 
 def request_for(
@@ -33,7 +43,8 @@ def request_for(
         prompt, params, detokenizer = ChatEncoder(instance.tokenizer, encoder, settings).prepare(prompt, params)
     tokens = encoder.encode(prompt, name, add_special_tokens=isinstance(prompt, str))
     seed = next(instance.spare_seeds())
-    return instance.validator.request(tokens, params, spare_seed=seed, prompt_field=name, detokenizer=detokenizer)
+    adapter = next(map(instance.adapters.get, instance.adapters.names()), None)
+    return instance.validator.request(tokens, params, spare_seed=seed, prompt_field=name, detokenizer=detokenizer, adapter=adapter)
 
 
 def updates(instance: ModelInstance, request: Request) -> Generator[Update, None, None]:

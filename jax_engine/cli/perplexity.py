@@ -88,6 +88,8 @@ def _configs(arguments: argparse.Namespace) -> list[EngineConfig]:
     context = checks.integer("--context", arguments.context, 2, 2**24)
     config = replace(engine_config(arguments, max_num_seqs=1), max_model_len=context)
     config.require_one_host("perplexity")
+    if config.lora_modules:
+        raise ValueError("perplexity does not support --lora-modules")
     if arguments.compare is None:
         return [config]
     original = replace(config, quantization=None, kv_cache_dtype="auto")

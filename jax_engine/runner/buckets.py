@@ -54,4 +54,5 @@ def choose_buckets(limits: Limits, platform: str, padding_is_free: bool) -> Buck
     while sizes[-1] < limits.max_num_batched_tokens:
         sizes.append(16 * sizes[-1] if padding_is_free else _next_size(sizes[-1], limits.max_num_seqs))
     largest = min(sizes.pop(), -(-limits.max_num_batched_tokens // _MULTIPLE) * _MULTIPLE)
-    return Buckets((*sizes, largest), tile, padding_is_free)
+    # A model that pools has no head, and its rows all go to the host together.
+    return Buckets((*sizes, largest), largest if limits.pools else tile, padding_is_free)

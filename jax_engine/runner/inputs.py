@@ -25,7 +25,7 @@ def _in_range(name: str, indices: np.ndarray, size: int, lowest: int = 0) -> np.
 
 
 def _one_each(name: str, indices: np.ndarray, count: int, highest: int) -> np.ndarray:
-    """Returns the indices of a cache group, or raises unless there are `count` and all are from 0 to `highest`."""
+    """Returns the indices, or raises unless there are `count` and all are from 0 to `highest`."""
     if len(indices) != count:
         raise IndexError(f"the step has {len(indices)} {name}, and needs {count}")
     return _in_range(name, indices, highest + 1)
@@ -90,6 +90,12 @@ def padded_plan(plan: StepPlan, limits: Limits, layout: UploadLayout) -> np.ndar
     if layout.has_states:
         inputs.state_reads[: len(starts)] = _one_each("state reads", plan.state_reads, len(starts), limits.state_slots)
         inputs.state_writes[:count] = _one_each("state writes", plan.state_writes, count, limits.state_slots)
+    if len(plan.adapter_slots):
+        slots = _one_each("adapter slots", plan.adapter_slots, len(starts), limits.adapter_slots)
+        inputs.adapter_slots[:count] = slots[token_sequences]
+    if len(plan.second_segments):
+        types = plan.positions >= plan.second_segments[token_sequences]
+        inputs.token_types[:count] = _in_range("token types", types.astype(np.int32), limits.token_types)
 
     row_tokens = _in_range("logit rows", plan.rows.tokens, count)
     options = plan.rows.options

@@ -81,8 +81,14 @@ class CacheSizes(NamedTuple):
     state_slots: int = 0
 
 
-def step_tokens(config: EngineConfig, on_cpu: bool) -> int:
-    return config.max_num_batched_tokens or (512 if on_cpu else 4096)
+def step_tokens(config: EngineConfig, on_cpu: bool, whole_prompt: int = 0) -> int:
+    """`whole_prompt` is the longest prompt of a model that cannot take one in chunks."""
+    if config.max_num_batched_tokens and config.max_num_batched_tokens < whole_prompt:
+        raise ValueError(
+            f"max_num_batched_tokens {config.max_num_batched_tokens} is less than max_model_len {whole_prompt}, but "
+            "this model reads a whole text in one step; raise the first or lower the second"
+        )
+    return config.max_num_batched_tokens or max(512 if on_cpu else 4096, whole_prompt)
 
 
 def _too_large(config: EngineConfig, memory: Memory, needs: MemoryNeeds, pages: int, groups: GroupSizes) -> ValueError:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from typing import Any
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import (
@@ -30,7 +30,7 @@ from jax_engine.model.operations import Heads, Hidden, Router, in_groups
 from jax_engine.model.rope import Rope
 from jax_engine.runner.cache_format import scaled, with_scaled_keys
 from jax_engine.weights.kv_scales import KvScales
-from jax_engine.weights.placement.mesh import AXIS, PlacedLinear
+from jax_engine.weights.placement.mesh import AXIS, LinearSlots, PlacedLinear
 
 _FEW_ROWS = 64  # Up to here, a collective's latency costs more than its bytes.
 
@@ -55,17 +55,17 @@ def sum_over_devices(partial_sum: Float[Array, "rows width"]) -> Float[Array, "r
     return lax.all_gather(add(local_rows), AXIS, tiled=True)
 
 
-def _apply(
-    module: PlacedLinear, inputs: Hidden, kernel: Callable[[Hidden, Packed], tuple[Array, ...]]
-) -> tuple[Array, ...]:
-    """Runs the kernel on each of the module's packed matrices. With only one, the kernel does the fusion itself."""
-    # A quantised matrix whose columns were reordered needs the other devices' inputs too.
-    if module.packs[0].inputs > inputs.shape[1]:
-        inputs = lax.all_gather(inputs, AXIS, axis=1, tiled=True)
-    if len(module.packs) == 1:
-        return kernel(inputs, module.packs[0])
-    products = [product.astype(jnp.float32) for packed in module.packs for product in kernel(inputs, packed)]
-    return tuple(output.astype(inputs.dtype) for output in fuse(products, module.fusion))
+class _AdaptedRows(NamedTuple):
+    """The rows of a product that have an adapter, sorted by the matrix of the slots' stack that each takes."""
+
+    dispatch: Dispatch
+    has_addend: Bool[Array, " rows"]
+    live: Int[Array, ""]  # how many rows, with an adapter or without, are not padding
+
+
+def _is_fused(module: PlacedLinear) -> bool:
+    """Whether one call of a kernel gives the module's result."""
+    return module.slots is None and len(module.packs) == 1 and module.packs[0].fusion == module.fusion
 
 
 def _dispatch_by_head(tokens: int, heads: int, live: Int[Array, ""]) -> Dispatch:
@@ -90,6 +90,8 @@ class PagedOperations:
     window_batch: Batch | None = None  # with the window group's page table, if there is such a group
     states: StateBatch | None = None  # if there is a recurrent group
     kv_scales: Mapping[int, KvScales] = field(default_factory=dict)  # as in `CacheFormat`
+    adapter_slots: Int[Array, " tokens"] | None = None  # each token's, from 1, or 0 if it has no adapter
+    slot_count: int = 0
 
     def of_tokens(self, tokens: Int[Array, " tokens"], starts: Int[Array, " sequences+1"]) -> "PagedOperations":
         """For layers that write no pool, to run on only these tokens, which are the last few of each sequence."""
@@ -100,6 +102,7 @@ class PagedOperations:
             window_batch=self.window_batch and self.window_batch._replace(**narrowed),
             live=starts[-1],
             rotations={rope: rotation[tokens] for rope, rotation in self.rotations.items()},
+            adapter_slots=None if self.adapter_slots is None else self.adapter_slots[tokens],
         )
 
     def positions(self, length: int) -> Int[Array, " tokens"]:
@@ -116,7 +119,10 @@ class PagedOperations:
         return lax.psum(rows, AXIS) if lax.axis_size(AXIS) > 1 else rows
 
     def linear(self, inputs: Hidden, module: PlacedLinear) -> tuple[Hidden, ...]:
-        outputs = _apply(module, inputs, lambda rows, packed: self.backend.linear(rows, packed, self.live))
+        def dense(rows: Hidden, packed: Packed) -> tuple[Array, ...]:
+            return self.backend.linear(rows, packed, self.live)
+
+        outputs = self._apply(module, inputs, dense, self._adapted_tokens if module.slots else None)
         return tuple(map(sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
     def linear_by_head(self, inputs: Heads, module: PlacedLinear) -> Heads:
@@ -136,8 +142,9 @@ class PagedOperations:
         def by_expert(rows: Hidden, packed: Packed) -> tuple[Array]:
             return (self.backend.grouped_linear(rows, packed, dispatch),)
 
-        (inner,) = _apply(up, inputs, by_expert)
-        outputs = _apply(down, inner, by_expert)[0].reshape(*choices.shape, -1)
+        adapted = self._adapted_rows(choices - first, served, local_count) if up.slots else None
+        (inner,) = self._apply(up, inputs, by_expert, adapted)
+        outputs = self._apply(down, inner, by_expert, adapted)[0].reshape(*choices.shape, -1)
         if local_count < up.experts:
             # Another device's expert adds zero here. An id that no device has stays unserved, which fails its token.
             _, exists = checked_index(choices, up.experts)
@@ -158,7 +165,7 @@ class PagedOperations:
         self, hidden: Hidden, update: Hidden | None, norm: Norm, module: PlacedLinear
     ) -> tuple[tuple[Hidden, ...], Hidden]:
         """The module is never split by its inputs, since every device has the whole norm."""
-        if len(module.packs) == 1:
+        if _is_fused(module):
             return self.backend.norm_and_linear(hidden, update, *norm.operands(), module.packs[0], self.live)
         normed, total = self.norm(hidden, update, norm)
         return self.linear(normed, module), total
@@ -197,6 +204,9 @@ class PagedOperations:
             norms, queries, keys, values, self._rotation(rope), self.pools[layer], batch, scale, window, sinks
         )
         return scaled(attended, kv_scales.values)
+
+    def attend_bidirectional(self, queries: Heads, keys: Heads, values: Heads, *, scale: float) -> Heads:
+        return self.backend.attend_bidirectional(queries, keys, values, self.batch.starts, scale)
 
     def attend_latent(self, queries: Heads, keys: Hidden, *, rope: Rope, scale: float, layer: int) -> Heads:
         key_scale = self.kv_scales.get(layer, KvScales()).keys  # The values are a part of the keys.
@@ -237,6 +247,49 @@ class PagedOperations:
         )
         self.pools[layer] = pools._replace(recurrence=pool)
         return outputs
+
+    def _apply(
+        self,
+        module: PlacedLinear,
+        inputs: Hidden,
+        kernel: Callable[[Hidden, Packed], tuple[Array, ...]],
+        adapted: _AdaptedRows | None,
+    ) -> tuple[Array, ...]:
+        """Runs the kernel on each of the module's packed matrices, adds the adapters' products, and fuses."""
+        whole = inputs
+        # A quantised matrix whose columns were reordered needs the other devices' inputs too.
+        if module.packs[0].inputs > inputs.shape[1]:
+            whole = lax.all_gather(inputs, AXIS, axis=1, tiled=True)
+        products = tuple(product for packed in module.packs for product in kernel(whole, packed))
+        if _is_fused(module):
+            return products
+        if module.slots and adapted:
+            addends = self._addends(inputs, module.slots, adapted.dispatch)
+            return self.backend.add_and_fuse(products, addends, adapted.has_addend, module.fusion, adapted.live)
+        fused = fuse([product.astype(jnp.float32) for product in products], module.fusion)
+        return tuple(output.astype(inputs.dtype) for output in fused)
+
+    def _addends(self, inputs: Hidden, slots: LinearSlots, dispatch: Dispatch) -> tuple[Array, ...]:
+        """B A x for each of a module's matrices, in the rows that have an adapter."""
+        narrow = jnp.split(self.backend.grouped_linear(inputs, slots.a, dispatch), len(slots.b), axis=1)
+        return tuple(self.backend.grouped_linear(rows, b, dispatch) for rows, b in zip(narrow, slots.b, strict=True))
+
+    @cached_property
+    def _adapted_tokens(self) -> _AdaptedRows:
+        """For the modules that have no experts, which all share one sorting."""
+        shape = (len(self.batch.positions), 1)
+        return self._adapted_rows(jnp.zeros(shape, jnp.int32), jnp.ones(shape, bool), 1)
+
+    def _adapted_rows(
+        self, experts: Int[Array, "tokens top"], served: Bool[Array, "tokens top"], expert_count: int
+    ) -> _AdaptedRows:
+        """A row that has no adapter, or whose expert is not here, takes the index after the stack, and is left out."""
+        assert self.adapter_slots is not None
+        slots = self.adapter_slots[:, None]
+        stacked = expert_count * self.slot_count
+        matrices = jnp.where(served & (slots > 0), experts * self.slot_count + slots - 1, stacked)
+        dispatch, has_addend = self.backend.sort_by_expert(matrices, stacked, self.live)
+        return _AdaptedRows(dispatch, has_addend.ravel(), self.live * experts.shape[1])
 
     def _rotation(self, rope: Rope) -> Float[Array, "tokens 2 half"]:
         return self.rotations[rope] if rope.size else jnp.zeros((len(self.batch.positions), 2, 0), jnp.float32)

@@ -1,6 +1,7 @@
 """Compiles the step for each bucket from shapes alone, so it needs no weights, no pool and no real device."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,8 @@ from jax_engine.runner.cache_format import CacheFormat
 from jax_engine.runner.compiling import GPU_OPTIONS, compile_in_parallel
 from jax_engine.runner.inputs import no_edits
 from jax_engine.runner.upload import ROW_WORDS, UploadLayout
-from jax_engine.weights.placement.mesh import AXIS
+from jax_engine.weights.modules import modules_of, with_modules
+from jax_engine.weights.placement.mesh import AXIS, LinearSlots
 from jax_engine.weights.placement.place import shapes_of
 
 Key = tuple[str | int, ...]  # of an executable: ("forward", bucket) or ("head", rows in a tile, sequences)
@@ -51,8 +53,15 @@ def pool_shapes(
     return step.Pools([pools_of(layer.mixer) if layer.mixer else None for layer in architecture.layers], tokens)
 
 
+def _with_slots(model: Decoder, slots: Mapping[str, LinearSlots]) -> Decoder:
+    if not slots:
+        return model
+    modules = modules_of(model)
+    return with_modules(model, modules | {path: replace(modules[path], slots=slots[path]) for path in slots})
+
+
 class Programs:
-    """The executables of one model: a forward for each bucket, and the heads that the buckets share.
+    """The executables of one model: a forward for each bucket, and unless it pools, the heads that they share.
 
     They are compiled ahead of time, so an input of an unexpected shape is an error and never a compilation.
     """
@@ -66,8 +75,12 @@ class Programs:
         limits: Limits,
         processed_logprobs: bool,
         cache: CacheFormat | None = None,
+        slots: Mapping[str, LinearSlots] | None = None,
     ) -> None:
-        """`model` is a placed decoder, or its shapes and shardings. By default the cache has its `dtype`."""
+        """`model` is a placed decoder, or its shapes and shardings. By default the cache has its `dtype`.
+
+        `slots` are the shapes of the adapters' slots, whose arrays follow the model's in the forward's flat weights.
+        """
         self.architecture = model.architecture
         self.backend = backend
         self.mesh = mesh
@@ -81,7 +94,7 @@ class Programs:
         self.executables: dict[Key, Compiled] = {}
         self._processed_logprobs = processed_logprobs
         # The forward takes a flat list, since walking the modules at each step costs more than a small model's maths.
-        weights, self._structure = jax.tree.flatten(model)
+        weights, self._structure = jax.tree.flatten((model, slots))
         self._weights = shapes_of(weights)
         self._unembedding = shapes_of(model.unembedding)
         self._pools = jax.tree.map(self._global_shape, self.pool_shards)
@@ -92,7 +105,8 @@ class Programs:
         lowerings: dict[Key, Callable[[], Lowered]] = {}
         for bucket in buckets:
             lowerings["forward", bucket] = partial(self._lower_forward, bucket)
-            lowerings[self._head_key(bucket)] = partial(self._lower_head, bucket)
+            if not self.limits.pools:
+                lowerings[self._head_key(bucket)] = partial(self._lower_head, bucket)
         self._compile(lowerings)
 
     def forward(self, bucket: int) -> Compiled:
@@ -107,11 +121,11 @@ class Programs:
             self._compile({key: partial(self._lower_head, bucket)})
         return self.executables[key]
 
-    def step(self, bucket: int) -> tuple[Compiled, Compiled]:
-        """The forward and the head. On first use they compile in parallel."""
+    def step(self, bucket: int) -> tuple[Compiled, ...]:
+        """The forward, and the head if there is one. On first use they compile in parallel."""
         if ("forward", bucket) not in self.executables:
             self.compile([bucket])
-        return self.forward(bucket), self.head(bucket)
+        return (self.forward(bucket),) if self.limits.pools else (self.forward(bucket), self.head(bucket))
 
     def allocator(self, shard: jax.ShapeDtypeStruct) -> Compiled:
         """Compiles a program that makes an empty pool, with a shard of this shape on each device."""
@@ -152,7 +166,7 @@ class Programs:
         )
 
         def forward(weights: list[jax.Array], *others: Any) -> Any:
-            return run(jax.tree.unflatten(self._structure, weights), *others)
+            return run(_with_slots(*jax.tree.unflatten(self._structure, weights)), *others)
 
         shapes = [(self.limits.max_model_len, rope.table(1).size) for rope in self.architecture.ropes]
         tables = [self._replicated(shape, jnp.float32) for shape in shapes]

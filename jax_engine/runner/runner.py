@@ -10,8 +10,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_engine.core.plan import PlanEdits, StepPlan, StepResult
+from jax_engine.core.plan import PlanEdits, PoolingResult, StepPlan, StepResult
 from jax_engine.runner import paged
+from jax_engine.runner.adapters import AdapterStore
 from jax_engine.runner.download import unpack_result
 from jax_engine.runner.inputs import no_edits, padded_edits, padded_plan
 from jax_engine.runner.programs import Programs
@@ -27,10 +28,11 @@ class Runner:
     `update`, `sleep` and `wake_up` change what a step reads, so call them only while no step is in flight.
     """
 
-    def __init__(self, store: WeightStore, programs: Programs) -> None:
+    def __init__(self, store: WeightStore, programs: Programs, adapters: AdapterStore | None = None) -> None:
         limits = programs.limits
         self.store = store
         self.programs = programs
+        self.adapters = adapters
         self.weights: list[jax.Array] = []
         self.unembedding: object = None
         self._take_weights()
@@ -46,20 +48,29 @@ class Runner:
         self._new_pools = partial(jax.tree.map, lambda shard: allocator(shard)(), programs.pool_shards)
         self.pools = self._new_pools()
         self.asleep = False
-        self.last_read = 0.0  # when the latest step was read
+        self._last_read = 0.0  # when the latest step was read
         unembed = partial(paged.unembed, backend=programs.backend, vocabulary=programs.architecture.vocabulary)
         self._unembed = programs.jit(programs.on_each_device(unembed, (P(AXIS), P(), P()), P()))
 
-    def launch(self, plan: StepPlan, bucket: int | None = None) -> "Step":
+    def launch(self, plan: StepPlan, bucket: int | None = None) -> "Step | PoolingStep":
         """Dispatches a step's forward, and does not wait for it."""
         bucket = bucket or self.programs.buckets.holding(len(plan.tokens))
-        forward, head = self.programs.step(bucket)
+        forward, *heads = self.programs.step(bucket)
         began = time.perf_counter()
         layout = self.programs.layouts[bucket]
         padded = padded_plan(plan, self.programs.limits, layout)
         uploads = [padded if length == len(padded) else self._zeros(length) for length in layout.lengths]
-        self.pools, tiles, sequences = forward(self.weights, self.rope_tables, self.pools, self.carry, uploads)
-        return Step(self, plan, head, self.programs.buckets.tile(bucket), tiles, sequences, began)
+        weights = self.weights + self.adapters.leaves if self.adapters else self.weights
+        self.pools, tiles, sequences = forward(weights, self.rope_tables, self.pools, self.carry, uploads)
+        if not heads:
+            return PoolingStep(self, plan, tiles[0].hidden, sequences.finite, began)
+        return Step(self, plan, heads[0], self.programs.buckets.tile(bucket), tiles, sequences, began)
+
+    def seconds_of_step(self, began: float) -> float:
+        """The device's time on the step that has just been read. An overlapped step first waited in the queue."""
+        began = max(began, self._last_read)
+        self._last_read = time.perf_counter()
+        return self._last_read - began
 
     def update(self, given: PartsByModule) -> None:
         self._drop_weights()  # So that each old module is freed as soon as its replacement is placed.
@@ -111,6 +122,8 @@ class Runner:
         for start in range(0, len(tokens), largest):
             chunk = tokens[start : start + largest]
             step = self.launch(StepPlan.of_one_sequence(chunk, start, self.programs.limits))
+            if isinstance(step, PoolingStep):
+                raise ValueError("this model gives embeddings or scores, and has no logits")
             for first, tile in zip(range(0, len(chunk), step.tile_rows), step.tiles, strict=False):
                 live = min(step.tile_rows, len(chunk) - first)
                 yield np.asarray(self._unembed(self.unembedding, tile.hidden, np.int32(live)))[:live]
@@ -145,7 +158,26 @@ class Step:
     def read(self) -> StepResult:
         runner = self.runner
         downloads = [np.asarray(download) for download in self.downloads]
-        began = max(self.began, runner.last_read)  # An overlapped step spent the time before that in the queue.
-        runner.last_read = time.perf_counter()
         top_count = runner.programs.limits.top_count
-        return unpack_result(downloads, self.plan, self.tile_rows, top_count, runner.last_read - began)
+        return unpack_result(downloads, self.plan, self.tile_rows, top_count, runner.seconds_of_step(self.began))
+
+
+@dataclass
+class PoolingStep:
+    """The `LaunchedStep` of a model that pools. Its rows' hidden states go to the host, which combines them."""
+
+    runner: Runner
+    plan: StepPlan
+    hidden: jax.Array
+    finite: jax.Array
+    began: float
+
+    def sample(self, edits: PlanEdits) -> None:
+        """There is nothing to sample, so this only starts the download."""
+        self.hidden.copy_to_host_async()
+        self.finite.copy_to_host_async()
+
+    def read(self) -> PoolingResult:
+        hidden = np.asarray(self.hidden)[: len(self.plan.rows.tokens)]
+        finite = np.asarray(self.finite)[: len(self.plan.page_counts)]
+        return PoolingResult(finite, hidden, self.runner.seconds_of_step(self.began))

@@ -18,6 +18,7 @@ from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.mixers.interface import CacheGroupName, PoolLayout
+from jax_engine.runner.adapters import AdapterStore, SlotLayout
 from jax_engine.runner.cache_format import CacheFormat
 from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
 from jax_engine.runner.cluster.hosts import Hosts
@@ -42,6 +43,9 @@ from jax_engine.weights.sources.saved import SavedCheckpoint
 from jax_engine.weights.sources.update import check_complete, read_update
 
 logger = logging.getLogger(__name__)
+
+# Reads the first adapters of an unfilled decoder, and returns the rank that the slots must have.
+StartAdapters = Callable[[Decoder], int]
 
 
 def _choose_dtype(config: EngineConfig, folder: ModelFolder, device: jax.Device) -> str:
@@ -73,9 +77,10 @@ class _StartingModel:
         devices: Sequence[jax.Device],
         weights: object = None,
         is_draft: bool = False,
+        start_adapters: StartAdapters | None = None,
     ) -> None:
         self.config = config
-        self.architecture = read_architecture(folder.config, config.max_model_len)
+        self.architecture = read_architecture(folder.config, config.max_model_len, pools=config.runner == "pooling")
         if is_draft and self.architecture.is_recurrent:
             raise ValueError(
                 f"the draft model {config.model} has recurrent layers ({self.architecture.family}), which is not "
@@ -102,12 +107,17 @@ class _StartingModel:
             self.source.checkpoint.reads_lazily = not self.source.quantization
         expert_parallel = config.enable_expert_parallel
         quantization = self.source.quantization
-        self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization)
+        self.slots = None
+        if start_adapters:
+            rank = start_adapters(self.decoder)
+            self.slots = SlotLayout(self.decoder, self.backend, self.mesh, expert_parallel, rank, config.max_loras)
+        adapted = self.slots is not None
+        self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization, adapted)
         self.store.kv_scales = _kv_scales(folder, self.source.checkpoint)
         self.cache = CacheFormat.of(config, self.dtype, self.architecture, self.store.kv_scales)
         self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
         if self.device.platform != "cpu" and (self.source.bits or not self.source.quantization):
-            placed = placed_shapes(self.decoder, self.backend, self.mesh, self.source.bits, expert_parallel)
+            placed = placed_shapes(self.decoder, self.backend, self.mesh, self.source.bits, expert_parallel, adapted)
             self.weight_bytes = bytes_per_device(placed)  # This is exact, but slower to find.
         self._processed_logprobs = config.logprobs_mode == "processed_logprobs"
         self._programs: dict[CacheSizes, Programs] = {}
@@ -150,8 +160,9 @@ class _StartingModel:
         sizes = CacheSizes(limits.pages, limits.max_model_len, limits.window_pages, limits.state_slots)
         if sizes not in self._programs:
             dtype = jnp.dtype(self.dtype)
+            slots = self.slots.shapes if self.slots else None
             self._programs[sizes] = Programs(
-                self.decoder, dtype, self.backend, self.mesh, limits, self._processed_logprobs, self.cache
+                self.decoder, dtype, self.backend, self.mesh, limits, self._processed_logprobs, self.cache, slots
             )
         return self._programs[sizes]
 
@@ -170,19 +181,24 @@ class _StartingModel:
     def limits(self, token_ids: Collection[int], sizes: CacheSizes) -> Limits:
         config = self.config
         architecture = self.architecture
-        length = sizes.max_model_len
+        length = min(sizes.max_model_len, architecture.max_length, config.max_model_len or sizes.max_model_len)
+        whole_prompt = length if architecture.is_bidirectional else 0
         return Limits(
             vocab_size=architecture.vocabulary,
             token_bits=pack_bits([id for id in token_ids if id < architecture.vocabulary], architecture.vocabulary),
-            max_model_len=min(length, architecture.max_length, config.max_model_len or length),
+            max_model_len=length,
             max_num_seqs=config.max_num_seqs,
-            max_num_batched_tokens=step_tokens(config, self.device.platform == "cpu"),
+            max_num_batched_tokens=step_tokens(config, self.device.platform == "cpu", whole_prompt),
             max_logprobs=config.max_logprobs,
             block_size=config.block_size,
             pages=sizes.pages,
             window=self.window,
             window_pages=sizes.window_pages if self.window else 0,
             state_slots=sizes.state_slots if architecture.is_recurrent else 0,
+            adapter_slots=self.slots.count if self.slots else 0,
+            pools=config.runner == "pooling",
+            is_bidirectional=architecture.is_bidirectional,
+            token_types=architecture.token_types,
         )
 
     def _describe_cache(self, limits: Limits) -> str:
@@ -190,6 +206,8 @@ class _StartingModel:
             return f"({(entries + 1) * self.entry_bytes(group) * self.mesh.size / 1e9:.2f} GB)"
 
         parts = [f"a KV pool of {limits.pages * limits.block_size} tokens {size('full', limits.pages)}"]
+        if limits.is_bidirectional:
+            parts = ["no KV pool"]
         if limits.window:
             tokens = limits.window_pages * limits.block_size
             parts.append(f"{tokens} tokens for windows of {limits.window} {size('window', limits.window_pages)}")
@@ -197,10 +215,15 @@ class _StartingModel:
             parts.append(f"{limits.state_slots} recurrent states {size('recurrent', limits.state_slots)}")
         if self.config.cache_quantization != "auto":
             parts.append(f"keys and values in {self.cache.describe()}")
+        if slots := self.slots:
+            gigabytes = slots.bytes * self.mesh.size / 1e9
+            parts.append(f"{slots.count} slots for adapters of rank {slots.rank} ({gigabytes:.2f} GB)")
         return ", ".join(parts)
 
     def start(self, limits: Limits, hosts: Hosts | None) -> Runner:
-        make: Callable[[WeightStore, Programs], Runner] = Runner
+        make: Callable[[WeightStore, Programs], Runner] = partial(
+            Runner, adapters=AdapterStore(self.slots) if self.slots else None
+        )
         if hosts and hosts.rank == 0 and self.mesh.is_multi_process:
             make = partial(LeadingRunner, hosts)
         runner = make(self.store, self.programs(limits))
@@ -222,6 +245,7 @@ def start_runners(
     mesh: object = None,
     weights: object = None,
     hosts: Hosts | None = None,
+    start_adapters: StartAdapters | None = None,
 ) -> tuple[list[Runner], EngineConfig]:
     """A runner for the model, then one for its draft model if it has one. Their pools have the same pages.
 
@@ -242,7 +266,7 @@ def start_runners(
         devices = jax.local_devices()
     draft_devices = jax.local_devices() if hosts else devices  # A draft model runs on the first host alone.
     with jax.set_mesh(None):  # The engine has a mesh of its own, even on a trainer's devices.
-        models = [_StartingModel(config, folder, devices, weights)]
+        models = [_StartingModel(config, folder, devices, weights, start_adapters=start_adapters)]
         longest = config.max_model_len or models[0].architecture.max_length
         for draft, draft_folder in draft_sources:  # A draft model's length may choose its RoPE.
             draft = replace(draft, max_model_len=draft.max_model_len or longest)
@@ -261,7 +285,7 @@ def _start(
 
     def needs(step_bytes: int) -> MemoryNeeds:
         return MemoryNeeds(
-            weights=sum(model.weight_bytes for model in models),
+            weights=sum(model.weight_bytes for model in models) + (target.slots.bytes if target.slots else 0),
             page=sum(model.entry_bytes("full") for model in models),
             step=step_bytes,
             window_page=target.entry_bytes("window"),

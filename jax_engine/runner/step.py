@@ -100,9 +100,12 @@ def forward(
         window_batch=batch._replace(page_table=layout.window_table(inputs)) if layout.has_window else None,
         states=StateBatch(inputs.starts, inputs.state_reads, inputs.state_writes) if layout.has_states else None,
         kv_scales=kv_scales,
+        adapter_slots=inputs.adapter_slots if layout.adapter_slots else None,
+        slot_count=layout.adapter_slots,
     )
     depth = architecture.caching_depth
-    state = model.run_layers(model.embed(tokens, batch.positions, ops), range(depth), ops)
+    state = model.embed(tokens, batch.positions, ops, inputs.token_types if layout.has_token_types else None)
+    state = model.run_layers(state, range(depth), ops)
     if depth == len(architecture.layers):
         hidden = model.head_input(state, ops)
         logit_tokens = inputs.logit_tokens

@@ -38,6 +38,8 @@ class StepInputs(NamedTuple):
     page_starts: Any  # the same for its pages
     state_reads: Any  # These two and `window_pages` are as in `StepPlan`, and empty if the model lacks their group.
     state_writes: Any
+    adapter_slots: Any  # each token's, or 0; empty in an engine without adapters
+    token_types: Any  # empty if the model has none
     pages: Any
     window_pages: Any
 
@@ -74,6 +76,8 @@ class UploadLayout:
     is_compact: bool
     has_window: bool = False
     has_states: bool = False
+    adapter_slots: int = 0
+    has_token_types: bool = False
 
     @classmethod
     def of(cls, limits: Limits, buckets: Buckets, bucket: int) -> Self:
@@ -86,6 +90,8 @@ class UploadLayout:
             is_compact=not buckets.padding_is_free,
             has_window=limits.window > 0,
             has_states=limits.state_slots > 0,
+            adapter_slots=limits.adapter_slots,
+            has_token_types=limits.token_types > 0,
         )
 
     @cached_property
@@ -102,6 +108,8 @@ class UploadLayout:
             "page_starts": (self.sequences + 1 if self.is_compact else 0,),
             "state_reads": (self.sequences if self.has_states else 0,),
             "state_writes": (self.tokens if self.has_states else 0,),
+            "adapter_slots": (self.tokens if self.adapter_slots else 0,),
+            "token_types": (self.tokens if self.has_token_types else 0,),
         }
         parts = {}
         start = 0

@@ -38,7 +38,7 @@ MISTAKES = [
     ("serve MODEL --grpc-port 70000", 1, "--grpc-port"),
     ("serve MODEL --shutdown-timeout nan", 1, "--shutdown-timeout"),
     ("serve MODEL --prefix-cache-scope all", 1, "salt, key"),
-    ("serve MODEL --enable-lora", 1, "--enable-lora"),
+    ("serve MODEL --enable-dbo", 1, "--enable-dbo"),
 ]
 
 

@@ -118,7 +118,7 @@ OBSTACLES = {
     "--tool-call-parser step3p5": "--tool-call-parser 'step3p5'",
     "--load_format mistral": "--load-format 'mistral'",
     "--kv-transfer-config.kv_role hunter2": "--kv-transfer-config",
-    "--lora-modules a=hunter2 b=c": "--lora-modules",
+    "--lora-target-modules hunter2": "--lora-target-modules",
     "--max-num-seqs many": "--max-num-seqs",
     "--max-model-len 1.5K": "--max-model-len",
     "--hf-overrides {": "--hf-overrides",
@@ -143,8 +143,8 @@ def test_a_secret_that_begins_with_a_dash_is_not_shown(flags, refusal):
 
 
 def test_python_names_every_obstacle_at_once():
-    with pytest.raises(ValueError, match=r"3 problems.*enable_lora.*gpus.*dtype 'int8'"):
-        EngineConfig.from_settings({"model": "m", "enable_lora": True, "gpus": 2, "dtype": "int8"})
+    with pytest.raises(ValueError, match=r"3 problems.*enable_dbo.*gpus.*dtype 'int8'"):
+        EngineConfig.from_settings({"model": "m", "enable_dbo": True, "gpus": 2, "dtype": "int8"})
 
 
 @pytest.mark.parametrize(

@@ -277,14 +277,16 @@ class Rig:
         groups="full",
         spare=None,
         window=WINDOW,
+        model=None,
         **options,
     ):
         """`groups` is one of `GROUPS`. By default its pools are never short before the full group's is.
 
-        `spare` makes them that much larger than their least sizes instead, and `window` replaces `WINDOW`.
+        `spare` makes them that much larger than their least sizes instead, and `window` replaces `WINDOW`. `model` has
+        other fields of `Limits`.
         """
         bits = pack_bits(range(VOCAB), VOCAB)
-        self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages)
+        self.limits = Limits(VOCAB, bits, length or pages * PAGE, seqs, budget, TOP, PAGE, pages, **model or {})
         least = smallest_groups(self.limits.max_model_len, window, PAGE, budget, options.get("overlap", False))
         if "window" in groups:
             window_pages = pages if spare is None else least.window_pages + spare
@@ -317,10 +319,10 @@ class Rig:
         self.cache = self.loop.cache
         return self
 
-    def request(self, prompt, tenant="", cache_salt=None, priority=0, **options):
+    def request(self, prompt, tenant="", cache_salt=None, priority=0, adapter=None, **options):
         params = SamplingParams(**{"ignore_eos": True, "max_tokens": 6, **options})
         request = self.validator.request(
-            prompt, params, spare_seed=0, tenant=tenant, cache_salt=cache_salt, priority=priority
+            prompt, params, spare_seed=0, tenant=tenant, cache_salt=cache_salt, priority=priority, adapter=adapter
         )
         return request, params
 

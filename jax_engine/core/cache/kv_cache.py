@@ -69,6 +69,12 @@ class KVCache:
         for group in self.groups:
             group.pool.flush(owner)
 
+    def clear(self) -> None:
+        """Drops every owner's pages and snapshots from the prefix cache."""
+        for group in self.groups:
+            for owner in group.pool.cache.owners:
+                group.pool.flush(owner)
+
     def find(self, sequence: Sequence) -> Hit:
         """The longest prefix of a waiting sequence from which every group can resume."""
         limit = sequence.first_needing_logits // self.page_size if sequence.group.request.cache_root else 0

@@ -39,6 +39,10 @@ class PrefixCache:
     def __contains__(self, page: int) -> bool:
         return page in self._entries
 
+    @property
+    def owners(self) -> list[str]:
+        return list(self._owned)
+
     def has_key(self, key: bytes) -> bool:
         return key in self._pages
 

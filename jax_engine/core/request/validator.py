@@ -114,6 +114,8 @@ class RequestValidator:
         tokens = self._tokens(prompt, prompt_field, self.limits.max_model_len, "which is less than")
         if pooling.skipped >= len(tokens):
             raise InvalidRequestError(prompt_field, f"{prompt_field} has no token after the instruction to pool")
+        if pooling.second_segment is not None and self.limits.token_types == 1:
+            pooling = replace(pooling, second_segment=None)  # Both texts of a pair have the only type that there is.
         cache_root, cache_owner = self._cache_root_and_owner(tenant, _salt(cache_salt), adapter, is_needed=False)
         return Request(
             prompt=tokens,

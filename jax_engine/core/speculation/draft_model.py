@@ -129,5 +129,6 @@ class ModelDrafter:
         step = self._launch(plan)
         step.sample(edits)
         result = step.read()
+        assert isinstance(result, StepResult), "a draft model generates"
         self._costs.record(len(plan.tokens), result.seconds)
         return result

@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 from typing import NoReturn
 
-from jax_engine.core.plan import LogitRows, PlanEdits, StepPlan, StepResult
+from jax_engine.core.plan import LaunchedStep, LogitRows, PlanEdits, StepPlan, StepResult
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.programs import Programs
 from jax_engine.runner.runner import Runner, Step
@@ -50,7 +50,7 @@ class _LeadingStep(Step):
 
 def follow(hosts: Hosts, runner: Runner) -> NoReturn:
     """Repeats the first host's operations. It reads each step too, since only that reveals an error on its devices."""
-    in_flight: deque[Step] = deque()
+    in_flight: deque[LaunchedStep] = deque()
     while True:
         match hosts.receive():
             case ["launch", plan, bucket]:
