@@ -35,7 +35,9 @@ class Row(NamedTuple):
 
 def add_arguments(parser: CommandParser) -> None:
     add_engine_settings(parser)
-    work = parser.add_argument_group("workload", "Distinct random prompts, greedy, with no prefix cache. They take --lora-modules in turn.")
+    work = parser.add_argument_group(
+        "workload", "Distinct random prompts, greedy, with no prefix cache. They take --lora-modules in turn."
+    )
     work.add_argument("--batch-size", type=int, nargs="+", default=[1, 8, 32], help="requests at once [1 8 32]")
     work.add_argument("--input-len", type=int, nargs="+", default=[128], help="tokens in each prompt [128]")
     work.add_argument("--output-len", type=int, default=64, help="tokens to decode after the first [64]")
@@ -48,7 +50,9 @@ def _run_once(llm: LLM, prompts: list[list[int]], tokens: int) -> tuple[float, f
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
     adapters = [LoRARequest(name) for name in llm.config.lora_modules or ()]
     in_turn = list(islice(cycle(adapters), len(prompts))) or None
-    results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False, lora_request=in_turn)
+    results = llm.generate(
+        [{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False, lora_request=in_turn
+    )
     if failed := [result.outputs[0] for result in results if result.outputs[0].finish_reason == "error"]:
         raise ValueError(failed[0].stop_reason)
     times = [result.metrics for result in results]

@@ -44,7 +44,9 @@ def request_for(
     tokens = encoder.encode(prompt, name, add_special_tokens=isinstance(prompt, str))
     seed = next(instance.spare_seeds())
     adapter = next(map(instance.adapters.get, instance.adapters.names()), None)
-    return instance.validator.request(tokens, params, spare_seed=seed, prompt_field=name, detokenizer=detokenizer, adapter=adapter)
+    return instance.validator.request(
+        tokens, params, spare_seed=seed, prompt_field=name, detokenizer=detokenizer, adapter=adapter
+    )
 
 
 def updates(instance: ModelInstance, request: Request) -> Generator[Update, None, None]:
