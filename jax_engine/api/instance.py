@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jax_engine.api.adapters import AdapterRegistry
+from jax_engine.api.pooler import Pooler, read_pooler
 from jax_engine.core import checks
 from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.config import EngineConfig, log_level
@@ -69,6 +70,16 @@ def _draft_source(
                 f"they differ on {len(dict(differing))} tokens, such as {checks.shown(differing[0][0])}"
             )
     return draft, folder
+
+
+def _with_runner(config: EngineConfig, pooler: Pooler | None) -> EngineConfig:
+    """The settings once it is known whether the model pools."""
+    if pooler is None:
+        return replace(config, runner="generate")
+    config.require_one_host("pooling")
+    if config.speculative_config is not None:
+        raise ValueError("speculative_config is for a model that generates, and this one gives embeddings or scores")
+    return replace(config, runner="pooling", max_model_len=config.max_model_len or pooler.max_length)
 
 
 @contextmanager
@@ -129,6 +140,9 @@ class ModelInstance:
         self.files = tokenizer_folder.read_files(TOKENIZER_FILES) | folder.read_files(MODEL_FILES)
         if config.hf_overrides:  # A checkpoint must open as the model that was saved.
             self.files["config.json"] = json.dumps(folder.config, indent=2).encode()
+        self.pooler = read_pooler(config, folder, self.tokenizer)
+        config = _with_runner(config, self.pooler)
+        self.files |= self.pooler.files if self.pooler else {}
         self.adapters = AdapterRegistry(config)
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)

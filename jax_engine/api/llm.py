@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from jax_engine.api import lifecycle
+from jax_engine.api import lifecycle, pooled_outputs
 from jax_engine.api.adapters import LoRARequest
 from jax_engine.api.chats import ChatOptions, ChatReader, chat_settings, listed_conversations
+from jax_engine.api.embedding import PoolingParams
 from jax_engine.api.instance import ModelInstance
 from jax_engine.api.outputs import RequestOutput
+from jax_engine.api.pooled_outputs import EmbeddingRequestOutput, ScoringRequestOutput
 from jax_engine.api.prompts import Prompt, PromptRequest, listed_prompts, make_requests, read_prompt, read_tokenization
 from jax_engine.api.streams import Stream, acomplete, complete
 from jax_engine.core import checks
@@ -166,6 +168,37 @@ class LLM:
             conversations, sampling_params, tokenization_kwargs, lora_request, chat=options
         )
         return complete(self._instance, build_requests(), use_tqdm)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns each prompt's vector in `.outputs.embedding`. One that is too long is refused unless truncated."""
+        return pooled_outputs.embed(
+            self._instance, prompts, pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request, use_tqdm
+        )
+
+    def score(
+        self,
+        queries: Prompt | Sequence[Prompt],
+        documents: Prompt | Sequence[Prompt],
+        /,
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores one query against each document, or each query against its own. An embedding model gives a cosine."""
+        options = (pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request, use_tqdm)
+        return pooled_outputs.score(self._instance, queries, documents, *options)
 
     def get_tokenizer(self) -> TransformersTokenizer:
         return self._instance.tokenizer

@@ -75,7 +75,15 @@ def listed_prompts(prompts: object) -> list[object]:
     return [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, checks.INT64_MAX)
 
 
-def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: object, params: object) -> TokenizedPrompt:
+class PromptParts(NamedTuple):
+    """What a prompt holds. It has a text or ids, and the ids overrule the text."""
+
+    text: str | None
+    ids: object
+    salt: object
+
+
+def prompt_parts(prompt: object) -> PromptParts:
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
         raise InvalidRequestError(
@@ -85,17 +93,22 @@ def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: obje
         raise InvalidRequestError(str(unknown[0]), f"{checks.shown(unknown[0])} in a prompt is not supported")
     text = fields.get("prompt")
     ids = fields.get("prompt_token_ids")
-    salt = fields.get("cache_salt")
     if text is not None and not isinstance(text, str):
         raise InvalidRequestError("prompt", f"prompt must be a string, not {checks.shown(text)}")
+    if text is None and ids is None:
+        raise InvalidRequestError("prompt", "prompt and prompt_token_ids cannot both be None")
+    return PromptParts(text, ids, fields.get("cache_salt"))
+
+
+def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: object, params: object) -> TokenizedPrompt:
+    text, ids, salt = prompt_parts(prompt)
     keep = tokenization.keep(checked_params(params), encoder)
     if ids is not None:
         if keep:
             listed: list[Any] = checks.items("prompt_token_ids", ids, checks.INT64_MAX)
             ids = encoder.encode(listed, "prompt_token_ids", False, keep)
         return TokenizedPrompt("prompt_token_ids", text, ids, params, salt)
-    if text is None:
-        raise InvalidRequestError("prompt", "prompt and prompt_token_ids cannot both be None")
+    assert text is not None
     tokens = encoder.encode(text, "prompt", tokenization.add_special_tokens is not False, keep)
     return TokenizedPrompt("prompt", text, tokens, params, salt)
 

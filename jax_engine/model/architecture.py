@@ -70,6 +70,7 @@ class Architecture:
     padding_token: int | None = None
     token_types: int = 0  # the size of an embedding that tells the texts of a pair apart
     is_bidirectional: bool = False  # The model is an encoder: its layers are `EncoderLayer`s, and it always pools.
+    scores_pairs: bool = False  # The encoder is a cross-encoder: a head turns the first token's state into a score.
     embedding_scale: float = 1
     logit_scale: float = 1
     logit_cap: float = 0  # If not 0, a logit becomes cap * tanh(logit / cap).

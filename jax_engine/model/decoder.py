@@ -113,6 +113,19 @@ class EncoderLayer(nnx.Module):
         return hidden, None
 
 
+class Scorer(nnx.Module):
+    """A cross-encoder's head, which turns a state into one logit."""
+
+    def __init__(self, width: int, dtype: DTypeLike) -> None:
+        tanh = Fusion("soft_cap", limit=1)
+        self.dense = Linear(width, [width], "none", dtype, bias=True, fusion=tanh)
+        self.output = Linear(width, [1], "none", dtype, bias=True)
+
+    def __call__(self, hidden: Hidden, ops: Operations) -> Hidden:
+        (inner,) = ops.linear(hidden, self.dense)
+        return ops.linear(inner, self.output)[0]
+
+
 def _positions_after_padding(
     tokens: Int[Array, "*tokens"], positions: Int[Array, "*tokens"], padding_token: int
 ) -> Int[Array, "*tokens"]:
@@ -149,6 +162,7 @@ class Decoder(nnx.Module):
         templates = {kind: layer_class(architecture, kind, dtype) for kind in set(architecture.layers)}
         self.layers = nnx.List([jax.tree.map(lambda leaf: leaf, templates[kind]) for kind in architecture.layers])
         self.final_norm = None if is_encoder else Norm(width, architecture.norm)
+        self.scorer = Scorer(width, dtype) if architecture.scores_pairs else None
         self.head = (
             None
             if architecture.tied_head
@@ -192,9 +206,9 @@ class Decoder(nnx.Module):
         return LayerState(hidden, update, layer_inputs)
 
     def head_input(self, state: LayerState, ops: Operations) -> Hidden:
-        """The unembedding's input, in float32. In a model that pools, it is the last hidden state."""
+        """The unembedding's input, in float32. In a model that pools, it is the last hidden state, or its score."""
         if self.final_norm is None:
-            return state.hidden.astype(jnp.float32)
+            return (state.hidden if self.scorer is None else self.scorer(state.hidden, ops)).astype(jnp.float32)
         normed, _ = ops.norm(state.hidden, state.update, self.final_norm)
         return normed.astype(jnp.float32) * self.architecture.logit_scale
 

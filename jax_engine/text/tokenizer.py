@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers import normalizers
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
@@ -39,7 +40,7 @@ def _spelt_bytes(spelling: str) -> bytes | None:
     return bytes(_BYTE_OF[letter] for letter in spelling) if set(spelling) <= _BYTE_OF.keys() else None
 
 
-def _is_unicode(text: str) -> bool:
+def is_unicode(text: str) -> bool:
     """Searches for surrogates a part at a time, so that other threads can run in between."""
     starts = range(0, len(text), _CHARACTERS_SEARCHED_AT_ONCE)
     return not any(_SURROGATE.search(text, start, start + _CHARACTERS_SEARCHED_AT_ONCE) for start in starts)
@@ -47,7 +48,7 @@ def _is_unicode(text: str) -> bool:
 
 def check_unicode(field: str, text: object) -> None:
     """Refuses a string that holds half of a surrogate pair, which the tokenizers library cannot take."""
-    if not isinstance(text, str) or not (text.isascii() or _is_unicode(text)):
+    if not isinstance(text, str) or not (text.isascii() or is_unicode(text)):
         raise InvalidRequestError(field, f"{field} must be a string of valid Unicode, not {checks.shown(text)}")
 
 
@@ -58,6 +59,15 @@ def _added_around(backend: tokenizers.Tokenizer) -> tuple[tuple[int, ...], tuple
         len(encoding)
     ]
     return tuple(encoding.ids[: text_indices[0]]), tuple(encoding.ids[text_indices[-1] + 1 :])
+
+
+class PairFrame(NamedTuple):
+    """The special tokens that the tokenizer puts around a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    typed_between: int | None  # How many of those between have the second token type. None if no token has it.
 
 
 class Tokenizer:
@@ -92,6 +102,24 @@ class Tokenizer:
 
     def encode_piece(self, text: str) -> list[int]:
         return self.encode(text, add_special_tokens=False)
+
+    def encode_pieces(self, texts: list[str]) -> list[list[int]]:
+        """Tokenises texts of valid Unicode on all the cores, and adds no special tokens."""
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        encoding = self._backend.encode("a", "a")
+        ids = encoding.ids
+        in_text = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+        between = slice(in_text[len(self.anchor) - 1] + 1, in_text[len(self.anchor)])
+        typed_between = sum(encoding.type_ids[between]) if any(encoding.type_ids) else None
+        return PairFrame(ids[: in_text[0]], ids[between], ids[in_text[-1] + 1 :], typed_between)
+
+    def lower_case_texts(self) -> None:
+        """From now on, every text is put in lower case before it is tokenised. Special tokens are found first."""
+        steps = [normalizers.Lowercase(), self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
     def token_spans(self, text: str) -> list[tuple[int, int]]:
         """Returns the start and end of each token's characters in a piece of text."""

@@ -31,7 +31,13 @@ TOKENIZER_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "chat_template.json"),
 )
-_SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, _INDEX)
+MODULES = "modules.json"  # It marks a folder of sentence-transformers.
+_POOLER_CONFIGS = (
+    *(MODULES, "config_sentence_transformers.json", "sentence_*_config.json"),
+    *("*_Pooling/config.json", "*_Dense/config.json", "*_Normalize/config.json"),
+)
+POOLER_FILES = (*_POOLER_CONFIGS, "*_Dense/model.safetensors")
+_SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, *_POOLER_CONFIGS, _INDEX)
 # On the Hub, added_tokens.json repeats what tokenizer.json holds.
 _OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER, _MODELOPT)
 
@@ -46,7 +52,8 @@ def _is_inside(name: object) -> bool:
 
 
 def _is_small_file(name: Any) -> bool:
-    return _is_inside(name) and any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in _SMALL_FILES)
+    patterns = (*_SMALL_FILES, *POOLER_FILES)
+    return _is_inside(name) and any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in patterns)
 
 
 def save_folder(path: Path, number: int) -> Path:

@@ -5,13 +5,15 @@ from typing import Literal
 
 import numpy as np
 
+PoolingMode = Literal["first", "last", "mean", "max"]
+
 
 @dataclass(frozen=True)
 class Pooling:
     """Which of a prompt's final hidden states to take, and how to combine them."""
 
-    mode: Literal["first", "last", "mean", "max"]
-    skipped: int = 0  # This many of the first tokens stay out of a mean or a maximum.
+    mode: PoolingMode
+    skipped: int = 0  # This many of the first tokens are left out.
     second_segment: int | None = None  # The tokens from this position on have the token type 1.
 
 
@@ -20,7 +22,7 @@ class PooledStates:
 
     def __init__(self, pooling: Pooling, length: int) -> None:
         self._mode = pooling.mode
-        self._first = {"first": 0, "last": length - 1}.get(pooling.mode, pooling.skipped)
+        self._first = length - 1 if pooling.mode == "last" else pooling.skipped
         self.next_position = self._first  # of the first state that it still needs
         self._value: np.ndarray | None = None
 

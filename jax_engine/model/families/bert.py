@@ -10,14 +10,25 @@ from jax_engine.model.weight_names import WeightNames
 _ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu"} | ACTIVATIONS
 
 
+def _scores_pairs(config: ConfigFields) -> bool:
+    if not any(str(name).endswith("ForSequenceClassification") for name in config.values.get("architectures") or ()):
+        return False
+    labels = ConfigFields(config.values.get("id2label") or {}, "id2label in config.json").values
+    if (count := config.size("num_labels", len(labels) or 2)) != 1:
+        raise ValueError(
+            f"config.json describes a classifier with {count} labels, which is not supported; a cross-encoder has one"
+        )
+    return True
+
+
 def describe(config: ConfigFields) -> Architecture:
-    config.require(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False, pruned_heads={})
+    config.require(position_embedding_type="absolute", add_cross_attention=False, pruned_heads={})
+    config.require(is_decoder=False, is_causal=False)
     width = config.size("hidden_size")
     heads = config.size("num_attention_heads")
     if width % heads:
         raise ValueError(f"num_attention_heads {heads} in config.json must divide hidden_size {width}")
     layer = LayerKind(BidirectionalAttentionKind(heads, width // heads), config.size("intermediate_size"))
-    config.require(is_causal=False)
     return Architecture(
         vocabulary=config.size("vocab_size"),
         width=width,
@@ -30,10 +41,11 @@ def describe(config: ConfigFields) -> Architecture:
         learned_positions=True,
         token_types=config.size("type_vocab_size"),
         is_bidirectional=True,
+        scores_pairs=_scores_pairs(config),
     )
 
 
-def weight_names(prefix: str) -> WeightNames:
+def weight_names(prefix: str, scorer_dense: str, scorer_output: str) -> WeightNames:
     """A checkpoint that has a head puts `prefix` before the encoder's names."""
 
     def either(name: str) -> list[str]:
@@ -45,6 +57,8 @@ def weight_names(prefix: str) -> WeightNames:
             "position_embedding": either("embeddings.position_embeddings"),
             "type_embedding": either("embeddings.token_type_embeddings"),
             "embedding_norm": either("embeddings.LayerNorm"),
+            "scorer.dense": [scorer_dense],
+            "scorer.output": [scorer_output],
             "head": [],
         },
         layer_prefixes=either("encoder.layer"),
@@ -56,8 +70,8 @@ def weight_names(prefix: str) -> WeightNames:
             "mlp.down": ["output.dense"],
             "mlp_norm": ["output.LayerNorm"],
         },
-        # The heads of pre-training are not used, and a cross-encoder's runs on the host, after pooling.
-        skipped=(r"embeddings\.(position|token_type)_ids$", rf"^({prefix}\.)?pooler\.", r"^(cls|lm_head|classifier)\."),
+        # The heads of pre-training are not used, and only a cross-encoder uses the pooler.
+        skipped=(r"embeddings\.(position|token_type)_ids$", rf"^({prefix}\.)?pooler\.", r"^(cls|lm_head)\."),
     )
 
 
@@ -79,4 +93,6 @@ DEFAULTS = {
     "is_causal": False,
 }
 
-FAMILY = Family("BertModel", describe, weight_names("bert"), DEFAULTS, other_classes=other_classes("Bert"))
+_NAMES = weight_names("bert", "bert.pooler.dense", "classifier")
+
+FAMILY = Family("BertModel", describe, _NAMES, DEFAULTS, other_classes=other_classes("Bert"))

@@ -19,6 +19,6 @@ def describe(config: ConfigFields) -> Architecture:
 
 DEFAULTS = bert.DEFAULTS | {"vocab_size": 50265, "pad_token_id": 1}
 
-FAMILY = Family(
-    "RobertaModel", describe, bert.weight_names("roberta"), DEFAULTS, other_classes=bert.other_classes("Roberta")
-)
+_NAMES = bert.weight_names("roberta", "classifier.dense", "classifier.out_proj")
+
+FAMILY = Family("RobertaModel", describe, _NAMES, DEFAULTS, other_classes=bert.other_classes("Roberta"))
