@@ -16,7 +16,7 @@ SOURCES = runpy.run_path("jax_engine/kernels/cpu/sources.py")
 FOLDER = "jax_engine/kernels/cpu/native"
 # Contraction would let the compiler choose where to round, and choose differently for tiles of different heights.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
-FLAGS += ["-Wno-maybe-uninitialized"]  # GCC 12 reports its own AVX-512 header.
+FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12 reports its own AVX-512 header.
 
 
 class BuildKernels(build_ext):

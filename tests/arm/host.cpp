@@ -47,6 +47,7 @@ XLA_FFI_Error* relay(const char* name, XLA_FFI_CallFrame* frame) try {
   extern "C" XLA_FFI_Error* name(XLA_FFI_CallFrame* frame) { return relay(#name, frame); }
 
 RELAY(jax_engine_linear)
+RELAY(jax_engine_add_and_fuse)
 RELAY(jax_engine_quantize)
 RELAY(jax_engine_route)
 RELAY(jax_engine_sort_by_expert)
@@ -54,6 +55,7 @@ RELAY(jax_engine_combine)
 RELAY(jax_engine_norm)
 RELAY(jax_engine_gated_norm)
 RELAY(jax_engine_attend)
+RELAY(jax_engine_attend_bidirectional)
 RELAY(jax_engine_convolve)
 RELAY(jax_engine_recur)
 RELAY(jax_engine_sample)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 from jax_engine.kernels.interface import Fusion
 from tests.kernels.experts import grouped
@@ -18,6 +18,7 @@ FORMULAS = {
     Fusion("relu_squared"): lambda x: np.maximum(x, 0) ** 2,
     Fusion("soft_cap", limit=2.5): lambda x: 2.5 * np.tanh(x / 2.5),
     Fusion("clamped_swiglu", gated=True, limit=1.5): clamped_swiglu,
+    Fusion("gelu"): lambda x: x * ndtr(x),
 }
 
 
@@ -33,8 +34,15 @@ def test_an_activation_matches_its_formula_and_passes_on_a_nan(backend, fusion):
     np.testing.assert_allclose(got, expected, atol=3e-5, rtol=1e-5)
 
 
+def test_the_native_gelu_is_exact_but_for_rounding(native):
+    x = np.concatenate([np.linspace(-20, 20, 4090), [-1e30, -1e-20, 0, 1e-20, 1e4, 1e30]]).astype("f").reshape(-1, 32)
+    (got,) = jax.jit(native.linear)(x, pack(native, [np.eye(32, dtype="f")], Fusion("gelu")), np.int32(len(x)))
+    errors = np.abs(got - x * ndtr(x.astype(np.float64)))
+    assert (errors <= 2e-7 * np.where(x < -16, 0, np.abs(x))).all()
+
+
 @pytest.mark.parametrize(
-    "fusion", [fusion for fusion in FORMULAS if fusion.activation != "soft_cap"], ids=["relu", "glu"]
+    "fusion", [fusion for fusion in FORMULAS if fusion.activation not in ("soft_cap", "gelu")], ids=["relu", "glu"]
 )
 def test_quantised_experts_add_their_own_biases_before_the_activation(backend, fusion):
     random = np.random.default_rng(0)

@@ -36,7 +36,6 @@ from jax_engine.kernels.interface import (
 )
 from jax_engine.kernels.quantized import GROUP_MULTIPLE, TABLES, Quantized
 from jax_engine.kernels.quantized_pool import Pool, PoolShape, QuantizedPool, is_quantized
-from jax_engine.kernels.xla.backend import XlaBackend
 
 _MAX_HEAD_SIZE = 576  # kMaxHeadSize in native/pages.h
 # PoolType in native/calls.h. A pool of bfloat16 is typed uint32.
@@ -59,6 +58,10 @@ def _float32(weight: Array | None) -> Array | np.ndarray:
 
 def _activation_code(activation: Activation) -> np.int32:
     return np.int32(get_args(Activation).index(activation))
+
+
+def _fusion_attributes(fusion: Fusion) -> dict[str, Any]:
+    return {"activation": _activation_code(fusion.activation), "limit": np.float32(fusion.limit), "gated": fusion.gated}
 
 
 def _strips(pages: int, kv_heads: int, page_size: int, parts: int, size: int, dtype: DTypeLike) -> PoolShape:
@@ -148,7 +151,13 @@ class CpuBackend(Backend):
     def add_and_fuse(
         self, products: tuple[Array, ...], addends: tuple[Array, ...], has_addend: Array, fusion: Fusion, live: Array
     ) -> tuple[Array, ...]:
-        return XlaBackend().add_and_fuse(products, addends, has_addend, fusion, live)
+        operands: list[Array] = []
+        for product, addend in zip(products, addends, strict=True):
+            _expect_shape("an addend", addend, product.shape)
+            _expect_shape("has_addend", has_addend, product.shape[:1])
+            operands += [product, addend]
+        kernel = self._kernel("add_and_fuse", [_like(product) for product in products[: 1 if fusion.gated else None]])
+        return tuple(kernel(live, has_addend, *operands, **_fusion_attributes(fusion)))
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
         (outputs,) = self._multiply(inputs, experts, len(dispatch.rows), dispatch.rows, dispatch.counts)
@@ -162,17 +171,8 @@ class CpuBackend(Backend):
         widths = packed.outputs[:1] if fusion.gated else packed.outputs
         kernel = self._kernel("linear", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
         operands, attributes = _weight_arguments(packed.weights)
-        return kernel(
-            counts,
-            _optional(sorted_rows, np.int32),
-            inputs,
-            *operands,
-            _optional(packed.bias),
-            **attributes,
-            activation=_activation_code(fusion.activation),
-            limit=np.float32(fusion.limit),
-            gated=fusion.gated,
-        )
+        operands = [counts, _optional(sorted_rows, np.int32), inputs, *operands, _optional(packed.bias)]
+        return kernel(*operands, **attributes, **_fusion_attributes(fusion))
 
     def route(
         self, logits: Array, top: int, renormalized: bool, live: Array, sigmoid: SigmoidRouter | None = None
@@ -261,7 +261,10 @@ class CpuBackend(Backend):
         return attended, jax.tree.unflatten(structure, arrays)
 
     def attend_bidirectional(self, queries: Array, keys: Array, values: Array, starts: Array, scale: float) -> Array:
-        return XlaBackend().attend_bidirectional(queries, keys, values, starts, scale)
+        _expect_shape("keys", keys, queries.shape)
+        _expect_shape("values", values, queries.shape)
+        kernel = self._kernel("attend_bidirectional", [_like(queries)])
+        return kernel(queries, keys, values, starts, scale=np.float32(scale))[0]
 
     def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
         return _strips(pages, 1, page_size, 1, key_size, dtype)

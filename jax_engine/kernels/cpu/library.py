@@ -11,6 +11,7 @@ from jax_engine.kernels.cpu.sources import INSTRUCTION_SETS, source_hash
 _PATH = Path(__file__).with_name("libkernels.so")
 _HANDLERS = (
     "linear",
+    "add_and_fuse",
     "quantize",
     "route",
     "sort_by_expert",
@@ -18,6 +19,7 @@ _HANDLERS = (
     "norm",
     "gated_norm",
     "attend",
+    "attend_bidirectional",
     "convolve",
     "recur",
     "sample",

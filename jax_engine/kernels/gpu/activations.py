@@ -19,6 +19,8 @@ def activate(values: Array, fusion: Fusion) -> Array:
             return values
         case "silu":
             return values * sigmoid(values)
+        case "gelu":
+            return 0.5 * values * (1 + lax.erf(values * math.sqrt(0.5)))
         case "gelu_tanh":
             return values * sigmoid(math.sqrt(8 / math.pi) * (values + 0.044715 * values * values * values))
         case "relu_squared":

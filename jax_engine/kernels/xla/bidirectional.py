@@ -54,7 +54,7 @@ def attend_bidirectional(
     queries: Float[Array, "tokens heads head_size"],
     keys: Float[Array, "tokens heads head_size"],
     values: Float[Array, "tokens heads head_size"],
-    starts: Int[Array, " sequences+1"],
+    starts: Int[Array, " bounds"],
     scale: float,
 ) -> Float[Array, "tokens heads head_size"]:
     count = len(queries)

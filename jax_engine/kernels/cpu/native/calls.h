@@ -14,7 +14,7 @@ constexpr int kRun = 32;
 constexpr int kMaxOutputs = 6;
 
 // The values of Activation in kernels/interface.py, in its order.
-enum class Activation : int32_t { kNone, kSilu, kGelu, kReluSquared, kSoftCap, kClampedSwiglu };
+enum class Activation : int32_t { kNone, kSilu, kGeluTanh, kReluSquared, kSoftCap, kClampedSwiglu, kGelu };
 
 enum class ScaleType { kFloat32, kBfloat16, kFloat16, kE8m0, kE4m3, kInt8 };
 
@@ -48,6 +48,21 @@ struct LinearCall {
     float* data;  // [rows, width]
     int64_t width;
   } outputs[kMaxOutputs];
+};
+
+struct AddendCall {
+  struct Part {
+    const float* products;  // [rows, width]
+    const float* addends;
+    float* outputs;  // null for the second of a gated pair
+    int64_t width;
+  };
+  const Part* parts;
+  int64_t part_count, rows;
+  const bool* has_addend;  // [rows]
+  Activation activation;
+  float limit;
+  bool gated;
 };
 
 constexpr int kCandidatesAtOnce = 4;
@@ -134,6 +149,16 @@ struct AttentionCall {
   float* outputs;  // [tokens, heads, value_size]
 };
 
+struct BidirectionalCall {
+  const float* queries;  // [tokens, heads, head_size], as are the keys, the values and the outputs
+  const float* keys;
+  const float* values;
+  const int32_t* starts;  // [sequences + 1]
+  int64_t sequences, heads, head_size;
+  float scale;
+  float* outputs;
+};
+
 // A pool of recurrent states, and the StateBatch of kernels/interface.py.
 struct States {
   float* pool;  // [slots, slot_floats]
@@ -211,6 +236,8 @@ struct Kernels {
   void (*gated_norm)(const GatedNormCall&, int threads);
   void (*convolve)(const ConvolutionCall&, int threads);
   void (*recur)(const RecurrenceCall&, int threads);
+  void (*add_and_fuse)(const AddendCall&, int threads);
+  void (*attend_bidirectional)(const BidirectionalCall&, int threads);
 };
 
 extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, neon_dotprod;

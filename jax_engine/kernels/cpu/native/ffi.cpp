@@ -102,6 +102,22 @@ ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assig
   return run(&Kernels::linear, call, set, threads);
 }
 
+// The operands are the products and the addends of each part in turn.
+ffi::Error add_and_fuse(std::string_view set, int32_t threads, Ints live, Flags has_addend, ffi::RemainingArgs operands,
+                        int32_t activation, float limit, bool gated, ffi::RemainingRets outputs) {
+  std::vector<AddendCall::Part> parts(operands.size() / 2);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Floats products = *operands.get<Floats>(2 * i), addends = *operands.get<Floats>(2 * i + 1);
+    float* results = i < outputs.size() ? (*outputs.get<Floats>(i))->typed_data() : nullptr;
+    parts[i] = {products.typed_data(), addends.typed_data(), results, products.dimensions()[1]};
+  }
+  AddendCall call{};
+  call.parts = parts.data(), call.part_count = parts.size();
+  call.rows = *live.typed_data(), call.has_addend = has_addend.typed_data();
+  call.activation = Activation(activation), call.limit = limit, call.gated = gated;
+  return run(&Kernels::add_and_fuse, call, set, threads);
+}
+
 ffi::Error quantize(std::string_view set, int32_t threads, AnyBuffer weights, Floats importance, Floats peak_codes,
                     int32_t bits, Result<Bytes> codes, Result<Floats> scales) {
   if (peak_codes.element_count() % kCandidatesAtOnce) return ffi::Error::InvalidArgument("peak codes come in fours");
@@ -181,6 +197,16 @@ ffi::Error attend(std::string_view set, int32_t threads, Floats queries, Floats 
   call.strips_per_page = pool->dimensions()[2], call.latent = pool->dimensions()[3] == 1;
   call.scale = scale, call.window = window, call.outputs = outputs->typed_data();
   return run(&Kernels::attend, call, set, threads);
+}
+
+ffi::Error attend_bidirectional(std::string_view set, int32_t threads, Floats queries, Floats keys, Floats values,
+                                Ints starts, float scale, Result<Floats> outputs) {
+  BidirectionalCall call{};
+  call.queries = queries.typed_data(), call.keys = keys.typed_data(), call.values = values.typed_data();
+  call.starts = starts.typed_data(), call.sequences = starts.element_count() - 1;
+  call.heads = queries.dimensions()[1], call.head_size = queries.dimensions()[2];
+  call.scale = scale, call.outputs = outputs->typed_data();
+  return run(&Kernels::attend_bidirectional, call, set, threads);
 }
 
 States states_of(Floats pool, Ints starts, Ints reads, Ints writes) {
@@ -290,6 +316,12 @@ EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+EXPORT XLA_FFI_Error* jax_engine_add_and_fuse(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Ints>().Arg<Flags>().RemainingArgs()
+      .Attr<int32_t>("activation").Attr<float>("limit").Attr<bool>("gated").RemainingRets().To(add_and_fuse).release();
+  return handler->Call(frame);
+}
+
 EXPORT XLA_FFI_Error* jax_engine_quantize(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<AnyBuffer>().Arg<Floats>().Arg<Floats>().Attr<int32_t>("bits")
       .Ret<Bytes>().Ret<Floats>().To(quantize).release();
@@ -325,6 +357,12 @@ EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
       .Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Attr<float>("scale").Attr<int32_t>("window")
       .Attr<int32_t>("pool_type").Ret<Floats>().RemainingRets().To(attend).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_attend_bidirectional(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Attr<float>("scale")
+      .Ret<Floats>().To(attend_bidirectional).release();
   return handler->Call(frame);
 }
 

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, with that set's flags and its name in INSTRUCTION_SET.
+#include "addends.h"
 #include "attention.h"
+#include "bidirectional.h"
 #include "convolution.h"
 #include "linear.h"
 #include "norm.h"
@@ -39,6 +41,7 @@ void any_attend(const AttentionCall& call, int threads) {
 
 const Kernels INSTRUCTION_SET = {
     any_linear, quantize, norm, any_attend, sample, route, sort_by_expert, combine, gated_norm, convolve, recur,
+    add_and_fuse, attend_bidirectional,
 };
 
 }  // namespace engine

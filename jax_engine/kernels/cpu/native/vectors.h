@@ -191,6 +191,17 @@ ALWAYS_INLINE auto max_lane(Vector x) {
   return reduce<decltype(+x[0])>(x, [](auto a, auto b) { return maximum(a, b); });
 }
 
+// Transposes a square. Each round interleaves the rows of its first half with those of its second.
+ALWAYS_INLINE void transpose(Floats (&rows)[kLanes]) {
+  const Ints low = (lane_numbers() >> 1) + (lane_numbers() & 1) * kLanes, high = low + kLanes / 2;
+  UNROLLED for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Floats mixed[kLanes];
+    UNROLLED for (int row = 0; row < kLanes; ++row)
+      mixed[row] = __builtin_shuffle(rows[row / 2], rows[row / 2 + kLanes / 2], row % 2 ? high : low);
+    UNROLLED for (int row = 0; row < kLanes; ++row) rows[row] = mixed[row];
+  }
+}
+
 // Conversions of width. GCC builds its own out of many shuffles where one instruction would do.
 ALWAYS_INLINE Floats widen_bfloat16(const void* from) {
 #if defined(__AVX512F__)

@@ -1,0 +1,185 @@
+// An encoder's attention, in which each token sees its whole sequence.
+//
+// A lane is a query, so no sum or maximum runs across lanes, and keys come in spans that are counted from the start of
+// their sequence. A token's result thus depends only on its own sequence.
+#pragma once
+
+#include "tile.h"
+
+namespace engine {
+namespace {
+
+// One head of some consecutive queries of one sequence.
+class BidirectionalAttention {
+  static constexpr int kRows = kRegisters / 4, kVectors = 3;  // of a tile, whose rows are keys or features
+  static constexpr int kGroup = kVectors * kLanes;            // the queries that share a tile
+  static constexpr int kSpanKeys = 64;
+
+ public:
+  static constexpr int kMostQueries = 288;  // They share the work of copying the keys and values.
+
+  struct Queries {
+    int32_t first_key, keys, first, count;
+  };
+
+  BidirectionalAttention(const BidirectionalCall& call, Queries queries, int64_t head)
+      : call_(call), own_(queries), head_(head), padded_(round_up(call.head_size, kBlock)),
+        states_(scratch<float>(Scratch::kQueries, ceil_divide(queries.count, kGroup) * state_floats())),
+        keys_(scratch<float>(Scratch::kValues, 2 * kSpanKeys * padded_)), values_(keys_ + kSpanKeys * padded_) {}
+
+  void run() const {
+    for (int first = 0; first < own_.count; first += kLanes) start(first);
+    for (int first_key = 0; first_key < own_.keys; first_key += kSpanKeys) {
+      const int keys = smaller(kSpanKeys, own_.keys - first_key);
+      copy_span(first_key, keys);
+      for (int first = 0; first < own_.count; first += kGroup) {
+        with_rows<kVectors>(ceil_divide(own_.count - first, kLanes),
+                            [&](auto vectors) { add_span<vectors.value>(state_of(first), keys); });
+      }
+    }
+    for (int first = 0; first < own_.count; first += kLanes) finish(first);
+  }
+
+ private:
+  // The online softmax of a group of queries. Each of its rows has kGroup floats.
+  struct State {
+    float *queries, *sums;  // a row for each feature
+    float *peaks, *totals;
+  };
+
+  int64_t state_floats() const { return (2 * padded_ + 2) * kGroup; }
+
+  State state_of(int query) const {
+    float* rows = states_ + query / kGroup * state_floats() + query % kGroup;
+    return {rows, rows + padded_ * kGroup, rows + 2 * padded_ * kGroup, rows + (2 * padded_ + 1) * kGroup};
+  }
+
+  int64_t offset(int64_t token) const { return (token * call_.heads + head_) * call_.head_size; }
+
+  // Starts one vector of queries. They are scaled so that a weight is a power of two.
+  void start(int first) const {
+    const State state = state_of(first);
+    for (int64_t at = 0; at < padded_; at += kLanes) {
+      Floats square[kLanes];
+      UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
+        const float* query = call_.queries + offset(own_.first + smaller(first + lane, own_.count - 1));
+        square[lane] = load_first(query + at, call_.head_size - at) * (call_.scale * 1.44269504f);
+      }
+      transpose(square);
+      UNROLLED for (int row = 0; row < kLanes; ++row) {
+        store(state.queries + (at + row) * kGroup, square[row]);
+        store(state.sums + (at + row) * kGroup, Floats{});
+      }
+    }
+    store(state.peaks, splat(-kInfinity));
+    store(state.totals, Floats{});
+  }
+
+  // In place, a head's rows would share a few cache sets. The last key fills its tile, which changes no maximum.
+  void copy_span(int first_key, int keys) const {
+    for (int key = 0; key < round_up(keys, kRows); ++key) {
+      const int64_t from = offset(own_.first_key + first_key + smaller(key, keys - 1));
+      for (int64_t at = 0; at < padded_; at += kLanes) {
+        store(keys_ + key * padded_ + at, load_first(call_.keys + from + at, call_.head_size - at));
+        store(values_ + key * padded_ + at, load_first(call_.values + from + at, call_.head_size - at));
+      }
+    }
+  }
+
+  // Adds factors[row * row_stride + step * step_stride] times row `step` of `operands` to each row of the sums.
+  template <int Vectors>
+  static ALWAYS_INLINE void multiply(Floats (&sums)[kRows][Vectors], const float* factors, int64_t row_stride,
+                                     int64_t step_stride, const float* operands, int64_t steps) {
+    for (; steps > 0; --steps, factors += step_stride, operands += kGroup) {
+      Floats loaded[Vectors];
+      UNROLLED for (int v = 0; v < Vectors; ++v) loaded[v] = load(operands + v * kLanes);
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        UNROLLED for (int v = 0; v < Vectors; ++v) {
+          sums[row][v] = accumulate(sums[row][v], factors[row * row_stride], loaded[v]);
+          pin(sums[row][v]);
+        }
+      }
+    }
+  }
+
+  template <int Vectors>
+  __attribute__((noinline)) void add_span(State state, int keys) const {
+    const int64_t padded = padded_;
+    alignas(kCacheLine) float weights[kSpanKeys * kGroup], peaks[kGroup], fades[kGroup];
+    std::memcpy(peaks, state.peaks, Vectors * sizeof(Floats));
+    for (int first = 0; first < keys; first += kRows) {
+      Floats scores[kRows][Vectors] = {};
+      multiply(scores, keys_ + first * padded, padded, 1, state.queries, call_.head_size);
+      UNROLLED for (int v = 0; v < Vectors; ++v) {
+        Floats peak = load(peaks + v * kLanes);
+        UNROLLED for (int row = 0; row < kRows; ++row) {
+          store(weights + (first + row) * kGroup + v * kLanes, scores[row][v]);
+          peak = maximum(peak, scores[row][v]);
+        }
+        store(peaks + v * kLanes, peak);
+      }
+    }
+    for (int at = 0; at < Vectors * kLanes; at += kLanes) {
+      const Floats peak = load(peaks + at), fade = exp2<7>(load(state.peaks + at) - peak);
+      Floats total = load(state.totals + at) * fade;
+      for (int key = 0; key < keys; ++key) {
+        const Floats weight = exp2<7>(load(weights + key * kGroup + at) - peak);
+        store(weights + key * kGroup + at, weight);
+        total += weight;
+      }
+      store(state.peaks + at, peak);
+      store(state.totals + at, total);
+      store(fades + at, fade);
+    }
+    for (int64_t first = 0; first < call_.head_size; first += kRows) {
+      float* stored = state.sums + first * kGroup;
+      Floats sums[kRows][Vectors];
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        UNROLLED for (int v = 0; v < Vectors; ++v)
+          sums[row][v] = load(stored + row * kGroup + v * kLanes) * load(fades + v * kLanes);
+      }
+      multiply(sums, values_ + first, 1, padded, weights, keys);
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        UNROLLED for (int v = 0; v < Vectors; ++v) store(stored + row * kGroup + v * kLanes, sums[row][v]);
+      }
+    }
+  }
+
+  void finish(int first) const {
+    const State state = state_of(first);
+    const Floats share = 1 / load(state.totals);
+    for (int64_t at = 0; at < call_.head_size; at += kLanes) {
+      Floats square[kLanes];
+      UNROLLED for (int row = 0; row < kLanes; ++row) square[row] = load(state.sums + (at + row) * kGroup) * share;
+      transpose(square);
+      UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
+        if (first + lane < own_.count)
+          store_first(call_.outputs + offset(own_.first + first + lane) + at, call_.head_size - at, square[lane]);
+      }
+    }
+  }
+
+  const BidirectionalCall& call_;
+  const Queries own_;
+  const int64_t head_, padded_;
+  float* const states_;
+  float* const keys_;  // [kSpanKeys, padded]
+  float* const values_;
+};
+
+void attend_bidirectional(const BidirectionalCall& call, int threads) {
+  using Queries = BidirectionalAttention::Queries;
+  constexpr int kMost = BidirectionalAttention::kMostQueries;
+  Queries* parts = scratch<Queries>(Scratch::kTiles, call.starts[call.sequences] / kMost + call.sequences);
+  int64_t count = 0;
+  for (int64_t sequence = 0; sequence < call.sequences; ++sequence) {
+    const int32_t start = call.starts[sequence], end = call.starts[sequence + 1];
+    for (int32_t first = start; first < end; first += kMost)
+      parts[count++] = {start, end - start, first, int32_t(smaller(kMost, end - first))};
+  }
+  parallel_for(threads, count * call.heads,
+               [&](int64_t task) { BidirectionalAttention(call, parts[task / call.heads], task % call.heads).run(); });
+}
+
+}  // namespace
+}  // namespace engine
