@@ -15,9 +15,11 @@ from jaxtyping import Float
 
 from jax_engine.core import checks
 from jax_engine.model.architecture import Architecture
-from jax_engine.model.decoder import Decoder
-from jax_engine.model.dense import DenseOperations
+from jax_engine.model.decoder import Decoder, LayerState
+from jax_engine.model.dense import Adapted, DenseOperations
 from jax_engine.model.operations import Hidden
+from jax_engine.weights.adapters.adapter import Adapter
+from jax_engine.weights.adapters.canonical import canonical_factors, check_adapter
 from jax_engine.weights.assembly import assemble
 from jax_engine.weights.modules import modules_of, with_modules, with_values
 from jax_engine.weights.sources.update import WeightUpdate, check_complete, read_update
@@ -29,7 +31,7 @@ T = TypeVar("T")
 class Activations(NamedTuple):
     """What `llm.forward` returns."""
 
-    logits: Float[Array, "*batch length vocabulary"]
+    logits: Float[Array, "*batch length vocabulary"]  # A model that pools has no head, so it gives the head's input.
     hidden: dict[int, Hidden]  # the residual stream after each captured layer
 
     def __repr__(self) -> str:
@@ -44,7 +46,7 @@ class Forward:
     _architecture: Architecture
 
     def __repr__(self) -> str:
-        return f"<forward(weights, tokens, mask=, capture=, edit=) of {self.num_layers} layers>"
+        return f"<forward(weights, tokens, mask=, adapter=, capture=, edit=) of {self.num_layers} layers>"
 
     @property
     def num_layers(self) -> int:
@@ -56,6 +58,7 @@ class Forward:
         tokens: Any,
         mask: Any = None,
         *,
+        adapter: Adapter | None = None,
         capture: Iterable[int] | bool = (),
         edit: Edit | None = None,
     ) -> Activations:
@@ -64,13 +67,16 @@ class Forward:
         `mask` is false at padding, which may be anywhere. `capture=True` takes every layer. `edit(layer, hidden)` is
         called after each layer and returns the hidden states to go on with, which are also those that are captured.
         """
+        if adapter is not None:
+            check_adapter(adapter, self._architecture)
         layers = self.num_layers
         if isinstance(capture, bool):
             capture = range(layers if capture else 0)
         listed = checks.items("capture", capture, 2 * layers)
         wanted = [checks.integer("each layer in capture", layer, -layers, layers - 1) for layer in listed]
         tokens, mask = self._inputs(tokens, mask)
-        return self._apply(partial(_activations, wanted=wanted, edit=edit), weights, (tokens, mask), tokens.ndim)
+        activations = partial(_activations, wanted=wanted, edit=edit)
+        return self._apply(activations, weights, adapter, (tokens, mask), tokens.ndim)
 
     def unembed(self, weights: Any, hidden: Any) -> Float[Array, "*tokens vocabulary"]:
         """The logits that the final norm and the head make of any hidden states, [..., width]."""
@@ -78,10 +84,17 @@ class Forward:
         width = self._architecture.width
         if hidden.shape[-1:] != (width,):
             raise ValueError(f"hidden has shape {hidden.shape}, but must be [..., {width}]")
-        return self._apply(_unembedded, weights, (hidden,), hidden.ndim - 1)
+        return self._apply(_unembedded, weights, None, (hidden,), hidden.ndim - 1)
 
-    def _apply(self, function: Callable[..., T], weights: Any, inputs: tuple[Any, ...], token_axes: int) -> T:
-        """Calls `function(model, *inputs)` on a decoder that holds the weights.
+    def _apply(
+        self,
+        function: Callable[..., T],
+        weights: Any,
+        adapter: Adapter | None,
+        inputs: tuple[Any, ...],
+        token_axes: int,
+    ) -> T:
+        """Calls `function(model, *inputs)` on a decoder that holds the weights and the adapter.
 
         The results' leading axes must be the first `token_axes` axes of the first input, and are sharded like them.
         """
@@ -89,15 +102,19 @@ class Forward:
         update = read_update(unfilled, weights)
         check_complete(unfilled, update)
 
-        def run(update: WeightUpdate, *inputs: Any) -> T:
+        def run(update: WeightUpdate, adapter: Adapter | None, *inputs: Any) -> T:
+            factors = {} if adapter is None else canonical_factors(adapter, unfilled, jnp)
             modules = {}
             for path, module in modules_of(unfilled).items():
                 parts = jax.tree.map(jnp.asarray, update.parts[path])
-                modules[path] = with_values(module, assemble(path, module, parts, lambda _, array: array))
+                values = assemble(path, module, parts, lambda _, array: array)
+                for index, pair in enumerate(factors.get(path, ())):
+                    values[index] = Adapted(values[index], *pair) if pair else values[index]
+                modules[path] = with_values(module, values)
             return function(with_modules(unfilled, modules), *inputs)
 
         result_sharding = P(*jax.typeof(inputs[0]).sharding.spec[:token_axes])
-        return _sharded_by_the_compiler(run, (update, *inputs), result_sharding)
+        return _sharded_by_the_compiler(run, (update, adapter, *inputs), result_sharding)
 
     def _inputs(self, tokens: Any, mask: Any) -> tuple[Any, Any]:
         tokens = _as_array(tokens)
@@ -139,13 +156,15 @@ def _activations(
 
     tokens = tokens if mask is None else jnp.where(mask, tokens, 0)
     hidden = model.hidden_states(tokens, ops.positions(tokens.shape[-1]), ops, after_layer)
-    return Activations(ops.linear(hidden, model.unembedding)[0], {layer: streams[layer] for layer in wanted})
+    return Activations(_through_head(model, hidden), {layer: streams[layer] for layer in wanted})
 
 
 def _unembedded(model: Decoder, hidden: Hidden) -> Float[Array, "*tokens vocabulary"]:
-    ops = DenseOperations()
-    normed = ops.norm(hidden, None, model.final_norm)[0]
-    return ops.linear(normed * model.architecture.logit_scale, model.unembedding)[0]
+    return _through_head(model, model.head_input(LayerState(hidden, None, None), DenseOperations()))
+
+
+def _through_head(model: Decoder, hidden: Hidden) -> Float[Array, "*tokens vocabulary"]:
+    return hidden if model.architecture.pools else DenseOperations().linear(hidden, model.unembedding)[0]
 
 
 def _sharded_by_the_compiler(run: Callable[..., T], arguments: tuple[Any, ...], results: P) -> T:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from jax_engine.api import lifecycle, pooled_outputs
+from jax_engine.api import exporting, lifecycle, pooled_outputs
 from jax_engine.api.adapters import LoRARequest
 from jax_engine.api.chats import ChatOptions, ChatReader, chat_settings, listed_conversations
 from jax_engine.api.embedding import PoolingParams
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
     from jax_engine.api.forward import Forward
+    from jax_engine.weights.adapters.adapter import Adapter
 
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None  # one for all the prompts, or one for each
 
@@ -227,10 +228,32 @@ class LLM:
 
     @property
     def forward(self) -> "Forward":
-        """`forward(weights, tokens, mask=, capture=, edit=)` gives `(logits, hidden)`. It is pure JAX."""
+        """`forward(weights, tokens, mask=, adapter=, capture=, edit=)` gives `(logits, hidden)`. It is pure JAX."""
         from jax_engine.api.forward import Forward
 
         return Forward(self._architecture)
+
+    def new_adapter(
+        self,
+        rank: int = 8,
+        alpha: float | None = None,
+        target_modules: str | Sequence[str] = "all-linear",
+        seed: int = 0,
+    ) -> "Adapter":
+        """A LoRA adapter that changes nothing until it is trained. `alpha` is `rank` unless it is given."""
+        from jax_engine.weights.adapters.new import new_adapter
+
+        return new_adapter(self._architecture, self.config.model, rank, alpha, target_modules, seed)
+
+    def load_adapter(self, path: str | os.PathLike[str]) -> "Adapter":
+        """Reads a PEFT folder or Hub name, for `forward`, for training, or for `LoRARequest(adapter=)`."""
+        from jax_engine.weights.adapters.peft import load_adapter
+
+        return load_adapter(os.fspath(path), self.config, self._architecture)
+
+    def save_adapter(self, adapter: "Adapter", path: str | os.PathLike[str]) -> None:
+        """Writes a PEFT folder. The path is a new or empty folder, or an earlier adapter to replace."""
+        exporting.save_adapter(adapter, self._architecture, path)
 
     def sleep(self, level: int = 1) -> None:
         """Waits for running requests, then frees the KV pool. Level 2 also frees the weights, until an update."""
@@ -247,12 +270,13 @@ class LLM:
     def is_sleeping(self) -> bool:
         return self._instance.runner.asleep
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the weights, config and tokenizer as a folder that `LLM(path)` opens. Updates wait for it."""
-        from jax_engine.api.saving import save
+    def save(self, path: str | os.PathLike[str], format: str = "jax-engine") -> None:
+        """Writes the weights, config and tokenizer as a folder that `LLM(path)` opens. Updates wait for it.
 
+        With `format="huggingface"`, transformers opens it too.
+        """
         self.config.require_one_host("save")
-        save(self._instance, path)
+        exporting.model_format(format).save(self._instance, path)
 
     def close(self) -> None:
         """Aborts what is running, and frees the weights and the KV pool."""

@@ -23,13 +23,18 @@ from jax_engine.core.posix import require_posix, try_lock
 from jax_engine.weights.folder import MARKER, last_save, save_folder
 
 
-def destination(target: str | os.PathLike[str]) -> Path:
-    """The absolute path to save to. It must be new, empty, or a checkpoint that this release can read."""
+def local_path(target: str | os.PathLike[str]) -> Path:
+    """It is absolute, since the working folder may change before the engine's thread writes."""
     require_posix("saving a checkpoint")
     if not (name := os.fspath(target)) or "://" in name:
         raise ValueError(f"a checkpoint is saved to a local or mounted folder, and {name!r} does not name one")
-    named = os.path.expanduser(name)
-    path = Path(os.path.realpath(named))  # The working folder may change before the engine's thread writes.
+    return Path(os.path.realpath(os.path.expanduser(name)))
+
+
+def destination(target: str | os.PathLike[str]) -> Path:
+    """The path to save to. It must be new, empty, or a checkpoint that this release can read."""
+    path = local_path(target)
+    named = os.path.expanduser(target)
     if (path / MARKER).exists():
         last_save(path)
     elif (os.path.lexists(named) or path.exists()) and (not path.is_dir() or any(path.iterdir())):
@@ -46,10 +51,26 @@ def _descriptor(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _flush(*paths: Path) -> None:
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Makes the folder if it is new, and keeps other saves out of it."""
+    path.mkdir(parents=True, exist_ok=True)
+    with _descriptor(path) as lock:
+        if not try_lock(lock):
+            raise ValueError(f"another save is writing to {path}")
+        yield
+
+
+def flush(*paths: Path) -> None:
     for path in paths:
         with _descriptor(path) as descriptor:
             os.fsync(descriptor)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def _digest(content: bytes) -> str:
@@ -114,10 +135,7 @@ def _mark_as_replaced(path: Path, number: int) -> None:
 
 
 def _publish(path: Path, files: Mapping[str, bytes], write_weights: Callable[[Path], None], version: int) -> None:
-    path.mkdir(parents=True, exist_ok=True)
-    with _descriptor(path) as lock, ExitStack() as afterwards:
-        if not try_lock(lock):
-            raise ValueError(f"another save is writing to {path}")
+    with locked(path), ExitStack() as afterwards:
         (path / MARKER).touch()
         _remove_other_saves(path)
         afterwards.callback(_remove_other_saves, path)
@@ -127,23 +145,20 @@ def _publish(path: Path, files: Mapping[str, bytes], write_weights: Callable[[Pa
         digests = {name: _digest(content) for name, content in files.items()}
         marker = {"format_version": version, "save": number, "files": list(files), "sha256": digests}
         # The marker is written first, so that the next save can remove this folder if this one is killed.
-        for name, content in {MARKER: _as_json(marker), **files}.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+        write_files(folder, {MARKER: as_json(marker), **files})
         write_weights(folder)
-        _flush(*folder.rglob("*"), folder, path)
+        flush(*folder.rglob("*"), folder, path)
         _mark_as_replaced(path, last)
         (folder / MARKER).replace(path / MARKER)
-        _flush(path)
+        flush(path)
 
 
-def _as_json(values: object) -> bytes:
+def as_json(values: object) -> bytes:
     return f"{json.dumps(values, indent=2)}\n".encode()
 
 
-def _config(instance: ModelInstance) -> bytes:
+def saved_config(instance: ModelInstance) -> dict[str, Any]:
     """The model's config.json, with the engine's dtype and without the source's quantization_config."""
-    from jax_engine.weights.kv_scales import CONFIG_KEY
 
     def cleaned(config: Mapping[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in config.items() if key not in ("torch_dtype", "quantization_config")}
@@ -151,12 +166,12 @@ def _config(instance: ModelInstance) -> bytes:
             kept["text_config"] = cleaned(kept["text_config"])
         return kept | {"dtype": instance.config.dtype}
 
-    kv_scales = instance.runner.store.kv_scales
-    return _as_json(cleaned(json.loads(instance.files["config.json"])) | ({CONFIG_KEY: kv_scales} if kv_scales else {}))
+    return cleaned(json.loads(instance.files["config.json"]))
 
 
 def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:
     # These import JAX, and the command line uses this module to check a path before that slow import.
+    from jax_engine.weights.kv_scales import CONFIG_KEY
     from jax_engine.weights.loading import weight_bytes
     from jax_engine.weights.modules import modules_of
     from jax_engine.weights.sources.saved import write_weights
@@ -169,7 +184,9 @@ def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:
         write_weights(folder, ((path, store.canonical(path)) for path in paths), instance.config.quantization)
 
     target = destination(path)
-    files = instance.files | {"config.json": _config(instance)}
+    kv_scales = instance.runner.store.kv_scales
+    config = saved_config(instance) | ({CONFIG_KEY: kv_scales} if kv_scales else {})
+    files = instance.files | {"config.json": as_json(config)}
     version = format_version(instance.runner.store.quantized_shapes())
     # On the engine's thread, no update of the weights can land between two modules.
     instance.engine.call(lambda: _publish(target, files, write, version)).result()

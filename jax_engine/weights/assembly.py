@@ -84,10 +84,10 @@ def split_outputs(module: Linear | Parameters, destination: Destination, tensor:
     output_axis = 1 if expert_count(module) else 0
     widths = [parameters(module)[index].shape[output_axis] for index in destination.indices]
     all_experts = (slice(None),) if expert_count(module) and destination.expert is None else ()
-    return [along_outputs(itemgetter((*all_experts, rows)), tensor) for rows in _joined_rows(widths, destination.turns)]
+    return [along_outputs(itemgetter((*all_experts, rows)), tensor) for rows in joined_rows(widths, destination.turns)]
 
 
-def _joined_rows(widths: Sequence[int], turns: int) -> Sequence[slice | np.ndarray]:
+def joined_rows(widths: Sequence[int], turns: int) -> Sequence[slice | np.ndarray]:
     """The rows that each parameter has in a tensor that joins them."""
     spans = [slice(*span) for span in pairwise(accumulate((width // turns for width in widths), initial=0))]
     if turns == 1:

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
 from jax_engine.weights.adapters.adapter import MAX_RANK, Adapter, Factors
 from jax_engine.weights.adapters.targets import adaptable, targets_of
 from jax_engine.weights.assembly import split_outputs
 from jax_engine.weights.naming import Destination
 
-__all__ = ["Factors", "LoadedAdapter", "adaptable", "canonical_factors", "loaded"]
+__all__ = ["Factors", "LoadedAdapter", "adaptable", "canonical_factors", "check_adapter", "loaded"]
 
 # By a module's path, with an entry for each of its weights. B includes the scale, and has the canonical order of rows.
 CanonicalFactors = dict[str, tuple[Factors | None, ...]]
@@ -33,6 +34,7 @@ class LoadedAdapter:
 
 def loaded(adapter: Adapter, unfilled: Decoder) -> LoadedAdapter:
     """It uses only NumPy, so that loading an adapter compiles nothing."""
+    check_adapter(adapter, unfilled.architecture, is_traceable=False)
     modules = adaptable(unfilled)
     digest = hashlib.sha256()
     factors: CanonicalFactors = {}
@@ -52,11 +54,7 @@ def loaded(adapter: Adapter, unfilled: Decoder) -> LoadedAdapter:
 
 
 def canonical_factors(adapter: Adapter, unfilled: Decoder, xp: ModuleType) -> CanonicalFactors:
-    """The factors in float32. `xp` is numpy, or jax.numpy where they may be traced."""
-    if not isinstance(adapter, Adapter):
-        raise ValueError(f"adapter must come from new_adapter or load_adapter, and not be a {type(adapter).__name__}")
-    if not adapter.factors:
-        raise ValueError("the adapter is empty")
+    """A checked adapter's factors, in float32. `xp` is numpy, or jax.numpy where they may be traced."""
     modules = adaptable(unfilled)
     targets = targets_of(unfilled.architecture)
     scales = dict(adapter.scales)
@@ -64,9 +62,6 @@ def canonical_factors(adapter: Adapter, unfilled: Decoder, xp: ModuleType) -> Ca
     pieces: dict[str, list[dict[int | None, Factors]]] = {}
     for name, factors in adapter.factors.items():
         destination = targets.destination(name)
-        check_factors(name, factors, destination)
-        if name not in scales:
-            raise ValueError(f"the adapter has no scale for {name!r}, which it was not made with")
         module = modules[destination.path]
         a, b = (xp.asarray(factor, np.float32) for factor in factors)
         of_module = pieces.setdefault(destination.path, [{} for _ in module.weights])
@@ -81,7 +76,27 @@ def canonical_factors(adapter: Adapter, unfilled: Decoder, xp: ModuleType) -> Ca
     }
 
 
-def check_factors(name: str, factors: Any, destination: Destination) -> None:
+def check_adapter(adapter: object, architecture: Architecture, is_traceable: bool = True) -> None:
+    """Checks a caller's adapter against the model. `is_traceable` allows arrays whose values cannot be read yet."""
+    if not isinstance(adapter, Adapter):
+        raise ValueError(f"adapter must come from new_adapter or load_adapter, and not be a {type(adapter).__name__}")
+    if not adapter.factors:
+        raise ValueError("the adapter is empty")
+    targets = targets_of(architecture)
+    scales = dict(adapter.scales)
+    for name, factors in adapter.factors.items():
+        _check_factors(name, factors, targets.destination(name))
+        if name not in scales:
+            raise ValueError(f"the adapter has no scale for {name!r}, which it was not made with")
+        for factor in factors:
+            if isinstance(factor, jax.core.Tracer):
+                if not is_traceable:
+                    raise ValueError("the adapter is being traced; only forward takes one inside jit or grad")
+            elif isinstance(factor, jax.Array) and factor.is_deleted():
+                raise ValueError(f"the adapter's factors for {name!r} have been deleted, or donated to a function")
+
+
+def _check_factors(name: str, factors: Any, destination: Destination) -> None:
     is_pair = isinstance(factors, tuple) and len(factors) == 2
     if not is_pair or not all(isinstance(factor, jax.Array | np.ndarray) for factor in factors):
         raise ValueError(f"the adapter's factors for {name!r} must be two JAX or NumPy arrays")

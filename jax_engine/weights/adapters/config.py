@@ -8,7 +8,7 @@ from jax_engine.weights.adapters.adapter import MAX_RANK
 from jax_engine.weights.adapters.patterns import Matcher, PatternTable, endings
 
 ALL_LINEAR = "all-linear"
-_MAX_ALPHA = 1e9
+MAX_ALPHA = 1e9
 _MAX_NAMES = 1_000_000
 
 _READ = {
@@ -117,4 +117,4 @@ def _rank(field: str, value: object) -> int:
 
 
 def _alpha(field: str, value: object) -> float:
-    return checks.number(field, value, -_MAX_ALPHA, _MAX_ALPHA)
+    return checks.number(field, value, -MAX_ALPHA, MAX_ALPHA)

@@ -4,21 +4,26 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig
+from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import weight_names
 from jax_engine.weights.adapters.adapter import Adapter, Factors
+from jax_engine.weights.adapters.canonical import check_adapter
 from jax_engine.weights.adapters.config import LoraConfig
 from jax_engine.weights.adapters.targets import Targets, targets_of
 from jax_engine.weights.hub import Hub, Snapshot
 from jax_engine.weights.naming import Destination
 from jax_engine.weights.quantization.fp8 import FP8
 from jax_engine.weights.sources.safetensors import FLOATS, Tensors
+from jax_engine.weights.writing import write_safetensors
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -28,6 +33,12 @@ _PREFIX = "base_model.model."
 # PEFT wraps a module once for each of its parameters that is adapted, and a wrapper calls what it wraps base_layer.
 _INNER = ".base_layer"
 _FACTOR = re.compile(r"(?P<wrapper>.{1,500})\.lora_[AB]\.weight")
+
+
+def load_adapter(name_or_path: str, config: EngineConfig, architecture: Architecture) -> Adapter:
+    """The adapter in JAX arrays, as `new_adapter` gives one."""
+    adapter = read_peft(find_peft(name_or_path, config), Decoder(architecture, np.float32))
+    return jax.device_put(adapter)
 
 
 def find_peft(name_or_path: str, config: EngineConfig) -> Path:
@@ -66,10 +77,10 @@ def read_peft(folder: Path, unfilled: Decoder) -> Adapter:
     tensors = Tensors([folder / WEIGHTS])
     targets = targets_of(unfilled.architecture)
     try:
-        stems = _stems_by_target(tensors, config, unfilled)
+        stems = _stems_by_target(tensors, config, unfilled.architecture)
         for name, stem in stems.items():
             _check_shapes(tensors, stem, config.rank(name), targets.destination(name))
-        scales = tuple((name, config.scale(name)) for name in stems)
+        scales = tuple((name, config.scale(name)) for name in sorted(stems))
     except ValueError as error:
         base = values.get("base_model_name_or_path")
         made_for = f", which was made for {str(base)[:200]!r}" if base else ""
@@ -78,10 +89,12 @@ def read_peft(folder: Path, unfilled: Decoder) -> Adapter:
     return Adapter(factors, scales, json.dumps(values))
 
 
-def _stems_by_target(tensors: Tensors, config: LoraConfig, unfilled: Decoder) -> dict[str, str]:
+def _stems_by_target(tensors: Tensors, config: LoraConfig, architecture: Architecture) -> dict[str, str]:
     """For each adapted module or parameter, what its two tensors' names have before .lora_A and .lora_B."""
-    names = weight_names(unfilled.architecture)
-    targets = targets_of(unfilled.architecture)
+    names = weight_names(architecture)
+    if architecture.is_bidirectional:  # A cross-encoder's head is skipped by the decoder, but it is not unused.
+        names = replace(names, skipped=(r"^pooler\.",))
+    targets = targets_of(architecture)
     stems: dict[str, str] = {}
     for tensor in sorted(tensors.unclaimed):
         if names.is_skipped(re.sub(r"\.(lora_[AB]|base_layer)\b", "", tensor.removeprefix(_PREFIX))):
@@ -103,9 +116,7 @@ def _stems_by_target(tensors: Tensors, config: LoraConfig, unfilled: Decoder) ->
 def _target(wrapper: str, config: LoraConfig, targets: Targets) -> str:
     """The module or parameter that one of PEFT's wrappers adapts."""
     module = wrapper.replace(_INNER, "")
-    # The outermost wrapper is that of the module's last parameter.
-    parameters = [f"{module}.{name}" for name in ("down_proj", "up_proj", "gate_up_proj", "weight")]
-    known = [name for name in parameters if name in targets.destinations]
+    known = _parameters(module, targets)
     adapted = [name for name in known if config.targets_parameter(name)]
     if (depth := wrapper.count(_INNER)) < len(adapted):
         return adapted[depth]
@@ -114,6 +125,20 @@ def _target(wrapper: str, config: LoraConfig, targets: Targets) -> str:
     if depth or module not in targets.destinations or not config.targets_module(module):
         raise ValueError(f"it has tensors for {wrapper!r}, which {CONFIG} does not list among its targets")
     return module
+
+
+def _wrapper(name: str, config: LoraConfig, targets: Targets) -> str:
+    """The inverse of `_target`."""
+    module = name.rpartition(".")[0]
+    adapted = [parameter for parameter in _parameters(module, targets) if config.targets_parameter(parameter)]
+    is_parameter = name in adapted and (name.endswith(".weight") or len(targets.destination(name).shape) == 3)
+    return module + _INNER * adapted.index(name) if is_parameter else name
+
+
+def _parameters(module: str, targets: Targets) -> list[str]:
+    """The module's parameters that may be adapted, from the outermost wrapper's to the innermost's."""
+    names = (f"{module}.{name}" for name in ("down_proj", "up_proj", "gate_up_proj", "weight"))
+    return [name for name in names if name in targets.destinations]
 
 
 def _tensor_names(stem: str) -> tuple[str, str]:
@@ -142,3 +167,26 @@ def _read_factors(tensors: Tensors, stem: str, destination: Destination) -> Fact
     # In A the expert varies slowest, and in B fastest.
     experts, outputs, inputs = destination.shape
     return Factors(a.reshape(experts, -1, inputs), b.reshape(outputs, -1, experts).transpose(2, 0, 1))
+
+
+def write_peft(folder: Path, adapter: Adapter, architecture: Architecture) -> None:
+    """Writes the two files, with the factors in float32."""
+    check_adapter(adapter, architecture, is_traceable=False)
+    values = json.loads(adapter.config)
+    config = LoraConfig(values)
+    targets = targets_of(architecture)
+    scales = dict(adapter.scales)
+    tensors = {}
+    for name, factors in adapter.factors.items():
+        a, b = (np.asarray(factor, np.float32) for factor in factors)
+        if (b.shape[-1], scales[name]) != (config.rank(name), config.scale(name)):
+            raise ValueError(f"the rank or the scale of {name!r} is no longer that of the adapter's config")
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            raise ValueError(f"the adapter's values for {name!r} are not all finite")
+        if a.ndim == 3:
+            a, b = a.reshape(-1, a.shape[-1]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
+        tensors |= dict(zip(_tensor_names(_PREFIX + _wrapper(name, config, targets)), (a, b), strict=True))
+    if values.get("init_lora_weights") is False:  # PEFT would give random values to a target that has no tensors.
+        values["init_lora_weights"] = True
+    write_safetensors(folder / WEIGHTS, tensors)
+    (folder / CONFIG).write_text(f"{json.dumps(values, indent=2)}\n")

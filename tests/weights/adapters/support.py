@@ -1,9 +1,11 @@
 """Tiny base models, PEFT folders for them, and the logprobs that PEFT gives. A case is a key of `ADAPTERS`."""
 
+import jax
 import numpy as np
 
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
+from tests import tiny
 from tests.oracle import adapter_cases, cases
 from tests.oracle.adapter_cases import ADAPTERS
 
@@ -30,3 +32,8 @@ def write_adapter(folder, case="llama", seed=0, tensors=None, **config_changes):
 def peft_logprobs(case="llama"):
     """Of each of `cases.TOKENS` but the first, in float32, as `tests.answers.prompt_logprobs` gives them."""
     return np.array(adapter_cases.golden(case)["logprobs"])
+
+
+def trained(adapter, seed=0):
+    """The adapter with random values in place of its own, so that it changes the answer."""
+    return jax.tree.map_with_path(lambda path, leaf: tiny.random_tensor(f"{seed} {path}", leaf.shape) / 4, adapter)
