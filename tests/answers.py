@@ -23,12 +23,12 @@ def dense_logits(path, tokens):
     return np.asarray(jax.jit(lambda model, tokens: model(tokens))(dense_model(path), np.array(tokens)))
 
 
-def complete(llm, prompts, params):
-    return llm.generate([{"prompt_token_ids": list(prompt)} for prompt in prompts], params, use_tqdm=False)
+def complete(llm, prompts, params, **options):
+    return llm.generate([{"prompt_token_ids": list(prompt)} for prompt in prompts], params, use_tqdm=False, **options)
 
 
-def prompt_logprobs(llm, tokens):
-    (result,) = complete(llm, [tokens], SamplingParams(max_tokens=1, prompt_logprobs=0))
+def prompt_logprobs(llm, tokens, **options):
+    (result,) = complete(llm, [tokens], SamplingParams(max_tokens=1, prompt_logprobs=0), **options)
     return np.array(
         [scores[token].logprob for token, scores in zip(tokens[1:], result.prompt_logprobs[1:], strict=True)]
     )

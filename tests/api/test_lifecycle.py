@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from tests import tiny
 from tests.answers import SMALL, before_steps, seeded
+from tests.compilation import no_compilation
 from tests.oracle import cases
 
 PATIENCE = 20  # seconds before a hang is reported as one
@@ -46,21 +46,6 @@ def completion(llm):
 def fresh(folder, tensors, config=TIED, **settings):
     with LLM(tiny.write_model(folder, config, tensors), **ONE_BUCKET, **settings) as llm:
         return completion(llm)
-
-
-@contextmanager
-def no_compilation():
-    events = []
-
-    def count(event, *_, **__):
-        events.extend([event] * ("compile" in event))
-
-    jax.monitoring.register_event_duration_secs_listener(count)
-    try:
-        yield
-    finally:
-        jax.monitoring.unregister_event_duration_listener(count)
-    assert events == []
 
 
 @pytest.fixture(scope="module")
