@@ -13,11 +13,12 @@ from jax.stages import Lowered, Traced
 
 from jax_engine.weights.placement.mesh import AXIS
 from tests.devices.compile_step import DECODE, STEPS
-from tests.devices.targets import HYBRID, LATENT, LLAMA, SHARED_KV, Target
+from tests.devices.targets import HYBRID, LATENT, LLAMA, QWEN, SHARED_KV, Target
 
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 TPU_STEPS = [step for step in STEPS if step[0].platform == "tpu"]
 TPU_STEPS += [(Target("v6e", 4, model), DECODE) for model in (HYBRID, LATENT, SHARED_KV)]
+TPU_STEPS += [(Target("v6e", 4, model, adapter_slots=8), DECODE) for model in (LLAMA, QWEN)]
 TPU_STEPS += [(Target("v6e", 4, LLAMA, cache_dtype=name), DECODE) for name in ("float8_e4m3fn", "int8")]
 
 

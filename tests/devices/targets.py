@@ -15,6 +15,7 @@ from jax_engine.kernels.tpu.backend import TpuBackend
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import read_architecture
 from jax_engine.model.mixers.interface import PoolLayout
+from jax_engine.runner.adapters import SlotLayout
 from jax_engine.runner.cache_format import CacheFormat
 from jax_engine.runner.programs import Programs
 from jax_engine.weights.loading import weight_bytes
@@ -23,6 +24,7 @@ from jax_engine.weights.placement.place import placed_shapes
 from tests.devices import abstract
 
 LAYERS, PAGE_SIZE = 2, 16
+ADAPTER_RANK = 16
 LLAMA = "Llama-3.1-8B"
 QWEN = "Qwen3-30B-A3B"
 HYBRID = "Qwen3.5-hybrid"  # transformers' default sizes, with one layer of each kind
@@ -39,12 +41,14 @@ class Target:
     expert_parallel: bool = False
     batch_invariant: bool = False
     cache_dtype: str = "bfloat16"
+    adapter_slots: int = 0
 
     def __str__(self):
         weights, split = f"int{self.bits}" if self.bits else "bf16", "-expert-parallel" if self.expert_parallel else ""
         invariant = "-batch-invariant" if self.batch_invariant else ""
         cache = "" if self.cache_dtype == "bfloat16" else f"-{self.cache_dtype}-cache"
-        return f"{self.platform}-{self.device}x{self.count}-{self.model}-{weights}{split}{invariant}{cache}"
+        adapters = "-adapters" if self.adapter_slots else ""
+        return f"{self.platform}-{self.device}x{self.count}-{self.model}-{weights}{split}{invariant}{cache}{adapters}"
 
     @property
     def platform(self):
@@ -78,6 +82,11 @@ class Target:
             window=spec.window,
             window_pages=sizes.get("window", 0),
             state_slots=sizes.get("recurrent", 0),
+            adapter_slots=self.adapter_slots,
         )
-        model = placed_shapes(Decoder(spec, dtype), backend, mesh, self.bits, self.expert_parallel)
-        return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False, cache=cache)
+        unfilled = Decoder(spec, dtype)
+        slots = None
+        if self.adapter_slots:
+            slots = SlotLayout(unfilled, backend, mesh, self.expert_parallel, ADAPTER_RANK, self.adapter_slots).shapes
+        model = placed_shapes(unfilled, backend, mesh, self.bits, self.expert_parallel, adapted=slots is not None)
+        return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False, cache=cache, slots=slots)
