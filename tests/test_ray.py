@@ -92,7 +92,7 @@ def test_a_bad_row_fails_alone_and_names_its_field(stage, row, field, named):
 
 
 def test_a_bug_is_logged_and_is_not_blamed_on_the_row(stage, monkeypatch, caplog):
-    monkeypatch.setattr("jax_engine.ray._sampling_params", lambda *_: int("secret"))
+    monkeypatch.setattr("jax_engine.serve.batch.tables.sampling.SamplingColumns.read", lambda *_: int("secret"))
     (error,) = stage({"prompt": ["Hi"]})["__inference_error__"]
     assert error.startswith("internal error") and "secret" not in error and "secret" in caplog.text
 

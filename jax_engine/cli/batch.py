@@ -1,4 +1,4 @@
-"""Answer each line of a JSONL file. Run it again to finish a job that was stopped."""
+"""Answer each row of a table, or each line of a file of requests. Run it again to finish a stopped job."""
 
 import argparse
 import os
@@ -6,10 +6,11 @@ import sys
 from typing import TYPE_CHECKING
 
 from jax_engine.api.instance import on_first_host
-from jax_engine.cli.flags import add_sampling, add_server_settings, engine_config, passed_flags
+from jax_engine.cli.flags import add_sampling, add_server_settings, add_settings, engine_config, passed_flags
 from jax_engine.cli.parser import CommandParser
 from jax_engine.cli.terminal import one_line
 from jax_engine.core.request.sampling import SamplingParams
+from jax_engine.serve.batch.tables.options import FileOptions, RowOptions
 from jax_engine.serve.config import ServerConfig
 
 if TYPE_CHECKING:
@@ -30,9 +31,11 @@ def add_arguments(parser: CommandParser) -> None:
         "-i",
         "--input-file",
         required=True,
-        help='OpenAI batch lines, {"prompt": ...} or {"messages": ...}; - is standard input',
+        help='a table, or JSONL of OpenAI batch lines, {"prompt": ...} or {"messages": ...}; - is standard input',
     )
-    parser.add_argument("-o", "--output-file", required=True, help="a row for each line; - is standard output")
+    parser.add_argument("-o", "--output-file", required=True, help="a row for each row or line; - is standard output")
+    add_settings(parser, FileOptions, "files")
+    add_settings(parser, RowOptions, "what is asked about each row")
     unset = "512 for a simple prompt, 16 for /v1/completions, no limit for messages"
     add_sampling(parser, max_tokens=None, unset=unset, temperature=1)
     add_server_settings(parser, "as for the server", only=_SERVER_SETTINGS)
@@ -41,11 +44,11 @@ def add_arguments(parser: CommandParser) -> None:
 def _report(summary: "Summary") -> list[str]:
     tokens = summary.tokens
     earlier = f" ({summary.earlier} done earlier)" if summary.earlier else ""
-    report = [f"Lines: {summary.lines - summary.errors} answered, {summary.errors} failed{earlier}"]
+    report = [f"{summary.unit.title()}s: {summary.total - summary.errors} answered, {summary.errors} failed{earlier}"]
     if summary.seconds:
         report.append(
-            f"This run: {summary.lines - summary.earlier} lines, {tokens['prompt_tokens']} prompt tokens and "
-            f"{tokens['completion_tokens']} new tokens in {summary.seconds:.2f} s "
+            f"This run: {summary.total - summary.earlier} {summary.unit}s, {tokens['prompt_tokens']} prompt tokens "
+            f"and {tokens['completion_tokens']} new tokens in {summary.seconds:.2f} s "
             f"({tokens['completion_tokens'] / summary.seconds:.1f} new tokens/s)"
         )
     if summary.cut_short:
@@ -56,17 +59,29 @@ def _report(summary: "Summary") -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jax_engine.serve.batch.job import run_job  # The other commands need not wait for pydantic to import.
+    # The other commands need not wait for pydantic to import.
+    from jax_engine.serve.batch.line_job import run_line_job
+    from jax_engine.serve.batch.tables.job import run_table_job
 
     flags = passed_flags(arguments, SamplingParams)
     # --seed is the engine's seed. As every line's default, it would give identical lines identical samples.
-    defaults = {name: value for name, value in flags.items() if name != "seed" and value is not None}
+    excluded = ("seed", *RowOptions.names())
+    defaults = {name: value for name, value in flags.items() if name not in excluded and value is not None}
     input_path = "/dev/stdin" if arguments.input_file == "-" else os.path.expanduser(arguments.input_file)
     output_path = "/dev/stdout" if arguments.output_file == "-" else os.path.expanduser(arguments.output_file)
+    files = FileOptions(**passed_flags(arguments, FileOptions))
+    options = RowOptions(**passed_flags(arguments, RowOptions))
+    is_table = options.needs_table or files.formats(input_path, output_path) != ("jsonl", "jsonl")
+    if options.adapter:
+        arguments.lora_modules = options.with_adapter(getattr(arguments, "lora_modules", None))
     engine = engine_config(arguments)
     server = ServerConfig(**passed_flags(arguments, ServerConfig))
     with on_first_host(engine):
-        summary = run_job(input_path, output_path, engine, server, defaults)
+        if is_table:
+            summary = run_table_job(input_path, output_path, files, options, engine, server, defaults)
+        else:
+            defaults |= options.line_defaults
+            summary = run_line_job(input_path, output_path, files.encoding, engine, server, defaults)
     print(*_report(summary), sep="\n", file=sys.stderr)
-    if summary.errors == summary.lines:
-        raise ValueError("every line failed")
+    if summary.errors == summary.total:
+        raise ValueError(f"every {summary.unit} failed")

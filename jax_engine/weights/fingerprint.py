@@ -34,10 +34,10 @@ def weights_digest(folder: ModelFolder) -> str:
     # A saved checkpoint's index has a checksum for every array, and loading checks each.
     files = [folder.path / "weights.json"] if folder.is_saved else folder.weight_files()
     with ThreadPoolExecutor(_HASHING_THREADS) as readers:
-        return hashlib.sha256(b"".join(readers.map(_whole_digest, files))).hexdigest()
+        return hashlib.sha256(b"".join(readers.map(whole_digest, files))).hexdigest()
 
 
-def _whole_digest(path: Path) -> bytes:
+def whole_digest(path: Path) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 

@@ -23,18 +23,19 @@ from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES
 
 FORMAT = 2
 
-# These may differ when a job is resumed, perhaps on another machine. The model is compared by its contents.
+# These may differ when a job is resumed, perhaps on another machine. Models and adapters are compared by content.
 _FREE_SETTINGS = {
     *(*SOURCE_SETTINGS, "compilation_cache_dir", "log_level", "async_scheduling", "speculative_config"),
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens", "kv_cache_memory_bytes"),
     *("gpu_memory_utilization", "enable_prefix_caching", *HOST_SETTINGS),
+    *("enable_lora", "lora_modules", "max_loras"),
 }
 # When these are unset the engine chooses them as it starts, so the values that it ends up with are compared.
 _DECIDED_SETTINGS = ("dtype", "max_model_len", "kernel_backend")
 _UNCOMPARED_IN_FORMAT_1 = ("kernel_backend", "tensor_parallel_size", "enable_expert_parallel")
 
 
-def _non_default(settings: Settings) -> Json:
+def non_default(settings: Settings) -> Json:
     """The settings that are not at their defaults. So a release can add one and still resume older jobs."""
     values = ((setting.name, getattr(settings, setting.name), setting.default) for setting in fields(settings))
     return {name: value for name, value, default in values if value != default and name not in _FREE_SETTINGS}
@@ -44,7 +45,7 @@ def _settings(
     engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any], excluded: Collection[str]
 ) -> Json:
     engine = replace(engine, kv_cache_dtype=engine.cache_quantization)
-    merged = {**_non_default(engine), **_non_default(server), **defaults}
+    merged = {**non_default(engine), **non_default(server), **defaults}
     compared = {name: value for name, value in merged.items() if name not in excluded}
     return json.loads(json.dumps(compared, sort_keys=True))  # as they would be read back from the file
 
@@ -76,6 +77,7 @@ class JobIdentity:
     settings: Json
     model_files: Json = field(default_factory=dict)
     tokenizer_files: Json = field(default_factory=dict)
+    adapters: Json = field(default_factory=dict)  # a digest of each one's files, by its name
     # These two are known only once the model has loaded and the first row has been read, so `label` leaves them out.
     engine: Json = field(default_factory=dict)
     date: str | None = None  # what a chat template takes for today, if it asks
@@ -92,7 +94,8 @@ class JobIdentity:
             settings=_settings(engine, server, defaults, excluded=("tokenizer", *_DECIDED_SETTINGS)),
             model_files=file_digests(sources.model, MODEL_FILES),
             tokenizer_files=file_digests(sources.tokenizer, TOKENIZER_FILES),
-            engine={name: value for name, value in _non_default(engine).items() if name in _DECIDED_SETTINGS},
+            adapters=sources.adapter_digests(),
+            engine={name: value for name, value in non_default(engine).items() if name in _DECIDED_SETTINGS},
             date=date.today().isoformat() if any(b"strftime_now" in text for text in texts) else None,
         )
 
@@ -101,7 +104,11 @@ class JobIdentity:
         cls, input: str, sources: SourceFolders, engine: EngineConfig, server: ServerConfig, defaults: Mapping[str, Any]
     ) -> Self:
         settings = _settings(engine, server, defaults, excluded=_UNCOMPARED_IN_FORMAT_1)
-        return cls(1, input, sampled_digest(sources.model), settings)
+        return cls(1, input, sampled_digest(sources.model), settings, adapters=sources.adapter_digests())
+
+    def continuing(self, stored: Json) -> Self:
+        """A job keeps the date that it began with."""
+        return replace(self, date=stored.get("date")) if stored else self
 
     def with_engine(self, instance: ModelInstance) -> Self:
         """Adds the settings that the engine chose, and the hardware that decides how it rounds."""
@@ -136,6 +143,8 @@ class JobIdentity:
             return f"holds the answers of another model: its {name} was not the same"
         if name := _first_difference(_section(stored, "tokenizer_files"), self.tokenizer_files):
             return f"was written with another tokenizer: its {name} was not the same"
+        if name := _first_difference(_section(stored, "adapters"), self.adapters):
+            return f"was written with other adapters: {checks.shown(name)} was added, removed or changed since"
         settings = _section(stored, "settings")
         if name := _first_difference(settings, self.settings):
             return f"was written with other settings: {_describe_change(name, settings, self.settings)}"

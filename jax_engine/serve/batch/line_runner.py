@@ -29,7 +29,7 @@ from jax_engine.serve.service import Service
 MAX_OPEN_BYTES = 2**28  # the total size of the lines that are in the engine
 # How many times max_num_seqs to submit. Two steps in flight may each finish all their sequences while the next lines
 # are being tokenised.
-_OVERSUBSCRIPTION = 4
+OVERSUBSCRIPTION = 4
 
 
 @dataclass
@@ -44,6 +44,16 @@ class _OpenLine:
     ids: list[int]
     collector: ChoiceCollector = field(default_factory=lambda: ChoiceCollector(compact=True))
     refusal: InvalidRequestError | None = None  # if its answers outgrew the limit
+
+
+def spare_seed(seed: int, position: int, index: int) -> int:
+    """The seed of a line's prompt. It depends on the line's position in the file, so a resumed job gets the same."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {position} {index}".encode()).digest()[:8], "little") >> 1
+
+
+def clock(date: str | None) -> dict[str, Any]:
+    """The variables with which a chat template takes `date` for today, so that the day of the run changes no prompt."""
+    return {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}
 
 
 async def _make_service(instance: ModelInstance, config: ServerConfig) -> Service:
@@ -65,15 +75,14 @@ class LineRunner:
         seed: int | None,
         date: str | None,
     ) -> None:
-        """`date` is what a chat template takes for today, so that the day of the run changes no prompt."""
         instance.validator.request([0], SamplingParams(**defaults), spare_seed=0)  # Else a bad flag fails every line.
         self._engine = instance.engine
         self._service = asyncio.run(_make_service(instance, config))
         self._defaults = defaults
         self._seed = seed
         self._simple_tokens = instance.sampling_defaults.get("max_tokens", SIMPLE_PROMPT_TOKENS)
-        self._clock = {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}
-        self._max_sequences = _OVERSUBSCRIPTION * instance.limits.max_num_seqs
+        self._clock = clock(date)
+        self._max_sequences = OVERSUBSCRIPTION * instance.limits.max_num_seqs
         self._open: dict[int, _OpenLine] = {}  # by the engine's ids
         self._ended: SimpleQueue[_OpenLine | Row] = SimpleQueue()
         self.pending_lines = 0
@@ -131,13 +140,9 @@ class LineRunner:
         return Row(ended.line, ended.custom_id, ended.handler.path, result, cut_short)
 
     def _requests(self, raw_requests: list[RawRequest], line: Line) -> list[Request]:
-        """A seed depends on the line's position in the file, so a resumed job gets the same ones."""
         seeds = []
         if self._seed is not None:
-            digests = (
-                hashlib.sha256(f"{self._seed} {line.position} {index}".encode()) for index in range(len(raw_requests))
-            )
-            seeds = [int.from_bytes(digest.digest()[:8], "little") >> 1 for digest in digests]
+            seeds = [spare_seed(self._seed, line.position, index) for index in range(len(raw_requests))]
         return self._service.preprocessor.requests("", raw_requests, seeds=seeds)
 
     def _receive(self, updates: list[Update]) -> None:

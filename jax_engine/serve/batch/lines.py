@@ -2,16 +2,13 @@
 
 import hashlib
 import io
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.serve.batch.input import InputFile
 from jax_engine.serve.listening import MAX_REQUEST_BYTES
 from jax_engine.serve.protocols.anthropic.messages import MessagesHandler
 from jax_engine.serve.protocols.bodies import Json
@@ -81,21 +78,24 @@ def _without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-class InputFile:
-    """It is read once for its count and digest, which ignore line endings and blank lines, and again for the work."""
+class Lines:
+    """They are read once for their count and digest, which ignore line endings and blank lines, and again for work."""
 
-    def __init__(self, file: IO[bytes], path: str) -> None:
+    def __init__(self, input: InputFile, encoding: str) -> None:
         # A byte that is not UTF-8 is passed on, so that it fails only its own line.
-        self._text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
-        self._path = path
-        self._stamp = self._current_stamp()
+        self._text = io.TextIOWrapper(input.file, encoding, "surrogateescape")
+        self._input = input
+        self.path = input.path
         digest = hashlib.sha256()
         self.count = 0
-        for line in self:
-            digest.update(line.raw + b"\n")
-            self.count += 1
+        try:
+            for line in self:
+                digest.update(line.raw + b"\n")
+                self.count += 1
+        except UnicodeError:
+            raise ValueError(f"{self.path} is not {encoding} text; name its encoding with --encoding") from None
         if not self.count:
-            raise ValueError(f"{path} has no lines")
+            raise ValueError(f"{self.path} has no lines")
         self.digest = digest.hexdigest()
 
     def __iter__(self) -> Iterator[Line]:
@@ -106,31 +106,26 @@ class InputFile:
             rest = text
             while rest and not rest.endswith("\n"):  # Skip the rest of a line that is too long.
                 rest = read()
-            self._check_unchanged()
+            self._input.check_unchanged()
             is_whole = len(text) <= MAX_REQUEST_BYTES or text.endswith("\n")
+            text = text.removeprefix("\ufeff") if number == 1 else text
             if text := text.strip() if is_whole else text:
                 yield Line(number, position, text.encode(errors="surrogateescape"))
                 position += 1
-        self._check_unchanged()
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._text.fileno())
-        return status.st_size, status.st_mtime_ns
-
-    def _check_unchanged(self) -> None:
-        """If the file changed, the output would hold answers to other lines than its digest says."""
-        if self._current_stamp() != self._stamp:
-            raise ValueError(f"{self._path} changed while it was being read")
+        self._input.check_unchanged()
 
 
-@contextmanager
-def open_lines(path: str) -> Iterator[InputFile]:
-    """A pipe can be read only once, so it is copied to a temporary file."""
-    with ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(open(path, "rb"))
-        if not file.seekable():
-            pipe = file
-            file = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(pipe, file)
-            file.flush()
-        yield InputFile(file, path)
+def check_holds_request(lines: Lines) -> None:
+    """A file in which no line is a request is of another kind, which is better said before the model is loaded."""
+    first_fault = ""
+    for line in lines:
+        try:
+            route(line.fields(), {}, SIMPLE_PROMPT_TOKENS)
+        except InvalidRequestError as error:
+            first_fault = first_fault or f"line {line.number}: {error}"
+        else:
+            return
+    raise ValueError(
+        f"no line of {lines.path} is a request ({first_fault}). For a table, give --prompt-template, and "
+        "--input-format or --encoding if it is not JSONL in UTF-8"
+    )

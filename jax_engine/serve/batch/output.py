@@ -1,4 +1,4 @@
-"""The output file, which is all the state that a job has.
+"""The file of a job's rows, which is all its state: the output of a file of requests, or a table's progress.
 
 Rows are only appended, and in the input's order. So whenever a run stops, the file is a prefix of the finished one.
 """
@@ -13,7 +13,7 @@ from typing import IO, NoReturn
 
 from jax_engine.core.posix import try_lock
 from jax_engine.serve.batch.identity import FORMAT, JobIdentity
-from jax_engine.serve.batch.rows import ROW_START, Row, row_prefix
+from jax_engine.serve.batch.rows import ROW_START, row_prefix
 from jax_engine.serve.protocols.bodies import Json
 
 MAX_WAITING_BYTES = 2**26  # of finished rows that wait for an earlier one
@@ -28,6 +28,19 @@ def _parse_row(raw: bytes) -> Json:
     return {}
 
 
+def refused_output(path: str, reason: str) -> ValueError:
+    return ValueError(f"{path} {reason}. It is left as it is; to start again, delete it or name another output")
+
+
+def holds_no_answer(path: str) -> bool:
+    """Whether the file is empty, or has only a job's error rows. Then it is no loss, and must not block another job."""
+    with open(path, "rb") as stored:
+        while start := stored.read(len(ROW_START)):
+            if start != ROW_START or not _parse_row(start + stored.readline()).get("error"):
+                return False
+    return True
+
+
 class OutputFile:
     """Checks the rows of earlier runs, and appends new ones in order. Nothing in the file changes until `begin`."""
 
@@ -37,9 +50,10 @@ class OutputFile:
         self.first_row = b""  # An earlier run wrote it, and may have stopped part of the way through.
         self.stored_job: Json = {}  # from that row, if it is whole
         self._file = file
-        self._path = path
+        self.path = path
         self._waiting: dict[int, tuple[IO[bytes], Json | None]] = {}  # rows and their errors, by position
         self._waiting_bytes = 0
+        self._ready = bytearray()  # the next bytes of the file
         self._whole_bytes = 0  # of the rows that earlier runs finished
         self._is_regular_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)  # A pipe or a terminal cannot be resumed.
         if self._is_regular_file:
@@ -52,7 +66,7 @@ class OutputFile:
         if not self.first_row:
             return
         self._check(job)
-        with open(self._path, "rb") as stored:
+        with open(self.path, "rb") as stored:
             while start := stored.read(len(expected := row_prefix(job, self.rows))):
                 if not expected.startswith(start):
                     self._refuse_row()
@@ -67,6 +81,7 @@ class OutputFile:
     def begin(self, job: JobIdentity) -> None:
         """Drops a partial last row. By now `job` describes the loaded engine, which must match the stored one too."""
         self._check(job)
+        self.stored_job = self.stored_job or job.as_json()
         if self._is_regular_file:
             self._file.truncate(self._whole_bytes)
 
@@ -74,19 +89,25 @@ class OutputFile:
     def is_backed_up(self) -> bool:
         return self._waiting_bytes > MAX_WAITING_BYTES
 
-    def add(self, row: Row, encoded: IO[bytes]) -> None:
-        """Writes the row as soon as all the rows before it have been written."""
-        self._waiting[row.line.position] = encoded, row.error
+    def add(self, position: int, encoded: IO[bytes], error: Json | None) -> None:
+        """Takes a row, which `flush` writes once it has all the rows before it. `encoded` is positioned at its end."""
+        self._waiting[position] = encoded, error
         self._waiting_bytes += encoded.tell()
         while self.rows in self._waiting:
             encoded, error = self._waiting.pop(self.rows)
             self._waiting_bytes -= encoded.tell()
             encoded.seek(0)
-            with encoded, self._writing():
+            with encoded:
                 while raw := encoded.read(_PIECE_BYTES):
-                    while raw:
-                        raw = raw[os.write(self._file.fileno(), raw) :]
+                    self._ready += raw
+                    if len(self._ready) >= _PIECE_BYTES:
+                        self.flush()
             self._count(error)
+
+    def flush(self) -> None:
+        with self._writing():
+            while self._ready:
+                del self._ready[: os.write(self._file.fileno(), self._ready)]
 
     def sync(self) -> None:
         if self._is_regular_file:
@@ -99,7 +120,7 @@ class OutputFile:
             yield
         except OSError as error:
             advice = "; once it can be, the same command finishes the job" if self._is_regular_file else ""
-            raise type(error)(f"{self._path} cannot be written ({error.strerror}){advice}") from None
+            raise type(error)(f"{self.path} cannot be written ({error.strerror}){advice}") from None
 
     def _count(self, error: Json | None) -> None:
         self.rows += 1
@@ -108,7 +129,7 @@ class OutputFile:
             self.first_error = self.first_error or error["message"]
 
     def _read_first_row(self) -> None:
-        with open(self._path, "rb") as stored:
+        with open(self.path, "rb") as stored:
             start = stored.read(len(ROW_START))
             if not ROW_START.startswith(start):
                 self._refuse(_FOREIGN)
@@ -118,19 +139,22 @@ class OutputFile:
             self.stored_job = job
         if (format := self.stored_job.get("format", FORMAT)) > FORMAT:
             self._refuse(f"has format {format}, which needs a newer jax-engine than this one, of format {FORMAT}")
+        if self.stored_job and holds_no_answer(self.path):
+            self.first_row = b""
+            self.stored_job = {}
 
     def _check(self, job: JobIdentity) -> None:
         if self.stored_job and (mismatch := job.mismatch(self.stored_job)):
             self._refuse(mismatch)
 
     def _refuse(self, reason: str) -> NoReturn:
-        raise ValueError(f"{self._path} {reason}. It is left as it is; to start again, name another output")
+        raise refused_output(self.path, reason)
 
     def _refuse_row(self) -> NoReturn:
         if not self.stored_job:
             self._refuse(_FOREIGN)
         raise ValueError(
-            f"row {self.rows + 1} of {self._path} is damaged, or is not the one that this job wrote there. "
+            f"row {self.rows + 1} of {self.path} is damaged, or is not the one that this job wrote there. "
             f"The file is left as it is; keep only its first {self.rows} rows, and the same command does the rest"
         )
 
