@@ -20,7 +20,6 @@ from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.request.sampling import SamplingParams
-from jax_engine.core.settings import one_of
 from jax_engine.text.messages import Message
 from jax_engine.text.transformers_tokenizer import TransformersTokenizer
 
@@ -257,14 +256,11 @@ class LLM:
 
     def sleep(self, level: int = 1) -> None:
         """Waits for running requests, then frees the KV pool. Level 2 also frees the weights, until an update."""
-        if (level := checks.integer("level", level, 1, 2)) == 2:
-            self.config.require_one_host("sleep at level 2")
-        lifecycle.sleep(self._instance, level)
+        lifecycle.sleep(self._instance, lifecycle.sleep_level(self._instance, level))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Makes a new KV pool. vLLM's `tags=["weights"]` does nothing, since weights can be updated while asleep."""
-        listed = ["kv_cache"] if tags is None else checks.items("tags", tags, 2)
-        if "kv_cache" in [one_of("weights", "kv_cache")("the tag", tag) for tag in listed]:
+        if lifecycle.wakes_pool(tags):
             lifecycle.wake_up(self._instance)
 
     def is_sleeping(self) -> bool:

@@ -17,6 +17,7 @@ from jax_engine.runner.download import unpack_result
 from jax_engine.runner.inputs import no_edits, padded_edits, padded_plan
 from jax_engine.runner.programs import Programs
 from jax_engine.runner.step import HeadRows, Sequences
+from jax_engine.runner.weight_backup import WeightBackup
 from jax_engine.runner.weights import WeightStore
 from jax_engine.weights.placement.mesh import AXIS, upload
 from jax_engine.weights.sources.update import PartsByModule
@@ -72,10 +73,10 @@ class Runner:
         self._last_read = time.perf_counter()
         return self._last_read - began
 
-    def update(self, given: PartsByModule) -> None:
+    def update(self, given: PartsByModule, backup: WeightBackup | None = None) -> None:
         self._drop_weights()  # So that each old module is freed as soon as its replacement is placed.
         try:
-            self.store.update(given)
+            self.store.update(given, backup)
         finally:
             self._take_weights()
 

@@ -1,8 +1,10 @@
 """A runner's weights on the devices, which can be read back, replaced a module at a time, or freed."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -14,10 +16,13 @@ from jax.sharding import Mesh
 from jax_engine.kernels.interface import Backend
 from jax_engine.kernels.quantized import Quantized
 from jax_engine.model.decoder import Decoder
-from jax_engine.model.layers import Parameters
+from jax_engine.model.layers import Linear, Parameters
+from jax_engine.runner.weight_backup import WeightBackup
 from jax_engine.weights.assembly import Part, assemble
+from jax_engine.weights.lazy_tensor import LazyTensor
 from jax_engine.weights.loading import Checkpoint, load
-from jax_engine.weights.modules import modules_of, parameters, with_modules, with_values
+from jax_engine.weights.modules import expert_count, modules_of, parameters, with_modules, with_values
+from jax_engine.weights.naming import Destination
 from jax_engine.weights.outline import outlined
 from jax_engine.weights.placement.gather import gatherer
 from jax_engine.weights.placement.mesh import spread
@@ -27,6 +32,19 @@ from jax_engine.weights.quantization.quantize import Quantizer, quantize
 from jax_engine.weights.quantization.recipe import BITS, recipe_for
 from jax_engine.weights.quantization.rounding import FP8_BY_CHANNEL, Rounding, rounded, with_rounded_shapes
 from jax_engine.weights.sources.update import PartsByModule, WeightUpdate, missing_parameters
+
+
+def _zero_parts(path: str, module: Linear | Parameters) -> Iterator[Part]:
+    """Zeros for the whole module, as files would give them. Its experts come both stacked and one by one."""
+
+    def zeros(index: int, shape: tuple[int, ...], expert: int | None) -> Part:
+        tensor = LazyTensor(shape, np.dtype(np.float32), lambda _: np.zeros(shape, np.float32))
+        return Part(path, Destination(path, range(index, index + 1), shape, expert=expert), tensor)
+
+    for index, parameter in enumerate(parameters(module)):
+        yield zeros(index, parameter.shape, None)
+        for expert in range(expert_count(module)):
+            yield zeros(index, parameter.shape[1:], expert)
 
 
 class WeightStore:
@@ -75,6 +93,10 @@ class WeightStore:
         """The paths of the modules that were freed and have not been replaced."""
         return [path for path in self._unfilled_modules if path not in self._placed]
 
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.unfilled))
+
     def placed(self) -> Decoder:
         return with_modules(self.unfilled, self._placed)
 
@@ -100,18 +122,47 @@ class WeightStore:
     def free(self) -> None:
         self._placed = {}
 
-    def update(self, parts: PartsByModule) -> None:
-        """Puts in the parts of a `WeightUpdate`. Nothing changes unless all the checks pass."""
+    def check(self, parts: PartsByModule) -> None:
         for path in parts:
             self._check_module(path, parts[path])
+
+    def update(self, parts: PartsByModule, backup: WeightBackup | None = None) -> None:
+        """Puts in the parts of a `WeightUpdate`. Nothing changes unless all the checks pass.
+
+        With a `backup`, nothing changes after a later error either, such as a lack of memory.
+        """
+        self.check(parts)
+        replaced = []
         try:
             # Norms go first, since their gains decide how a matrix is quantised.
             for path in sorted(parts, key=lambda path: not isinstance(self._unfilled_modules[path], Parameters)):
+                if backup and path in self._placed:
+                    backup.save(path, self._placed[path])
                 self._placed[path] = jax.block_until_ready(self._place(self._updated_module(path, parts[path])))
-        except BaseException:
-            # After a lack of memory, say, the modules are a mix of old and new, so all of them count as freed.
-            self._placed = {path: module for path, module in self._placed.items() if path not in parts}
+                replaced.append(path)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the arrays for which memory may have run out.
+            # A mix of old and new modules must never run, so those that the backup does not restore count as freed.
+            for path in replaced if backup else parts:
+                self._placed.pop(path, None)
+            if backup:
+                for path in filter(backup.__contains__, replaced):
+                    self._placed[path] = backup.restored(path)
             raise
+
+    def rehearse_update(self) -> None:
+        """Compiles what an update from files runs, on one module of each kind and shape. It changes no weight."""
+        kinds = {(re.sub(r"\d+", "", path), repr(self._parameter_shapes(path))): path for path in self._placed}
+        for path in kinds.values():
+            jax.block_until_ready(self.canonical(path))  # An update of a part of a module reads the rest back.
+            if self._takes_floats(self._parameter_shapes(path)):
+                zeros = list(_zero_parts(path, self._unfilled_modules[path]))
+                jax.block_until_ready(self._place(self._updated_module(path, zeros)))
+
+    def _takes_floats(self, shapes: Sequence[Any]) -> bool:
+        """Whether the engine can make parameters of these shapes from plain matrices."""
+        needs_quantizer = any(isinstance(shape, Quantized) and shape.encoding != "fp8" for shape in shapes)
+        return self._quantizer is not None or not needs_quantizer
 
     def _parameter_shapes(self, path: str) -> Sequence[Any]:
         """How each parameter is kept, in canonical layout: a `ShapeDtypeStruct`, or a `Quantized` of those."""
@@ -149,7 +200,7 @@ class WeightStore:
                 raise ValueError(f"the weight {name!r} is not quantised as this engine keeps it")
             if tensor.order is not None and not np.isin(tensor.order, range(tensor.inputs)).all():
                 raise ValueError(f"the weight {name!r} has an order that is out of range")
-        elif not self._quantizer and any(isinstance(shape, Quantized) and shape.encoding != "fp8" for shape in shapes):
+        elif not self._takes_floats(shapes):
             raise ValueError(
                 f"the weight {name!r} is kept in {self._quantization}, which the engine cannot quantise to; "
                 "start it from a plain checkpoint, with quantization int8, int4 or fp8"
@@ -159,12 +210,17 @@ class WeightStore:
         """The canonical module with these parts in it. Whatever they leave out keeps its present value."""
         unfilled = self._unfilled_modules[path]
         shapes = self._parameter_shapes(path)
-        # Quantised matrices go by way of the host, as when they load. The others stay on the devices.
-        on_host = any(isinstance(shape, Quantized) for shape in shapes)
+        # Files and quantised matrices go by way of the host, as when they load. The others stay on the devices.
+        from_files = isinstance(parts[0].tensor, LazyTensor)
+        on_host = from_files or any(isinstance(shape, Quantized) for shape in shapes)
         move: Callable[[Any], Any] = jax.device_get if on_host else partial(spread, mesh=self._mesh)
         current = jax.tree.map(move, self.canonical(path)) if missing_parameters(path, unfilled, parts) else None
 
         def convert(index: int, array: Any) -> Any:
+            if from_files and not isinstance(shapes[index], Quantized):
+                return np.asarray(array, shapes[index].dtype)
+            if from_files:  # The quantisers are compiled for one type, whichever the file has.
+                array = np.asarray(array, np.float32)
             if isinstance(shapes[index], Quantized) and shapes[index].encoding == "fp8":
                 return rounded(array, Rounding("fp8", shapes[index].group))
             if isinstance(shapes[index], Quantized):
@@ -172,7 +228,7 @@ class WeightStore:
             # Packing copies a matrix. `Parameters` are placed as they are, and must not stay the caller's.
             return jnp.astype(array, shapes[index].dtype, copy=isinstance(unfilled, Parameters))
 
-        moved = [replace(part, tensor=move(part.tensor)) for part in parts]
+        moved = (replace(part, tensor=(np.asarray if from_files else move)(part.tensor)) for part in parts)
         return with_values(unfilled, assemble(path, unfilled if current is None else current, moved, convert))
 
     def _quantize_function(self, path: str, current: Any) -> Callable[[np.ndarray], Quantized]:

@@ -19,6 +19,7 @@ from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import weight_names
 from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.assembly import Part
+from jax_engine.weights.lazy_tensor import LazyTensor
 from jax_engine.weights.modules import canonical_names, expert_count, modules_of, parameters
 from jax_engine.weights.naming import Destination, expected_biases, expected_weights
 
@@ -110,7 +111,7 @@ def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
 def _checked_parts(name: str, tensor: Any, destinations: Mapping[str, list[Destination]]) -> list[Part]:
     if name not in destinations:
         raise ValueError(f"the model has no weight {name[:200]!r}{_suggestion(name, destinations)}")
-    if not isinstance(tensor, jax.Array | np.ndarray | Quantized):
+    if not isinstance(tensor, jax.Array | np.ndarray | LazyTensor | Quantized):
         raise ValueError(f"the weight {name!r} must be a JAX or NumPy array, not {type(tensor).__name__}")
     if not isinstance(tensor, Quantized) and not jnp.issubdtype(tensor.dtype, jnp.floating):
         raise ValueError(f"the weight {name!r} must be floating-point, not {tensor.dtype}")
