@@ -13,6 +13,7 @@ import numpy as np
 from jax_engine.api.pooler import Pooler, unit_vector
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
 from jax_engine.core.request.pooling import Pooling
 from jax_engine.core.request.types import Adapter, Request
 from jax_engine.text.passages import Passage, PassageEncoder
@@ -142,6 +143,7 @@ def _naming_the_last(requests: list[Request], count: int) -> Iterator[None]:
 
 
 def _request(instance: "ModelInstance", tokens: object, pooling: Pooling, field: str, origin: Origin) -> Request:
+    pause()
     return instance.validator.pooling_request(tokens, pooling, prompt_field=field, **vars(origin))
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing, closing, contextmanager
 from importlib import import_module
 
-from jax_engine.api.instance import ModelInstance
 from jax_engine.cli import local
 from jax_engine.cli.flags import (
     add_api_key,

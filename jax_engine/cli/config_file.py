@@ -54,6 +54,8 @@ def file_flags(path: str, read: Callable[[str], Flag | None], takes_list: Callab
             continue
         if flag.name == "--api-key" and not _is_key_or_keys(value):
             raise ValueError(f"--config {path} must give --api-key one key, or a list of one or more")
+        if flag.name == "--admin-key" and isinstance(value, list | dict):
+            raise ValueError(f"--config {path} must give --admin-key one key")
         if isinstance(value, list) and takes_list(flag.name) and not flag.keys:
             yield from (replace(flag, value=str(item)) for item in text)
         elif isinstance(value, list | dict):

@@ -24,7 +24,7 @@ _REAL_FLAGS = {
     *ALIASES,
     *map(flag_of, (*VLLM_SETTINGS, *VLLM_SERVER_SETTINGS, *EngineConfig.names(), *ServerConfig.names(), "config")),
 }
-_SECRET_FLAGS = ("--api-key", "--hf-token", "--kv-transfer-secret")
+_SECRET_FLAGS = ("--api-key", "--admin-key", "--hf-token", "--kv-transfer-secret")
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _KIND_NAMES: dict[object, str] = {int: "an integer", float: "a number", json.loads: "valid JSON"}
 

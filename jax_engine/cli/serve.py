@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SWITCH_SECONDS = 0.001
-_VARIABLES = {"api_key": "VLLM_API_KEY", "kv_transfer_secret": "JAX_ENGINE_KV_SECRET"}
+_VARIABLES = {
+    "api_key": "VLLM_API_KEY",
+    "admin_key": "JAX_ENGINE_ADMIN_KEY",
+    "kv_transfer_secret": "JAX_ENGINE_KV_SECRET",
+}
 
 
 def add_arguments(parser: CommandParser) -> None:

@@ -22,7 +22,7 @@ _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 _LOGGED_SAMPLING = ("n", "max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """A caller's text as a JSON string in ASCII, so that it can neither end its field nor begin a line."""
     return json.dumps(text[:_LONGEST_LOGGED])
 
@@ -57,9 +57,9 @@ class Access:
         if self.config.disable_uvicorn_access_log or not access_logger.isEnabledFor(level):
             return
         milliseconds = 1000 * (time.perf_counter() - self.start)
-        request = f"client={_quoted(client)} method={method} path={_quoted(path)}"
+        request = f"client={quoted(client)} method={method} path={quoted(path)}"
         outcome = f"status={status} ms={milliseconds:.1f}" + ("" if is_whole else " complete=false")
-        access_logger.log(level, "%s access id=%s %s %s", _now(), _quoted(self.id), request, outcome)
+        access_logger.log(level, "%s access id=%s %s %s", _now(), quoted(self.id), request, outcome)
 
 
 def log_request(id: str, call: Call) -> None:
@@ -67,5 +67,9 @@ def log_request(id: str, call: Call) -> None:
     sampling = call.requests[0].sampling
     tokens = sum(len(request.prompt) for request in call.requests)
     options = " ".join(f"{name}={getattr(sampling, name)}" for name in _LOGGED_SAMPLING)
+    if pooling := call.requests[0].pooling:
+        options = f"pooling={pooling.mode}"
+    if call.adapter_name:
+        options += f" adapter={quoted(call.adapter_name)}"
     message = "%s request id=%s prompts=%d prompt_tokens=%d %s"
-    request_logger.info(message, _now(), _quoted(id), len(call.requests), tokens, options)
+    request_logger.info(message, _now(), quoted(id), len(call.requests), tokens, options)

@@ -48,6 +48,10 @@ class Call:
         """Whether every choice has finished, with no abort or error."""
         return self._answered_choices == sum(request.sampling.n for request in self.requests)
 
+    @property
+    def adapter_name(self) -> str | None:
+        return self.first_raw_request.model if self.first_raw_request and self.requests[0].adapter else None
+
     def abort(self) -> None:
         """Each unfinished choice gets a last update, whose finish reason is "abort"."""
         self.aborted = True
@@ -96,7 +100,8 @@ class Call:
         """Adds an update to `collector`, and counts its memory against the tenant's quota and the call's limit."""
         bytes_before = self.collector.bytes
         self.collector.add(update)
-        self._ticket.hold(self.collector.bytes - bytes_before)
+        pooled_bytes = 0 if update.pooled is None else update.pooled.nbytes
+        self._ticket.hold(self.collector.bytes - bytes_before + pooled_bytes)
         check_collected(self.collector)
 
     async def answers(self) -> list[list[Update]]:

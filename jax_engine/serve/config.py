@@ -48,6 +48,12 @@ def _file(name: str, value: Any) -> str:
     return path
 
 
+def _folder(name: str, value: Any) -> str:
+    if not os.path.isdir(path := os.path.expanduser(value)):
+        raise ValueError(f"{name} {checks.shown(value)} is not a folder")
+    return os.path.abspath(path)
+
+
 def _secret(name: str, value: Any) -> str:
     (secret,) = _keys(name, [value])
     if len(secret) < _SHORTEST_SECRET:
@@ -94,6 +100,10 @@ class ServerConfig(Settings):
     root_path: str | None = setting(None, "the prefix of every path behind a proxy, stripped or not", str, _root_path)
     metrics_port: int | None = setting(None, "a port that serves only /metrics, with no key", int, _PORT)
     api_key: tuple[str, ...] | None = setting(None, "keys, each a tenant; unset, VLLM_API_KEY", list, _keys)
+    admin_key: str | None = setting(
+        None, "turns on sleep, weight updates and the loading of adapters; unset, JAX_ENGINE_ADMIN_KEY", str, _secret
+    )
+    admin_dir: str | None = setting(None, "the only folder from which admin calls may load files", str, _folder)
     ssl_certfile: str | None = setting(None, "a PEM certificate chain, which turns on TLS", str, _file)
     ssl_keyfile: str | None = setting(None, "its private key, if that is not in the same file", str, _file)
     allowed_origins: tuple[str, ...] | None = setting(None, "origins that browsers may call from", list, _origins)
@@ -173,3 +183,7 @@ class ServerConfig(Settings):
             raise ValueError("kv_transfer_peers needs kv_transfer_secret")
         if self.kv_transfer_secret in (self.api_key or ()):
             raise ValueError("kv_transfer_secret must not be an api_key, since it speaks for every tenant")
+        if self.admin_key and self.admin_key in (*(self.api_key or ()), self.kv_transfer_secret):
+            raise ValueError("admin_key must not be an api_key or the kv_transfer_secret")
+        if self.admin_dir and not self.admin_key:
+            raise ValueError("admin_dir needs admin_key")

@@ -1,6 +1,8 @@
 """Limits on a call as a whole. Limits on single fields multiply, so the total is estimated before any work is done."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from jax_engine.core.checks import INT64_MAX, InvalidRequestError
 from jax_engine.core.request.sampling import Sampling
@@ -80,6 +82,21 @@ class CostEstimate:
                 f"the reply, and may add {MAX_REPEATED_BYTES >> 20} MiB; lower n, or ask for the prompt in another "
                 "call",
             )
+
+
+def check_pooling_cost(field: str, lengths: Iterable[int], width: int) -> None:
+    """Refuses a call for embeddings or scores that costs too much. `lengths` bound its prompts' tokens."""
+    sizes = [
+        tokens * _PROMPT_TOKEN_BYTES + _SEQUENCE_BYTES + 4 * width for tokens in islice(lengths, MAX_SEQUENCES + 1)
+    ]
+    if len(sizes) > MAX_SEQUENCES:
+        raise InvalidRequestError(field, f"{field} takes the call past {MAX_SEQUENCES} texts or pairs; split it")
+    if sum(sizes) > MAX_CALL_BYTES:
+        raise InvalidRequestError(
+            field,
+            f"{field} could take {sum(sizes) >> 20} MiB of memory, and a call may hold {MAX_CALL_BYTES >> 20} MiB; "
+            "send fewer texts in each call",
+        )
 
 
 def check_collected(collector: ChoiceCollector) -> None:

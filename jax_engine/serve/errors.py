@@ -11,10 +11,16 @@ class UnauthenticatedError(Exception):
     """The call has no key, or a wrong one."""
 
 
-class UnknownModelError(Exception):
-    """The call names a model that is not the one served."""
+class ForbiddenError(Exception):
+    """The operator has not turned on what the call asks for."""
 
-    field = "model"
+
+class UnknownModelError(Exception):
+    """The call names a model or an adapter that is not served."""
+
+    def __init__(self, message: str, field: str = "model") -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class QueueFullError(Exception):
@@ -22,7 +28,7 @@ class QueueFullError(Exception):
 
 
 class UnavailableError(Exception):
-    """The server is starting, stopping or broken."""
+    """The server is starting, asleep, stopping or broken."""
 
 
 class EngineUnavailableError(UnavailableError):
@@ -30,6 +36,18 @@ class EngineUnavailableError(UnavailableError):
 
     def __init__(self) -> None:
         super().__init__("the engine has stopped; the server's log has the cause")
+
+
+class StorageError(Exception):
+    """An update could not read or write its files. Only the admin sees the message."""
+
+    def __init__(self, cause: OSError) -> None:
+        advice = "The server must be able to read the files, and its TMPDIR needs room for uploads and the old weights"
+        super().__init__(f"the update failed: {cause}. {advice}")
+
+
+class AbortedError(Exception):
+    """The caller aborted a request for embeddings or scores, whose reply has no finish reason to say so."""
 
 
 class SlowReaderError(Exception):

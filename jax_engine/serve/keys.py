@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 
-from jax_engine.serve.errors import UnauthenticatedError
+from jax_engine.serve.errors import ForbiddenError, UnauthenticatedError
 
 
 def _tenant(key: str) -> str:
@@ -30,3 +30,15 @@ class ApiKeys:
             if key is not None and (tenant := _tenant(key.strip())) in self.tenants:
                 return tenant
         raise UnauthenticatedError(f"this server needs a valid {self._kind}, as `authorization: Bearer KEY`")
+
+
+class AdminKeys(ApiKeys):
+    """The admin key. Where a server with no API key lets everyone in, one with no admin key lets nobody in."""
+
+    def __init__(self, key: str | None) -> None:
+        super().__init__([key] if key else [], "admin key")
+
+    def tenant(self, authorization: str | None, api_key: str | None = None) -> str:
+        if not self.tenants:
+            raise ForbiddenError("this server takes no admin calls; start it with --admin-key KEY")
+        return super().tenant(authorization, api_key)

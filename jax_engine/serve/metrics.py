@@ -120,6 +120,7 @@ class _RequestTimeline:
     arrival: float
     prompt_tokens: int
     open_choices: int
+    adapter_name: str | None
     choices: dict[int, _ChoiceTimes] = field(default_factory=dict)
 
 
@@ -157,8 +158,9 @@ class Metrics:
 
     def writer(self, tenant: str) -> Callable[[], bytes]:
         """Returns a function, for any thread, that writes what this tenant may see as Prometheus text."""
-        tenant_registry = self._for_tenant(tenant).registry
-        return lambda: generate_latest(self._overall) + generate_latest(tenant_registry)
+        metrics = self._for_tenant(tenant)
+        registries = (self._overall, metrics.registry, self._adapters_in_use(metrics))
+        return lambda: b"".join(map(generate_latest, registries))
 
     def scheduler_stats(self) -> SchedulerStats:
         """The engine's thread runs meanwhile, so the figures may come from different steps."""
@@ -168,10 +170,10 @@ class Metrics:
         waiting = sum(map(len, list(scheduler.waiting.values()))) + self.pulling
         return SchedulerStats(len(scheduler.running), waiting, scheduler.cache.usage)
 
-    def record_arrival(self, id: int, request: Request, seconds_ago: float) -> None:
+    def record_arrival(self, id: int, request: Request, seconds_ago: float, adapter_name: str | None) -> None:
         arrival = time.monotonic() - seconds_ago
         metrics = self._for_tenant(request.tenant)
-        self._timelines[id] = _RequestTimeline(metrics, arrival, len(request.prompt), request.sampling.n)
+        self._timelines[id] = _RequestTimeline(metrics, arrival, len(request.prompt), request.sampling.n, adapter_name)
 
     def record_pull(self, tenant: str, tokens: int, seconds: float) -> None:
         if tokens:
@@ -193,6 +195,8 @@ class Metrics:
                 choice.last_time = now
                 choice.tokens += 1
                 tokens += 1
+            elif update.pooled is not None:  # It is timed as an answer's first token is.
+                self._record_first_token(timeline, update, now)
             if update.finish_reason:
                 self._ended[update.finish_reason].inc()
                 self._record_finish(timeline, update, now)
@@ -230,6 +234,20 @@ class Metrics:
             timeline.metrics.observe(
                 request_time_per_output_token_seconds=(choice.last_time - choice.first_time) / (choice.tokens - 1)
             )
+
+    def _adapters_in_use(self, metrics: _TenantMetrics) -> CollectorRegistry:
+        """The gauge by which gateways send a request to a replica that has its adapter in a slot."""
+        if not (self._instance and (slots := self._instance.limits.adapter_slots)):
+            return CollectorRegistry()
+        own = [timeline for timeline in list(self._timelines.values()) if timeline.metrics is metrics]
+        labels = {"max_lora": str(slots)}
+        for label, is_running in (("running_lora_adapters", True), ("waiting_lora_adapters", False)):
+            names = {timeline.adapter_name for timeline in own if bool(timeline.choices) == is_running}
+            # Commas separate the names, so a name's own are percent-encoded.
+            labels[label] = ",".join(sorted(name.replace("%", "%25").replace(",", "%2C") for name in names if name))
+        registry = _Registry(labels)
+        registry.new(Gauge, "lora_requests_info", "The adapters of unfinished requests").set_to_current_time()
+        return registry
 
     def _for_tenant(self, tenant: str) -> _TenantMetrics:
         return self._tenants[tenant if self._by_tenant else ""]

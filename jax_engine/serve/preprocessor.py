@@ -1,20 +1,22 @@
 """Tokenises and validates a transport's raw requests. Both may be slow, so they run on worker threads."""
 
 import secrets
-from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
+from jax_engine.api.embedding import Origin, pooler_of
 from jax_engine.api.instance import ModelInstance
+from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
 from jax_engine.core.request.sampling import SamplingParams, kept_prompt_tokens
 from jax_engine.core.request.structure import STRUCTURE_KINDS
-from jax_engine.core.request.types import DetokenizerFactory, Request
+from jax_engine.core.request.types import Adapter, DetokenizerFactory, Request
 from jax_engine.core.request.validator import ValidatedParams
 from jax_engine.core.updates import Update
-from jax_engine.serve.cost import CostEstimate
-from jax_engine.serve.errors import RequestFailedError
+from jax_engine.serve.cost import CostEstimate, check_pooling_cost
+from jax_engine.serve.errors import RequestFailedError, UnknownModelError
 from jax_engine.serve.handover.params import read_transfer_params
 from jax_engine.text.chat import ChatEncoder, ChatSettings
 from jax_engine.text.prompt import Prompt
@@ -28,6 +30,7 @@ class RawRequest:
 
     prompt: Prompt
     params: SamplingParams
+    model: str | None = None  # one of the served names, or an adapter's
     prompt_field: str = "prompt"  # what errors call the prompt, in the caller's protocol
     structure_field: str = ""  # what errors call structured_outputs, if the transport built it from other fields
     add_special_tokens: bool = True
@@ -52,7 +55,17 @@ class RawRequest:
         return self.rename_error_field(last.refusal) if last.refusal else RequestFailedError(last.stop_reason)
 
 
-def _max_prompt_tokens(prompt: Prompt, max_model_len: int) -> int:
+@dataclass(frozen=True, kw_only=True)
+class RawPoolingRequest(RawRequest):
+    """A whole call for embeddings or scores, whose texts are tokenised together. It samples nothing."""
+
+    prompts: Sequence[Sequence[object]]  # what each request will hold: a text, token ids, or the two texts of a pair
+    build: Callable[[Origin], Sequence[Request]]  # It tokenises and validates them.
+    prompt: Prompt = ()
+    params: SamplingParams = field(default_factory=SamplingParams)
+
+
+def _max_prompt_tokens(prompt: object, max_model_len: int) -> int:
     """An upper bound: a token has at least one byte, a character at most four, and a tokenizer adds a few tokens."""
     if isinstance(prompt, str):
         return len(prompt) * (1 if prompt.isascii() else 4) + 4
@@ -62,10 +75,24 @@ def _max_prompt_tokens(prompt: Prompt, max_model_len: int) -> int:
 class Preprocessor:
     """Turns the raw requests of one call into the engine's validated requests."""
 
-    def __init__(self, instance: ModelInstance, chat_settings: ChatSettings) -> None:
+    def __init__(self, instance: ModelInstance, chat_settings: ChatSettings, model_names: Sequence[str]) -> None:
+        for name in model_names:
+            if instance.adapters.get(name):
+                raise ValueError(f"lora_modules names an adapter {checks.shown(name)}, which is the model's own name")
         self._instance = instance
+        self._model_names = model_names
         self.encoder = instance.prompt_encoder
         self.chats = ChatEncoder(instance.tokenizer, self.encoder, chat_settings)
+
+    def adapter(self, model: str | None) -> Adapter | None:
+        """The adapter that a call's `model` names now, or None for the model itself."""
+        if not model or model in self._model_names:
+            return None
+        if adapter := self._instance.adapters.get(model):
+            return adapter
+        others = ", or an adapter that /v1/models lists" if self._instance.config.has_adapters else ""
+        served = self._model_names[0]
+        raise UnknownModelError(f"the model {checks.shown(model)} is not served here; use {served!r}{others}")
 
     def requests(
         self, tenant: str, raw_requests: Sequence[RawRequest], transfers: bool = False, seeds: Sequence[int] = ()
@@ -75,7 +102,12 @@ class Preprocessor:
         `seeds` replace the instance's spare seeds, which are used when the sampling parameters have none.
         """
         first = raw_requests[0]
+        adapter = self.adapter(first.model)
+        if isinstance(first, RawPoolingRequest):
+            self._check_pooling_cost(first)
+            return list(first.build(Origin(tenant, first.priority, first.cache_salt, adapter)))
         validator = self._instance.validator
+        validator.require_task(pools=False)
         call = object()  # It tells the validator that these requests belong together.
         seeds = seeds or list(islice(self._instance.spare_seeds(), len(raw_requests)))
         params = first.params
@@ -97,11 +129,24 @@ class Preprocessor:
                     call=call,
                     transfers=transfers,
                     detokenizer=first.detokenizer,
+                    adapter=adapter,
                 )
                 for prompt, seed in zip(self._tokenize(raw_requests, validated), seeds, strict=True)
             ]
         except InvalidRequestError as error:
             raise first.rename_error_field(error) from None
+
+    def _check_pooling_cost(self, raw_request: RawPoolingRequest) -> None:
+        """A text that is longer than the model takes is cut or refused, so it counts as no longer."""
+        longest = self._instance.limits.max_model_len
+        if (keep := raw_request.truncate_prompt_tokens or 0) > 0:
+            longest = min(longest, keep)
+        if not raw_request.prompts:
+            raise InvalidRequestError(raw_request.prompt_field, f"{raw_request.prompt_field} is empty")
+        lengths = (
+            min(sum(_max_prompt_tokens(part, longest) for part in parts), longest) for parts in raw_request.prompts
+        )
+        check_pooling_cost(raw_request.prompt_field, lengths, pooler_of(self._instance).width)
 
     def _tokenize(self, raw_requests: Sequence[RawRequest], params: ValidatedParams) -> Iterable[Sequence[int]]:
         """Each prompt's ids. The context bounds the work for one prompt, but several have their cost checked first."""

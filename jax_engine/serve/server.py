@@ -8,8 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from jax_engine.api import lifecycle
 from jax_engine.api.instance import ModelInstance
 from jax_engine.core.config import EngineConfig
+from jax_engine.serve.admin import Admin
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.grpc.listener import GrpcListener
 from jax_engine.serve.handover.page_store import PageStore
@@ -31,7 +33,11 @@ def load_instance(engine: EngineConfig, config: ServerConfig) -> ModelInstance:
     """Loads the model and compiles every step, so that no request waits for a compilation."""
     by_key = config.prefix_cache_scope == "key" if config.prefix_cache_scope else bool(config.api_key)
     instance = ModelInstance(engine, "key" if by_key else "salt", warm_up=True)
-    if instance.validator.cache_scope == "salt":
+    if config.kv_transfer_secret and instance.pooler:
+        raise ValueError("kv_transfer_secret is for a model that generates, and this one gives embeddings or scores")
+    if config.admin_key and not engine.spans_hosts:
+        lifecycle.compile_updates(instance)
+    if instance.validator.cache_scope == "salt" and not instance.limits.is_bidirectional:
         logger.info(
             "Requests without a cache_salt share no cached prompts, since callers cannot be told apart. "
             "If they may all see each other's, pass --prefix-cache-scope key."
@@ -74,6 +80,7 @@ class Server:
 
     def __init__(self, config: ServerConfig, model: str) -> None:
         self.service = Service(config, model)
+        admin = Admin(self.service)
         self.stopping = asyncio.Event()
         check_certificate(config)
         limits = connection_limits()
@@ -81,7 +88,7 @@ class Server:
         self.grpc: GrpcListener | None = None
         if config.http:
             connections = limits.http if config.grpc else limits.http + limits.grpc
-            app = with_outer_layers(make_app(self.service, connections), config)
+            app = with_outer_layers(make_app(self.service, admin, connections), config)
             self.http = HttpListener(app, config, config.port, secure=True, connections=connections)
         self.metrics = None
         if config.metrics_port is not None:
@@ -89,7 +96,8 @@ class Server:
                 make_metrics_app(self.service), config, config.metrics_port, secure=False, connections=limits.metrics
             )
         if config.grpc:  # It comes last, since its default port gives way to the others.
-            self.grpc = GrpcListener(self.service, limits.grpc if config.http else limits.http + limits.grpc)
+            self.grpc = GrpcListener(self.service, admin, limits.grpc if config.http else limits.http + limits.grpc)
+            self.service.on_pause.append(self.grpc.update_health)
 
     async def run(self, load: Callable[[], ModelInstance]) -> None:
         """Serves until `stopping` is set. Raises if the model cannot load or the engine dies."""

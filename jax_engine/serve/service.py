@@ -3,10 +3,12 @@
 import asyncio
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
+
+import numpy as np
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
@@ -16,12 +18,12 @@ from jax_engine.serve.access_log import log_request
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.cost import prompt_bytes
-from jax_engine.serve.errors import EngineUnavailableError, UnavailableError, UnknownModelError
+from jax_engine.serve.errors import AbortedError, EngineUnavailableError, UnavailableError, UnknownModelError
 from jax_engine.serve.handover.params import KVTransferParams, read_transfer_params
 from jax_engine.serve.handover.transfer import Handover, KVTransfer
-from jax_engine.serve.keys import ApiKeys
+from jax_engine.serve.keys import AdminKeys, ApiKeys
 from jax_engine.serve.metrics import Metrics
-from jax_engine.serve.preprocessor import Preprocessor, RawRequest
+from jax_engine.serve.preprocessor import Preprocessor, RawPoolingRequest, RawRequest
 from jax_engine.serve.quota import Quota, Ticket
 from jax_engine.serve.workers import WorkerThreads, WorkKind
 
@@ -34,9 +36,11 @@ _REMEMBERED_ABORTS = 2**14  # per tenant
 
 def _work_kind(raw_requests: Sequence[RawRequest]) -> WorkKind | None:
     """The queue in which to preprocess these, if the size of the body does not tell how much work they are."""
-    if raw_requests[0].params.structured_outputs:
+    first = raw_requests[0]
+    if first.params.structured_outputs:
         return "grammar"
-    return "large" if raw_requests[0].params.bad_words or len(raw_requests) > _FEW_PROMPTS else None
+    prompts = len(first.prompts if isinstance(first, RawPoolingRequest) else raw_requests)
+    return "large" if first.params.bad_words or prompts > _FEW_PROMPTS else None
 
 
 class Service:
@@ -46,9 +50,12 @@ class Service:
         self.config = config
         self.model_names = config.served_model_name or (model,)
         self.keys = ApiKeys(config.api_key or ())
+        self.admin_keys = AdminKeys(config.admin_key)
         self.metrics = Metrics(self.model_names[0], by_tenant=config.metrics_port is None)
         self.handover: Handover | None = None  # The server sets it if there is a kv_transfer_secret.
         self.state = "starting"  # then "ready", and at last "stopping" or "broken"
+        self.paused: str | None = None  # what a ready server is while it takes no requests, such as "asleep"
+        self.on_pause: list[Callable[[], Awaitable[None]]] = []  # Each is called when `paused` has been set.
         self.broken = asyncio.Event()
         self._loaded: tuple[ModelInstance, Preprocessor] | None = None
         self._loop = asyncio.get_running_loop()
@@ -65,7 +72,7 @@ class Service:
         self._workers = WorkerThreads(engine_is_busy=lambda: bool(self._receivers))
 
     def start(self, instance: ModelInstance) -> None:
-        self._loaded = (instance, Preprocessor(instance, self.config.chat_settings))
+        self._loaded = (instance, Preprocessor(instance, self.config.chat_settings, self.model_names))
         self.state = "ready"
         self.metrics.watch(instance)
         instance.engine.on_failure = partial(self._post_updates, [])  # An idle engine fails with no update to show it.
@@ -78,9 +85,31 @@ class Service:
     def preprocessor(self) -> Preprocessor:
         return self._require_loaded()[1]
 
+    @property
+    def status(self) -> str:
+        """The state, or what keeps a ready server from taking requests."""
+        return self.paused if self.paused and self.state == "ready" else self.state
+
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            raise UnknownModelError(f"the model {checks.shown(name)} is not served here; use {self.model_names[0]!r}")
+        self.preprocessor.adapter(name)
+
+    def check_adapter(self, lora_name: str) -> None:
+        if not self.instance.adapters.get(lora_name):
+            raise UnknownModelError(f"no adapter named {checks.shown(lora_name)} is loaded", "lora_name")
+
+    def check_started(self) -> None:
+        if self.state != "ready":
+            raise UnavailableError(f"the server is {self.state}")
+
+    def check_ready(self) -> None:
+        if self.status != "ready":
+            raise UnavailableError(f"the server is {self.status}")
+
+    async def pause(self, reason: str | None) -> None:
+        """Refuses new requests for this reason, or takes them again if it is None."""
+        self.paused = reason
+        for listener in self.on_pause:
+            await listener()
 
     def ticket(self, tenant: str) -> Ticket:
         return Ticket(tenant, self._memory)
@@ -107,8 +136,7 @@ class Service:
 
         `translate` runs off the event loop.
         """
-        if self.state != "ready":
-            raise UnavailableError(f"the server is {self.state}")
+        self.check_ready()
         tenant = ticket.tenant
         ticket.request_id = label or ticket.request_id
         call = Call(self.instance.engine, ticket, label)
@@ -146,6 +174,14 @@ class Service:
             if not self._calls[tenant, label]:
                 del self._calls[tenant, label]
 
+    def pooled(self, answers: Sequence[Sequence[Update]]) -> list[np.ndarray]:
+        """Each request's pooled states. No reply can say that only some were computed, so an abort is an error."""
+        states = [answer.pooled for (answer,) in answers if answer.pooled is not None]
+        if len(states) < len(answers):
+            self.check_ready()
+            raise AbortedError("the request was aborted")
+        return states
+
     def abort(self, tenant: str, labels: Iterable[str]) -> None:
         """Aborts the tenant's calls with these labels. An empty one is ignored, since all unlabelled calls have it."""
         aborted = set(labels) - {""}
@@ -169,6 +205,9 @@ class Service:
         deadline = self._loop.time() + seconds
         while self._is_busy() and self.state != "broken" and self._loop.time() < deadline:
             await asyncio.sleep(0.05)
+        self.abort_all()
+
+    def abort_all(self) -> None:
         for calls in self._calls.values():
             for call in calls:
                 call.abort()
@@ -191,6 +230,8 @@ class Service:
         return self._loaded
 
     def _submit(self, call: Call) -> None:
+        if self.paused:  # It fell asleep while the call was being preprocessed.
+            self.check_ready()
         engine = self.instance.engine
         call.ids = engine.new_ids(len(call.requests))
         try:
@@ -199,7 +240,7 @@ class Service:
             raise EngineUnavailableError from error
         for id, request in zip(call.ids, call.requests, strict=True):
             self._receivers[id] = call
-            self.metrics.record_arrival(id, request, call.seconds_pulling)
+            self.metrics.record_arrival(id, request, call.seconds_pulling, call.adapter_name)
         if call.aborted:
             call.abort()
 

@@ -19,7 +19,7 @@ VLLM_SERVER_SETTINGS = {
         REFUSED,
         """
         cohere_format data_parallel_supervisor_port dp_supervisor_probe_failure_threshold dp_supervisor_probe_interval_s
-        dp_supervisor_probe_timeout_s fingerprint_value h11_max_header_count h11_max_incomplete_event_size lora_modules
+        dp_supervisor_probe_timeout_s fingerprint_value h11_max_header_count h11_max_incomplete_event_size
         middleware ssl_ca_certs ssl_ciphers tool_parser_plugin tool_server uds
         """,
     ),

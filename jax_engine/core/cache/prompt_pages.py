@@ -35,7 +35,8 @@ class PromptPages:
         self.request = request
         self._cache = cache
         self._pools: dict[str, PagePool] = {group.name: group.pool for group in cache.groups}
-        self.hash = hashlib.sha256(prompt.tobytes()).digest()
+        # It names all of the request that decides the pages' bytes.
+        self.hash = hashlib.sha256(prompt.tobytes()).digest() + (request.adapter.digest if request.adapter else b"")
         self.count = prompt_boundary(len(prompt), cache.page_size)  # of its full pages
         self.needed: dict[str, range] = {group.name: group.needed_at(self.count) for group in cache.groups}
         self._tokens = prompt[: self.count * cache.page_size].reshape(self.count, cache.page_size)

@@ -168,6 +168,46 @@ class ControlStub:
                 request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.AbortRequest.SerializeToString,
                 response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.AbortResponse.FromString,
                 _registered_method=True)
+        self.ListLoras = channel.unary_unary(
+                '/vllm.Control/ListLoras',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.ListLorasRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.ListLorasResponse.FromString,
+                _registered_method=True)
+        self.LoadLora = channel.unary_unary(
+                '/vllm.Control/LoadLora',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.LoadLoraRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.LoadLoraResponse.FromString,
+                _registered_method=True)
+        self.UnloadLora = channel.unary_unary(
+                '/vllm.Control/UnloadLora',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UnloadLoraRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UnloadLoraResponse.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/vllm.Control/Sleep',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.SleepRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.WakeUp = channel.unary_unary(
+                '/vllm.Control/WakeUp',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.WakeUpRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.WakeUpResponse.FromString,
+                _registered_method=True)
+        self.IsSleeping = channel.unary_unary(
+                '/vllm.Control/IsSleeping',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.IsSleepingRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.IsSleepingResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/vllm.Control/UpdateWeights',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.GetWeightVersion = channel.unary_unary(
+                '/vllm.Control/GetWeightVersion',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.GetWeightVersionRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.GetWeightVersionResponse.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
@@ -192,6 +232,56 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListLoras(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadLora(self, request, context):
+        """The rest take the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLora(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeUp(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def IsSleeping(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """One call is a whole update. If it fails, the old weights go on serving.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWeightVersion(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -209,6 +299,46 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Abort,
                     request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.AbortRequest.FromString,
                     response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.AbortResponse.SerializeToString,
+            ),
+            'ListLoras': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLoras,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.ListLorasRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.ListLorasResponse.SerializeToString,
+            ),
+            'LoadLora': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLora,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.LoadLoraRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.LoadLoraResponse.SerializeToString,
+            ),
+            'UnloadLora': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLora,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UnloadLoraRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UnloadLoraResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.SleepRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.SleepResponse.SerializeToString,
+            ),
+            'WakeUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeUp,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.WakeUpRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.WakeUpResponse.SerializeToString,
+            ),
+            'IsSleeping': grpc.unary_unary_rpc_method_handler(
+                    servicer.IsSleeping,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.IsSleepingRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.IsSleepingResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'GetWeightVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWeightVersion,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.GetWeightVersionRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.GetWeightVersionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -292,6 +422,222 @@ class Control:
             '/vllm.Control/Abort',
             jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.AbortRequest.SerializeToString,
             jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.AbortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListLoras(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.Control/ListLoras',
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.ListLorasRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.ListLorasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.Control/LoadLora',
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.LoadLoraRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.LoadLoraResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.Control/UnloadLora',
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UnloadLoraRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UnloadLoraResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.Control/Sleep',
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.SleepRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.Control/WakeUp',
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.WakeUpRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.WakeUpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IsSleeping(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.Control/IsSleeping',
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.IsSleepingRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.IsSleepingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.Control/UpdateWeights',
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UpdateWeightsRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWeightVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vllm.Control/GetWeightVersion',
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.GetWeightVersionRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_vllm__inference__pb2.GetWeightVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,

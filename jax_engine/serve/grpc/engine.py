@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from jax_engine import __version__
+from jax_engine.api.embedding import EmbeddingCall, Origin, PoolingParams, embedding_call
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
 from jax_engine.core.request.sampling import SamplingParams
@@ -26,7 +27,7 @@ from jax_engine.serve.grpc.fields import (
 from jax_engine.serve.grpc.interceptor import Caller, Context
 from jax_engine.serve.grpc.tokenizer_zip import tokenizer_chunks
 from jax_engine.serve.handover.params import MAX_SIZE
-from jax_engine.serve.preprocessor import RawRequest
+from jax_engine.serve.preprocessor import RawPoolingRequest, RawRequest
 from jax_engine.serve.service import Service
 
 # Each has the one value that leaves its feature off.
@@ -171,6 +172,27 @@ class EngineServicer:
                         whole = call.collector.pop(update.request_id, update.choice)
                         await caller.send(await caller.build_message(whole, _complete, call))
 
+    async def Embed(self, message: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+        service = self._service
+        service.instance.validator.require_task(pools=True)
+        tokenized = message.tokenized
+        field = "input_ids" if tokenized.input_ids or not tokenized.original_text else "original_text"
+        inputs = [getattr(tokenized, field)]
+        embeddings: EmbeddingCall
+
+        def build(origin: Origin) -> list[Request]:
+            nonlocal embeddings
+            refuse_unsupported(message, {})
+            embeddings = embedding_call(service.instance, inputs, PoolingParams(), origin, field)
+            return embeddings.requests
+
+        raw_request = RawPoolingRequest(prompts=[inputs], build=build, prompt_field=field)
+        async with service.call(caller.ticket, message.request_id, lambda: [raw_request]) as call:
+            (pooled,) = service.pooled(await call.answers())
+            vector = await service.off_loop(caller.ticket, lambda: embeddings.embedding(pooled).tolist(), "reply")
+        tokens = len(call.requests[0].prompt)
+        return pb.EmbedResponse(embedding=vector, prompt_tokens=tokens, embedding_dim=len(vector))
+
     async def Abort(self, message: pb.AbortRequest, caller: Caller) -> pb.AbortResponse:
         self._service.abort(caller.tenant, abort_ids(message.request_ids))
         return pb.AbortResponse()
@@ -180,7 +202,7 @@ class EngineServicer:
         return common.FlushCacheResponse(success=True)
 
     async def HealthCheck(self, message: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
-        return pb.HealthCheckResponse(healthy=self._service.state == "ready", message=self._service.state)
+        return pb.HealthCheckResponse(healthy=self._service.status == "ready", message=self._service.status)
 
     async def GetTokenizer(self, message: common.GetTokenizerRequest, caller: Caller) -> None:
         for chunk in await self._service.off_loop(caller.ticket, self._tokenizer_chunks, "large"):
@@ -210,6 +232,7 @@ class EngineServicer:
         stats = self._service.metrics.scheduler_stats()
         info = pb.GetServerInfoResponse(
             active_requests=stats.running + stats.waiting,
+            is_paused=bool(self._service.paused),
             uptime_seconds=time.monotonic() - self._started,
             server_type="vllm-grpc",  # Gateways know the protocol by this name.
             data_parallel_size=1,
@@ -231,7 +254,7 @@ class EngineServicer:
         limits = instance.limits
         return pb.GetModelInfoResponse(
             model_path=instance.config.model,
-            is_generation=True,
+            is_generation=not limits.pools,
             max_context_length=limits.max_model_len,
             vocab_size=limits.vocab_size,
             served_model_name=self._service.model_names[0],
@@ -241,6 +264,6 @@ class EngineServicer:
             eos_token_ids=sorted(instance.validator.eos_token_ids),
             pad_token_id=instance.tokenizer.pad_token_id,
             bos_token_id=instance.tokenizer.bos_token_id,
-            max_req_input_len=limits.max_model_len - 1,
+            max_req_input_len=limits.max_model_len - (not limits.pools),
             default_sampling_params_json=json.dumps(instance.sampling_defaults),
         )

@@ -22,7 +22,7 @@ from jax_engine.serve.service import Service
 _MAX_STRUCT_BYTES = 2**18  # It holds 20,000 page ids. Each value of a Struct is slow to reach from Python.
 # Each has the one value that leaves its feature off.
 _UNSUPPORTED = {
-    **dict.fromkeys(("media", "lora_name", "bad_words_token_ids", "structural_tag")),
+    **dict.fromkeys(("media", "bad_words_token_ids", "structural_tag")),
     **dict.fromkeys(("kv_hints", "engine_reasoning_gate", "media_io_kwargs"), b""),
     "thinking_token_budget": -1,
 }
@@ -117,6 +117,7 @@ def _raw_request(message: pb.GenerateRequest, defaults: SamplingParams) -> RawRe
         prompt=message.text if field == "text" else message.token_ids.ids,
         prompt_field=field,
         params=_sampling_params(message, defaults),
+        model=message.lora_name or message.model,
         truncate_prompt_tokens=message.truncate_prompt_tokens or None,
         priority=message.priority,
         cache_salt=message.kv.cache_salt or None,
@@ -124,6 +125,14 @@ def _raw_request(message: pb.GenerateRequest, defaults: SamplingParams) -> RawRe
         kv_transfer_params=kv_transfer,
         ec_transfer_params=ec_transfer,
     )
+
+
+def _check_names(message: pb.GenerateRequest, service: Service) -> None:
+    service.check_model(message.model)
+    if message.lora_name:
+        service.check_adapter(message.lora_name)
+        if message.model not in ("", message.lora_name, *service.model_names):
+            raise InvalidRequestError("lora_name", "model and lora_name name two adapters, and a request may have one")
 
 
 def _add_logprobs(message: pb.PromptInfo | pb.SequenceOutput, positions: Iterable[TokenLogprobs]) -> None:
@@ -189,7 +198,7 @@ class InferenceServicer:
 
     @asynccontextmanager
     async def _call(self, message: pb.GenerateRequest, caller: Caller) -> AsyncIterator[Call]:
-        self._service.check_model(message.model)
+        _check_names(message, self._service)
         defaults = replace(SamplingParams(max_tokens=None), **self._service.instance.sampling_defaults)
         with renaming_error_fields(_FIELD_NAMES):
             async with self._service.call(

@@ -37,9 +37,15 @@ _KEYLESS_STREAMS = 4096
 _READ_GRACE_SECONDS = 5
 _KEYLESS_READ_GRACE_SECONDS = 0.5
 _PEER_RPCS = "/jax_engine.Handover/"  # They take the workers' secret in place of an API key.
+_ADMIN_RPCS = tuple(
+    f"/vllm.Control/{name}"
+    for name in ("LoadLora", "UnloadLora", "Sleep", "WakeUp", "IsSleeping", "UpdateWeights", "GetWeightVersion")
+)
 _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.AbortedError: grpc.StatusCode.ABORTED,
     errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
     errors.UnknownHandleError: grpc.StatusCode.NOT_FOUND,
     errors.PeerMismatchError: grpc.StatusCode.FAILED_PRECONDITION,
@@ -47,6 +53,7 @@ _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     errors.SlowReaderError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.RequestFailedError: grpc.StatusCode.INTERNAL,
+    errors.StorageError: grpc.StatusCode.INTERNAL,
 }
 _LONGEST_DETAILS = 2000  # Escaping may triple it, and a client drops a status whose metadata is over 8 KiB.
 _RANK_HEADER = "x-data-parallel-rank"
@@ -161,15 +168,19 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         if details.method in _KEYLESS_RPCS:
             serve = partial(self._serve_keyless, handler, self._keyless_limiters[details.method])
         else:
-            keys = self._peer_keys if details.method.startswith(_PEER_RPCS) else self._service.keys
             try:
-                tenant = keys.tenant(metadata.get("authorization"))
-            except errors.UnauthenticatedError as error:
+                tenant = self._keys_for(details.method).tenant(metadata.get("authorization"))
+            except (errors.UnauthenticatedError, errors.ForbiddenError) as error:
                 # This kind of handler suits any RPC, and answers without reading the request.
                 return grpc.stream_stream_rpc_method_handler(partial(answer, partial(_fail, error)))
             serve = partial(self._serve, handler, access, tenant, details.method.endswith("/Abort"))
         kind = grpc.stream_unary_rpc_method_handler if handler.unary_unary else grpc.stream_stream_rpc_method_handler
         return kind(partial(answer, serve), response_serializer=handler.response_serializer)
+
+    def _keys_for(self, method: str) -> ApiKeys:
+        if method in _ADMIN_RPCS:
+            return self._service.admin_keys
+        return self._peer_keys if method.startswith(_PEER_RPCS) else self._service.keys
 
     async def _serve(self, handler: Any, access: Access, tenant: str, is_abort: bool, context: Context) -> Any:
         with self._service.ticket(tenant) as ticket:

@@ -7,6 +7,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from jax_engine.serve.admin import Admin
 from jax_engine.serve.config import DEFAULT_GRPC_PORT, ServerConfig
 from jax_engine.serve.generated.handover_pb2_grpc import add_HandoverServicer_to_server
 from jax_engine.serve.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
@@ -74,7 +75,7 @@ def _listen(server: grpc.aio.Server, config: ServerConfig) -> int:
 
 
 class GrpcListener:
-    def __init__(self, service: Service, connections: int) -> None:
+    def __init__(self, service: Service, admin: Admin, connections: int) -> None:
         config = service.config
         self._service = service
         self._health = health.aio.HealthServicer()
@@ -82,7 +83,7 @@ class GrpcListener:
         self._grpc = grpc.aio.server(interceptors=[AuthInterceptor(service)], options=options)
         add_VllmEngineServicer_to_server(EngineServicer(service), self._grpc)
         add_InferenceServicer_to_server(InferenceServicer(service), self._grpc)
-        add_ControlServicer_to_server(ControlServicer(service), self._grpc)
+        add_ControlServicer_to_server(ControlServicer(service, admin), self._grpc)
         if config.kv_transfer_secret:
             add_HandoverServicer_to_server(HandoverServicer(service), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
@@ -95,7 +96,7 @@ class GrpcListener:
 
     async def update_health(self) -> None:
         """Sets the standard health service's statuses. Call it whenever the service's state changes."""
-        state = self._service.state
+        state = self._service.status
         statuses = health_pb2.HealthCheckResponse
         is_serving = {"liveness": state != "broken", **dict.fromkeys(_READY_NAMES, state == "ready")}
         for name, serving in is_serving.items():

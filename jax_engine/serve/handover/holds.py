@@ -63,6 +63,12 @@ class Holds:
             for prompt in hold.prompts:
                 self._store.post_to_engine(prompt.release)
 
+    def release_outdated(self) -> None:
+        """Releases every tenant's holds from before the store's model was last identified."""
+        for hold in [hold for holds in self._holds.values() for hold in holds.values()]:
+            if hold.model is not self._store.model:
+                self.release(hold.tenant, hold.handle)
+
     def abort(self, tenant: str, labels: Collection[str]) -> None:
         for handle in [hold.handle for hold in self._holds[tenant].values() if hold.label in labels]:
             self.release(tenant, handle)
@@ -78,12 +84,11 @@ class Holds:
                     f"the workers differ in {name}: {prefill_value} for prefill, {decode_value} for decode"
                 )
         if (prompt := next((held for held in hold.prompts if held.hash == prompt_hash), None)) is None:
-            raise PeerMismatchError("the handle is for another prompt")
+            raise PeerMismatchError("the handle is for another prompt or adapter")
         if (store := self._store.groups.get(group)) is None:
             raise PeerMismatchError("its model has no such cache group")
         while first < prompt.count and (chunks := await store.read(prompt, first)):
-            if self._store.model != hold.model:
-                raise PeerMismatchError("its weights have changed since it computed the prompt")
+            self._store.check_unchanged(hold.model)
             for chunk in chunks:
                 self._find(tenant, handle)  # It raises if the hold was released meanwhile.
                 yield chunk

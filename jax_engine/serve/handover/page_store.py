@@ -1,7 +1,8 @@
 """Reads and writes this worker's cached pages from the event loop, by way of the engine's thread."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
@@ -11,7 +12,7 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.core.cache.prompt_pages import PromptPages, Reservations
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.request.types import Request
-from jax_engine.serve.errors import EngineUnavailableError
+from jax_engine.serve.errors import EngineUnavailableError, PeerMismatchError
 
 if TYPE_CHECKING:
     from jax_engine.runner.page_copy import PageCopier
@@ -50,12 +51,18 @@ class GroupStore:
             launched = await self._run_on_engine(launch)
             return await asyncio.to_thread(lambda: [self._copier.to_bytes(*chunk) for chunk in launched])
 
-    async def write(self, prompt: PromptPages, first: int, chunk: bytes) -> asyncio.Future[None]:
-        """Returns once the chunk is in the engine's queue, with a future for the write itself."""
+    async def write(
+        self, prompt: PromptPages, first: int, chunk: bytes, check: Callable[[], None]
+    ) -> asyncio.Future[None]:
+        """Returns once the chunk is in the engine's queue, with a future for the write, which `check` may refuse."""
         await self._writes.acquire()
         indices = range(first, first + len(chunk) // self.page_bytes)
-        write = partial(self._copier.write, data=chunk)
-        written = self._run_on_engine(prompt.fill, self._group, indices, write)
+
+        def fill() -> None:
+            check()
+            prompt.fill(self._group, indices, partial(self._copier.write, data=chunk))
+
+        written = self._run_on_engine(fill)
         written.add_done_callback(lambda _: self._writes.release())
         return written
 
@@ -65,8 +72,7 @@ class PageStore:
 
     def __init__(self, instance: ModelInstance) -> None:
         """It compiles the copies, so make it before the server is ready."""
-        from jax_engine.runner.page_copy import PageCopier  # These import JAX, which the server does only later.
-        from jax_engine.runner.page_identity import page_identity
+        from jax_engine.runner.page_copy import PageCopier  # It imports JAX, which the server does only later.
 
         self._instance = instance
         self._cache = instance.engine.loop.cache
@@ -77,7 +83,19 @@ class PageStore:
             for group in self._cache.groups
         }
         self.largest_chunk_bytes = max(store.pages_per_copy * store.page_bytes for store in self.groups.values())
-        self._model = {
+        # Everything but the request that decides a page's bytes. The model's name and folder do not matter.
+        self.model: dict[str, str] = {}
+        self.identify()
+
+    def identify(self) -> None:
+        """Sets `model`. When the weights or the pool change, it must run before the engine does anything else."""
+        from jax_engine.runner.page_identity import page_identity
+
+        instance = self._instance
+        self.model = {"the readiness of the engine": secrets.token_hex(8)}  # It is equal to no other worker's.
+        if instance.engine.refusal:
+            return
+        self.model = {
             "the version of jax-engine": version("jax-engine"),
             "dtype": instance.config.dtype,
             "kv_cache_dtype": instance.config.cache_quantization,
@@ -85,10 +103,9 @@ class PageStore:
             **page_identity(instance.runner),
         }
 
-    @property
-    def model(self) -> dict[str, str]:
-        """Everything but the prompt that decides a page's bytes. The model's name and folder do not matter."""
-        return self._model | {"weight_version": str(self._instance.weight_version)}
+    def check_unchanged(self, model: Mapping[str, str]) -> None:
+        if self.model != model:
+            raise PeerMismatchError("its weights have changed, or it has slept, since the hand-over began")
 
     def run_on_engine(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Runs `work` on the engine's thread, between two steps."""

@@ -12,6 +12,7 @@ from functools import partial
 import grpc
 
 from jax_engine.core.cache.prompt_pages import NoRoomError, PromptPages
+from jax_engine.serve.errors import PeerMismatchError
 from jax_engine.serve.generated import handover_pb2 as pb
 from jax_engine.serve.handover.page_store import PageStore
 from jax_engine.serve.handover.params import RemotePrefill
@@ -55,6 +56,8 @@ class Pulls:
             return _REFUSALS.get(error.code(), "peer_failed")
         except NoRoomError:
             return "no_room"
+        except PeerMismatchError:
+            return "mismatch"
         except TimeoutError:
             return "timeout"
         return None
@@ -76,6 +79,7 @@ class Pulls:
         """Pulls one group's pages. `start` is when the prompt's pull began."""
         store = self._store.groups[request.group]
         next_page = request.first_page
+        check = partial(self._store.check_unchanged, dict(request.model))
         writes = []
         stream = peer.pull(request)
         try:
@@ -83,7 +87,7 @@ class Pulls:
                 pages, odd_bytes = divmod(len(chunk := response.pages), store.page_bytes)
                 if odd_bytes or not 0 < pages <= min(store.pages_per_copy, prompt.count - next_page):
                     return "peer_failed"
-                writes.append(await store.write(prompt, next_page, chunk))
+                writes.append(await store.write(prompt, next_page, chunk, check))
                 next_page += pages
             await asyncio.gather(*writes)
         finally:

@@ -9,9 +9,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jax_engine import __version__
+from jax_engine.serve.admin import Admin
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.errors import drop_frames
 from jax_engine.serve.http.access import REPLY_ID_HEADERS, AccessLogMiddleware, RootPathMiddleware
+from jax_engine.serve.http.admin_routes import admin_router
 from jax_engine.serve.http.middleware import AuthMiddleware
 from jax_engine.serve.http.replies import error_reply
 from jax_engine.serve.http.routes import METRICS_TYPE, metrics_router, router
@@ -35,7 +37,7 @@ def _busy_connections(connections: int, tenants: int) -> Quota:
     return Quota(limit, tenants, f"the server is answering on {limit} connections, which is all that it has files for")
 
 
-def make_app(service: Service, connections: int) -> FastAPI:
+def make_app(service: Service, admin: Admin, connections: int) -> FastAPI:
     app = FastAPI(
         title="jax-engine",
         version=__version__,
@@ -45,9 +47,11 @@ def make_app(service: Service, connections: int) -> FastAPI:
         exception_handlers={HTTPException: _http_exception_reply},
     )
     app.state.service = service
+    app.state.admin = admin
     app.state.created = int(time.time())
     app.state.connections = _busy_connections(connections, len(service.keys.tenants))
     app.include_router(router)
+    app.include_router(admin_router)
     if service.config.metrics_port is None:
         app.include_router(metrics_router)
     app.add_middleware(AuthMiddleware, service)

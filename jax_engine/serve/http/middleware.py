@@ -13,6 +13,12 @@ from jax_engine.serve.protocols.refusals import Refusal, refusal
 from jax_engine.serve.service import Service
 
 KEYLESS_PATHS = frozenset({"/health", "/ping", "/version"})
+ADMIN_PATHS = frozenset(
+    {
+        *("/sleep", "/wake_up", "/is_sleeping", "/update_weights", "/weight_info"),
+        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+    }
+)
 
 
 class AuthMiddleware:
@@ -43,7 +49,7 @@ class AuthMiddleware:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         """It runs before any of the body is read."""
         headers = Headers(scope=scope)
-        keys = self._service.keys
+        keys = self._service.admin_keys if scope["path"] in ADMIN_PATHS else self._service.keys
         tenant = keys.tenant(headers.get("authorization"), headers.get("x-api-key"))
         # Any web page can reach a loopback port, and CORS only hides the reply. Browsers name the page on every POST.
         origin = headers.get("origin")

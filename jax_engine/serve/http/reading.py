@@ -23,12 +23,16 @@ _USUAL_ABORT_BYTES = 4096
 _PARSED_BYTES_PER_BYTE = 4  # Python stores a whole string in four bytes a character if any one needs them.
 
 
+def is_json(request: Request) -> bool:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
+
+
 async def read_body(request: Request, convert: Callable[[Json], T], is_abort: bool = False) -> T:
     """Reads and parses the JSON body, and returns `convert` of it. Both steps run off the event loop.
 
     An abort of the usual size skips every quota and queue, so that it works on a server that is full.
     """
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if not is_json(request):
         raise InvalidRequestError(None, "the request needs the header `Content-Type: application/json`")
     _check_size(float(request.headers.get("content-length", 0)))
     ticket: Ticket = request.state.ticket

@@ -1,4 +1,4 @@
-"""Every HTTP route. A route's docstring is its description in the OpenAPI schema."""
+"""The HTTP routes, other than the admin's. A route's docstring is its description in the OpenAPI schema."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from jax_engine.serve.errors import UnavailableError
 from jax_engine.serve.http.generation import GenerationResponse
 from jax_engine.serve.http.reading import CONTROL_SLACK, read_body
 from jax_engine.serve.http.replies import LongJsonResponse, reply
@@ -19,9 +18,11 @@ from jax_engine.serve.protocols.bodies import Body, Items, Json
 from jax_engine.serve.protocols.handler import RouteHandler
 from jax_engine.serve.protocols.openai.chat import ChatCompletionHandler
 from jax_engine.serve.protocols.openai.completions import CompletionHandler
+from jax_engine.serve.protocols.openai.embeddings import EmbeddingHandler
 from jax_engine.serve.protocols.openai.responses import ResponsesHandler
 from jax_engine.serve.protocols.vllm import tokens
 from jax_engine.serve.protocols.vllm.generate import TokenGenerationHandler
+from jax_engine.serve.protocols.vllm.scores import RerankHandler, ScoreHandler
 from jax_engine.serve.service import Service
 
 MAX_ABORTED_IDS = 16384
@@ -47,14 +48,18 @@ def _long_reply(request: Request, build: Callable[[], Json]) -> Response:
     return LongJsonResponse(build, partial(_service(request).off_loop, request.state.ticket, kind="reply"))
 
 
-async def _generation(request: Request, handler_type: type[RouteHandler[Any]] | None) -> Response:
-    """Without a `handler_type`, a body with messages is a chat and any other is a completion."""
+def _handler_type_for(fields: Json, service: Service) -> type[RouteHandler[Any]]:
+    """The route that a body is meant for, where the path does not say."""
+    if not service.instance.limits.pools:
+        return CompletionHandler if fields.get("messages") is None else ChatCompletionHandler
+    if fields.get("query") is not None:
+        return RerankHandler
+    return ScoreHandler if fields.keys() & {"queries", "text_1", "data_1"} else EmbeddingHandler
 
+
+async def _answer(request: Request, handler_type: type[RouteHandler[Any]] | None) -> Response:
     def make_handler(fields: Json) -> RouteHandler[Any]:
-        by_body: type[RouteHandler[Any]] = (
-            CompletionHandler if fields.get("messages") is None else ChatCompletionHandler
-        )
-        chosen = handler_type or by_body
+        chosen = handler_type or _handler_type_for(fields, _service(request))
         if fields.get("request_id") is None:
             fields["request_id"] = request.headers.get("x-request-id")
         return chosen(chosen.body_type.read(fields), _service(request))
@@ -65,25 +70,25 @@ async def _generation(request: Request, handler_type: type[RouteHandler[Any]] | 
 @router.post("/v1/completions", **schema.takes(CompletionHandler.body_type, streams=True))
 async def completions(request: Request) -> Response:
     """Continues one prompt or several."""
-    return await _generation(request, CompletionHandler)
+    return await _answer(request, CompletionHandler)
 
 
 @router.post("/v1/chat/completions", **schema.takes(ChatCompletionHandler.body_type, streams=True))
 async def chat_completions(request: Request) -> Response:
     """Answers a conversation."""
-    return await _generation(request, ChatCompletionHandler)
+    return await _answer(request, ChatCompletionHandler)
 
 
 @router.post("/v1/responses", **schema.takes(ResponsesHandler.body_type, streams=True))
 async def responses(request: Request) -> Response:
     """Answers a conversation in OpenAI's Responses API. Nothing is stored."""
-    return await _generation(request, ResponsesHandler)
+    return await _answer(request, ResponsesHandler)
 
 
 @router.post("/v1/messages", **schema.takes(MessagesHandler.body_type, streams=True))
 async def messages(request: Request) -> Response:
     """Answers a conversation in Anthropic's Messages API."""
-    return await _generation(request, MessagesHandler)
+    return await _answer(request, MessagesHandler)
 
 
 @router.post("/v1/messages/count_tokens", **schema.takes(CountTokensBody))
@@ -94,14 +99,35 @@ async def count_message_tokens(request: Request) -> Response:
 
 @router.post("/invocations", **schema.takes(CompletionHandler.body_type, ChatCompletionHandler.body_type, streams=True))
 async def invocations(request: Request) -> Response:
-    """SageMaker's name for completions and chat completions."""
-    return await _generation(request, None)
+    """SageMaker's name for completions and chat completions, or for embeddings, scores and reranking."""
+    return await _answer(request, None)
 
 
 @router.post("/inference/v1/generate", **schema.takes(TokenGenerationHandler.body_type, streams=True))
 async def generate(request: Request) -> Response:
     """Token ids in, token ids out."""
-    return await _generation(request, TokenGenerationHandler)
+    return await _answer(request, TokenGenerationHandler)
+
+
+@router.post("/v1/embeddings", **schema.takes(EmbeddingHandler.body_type))
+async def embeddings(request: Request) -> Response:
+    """A vector for each text."""
+    return await _answer(request, EmbeddingHandler)
+
+
+@router.post("/rerank", **schema.takes(RerankHandler.body_type))
+@router.post("/v1/rerank", **schema.takes(RerankHandler.body_type))
+@router.post("/v2/rerank", **schema.takes(RerankHandler.body_type))
+async def rerank(request: Request) -> Response:
+    """Sorts documents by how well they answer a query."""
+    return await _answer(request, RerankHandler)
+
+
+@router.post("/score", **schema.takes(ScoreHandler.body_type))
+@router.post("/v1/score", **schema.takes(ScoreHandler.body_type))
+async def score(request: Request) -> Response:
+    """A number for each pair of texts: a cross-encoder's score, or the cosine of their embeddings."""
+    return await _answer(request, ScoreHandler)
 
 
 @router.post("/inference/v1/abort_requests", **schema.takes(AbortBody))
@@ -152,7 +178,7 @@ async def tokenizer_info(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    """The names that the model is served under."""
+    """The names that the model is served under, and those of the adapters."""
     return reply(models.model_list(_service(request), request.app.state.created))
 
 
@@ -162,7 +188,6 @@ async def retrieve_model(request: Request) -> Response:
     service = _service(request)
     if not (name := request.path_params["id"]):
         return await list_models(request)
-    service.check_model(name)
     return reply(models.model_card(name, service, request.app.state.created))
 
 
@@ -170,9 +195,8 @@ async def retrieve_model(request: Request) -> Response:
 @router.get("/ping")
 @router.post("/ping")
 async def health(request: Request) -> Response:
-    """200 when the server is ready, and 503 while it is starting, stopping or broken."""
-    if (state := _service(request).state) != "ready":
-        raise UnavailableError(f"the server is {state}")
+    """200 when the server is ready, and 503 while it is starting, asleep, stopping or broken."""
+    _service(request).check_ready()
     return reply({})
 
 

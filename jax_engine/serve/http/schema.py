@@ -7,7 +7,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from jax_engine.serve.http.middleware import KEYLESS_PATHS
+from jax_engine.serve.http.middleware import ADMIN_PATHS, KEYLESS_PATHS
 from jax_engine.serve.protocols.bodies import Body, Json
 from jax_engine.serve.protocols.refusals import MESSAGES_PATH, RESPONSES_PATH
 
@@ -61,11 +61,12 @@ class OpenApiSchema:
     def __init__(self) -> None:
         self._models: dict[type[BaseModel], None] = dict.fromkeys([Error, *_ERRORS.values()])
 
-    def takes(self, *bodies: type[Body], streams: bool = False) -> dict[str, Any]:
-        """The keyword arguments for the decorator of a route whose body has one of these types."""
+    def takes(self, *bodies: type[Body], streams: bool = False, or_bytes: bool = False) -> dict[str, Any]:
+        """The keyword arguments for the decorator of a route whose body has one of these types, or is a file."""
         self._models |= dict.fromkeys(bodies)
+        content: Json = _json(*bodies) | ({"application/octet-stream": {}} if or_bytes else {})
         return {
-            "openapi_extra": {"requestBody": {"required": True, "content": _json(*bodies)}},
+            "openapi_extra": {"requestBody": {"required": True, "content": content}},
             "responses": {200: {"content": {"text/event-stream": {}}}} if streams else {},
         }
 
@@ -81,4 +82,7 @@ class OpenApiSchema:
             for operation in operations.values():
                 operation["responses"]["default"] = {"description": "An error", "content": _json(error)}
                 operation["security"] = [] if path in KEYLESS_PATHS else [*({name: []} for name in keys), {}]
-        return document | {"components": {"schemas": models["$defs"], "securitySchemes": keys}}
+                if path in ADMIN_PATHS:
+                    operation["security"] = [{"admin-key": []}]
+        schemes = keys | {"admin-key": {"type": "http", "scheme": "bearer", "description": "The server's --admin-key"}}
+        return document | {"components": {"schemas": models["$defs"], "securitySchemes": schemes}}

@@ -14,7 +14,6 @@ from typing import TypeVar
 from jax_engine.core.events import Event, ToolCall
 from jax_engine.core.pacing import pause
 from jax_engine.core.updates import Update
-from jax_engine.serve.errors import UnavailableError
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.blocks_body import BlocksBody
 from jax_engine.serve.protocols.bodies import Json
@@ -103,8 +102,8 @@ class BlocksHandler(RouteHandler[B]):
         return self.reply()
 
     def chunks(self, index: int, update: Update) -> Iterator[Json]:
-        if update.finish_reason == "abort" and self.service.state != "ready":
-            raise UnavailableError(f"the server is {self.service.state}")  # Clients try again after this error.
+        if update.finish_reason == "abort":
+            self.service.check_ready()  # If the server is stopping or asleep, clients try again after this error.
         if not (self.output_tokens or self.batch_line):
             self.cached_tokens = update.cached_tokens
         self.output_tokens += len(update.token_ids)

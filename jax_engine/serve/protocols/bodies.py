@@ -25,6 +25,10 @@ _REPLACEMENTS = {
     **{f"guided_{name}": f"structured_outputs.{name}" for name in (*STRUCTURE_KINDS, "whitespace_pattern")},
     "guided_decoding": "structured_outputs",
     "structural_tag": "structured_outputs.grammar",
+    "lora_request": "the adapter's name as the model",
+    **dict.fromkeys(("input_type", "instruction", "task"), "prompt_name, or put the instruction in the text"),
+    **dict.fromkeys(("activation", "softmax"), "use_activation"),
+    **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc"), "truncate_prompt_tokens"),
     "functions": "tools",
     "function_call": "tool_choice, or tool_calls in a message",
     "chat_template": "the server's --chat-template",
@@ -164,7 +168,7 @@ class StreamOptions(Body):
 
 
 class CallFields(Body):
-    """The fields of every generating route, other than its prompt and its sampling parameters."""
+    """The fields of every route that runs the model, other than its prompt and its sampling parameters."""
 
     unsupported: ClassVar[Unsupported] = {
         "lora_request": (),
@@ -186,6 +190,7 @@ class CallFields(Body):
         return RawRequest(
             prompt=prompt,
             params=params,
+            model=self.model,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             priority=self.priority,
             cache_salt=self.cache_salt,

@@ -1,4 +1,4 @@
-"""The base of the generating routes, which turn a body into raw requests, and updates into a response or a stream."""
+"""The base of the model's routes, which turn a body into raw requests, and updates into a response or a stream."""
 
 import secrets
 import time
@@ -35,6 +35,7 @@ class RouteHandler(ABC, Generic[B]):
     path: ClassVar[str]
     body_type: ClassVar[type[CallFields]]
     id_prefix: ClassVar[str]
+    pools: ClassVar[bool] = False  # whether the route gives embeddings or scores, and does not generate
     # Whether each chunk is an event named for its type. If not, the stream's end is marked with `[DONE]`.
     names_events: ClassVar[bool] = False
     # Whether the handler keeps the answer that it streams. The answer then counts against its tenant's memory, and the
@@ -45,6 +46,7 @@ class RouteHandler(ABC, Generic[B]):
     def __init__(self, body: B, service: Service, batch_line: BatchLine | None = None) -> None:
         """The reply to a `batch_line` shows neither the time nor the cache's hits."""
         service.check_model(body.model)
+        service.instance.validator.require_task(self.pools)
         self.body = body
         self.service = service
         self.batch_line = batch_line

@@ -7,14 +7,16 @@ from jax_engine.serve.service import Service
 
 
 def model_card(name: str, service: Service, created: int) -> Json:
+    """As in vLLM, an adapter's parent is the model, and its root is where it was loaded from."""
     instance = service.instance
+    is_adapter = service.preprocessor.adapter(name) is not None
     return {
         "id": name,
         "object": "model",
         "created": created,
         "owned_by": "jax-engine",
-        "parent": None,
-        "root": instance.config.model,
+        "parent": service.model_names[0] if is_adapter else None,
+        "root": instance.adapters.source(name) if is_adapter else instance.config.model,
         "max_model_len": instance.limits.max_model_len,
         "type": "model",
         "display_name": name,
@@ -25,6 +27,6 @@ def model_card(name: str, service: Service, created: int) -> Json:
 
 
 def model_list(service: Service, created: int) -> Json:
-    names = service.model_names
+    names = [*service.model_names, *service.instance.adapters.names()]
     cards = [model_card(name, service, created) for name in names]
     return {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}

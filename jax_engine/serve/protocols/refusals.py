@@ -14,12 +14,15 @@ MESSAGES_PATH = "/v1/messages"
 
 STATUSES: dict[type[Exception], HTTPStatus] = {
     InvalidRequestError: HTTPStatus.BAD_REQUEST,
+    errors.AbortedError: HTTPStatus.BAD_REQUEST,
     errors.UnauthenticatedError: HTTPStatus.UNAUTHORIZED,
+    errors.ForbiddenError: HTTPStatus.FORBIDDEN,
     errors.UnknownModelError: HTTPStatus.NOT_FOUND,
     errors.SlowReaderError: HTTPStatus.REQUEST_TIMEOUT,
     errors.QueueFullError: HTTPStatus.TOO_MANY_REQUESTS,
     errors.RequestFailedError: HTTPStatus.INTERNAL_SERVER_ERROR,
     errors.UnavailableError: HTTPStatus.SERVICE_UNAVAILABLE,
+    errors.StorageError: HTTPStatus.INTERNAL_SERVER_ERROR,
 }
 _LONGEST_MESSAGE = 1000  # A template's or a grammar's complaint may quote all that it was given.
 

@@ -13,6 +13,7 @@ from jax_engine.core.pacing import pause
 _ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"), default=list)
 as_json = _ENCODER.encode
 
+_LISTS_OF_LARGE_ITEMS = ("choices", "data", "results")
 _ITEMS_AT_ONCE = 64
 _CHARACTERS_AT_ONCE = 2**16
 
@@ -36,25 +37,25 @@ def prewritten(field: str, value: object) -> Prewritten:
     return Prewritten(text.getvalue())
 
 
-def fragments(value: object, is_choices: bool = False) -> Iterator[str]:
+def fragments(value: object, has_large_items: bool = False) -> Iterator[str]:
     """Yields a value's JSON a little at a time. An iterator is written as a list, and is read lazily.
 
-    The items of `choices` can each be large, so they are split up too. Other lists are written in batches.
+    The items of a few lists can each be large, so they are split up too. Other lists are written in batches.
     """
     if isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
             yield f"{',' if index else ''}{as_json(key)}:"
-            yield from fragments(item, key == "choices")
+            yield from fragments(item, key in _LISTS_OF_LARGE_ITEMS)
         yield "}"
     elif isinstance(value, list | tuple | array | Iterator):
         items = iter(value)
         comma = ""
         yield "["
-        while batch := list(islice(items, 1 if is_choices else _ITEMS_AT_ONCE)):
+        while batch := list(islice(items, 1 if has_large_items else _ITEMS_AT_ONCE)):
             pause()
             yield comma
-            yield from fragments(batch[0]) if is_choices else [as_json(batch)[1:-1]]
+            yield from fragments(batch[0]) if has_large_items else [as_json(batch)[1:-1]]
             comma = ","
         yield "]"
     elif isinstance(value, Prewritten):

@@ -216,7 +216,7 @@ BAD_TRANSFERS = [
     ("cannot do", {"do_remote_decode": True}),
 ]
 BAD_FIELDS = [
-    *((name, {name: value}) for name, value in {"media": [b""], "lora_name": "a", "temperature": nan}.items()),
+    *((name, {name: value}) for name, value in {"media": [b""], "temperature": nan}.items()),
     *((name, {name: b"\x08\x01"}) for name in ("kv_hints", "engine_reasoning_gate", "media_io_kwargs")),
     *(("token_ids", {"prompt": ids}) for ids in ([], [tiny.VOCAB], [1] * 512)),
     ("text", {"prompt": ""}),

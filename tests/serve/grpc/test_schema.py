@@ -59,5 +59,5 @@ def test_message_matches_the_published_one_field_by_field(name, published):
 def test_rpcs_match_the_published_ones(published):
     (ours,), (theirs,) = OURS[0].service, published[0].service
     assert (OURS[0].package, ours.name) == (published[0].package, theirs.name)
-    left_out = {"Embed", "StartProfile", "StopProfile", "SubscribeKvEvents"}
+    left_out = {"StartProfile", "StopProfile", "SubscribeKvEvents"}
     assert list(ours.method) == [method for method in theirs.method if method.name not in left_out]

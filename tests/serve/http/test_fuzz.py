@@ -60,6 +60,6 @@ def test_no_request_gets_a_500_or_changes_a_healthy_stream(rig, web, tiny_llm):
             for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
                 fuzz(operation, mode)
             assert streamed_ids(web.finish(stream)) == expected
-    assert len(operations) == 19
+    assert len(operations) == 32
     assert {200, 400} <= statuses
     rig.wait_until_empty()

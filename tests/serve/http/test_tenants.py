@@ -76,15 +76,15 @@ def test_metrics_show_a_key_the_overall_load_and_only_its_own_requests(keyed, te
 
 
 def test_every_route_but_health_ping_and_version_needs_a_key(keyed, connect):
-    routes = iter_route_contexts(make_app(keyed.server.service, 100).routes)
+    routes = iter_route_contexts(make_app(keyed.server.service, None, 100).routes)
     table = {(method, route.path) for route in routes for method in route.methods}
     assert {("POST", "/invocations"), ("GET", "/metrics"), ("GET", "/openapi.json")} < table
     for key in (None, "eve", "ann bob"):
         web = connect(keyed.url, key)
-        opened = {path for method, path in table | {("GET", "/new")} if web.request(method, path).status_code != 401}
-        assert opened == {"/health", "/ping", "/version"}
+        statuses = {(path, web.request(method, path).status_code) for method, path in table | {("GET", "/new")}}
+        assert {path for path, status in statuses if status not in (401, 403)} == {"/health", "/ping", "/version"}
     web = connect(keyed.url, "bob")
-    assert {web.request(method, path).status_code for method, path in table} == {200, 400, 404}
+    assert {web.request(method, path).status_code for method, path in table} == {200, 400, 403, 404}
 
 
 def test_key_is_checked_before_the_body_is_read(keyed, connect):
