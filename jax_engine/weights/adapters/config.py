@@ -19,7 +19,7 @@ _READ = {
 _WITHOUT_EFFECT = {
     *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version", "inference_mode"),
     *("fan_in_fan_out", "lora_dropout", "runtime_config", "ensure_weight_tying", "megatron_core", "qalora_group_size"),
-    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "merge_weights"),
 }
 # These leave the base model as it is.
 _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")
@@ -36,7 +36,9 @@ def _refuse_unsupported(values: Mapping[str, Any]) -> None:
             "have PEFT save a plain LoRA, with path_initial_model_for_weight_conversion"
         )
     for field, value in values.items():
-        if value and field not in _READ and field not in _WITHOUT_EFFECT:
+        # An empty config switches its variant on, with that variant's defaults.
+        is_set = value or (value == {} and field.endswith("_config"))
+        if is_set and field not in _READ and field not in _WITHOUT_EFFECT:
             raise ValueError(
                 f"{field[:100]!r} is {checks.shown(value)}, which is not supported: an adapter may only add B·A to "
                 "matrices; merge this one into its base model with PEFT"

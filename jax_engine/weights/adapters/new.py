@@ -30,6 +30,10 @@ class _Candidate(NamedTuple):
         return self.destination.path.endswith(".router")
 
     @property
+    def is_in_all_linear(self) -> bool:
+        return not self.is_router and not self.destination.path.startswith("scorer.")
+
+    @property
     def is_linear_layer(self) -> bool:
         """PEFT reaches the others only by `target_parameters`."""
         return len(self.destination.shape) == 2 and not self.is_router
@@ -50,7 +54,7 @@ def _candidates(architecture: Architecture) -> Iterator[_Candidate]:
 def _chosen(architecture: Architecture, target_modules: str | Sequence[str]) -> list[_Candidate]:
     candidates = list(_candidates(architecture))
     if isinstance(target_modules, str) and target_modules.lower() == ALL_LINEAR:
-        return [candidate for candidate in candidates if not candidate.is_router]
+        return [candidate for candidate in candidates if candidate.is_in_all_linear]
     config = LoraConfig({"target_modules": target_modules or []})
     chosen = [candidate for candidate in candidates if any(map(config.targets_module, candidate.modules))]
     found = {ending for candidate in chosen for name in candidate.modules for ending in endings(name)}
@@ -93,7 +97,7 @@ def new_adapter(
     # The names are whole, since PEFT takes a short one such as down_proj to mean the experts too.
     config = {
         "peft_type": "LORA",
-        "task_type": "FEATURE_EXTRACTION" if architecture.pools else "CAUSAL_LM",
+        "task_type": None if architecture.pools else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,

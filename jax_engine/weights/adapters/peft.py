@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -92,8 +91,6 @@ def read_peft(folder: Path, unfilled: Decoder) -> Adapter:
 def _stems_by_target(tensors: Tensors, config: LoraConfig, architecture: Architecture) -> dict[str, str]:
     """For each adapted module or parameter, what its two tensors' names have before .lora_A and .lora_B."""
     names = weight_names(architecture)
-    if architecture.is_bidirectional:  # A cross-encoder's head is skipped by the decoder, but it is not unused.
-        names = replace(names, skipped=(r"^pooler\.",))
     targets = targets_of(architecture)
     stems: dict[str, str] = {}
     for tensor in sorted(tensors.unclaimed):
