@@ -11,7 +11,8 @@ _STACKED = r"^[^{]*$"
 
 def _named(tensor: ExpectedTensor) -> tuple[str, Destination]:
     """A stack of experts that is named like a projection is a bare parameter."""
-    return tensor.names[-1 if tensor.module.endswith("_proj") else 0], tensor.destination
+    is_bare = tensor.module.endswith("_proj") and not tensor.destination.head_rows
+    return tensor.names[-1 if is_bare else 0], tensor.destination
 
 
 def saved_tensors(architecture: Architecture, path: str, module: Linear | Parameters) -> NamedTensors:

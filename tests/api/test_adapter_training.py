@@ -119,7 +119,10 @@ def test_a_mistake_in_a_new_adapter_is_named(llm, options, message):
 def test_an_adapter_that_does_not_fit_is_refused_by_forward_and_by_saving(llm, tmp_path):
     adapter = llm.new_adapter(target_modules=["q_proj"])
     a, b = jax.device_get(adapter.factors[QUERIES])
-    for wrong, message in [(adapter.factors, "must come from"), (replace(adapter, factors={QUERIES: (b, a)}), "not fit")]:
+    for wrong, message in [
+        (adapter.factors, "must come from"),
+        (replace(adapter, factors={QUERIES: (b, a)}), "not fit"),
+    ]:
         with pytest.raises(ValueError, match=message):
             llm.forward({}, TOKENS, adapter=wrong)
         with pytest.raises(ValueError, match=message):

@@ -1,7 +1,7 @@
 """Opens what we save with transformers and PEFT: `python -m tests.oracle.check_exports [CASE ...]`.
 
-For each tiny checkpoint it changes every weight, saves a Hugging Face folder, and saves an adapter on every matrix. Their
-logits must be those of `forward`. It needs the `oracle` extra. The tests do not.
+For each tiny checkpoint it changes every weight, saves a Hugging Face folder, and saves an adapter on every matrix.
+Their logits must be those of `forward`. It needs the `oracle` extra. The tests do not.
 """
 
 import sys
