@@ -1,7 +1,7 @@
 """Generation as a stage of Ray Data, with the column names of Ray's own vLLM stage."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from itertools import chain
 from typing import Any
@@ -9,11 +9,10 @@ from typing import Any
 from jax_engine.api.llm import LLM
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS
-from jax_engine.serve.batch.tables.cells import json_value
-from jax_engine.serve.batch.tables.generation import GenerationTask, check_schema
+from jax_engine.serve.batch.tables.cells import Kind, as_text, json_value
 from jax_engine.serve.batch.tables.options import RowOptions
 from jax_engine.serve.batch.tables.runner import RowRunner
-from jax_engine.serve.batch.tables.task import Answer, Task, check_unused
+from jax_engine.serve.batch.tables.task import Answer, Task, check_generates, check_schema, check_unused
 
 __all__ = ["Generate"]
 
@@ -29,7 +28,7 @@ class Generate:
     a row failed and is otherwise empty. `__inference_error_param__` then names the field at fault, if there is one.
 
     `settings` may also hold what `jax-engine batch` takes for a table: `prompt_template`, `system_prompt`,
-    `json_schema`, `raw`, `output_prefix`, `adapter`, `dimensions` and `truncate_prompt_tokens`.
+    `json_schema`, `raw`, `output_prefix`, `adapter` and `truncate_prompt_tokens`.
     """
 
     def __init__(
@@ -44,36 +43,38 @@ class Generate:
         given = fields(SamplingParams) if sampling_params else ()
         self._defaults = {field.name: getattr(sampling_params, field.name) for field in given}
         self._llm = LLM(model, **settings)
+        check_generates(str(model), pools=bool(self._llm._instance.pooler))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """A bad row fails alone. If the engine has stopped, this raises and Ray fails the task."""
         instance = self._llm._instance
-        task = self._task(list(batch))
+        tokens = SIMPLE_PROMPT_TOKENS if self._options.needs_table else SamplingParams().max_tokens or 0
+        chat = self._llm._chat_settings
+        task = Task(self._options, list(batch), instance.tokenizer, chat, self._defaults, prompt_tokens=tokens)
         task.start(instance, date=None)
         prefix = self._options.output_prefix or ""
-        names = [name for name in task.kinds if name not in _REPLACED_OR_OMITTED]
-        check_unused([prefix + name for name in names], list(batch), "output_prefix")
+        kinds = {name: kind for name, kind in task.kinds.items() if name not in _REPLACED_OR_OMITTED}
+        check_unused([prefix + name for name in kinds], list(batch), "output_prefix")
         cells_by_row = zip(*(map(json_value, batch[name]) for name in task.needed), strict=True)
         rows = (dict(zip(task.needed, cells, strict=True)) for cells in cells_by_row)
         ended = dict(chain.from_iterable(RowRunner(instance, task, seed=None).answers(enumerate(rows))))
         answers = [ended[position] for position in range(len(ended))]
-        columns = {name: [answer.cells.get(name) for answer in answers] for name in names} | _ray_columns(task, answers)
+        columns = {name: _column(answers, name, kind) for name, kind in kinds.items()} | _ray_columns(answers)
         return {**batch, **{prefix + name: cells for name, cells in columns.items()}}
 
-    def _task(self, columns: Collection[str]) -> Task:
-        instance = self._llm._instance
-        tokens = SIMPLE_PROMPT_TOKENS if self._options.needs_table else SamplingParams().max_tokens or 0
-        chat = self._llm._chat_settings
-        return GenerationTask(self._options, columns, instance.tokenizer, chat, self._defaults, prompt_tokens=tokens)
+
+def _column(answers: list[Answer], name: str, kind: Kind) -> list[Any]:
+    """A field of several types becomes text, since a column of Arrow's has one."""
+    cells = [answer.cells.get(name) for answer in answers]
+    return [as_text(cell) if kind == "text" and cell is not None else cell for cell in cells]
 
 
-def _ray_columns(task: Task, answers: list[Answer]) -> dict[str, list[Any]]:
-    columns: dict[str, list[Any]] = {}
-    if isinstance(task, GenerationTask):
-        tokens = [list(answer.update.token_ids) if answer.cells and answer.update else [] for answer in answers]
-        columns["generated_text"] = [answer.cells.get("generated_text", "") for answer in answers]
-        columns["generated_tokens"] = tokens
-        columns["num_generated_tokens"] = list(map(len, tokens))
-    columns["__inference_error__"] = [answer.error or "" for answer in answers]
-    columns["__inference_error_param__"] = [answer.field or "" for answer in answers]
-    return columns
+def _ray_columns(answers: list[Answer]) -> dict[str, list[Any]]:
+    tokens = [list(answer.update.token_ids) if answer.cells and answer.update else [] for answer in answers]
+    return {
+        "generated_text": [answer.cells.get("generated_text", "") for answer in answers],
+        "generated_tokens": tokens,
+        "num_generated_tokens": list(map(len, tokens)),
+        "__inference_error__": [answer.error or "" for answer in answers],
+        "__inference_error_param__": [answer.field or "" for answer in answers],
+    }

@@ -13,7 +13,7 @@ import numpy as np
 from jax_engine.core import checks
 
 # What a column holds, for the formats that have types. A list or an object in a "text" column is written as its JSON.
-Kind = Literal["text", "integer", "number", "boolean", "texts", "integers", "numbers", "booleans", "vector"]
+Kind = Literal["text", "integer", "number", "boolean", "texts", "integers", "numbers", "booleans"]
 Cells = dict[str, Any]  # a row, by the names of its columns
 
 _LISTED_NAMES = 12
@@ -52,12 +52,7 @@ def restored(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < _LARGEST_EXACT else value
 
 
-def _shortest_digits(vector: np.ndarray) -> list[float]:
-    return list(map(float, map(str, vector)))
-
-
-# It leaves other scripts readable. A vector has only the digits that tell its float32 values apart.
-as_json = json.JSONEncoder(ensure_ascii=False, default=_shortest_digits).encode
+as_json = json.JSONEncoder(ensure_ascii=False).encode  # It leaves other alphabets readable.
 
 
 def as_text(value: object) -> str:

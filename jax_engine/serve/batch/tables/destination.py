@@ -68,6 +68,7 @@ class FileDestination:
                 _sync(file)
             counts = {"rows": summary.total, "errors": summary.errors, "first_error": summary.first_error}
             receipt = {"job": self.progress.stored_job, "output": whole_digest(unfinished).hex(), **counts}
+            self._path.unlink(missing_ok=True)  # It holds no answer, but only the old receipt says so.
             with self._receipt.open("wb") as file:
                 file.write(json.dumps(receipt).encode())
                 _sync(file)

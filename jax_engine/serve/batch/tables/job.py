@@ -6,6 +6,7 @@ from itertools import islice
 from typing import IO, Any
 
 from jax_engine.api.instance import ModelInstance
+from jax_engine.api.pooler import read_pooler
 from jax_engine.core.config import EngineConfig
 from jax_engine.serve.batch.identity import JobIdentity, non_default
 from jax_engine.serve.batch.input import open_input
@@ -15,13 +16,12 @@ from jax_engine.serve.batch.sources import SourceFolders
 from jax_engine.serve.batch.tables.cells import Cells, Kind
 from jax_engine.serve.batch.tables.destination import open_destination
 from jax_engine.serve.batch.tables.files import read_table, write_table
-from jax_engine.serve.batch.tables.generation import GenerationTask, check_schema
 from jax_engine.serve.batch.tables.options import FileOptions, RowOptions
 from jax_engine.serve.batch.tables.progress import encode_row, stored_answers
 from jax_engine.serve.batch.tables.prompts import PromptColumns
 from jax_engine.serve.batch.tables.runner import RowRunner
 from jax_engine.serve.batch.tables.table import Table
-from jax_engine.serve.batch.tables.task import Task, check_unused
+from jax_engine.serve.batch.tables.task import Task, check_generates, check_schema, check_unused
 from jax_engine.serve.config import ServerConfig
 from jax_engine.text.transformers_tokenizer import TransformersTokenizer
 
@@ -51,7 +51,7 @@ def run_table_job(
     check_schema(options)
     with open_input(input, output) as source:
         digest = source.digest()
-        check_header = partial(PromptColumns, options, is_for_embedding=False)
+        check_header = partial(PromptColumns, options)
         table = read_table(source, formats, files, check_header)
         if not table.count:
             raise ValueError(f"{input} has no rows")
@@ -79,8 +79,9 @@ def _task(
     defaults: Mapping[str, Any],
 ) -> Task:
     tokenizer = TransformersTokenizer(engine.tokenizer or engine.model, sources.tokenizer.path)
+    check_generates(engine.model, pools=bool(read_pooler(engine, sources.model, tokenizer)))
     model_names = () if options.prompt_template else server.served_model_name or (engine.model,)
-    return GenerationTask(options, columns, tokenizer, server.chat_settings, defaults, model_names)
+    return Task(options, columns, tokenizer, server.chat_settings, defaults, model_names)
 
 
 def _added_columns(task: Task, prefix: str, columns: Collection[str]) -> dict[str, Kind]:

@@ -41,7 +41,7 @@ class JsonlTable(Table):
                 sorts.setdefault(name, set()).update(() if value is None else [_sort(value)])
             if len(sorts) > MAX_COLUMNS:
                 break
-        self._check_names(sorts)
+        self._check_names(list(sorts))
         self.columns = {name: _kind(seen) for name, seen in sorts.items()}
 
     def rows(self, needed: Collection[str] | None = None) -> Iterator[tuple[int, Cells]]:

@@ -58,7 +58,6 @@ class RowOptions(Settings):
     raw: bool = setting(False, "continue the filled template as it is, with no chat template", bool)
     output_prefix: str | None = setting(None, "put this before the names of the new columns", str)
     adapter: str | None = setting(None, "a LoRA adapter: its folder, its Hub name or its name in lora_modules", str)
-    dimensions: int | None = setting(None, "keep this many of an embedding's first values", int)
     truncate_prompt_tokens: int | None = setting(
         None, "cut a longer prompt to this many tokens; -1 keeps as many as fit", int, between(-1, INT32_MAX)
     )
@@ -78,8 +77,7 @@ class RowOptions(Settings):
     @property
     def line_defaults(self) -> dict[str, Any]:
         """Those other options, as fields of a request."""
-        fields = {"model": self.adapter, "dimensions": self.dimensions}
-        fields["truncate_prompt_tokens"] = self.truncate_prompt_tokens
+        fields = {"model": self.adapter, "truncate_prompt_tokens": self.truncate_prompt_tokens}
         return {name: value for name, value in fields.items() if value is not None}
 
     def with_adapter(self, lora_modules: object) -> dict[str | None, Any]:

@@ -32,15 +32,14 @@ def structured_cell(name: str, cell: Any) -> Any:
 class PromptColumns:
     """It raises ValueError for a table that lacks them."""
 
-    def __init__(self, options: RowOptions, columns: Collection[str], is_for_embedding: bool) -> None:
+    def __init__(self, options: RowOptions, columns: Collection[str]) -> None:
         self._template = PromptTemplate(options.prompt_template) if options.prompt_template else None
         self._system = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
         if self._template:
             self.names = self._template.columns(columns)
-            self.is_always_chat = self.may_chat = not (options.raw or is_for_embedding)
+            self.is_always_chat = self.may_chat = not options.raw
             return
-        known = [name for name in _PROMPT_COLUMNS if not (is_for_embedding and name == "messages")]
-        self._found = find_columns(known, columns)
+        self._found = find_columns(_PROMPT_COLUMNS, columns)
         if not self._found:
             raise ValueError(
                 f"the table has no column prompt, but {listed(columns)}; "
