@@ -1,5 +1,7 @@
 """The Ray Data stage on batches as Ray would hand them over. tests/ray/ runs it on a real Ray."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -102,3 +104,25 @@ def test_what_would_be_wrong_for_every_row_raises(stage):
         stage({"text": ["Hi"]})
     with pytest.raises(ValueError, match="seed"):
         Generate("tiny", seed=1)
+
+
+def test_a_template_a_system_prompt_and_a_schema_serve_every_row(stage, tiny_llm):
+    properties = {"mood": {"enum": ["glad", "sad"]}, "mixed": {"enum": [1, [2]]}}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    options = {"prompt_template": "{name} has {count}", "system_prompt": "Rate.", "json_schema": schema}
+    params = {"temperature": 0, "max_tokens": 100}
+    stage = Generate("tiny", SamplingParams(**params), **options)
+    columns = stage({"name": np.array(["Ann", None, "Bo"], object), "count": np.array([3, np.nan, 2.5])})
+    chats = [
+        [{"role": "system", "content": "Rate."}, {"role": "user", "content": text}]
+        for text in ("Ann has 3", "Bo has 2.5")
+    ]
+    structured = SamplingParams(**params, structured_outputs=StructuredOutputsParams(json=schema))
+    first, last = (result.outputs[0] for result in tiny_llm.chat(chats, structured, use_tqdm=False))
+    assert columns["generated_tokens"] == [first.token_ids, [], last.token_ids]
+    first, last = json.loads(first.text), json.loads(last.text)
+    assert columns["mood"] == [first["mood"], None, last["mood"]]
+    assert columns["mixed"] == [json.dumps(first["mixed"]), None, json.dumps(last["mixed"])]
+    assert columns["__inference_error_param__"] == ["", "name", ""]
+    with pytest.raises(ValueError, match="output_prefix"):
+        stage({"name": ["Ann"], "count": [1], "mood": ["mine"]})

@@ -42,14 +42,15 @@ def add_arguments(parser: CommandParser) -> None:
 
 
 def _report(summary: "Summary") -> list[str]:
-    tokens = summary.tokens
+    prompt = summary.tokens["prompt_tokens"]
+    new = summary.tokens["completion_tokens"]
     earlier = f" ({summary.earlier} done earlier)" if summary.earlier else ""
     report = [f"{summary.unit.title()}s: {summary.total - summary.errors} answered, {summary.errors} failed{earlier}"]
     if summary.seconds:
+        kind, count = ("new", new) if new else ("prompt", prompt)  # Embeddings and scores have no new tokens.
         report.append(
-            f"This run: {summary.total - summary.earlier} {summary.unit}s, {tokens['prompt_tokens']} prompt tokens "
-            f"and {tokens['completion_tokens']} new tokens in {summary.seconds:.2f} s "
-            f"({tokens['completion_tokens'] / summary.seconds:.1f} new tokens/s)"
+            f"This run: {summary.total - summary.earlier} {summary.unit}s, {prompt} prompt tokens "
+            f"and {new} new tokens in {summary.seconds:.2f} s ({count / summary.seconds:.1f} {kind} tokens/s)"
         )
     if summary.cut_short:
         report.append(f"Answers of this run cut short by max_tokens or the context: {summary.cut_short}")

@@ -15,11 +15,11 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
 from jax_engine.core.config import HOST_SETTINGS, SOURCE_SETTINGS, EngineConfig
 from jax_engine.core.settings import Settings
-from jax_engine.serve.batch.sources import SourceFolders
+from jax_engine.serve.batch.sources import SourceFolders, model_patterns
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.weights.fingerprint import file_digests, sampled_digest, weights_digest
-from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES
+from jax_engine.weights.folder import TOKENIZER_FILES
 
 FORMAT = 2
 
@@ -92,7 +92,7 @@ class JobIdentity:
             input=input,
             model="dummy" if engine.load_format == "dummy" else weights_digest(sources.model),
             settings=_settings(engine, server, defaults, excluded=("tokenizer", *_DECIDED_SETTINGS)),
-            model_files=file_digests(sources.model, MODEL_FILES),
+            model_files=file_digests(sources.model, model_patterns(sources.model)),
             tokenizer_files=file_digests(sources.tokenizer, TOKENIZER_FILES),
             adapters=sources.adapter_digests(),
             engine={name: value for name, value in non_default(engine).items() if name in _DECIDED_SETTINGS},

@@ -75,7 +75,9 @@ class LineRunner:
         seed: int | None,
         date: str | None,
     ) -> None:
-        instance.validator.request([0], SamplingParams(**defaults), spare_seed=0)  # Else a bad flag fails every line.
+        if not instance.pooler:  # Otherwise a bad flag would fail every line.
+            sampling = {name: value for name, value in defaults.items() if name != "model"}
+            instance.validator.request([0], SamplingParams(**sampling), spare_seed=0)
         self._engine = instance.engine
         self._service = asyncio.run(_make_service(instance, config))
         self._defaults = defaults

@@ -15,11 +15,16 @@ from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.handler import RouteHandler
 from jax_engine.serve.protocols.openai.chat import ChatCompletionHandler
 from jax_engine.serve.protocols.openai.completions import CompletionHandler
+from jax_engine.serve.protocols.openai.embeddings import EmbeddingHandler
 from jax_engine.serve.protocols.openai.responses import ResponsesHandler
 from jax_engine.serve.protocols.parsing import parse_object
+from jax_engine.serve.protocols.vllm.scores import RerankHandler, ScoreHandler
 
 ROUTES: dict[str, type[RouteHandler[Any]]] = {
-    handler.path: handler for handler in (ChatCompletionHandler, CompletionHandler, ResponsesHandler, MessagesHandler)
+    **{kind.path: kind for kind in (ChatCompletionHandler, CompletionHandler, ResponsesHandler, MessagesHandler)},
+    EmbeddingHandler.path: EmbeddingHandler,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankHandler),
+    **dict.fromkeys(("/v1/score", "/score"), ScoreHandler),
 }
 # The same as in `jax-engine generate`. OpenAI's 16 would cut most answers short, and a base model may never stop.
 SIMPLE_PROMPT_TOKENS = 512

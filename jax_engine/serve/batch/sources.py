@@ -8,7 +8,12 @@ from typing import Self
 
 from jax_engine.core.config import EngineConfig
 from jax_engine.weights.fingerprint import whole_digest
-from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
+from jax_engine.weights.folder import MODEL_FILES, POOLER_FILES, TOKENIZER_FILES, ModelFolder
+
+
+def model_patterns(model: ModelFolder) -> tuple[str, ...]:
+    """A model's files other than its weights. A Hub model's commit stands for its pooler's, which are fetched late."""
+    return MODEL_FILES if model.hub_name else (*MODEL_FILES, *POOLER_FILES)
 
 
 def _source_files(folder: ModelFolder, patterns: Sequence[str]) -> list[Path]:
@@ -39,7 +44,7 @@ class SourceFolders:
         model = ModelFolder.of_model(engine)
         tokenizer = model.tokenizer_folder(engine)
         weights = () if model.hub_name else ("*.safetensors", "*.safetensors.index.json", "weights.json")
-        files = _source_files(model, (*MODEL_FILES, *weights)) + _source_files(tokenizer, TOKENIZER_FILES)
+        files = _source_files(model, (*model_patterns(model), *weights)) + _source_files(tokenizer, TOKENIZER_FILES)
         adapters = {name: _adapter_files(source, engine) for name, source in (engine.lora_modules or {}).items()}
         files += [file for of_adapter in adapters.values() for file in of_adapter]
         statuses = {file: file.stat() for file in files if file.is_file()}
