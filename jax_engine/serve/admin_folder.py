@@ -23,8 +23,8 @@ class AdminFolder:
         folder = self._find(field, path)
         if not folder.is_dir():
             raise InvalidRequestError(field, f"{field} {checks.shown(path)} must be a folder that PEFT saved")
-        for file in folder.glob("adapter_*"):
-            self._file(field, path, file.name)
+        for entry in folder.glob("adapter_*"):
+            self._find(field, os.path.join(path, entry.name))
         return folder
 
     def weights(self, field: str, path: str) -> list[Path]:

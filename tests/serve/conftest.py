@@ -6,7 +6,9 @@ import pytest
 from jax_engine.core.config import EngineConfig
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.server import load_instance
+from tests.serve.admin.support import KEY
 from tests.serve.rig import Rig, served
+from tests.weights.adapters.support import write_adapter
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +36,17 @@ def load(tiny_folder):
 @pytest.fixture(scope="session")
 def loaded(load):
     return load()
+
+
+@pytest.fixture(scope="session")
+def tunable(tiny_folder, tmp_path_factory):
+    """In float32, with the adapter "tuned", and compiled for updates. A test that changes it must put it back."""
+    modules = [f"tuned={write_adapter(tmp_path_factory.mktemp('tuned'))}"]
+    sizes = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 16, "max_loras": 2}
+    config = EngineConfig(tiny_folder, kernel_backend="cpu", dtype="float32", lora_modules=modules, **sizes)
+    instance = load_instance(config, ServerConfig(admin_key=KEY, prefix_cache_scope="key"))
+    instance.engine.close()
+    return instance
 
 
 @pytest.fixture

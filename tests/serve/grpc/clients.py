@@ -46,7 +46,11 @@ class Caller:
         return info.finish_reason == info.ABORTED, info.num_cached_tokens
 
     def abort(self, *ids):
-        self.control.Abort(pb.AbortRequest(request_ids=ids), **self.options)
+        self.ask("Abort", request_ids=ids)
+
+    def ask(self, rpc, **fields):
+        """Calls the RPC of vllm.Control that has this name."""
+        return getattr(self.control, rpc)(getattr(pb, f"{rpc}Request")(**fields), **self.options)
 
 
 class EngineCaller(Caller):
