@@ -86,11 +86,15 @@ def _apply_class_tokens(chosen: TokenizerClass, backend: tokenizers.Tokenizer, d
     if chosen.resets_special_tokens:
         special = [*declared.named.values(), *declared.unnamed]
         backend.add_tokens([AddedToken(token.content, special=True) for token in special])
-    if chosen.opening_tokens is not None:
-        names = [name for name in chosen.opening_tokens if name in declared.named]
-        texts = [declared.named[name].content for name in names]
-        ids = [(text, backend.token_to_id(text)) for text in texts]
-        backend.post_processor = processors.TemplateProcessing(single=[*texts, "$A"], special_tokens=ids)
+    if chosen.frames:
+        # A template cannot spell a token that holds a space or a colon, so each goes by its name.
+        named = [
+            {"id": name, "ids": [backend.token_to_id(token.content)], "tokens": [token.content]}
+            for name, token in declared.named.items()
+        ]
+        known = {"$A", "$B", *declared.named}
+        single, pair = ([part for part in frame.split() if part.split(":")[0] in known] for frame in chosen.frames)
+        backend.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=named)
 
 
 def read_tokenizer(name: str, folder: Path) -> TokenizerFiles:

@@ -5,7 +5,7 @@ Loading looks for these tensors in a checkpoint, and an update looks up its call
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax_engine.model.layers import Linear, Parameters
 from jax_engine.model.weight_names import HeadRows, Spelling
@@ -52,6 +52,12 @@ class ExpectedTensor(NamedTuple):
     destination: Destination
 
 
+def tensor_names(module: str, kind: Literal["weight", "bias"]) -> tuple[str, ...]:
+    """The usual name, and then the one that the first BERT checkpoints give a layer norm's tensor."""
+    older = {"weight": "gamma", "bias": "beta"}[kind]
+    return (f"{module}.{kind}", f"{module}.{older}") if module.endswith("LayerNorm") else (f"{module}.{kind}",)
+
+
 def expected_weights(path: str, module: Linear | Parameters, spelling: Spelling) -> Iterator[ExpectedTensor]:
     whole = Destination(
         path,
@@ -62,7 +68,7 @@ def expected_weights(path: str, module: Linear | Parameters, spelling: Spelling)
         head_rows=spelling.head_rows,
     )
     for name, destination in _destinations(module, spelling, whole):
-        names: tuple[str, ...] = (name,) if spelling.bare else (f"{name}.weight",)
+        names = (name,) if spelling.bare else tensor_names(name, "weight")
         # In transformers, a stack of experts may be a bare parameter, whose name has no suffix.
         is_stack = len(destination.shape) == 3
         yield ExpectedTensor(name, (*names, name) if is_stack else names, destination)
@@ -72,7 +78,8 @@ def expected_biases(path: str, module: Linear | Parameters, spelling: Spelling) 
     whole = Destination(path, range(len(module.weights), len(parameters(module))), shape=())
     for name, destination in _destinations(module, spelling, whole):
         is_stack = len(destination.shape) == 2
-        yield ExpectedTensor(name, (f"{name}.bias", f"{name}_bias") if is_stack else (f"{name}.bias",), destination)
+        names = tensor_names(name, "bias")
+        yield ExpectedTensor(name, (*names, f"{name}_bias") if is_stack else names, destination)
 
 
 def _destinations(

@@ -3,12 +3,16 @@
 import json
 from pathlib import Path
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 GOLDEN = Path(__file__).parent / "goldens" / "tokenizers.json"
 TEXTS = ["a b", " ab 12", "e\u0301 ba", "<s>a</s> b <turn> a", "a <end> b<new>a<more> <|endoftext|> <unk>"]
+ENCODER_TEXTS = ["Ab \u00e9 a\u4e2db  12 ", ("a", "b b")]
 SPECIALS = ["<s>", "</s>", "<unk>", "<|endoftext|>"]
 GEMMA_SPECIALS = ["<bos>", "<eos>", "<pad>", "<mask>"]
+BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+ROBERTA_SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 MERGES = [("a", "b"), ("1", "2")]
 
 
@@ -39,6 +43,28 @@ def sentencepiece(specials=SPECIALS):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     library.decoder = decoders.Sequence(steps)
     return _finished(library, specials)
+
+
+def wordpiece():
+    """It keeps the case, and adds no tokens around a text."""
+    spellings = [*BERT_SPECIALS, *"abe12<>/A\u00e9", "##b", "##a", "##2", "\u4e2d"]
+    library = Tokenizer(models.WordPiece({text: id for id, text in enumerate(spellings)}, unk_token="[UNK]"))
+    library.pre_tokenizer = pre_tokenizers.Whitespace()
+    library.add_special_tokens(BERT_SPECIALS)
+    return library
+
+
+def unigram():
+    """It keeps a text's last space. Its character map replaces only A, with b."""
+    spellings = [*ROBERTA_SPECIALS, *"▁abe12", "▁a", "▁b", "ab"]
+    library = Tokenizer(models.Unigram([(text, -1.0) for text in spellings], unk_id=3))
+    trie = np.zeros(512, "<u4")
+    trie[[0, 256 ^ ord("A"), 256]] = 256 << 10, ord("A") << 10 | 1 << 8 | ord("A"), 1 << 31
+    character_map = normalizers.Precompiled(trie.nbytes.to_bytes(4, "little") + trie.tobytes() + b"b\0")
+    library.normalizer = normalizers.Sequence([character_map, normalizers.Replace("1", "2")])
+    library.pre_tokenizer = pre_tokenizers.Metaspace()
+    library.add_special_tokens(ROBERTA_SPECIALS)
+    return library
 
 
 def token(content, **flags):
@@ -129,6 +155,18 @@ CASES = {
     "a processor's template": case({"chat_template.json": {"chat_template": "{{ 5 }}"}}, chat_template="{{ 1 }}"),
 }
 
+ENCODER_CASES = {
+    "BERT's class": case(library=wordpiece, family="bert"),
+    "BERT's class with case": case(library=wordpiece, family="bert", do_lower_case=False, tokenize_chinese_chars=False),
+    "BERT's class with accents": case(library=wordpiece, family="bert", strip_accents=False, sep_token="[MASK]"),
+    "RoBERTa's class": case(family="roberta", add_prefix_space=True, pad_token="<new>", mask_token="<more>"),
+    "XLM-RoBERTa's class": case(library=unigram, family="xlm-roberta"),
+    "XLM-RoBERTa's class for BERT": case(
+        library=unigram, family="bert", tokenizer_class="XLMRobertaTokenizer", add_prefix_space=False
+    ),
+}
+CASES |= ENCODER_CASES
+
 
 def write(folder, library, files):
     library().save(str(folder / "tokenizer.json"))
@@ -148,3 +186,8 @@ def behaviour(backend, named_tokens, templates):
         "named_tokens": named_tokens,
         "templates": templates,
     }
+
+
+def encoder_behaviour(backend):
+    """An encoder also takes pairs, and token types."""
+    return [[encoding.ids, encoding.type_ids] for encoding in backend.encode_batch(ENCODER_TEXTS)]

@@ -13,7 +13,8 @@ HELLO = [{"role": "user", "content": "hi"}]
 @pytest.mark.parametrize("name", cases.CASES)
 def test_a_tokenizer_folder_means_what_it_means_to_transformers(tmp_path, name):
     files = read_tokenizer("m", cases.write(tmp_path, *cases.CASES[name]))
-    assert cases.behaviour(*files) == GOLDEN[name]
+    encoded = {"encoded": cases.encoder_behaviour(files.backend)} if name in cases.ENCODER_CASES else {}
+    assert cases.behaviour(*files) | encoded == GOLDEN[name]
 
 
 def test_a_template_can_write_a_token_by_the_models_own_name_for_it(tmp_path):

@@ -13,7 +13,7 @@ from jax_engine.model.weight_names import Spelling
 from jax_engine.weights.assembly import Part, assemble
 from jax_engine.weights.kv_scales import is_calibration, read_kv_scales
 from jax_engine.weights.loading import Convert, Reader
-from jax_engine.weights.naming import ExpectedTensor, expected_biases, expected_weights
+from jax_engine.weights.naming import ExpectedTensor, expected_biases, expected_weights, tensor_names
 from jax_engine.weights.quantization.choose import Scheme
 from jax_engine.weights.quantization.fp8 import FP8
 from jax_engine.weights.sources.safetensors import FLOATS, Tensors
@@ -65,7 +65,8 @@ class HuggingFaceCheckpoint:
         spellings = self._names.spellings(path)
         for spelling in spellings:
             module = spelling.modules[0].format(expert=0)
-            if module in self._tensors or f"{module}.weight" in self._tensors or self._is_quantized(module):
+            names = (module, *tensor_names(module, "weight"))
+            if any(name in self._tensors for name in names) or self._is_quantized(module):
                 return spelling
         return spellings[0]
 
