@@ -17,7 +17,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 
 @pytest.fixture(autouse=True)
 def no_variables(monkeypatch):
-    for name in ("VLLM_API_KEY", "VLLM_LOGGING_LEVEL", "JAX_ENGINE_KV_SECRET"):
+    for name in ("VLLM_API_KEY", "VLLM_LOGGING_LEVEL", "JAX_ENGINE_KV_SECRET", "JAX_ENGINE_ADMIN_KEY"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -135,7 +135,15 @@ def test_every_obstacle_is_named_at_once_and_nothing_else(refusal):
     assert not [text for text in ("hunter2", "eager", "--tensor", "nearest") if text in message]
 
 
-@pytest.mark.parametrize("flags", ["--api-key -hunter2", "--api-key a -hunter2 b", "--kv-transfer-secret -hunter2"])
+def test_the_admin_key_may_come_from_the_environment_and_adapters_in_both_of_vllms_forms(monkeypatch):
+    monkeypatch.setenv("JAX_ENGINE_ADMIN_KEY", "k" * 16)
+    line = """m --lora-modules a=/x '{"name": "b", "path": "/y=z"}' --admin-dir /"""
+    assert settings(line) == {"admin_key": "k" * 16, "admin_dir": "/", "lora_modules": {"a": "/x", "b": "/y=z"}}
+
+
+@pytest.mark.parametrize(
+    "flags", ["--api-key -hunter2", "--api-key a -hunter2 b", "--kv-transfer-secret -hunter2", "--admin-key -hunter2"]
+)
 def test_a_secret_that_begins_with_a_dash_is_not_shown(flags, refusal):
     message = refusal(f"m {flags}")
     assert "must follow an = sign" in message and "hunter2" not in message
@@ -157,7 +165,7 @@ def test_a_typing_slip_gets_a_suggestion(slip, meant, refusal):
 
 @pytest.mark.parametrize(
     "flag",
-    ["--disable-prefix-caching", "--ec-transfer-config", "--enable-lroa", "--dp", "--cfg-parallel-size", "--max"],
+    ["--disable-prefix-caching", "--ec-transfer-config", "--enable-elpb", "--dp", "--cfg-parallel-size", "--max"],
 )
 def test_another_flag_gets_no_suggestion(flag, refusal):
     message = refusal(f"m {flag} x")
@@ -230,6 +238,7 @@ def test_an_empty_file_sets_nothing(text, config_file):
         ("api-key: []", "--api-key"),
         ("api-key: [hunter2, null]", "--api-key"),
         ("api-key: {hunter2}", "--api-key"),
+        ("admin-key: [hunter2]", "--admin-key"),
         ("config: other.yaml", "another config file"),
         ("enforce-eager: maybe", "--enforce-eager"),
         ("port: [1, 2]", "--port"),
