@@ -72,7 +72,9 @@ def _hugging_face_config(instance: ModelInstance) -> dict[str, Any]:
 
 def _save_hugging_face(instance: ModelInstance, target: Target) -> None:
     # These import JAX, and the command line uses this module to check a path before that slow import.
+    from jax_engine.model.config_fields import ConfigFields
     from jax_engine.model.families import read_architecture
+    from jax_engine.model.rope import rope_type
     from jax_engine.weights.modules import modules_of
     from jax_engine.weights.writing import stored_tensors, write_shards
 
@@ -82,6 +84,11 @@ def _save_hugging_face(instance: ModelInstance, target: Target) -> None:
     config = _hugging_face_config(instance)
     architecture = read_architecture(config, pools=source.pools)
     dtype = instance.config.dtype
+    if rope_type(ConfigFields(config)) == "divided":
+        raise ValueError(
+            "transformers has no RoPE for a GGUF file's rope_freqs.weight, so this model cannot be saved in the "
+            "huggingface format; load it from its safetensors instead"
+        )
     if source.family != architecture.family:
         logger.warning("Saving only the text model of this %s, as a %s", source.class_name, architecture.class_name)
     if instance.config.quantization:

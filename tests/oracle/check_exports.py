@@ -13,6 +13,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -43,7 +44,7 @@ def check_model(llm, folder):
 
 
 def check_adapter(llm, base, folder):
-    adapter = trained(llm.new_adapter(rank=3, alpha=5, target_modules=".*"))
+    adapter = trained(llm.new_adapter(rank=3, alpha=5, target_modules=r".*(?<!mixer\.out_proj)"))
     llm.save_adapter(adapter, folder)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
@@ -71,7 +72,11 @@ def check_gguf(name, folder):
     tiny.write_tokenizer(folder)
     with LLM(folder / name, tokenizer=str(folder), **SETTINGS) as llm:
         llm.update_weights(jax.tree.map(lambda weight: tiny.random_tensor("", weight.shape), llm.weights()))
-        check_model(llm, folder / "saved")
+        if name == "llama.gguf":
+            with pytest.raises(ValueError, match="rope_freqs"):
+                llm.save(folder / "saved", format="huggingface")
+        else:
+            check_model(llm, folder / "saved")
 
 
 CHECKS = dict.fromkeys(cases.TINY, check_floats) | {f"{name}.gguf": check_gguf for name in gguf_cases.CASES}

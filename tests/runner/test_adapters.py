@@ -2,15 +2,17 @@
 
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 from jax_engine import LLM, InvalidRequestError, LoRARequest, SamplingParams
+from tests import tiny
 from tests.answers import SMALL, all_pages_are_back, answer, before_steps, complete, prompt_logprobs
 from tests.compilation import no_compilation
 from tests.oracle import cases
 from tests.runner.varied_requests import PARAMS, PROMPTS
-from tests.weights.adapters.support import adapter_tensors, peft_logprobs, write_adapter, write_base
+from tests.weights.adapters.support import adapter_tensors, peft_logprobs, trained, write_adapter, write_base
 
 SETTINGS = {"kernel_backend": "cpu", "max_model_len": 352}
 KINDS = ["llama", "llama_queries_and_values", "llama_rslora", "llama_patterns", "llama_last_layer"]
@@ -87,6 +89,20 @@ def test_other_adapters_change_no_bit_and_a_request_with_none_keeps_its_own(
     assert together == alone
     assert any(set(plan.adapter_slots) == {0, 1, 2} for plan in plans)
     assert [one == other for one, other in zip(alone, without, strict=True)] == [adapter is None for adapter in chosen]
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_an_adapter_over_a_quantised_and_sharded_base_gives_the_logprobs_of_forward(tmp_path):
+    base = shutil.copytree(cases.FOLDER.parent / "quantized" / "gptq_4bit_act_order", tmp_path / "base")
+    tiny.write_tokenizer(base)
+    tokens = np.array(cases.TOKENS)
+    settings = SMALL | {"dtype": "float32", "kernel_backend": "xla", "tensor_parallel_size": 2}
+    with LLM(base, enable_lora=True, **settings) as llm:
+        adapter = trained(llm.new_adapter(rank=3))
+        logits, _ = jax.jit(llm.forward)(llm.weights(), tokens, adapter=adapter)
+        found = prompt_logprobs(llm, cases.TOKENS, lora_request=LoRARequest(adapter=adapter))
+        assert np.abs(found - prompt_logprobs(llm, cases.TOKENS)).max() > 0.02
+    np.testing.assert_allclose(found, jax.nn.log_softmax(logits)[np.arange(len(found)), tokens[1:]], atol=2e-4)
 
 
 def test_loading_an_adapter_compiles_nothing(llm, tmp_path):

@@ -31,7 +31,9 @@ class _Candidate(NamedTuple):
 
     @property
     def is_in_all_linear(self) -> bool:
-        return not self.is_router and not self.destination.path.startswith("scorer.")
+        """PEFT refuses an adapter on Mamba's output in some families."""
+        path = self.destination.path
+        return not self.is_router and not path.startswith("scorer.") and not path.endswith(".mamba.output")
 
     @property
     def is_linear_layer(self) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from jax_engine import LLM
 from jax_engine.core.config import EngineConfig
 from jax_engine.serve.batch.sources import SourceFolders
+from tests import tiny
 from tests.answers import SMALL, answer, complete, dense_logits, prompt_logprobs, seeded
 from tests.oracle.cases import TOKENS
 from tests.weights.gguf import files
@@ -60,3 +61,11 @@ def test_a_batch_job_notices_only_a_file_that_was_replaced(tmp_path):
     files.write(tmp_path / "model.gguf", changes={"general.name": "a name that makes the file longer than it was"})
     with pytest.raises(ValueError, match=r"model\.gguf changed"):
         sources.check_unchanged(engine)
+
+
+def test_a_rope_that_transformers_lacks_is_not_saved_for_it(tiny_folder, tmp_path):
+    rope = {"rope_type": "divided", "divisors": [2.0] * (tiny.LLAMA["head_dim"] // 2)}
+    llm = LLM(tiny_folder, hf_overrides={"rope_parameters": rope}, **SETTINGS)
+    with llm, pytest.raises(ValueError, match=r"rope_freqs\.weight"):
+        llm.save(tmp_path, format="huggingface")
+    assert not any(tmp_path.iterdir())

@@ -141,6 +141,7 @@ def base_config(metadata: Metadata, model_type: str) -> Config:
         "attention_bias": bool(metadata.layers_with("attn_q.bias", "attn_qkv.bias", "attn_output.bias")),
         "mlp_bias": bool(metadata.layers_with("ffn_down.bias")),
         "sliding_window": None,
+        "pad_token_id": None,  # transformers' default for a family may lie outside this vocabulary.
     }
 
 

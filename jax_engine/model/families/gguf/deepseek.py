@@ -33,6 +33,8 @@ def _deepseek2(metadata: Metadata) -> Config:
         config["rope_parameters"] |= {"mscale": strength, "mscale_all_dim": strength}
     rotated = metadata.head_size("rope.dimension_count")
     return config | {
+        "head_dim": rotated,
+        "num_key_value_heads": config["num_attention_heads"],
         "partial_rotary_factor": 1,
         "q_lora_rank": metadata.values.get("attention.q_lora_rank") or None,
         "kv_lora_rank": metadata.size("attention.kv_lora_rank"),

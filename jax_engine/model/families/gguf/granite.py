@@ -43,7 +43,9 @@ def _granite(metadata: Metadata) -> Config:
     has_rope = metadata.flag("rope.scaling.finetuned", True)
     if all(kv_heads) and has_rope and not shared_width:
         return config
-    if not all(kv_heads):
+    if all(kv_heads):
+        config["mamba_n_heads"] = 1  # transformers checks Mamba's sizes even where no layer has them.
+    else:
         config |= _mamba(metadata) | {"mamba_expand": metadata.size("ssm.inner_size") // config["hidden_size"]}
     return config | {
         "model_type": "granitemoehybrid",
@@ -74,7 +76,7 @@ def _nemotron_h(metadata: Metadata) -> Config:
     return config | {
         **deepseek.sigmoid_experts(metadata),
         "moe_shared_expert_intermediate_size": metadata.size("expert_shared_feed_forward_length"),
-        "moe_latent_size": metadata.size("moe_latent_size", 0, lowest=0),
+        "moe_latent_size": metadata.size("moe_latent_size", 0, lowest=0) or None,
     }
 
 

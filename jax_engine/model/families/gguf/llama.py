@@ -24,6 +24,7 @@ def _mistral3(metadata: Metadata) -> Config:
     if strength := metadata.values.get("rope.scaling.yarn_log_multiplier"):
         rope |= {"mscale": 1, "mscale_all_dim": strength}
     rope["llama_4_scaling_beta"] = metadata.values.get("attention.temperature_scale", 0)
+    rope.setdefault(ORIGINAL_LENGTH, config["max_position_embeddings"])
     return config
 
 
@@ -36,7 +37,7 @@ def _smollm3(metadata: Metadata) -> Config:
 def _phi3(metadata: Metadata) -> Config:
     config = base_config(metadata, "phi3")
     return config | {
-        ORIGINAL_LENGTH: config["rope_parameters"].get(ORIGINAL_LENGTH),
+        ORIGINAL_LENGTH: config["rope_parameters"].get(ORIGINAL_LENGTH, config["max_position_embeddings"]),
         "sliding_window": metadata.values.get("attention.sliding_window") or None,
     }
 
