@@ -56,7 +56,7 @@ def write_shards(folder: Path, tensors: Iterable[NamedArray]) -> None:
         total_bytes += array.nbytes
     end_shard()
     count = len(written)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(written):
         file = f"model-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else SAFETENSORS_SINGLE_FILE
         (folder / str(index)).rename(folder / file)

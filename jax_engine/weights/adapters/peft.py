@@ -173,7 +173,7 @@ def write_peft(folder: Path, adapter: Adapter, architecture: Architecture) -> No
     config = LoraConfig(values)
     targets = targets_of(architecture)
     scales = dict(adapter.scales)
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, factors in adapter.factors.items():
         a, b = (np.asarray(factor, np.float32) for factor in factors)
         if (b.shape[-1], scales[name]) != (config.rank(name), config.scale(name)):

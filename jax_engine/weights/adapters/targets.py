@@ -47,8 +47,8 @@ def targets_of(architecture: Architecture) -> Targets:
     unfilled = Decoder(architecture, jnp.float32)
     names = weight_names(architecture)
     paths = adaptable(unfilled)
-    destinations = {}
-    refused = set()
+    destinations: dict[str, Destination] = {}
+    refused: set[str] = set()
     for path, module in modules_of(unfilled).items():
         for spelling in names.spellings(path):
             for tensor in expected_weights(path, module, spelling):
