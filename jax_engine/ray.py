@@ -9,8 +9,9 @@ from typing import Any
 from jax_engine.api.llm import LLM
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS
-from jax_engine.serve.batch.tables.cells import Kind, as_text, json_value
+from jax_engine.serve.batch.tables.cells import json_value
 from jax_engine.serve.batch.tables.options import RowOptions
+from jax_engine.serve.batch.tables.parquet import arrow_columns
 from jax_engine.serve.batch.tables.runner import RowRunner
 from jax_engine.serve.batch.tables.task import Answer, Task, check_generates, check_schema, check_unused
 
@@ -59,14 +60,10 @@ class Generate:
         rows = (dict(zip(task.needed, cells, strict=True)) for cells in cells_by_row)
         ended = dict(chain.from_iterable(RowRunner(instance, task, seed=None).answers(enumerate(rows))))
         answers = [ended[position] for position in range(len(ended))]
-        columns = {name: _column(answers, name, kind) for name, kind in kinds.items()} | _ray_columns(answers)
+        # Ray would infer each batch's types from its values, and lose empty lists where it joins the batches.
+        typed = arrow_columns([answer.cells for answer in answers], kinds)
+        columns = dict(zip(kinds, typed, strict=True)) | _ray_columns(answers)
         return {**batch, **{prefix + name: cells for name, cells in columns.items()}}
-
-
-def _column(answers: list[Answer], name: str, kind: Kind) -> list[Any]:
-    """A field of several types becomes text, since a column of Arrow's has one."""
-    cells = [answer.cells.get(name) for answer in answers]
-    return [as_text(cell) if kind == "text" and cell is not None else cell for cell in cells]
 
 
 def _ray_columns(answers: list[Answer]) -> dict[str, list[Any]]:

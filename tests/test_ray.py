@@ -121,8 +121,8 @@ def test_a_template_a_system_prompt_and_a_schema_serve_every_row(stage, tiny_llm
     first, last = (result.outputs[0] for result in tiny_llm.chat(chats, structured, use_tqdm=False))
     assert columns["generated_tokens"] == [first.token_ids, [], last.token_ids]
     first, last = json.loads(first.text), json.loads(last.text)
-    assert columns["mood"] == [first["mood"], None, last["mood"]]
-    assert columns["mixed"] == [json.dumps(first["mixed"]), None, json.dumps(last["mixed"])]
+    assert columns["mood"].to_pylist() == [first["mood"], None, last["mood"]]
+    assert columns["mixed"].to_pylist() == [json.dumps(first["mixed"]), None, json.dumps(last["mixed"])]
     assert columns["__inference_error_param__"] == ["", "name", ""]
     with pytest.raises(ValueError, match="output_prefix"):
         stage({"name": ["Ann"], "count": [1], "mood": ["mine"]})

@@ -3,9 +3,9 @@
     python -m benchmarks.serving.table
     python -m benchmarks.serving.table --layers 30 --rows 2000
 
-By default the model is SmolLM2-135M cut to one layer, with random weights, and each answer is one token. So the rows take
-minutes on two cores, and the host's share of the time is far larger than in a real job. Each run has a process of its
-own. Its time covers everything but loading and compiling the model, and both sides must give the same answers.
+By default the model is SmolLM2-135M cut to one layer, with random weights, and each answer is one token. So the rows
+take minutes on two cores, and the host's share of the time is far larger than in a real job. Each run has a process of
+its own. Its time covers everything but loading and compiling the model, and both sides must give the same answers.
 """
 
 import argparse
@@ -120,7 +120,8 @@ def compare(arguments, folder):
         runs.append(run := in_new_process(function, size))
         print(
             f"{function.__name__.removeprefix('run_')}, {size} rows: {size / run.seconds:.1f} rows/s, "
-            f"{1e6 * run.cpu_seconds / size:.0f} µs of the caller's CPU time a row, {run.peak_mebibytes:.1f} MiB at the peak",
+            f"{1e6 * run.cpu_seconds / size:.0f} µs of the caller's CPU time a row, "
+            f"{run.peak_mebibytes:.1f} MiB at the peak",
             flush=True,
         )
     small, large, generate = runs

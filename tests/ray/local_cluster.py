@@ -7,6 +7,7 @@ import socket
 import tempfile
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import ray
 
@@ -56,3 +57,18 @@ def test_two_workers_give_the_python_apis_answers(cluster, tiny_folder, tiny_llm
         answer = result.outputs[0]
         assert (row["generated_text"], row["generated_tokens"]) == (answer.text, answer.token_ids)
         assert row["num_generated_tokens"] == len(answer.token_ids)
+
+
+def test_a_schemas_fields_become_columns_even_where_a_whole_batch_failed(cluster, tiny_folder, tmp_path):
+    properties = {"mood": {"enum": ["glad", "sad"]}, "flags": {"type": "array", "items": {"const": 1}, "maxItems": 2}}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    options = {"model": tiny_folder, "prompt_template": "About {name}", "json_schema": schema}
+    names = [None, None, "Ann", None, "Bo", "Cy"]
+    table = ray.data.from_items([{"id": id, "name": name} for id, name in enumerate(names)], override_num_blocks=1)
+    workers = ray.data.ActorPoolStrategy(size=1)
+    answers = table.map_batches(Generate, fn_constructor_kwargs=options, batch_size=2, compute=workers)
+    answers.materialize().write_parquet(str(tmp_path / "out"))
+    rows = pq.read_table(tmp_path / "out").sort_by("id").to_pylist()
+    assert [bool(row["__inference_error__"]) for row in rows] == [name is None for name in names]
+    for row in rows:
+        assert {name: row[name] for name in properties if row["name"]} == json.loads(row["generated_text"] or "{}")

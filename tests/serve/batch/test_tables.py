@@ -5,6 +5,7 @@ import datetime
 import decimal
 import io
 import json
+import os
 from itertools import count
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jax_engine import SamplingParams, StructuredOutputsParams
+from tests import tiny
 
 GREEDY = ("--temperature", 0, "--max-tokens", 5)
 TEMPLATE = ("--prompt-template", "{name}: {review}")
@@ -262,3 +264,23 @@ def test_a_finished_output_is_never_written_over(batch):
     assert "is not as jax-engine batch wrote it" in batch.run(*TEMPLATE, *GREEDY)[1]
     assert (batch.loads, batch.output.read_bytes()) == (1, finished + b"my notes")
     assert sorted(path.name for path in batch.input.parent.iterdir()) == [".out.csv.done", "in.csv", "out.csv"]
+
+
+def test_reasoning_has_a_column_of_its_own(batch, tiny_llm):
+    template = tiny.TEMPLATE.replace("assistant: ", "assistant: <think>")
+    give(batch, "text\nHi\n")
+    flags = ("--prompt-template", "{text}", "--chat-template", template, "--reasoning-parser", "deepseek_r1")
+    (row,) = answer(batch, *flags, *GREEDY)
+    prompt = "<s><|user|>user: Hi</s><|user|>assistant: <think>"
+    (result,) = tiny_llm.generate(prompt, SamplingParams(temperature=0, max_tokens=5), use_tqdm=False)
+    assert (row["generated_reasoning"], row["generated_text"]) == (result.outputs[0].text, "")
+
+
+def test_a_table_can_be_written_to_a_pipe(batch, expected):
+    give(batch, CLEAN)
+    reading, writing = os.pipe()
+    batch.output = f"/dev/fd/{writing}"
+    with open(reading, encoding="utf-8", newline="") as pipe:
+        with open(writing):
+            assert batch.run(*TEMPLATE, *GREEDY)[0] == 0
+        assert [row["generated_text"] for row in csv.DictReader(pipe)] == expected

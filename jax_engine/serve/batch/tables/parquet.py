@@ -84,7 +84,7 @@ def _text(value: object) -> str | None:
     return None if value is None else as_text(value).encode(errors="backslashreplace").decode()
 
 
-def _arrays(rows: Sequence[Cells], kinds: dict[str, Kind]) -> list[Any]:
+def arrow_columns(rows: Sequence[Cells], kinds: dict[str, Kind]) -> list[Any]:
     arrays = []
     for name, kind in kinds.items():
         values = [row.get(name) for row in rows]
@@ -107,11 +107,11 @@ def _input_arrays(table: Table) -> Iterator[list[Any]]:
         rows.append(cells)
         size += sum(len(as_text(value)) for value in cells.values())
         if len(rows) == _MAX_BATCH_ROWS or size >= _BATCH_BYTES:
-            yield _arrays(rows, table.columns)
+            yield arrow_columns(rows, table.columns)
             rows = []
             size = 0
     if rows:
-        yield _arrays(rows, table.columns)
+        yield arrow_columns(rows, table.columns)
 
 
 def write_parquet(file: IO[bytes], table: Table, added: dict[str, Kind], answers: Iterable[Cells]) -> None:
@@ -120,5 +120,5 @@ def write_parquet(file: IO[bytes], table: Table, added: dict[str, Kind], answers
     remaining = iter(answers)
     with pq.ParquetWriter(file, schema) as writer:
         for arrays in _input_arrays(table):
-            new_arrays = _arrays(list(islice(remaining, len(arrays[0]))), added)
+            new_arrays = arrow_columns(list(islice(remaining, len(arrays[0]))), added)
             writer.write_batch(pa.RecordBatch.from_arrays([*arrays, *new_arrays], schema=schema))
