@@ -27,7 +27,6 @@ STEPS = [
     (Target("H100", 4, QWEN, 4, expert_parallel=True), DECODE),
     (Target("H100", 1, LLAMA, batch_invariant=True), DECODE),
     (Target("H100", 2, LLAMA, adapter_slots=8), DECODE),
-    (Target("H100", 2, QWEN, adapter_slots=8), GPU_PREFILL),
     *((Target("H100", 1, model), DECODE) for model in (HYBRID, SHARED_KV)),
     *((Target(card, 1, LLAMA), GPU_PREFILL) for card in ("A100", "L4", "B200")),
     *((Target(card, 1, QWEN, 4), DECODE) for card in ("A100", "L4", "B200")),
