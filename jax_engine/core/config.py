@@ -183,7 +183,10 @@ class EngineConfig(Settings):
     )
     max_num_seqs: int = setting(128, "the most sequences that run at once", int, between(1, 2**14))
     max_num_batched_tokens: int | None = setting(
-        None, "the most tokens in one step; unset, 512 on a CPU and 4096 elsewhere", str, _step_tokens
+        None,
+        "the most tokens in one step; unset, 512 on a CPU (1024 for an encoder) and 4096 elsewhere",
+        str,
+        _step_tokens,
     )
     block_size: int = setting(16, "the tokens in a page of the KV pool, a multiple of 16", int, _page_size)
     kv_cache_tokens: int | None = setting(

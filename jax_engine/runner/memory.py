@@ -88,7 +88,8 @@ def step_tokens(config: EngineConfig, on_cpu: bool, whole_prompt: int = 0) -> in
             f"max_num_batched_tokens {config.max_num_batched_tokens} is less than max_model_len {whole_prompt}, but "
             "this model reads a whole text in one step; raise the first or lower the second"
         )
-    return config.max_num_batched_tokens or max(512 if on_cpu else 4096, whole_prompt)
+    on_a_cpu = 1024 if whole_prompt else 512  # Such a model has no decoding requests for a long step to delay.
+    return config.max_num_batched_tokens or max(on_a_cpu if on_cpu else 4096, whole_prompt)
 
 
 def _too_large(config: EngineConfig, memory: Memory, needs: MemoryNeeds, pages: int, groups: GroupSizes) -> ValueError:

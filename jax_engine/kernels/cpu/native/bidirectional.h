@@ -34,7 +34,7 @@ class BidirectionalAttention {
       copy_span(first_key, keys);
       for (int first = 0; first < own_.count; first += kGroup) {
         with_rows<kVectors>(ceil_divide(own_.count - first, kLanes),
-                            [&](auto vectors) { add_span<vectors.value>(state_of(first), keys); });
+                            [&](auto vectors) { add_span<vectors.value>(first, first_key, keys); });
       }
     }
     for (int first = 0; first < own_.count; first += kLanes) finish(first);
@@ -55,6 +55,11 @@ class BidirectionalAttention {
   }
 
   int64_t offset(int64_t token) const { return (token * call_.heads + head_) * call_.head_size; }
+
+  // A thread's next task is usually the next head, whose rows lie too far apart for the processor to foresee them.
+  void expect_next_head(const float* rows, int64_t token) const {
+    if (head_ + 1 < call_.heads) fetch_to_read(rows + offset(token) + call_.head_size, call_.head_size);
+  }
 
   // Starts one vector of queries. They are scaled so that a weight is a power of two.
   void start(int first) const {
@@ -103,11 +108,22 @@ class BidirectionalAttention {
   }
 
   template <int Vectors>
-  __attribute__((noinline)) void add_span(State state, int keys) const {
+  __attribute__((noinline)) void add_span(int first_query, int first_key, int keys) const {
+    const State state = state_of(first_query);
     const int64_t padded = padded_;
     alignas(kCacheLine) float weights[kSpanKeys * kGroup], peaks[kGroup], fades[kGroup];
     std::memcpy(peaks, state.peaks, Vectors * sizeof(Floats));
     for (int first = 0; first < keys; first += kRows) {
+      for (int row = first; row < first + kRows; ++row) {  // Spread between the products, these stall nothing.
+        if (first_query == 0 && row < keys) {
+          expect_next_head(call_.keys, own_.first_key + first_key + row);
+          expect_next_head(call_.values, own_.first_key + first_key + row);
+        }
+        if (first_key == 0 && row < smaller(kGroup, own_.count - first_query)) {
+          expect_next_head(call_.queries, own_.first + first_query + row);
+          fetch_to_write(call_.outputs + offset(own_.first + first_query + row), call_.head_size);
+        }
+      }
       Floats scores[kRows][Vectors] = {};
       multiply(scores, keys_ + first * padded, padded, 1, state.queries, call_.head_size);
       UNROLLED for (int v = 0; v < Vectors; ++v) {

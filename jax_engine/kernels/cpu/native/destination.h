@@ -34,21 +34,32 @@ class Destination {
 
   // The sums are [rows, kPanel].
   void write(RowTile tile, const float* sums) const {
+    // With a shallow product, choosing the fusion for each vector would cost as much as applying it.
+    const bool is_whole = !call_.gated && room_ >= kPanel;
+    if (is_whole && call_.activation == Activation::kNone) return write(tile, sums, Activation::kNone, false, kPanel);
+    if (is_whole && call_.activation == Activation::kGelu) return write(tile, sums, Activation::kGelu, false, kPanel);
+    write(tile, sums, call_.activation, call_.gated, smaller(columns_, room_));
+  }
+
+ private:
+  ALWAYS_INLINE void write(RowTile tile, const float* sums, Activation activation, bool gated, int columns) const {
+    const float* const bias = bias_;
+    const float limit = call_.limit;
     for (int row = 0; row < tile.rows; ++row) {
       const auto biased = [&](int column) {
         const Floats sum = load(sums + row * kPanel + column);
-        return bias_ ? sum + load(bias_ + column) : sum;
+        return bias ? sum + load(bias + column) : sum;
       };
       float* to = row_of(tile, row);
-      for (int column = 0; column < columns_ && column < room_; column += kLanes) {
-        Floats value = activate(call_.activation, call_.limit, biased(column));
-        if (call_.gated) value *= gated_operand(call_.activation, call_.limit, biased(kBlock + column));
-        store_first(to + column, room_ - column, value);
+#pragma GCC unroll 2
+      for (int column = 0; column < columns; column += kLanes) {
+        Floats value = activate(activation, limit, biased(column));
+        if (gated) value *= gated_operand(activation, limit, biased(kBlock + column));
+        store_first(to + column, columns - column, value);
       }
     }
   }
 
- private:
   float* row_of(RowTile tile, int row) const { return data_ + output_row(call_, tile.first + row) * stride_; }
 
   const LinearCall& call_;
