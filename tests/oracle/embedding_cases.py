@@ -111,7 +111,7 @@ def _tokenizer(config):
 
 def write_folder(folder, config, files, shapes):
     tiny.write_model(folder, config, cases.random_tensors(shapes))
-    settings = {"pad_token": "</s>"}
+    settings = {"pad_token": "</s>", "chat_template": tiny.TEMPLATE}  # An embedder does not apply it.
     if "bert" in config["model_type"]:
         _tokenizer(config).save(str(folder / "tokenizer.json"))
         settings = {"do_lower_case": False, "model_max_length": 70}
