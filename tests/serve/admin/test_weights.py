@@ -46,6 +46,19 @@ def version(admin):
     return admin.get("/weight_info").json()["weight_version"]
 
 
+def changes_asked_for(rig, monkeypatch):
+    """Returns a list that gains each change that begins to wait for the running requests."""
+    asked = []
+    call_when_idle = rig.instance.engine.call_when_idle
+
+    def watched(work):
+        asked.append(call_when_idle(work))
+        return asked[-1]
+
+    monkeypatch.setattr(rig.instance.engine, "call_when_idle", watched)
+    return asked
+
+
 def test_uploads_serve_their_weights_drop_the_cache_and_compile_nothing(web, admin, new_logprobs):
     old = logprobs(web)
     assert [cached_tokens(web), cached_tokens(web)] == [0, 32]
@@ -105,11 +118,7 @@ def test_a_running_request_ends_on_the_old_weights_unless_it_is_aborted(rig, web
     rig.hold_after(4)
     stream = web.start(GENERATE, body_for(GENERATE))
     wait_until(lambda: rig.held)
-    asked = []
-    call_when_idle = rig.instance.engine.call_when_idle
-    monkeypatch.setattr(
-        rig.instance.engine, "call_when_idle", lambda work: asked.append(call_when_idle(work)) or asked[-1]
-    )
+    asked = changes_asked_for(rig, monkeypatch)
     with ThreadPoolExecutor() as threads:
         if change == "update":
             reply = threads.submit(upload, admin, save(NEW))
@@ -129,6 +138,21 @@ def test_a_running_request_ends_on_the_old_weights_unless_it_is_aborted(rig, web
         assert streamed_ids(chunks) == old
     if change == "update":
         assert streamed_ids(web.finish(later)) == web.ids() != old
+
+
+def test_an_upload_whose_caller_leaves_is_applied_only_if_it_was_whole(rig, web, admin, monkeypatch, new_logprobs):
+    data = save(NEW)
+    rig.hold_after(0)
+    stream = web.start(GENERATE, body_for(GENERATE))
+    asked = changes_asked_for(rig, monkeypatch)
+    admin.headers["content-type"] = "application/octet-stream"
+    with admin.raw("/update_weights", data, length=2 * len(data)), admin.raw("/update_weights", data):
+        wait_until(lambda: asked)
+    version(admin)  # By its reply, the server has seen both callers leave.
+    rig.release()
+    web.finish(stream)
+    np.testing.assert_allclose(logprobs(web), new_logprobs, atol=1e-4)
+    assert version(admin) == "1"
 
 
 def test_a_bad_call_is_refused_by_its_cause_and_changes_nothing(web, admin, monkeypatch):
