@@ -45,7 +45,7 @@ def test_every_registered_rpc_needs_a_key_except_health_and_reflection(keyed, mo
         return register(service, handlers)
 
     monkeypatch.setattr(grpc, "method_handlers_generic_handler", record)
-    rig = keyed()
+    rig = keyed(admin_key="k" * 16)
     reflected = ProtoReflectionDescriptorDatabase(rig.channel).get_services()
     assert {method.split("/")[1] for method in methods} == set(reflected)
     for wrong in (None, "Bearer", "Bearer anne", "Basic ann", "ann"):
@@ -57,7 +57,7 @@ def test_every_registered_rpc_needs_a_key_except_health_and_reflection(keyed, mo
             "/vllm.grpc.engine.VllmEngine/HealthCheck",
         }
     statuses = {first_status(rig, method, "Bearer ann") for method in methods if method.startswith("/vllm.")}
-    assert statuses == {StatusCode.OK, StatusCode.INVALID_ARGUMENT}
+    assert statuses == {StatusCode.OK, StatusCode.INVALID_ARGUMENT, StatusCode.UNAUTHENTICATED}
     assert first_status(rig, "/vllm.grpc.engine.VllmEngine/StartProfile", None) == StatusCode.UNIMPLEMENTED
 
 

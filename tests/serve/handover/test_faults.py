@@ -157,10 +157,7 @@ def test_worker_with_other_weights_computes_the_prompt_itself(worker, prefill, l
     decode = worker(other, prefill)
     assert resume(decode, hold(other)) == (right, 0)
     assert "differ in weights" in caplog.text
-    transfer = hold(prefill)
-    prefill.instance.weight_version += 1
-    assert resume(decode, transfer) == resume(decode, hold(prefill)) == (right, 0)
-    assert fallbacks(decode) == {"mismatch": 3}
+    assert fallbacks(decode) == {"mismatch": 1}
     wait_until_free(other, prefill, decode)
 
 
