@@ -15,7 +15,7 @@ import pytest
 from jax_engine.runner.compiling import GPU_OPTIONS
 from jax_engine.weights.placement.place import bytes_per_device
 from tests.devices import abstract
-from tests.devices.targets import HYBRID, LAYERS, LLAMA, QWEN, SHARED_KV, Target
+from tests.devices.targets import EMBEDDER, HYBRID, LAYERS, LLAMA, QWEN, RERANKER, SHARED_KV, Target
 
 # A TPU's compiler takes longer for more rows, and a GPU's does not.
 DECODE, GPU_PREFILL, TPU_PREFILL = 16, 4096, 128
@@ -36,6 +36,8 @@ STEPS = [
     (Target("v6e", 4, QWEN, 4, expert_parallel=True), TPU_PREFILL),
     (Target("v6e", 4, QWEN), DECODE),  # Only unquantised experts take the megablox kernel.
 ]
+ENCODERS = [Target("H100", 1, EMBEDDER), Target("H100", 2, RERANKER), Target("L4", 1, RERANKER, 8)]
+ENCODERS += [Target("v5e", 1, EMBEDDER), Target("v6e", 4, RERANKER)]
 
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-[a-z]+)[-(]")
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%\S+ = (.*?) ([a-z-]+)\(", re.MULTILINE)
@@ -171,3 +173,14 @@ def test_a_gpu_runs_each_program_as_a_cuda_graph(gpu_step):
         else:
             assert "kCommandBuffer" in program.launches
             assert set(program.launches) <= _KERNEL_LAUNCHES | _COLLECTIVE_LAUNCHES
+
+
+@pytest.mark.parametrize("target", ENCODERS, ids=str)
+def test_an_encoder_spills_no_registers_and_never_holds_all_its_attention_scores(target):
+    model, programs = target.build(abstract.devices(target.device, target.count))
+    tokens = programs.limits.max_num_batched_tokens
+    with abstract.assembled_kernels() as kernels:
+        (forward,) = programs.step(tokens)
+    assert [kernel for kernel in kernels if kernel.is_mosaic and kernel.spilled_bytes] == []
+    heads = model.architecture.mixers[0].heads // target.count
+    assert forward.memory_analysis().temp_size_in_bytes < 2 * heads * tokens**2  # in bfloat16

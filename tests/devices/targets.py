@@ -30,6 +30,8 @@ QWEN = "Qwen3-30B-A3B"
 HYBRID = "Qwen3.5-hybrid"  # transformers' default sizes, with one layer of each kind
 SHARED_KV = "Gemma-4-E2B"  # with two global layers, of which the second reads the first's keys
 LATENT = "DeepSeek-V3"  # with one plain MLP and one mixture
+EMBEDDER = "MiniLM"
+RERANKER = "XLM-R-large-reranker"
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,14 @@ class Target:
             max_num_batched_tokens=4096,
             max_logprobs=20,
             block_size=PAGE_SIZE,
-            pages=sizes["full"],
+            pages=sizes.get("full", 1),
             window=spec.window,
             window_pages=sizes.get("window", 0),
             state_slots=sizes.get("recurrent", 0),
             adapter_slots=self.adapter_slots,
+            pools=spec.pools,
+            is_bidirectional=spec.is_bidirectional,
+            token_types=spec.token_types,
         )
         unfilled = Decoder(spec, dtype)
         slots = None
