@@ -92,7 +92,7 @@ def test_underscores_in_text_are_kept():
 
 @pytest.mark.parametrize("bug", [lambda _: 1 / 0, lambda _: {}["x"]])
 def test_a_bug_is_not_reported_as_a_mistake(bug, command, monkeypatch):
-    monkeypatch.setattr("jax_engine.cli.convert.destination", bug)
+    monkeypatch.setattr("jax_engine.cli.convert.run", bug)
     status, _, errors = command("convert", "model", "path")
     assert status == 1 and "Traceback" in errors and "internal error" in errors
 
