@@ -1,9 +1,11 @@
 """`LLM.embed` and `LLM.score`: their options, their refusals and the promises."""
 
+import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from jax_engine import LLM, PoolingParams
+from jax_engine import LLM, LoRARequest, PoolingParams
 from jax_engine.core.checks import InvalidRequestError
 from tests import tiny
 from tests.compilation import no_compilation
@@ -171,3 +173,21 @@ def test_settings_make_an_embedder_of_a_bare_decoder_and_are_saved_with_it(tmp_p
         llm.save(tmp_path / "saved")
     with LLM(tmp_path / "saved", max_model_len=70) as llm:
         assert_golden(llm, name)
+
+
+def test_a_cross_encoders_adapter_has_transformers_names_and_scores_as_if_merged(tmp_path, quick_compilation):
+    random = np.random.default_rng(0)
+    with start(tmp_path, "bert_scorer", enable_lora=True) as llm:
+        adapter = jax.tree.map(lambda zeros: random.normal(0, 0.1, zeros.shape).astype("f"), llm.new_adapter())
+        llm.save_adapter(adapter, tmp_path / "adapter")
+        (result,) = llm.score(*cases.PAIRS[0], lora_request=LoRARequest("a", 1, str(tmp_path / "adapter")))
+        assert_golden(llm, "bert_scorer")
+    tensors = load_file(tmp_path / "model.safetensors")
+    factors = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    for name in (name for name in factors if "lora_A" in name):
+        addend = factors[name.replace("lora_A", "lora_B")] @ factors[name]
+        tensors[name.removeprefix("base_model.model.").replace("lora_A.", "")] += addend
+    save_file(tensors, tmp_path / "model.safetensors")
+    with LLM(tmp_path) as merged:
+        assert result.outputs.score == pytest.approx(score(merged, *cases.PAIRS[0])[0], abs=1e-5)
+    assert abs(result.outputs.score - golden("bert_scorer")[0]) > 1e-3

@@ -1,5 +1,7 @@
 """BERT: an encoder with learned positions, token types, and a layer norm after each residual sum."""
 
+from functools import partial
+
 from jax_engine.kernels.interface import Fusion, Normalization
 from jax_engine.model.architecture import Architecture, LayerKind
 from jax_engine.model.config_fields import ConfigFields
@@ -45,11 +47,11 @@ def describe(config: ConfigFields) -> Architecture:
     )
 
 
-def weight_names(prefix: str, scorer_dense: str, scorer_output: str) -> WeightNames:
-    """A checkpoint that has a head puts `prefix` before the encoder's names."""
+def weight_names(prefix: str, scorer_dense: str, scorer_output: str, architecture: Architecture) -> WeightNames:
+    """A model that has a head puts `prefix` before the encoder's names. The first spelling is the one that is saved."""
 
     def either(name: str) -> list[str]:
-        return [name, f"{prefix}.{name}"]
+        return [f"{prefix}.{name}", name] if architecture.scores_pairs else [name, f"{prefix}.{name}"]
 
     return WeightNames(
         outer={
@@ -93,6 +95,6 @@ DEFAULTS = {
     "is_causal": False,
 }
 
-_NAMES = weight_names("bert", "bert.pooler.dense", "classifier")
+_NAMES = partial(weight_names, "bert", "bert.pooler.dense", "classifier")
 
 FAMILY = Family("BertModel", describe, _NAMES, DEFAULTS, other_classes=other_classes("Bert"))

@@ -1,6 +1,7 @@
 """RoBERTa: BERT, with positions that start after the padding token's id."""
 
 from dataclasses import replace
+from functools import partial
 
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
@@ -19,6 +20,6 @@ def describe(config: ConfigFields) -> Architecture:
 
 DEFAULTS = bert.DEFAULTS | {"vocab_size": 50265, "pad_token_id": 1}
 
-_NAMES = bert.weight_names("roberta", "classifier.dense", "classifier.out_proj")
+_NAMES = partial(bert.weight_names, "roberta", "classifier.dense", "classifier.out_proj")
 
 FAMILY = Family("RobertaModel", describe, _NAMES, DEFAULTS, other_classes=bert.other_classes("Roberta"))
