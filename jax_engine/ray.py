@@ -13,7 +13,7 @@ from jax_engine.serve.batch.tables.cells import json_value
 from jax_engine.serve.batch.tables.options import RowOptions
 from jax_engine.serve.batch.tables.parquet import arrow_columns
 from jax_engine.serve.batch.tables.runner import RowRunner
-from jax_engine.serve.batch.tables.task import Answer, Task, check_generates, check_schema, check_unused
+from jax_engine.serve.batch.tables.task import Answer, Task, check_schema, check_unused
 
 __all__ = ["Generate"]
 
@@ -44,7 +44,9 @@ class Generate:
         given = fields(SamplingParams) if sampling_params else ()
         self._defaults = {field.name: getattr(sampling_params, field.name) for field in given}
         self._llm = LLM(model, **settings)
-        check_generates(str(model), pools=bool(self._llm._instance.pooler))
+        if self._llm._instance.pooler:
+            self._llm.close()
+            raise ValueError(f"{model} gives embeddings or scores, and this stage needs a model that generates")
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """A bad row fails alone. If the engine has stopped, this raises and Ray fails the task."""

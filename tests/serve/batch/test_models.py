@@ -95,4 +95,10 @@ def test_lines_get_the_python_apis_embeddings_and_scores(batch, engines, tmp_pat
     (batch.model / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 8}))
     assert "its sentence_bert_config.json was not the same" in batch.run(*flags)[1]
     assert batch.answer(lines[4:5], *flags, "--truncate-prompt-tokens", -1)[0]["error"] is None
-    assert "a table needs a model that generates" in batch.run(*flags, "--prompt-template", "{url}")[1]
+
+    batch.input = tmp_path / "in.csv"
+    flags += ["--prompt-template", "{text}"]
+    rows = batch.answer([b"id,text", *(f"00{n},{text}".encode() for n, text in enumerate(documents)), b"003,"], *flags)
+    assert [row["embedding"] for row in rows] == [*vectors.tolist(), None]
+    assert (rows[3]["id"], rows[3]["error"]) == ("003", "the row has nothing in 'text'")
+    assert "does not take --temperature" in batch.run(*flags, "--temperature", 0)[1]

@@ -13,7 +13,7 @@ import numpy as np
 from jax_engine.core import checks
 
 # What a column holds, for the formats that have types. A list or an object in a "text" column is written as its JSON.
-Kind = Literal["text", "integer", "number", "boolean", "texts", "integers", "numbers", "booleans"]
+Kind = Literal["text", "integer", "number", "boolean", "texts", "integers", "numbers", "booleans", "vector"]
 Cells = dict[str, Any]  # a row, by the names of its columns
 
 _LISTED_NAMES = 12

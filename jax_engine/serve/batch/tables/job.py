@@ -15,13 +15,14 @@ from jax_engine.serve.batch.output import OutputFile
 from jax_engine.serve.batch.sources import SourceFolders
 from jax_engine.serve.batch.tables.cells import Cells, Kind
 from jax_engine.serve.batch.tables.destination import open_destination
+from jax_engine.serve.batch.tables.embedding_task import EmbeddingTask
 from jax_engine.serve.batch.tables.files import read_table, write_table
 from jax_engine.serve.batch.tables.options import FileOptions, RowOptions
 from jax_engine.serve.batch.tables.progress import encode_row, stored_answers
 from jax_engine.serve.batch.tables.prompts import PromptColumns
 from jax_engine.serve.batch.tables.runner import RowRunner
 from jax_engine.serve.batch.tables.table import Table
-from jax_engine.serve.batch.tables.task import Task, check_generates, check_schema, check_unused
+from jax_engine.serve.batch.tables.task import Task, check_schema, check_unused
 from jax_engine.serve.config import ServerConfig
 from jax_engine.text.transformers_tokenizer import TransformersTokenizer
 
@@ -77,14 +78,19 @@ def _task(
     engine: EngineConfig,
     server: ServerConfig,
     defaults: Mapping[str, Any],
-) -> Task:
+) -> Task | EmbeddingTask:
     tokenizer = TransformersTokenizer(engine.tokenizer or engine.model, sources.tokenizer.path)
-    check_generates(engine.model, pools=bool(read_pooler(engine, sources.model, tokenizer)))
+    if pooler := read_pooler(engine, sources.model, tokenizer):
+        if pooler.task == "score":
+            raise ValueError(
+                f"{engine.model} scores pairs, and takes no table; use JSONL lines for /v1/rerank or /score"
+            )
+        return EmbeddingTask(options, columns, defaults)
     model_names = () if options.prompt_template else server.served_model_name or (engine.model,)
     return Task(options, columns, tokenizer, server.chat_settings, defaults, model_names)
 
 
-def _added_columns(task: Task, prefix: str, columns: Collection[str]) -> dict[str, Kind]:
+def _added_columns(task: Task | EmbeddingTask, prefix: str, columns: Collection[str]) -> dict[str, Kind]:
     if _ERROR_COLUMN in task.kinds:
         raise ValueError(f"the schema's field {_ERROR_COLUMN!r} has the name of a column of ours; rename the field")
     added = {prefix + name: kind for name, kind in task.kinds.items()}
@@ -94,7 +100,7 @@ def _added_columns(task: Task, prefix: str, columns: Collection[str]) -> dict[st
 
 
 def _answer_rows(
-    job: JobIdentity, table: Table, task: Task, runner: RowRunner, progress: OutputFile
+    job: JobIdentity, table: Table, task: Task | EmbeddingTask, runner: RowRunner, progress: OutputFile
 ) -> Iterator[Usage]:
     numbers: dict[int, int] = {}  # of the rows that have no answer yet, by position
 

@@ -24,6 +24,7 @@ _TYPES: dict[Kind, Any] = {
     "integers": pa.list_(pa.int64()),
     "numbers": pa.list_(pa.float64()),
     "booleans": pa.list_(pa.bool_()),
+    "vector": pa.list_(pa.float32()),
 }
 
 

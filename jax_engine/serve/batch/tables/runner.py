@@ -10,6 +10,7 @@ from jax_engine.core.request.types import Request
 from jax_engine.core.updates import ChoiceCollector, Update
 from jax_engine.serve.batch.line_runner import OVERSUBSCRIPTION, spare_seed
 from jax_engine.serve.batch.tables.cells import Cells
+from jax_engine.serve.batch.tables.embedding_task import EmbeddingTask
 from jax_engine.serve.batch.tables.task import Answer, Task
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def _failure(error: Exception) -> Answer:
 class RowRunner:
     """It works on several rows at a time, since each switch to the engine's thread and back costs as much as a row."""
 
-    def __init__(self, instance: ModelInstance, task: Task, seed: int | None) -> None:
+    def __init__(self, instance: ModelInstance, task: Task | EmbeddingTask, seed: int | None) -> None:
         """`task` has been started. With a `seed`, a row's own is derived from its position."""
         self._engine = instance.engine
         self._task = task

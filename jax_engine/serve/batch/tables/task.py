@@ -42,14 +42,6 @@ class Answer(NamedTuple):
     update: Update | None = None  # if it reached the engine
 
 
-def check_generates(model: str, pools: bool) -> None:
-    if pools:
-        raise ValueError(
-            f"{model} gives embeddings or scores, and a table needs a model that generates; "
-            "use JSONL lines for /v1/embeddings, /v1/rerank or /score"
-        )
-
-
 def check_unused(added: Iterable[str], columns: Collection[str], prefix_option: str) -> None:
     """`added` are the columns that a job would write."""
     if taken := [name for name in added if name in columns]:
