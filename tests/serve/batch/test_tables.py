@@ -176,6 +176,16 @@ def test_a_table_as_people_save_it_gives_a_clean_ones_result(batch, expected, co
 
 
 @pytest.mark.parametrize(
+    ("content", "reviews"),
+    [("Review, final;\nid;review\n1;a\n", ["a"]), ("review\na\nb; review\nc\n", ["a", "b; review", "c"])],
+    ids=["title", "cell"],
+)
+def test_text_that_spells_a_columns_name_is_not_the_header(batch, content, reviews):
+    give(batch, content)
+    assert [row.get("review") for row in answer(batch, "--prompt-template", "{review}", *GREEDY)] == reviews
+
+
+@pytest.mark.parametrize(
     ("content", "flags", "cause"),
     [
         (CLEAN.encode("cp1252"), TEMPLATE, "--encoding"),

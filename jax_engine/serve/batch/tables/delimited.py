@@ -30,6 +30,12 @@ class _Header(NamedTuple):
     line: int
     cells: list[str]
     rows_above: int  # that are not empty
+    next_width: int = 0  # the cells in the next row that is not empty
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the delimiter also splits the next row, which a comma in a title or in a lone cell does not."""
+        return _filled(self.cells) > 1 and self.next_width > 1
 
     @property
     def is_spaced(self) -> bool:
@@ -107,16 +113,20 @@ class DelimitedTable(Table):
             if line > self._header.line and not is_header and any(map(str.strip, cells)):
                 yield line, cells
 
-    def _candidates(self, delimiter: str) -> Iterator[_Header]:
+    def _candidates(self, delimiter: str) -> list[_Header]:
         """The rows above which there could be only a title: narrower rows, or any that an empty row sets apart."""
+        headers: list[_Header] = []
         widest = 0
         rows_above = 0
         for line, cells in islice(self._records(delimiter, strict=False), _MAX_ROWS_ABOVE_HEADER + 1):
             filled = _filled(cells)
+            if filled and headers and not headers[-1].next_width:
+                headers[-1] = headers[-1]._replace(next_width=len(cells))
             if filled > widest:
-                yield _Header(delimiter, line, cells, rows_above)
+                headers.append(_Header(delimiter, line, cells, rows_above))
             widest = max(widest, filled) if filled else 0
             rows_above += bool(filled)
+        return headers
 
     def _find_header(self, delimiters: str, check_header: Callable[[list[str]], object]) -> _Header:
         candidates = [header for delimiter in delimiters for header in self._candidates(delimiter)]
@@ -124,8 +134,8 @@ class DelimitedTable(Table):
             raise ValueError(f"{self.path} has no rows")
         if any("\0" in cell for cell in candidates[0].cells):
             raise ValueError(f"{self.path} is not {self._encoding} text, since it has zero bytes; {_ENCODING_ADVICE}")
-        # A title can be the name of a column, so a row of several cells comes before one of a single cell.
-        for header in sorted(candidates, key=lambda header: (_filled(header.cells) == 1, header.line)):
+        # A title can be the name of a column, so a row that heads several columns comes first.
+        for header in sorted(candidates, key=lambda header: (not header.is_split, header.line)):
             with suppress(ValueError):
                 check_header([cell.strip(' "') if header.is_spaced else cell for cell in header.cells])
                 return header
