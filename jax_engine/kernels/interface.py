@@ -114,6 +114,19 @@ class Dispatch(NamedTuple):
     counts: Int[Array, " experts"]
 
 
+class Addends(NamedTuple):
+    """What adapters add to the products of a pack's matrices: each row's A x, times its own choice from a stack of Bs.
+
+    A row whose choice is past the end of the stacks gets nothing, and may hold any bits in `narrow`.
+    """
+
+    narrow: Float[Array, "rows joined_ranks"]  # A x for each of a module's matrices, side by side
+    first: int  # which of those is for the pack's first matrix
+    stacks: tuple[Packed, ...]  # for each of the pack's matrices
+    choices: Int[Array, " rows"]
+    dispatch: Dispatch  # the rows, sorted by their choices
+
+
 class Routing(NamedTuple):
     """The results of `Backend.route`, followed by those of `Backend.sort_by_expert`."""
 
@@ -277,18 +290,10 @@ class Backend(ABC):
         """Returns activation(inputs @ weight.T + bias) for each matrix, or a single product for a gated pair."""
 
     @abstractmethod
-    def add_and_fuse(
-        self,
-        products: tuple[Float[Array, "rows _outputs"], ...],
-        addends: tuple[Float[Array, "rows _outputs"], ...],
-        has_addend: Bool[Array, " rows"],
-        fusion: Fusion,
-        live: Int[Array, ""],
+    def adapted_linear(
+        self, inputs: Float[Array, "sources inputs"], packed: Packed, rows: Dispatch | Int[Array, ""], addends: Addends
     ) -> tuple[Float[Array, "rows _"], ...]:
-        """Finishes a `linear` that ran with no fusion: it adds an adapter's addends, and then applies the fusion.
-
-        An addend may hold any bits in a row that has none.
-        """
+        """`linear` if `rows` counts the live rows, or else `grouped_linear`, with the addends before the activation."""
 
     @abstractmethod
     def grouped_linear(

@@ -20,8 +20,6 @@ GPU_OPTIONS: dict[str, bool | int | str] = {
     "xla_gpu_shard_autotuning": False,
     # Otherwise a fusion may drop a rounding to bfloat16.
     "xla_allow_excess_precision": False,
-    # Otherwise two products of one input become one, whose weights are joined by a copy in every step.
-    "xla_gpu_dot_merger_threshold_mb": 0,
     # Once the weights and the pool fill 80% of a card, XLA would compute values twice to save memory.
     "xla_disable_hlo_passes": "rematerialization",
 }

@@ -1,8 +1,9 @@
 """The decoder's operations as one device of the mesh runs them: kernels, the pools and collectives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,13 +13,13 @@ from jaxtyping import Bool, Float, Int
 
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import (
+    Addends,
     Backend,
     Batch,
     ConvolutionActivation,
     Dispatch,
     HeadNorms,
     Normalization,
-    Packed,
     Recurrence,
     RecurrenceWeights,
     StateBatch,
@@ -30,7 +31,7 @@ from jax_engine.model.operations import Heads, Hidden, Router, in_groups
 from jax_engine.model.rope import Rope
 from jax_engine.runner.cache_format import scaled, with_scaled_keys
 from jax_engine.weights.kv_scales import KvScales
-from jax_engine.weights.placement.mesh import AXIS, LinearSlots, PlacedLinear
+from jax_engine.weights.placement.mesh import AXIS, PlacedLinear
 
 _FEW_ROWS = 64  # Up to here, a collective's latency costs more than its bytes.
 
@@ -56,16 +57,10 @@ def sum_over_devices(partial_sum: Float[Array, "rows width"]) -> Float[Array, "r
 
 
 class _AdaptedRows(NamedTuple):
-    """The rows of a product that have an adapter, sorted by the matrix of the slots' stack that each takes."""
+    """The matrix of the slots' stack that each of a product's rows takes, as in `Addends`."""
 
+    choices: Int[Array, " rows"]
     dispatch: Dispatch
-    has_addend: Bool[Array, " rows"]
-    live: Int[Array, ""]  # how many rows, with an adapter or without, are not padding
-
-
-def _is_fused(module: PlacedLinear) -> bool:
-    """Whether one call of a kernel gives the module's result."""
-    return module.slots is None and len(module.packs) == 1 and module.packs[0].fusion == module.fusion
 
 
 def _dispatch_by_head(tokens: int, heads: int, live: Int[Array, ""]) -> Dispatch:
@@ -119,10 +114,7 @@ class PagedOperations:
         return lax.psum(rows, AXIS) if lax.axis_size(AXIS) > 1 else rows
 
     def linear(self, inputs: Hidden, module: PlacedLinear) -> tuple[Hidden, ...]:
-        def dense(rows: Hidden, packed: Packed) -> tuple[Array, ...]:
-            return self.backend.linear(rows, packed, self.live)
-
-        outputs = self._apply(module, inputs, dense, self._adapted_tokens if module.slots else None)
+        outputs = self._apply(module, inputs, self.live, self._adapted_tokens if module.slots else None)
         return tuple(map(sum_over_devices, outputs)) if module.split == "inputs" else outputs
 
     def linear_by_head(self, inputs: Heads, module: PlacedLinear) -> Heads:
@@ -138,13 +130,9 @@ class PagedOperations:
             logits, router.per_token, router.renormalized, first, local_count, self.live, router.sigmoid
         )
         weights = router.scaled(weights, choices)
-
-        def by_expert(rows: Hidden, packed: Packed) -> tuple[Array]:
-            return (self.backend.grouped_linear(rows, packed, dispatch),)
-
         adapted = self._adapted_rows(choices - first, served, local_count) if up.slots else None
-        (inner,) = self._apply(up, inputs, by_expert, adapted)
-        outputs = self._apply(down, inner, by_expert, adapted)[0].reshape(*choices.shape, -1)
+        (inner,) = self._apply(up, inputs, dispatch, adapted)
+        outputs = self._apply(down, inner, dispatch, adapted)[0].reshape(*choices.shape, -1)
         if local_count < up.experts:
             # Another device's expert adds zero here. An id that no device has stays unserved, which fails its token.
             _, exists = checked_index(choices, up.experts)
@@ -165,7 +153,7 @@ class PagedOperations:
         self, hidden: Hidden, update: Hidden | None, norm: Norm, module: PlacedLinear
     ) -> tuple[tuple[Hidden, ...], Hidden]:
         """The module is never split by its inputs, since every device has the whole norm."""
-        if _is_fused(module):
+        if len(module.packs) == 1 and not module.slots:
             return self.backend.norm_and_linear(hidden, update, *norm.operands(), module.packs[0], self.live)
         normed, total = self.norm(hidden, update, norm)
         return self.linear(normed, module), total
@@ -249,30 +237,28 @@ class PagedOperations:
         return outputs
 
     def _apply(
-        self,
-        module: PlacedLinear,
-        inputs: Hidden,
-        kernel: Callable[[Hidden, Packed], tuple[Array, ...]],
-        adapted: _AdaptedRows | None,
+        self, module: PlacedLinear, inputs: Hidden, rows: Dispatch | Int[Array, ""], adapted: _AdaptedRows | None
     ) -> tuple[Array, ...]:
-        """Runs the kernel on each of the module's packed matrices, adds the adapters' products, and fuses."""
+        """Multiplies by each of the module's packs, and fuses. `rows` sorts them by expert, or counts the live ones."""
         whole = inputs
         # A quantised matrix whose columns were reordered needs the other devices' inputs too.
         if module.packs[0].inputs > inputs.shape[1]:
             whole = lax.all_gather(inputs, AXIS, axis=1, tiled=True)
-        products = tuple(product for packed in module.packs for product in kernel(whole, packed))
-        if _is_fused(module):
-            return products
+        products: tuple[Array, ...] = ()
         if module.slots and adapted:
-            addends = self._addends(inputs, module.slots, adapted.dispatch)
-            return self.backend.add_and_fuse(products, addends, adapted.has_addend, module.fusion, adapted.live)
+            narrow = self.backend.grouped_linear(inputs, module.slots.a, adapted.dispatch)
+            firsts = accumulate((len(packed.outputs) for packed in module.packs), initial=0)
+            for packed, (first, end) in zip(module.packs, pairwise(firsts), strict=True):
+                addends = Addends(narrow, first, module.slots.b[first:end], *adapted)
+                products += self.backend.adapted_linear(whole, packed, rows, addends)
+        elif isinstance(rows, Dispatch):
+            products = tuple(self.backend.grouped_linear(whole, packed, rows) for packed in module.packs)
+        else:
+            products = tuple(part for packed in module.packs for part in self.backend.linear(whole, packed, rows))
+        if len(module.packs) == 1:
+            return products
         fused = fuse([product.astype(jnp.float32) for product in products], module.fusion)
         return tuple(output.astype(inputs.dtype) for output in fused)
-
-    def _addends(self, inputs: Hidden, slots: LinearSlots, dispatch: Dispatch) -> tuple[Array, ...]:
-        """B A x for each of a module's matrices, in the rows that have an adapter."""
-        narrow = jnp.split(self.backend.grouped_linear(inputs, slots.a, dispatch), len(slots.b), axis=1)
-        return tuple(self.backend.grouped_linear(rows, b, dispatch) for rows, b in zip(narrow, slots.b, strict=True))
 
     @cached_property
     def _adapted_tokens(self) -> _AdaptedRows:
@@ -288,8 +274,8 @@ class PagedOperations:
         slots = self.adapter_slots[:, None]
         stacked = expert_count * self.slot_count
         matrices = jnp.where(served & (slots > 0), experts * self.slot_count + slots - 1, stacked)
-        dispatch, has_addend = self.backend.sort_by_expert(matrices, stacked, self.live)
-        return _AdaptedRows(dispatch, has_addend.ravel(), self.live * experts.shape[1])
+        dispatch, _ = self.backend.sort_by_expert(matrices, stacked, self.live)
+        return _AdaptedRows(matrices.ravel(), dispatch)
 
     def _rotation(self, rope: Rope) -> Float[Array, "tokens 2 half"]:
         return self.rotations[rope] if rope.size else jnp.zeros((len(self.batch.positions), 2, 0), jnp.float32)

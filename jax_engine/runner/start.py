@@ -111,13 +111,12 @@ class _StartingModel:
         if start_adapters:
             rank = start_adapters(self.decoder)
             self.slots = SlotLayout(self.decoder, self.backend, self.mesh, expert_parallel, rank, config.max_loras)
-        adapted = self.slots is not None
-        self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization, adapted)
+        self.store = WeightStore(self.decoder, self.backend, self.mesh, expert_parallel, quantization)
         self.store.kv_scales = _kv_scales(folder, self.source.checkpoint)
         self.cache = CacheFormat.of(config, self.dtype, self.architecture, self.store.kv_scales)
         self.weight_bytes = self.source.expected_bytes // self.mesh.size  # on each device
         if self.device.platform != "cpu" and (self.source.bits or not self.source.quantization):
-            placed = placed_shapes(self.decoder, self.backend, self.mesh, self.source.bits, expert_parallel, adapted)
+            placed = placed_shapes(self.decoder, self.backend, self.mesh, self.source.bits, expert_parallel)
             self.weight_bytes = bytes_per_device(placed)  # This is exact, but slower to find.
         self._processed_logprobs = config.logprobs_mode == "processed_logprobs"
         self._programs: dict[CacheSizes, Programs] = {}

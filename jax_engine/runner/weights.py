@@ -51,26 +51,19 @@ class WeightStore:
     """Holds a model's packed weights. No canonical copy stays, and a change never holds more than one module twice."""
 
     def __init__(
-        self,
-        unfilled: Decoder,
-        backend: Backend,
-        mesh: Mesh,
-        expert_parallel: bool,
-        quantization: str | None,
-        adapted: bool = False,
+        self, unfilled: Decoder, backend: Backend, mesh: Mesh, expert_parallel: bool, quantization: str | None
     ) -> None:
         self.unfilled = unfilled
         self._unfilled_modules = modules_of(unfilled)
         self._mesh = mesh
-        self._adapted = adapted
         self._quantization = quantization
         bits = BITS.get(quantization or "")
         local_mesh = mesh.local_mesh if mesh.is_multi_process else mesh  # Each host quantises for itself.
         self._quantizer = Quantizer(bits, backend, local_mesh) if bits else None
-        self._place = placer(backend, mesh, expert_parallel, adapted)
+        self._place = placer(backend, mesh, expert_parallel)
         self._gather = gatherer(backend, mesh)
         self._predict_shapes = partial(
-            placed_shapes, backend=backend, mesh=mesh, bits=bits, expert_parallel=expert_parallel, adapted=adapted
+            placed_shapes, backend=backend, mesh=mesh, bits=bits, expert_parallel=expert_parallel
         )
         self.kv_scales: Mapping[str, object] = {}  # the checkpoint's, which a save keeps whatever the cache's type
         self._placed: dict[str, Any] = {}
@@ -181,7 +174,7 @@ class WeightStore:
         if not quantized:
             return
         # The step is compiled for a number of packs, which depends on whether the matrices share one input order.
-        packs = len(in_packs(quantized, apart=self._adapted and unfilled.fusion.gated))
+        packs = len(in_packs(quantized))
         changes_packs = len(quantized) == len(unfilled.weights) and packs != len(self._shapes[path].packs)
         if changes_packs or len(quantized) != sum(isinstance(shape, Quantized) for shape in shapes):
             raise ValueError(f"the quantised matrices of {path} must come together, as weights() gives them")

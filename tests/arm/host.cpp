@@ -47,7 +47,6 @@ XLA_FFI_Error* relay(const char* name, XLA_FFI_CallFrame* frame) try {
   extern "C" XLA_FFI_Error* name(XLA_FFI_CallFrame* frame) { return relay(#name, frame); }
 
 RELAY(jax_engine_linear)
-RELAY(jax_engine_add_and_fuse)
 RELAY(jax_engine_quantize)
 RELAY(jax_engine_route)
 RELAY(jax_engine_sort_by_expert)

@@ -93,5 +93,5 @@ class Target:
         slots = None
         if self.adapter_slots:
             slots = SlotLayout(unfilled, backend, mesh, self.expert_parallel, ADAPTER_RANK, self.adapter_slots).shapes
-        model = placed_shapes(unfilled, backend, mesh, self.bits, self.expert_parallel, adapted=slots is not None)
+        model = placed_shapes(unfilled, backend, mesh, self.bits, self.expert_parallel)
         return model, Programs(model, dtype, backend, mesh, limits, processed_logprobs=False, cache=cache, slots=slots)

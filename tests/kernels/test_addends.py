@@ -1,54 +1,62 @@
-from typing import get_args
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import expit
 
-from jax_engine.kernels.interface import Activation, Fusion
-from tests.kernels.matrices import GATED, encoded, pack, plain
+from jax_engine.kernels.interface import Addends, Fusion
+from tests.kernels.matrices import GATED, encoded, exact_inputs, pack, plain
 
-HAS_ADDEND = np.arange(40) % 3 > 0
-FUSIONS = [
-    Fusion(activation, gated, 1.5)
-    for activation in get_args(Activation)
-    for gated in (False, True)
-    if gated or activation != "clamped_swiglu"
-]
+ROWS, LIVE, DEPTH, SLOTS = 40, np.int32(37), 96, 3
+CHOICES = (np.arange(ROWS) * 5 % (SLOTS + 1)).astype(np.int32)  # A quarter of the rows have no adapter.
+HAS_ADDEND = CHOICES < SLOTS
 
 
-@pytest.mark.parametrize(("widths", "fusion"), [([33, 300, 7], Fusion()), ([141, 141], GATED)])
-def test_addends_come_before_the_fusion_and_only_in_their_rows(backend, widths, fusion):
-    random = np.random.default_rng(0)
-    products, addends = (tuple(random.normal(size=(40, width)).astype("f") for width in widths) for _ in "pa")
-    expected = [
-        product + HAS_ADDEND[:, None] * addend.astype("d") for product, addend in zip(products, addends, strict=True)
+def random_addends(backend, random, widths, rank, dtype):
+    """Also returns what they add to each matrix. The narrow rows begin with those of a matrix in another pack."""
+    narrow = random.normal(size=(ROWS, 1 + len(widths), rank)).astype(jnp.bfloat16).astype("f")
+    stacks = [plain(random, (SLOTS, width, rank), dtype)[0] for width in widths]
+    added = [
+        np.einsum("rok,rk->ro", stack.astype("d")[CHOICES % SLOTS], narrow[:, index]) * HAS_ADDEND[:, None]
+        for index, stack in enumerate(stacks, 1)
     ]
+    narrow[~HAS_ADDEND] = narrow[:, 0] = np.nan
+    dispatch, _ = jax.jit(backend.sort_by_expert, static_argnums=1)(CHOICES[:, None], SLOTS, LIVE)
+    packed = tuple(pack(backend, [stack], stacked=True) for stack in stacks)
+    return Addends(jnp.asarray(narrow.reshape(ROWS, -1)), 1, packed, jnp.asarray(CHOICES), dispatch), added
+
+
+@pytest.mark.parametrize(
+    ("widths", "fusion", "rank", "dtype"),
+    [([33, 300, 7], Fusion(), 5, jnp.float32), ([141, 141], GATED, 20, jnp.bfloat16)],
+)
+def test_addends_come_before_the_fusion_and_only_in_their_rows(backend, widths, fusion, rank, dtype):
+    random = np.random.default_rng(0)
+    inputs = exact_inputs(random, ROWS, DEPTH)
+    weights = [plain(random, (width, DEPTH), dtype)[0] for width in widths]
+    addends, added = random_addends(backend, random, widths, rank, dtype)
+    expected = [inputs @ weight.astype("d").T + addend for weight, addend in zip(weights, added, strict=True)]
     if fusion.gated:
         expected = [expected[0] * expit(expected[0]) * expected[1]]
-    for addend in addends:
-        addend[~HAS_ADDEND] = np.nan
-    outputs = jax.jit(backend.add_and_fuse, static_argnums=3)(products, addends, HAS_ADDEND, fusion, np.int32(37))
+    packed = pack(backend, weights, fusion)
+    outputs = jax.jit(lambda inputs: backend.adapted_linear(inputs, packed, jnp.int32(LIVE), addends))(inputs)
     for got, want in zip(outputs, expected, strict=True):
-        np.testing.assert_allclose(np.asarray(got)[:37], want[:37], atol=1e-6, rtol=1e-5)
+        np.testing.assert_allclose(np.asarray(got)[:LIVE], want[:LIVE], atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("storage", ["float32", "bfloat16", "Q8_0", "Q4_K", "FP8"])
-def test_a_row_without_an_addend_has_the_bits_of_the_fused_linear(native, storage):
+@pytest.mark.parametrize("storage", ["bfloat16", "Q4_K", "FP8"])
+def test_a_row_without_an_addend_has_the_bits_of_the_linear(native, storage):
     random = np.random.default_rng(0)
-    is_plain = "float" in storage
+    is_plain = storage == "bfloat16"
     draw = plain if is_plain else encoded
-    weights = [draw(random, (41, 96), jnp.dtype(storage) if is_plain else storage)[0] for _ in "gu"]
-    biases = random.normal(size=(2, 41)).astype("f")
-    fusions = FUSIONS if storage == "bfloat16" else [GATED]
+    weights = [draw(random, (41, DEPTH), jnp.bfloat16 if is_plain else storage)[0] for _ in "gu"]
+    packed = pack(native, weights, GATED, biases=random.normal(size=(2, 41)).astype("f"))
+    addends, _ = random_addends(native, random, [41, 41], 16, jnp.bfloat16)
 
     @jax.jit
-    def both_ways(x, live):
-        products = native.linear(x, pack(native, weights, biases=biases), live)
-        addends = tuple(product * np.nan for product in products)
-        apart = [native.add_and_fuse(products, addends, np.zeros(40, bool), fusion, live) for fusion in fusions]
-        return apart, [native.linear(x, pack(native, weights, fusion, biases=biases), live) for fusion in fusions]
+    def both_ways(inputs, live):
+        return native.adapted_linear(inputs, packed, live, addends)[0], native.linear(inputs, packed, live)[0]
 
-    apart, fused = both_ways(random.normal(size=(40, 96)).astype("f"), np.int32(40))
-    assert np.hstack(jax.tree.leaves(apart)).tobytes() == np.hstack(jax.tree.leaves(fused)).tobytes()
+    adapted, alone = map(np.asarray, both_ways(random.normal(size=(ROWS, DEPTH)).astype("f"), LIVE))
+    assert np.isfinite(adapted[:LIVE]).all()
+    np.testing.assert_equal((adapted == alone).all(1)[:LIVE], ~HAS_ADDEND[:LIVE])

@@ -60,6 +60,7 @@ class Fallback(XlaBackend):
     activation_dtype = _forwarded("activation_dtype")
     pack = _forwarded("pack")
     unpack = _forwarded("unpack")
+    spans = _forwarded("spans")
     embed = _forwarded("embed")
     route_and_sort = _forwarded("route_and_sort", "route_and_sort")
     combine = _forwarded("combine", "combine")

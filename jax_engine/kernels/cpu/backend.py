@@ -18,6 +18,7 @@ from jax_engine.kernels.cpu.library import supported_instruction_sets
 from jax_engine.kernels.cpu.panels import BLOCK, PANEL
 from jax_engine.kernels.interface import (
     Activation,
+    Addends,
     Backend,
     Batch,
     ConvolutionActivation,
@@ -96,6 +97,18 @@ def _weight_arguments(weights: Array | Quantized) -> tuple[list[Array | np.ndarr
     return operands, {**sizes, "floats": weights.bits > 8 or weights.encoding == "fp8"}
 
 
+def _addend_arguments(addends: Addends | None, rows: int, outputs: tuple[int, ...]) -> tuple[list[Any], dict[str, Any]]:
+    if addends is None:
+        return [], {"rank": np.int32(0), "first_matrix": np.int32(0)}
+    rank = addends.stacks[0].inputs
+    _expect_shape("the choices", addends.choices, (rows,))
+    _expect_shape("narrow", addends.narrow, (rows, max(addends.narrow.shape[1], (addends.first + len(outputs)) * rank)))
+    if [(stack.inputs, *stack.outputs) for stack in addends.stacks] != [(rank, width) for width in outputs]:
+        raise ValueError(f"the addends' stacks must have one rank, and the widths {outputs}")
+    operands = [addends.choices, addends.narrow, *(stack.weights for stack in addends.stacks)]
+    return operands, {"rank": np.int32(rank), "first_matrix": np.int32(addends.first)}
+
+
 @dataclass(frozen=True)
 class CpuBackend(Backend):
     """The C++ kernels, on one instruction set and with at most `threads` threads."""
@@ -148,23 +161,25 @@ class CpuBackend(Backend):
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
         return tuple(self._multiply(inputs, packed, len(inputs), None, live))
 
-    def add_and_fuse(
-        self, products: tuple[Array, ...], addends: tuple[Array, ...], has_addend: Array, fusion: Fusion, live: Array
+    def adapted_linear(
+        self, inputs: Array, packed: Packed, rows: Dispatch | Array, addends: Addends
     ) -> tuple[Array, ...]:
-        operands: list[Array] = []
-        for product, addend in zip(products, addends, strict=True):
-            _expect_shape("an addend", addend, product.shape)
-            _expect_shape("has_addend", has_addend, product.shape[:1])
-            operands += [product, addend]
-        kernel = self._kernel("add_and_fuse", [_like(product) for product in products[: 1 if fusion.gated else None]])
-        return tuple(kernel(live, has_addend, *operands, **_fusion_attributes(fusion)))
+        if isinstance(rows, Dispatch):
+            return tuple(self._multiply(inputs, packed, len(rows.rows), rows.rows, rows.counts, addends))
+        return tuple(self._multiply(inputs, packed, len(inputs), None, rows, addends))
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
         (outputs,) = self._multiply(inputs, experts, len(dispatch.rows), dispatch.rows, dispatch.counts)
         return outputs
 
     def _multiply(
-        self, inputs: Array, packed: Packed, rows: int, sorted_rows: Array | None, counts: Array
+        self,
+        inputs: Array,
+        packed: Packed,
+        rows: int,
+        sorted_rows: Array | None,
+        counts: Array,
+        addends: Addends | None = None,
     ) -> Sequence[Array]:
         """A dense product is a grouped one with a single expert, whose count is the number of live rows."""
         fusion = packed.fusion
@@ -172,7 +187,8 @@ class CpuBackend(Backend):
         kernel = self._kernel("linear", [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths])
         operands, attributes = _weight_arguments(packed.weights)
         operands = [counts, _optional(sorted_rows, np.int32), inputs, *operands, _optional(packed.bias)]
-        return kernel(*operands, **attributes, **_fusion_attributes(fusion))
+        addend_operands, addend_attributes = _addend_arguments(addends, rows, packed.outputs)
+        return kernel(*operands, *addend_operands, **attributes, **addend_attributes, **_fusion_attributes(fusion))
 
     def route(
         self, logits: Array, top: int, renormalized: bool, live: Array, sigmoid: SigmoidRouter | None = None

@@ -11,7 +11,6 @@ from jax_engine.kernels.cpu.sources import INSTRUCTION_SETS, source_hash
 _PATH = Path(__file__).with_name("libkernels.so")
 _HANDLERS = (
     "linear",
-    "add_and_fuse",
     "quantize",
     "route",
     "sort_by_expert",

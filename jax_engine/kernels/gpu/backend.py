@@ -57,6 +57,9 @@ class GpuBackend(XlaBackend):
     def unpack(self, packed: Packed) -> Matrices:
         return packing.unpack(packed)
 
+    def spans(self, packed: Packed) -> list[slice]:
+        return packing.spans(packed)
+
     def embed(self, tokens: Array, table: Packed) -> Array:
         return packing.rows(tokens, table)
 

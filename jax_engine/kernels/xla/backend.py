@@ -1,6 +1,6 @@
 """The XLA back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_engine.kernels.dispatch import sort_by_expert
+from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import (
+    Addends,
     Backend,
     Batch,
     ConvolutionActivation,
@@ -58,14 +60,26 @@ class XlaBackend(Backend):
     def linear(self, inputs: Array, packed: Packed, live: Array) -> tuple[Array, ...]:
         return tuple(part.astype(inputs.dtype) for part in linear.multiply(inputs, packed))
 
-    def add_and_fuse(
-        self, products: tuple[Array, ...], addends: tuple[Array, ...], has_addend: Array, fusion: Fusion, live: Array
+    def spans(self, packed: Packed) -> list[slice]:
+        """Where each of a pack's matrices lies among its joined outputs."""
+        return linear.spans(packed)
+
+    def adapted_linear(
+        self, inputs: Array, packed: Packed, rows: Dispatch | Array, addends: Addends
     ) -> tuple[Array, ...]:
-        sums = [
-            jnp.where(has_addend[:, None], product.astype(jnp.float32) + addend, product)
-            for product, addend in zip(products, addends, strict=True)
-        ]
-        return tuple(output.astype(products[0].dtype) for output in fuse(sums, fusion))
+        spans = self.spans(packed)
+        joined = replace(packed, outputs=(spans[-1].stop,), fusion=Fusion())
+        if isinstance(rows, Dispatch):
+            products = self.grouped_linear(inputs, joined, rows)
+        else:
+            (products,) = self.linear(inputs, joined, rows)
+        _, has_addend = checked_index(addends.choices[:, None], len(addends.dispatch.counts))
+        sums = []
+        for index, (span, stack) in enumerate(zip(spans, addends.stacks, strict=True), addends.first):
+            narrow = addends.narrow[:, index * stack.inputs : (index + 1) * stack.inputs]
+            product = products[:, span].astype(jnp.float32)
+            sums.append(jnp.where(has_addend, product + self.grouped_linear(narrow, stack, addends.dispatch), product))
+        return tuple(output.astype(inputs.dtype) for output in fuse(sums, packed.fusion))
 
     def grouped_linear(self, inputs: Array, experts: Packed, dispatch: Dispatch) -> Array:
         return linear.multiply_grouped(inputs.astype(jnp.float32), experts, dispatch).astype(inputs.dtype)

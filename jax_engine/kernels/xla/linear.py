@@ -20,7 +20,7 @@ _TILE_ROWS = 16
 _DEQUANTIZED_AT_ONCE = 2**20  # The most weights to dequantise at once. A whole LM head in float32 could take gigabytes.
 
 
-def _spans(packed: Packed) -> list[slice]:
+def spans(packed: Packed) -> list[slice]:
     """Where each matrix's outputs lie in the concatenation."""
     return [slice(*span) for span in pairwise(accumulate(packed.outputs, initial=0))]
 
@@ -39,8 +39,8 @@ def pack(matrices: Matrices) -> Packed:
 
 
 def unpack(packed: Packed) -> Matrices:
-    weights = tuple(along_outputs(itemgetter(span), packed.weights) for span in _spans(packed))
-    biases = () if packed.bias is None else tuple(packed.bias[span] for span in _spans(packed))
+    weights = tuple(along_outputs(itemgetter(span), packed.weights) for span in spans(packed))
+    biases = () if packed.bias is None else tuple(packed.bias[span] for span in spans(packed))
     return Matrices(weights, biases, packed.fusion)
 
 
@@ -51,7 +51,7 @@ def embed(ids: Int[Array, " tokens"], packed: Packed) -> Float[Array, "tokens in
 def epilogue(product: Float[Array, "rows joined_outputs"], bias: Array | None, packed: Packed) -> tuple[Array, ...]:
     """Adds the bias, splits the product by matrix, and applies the activation."""
     product += 0 if bias is None else bias
-    return fuse([product[:, span] for span in _spans(packed)], packed.fusion)
+    return fuse([product[:, span] for span in spans(packed)], packed.fusion)
 
 
 def to_column_order(inputs: Float[Array, "rows inputs"], weights: Quantized) -> Float[Array, "rows columns"]:

@@ -33,8 +33,7 @@ class PlacedLinear:
     """A `Linear` that is sharded and packed. In each array, the devices' shards lie end to end along the first axis.
 
     Usually its matrices are packed together, with their fusion, as one pack. If they are many, or are quantised
-    differently, there are several packs, and the fusion is applied to their products afterwards. It is also applied
-    afterwards in an engine with adapters, whose products come before it.
+    differently, there are several packs, and the fusion is applied to their products afterwards.
     """
 
     packs: tuple[Packed, ...]

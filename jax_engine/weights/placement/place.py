@@ -44,12 +44,11 @@ def shard_specs(matrices: Matrices, split: Split, stacked: bool) -> Matrices:
     return replace(matrices, weights=weights, biases=biases)
 
 
-def _grouped_into_packs(module: Linear, adapted: bool) -> list[tuple[Matrices, tuple[int, ...]]]:
+def _grouped_into_packs(module: Linear) -> list[tuple[Matrices, tuple[int, ...]]]:
     """The matrices of each pack, with their head sizes. Only a module's sole pack has its fusion."""
     matrices: Any = module.matrices()
-    defers_fusion = adapted and module.split != "vocabulary"
-    packs: Any = in_packs(matrices.weights, apart=defers_fusion and module.fusion.gated)
-    fusion = module.fusion if len(packs) == 1 and not defers_fusion else Fusion()
+    packs: Any = in_packs(matrices.weights)
+    fusion = module.fusion if len(packs) == 1 else Fusion()
     return [(Matrices(tuple(weights), matrices.biases[run], fusion), module.head_sizes[run]) for run, weights in packs]
 
 
@@ -58,13 +57,8 @@ def _sharding(module: Linear | Parameters, mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P(AXIS) if isinstance(module, Linear) or module.head_sizes else P())
 
 
-def placer(
-    backend: Backend, mesh: Mesh, expert_parallel: bool = False, adapted: bool = False
-) -> Callable[[Linear | Parameters], Any]:
-    """Returns a function that shards and packs one canonical module. `Parameters` are not packed.
-
-    With `adapted`, the modules are packed so that adapters' products can be added to theirs before the activation.
-    """
+def placer(backend: Backend, mesh: Mesh, expert_parallel: bool = False) -> Callable[[Linear | Parameters], Any]:
+    """Returns a function that shards and packs one canonical module. `Parameters` are not packed."""
 
     @cache
     def packer(specs: Matrices, split: Split, stacked: bool) -> Callable[[Matrices], Packed]:
@@ -89,9 +83,7 @@ def placer(
         experts = module.experts
         stacked = experts > 0
         split: Split = "experts" if stacked and expert_parallel and mesh.size > 1 else module.split
-        uploaded = [
-            send(group, split, stacked, head_sizes) for group, head_sizes in _grouped_into_packs(module, adapted)
-        ]
+        uploaded = [send(group, split, stacked, head_sizes) for group, head_sizes in _grouped_into_packs(module)]
         canonical = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module.matrices())
         del module  # The host's copy can go before packing makes others.
         packs = tuple(packer(shard_specs(group, split, stacked), split, stacked)(group) for group in uploaded)
@@ -101,18 +93,13 @@ def placer(
 
 
 def placed_shapes(
-    model: Decoder,
-    backend: Backend,
-    mesh: Mesh,
-    bits: int | None = None,
-    expert_parallel: bool = False,
-    adapted: bool = False,
+    model: Decoder, backend: Backend, mesh: Mesh, bits: int | None = None, expert_parallel: bool = False
 ) -> Decoder:
     """What `load` would make of this unfilled decoder, with a sharded `ShapeDtypeStruct` for each array.
 
     It traces the real placing, so it reads no weights and the mesh's devices need not exist.
     """
-    place = placer(backend, mesh, expert_parallel, adapted)
+    place = placer(backend, mesh, expert_parallel)
 
     def place_blank(module: Linear | Parameters, recipe: Recipe | None) -> Any:
         values = [parameter.get_value() for parameter in parameters(module)]

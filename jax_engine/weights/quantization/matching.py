@@ -59,15 +59,12 @@ def packable_together(weights: Sequence[Weight]) -> list[Weight] | None:
     return matched if all(np.array_equal(order, orders[0]) for order in orders) else None
 
 
-def in_packs(weights: Sequence[Weight], apart: bool = False) -> list[tuple[slice, list[Weight]]]:
-    """Cuts a module's matrices into the longest runs that can be packed together. Returns each one's place too.
-
-    With `apart`, each matrix is a run of its own.
-    """
+def in_packs(weights: Sequence[Weight]) -> list[tuple[slice, list[Weight]]]:
+    """Cuts a module's matrices into the longest runs that can be packed together. Returns each one's place too."""
     packs: list[tuple[slice, list[Weight]]] = []
     first = 0
     while first < len(weights):
-        longest = min(first + (1 if apart else _MATRICES_IN_A_PACK), len(weights))
+        longest = min(first + _MATRICES_IN_A_PACK, len(weights))
         runs = ((slice(first, stop), packable_together(weights[first:stop])) for stop in range(longest, first, -1))
         packs.append(next((run, together) for run, together in runs if together is not None))
         first = packs[-1][0].stop

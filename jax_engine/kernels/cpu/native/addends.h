@@ -1,33 +1,56 @@
-// Adds an adapter's addends to a linear's products, and then applies the activation and the gate.
+// Adds B A x, an adapter's addend, to a tile's sums. Rows of one tile may have different adapters, or none.
 #pragma once
 
-#include "activation.h"
+#include "tile.h"
 
 namespace engine {
 namespace {
 
-void add_and_fuse_row(const AddendCall& call, int64_t row) {
-  const bool has_addend = call.has_addend[row];
-  const auto sum = [=](const AddendCall::Part& part, int64_t at) {
-    const int64_t offset = row * part.width + at;
-    const Floats product = load_first(part.products + offset, part.width - at);
-    return has_addend ? product + load_first(part.addends + offset, part.width - at) : product;
-  };
-  for (int64_t index = 0; index < (call.gated ? 1 : call.part_count); ++index) {
-    const AddendCall::Part part = call.parts[index];
-    for (int64_t at = 0; at < part.width; at += kLanes) {
-      Floats value = activate(call.activation, call.limit, sum(part, at));
-      if (call.gated) value *= gated_operand(call.activation, call.limit, sum(call.parts[1], at));
-      store_first(part.outputs + row * part.width + at, part.width - at, value);
-    }
+// The part of one matrix's Bs that yields one half of a panel.
+class HalfAddend {
+ public:
+  HalfAddend() = default;
+  HalfAddend(const Addends& addends, int64_t matrix, int64_t column)
+      : rank_(addends.rank), width_(addends.width), is_bfloat16_(addends.is_bfloat16),
+        narrow_(addends.narrow + (addends.first + matrix) * addends.rank) {
+    const int64_t panel_bytes = ceil_divide(rank_, kBlock) * 2 * block_bytes();
+    const int64_t offset = column / kPanel * panel_bytes + column % kPanel / kBlock * block_bytes();
+    values_ = beyond(addends.stacks[matrix].values, offset);
+    stride_ = addends.stacks[matrix].panels * panel_bytes;
   }
-}
 
-void add_and_fuse(const AddendCall& call, int threads) {
-  int64_t width = 0;
-  for (int64_t index = 0; index < call.part_count; ++index) width += call.parts[index].width;
-  parallel_for(threads_for(call.rows * width, threads), call.rows, [&](int64_t row) { add_and_fuse_row(call, row); });
-}
+  ALWAYS_INLINE void fetch(int64_t choice) const {
+    const char* values = static_cast<const char*>(values_) + choice * stride_;
+    for (int64_t at = 0; at < rank_; at += kBlock, values += 2 * block_bytes()) fetch_to_read(values, block_bytes());
+  }
+
+  ALWAYS_INLINE void add(int64_t row, int64_t choice, float* sums) const {
+    is_bfloat16_ ? add_as<Bfloat16>(row, choice, sums) : add_as<Float32>(row, choice, sums);
+  }
+
+ private:
+  int64_t block_bytes() const { return kBlockArea * (is_bfloat16_ ? 2 : 4); }
+
+  template <class Format>
+  ALWAYS_INLINE void add_as(int64_t row, int64_t choice, float* sums) const {
+    constexpr int kVectors = kBlock / kLanes;
+    const auto* words = static_cast<const typename Format::Stored*>(beyond(values_, choice * stride_));
+    Tile<Format, 1, kVectors> tile;
+    for (int64_t at = 0; at < rank_; at += kBlock, words += 2 * kBlockArea) {
+      alignas(kCacheLine) typename Format::Input inputs[kBlock];
+      set_input_row(inputs, 0, narrow_ + row * width_ + at, rank_ - at, kBlock);
+      UNROLLED for (int depth = 0; depth < kBlock; depth += Format::kDepths)
+        tile.step(inputs, [=](int v) { return words + v * kLanes * Format::kDepths; }, depth);
+    }
+    UNROLLED for (int v = 0; v < kVectors; ++v) store(sums + v * kLanes, load(sums + v * kLanes) + tile.sums[0][v]);
+  }
+
+  int64_t rank_, width_;
+  bool is_bfloat16_;
+  const float* narrow_;
+  const void* values_;
+  int64_t stride_;  // in bytes, from one B of the stack to the next
+};
 
 }  // namespace
 }  // namespace engine

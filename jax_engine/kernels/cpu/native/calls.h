@@ -27,6 +27,19 @@ struct ScaleLevel {
   int64_t groups;
 };
 
+// What adapters add to a linear's products, as Addends in kernels/interface.py has it.
+struct Addends {
+  const int32_t* choices;  // [rows], or null if the call has no addends
+  int64_t count;           // the Bs in each stack. A row whose choice is not below this has no addend.
+  const float* narrow;     // [rows, width]
+  int64_t width, rank, first;
+  bool is_bfloat16;  // or else float32
+  struct Stack {
+    const void* values;  // [count, panels, blocks, 2, words, kBlock]
+    int64_t panels;
+  } stacks[kMaxOutputs];
+};
+
 struct LinearCall {
   const float* inputs;  // [rows / repeats, depth]
   int64_t depth, repeats;
@@ -48,21 +61,7 @@ struct LinearCall {
     float* data;  // [rows, width]
     int64_t width;
   } outputs[kMaxOutputs];
-};
-
-struct AddendCall {
-  struct Part {
-    const float* products;  // [rows, width]
-    const float* addends;
-    float* outputs;  // null for the second of a gated pair
-    int64_t width;
-  };
-  const Part* parts;
-  int64_t part_count, rows;
-  const bool* has_addend;  // [rows]
-  Activation activation;
-  float limit;
-  bool gated;
+  Addends addends;
 };
 
 constexpr int kCandidatesAtOnce = 4;
@@ -236,7 +235,6 @@ struct Kernels {
   void (*gated_norm)(const GatedNormCall&, int threads);
   void (*convolve)(const ConvolutionCall&, int threads);
   void (*recur)(const RecurrenceCall&, int threads);
-  void (*add_and_fuse)(const AddendCall&, int threads);
   void (*attend_bidirectional)(const BidirectionalCall&, int threads);
 };
 

@@ -1,7 +1,8 @@
-// Where a product's sums go, with the bias, activation and gate applied to each tile as it is finished.
+// Where a product's sums go, with the addend, bias, activation and gate applied to each tile as it is finished.
 #pragma once
 
 #include "activation.h"
+#include "addends.h"
 
 namespace engine {
 namespace {
@@ -25,15 +26,21 @@ class Destination {
     int64_t first = panel * columns_;
     for (; first >= output->width; ++output) first -= round_up(output->width, columns_);
     data_ = output->data + first, stride_ = output->width, room_ = output->width - first;
+    for (int half = 0; call.addends.choices && half < 2; ++half) {
+      addends_[half] = call.gated ? HalfAddend(call.addends, half, first)
+                                  : HalfAddend(call.addends, output - call.outputs, first + half * kBlock);
+    }
   }
 
   // Prefetches the output rows. They lie far apart, so each would otherwise miss the cache at the end of the tile.
   void expect(RowTile tile) const {
     for (int row = 0; row < tile.rows; ++row) fetch_to_write(row_of(tile, row), smaller(columns_, room_));
+    if (call_.addends.choices) fetch_addends(tile);
   }
 
   // The sums are [rows, kPanel].
-  void write(RowTile tile, const float* sums) const {
+  void write(RowTile tile, float* sums) const {
+    if (call_.addends.choices) add_addends(tile, sums);
     // With a shallow product, choosing the fusion for each vector would cost as much as applying it.
     const bool is_whole = !call_.gated && room_ >= kPanel;
     if (is_whole && call_.activation == Activation::kNone) return write(tile, sums, Activation::kNone, false, kPanel);
@@ -60,6 +67,29 @@ class Destination {
     }
   }
 
+  // Calls body(the row in the tile, the row in the output, its choice of B) for each row that has an addend.
+  template <class Body>
+  ALWAYS_INLINE void for_adapted_rows(RowTile tile, Body body) const {
+    for (int row = 0; row < tile.rows; ++row) {
+      const int64_t at = output_row(call_, tile.first + row), choice = call_.addends.choices[at];
+      if (choice >= 0 && choice < call_.addends.count) body(row, at, choice);
+    }
+  }
+
+  __attribute__((noinline)) void fetch_addends(RowTile tile) const {
+    for_adapted_rows(tile, [&](int, int64_t, int64_t choice) {
+      const uint64_t bit = uint64_t{1} << choice % 64;
+      if (!(fetched_ & bit)) addends_[0].fetch(choice), addends_[1].fetch(choice);
+      fetched_ |= bit;
+    });
+  }
+
+  __attribute__((noinline)) void add_addends(RowTile tile, float* sums) const {
+    for_adapted_rows(tile, [&](int row, int64_t at, int64_t choice) {
+      UNROLLED for (int half = 0; half < 2; ++half) addends_[half].add(at, choice, sums + row * kPanel + half * kBlock);
+    });
+  }
+
   float* row_of(RowTile tile, int row) const { return data_ + output_row(call_, tile.first + row) * stride_; }
 
   const LinearCall& call_;
@@ -67,6 +97,8 @@ class Destination {
   const int columns_;
   float* data_;
   int64_t stride_, room_;
+  HalfAddend addends_[2];
+  mutable uint64_t fetched_ = 0;  // a bit for each choice, modulo 64
 };
 
 // The sums of a band's tiles, for a product that passes over the band once for each chunk of the depth.

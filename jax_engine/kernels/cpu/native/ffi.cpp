@@ -7,7 +7,6 @@
 
 #include <cstring>
 #include <string_view>
-#include <vector>
 
 #include "calls.h"
 #include "interleave.h"
@@ -76,10 +75,26 @@ ScaleLevel scale_level(AnyBuffer scales, AnyBuffer offsets, int32_t group) {
   return {scales.untyped_data(), optional<void>(offsets), scale_type(scales.element_type()), group, groups};
 }
 
+// The operands are the choices, the narrow rows, and then each matrix's stack.
+Addends addends(ffi::RemainingArgs operands, int32_t rank, int32_t first_matrix) {
+  const Floats narrow = *operands.get<Floats>(1);
+  Addends addends{};
+  addends.choices = operands.get<Ints>(0)->typed_data();
+  addends.narrow = narrow.typed_data(), addends.width = narrow.dimensions()[1];
+  addends.rank = rank, addends.first = first_matrix;
+  for (size_t i = 2; i < operands.size(); ++i) {
+    const AnyBuffer stack = *operands.get<AnyBuffer>(i);
+    addends.count = stack.dimensions()[0], addends.is_bfloat16 = stack.element_type() != ffi::F32;
+    addends.stacks[i - 2] = {stack.untyped_data(), stack.dimensions()[1]};
+  }
+  return addends;
+}
+
 ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assignments, Floats inputs,
                   AnyBuffer values, ffi::Buffer<ffi::S8> table, AnyBuffer scales, AnyBuffer offsets,
-                  AnyBuffer coarse_scales, AnyBuffer coarse_offsets, Bytes zeros, Ints order, Floats bias, int32_t bits,
-                  bool floats, int32_t group, int32_t coarse_group, int32_t activation, float limit, bool gated,
+                  AnyBuffer coarse_scales, AnyBuffer coarse_offsets, Bytes zeros, Ints order, Floats bias,
+                  ffi::RemainingArgs adapters, int32_t rank, int32_t first_matrix, int32_t bits, bool floats,
+                  int32_t group, int32_t coarse_group, int32_t activation, float limit, bool gated,
                   ffi::RemainingRets outputs) {
   LinearCall call{};
   const auto shape = values.dimensions().last(5);
@@ -99,23 +114,9 @@ ffi::Error linear(std::string_view set, int32_t threads, Ints counts, Ints assig
     Result<Floats> output = *outputs.get<Floats>(i);
     call.outputs[i] = {output->typed_data(), output->dimensions()[1]};
   }
+  if (adapters.size() > 2 + kMaxOutputs) return ffi::Error::InvalidArgument("too many addends in one linear call");
+  if (!adapters.empty()) call.addends = addends(adapters, rank, first_matrix);
   return run(&Kernels::linear, call, set, threads);
-}
-
-// The operands are the products and the addends of each part in turn.
-ffi::Error add_and_fuse(std::string_view set, int32_t threads, Ints live, Flags has_addend, ffi::RemainingArgs operands,
-                        int32_t activation, float limit, bool gated, ffi::RemainingRets outputs) {
-  std::vector<AddendCall::Part> parts(operands.size() / 2);
-  for (size_t i = 0; i < parts.size(); ++i) {
-    const Floats products = *operands.get<Floats>(2 * i), addends = *operands.get<Floats>(2 * i + 1);
-    float* results = i < outputs.size() ? (*outputs.get<Floats>(i))->typed_data() : nullptr;
-    parts[i] = {products.typed_data(), addends.typed_data(), results, products.dimensions()[1]};
-  }
-  AddendCall call{};
-  call.parts = parts.data(), call.part_count = parts.size();
-  call.rows = *live.typed_data(), call.has_addend = has_addend.typed_data();
-  call.activation = Activation(activation), call.limit = limit, call.gated = gated;
-  return run(&Kernels::add_and_fuse, call, set, threads);
 }
 
 ffi::Error quantize(std::string_view set, int32_t threads, AnyBuffer weights, Floats importance, Floats peak_codes,
@@ -311,14 +312,9 @@ auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set").
 EXPORT XLA_FFI_Error* jax_engine_linear(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<AnyBuffer>().Arg<ffi::Buffer<ffi::S8>>()
       .Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<Bytes>().Arg<Ints>().Arg<Floats>()
+      .RemainingArgs().Attr<int32_t>("rank").Attr<int32_t>("first_matrix")
       .Attr<int32_t>("bits").Attr<bool>("floats").Attr<int32_t>("group").Attr<int32_t>("coarse_group")
       .Attr<int32_t>("activation").Attr<float>("limit").Attr<bool>("gated").RemainingRets().To(linear).release();
-  return handler->Call(frame);
-}
-
-EXPORT XLA_FFI_Error* jax_engine_add_and_fuse(XLA_FFI_CallFrame* frame) {
-  static auto* handler = bind().Arg<Ints>().Arg<Flags>().RemainingArgs()
-      .Attr<int32_t>("activation").Attr<float>("limit").Attr<bool>("gated").RemainingRets().To(add_and_fuse).release();
   return handler->Call(frame);
 }
 

@@ -1,5 +1,4 @@
 // Compiled once for each instruction set, with that set's flags and its name in INSTRUCTION_SET.
-#include "addends.h"
 #include "attention.h"
 #include "bidirectional.h"
 #include "convolution.h"
@@ -41,7 +40,7 @@ void any_attend(const AttentionCall& call, int threads) {
 
 const Kernels INSTRUCTION_SET = {
     any_linear, quantize, norm, any_attend, sample, route, sort_by_expert, combine, gated_norm, convolve, recur,
-    add_and_fuse, attend_bidirectional,
+    attend_bidirectional,
 };
 
 }  // namespace engine

@@ -27,7 +27,7 @@ def keeps_xla_layout(weights: Array | Quantized) -> bool:
 
 def spans(packed: Packed) -> list[slice]:
     """Where each matrix lies among the joined outputs."""
-    multiple = PANEL if packed.fusion.gated else 1
+    multiple = PANEL if packed.fusion.gated and not keeps_xla_layout(packed.weights) else 1
     starts = accumulate((-(-width // multiple) * multiple for width in packed.outputs), initial=0)
     return [slice(start, start + width) for start, width in zip(starts, packed.outputs, strict=False)]
 
