@@ -81,7 +81,7 @@ class ScoreCall:
         if self._pooler.task == "score":
             return [self._pooler.score(states, self._options.use_activation) for states in pooled]
         vectors = [unit_vector(self._pooler.embedding(states, self._options.dimensions, False)) for states in pooled]
-        return [float((vectors[query] * vectors[document]).sum()) for query, document in self.pairs]
+        return [float((vectors[query] * vectors[document]).sum().clip(-1, 1)) for query, document in self.pairs]
 
     def prompt_token_ids(self, pair: int) -> list[int]:
         return [token for index in self.pairs[pair] for token in self.requests[index].prompt]

@@ -5,7 +5,9 @@ import tempfile
 from pathlib import Path
 
 from fastapi import APIRouter, Depends, Request, Response
+from starlette.datastructures import QueryParams
 
+from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.core.settings import read_size
 from jax_engine.serve.admin import Admin
 from jax_engine.serve.errors import StorageError
@@ -59,6 +61,16 @@ def _admin(request: Request) -> Admin:
     return request.app.state.admin
 
 
+async def _options(request: Request, *names: str) -> QueryParams:
+    """Refuses an option that is misspelt or in the body, which would otherwise get its default."""
+    expected = f"{request.url.path} takes only {' and '.join(names)}, in the query string"
+    for name in request.query_params.keys() - names:
+        raise InvalidRequestError(name[:100], f"{expected}, and not {shown(name)}")
+    if (await anext(request.stream())).strip() not in (b"", b"{}"):
+        raise InvalidRequestError(None, f"{expected}, and no body")
+    return request.query_params
+
+
 def _version_reply(version: int) -> Response:
     return reply({"weight_version": str(version)})  # It is a string in vLLM.
 
@@ -66,7 +78,7 @@ def _version_reply(version: int) -> Response:
 @admin_router.post("/sleep", openapi_extra={"parameters": [_LEVEL, _MODE]})
 async def sleep(request: Request) -> Response:
     """Frees the KV pool and, at level 2, the weights. Requests get a 503 until the server wakes."""
-    query = request.query_params
+    query = await _options(request, "level", "mode")
     await _admin(request).sleep(read_size(query.get("level", 1)), query.get("mode", "wait"))
     return reply({})
 
@@ -74,7 +86,7 @@ async def sleep(request: Request) -> Response:
 @admin_router.post("/wake_up", openapi_extra={"parameters": [_TAGS]})
 async def wake_up(request: Request) -> Response:
     """Makes a new KV pool."""
-    await _admin(request).wake_up(request.query_params.getlist("tags"))
+    await _admin(request).wake_up((await _options(request, "tags")).getlist("tags"))
     return reply({})
 
 

@@ -169,7 +169,9 @@ def test_a_bad_call_is_refused_by_its_cause_and_changes_nothing(web, admin, monk
         (b"", "must be the bytes of a safetensors file"),
     ]:
         assert cause in refused(upload(admin, data))
-    for path, cause in [("/sleep?level=3", "level"), ("/sleep?mode=keep", "mode"), ("/wake_up?tags=all", "tag")]:
+    assert "no body" in refused(admin.post("/sleep", json={"level": 2}))
+    mistakes = {"/sleep?level=3": "level", "/sleep?levle=2": "levle", "/sleep?mode=keep": "mode"}
+    for path, cause in (mistakes | {"/wake_up?tags=all": "tag"}).items():
         assert cause in refused(admin.post(path))
     monkeypatch.setattr(admin_routes, "MAX_HEADER_BYTES", 0)
     refused(upload(admin, save(NEW) * 5), 413)

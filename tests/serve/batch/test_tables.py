@@ -196,6 +196,8 @@ def test_text_that_spells_a_columns_name_is_not_the_header(batch, content, revie
         (CLEAN + '1,a,"never closed\n2,a,b\n', TEMPLATE, "line 6 of"),
         (CLEAN.replace("id,", "name,", 1), TEMPLATE, "several columns named 'name'"),
         (CLEAN.replace("id,", "error,", 1), TEMPLATE, "--output-prefix"),
+        ("id;Date, review, x;review\n1;a, b;c\n", ("--prompt-template", "{review}"), "--delimiter"),
+        ("Review\n\nreview\na\n", ("--prompt-template", "{review}"), "could each be the header"),
         ("id,name,review\n", TEMPLATE, "has no rows"),
         ("prompt,tools\nHi,[]\n", (), "the column 'tools'"),
         (CLEAN, (*TEMPLATE, "--input-format", "parquet"), "cannot be read as Parquet"),

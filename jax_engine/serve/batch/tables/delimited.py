@@ -30,12 +30,12 @@ class _Header(NamedTuple):
     line: int
     cells: list[str]
     rows_above: int  # that are not empty
-    next_width: int = 0  # the cells in the next row that is not empty
+    next_cells: Sequence[str] = ()  # of the next row that is not empty
 
     @property
     def is_split(self) -> bool:
         """Whether the delimiter also splits the next row, which a comma in a title or in a lone cell does not."""
-        return _filled(self.cells) > 1 and self.next_width > 1
+        return _filled(self.cells) > 1 and len(self.next_cells) > 1
 
     @property
     def is_spaced(self) -> bool:
@@ -120,8 +120,8 @@ class DelimitedTable(Table):
         rows_above = 0
         for line, cells in islice(self._records(delimiter, strict=False), _MAX_ROWS_ABOVE_HEADER + 1):
             filled = _filled(cells)
-            if filled and headers and not headers[-1].next_width:
-                headers[-1] = headers[-1]._replace(next_width=len(cells))
+            if filled and headers and not headers[-1].next_cells:
+                headers[-1] = headers[-1]._replace(next_cells=cells)
             if filled > widest:
                 headers.append(_Header(delimiter, line, cells, rows_above))
             widest = max(widest, filled) if filled else 0
@@ -134,11 +134,15 @@ class DelimitedTable(Table):
             raise ValueError(f"{self.path} has no rows")
         if any("\0" in cell for cell in candidates[0].cells):
             raise ValueError(f"{self.path} is not {self._encoding} text, since it has zero bytes; {_ENCODING_ADVICE}")
+        fitting = []
         # A title can be the name of a column, so a row that heads several columns comes first.
         for header in sorted(candidates, key=lambda header: (not header.is_split, header.line)):
             with suppress(ValueError):
                 check_header([cell.strip(' "') if header.is_spaced else cell for cell in header.cells])
-                return header
+                fitting.append(header)
+        if fitting:
+            self._refuse_ambiguity(*fitting)
+            return fitting[0]
         first_lines = [header for header in candidates if header.rows_above < 5]
         likeliest = max(first_lines, key=lambda header: (_filled(header.cells) > 1, -header.line, len(header.cells)))
         try:
@@ -146,6 +150,13 @@ class DelimitedTable(Table):
         except ValueError as error:
             raise ValueError(f"with line {likeliest.line} of {self.path} as the header, {error}") from None
         return likeliest
+
+    def _refuse_ambiguity(self, header: _Header, *others: _Header) -> None:
+        place = f"line {header.line} of {self.path}"
+        if any(other.line == header.line and other.is_split for other in others):
+            raise ValueError(f"{place} names the columns with either of two separators; choose one with --delimiter")
+        if _filled(header.cells) == 1 and "".join(header.next_cells).casefold() == "".join(header.cells).casefold():
+            raise ValueError(f"{place} and the row under it could each be the header; delete it if it is a title")
 
     def _survey(self) -> None:
         """Counts and checks the rows. A column with neither a name nor a value is a spreadsheet's padding."""

@@ -98,6 +98,8 @@ def open_destination(output: str) -> Iterator[PipeDestination | FileDestination]
             yield PipeDestination(file, progress)
         return
     path = Path(os.path.realpath(output) if os.path.islink(output) else output)
+    if not path.parent.is_dir():
+        raise ValueError(f"the folder {path.parent} of the output does not exist")
     with open_output(f"{path}.progress") as progress:
         try:
             yield FileDestination(path, progress)
