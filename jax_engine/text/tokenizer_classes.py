@@ -81,7 +81,7 @@ def _xlm_roberta(backend: Tokenizer, settings: Settings) -> None:
 
 def _character_map(stored: Tokenizer) -> normalizers.Normalizer | None:
     """SentencePiece's own table of replacements, without the steps that tokenizer.json puts around it."""
-    steps = stored.normalizer if isinstance(stored.normalizer, normalizers.Sequence) else [stored.normalizer]
+    steps: Any = stored.normalizer if isinstance(stored.normalizer, normalizers.Sequence) else [stored.normalizer]
     return next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
 
 

@@ -21,14 +21,16 @@ def sigmoid(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.exp(-np.logaddexp(0, -values)))
 
 
-_ACTIVATIONS: dict[str, Activation] = {
+# Each class in torch.nn, with the module that defines it.
+_ACTIVATION_CLASSES: list[tuple[str, str, Activation]] = [
+    ("linear", "Identity", np.asarray),
+    ("activation", "ReLU", lambda values: np.maximum(values, 0)),
+    ("activation", "Sigmoid", sigmoid),
+    ("activation", "Tanh", np.tanh),
+]
+_ACTIVATIONS = {
     f"torch.nn.{prefix}{name}": function
-    for module, name, function in [
-        ("linear", "Identity", np.asarray),
-        ("activation", "ReLU", lambda values: np.maximum(values, 0)),
-        ("activation", "Sigmoid", sigmoid),
-        ("activation", "Tanh", np.tanh),
-    ]
+    for module, name, function in _ACTIVATION_CLASSES
     for prefix in ("", f"modules.{module}.")
 }
 _MODES: dict[str, PoolingMode] = {"cls": "first", "max": "max", "mean": "mean", "lasttoken": "last"}
@@ -91,7 +93,7 @@ def _read_modules(folder: ModelFolder) -> list[tuple[str, str]]:
         raise ValueError(
             f"{folder.path / MODULES} must be a JSON list of modules, each with a type and a path"
         ) from error
-    modules = []
+    modules: list[tuple[str, str]] = []
     for type_name, path in listed:
         kind = type_name.rpartition(".")[2]
         known = ("Transformer", "Pooling", "Dense", "Dropout", "Normalize")
