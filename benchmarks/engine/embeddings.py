@@ -18,7 +18,7 @@ import numpy as np
 from jax_engine import LLM
 
 PEERS = {"torch": "PyTorch", "onnx": "ONNX Runtime", "onnx_fused": "ONNX Runtime, fused (O2)"}
-BATCH_SIZES = (2, 4, 8, 16, 32, 64)
+BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 CHECKED = 200  # The errors are those of the first passages.
 PAUSE = 0.5  # seconds before a turn, in which the previous engine's threads stop spinning
 
