@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from jax_engine.core import checks
 from jax_engine.core.settings import (
@@ -50,6 +50,7 @@ _CACHE_ALIASES = {**_DTYPE_ALIASES, "fp8_e4m3": "fp8", "int8_per_token_head": "i
 _OTHER_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")  # vLLM's ways to read the same files
 _MAX_STEP_TOKENS = 2**17
 MAX_ADAPTERS = 4096
+PoolingMode = Literal["first", "last", "mean", "max"]
 
 
 def _page_size(name: str, value: Any) -> int:

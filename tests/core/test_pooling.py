@@ -21,7 +21,7 @@ def expected(prompt, pooling):
     states = [state(prompt[: end + 1]) for end in range(len(prompt))]
     kept = states[pooling.skipped :]
     mean = np.float32(sum(np.float64(kept)) / len(kept))
-    return {"first": states[0], "last": states[-1], "max": np.max(kept, 0), "mean": mean}[pooling.mode]
+    return {"first": kept[0], "last": states[-1], "max": np.max(kept, 0), "mean": mean}[pooling.mode]
 
 
 class PoolingRig(Rig):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.xla.backend import XlaBackend
-from tests.kernels.conftest import backend_named
 from tests.kernels.instruction_sets import NATIVE
 
 SCALE = 0.3
@@ -16,7 +16,7 @@ LENGTHS = [1, 17, 0, 64, 300, 5, 49, 0]
 @pytest.fixture(params=["xla", *NATIVE])
 def backend(request, quick_compilation):
     """The accelerators inherit XLA's form."""
-    return backend_named(request.param)
+    return XlaBackend() if request.param == "xla" else CpuBackend(request.param, threads=3)
 
 
 def random_sequences(head_size, heads=2):

@@ -1,11 +1,10 @@
 """How a prompt's final hidden states become one vector, for an embedding or a score."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-PoolingMode = Literal["first", "last", "mean", "max"]
+from jax_engine.core.config import PoolingMode
 
 
 @dataclass(frozen=True)

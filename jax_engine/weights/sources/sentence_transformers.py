@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_engine.core import checks
-from jax_engine.core.request.pooling import PoolingMode
+from jax_engine.core.config import PoolingMode
 from jax_engine.model.config_fields import ConfigFields
 from jax_engine.weights.folder import MODULES, ModelFolder
 from jax_engine.weights.sources.safetensors import Tensors
