@@ -69,7 +69,7 @@ def test_each_kind_of_layer_and_mesh_gives_the_logprobs_of_peft(tmp_path, case, 
     np.testing.assert_allclose(found, peft_logprobs(case), atol=2e-4)
 
 
-@pytest.mark.parametrize(("dtype", "quantization"), [("float32", None), ("bfloat16", "int4")])
+@pytest.mark.parametrize(("dtype", "quantization"), [("float32", None), ("bfloat16", None), ("bfloat16", "int4")])
 def test_other_adapters_change_no_bit_and_a_request_with_none_keeps_its_own(
     tiny_folder, adapters, monkeypatch, dtype, quantization
 ):

@@ -15,6 +15,10 @@ from tests.serve.http.web import CHAT, COMPLETIONS, GENERATE, body_for, error_of
 from tests.serve.rig import wait_until
 
 ABORT = "/inference/v1/abort_requests"
+ADMIN = {
+    *("/sleep", "/wake_up", "/is_sleeping", "/update_weights", "/weight_info"),
+    *("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+}
 PAGE = "https://page.test"
 
 
@@ -82,9 +86,11 @@ def test_every_route_but_health_ping_and_version_needs_a_key(keyed, connect):
     for key in (None, "eve", "ann bob"):
         web = connect(keyed.url, key)
         statuses = {(path, web.request(method, path).status_code) for method, path in table | {("GET", "/new")}}
-        assert {path for path, status in statuses if status not in (401, 403)} == {"/health", "/ping", "/version"}
+        assert {path for path, status in statuses if status != 401} == {"/health", "/ping", "/version"} | ADMIN
+        assert {status for path, status in statuses if path in ADMIN} == {403}
     web = connect(keyed.url, "bob")
-    assert {web.request(method, path).status_code for method, path in table} == {200, 400, 403, 404}
+    assert {web.request(method, path).status_code for method, path in table if path not in ADMIN} == {200, 400, 404}
+    assert {web.request(method, path).status_code for method, path in table if path in ADMIN} == {403}
 
 
 def test_key_is_checked_before_the_body_is_read(keyed, connect):
