@@ -24,5 +24,9 @@ def case_values(llm, name, part=slice(None)):
     return embed(llm, cases.texts(name)[part], truncate_prompt_tokens=-1, prompt_name=prompt_name)
 
 
+def golden(name):
+    return np.array(cases.golden(name)["values"])
+
+
 def assert_golden(llm, name, tolerance=1e-4):
-    np.testing.assert_allclose(case_values(llm, name), cases.golden(name)["values"], atol=tolerance, rtol=0)
+    np.testing.assert_allclose(case_values(llm, name), golden(name), atol=tolerance, rtol=0)

@@ -135,7 +135,7 @@ class AdapterRegistry:
         with self._lock:
             self._recent[key] = stamps, adapter
             self._recent.move_to_end(key)
-            while len(self._recent) > 1 and sum(_bytes(kept) for _, kept in self._recent.values()) > _REMEMBERED_BYTES:
+            while len(self._recent) > 1 and sum(kept.nbytes for _, kept in self._recent.values()) > _REMEMBERED_BYTES:
                 self._recent.popitem(last=False)
         return adapter
 
@@ -154,16 +154,12 @@ class AdapterRegistry:
         if unfilled is None:
             raise InvalidRequestError(field, "adapters need an engine that was started with enable_lora")
         try:
-            given = read_peft(find_peft(source, self._config), unfilled) if isinstance(source, str) else source
-            adapter = loaded(given, unfilled)
+            if isinstance(source, str):
+                source = read_peft(find_peft(source, self._config), unfilled.architecture)
+            adapter = loaded(source, unfilled)
         except (ValueError, OSError) as error:
             raise InvalidRequestError(field, str(error)) from None
         if self._max_rank and adapter.rank > self._max_rank:
             message = f"the adapter has rank {adapter.rank}, so it needs max_lora_rank {adapter.rank}"
             raise InvalidRequestError(field, f"{message}, and this engine was started with {self._max_rank}")
         return adapter
-
-
-def _bytes(adapter: "LoadedAdapter") -> int:
-    pairs = (pair for module in adapter.factors.values() for pair in module if pair is not None)
-    return sum(pair.a.nbytes + pair.b.nbytes for pair in pairs)

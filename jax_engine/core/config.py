@@ -50,6 +50,7 @@ _CACHE_ALIASES = {**_DTYPE_ALIASES, "fp8_e4m3": "fp8", "int8_per_token_head": "i
 _OTHER_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")  # vLLM's ways to read the same files
 _MAX_STEP_TOKENS = 2**17
 MAX_ADAPTERS = 4096
+MAX_ADAPTER_NAME = 256  # characters
 PoolingMode = Literal["first", "last", "mean", "max"]
 
 
@@ -107,7 +108,7 @@ def _adapter_sources(name: str, value: Any) -> dict[str, str] | None:
     for adapter, path in pairs or [
         _adapter_source(name, item) for item in checks.items(name, listed or [], MAX_ADAPTERS)
     ]:
-        if checks.text(f"a name in {name}", adapter, 256) in sources:
+        if checks.text(f"a name in {name}", adapter, MAX_ADAPTER_NAME) in sources:
             raise ValueError(f"{name} has two adapters named {checks.shown(adapter)}")
         sources[str(adapter)] = path_or_name(f"a path in {name}", path)
     return sources or None

@@ -16,7 +16,9 @@ from jax_engine.kernels.interface import Backend, Fusion, Matrices
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.layers import Linear, Split
 from jax_engine.runner.compiling import compile_in_parallel
-from jax_engine.weights.adapters.canonical import Factors, LoadedAdapter, adaptable
+from jax_engine.weights.adapters.adapter import Factors
+from jax_engine.weights.adapters.canonical import LoadedAdapter
+from jax_engine.weights.adapters.targets import adaptable
 from jax_engine.weights.placement.mesh import AXIS, LinearSlots
 from jax_engine.weights.placement.place import bytes_per_device
 from jax_engine.weights.placement.shards import to_shards
@@ -54,7 +56,7 @@ class _ModuleShape(NamedTuple):
         bs = [np.zeros((self.experts, outputs, rank), self.dtype) for outputs in self.outputs]
         for index, given in enumerate(factors):
             if given is not None:
-                own_rank = given.a.shape[-2]
+                own_rank = given.rank
                 a[:, index, :own_rank] = given.a
                 bs[index][..., :own_rank] = given.b
         if self.head_sizes and self.experts == 1:

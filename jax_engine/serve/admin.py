@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from jax_engine.api import lifecycle
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.config import MAX_ADAPTER_NAME
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.settings import one_of
 from jax_engine.serve.access_log import quoted
@@ -21,8 +22,6 @@ from jax_engine.serve.service import Service
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_LONGEST_NAME = 256
 
 
 class Admin:
@@ -86,7 +85,7 @@ class Admin:
         instance = service.instance
         if not instance.config.has_adapters:
             raise ForbiddenError("this server has no room for adapters; start it with --enable-lora")
-        if checks.text("lora_name", name, _LONGEST_NAME) in service.model_names:
+        if checks.text("lora_name", name, MAX_ADAPTER_NAME) in service.model_names:
             raise InvalidRequestError("lora_name", f"lora_name {checks.shown(name)} is the model's own name")
         if not name.isprintable():
             raise InvalidRequestError(

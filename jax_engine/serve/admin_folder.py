@@ -6,10 +6,9 @@ from pathlib import Path
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.errors import ForbiddenError
+from jax_engine.weights.folder import WEIGHTS_FILE, WEIGHTS_INDEX
 
 _LONGEST_PATH = 4096
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 
 
 class AdminFolder:
@@ -31,11 +30,11 @@ class AdminFolder:
         """One safetensors file, or those of a Hugging Face folder."""
         if not (found := self._find(field, path)).is_dir():
             return [found]
-        if os.path.lexists(found / _WEIGHTS) or not os.path.lexists(found / _INDEX):
-            return [self._file(field, path, _WEIGHTS)]
-        shards = checks.json_object(self._file(field, path, _INDEX)).get("weight_map")
+        if os.path.lexists(found / WEIGHTS_FILE) or not os.path.lexists(found / WEIGHTS_INDEX):
+            return [self._file(field, path, WEIGHTS_FILE)]
+        shards = checks.json_object(self._file(field, path, WEIGHTS_INDEX)).get("weight_map")
         if not isinstance(shards, dict):
-            raise InvalidRequestError(field, f"the {_INDEX} of {checks.shown(path)} has no weight_map")
+            raise InvalidRequestError(field, f"the {WEIGHTS_INDEX} of {checks.shown(path)} has no weight_map")
         return [self._file(field, path, name) for name in sorted(set(map(str, shards.values())))]
 
     def _file(self, field: str, folder: str, name: str) -> Path:

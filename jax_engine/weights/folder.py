@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_config.json"
 _MODELOPT = "hf_quant_config.json"
 
@@ -37,7 +37,7 @@ _POOLER_CONFIGS = (
     *("*_Pooling/config.json", "*_Dense/config.json", "*_Normalize/config.json"),
 )
 POOLER_FILES = (*_POOLER_CONFIGS, "*_Dense/model.safetensors")
-_SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, *_POOLER_CONFIGS, _INDEX)
+_SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, *_POOLER_CONFIGS, WEIGHTS_INDEX)
 # On the Hub, added_tokens.json repeats what tokenizer.json holds.
 _OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER, _MODELOPT)
 
@@ -214,7 +214,7 @@ class ModelFolder:
     def _weight_candidates(self) -> list[str]:
         """The files that could hold or list the weights, in transformers' order of preference."""
         if (named := self.config.get("transformers_weights")) is None:
-            return [_SINGLE_FILE, _INDEX]
+            return [WEIGHTS_FILE, WEIGHTS_INDEX]
         if not _is_inside(named) or not named.endswith((".safetensors", ".safetensors.index.json")):
             raise ValueError(
                 f"transformers_weights in config.json must name a safetensors file or index in its folder, "

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jax_engine import LLM, LoRARequest, SamplingParams
+from jax_engine import LLM, LoRARequest
 from jax_engine.api.forward import Forward
 from jax_engine.weights.adapters import peft
 from jax_engine.weights.adapters.adapter import Factors
 from jax_engine.weights.adapters.new import new_adapter
 from tests import tiny
-from tests.answers import SMALL
+from tests.answers import SMALL, prompt_logprobs
 from tests.oracle import adapter_cases, cases
 from tests.weights.adapters.support import trained, unfilled_base
 
@@ -30,9 +30,7 @@ def llm(tmp_path_factory):
 
 
 def engine_loss(llm, lora_request):
-    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-    (result,) = llm.generate({"prompt_token_ids": TOKENS.tolist()}, params, lora_request=lora_request, use_tqdm=False)
-    return -np.mean([each[token].logprob for token, each in zip(TOKENS[1:], result.prompt_logprobs[1:], strict=True)])
+    return -prompt_logprobs(llm, TOKENS.tolist(), lora_request=lora_request).mean()
 
 
 def contents(folder):
@@ -89,7 +87,7 @@ def test_a_new_adapter_is_saved_with_the_names_and_shapes_that_peft_gives(case, 
     peft.write_peft(tmp_path, adapter, unfilled.architecture)
     shapes = {name: list(tensor.shape) for name, tensor in load_file(tmp_path / peft.WEIGHTS).items()}
     assert shapes == {name: shape for name, shape in golden["shapes"].items() if ".vis" not in name}
-    assert jax.tree.all(jax.tree.map(np.array_equal, peft.read_peft(tmp_path, unfilled), adapter))
+    assert jax.tree.all(jax.tree.map(np.array_equal, peft.read_peft(tmp_path, unfilled.architecture), adapter))
 
 
 def test_a_checkpoints_names_for_experts_choose_their_stacks():

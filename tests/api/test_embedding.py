@@ -10,7 +10,7 @@ from jax_engine.core.checks import InvalidRequestError
 from tests import tiny
 from tests.compilation import no_compilation
 from tests.oracle import embedding_cases as cases
-from tests.pooled import assert_golden, case_values, embed, score
+from tests.pooled import assert_golden, case_values, embed, golden, score
 
 SHORT = cases.TEXTS[:4]
 CLS, SEP = 2, 3
@@ -22,10 +22,6 @@ def start(folder, name, **settings):
 
 def unit(vectors):
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
-
-
-def golden(name):
-    return np.array(cases.golden(name)["values"])
 
 
 @pytest.fixture(scope="module")

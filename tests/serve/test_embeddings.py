@@ -14,6 +14,7 @@ from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from jax_engine.serve.server import load_instance
 from tests.compilation import no_compilation
 from tests.oracle import embedding_cases as cases
+from tests.pooled import golden
 from tests.serve.http.web import COMPLETIONS, Web, error_of, openai_client
 from tests.serve.rig import PATIENCE, Rig, wait_until
 
@@ -41,10 +42,6 @@ def embedder(server_loop, tmp_path_factory):
 @pytest.fixture(scope="module")
 def scorer(server_loop, tmp_path_factory):
     yield from serve(server_loop, tmp_path_factory.mktemp("scorer"), "bert_scorer")
-
-
-def golden(name):
-    return np.array(cases.golden(name)["values"])
 
 
 def column(items, name):

@@ -23,7 +23,6 @@ from jax_engine.kernels.interface import (
     Batch,
     ConvolutionActivation,
     Dispatch,
-    Fusion,
     LogitEdits,
     Matrices,
     Normalization,
@@ -59,10 +58,6 @@ def _float32(weight: Array | None) -> Array | np.ndarray:
 
 def _activation_code(activation: Activation) -> np.int32:
     return np.int32(get_args(Activation).index(activation))
-
-
-def _fusion_attributes(fusion: Fusion) -> dict[str, Any]:
-    return {"activation": _activation_code(fusion.activation), "limit": np.float32(fusion.limit), "gated": fusion.gated}
 
 
 def _strips(pages: int, kv_heads: int, page_size: int, parts: int, size: int, dtype: DTypeLike) -> PoolShape:
@@ -188,7 +183,15 @@ class CpuBackend(Backend):
         operands, attributes = _weight_arguments(packed.weights)
         operands = [counts, _optional(sorted_rows, np.int32), inputs, *operands, _optional(packed.bias)]
         addend_operands, addend_attributes = _addend_arguments(addends, rows, packed.outputs)
-        return kernel(*operands, *addend_operands, **attributes, **addend_attributes, **_fusion_attributes(fusion))
+        return kernel(
+            *operands,
+            *addend_operands,
+            **attributes,
+            **addend_attributes,
+            activation=_activation_code(fusion.activation),
+            limit=np.float32(fusion.limit),
+            gated=fusion.gated,
+        )
 
     def route(
         self, logits: Array, top: int, renormalized: bool, live: Array, sigmoid: SigmoidRouter | None = None

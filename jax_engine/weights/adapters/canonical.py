@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -17,8 +18,6 @@ from jax_engine.weights.adapters.targets import adaptable, targets_of
 from jax_engine.weights.assembly import split_outputs
 from jax_engine.weights.naming import Destination
 
-__all__ = ["Factors", "LoadedAdapter", "adaptable", "canonical_factors", "check_adapter", "loaded"]
-
 # By a module's path, with an entry for each of its weights. B includes the scale, and has the canonical order of rows.
 CanonicalFactors = dict[str, tuple[Factors | None, ...]]
 
@@ -30,6 +29,10 @@ class LoadedAdapter:
     digest: bytes  # the SHA-256 of the factors
     rank: int  # the largest
     factors: CanonicalFactors = field(repr=False)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(factor.nbytes for factor in jax.tree.leaves(self.factors))
 
 
 def loaded(adapter: Adapter, unfilled: Decoder) -> LoadedAdapter:

@@ -12,7 +12,6 @@ import numpy as np
 from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig
 from jax_engine.model.architecture import Architecture
-from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import weight_names
 from jax_engine.weights.adapters.adapter import Adapter, Factors
 from jax_engine.weights.adapters.canonical import check_adapter
@@ -36,8 +35,7 @@ _FACTOR = re.compile(r"(?P<wrapper>.{1,500})\.lora_[AB]\.weight")
 
 def load_adapter(name_or_path: str, config: EngineConfig, architecture: Architecture) -> Adapter:
     """The adapter in JAX arrays, as `new_adapter` gives one."""
-    adapter = read_peft(find_peft(name_or_path, config), Decoder(architecture, np.float32))
-    return jax.device_put(adapter)
+    return jax.device_put(read_peft(find_peft(name_or_path, config), architecture))
 
 
 def find_peft(name_or_path: str, config: EngineConfig) -> Path:
@@ -65,7 +63,7 @@ def _check_files(folder: Path, shown: str, listed: Iterable[str]) -> None:
         raise ValueError(f"{CONFIG} in {shown} has {size} bytes, and the limit is {_MAX_CONFIG_BYTES}")
 
 
-def read_peft(folder: Path, unfilled: Decoder) -> Adapter:
+def read_peft(folder: Path, architecture: Architecture) -> Adapter:
     """The folder's adapter, in float32 NumPy arrays. Every name and shape is checked before a tensor is read."""
     _check_files(folder, str(folder), os.listdir(folder))
     values = checks.json_object(folder / CONFIG)
@@ -74,9 +72,9 @@ def read_peft(folder: Path, unfilled: Decoder) -> Adapter:
     except ValueError as error:
         raise ValueError(f"in {folder / CONFIG}, {error}") from error
     tensors = Tensors([folder / WEIGHTS])
-    targets = targets_of(unfilled.architecture)
+    targets = targets_of(architecture)
     try:
-        stems = _stems_by_target(tensors, config, unfilled.architecture)
+        stems = _stems_by_target(tensors, config, architecture)
         for name, stem in stems.items():
             _check_shapes(tensors, stem, config.rank(name), targets.destination(name))
         scales = tuple((name, config.scale(name)) for name in sorted(stems))

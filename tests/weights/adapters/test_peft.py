@@ -24,14 +24,14 @@ A, B = f"{QUERIES}.lora_A.weight", f"{QUERIES}.lora_B.weight"
 
 
 def digest(folder):
-    return loaded(read_peft(folder, LLAMA), LLAMA).digest
+    return loaded(read_peft(folder, LLAMA.architecture), LLAMA).digest
 
 
 @pytest.mark.parametrize("case", ADAPTERS)
 @pytest.mark.usefixtures("quick_compilation")
 def test_forward_gives_pefts_logprobs(case, tmp_path):
     unfilled = unfilled_base(case)
-    adapter = read_peft(write_adapter(tmp_path, case), unfilled)
+    adapter = read_peft(write_adapter(tmp_path, case), unfilled.architecture)
     tokens = np.array(cases.TOKENS)
 
     @jax.jit
@@ -46,7 +46,7 @@ def test_forward_gives_pefts_logprobs(case, tmp_path):
 def test_an_adapter_is_written_as_peft_wrote_it(case, tmp_path):
     unfilled = unfilled_base(case)
     source = write_adapter(tmp_path / "source", case)
-    write_peft(tmp_path, read_peft(source, unfilled), unfilled.architecture)
+    write_peft(tmp_path, read_peft(source, unfilled.architecture), unfilled.architecture)
     of_text = {name: tensor for name, tensor in adapter_tensors(case).items() if not re.search("vision|visual", name)}
     np.testing.assert_equal(load_file(tmp_path / WEIGHTS), of_text)
     assert json.loads((tmp_path / CONFIG).read_text()) == json.loads((source / CONFIG).read_text())
@@ -82,7 +82,7 @@ def test_an_adapter_is_written_as_peft_wrote_it(case, tmp_path):
 )
 def test_a_field_that_is_not_honoured_is_refused_by_name(field, value, tmp_path):
     with pytest.raises(ValueError, match=rf"{CONFIG}, .*\b{field}\b|made for 'tiny': .*{field}"):
-        read_peft(write_adapter(tmp_path, **{field: value}), LLAMA)
+        read_peft(write_adapter(tmp_path, **{field: value}), LLAMA.architecture)
 
 
 def test_fields_without_an_effect_and_narrow_floats_give_the_same_adapter(tmp_path):
@@ -97,7 +97,7 @@ def test_fields_without_an_effect_and_narrow_floats_give_the_same_adapter(tmp_pa
 def test_a_pattern_that_would_never_end_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(patterns, "MAX_SECONDS", 0.05)
     with pytest.raises(ValueError, match="alpha_pattern takes more than"):
-        read_peft(write_adapter(tmp_path, alpha_pattern={r"(.|..|.*)*(.*)\3\4(?<=!)": 1}), LLAMA)
+        read_peft(write_adapter(tmp_path, alpha_pattern={r"(.|..|.*)*(.*)\3\4(?<=!)": 1}), LLAMA.architecture)
 
 
 def pair(module, inputs=72, outputs=72):
@@ -133,12 +133,12 @@ def test_tensors_that_do_not_fit_are_refused_by_name(changes, message, tmp_path)
 )
 def test_tensors_that_peft_would_drop_are_refused(changes, tmp_path):
     with pytest.raises(ValueError, match="does not list among its targets"):
-        read_peft(write_adapter(tmp_path, **changes), LLAMA)
+        read_peft(write_adapter(tmp_path, **changes), LLAMA.architecture)
 
 
 def test_a_vision_towers_tensors_are_left_out(tmp_path):
     tensors = adapter_tensors("gemma3") | pair("model.vision_tower.encoder.layers.9.self_attn.q_proj")
-    adapter = read_peft(write_adapter(tmp_path, "gemma3", tensors=tensors), unfilled_base("gemma3"))
+    adapter = read_peft(write_adapter(tmp_path, "gemma3", tensors=tensors), unfilled_base("gemma3").architecture)
     assert len(adapter.factors) == sum(".language_model." in name for name in tensors) // 2
 
 
@@ -157,7 +157,7 @@ def test_a_vision_towers_tensors_are_left_out(tmp_path):
 def test_a_broken_folder_is_refused_with_the_cause(damage, message, tmp_path):
     damage(write_adapter(tmp_path))
     with pytest.raises(ValueError, match=message):
-        read_peft(tmp_path, LLAMA)
+        read_peft(tmp_path, LLAMA.architecture)
 
 
 def test_a_path_that_is_no_folder_is_refused(tmp_path):
