@@ -23,7 +23,14 @@ LAYERS = [
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 HOST_HALF = {"core", "text", "serve"}
 DEVICE_HALF = {"runner", "weights", "model", "kernels"}
-SHARED_CORE = {"checks", "config", "speculative_config", "limits", "plan"}  # all that the device half may import of it
+SHARED_CORE = {
+    "checks",
+    "config",
+    "speculative_config",
+    "images",
+    "limits",
+    "plan",
+}  # all that the device half may import of it
 
 
 def imports():

@@ -144,6 +144,7 @@ class EngineConfig(Settings):
     pooler_config: Mapping[str, Any] | None = setting(
         None, 'how to pool, if not as the model says, as JSON: {"pooling_type": "MEAN"}', json.loads
     )
+    language_model_only: bool = setting(False, "skip the image encoder's weights, and refuse images", bool)
     dtype: str = setting(
         "auto",
         "bfloat16 or float32, for the weights; auto is bfloat16 on a GPU or for a 16-bit checkpoint",

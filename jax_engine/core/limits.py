@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_engine.core.images import ImageLimits
+
 
 @dataclass(frozen=True, eq=False)
 class Limits:
@@ -25,6 +27,7 @@ class Limits:
     pools: bool = False  # Steps give final hidden states, and not tokens.
     is_bidirectional: bool = False  # A token sees later ones, so a step must hold the whole of a prompt.
     token_types: int = 0  # how many the model has embeddings for
+    images: ImageLimits | None = None  # None if the model takes no images
 
     @property
     def pages_per_sequence(self) -> int:

@@ -92,9 +92,7 @@ _MEDIA_TUNING = {
         mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_tensor_ipc
         """,
     ),
-    **each(
-        IGNORED_SWITCH, "disable_chunked_mm_input disable_mm_preprocessor_cache language_model_only skip_mm_profiling"
-    ),
+    **each(IGNORED_SWITCH, "disable_chunked_mm_input disable_mm_preprocessor_cache skip_mm_profiling"),
 }
 
 _RESTATED = {

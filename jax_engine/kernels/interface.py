@@ -141,11 +141,17 @@ class Batch(NamedTuple):
 
     Sequence i has the tokens from starts[i] up to starts[i + 1], whose positions are consecutive. A padding sequence
     has no tokens.
+
+    A token sees the keys up to its own position or, with `horizons`, up to its horizon. That is at least its position,
+    and at most the last position of its sequence in this step. Horizons never fall within a sequence. A window still
+    counts back from the token's own position. Only `attend` takes horizons, and a token whose horizon is its position
+    gets the same bits as without them.
     """
 
     positions: Int[Array, " tokens"]
     starts: Int[Array, " sequences+1"]
     page_table: Int[Array, "sequences pages"]
+    horizons: Int[Array, " tokens"] | None = None
 
 
 class StateBatch(NamedTuple):

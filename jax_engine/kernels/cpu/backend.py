@@ -263,7 +263,7 @@ class CpuBackend(Backend):
         sinks: Array | None = None,
     ) -> tuple[Array, Pool]:
         _expect_shape("sinks", sinks, queries.shape[1:2])
-        operands = (queries, _optional(keys), _optional(values), rotation, _float32(sinks), *batch)
+        operands = (queries, _optional(keys), _optional(values), rotation, _float32(sinks), *batch[:3])
         return self._attend(_like(queries), operands, pool, scale, window)
 
     def _attend(
@@ -294,7 +294,7 @@ class CpuBackend(Backend):
         tokens, heads, key_size = queries.shape
         _expect_shape("keys", keys, (tokens, key_size))
         latents = jax.ShapeDtypeStruct((tokens, heads, key_size - 2 * rotation.shape[2]), jnp.float32)
-        operands = (queries, keys, _optional(None), rotation, _optional(None), *batch)
+        operands = (queries, keys, _optional(None), rotation, _optional(None), *batch[:3])
         window = batch.page_table.shape[1] * pool.shape[2] * BLOCK
         return self._attend(latents, operands, pool, scale, window)
 
