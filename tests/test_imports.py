@@ -14,14 +14,14 @@ LAYERS = [
     {"cli", "ray", "__init__"},
     {"serve"},
     {"api"},
-    {"text", "runner"},
+    {"text", "media", "runner"},
     {"weights"},
     {"model"},
     {"core", "kernels"},
     {"__version__"},
 ]
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
-HOST_HALF = {"core", "text", "serve"}
+HOST_HALF = {"core", "text", "media", "serve"}
 DEVICE_HALF = {"runner", "weights", "model", "kernels"}
 SHARED_CORE = {
     "checks",
@@ -49,7 +49,7 @@ def is_allowed(file, name):
         return package not in {"torch", "transformers"} | ({"jax", "flax"} if own in HOST_HALF else set())
     if own in DEVICE_HALF and part == "core" and module not in SHARED_CORE:
         return False
-    if own == "text" and part in DEVICE_HALF:
+    if own in ("text", "media") and part in DEVICE_HALF:
         return False
     return part == own or DEPTHS[part] > DEPTHS[own]
 

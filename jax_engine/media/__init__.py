@@ -1,0 +1,1 @@
+"""Images: from a URL or a file to the crops that an encoder takes."""
