@@ -34,6 +34,10 @@ class Limits:
         return -(-self.max_model_len // self.block_size)
 
     @property
+    def keeps_crops_whole(self) -> bool:
+        return self.images is not None and self.images.is_bidirectional
+
+    @property
     def top_count(self) -> int:
         """How many top logprobs the sampler has room for in each row."""
         return min(self.max_logprobs, self.vocab_size)

@@ -12,6 +12,7 @@ from jax_engine.core.adapter_slots import WriteAdapter
 from jax_engine.core.cache.kv_cache import KVCache
 from jax_engine.core.cache.pages import PagePool
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.images import EncodeCrop
 from jax_engine.core.limits import Limits
 from jax_engine.core.masks import MaskScheduler
 from jax_engine.core.plan import Fit, Launch, LaunchedStep, PoolingResult, StepResult, whole_step
@@ -52,6 +53,7 @@ class _StepInFlight(NamedTuple):
     token_count: int
     launched: LaunchedStep
     late_rows: dict[Sequence, int]  # as `make_edits` returns them
+    slices: int  # the encoder's total, before the step was scheduled
 
 
 class EngineLoop:
@@ -65,10 +67,11 @@ class EngineLoop:
         drafter: Callable[[PagePool], Drafter] | None = None,
         fit: Fit = whole_step,
         write_adapter: WriteAdapter | None = None,
+        encode: EncodeCrop | None = None,
     ) -> None:
         """With `overlap`, each step is launched before the previous one is read."""
         self.cache = KVCache(limits, overlap)
-        self.scheduler = Scheduler(limits, self.cache, fit, write_adapter)
+        self.scheduler = Scheduler(limits, self.cache, fit, write_adapter, encode)
         self.speculator = Speculator(limits, self.scheduler, drafter(self.cache.full.pool) if drafter else None, fit)
         self.masks = MaskScheduler()
         self.groups: dict[int, SequenceGroup] = {}
@@ -118,9 +121,13 @@ class EngineLoop:
         self.masks.begin_step(self.scheduler.running, self._last_seconds, may_wait=not self._in_flight)
         self.scheduler.adapters.write(self._last_seconds * _ADAPTER_SHARE if self.scheduler.running else math.inf)
         # Nothing is preempted while a step is in flight, so a result always belongs to the pages that a sequence holds.
+        slices = self.scheduler.images.slices
         chunks = self.scheduler.schedule(may_preempt=not self._in_flight)
+        if self.scheduler.images.ended:
+            self._end_encodings()
+            chunks = [chunk for chunk in chunks if chunk[0] in self.scheduler.running]
         if not chunks:
-            if not self._in_flight:
+            if not self._in_flight and slices == self.scheduler.images.slices:
                 self.masks.wait_while_idle()
             self._read()
             return
@@ -135,7 +142,7 @@ class EngineLoop:
         launched.sample(edits)
         for sequence in late_rows:  # Its last token is computed again, to the same bits, once its mask is ready.
             sequence.computed = len(sequence.tokens) - 1
-        self._in_flight = _StepInFlight(chunks, len(plan.tokens), launched, late_rows)
+        self._in_flight = _StepInFlight(chunks, len(plan.tokens), launched, late_rows, slices)
         if with_drafts or not self._overlap:  # The next step's positions depend on how many drafts are accepted.
             self._read()
 
@@ -143,10 +150,11 @@ class EngineLoop:
         """Waits for the step in flight, if there is one, and commits its result."""
         if self._in_flight is None:
             return
-        chunks, token_count, launched, late_rows = self._in_flight
+        chunks, token_count, launched, late_rows, slices = self._in_flight
         self._in_flight = None
         result = launched.read()
-        self.speculator.costs.record(token_count, result.seconds)
+        if slices == self.scheduler.images.slices:  # Otherwise a part of its time was the encoder's.
+            self.speculator.costs.record(token_count, result.seconds)
         self._last_seconds = result.seconds
         if isinstance(result, PoolingResult):
             self._commit_pooling(chunks, result)
@@ -220,6 +228,19 @@ class EngineLoop:
                 self._finish(sequence, group.final_update(0, "stop", None)._replace(pooled=sequence.pooled.result()))
                 del self.groups[group.id]
 
+    def _end_encodings(self) -> None:
+        ended = self.scheduler.images.ended
+        while ended:
+            sequence, error = ended.popitem()
+            group = sequence.group
+            if error:
+                self._fail(group, error)
+            elif not np.isfinite(features := np.concatenate(list(sequence.features.values()))).all():
+                self._fail(group, FloatingPointError(NOT_FINITE))
+            else:
+                self._finish(sequence, group.final_update(0, "stop", None)._replace(pooled=features))
+                del self.groups[group.id]
+
     def _start_choices(self, group: SequenceGroup, count: int) -> None:
         """Queues the request's choices until `count` of them have started."""
         while group.started_choices < count:
@@ -243,6 +264,7 @@ class EngineLoop:
                 drafted=sequence.drafted,
                 accepted=sequence.accepted,
                 scheduled_at=sequence.group.scheduled_at,
+                encoded_tokens=0 if sequence.choice else sequence.group.encoded_tokens,
             )
         )
 

@@ -71,6 +71,13 @@ class StepPlan:
     adapter_slots: np.ndarray = field(default_factory=_no_indices)
     # For each sequence, the position from which its tokens have the type 1. It may be empty if none has that type.
     second_segments: np.ndarray = field(default_factory=_no_indices)
+    # The indices of the image tokens, and the features that replace their embeddings.
+    image_tokens: np.ndarray = field(default_factory=_no_indices)
+    features: np.ndarray = field(default_factory=_no_indices)
+    # For each token, the last position that it sees. It may be empty if each sees up to its own.
+    horizons: np.ndarray = field(default_factory=_no_indices)
+    # For each token, its RoPE positions in time, row and column. It may be empty if all are the token's position.
+    grid_positions: np.ndarray = field(default_factory=_no_indices)
 
     @classmethod
     def empty(cls) -> "StepPlan":

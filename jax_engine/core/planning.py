@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jax_engine.core.images import ImageLimits
 from jax_engine.core.limits import Limits
 from jax_engine.core.masks import LateMaskError, collect_masks
 from jax_engine.core.plan import ROW, LogitRows, PlanEdits, StepPlan
@@ -58,12 +59,37 @@ def make_plan(chunks: list[Chunk]) -> StepPlan:
 
 
 def with_model_inputs(plan: StepPlan, chunks: list[Chunk], limits: Limits) -> StepPlan:
-    """Adds the adapters' slots and the token types, if the model takes them."""
+    """Adds the adapters' slots, the token types and the images, if the model takes them."""
     if limits.adapter_slots:
         plan = replace(plan, adapter_slots=np.array([sequence.adapter_slot for sequence, *_ in chunks], np.int32))
     if limits.token_types:
         plan = replace(plan, second_segments=np.array([sequence.second_segment for sequence, *_ in chunks], np.int32))
+    if limits.images and any(sequence.crops for sequence, *_ in chunks):
+        plan = _with_images(plan, chunks, limits.images)
     return plan
+
+
+def _with_images(plan: StepPlan, chunks: list[Chunk], limits: ImageLimits) -> StepPlan:
+    """Takes from each sequence the features of the crops that its chunk finishes."""
+    indices = []
+    features = []
+    horizons = plan.positions.copy()
+    grid_positions = plan.positions[:, None].repeat(3, axis=1)
+    for (sequence, start, _, end), first in zip(chunks, plan.starts.tolist(), strict=False):
+        if limits.has_grid_positions and sequence.crops:
+            grid_positions[first : first + end - start] = sequence.crops.grid_positions(start, end)
+        for placed in sequence.crops.within(start, end):
+            inside = range(max(placed.start, start), min(placed.end, end))
+            indices.append(np.arange(inside.start, inside.stop, dtype=np.int32) + (first - start))
+            features.append(sequence.features[placed.start][inside.start - placed.start : inside.stop - placed.start])
+            horizons[indices[-1]] = placed.end - 1
+            if placed.end <= end:
+                del sequence.features[placed.start]
+    if limits.has_grid_positions:
+        plan = replace(plan, grid_positions=grid_positions)
+    if indices:
+        plan = replace(plan, image_tokens=np.concatenate(indices), features=np.concatenate(features))
+    return replace(plan, horizons=horizons) if limits.is_bidirectional else plan
 
 
 def make_edits(chunks: list[Chunk]) -> tuple[PlanEdits, dict[Sequence, int]]:

@@ -20,6 +20,8 @@ from typing import NamedTuple
 from jax_engine.core.adapter_slots import AdapterSlots, WriteAdapter
 from jax_engine.core.cache.group import CacheGroup, Hit
 from jax_engine.core.cache.kv_cache import KVCache, Shortage, victims_needed
+from jax_engine.core.image_scheduler import ImageScheduler
+from jax_engine.core.images import EncodeCrop
 from jax_engine.core.limits import Limits
 from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
@@ -52,6 +54,12 @@ def _uncomputed(sequence: Sequence) -> int:
     return len(sequence.tokens) - sequence.computed
 
 
+def _next_chunk(sequence: Sequence, count: int) -> Chunk:
+    start = sequence.computed
+    end = sequence.computed = start + count
+    return sequence, start, min(max(start, sequence.first_needing_logits), end), end
+
+
 class Scheduler:
     """Holds the waiting and running sequences, and divides pages and each step's tokens fairly among the tenants.
 
@@ -59,9 +67,17 @@ class Scheduler:
     out, tenants are compared by what they hold in the cache group that is short of them.
     """
 
-    def __init__(self, limits: Limits, cache: KVCache, fit: Fit, write_adapter: WriteAdapter | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        cache: KVCache,
+        fit: Fit,
+        write_adapter: WriteAdapter | None = None,
+        encode: EncodeCrop | None = None,
+    ) -> None:
         self.cache = cache
         self.adapters = AdapterSlots(limits.adapter_slots, write_adapter)
+        self.images = ImageScheduler(limits, cache.features, encode)
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.waiting: dict[str, list[Sequence]] = {}  # by tenant, sorted by `Sequence.order`; no list is empty
         self.preemptions = 0
@@ -82,6 +98,7 @@ class Scheduler:
         if sequence in self.running:
             del self.running[sequence]
             self.cache.release(sequence)
+            self.images.release(sequence)
             return
         queue = self.waiting[sequence.tenant]
         del queue[bisect_left(queue, sequence.order, key=_order)]
@@ -103,28 +120,39 @@ class Scheduler:
             if sequence.is_paused:
                 continue
             start = sequence.computed
-            if start + 1 < len(sequence.tokens):
+            if start + 1 < len(sequence.tokens) or sequence.encodes_only:
                 prefilling.setdefault(sequence.tenant, []).append(sequence)
             elif start < sequence.last_position:  # It is decoding, and its token may be known only to the device.
                 chunks.append((sequence, start, start, start + 1))
                 sequence.computed = start + 1
-        computable = self.cache.computable
-        needs = {tenant: sum(map(computable, sequences)) for tenant, sequences in prefilling.items()}
-        step_tokens = self._fit(min(len(chunks) + sum(needs.values()), self._budget))
-        budget = step_tokens - len(chunks)
-        # The tenants share the rest evenly. Those that need least go first, so that others can use what they leave.
+        return chunks + self._prompt_chunks(prefilling, len(chunks)) if prefilling else chunks
+
+    def _prompt_chunks(self, prefilling: dict[str, list[Sequence]], decodes: int) -> list[Chunk]:
+        """Shares the rest of the step evenly among the tenants, whose prompts and images spend it."""
+        needs = {tenant: sum(map(self._need, sequences)) for tenant, sequences in prefilling.items()}
+        budget = self._fit(min(decodes + sum(needs.values()), self._budget)) - decodes
+        chunks = []
+        if blocked := self.images.take_blocked():  # The runner's steps have room for a crop beside all the decodes.
+            sequence, count = blocked
+            prefilling[sequence.tenant].remove(sequence)
+            chunks.append(_next_chunk(sequence, count))
+            budget = max(budget - count, 0)
+        # Those that need least go first, so that others can use what they leave.
         for served, tenant in enumerate(sorted(needs, key=needs.__getitem__)):
             tenant_budget = budget // (len(prefilling) - served)
             for sequence in prefilling[tenant]:
-                if count := min(tenant_budget, computable(sequence)):
-                    start = sequence.computed
-                    end = start + count
-                    logits_start = min(max(start, sequence.first_needing_logits), end)
-                    chunks.append((sequence, start, logits_start, end))
-                    sequence.computed = end
-                    tenant_budget -= count
-                    budget -= count
+                count, encoding = self.images.allow(sequence, self.cache.computable(sequence), tenant_budget)
+                if count:
+                    chunks.append(_next_chunk(sequence, count))
+                spent = min(count + math.ceil(encoding), tenant_budget)
+                tenant_budget -= spent
+                budget -= spent
         return chunks
+
+    def _need(self, sequence: Sequence) -> int:
+        """How much of a step the sequence could use. A crop may have to be encoded, which can take all of it."""
+        has_crops_left = sequence.crops.within(sequence.computed, sequence.prompt_length)
+        return self._budget if has_crops_left else self.cache.computable(sequence)
 
     def _whole_prompts(self) -> list[Chunk]:
         """The prompts that fit, in order of admission. A tenant is admitted at most about a step's worth at a time."""

@@ -32,6 +32,7 @@ class SequenceGroup:
     sequences: dict[int, "Sequence"] = field(default_factory=dict)  # by choice; those that have started and not ended
     started_choices: int = 0  # Choices after the first start once the prompt is computed, so that they share its pages.
     cached_tokens: int = 0
+    encoded_tokens: int = 0
     scheduled_at: float | None = None
     prompt_logprobs: LogprobArrays = field(default_factory=LogprobArrays)
     first_choice_page_keys: list[bytes] = field(default_factory=list)  # The other choices copy those of the prompt.
@@ -86,6 +87,9 @@ class Sequence:
 
         self.adapter = request.adapter
         self.adapter_slot = 0  # while it runs
+        self.crops = request.crops
+        self.encodes_only = request.encodes_only
+        self.features: dict[int, np.ndarray] = {}  # of the crops that its chunks have reached, by their positions
         self.pooled = request.pooling and PooledStates(request.pooling, self.prompt_length)
 
         self.constraints = [make() for make in request.constraints]
@@ -151,7 +155,8 @@ class Sequence:
         tokens = self.tokens[index * page_size : (index + 1) * page_size].tobytes()
         if index == len(self._page_keys):
             parent = self._page_keys[-1] if index else self.group.request.cache_root or b""
-            self._page_keys.append(page_key(parent, tokens))
+            crops = self.crops.digests(index * page_size, (index + 1) * page_size) if self.crops else b""
+            self._page_keys.append(page_key(parent, tokens, crops))
         return self._page_keys[index], tokens
 
     def row_options(self, position: int) -> bytes:

@@ -84,7 +84,8 @@ class Update(NamedTuple):
     accepted: int = 0
     scheduled_at: float | None = None  # when the request first ran, by time.monotonic
     refusal: InvalidRequestError | None = None  # the error, if the caller caused it, such as allowing no token
-    pooled: np.ndarray | None = None  # a pooling request's result
+    pooled: np.ndarray | None = None  # a pooling request's result, or the features of one that only encodes
+    encoded_tokens: int = 0  # the image tokens that the encoder has computed for the request, in its first choice
 
 
 class _OpenChoice:

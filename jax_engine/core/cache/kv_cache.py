@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from jax_engine.core.cache.features import FeatureCache
 from jax_engine.core.cache.full import FullGroup
 from jax_engine.core.cache.group import CacheGroup, Hit
 from jax_engine.core.cache.recurrent import RecurrentGroup
@@ -11,6 +12,7 @@ from jax_engine.core.cache.window import WindowGroup
 from jax_engine.core.limits import Limits
 from jax_engine.core.plan import StepPlan
 from jax_engine.core.planning import Chunk, make_plan
+from jax_engine.core.request.types import Request
 from jax_engine.core.sequence import Sequence
 
 
@@ -53,7 +55,9 @@ class KVCache:
             self.groups.append(WindowGroup(limits, overlap))
         if limits.state_slots:
             self.groups.append(RecurrentGroup(limits))
+        self.features = FeatureCache()
         self.page_size = limits.block_size
+        self._keeps_crops_whole = limits.keeps_crops_whole
 
     @property
     def usage(self) -> float:
@@ -65,28 +69,40 @@ class KVCache:
         return self.full.pool.available
 
     def flush(self, owner: str) -> None:
-        """Drops an owner's pages and snapshots from the prefix cache."""
+        """Drops an owner's cached pages, snapshots and features."""
+        self.features.flush(owner)
         for group in self.groups:
             group.pool.flush(owner)
 
     def clear(self) -> None:
-        """Drops every owner's pages and snapshots from the prefix cache."""
+        """Drops every owner's cached pages, snapshots and features."""
+        self.features.clear()
         for group in self.groups:
             for owner in group.pool.cache.owners:
                 group.pool.flush(owner)
 
+    def resumable(self, request: Request, boundary: int) -> int:
+        """The last boundary up to this one that cuts no crop whose tokens see each other."""
+        while self._keeps_crops_whole:
+            position = boundary * self.page_size
+            if (outside := request.crops.last_outside(position)) == position:
+                break
+            boundary = outside // self.page_size
+        return boundary
+
     def find(self, sequence: Sequence) -> Hit:
         """The longest prefix of a waiting sequence from which every group can resume."""
-        limit = sequence.first_needing_logits // self.page_size if sequence.group.request.cache_root else 0
+        request = sequence.group.request
+        limit = sequence.first_needing_logits // self.page_size if request.cache_root else 0
         pages = self.full.find(sequence, range(limit))
-        boundary = len(pages)
+        boundary = self.resumable(request, len(pages))
         cached: dict[CacheGroup, list[int]] = {}
         while len(cached) < len(self.groups) - 1:
             group = self.groups[-1 - len(cached)]  # The later groups need fewer pages, so they are quicker to ask.
             needed = group.needed_at(boundary)
             cached[group] = group.find(sequence, needed)
             if len(cached[group]) < len(needed):  # Every boundary between the missing page and this one needs it too.
-                boundary = needed[len(cached[group])]
+                boundary = self.resumable(request, needed[len(cached[group])])
                 cached.clear()
         cached[self.full] = pages[:boundary]
         return Hit(boundary, len(pages), cached)

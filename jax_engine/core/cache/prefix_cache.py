@@ -18,8 +18,8 @@ def root_key(tenant: str, salt: str | None, adapter: bytes = b"") -> bytes:
     )
 
 
-def page_key(parent: bytes, tokens: bytes) -> bytes:
-    return _digest(parent=parent, tokens=tokens)
+def page_key(parent: bytes, tokens: bytes, crops: bytes) -> bytes:
+    return _digest(parent=parent, tokens=tokens, crops=crops)
 
 
 class _Entry(NamedTuple):

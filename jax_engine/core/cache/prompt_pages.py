@@ -7,7 +7,6 @@ scheduler knows nothing of transfers, and whoever comes for the pages must be re
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -37,11 +36,16 @@ class PromptPages:
         self._pools: dict[str, PagePool] = {group.name: group.pool for group in cache.groups}
         # It names all of the request that decides the pages' bytes.
         self.hash = hashlib.sha256(prompt.tobytes()).digest() + (request.adapter.digest if request.adapter else b"")
-        self.count = prompt_boundary(len(prompt), cache.page_size)  # of its full pages
+        if request.crops:
+            self.hash += hashlib.sha256(request.crops.digests(0, len(prompt))).digest()
+        self.count = cache.resumable(request, prompt_boundary(len(prompt), cache.page_size))  # of its full pages
         self.needed: dict[str, range] = {group.name: group.needed_at(self.count) for group in cache.groups}
         self._tokens = prompt[: self.count * cache.page_size].reshape(self.count, cache.page_size)
-        rows = (row.tobytes() for row in self._tokens)
-        _, *self._keys = accumulate(rows, page_key, initial=request.cache_root or b"")
+        self._keys = []
+        key = request.cache_root or b""
+        for index, row in enumerate(self._tokens):
+            key = page_key(key, row.tobytes(), request.crops.digests(index * len(row), (index + 1) * len(row)))
+            self._keys.append(key)
 
     def find(self, group: str, indices: range) -> list[int]:
         """Returns the group's pages that have these indices, up to the first that is not cached."""

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from jax_engine.core.events import Event
+from jax_engine.core.request.crops import NO_CROPS, PromptCrops
 from jax_engine.core.request.pooling import Pooling
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.request.structure import Structure
@@ -85,3 +86,5 @@ class Request:
     constraints: tuple[ConstraintFactory, ...] = ()
     adapter: Adapter | None = None
     pooling: Pooling | None = None  # If set, the request generates nothing, and ends with its pooled hidden states.
+    crops: PromptCrops = NO_CROPS
+    encodes_only: bool = False  # The decoder computes nothing, and the request ends with its crops' features.

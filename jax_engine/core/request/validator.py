@@ -1,7 +1,7 @@
 """Every entry point builds its requests here, and the engine accepts nothing else."""
 
 import secrets
-from collections.abc import Hashable, Sized
+from collections.abc import Hashable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -9,7 +9,9 @@ from typing import Literal
 from jax_engine.core import checks
 from jax_engine.core.cache.prefix_cache import root_key
 from jax_engine.core.checks import InvalidRequestError, PromptTooLongError
+from jax_engine.core.images import Crop, Image, ImageLimits
 from jax_engine.core.limits import Limits
+from jax_engine.core.request.crops import NO_CROPS, PromptCrops
 from jax_engine.core.request.pooling import Pooling
 from jax_engine.core.request.sampling import NO_SEED, Sampling, SamplingParams, check_sampling
 from jax_engine.core.request.structure import Structure, check_bad_words, check_structure
@@ -75,11 +77,15 @@ class RequestValidator:
         transfers: bool = False,  # whether its prompt's pages go to another worker, or come from one
         detokenizer: DetokenizerFactory | None = None,  # a chat's, in place of the plain one
         adapter: Adapter | None = None,
+        images: Sequence[Image] = (),  # The prompt has an image token for each of their crops' tokens.
     ) -> Request:
         """Builds a request. One that is not refused fits in the pool by itself, so it can always finish."""
         self.require_task(pools=False)
         length = self.limits.max_model_len
         tokens = self._tokens(prompt, prompt_field, length - 1, "which leaves no room for an answer after")
+        crops = NO_CROPS
+        if images:
+            crops = PromptCrops.of_prompt(tokens, *self._crops(images, prompt_field), prompt_field)
         validated = params if isinstance(params, ValidatedParams) else self.check(params)
         seed = spare_seed if validated.sampling.seed == NO_SEED else validated.sampling.seed
         max_tokens = min(validated.sampling.max_tokens, length - len(tokens), self.longest_answer)
@@ -96,6 +102,25 @@ class RequestValidator:
             detokenizer=(detokenizer or self.detokenizer) if sampling.detokenize else None,
             constraints=self._constraints(validated, self._constraint_owner(tenant, salt, call), len(tokens)),
             adapter=adapter,
+            crops=crops,
+        )
+
+    def encoding_request(
+        self, images: Sequence[Image], *, tenant: str = "", priority: object = 0, cache_salt: object = None
+    ) -> Request:
+        """Builds a request that ends with the features of these images' crops, end to end, as its `pooled` result."""
+        crops, limits = self._crops(images, "messages")
+        cache_root, cache_owner = self._cache_root_and_owner(tenant, _salt(cache_salt), None, is_needed=False)
+        return Request(
+            prompt=(limits.token_id,),
+            sampling=self._no_sampling,
+            priority=_priority(priority),
+            tenant=tenant,
+            cache_root=cache_root,
+            cache_owner=cache_owner,
+            detokenizer=None,
+            crops=PromptCrops.end_to_end(crops),
+            encodes_only=True,
         )
 
     def pooling_request(
@@ -151,6 +176,19 @@ class RequestValidator:
         if not tokens:
             raise InvalidRequestError(field, f"{field} is empty; a prompt needs at least one token")
         return tokens
+
+    def _crops(self, images: Sequence[Image], field: str) -> tuple[list[Crop], ImageLimits]:
+        if (limits := self.limits.images) is None:
+            raise InvalidRequestError(field, f"{field} has an image, and this model takes only text")
+        if not (crops := [crop for image in images for crop in image.crops]):
+            raise InvalidRequestError(field, f"{field} has no image to encode")
+        for crop in crops:
+            if not 0 < crop.tokens <= limits.most_tokens:
+                message = f"{field} has an image of {crop.tokens} tokens; this engine takes 1 to {limits.most_tokens}"
+                raise InvalidRequestError(field, message)
+            if crop.pixels is None if crop.features is None else crop.features.shape != (crop.tokens, limits.width):
+                raise InvalidRequestError(field, f"{field} has an image with no pixels, or features of another model")
+        return crops, limits
 
     def _constraints(
         self, params: ValidatedParams, owner: Hashable, prompt_length: int
