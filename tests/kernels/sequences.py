@@ -33,6 +33,12 @@ def random_chunks(seed):
     return lambda: int(random.choice([1, 1, 2, 7, 16, 33, 40]))
 
 
+def with_exact_rope(case):
+    """With quarter turns, a kernel and the oracle round the very same keys."""
+    case.angles = np.rint(case.angles) * np.pi / 2
+    return case
+
+
 def _normalize(heads, weight, kind):
     spread = heads - heads.mean(-1, keepdims=True) if kind.centred else heads
     return spread / np.sqrt((spread**2).mean(-1, keepdims=True) + kind.epsilon) * (weight + kind.weight_offset)
@@ -55,11 +61,17 @@ def _full_of_nan(shape):
 class Case:
     """Sequences with random queries, keys and values, on shuffled pages of a pool that starts full of NaN.
 
-    RoPE turns the first `rotated` features of a head, which by default are all.
+    RoPE turns the first `rotated` features of a head, which by default are all. `images` has a list of ranges for each
+    sequence. The tokens of a range see each other, and a chunk never ends among them.
     """
 
-    def __init__(self, lengths, heads, kv_heads, head_size, page_size, window=9999, rotated=None):
+    def __init__(self, lengths, heads, kv_heads, head_size, page_size, window=9999, rotated=None, images=None):
         self.window = window
+        self.has_horizons = images is not None
+        self.horizons = [np.arange(length) for length in lengths]
+        for horizons, ranges in zip(self.horizons, images or (), strict=False):
+            for image in ranges:
+                horizons[image] = image[-1]
         random = np.random.default_rng(sum(lengths))
         self.lengths = lengths
         self.shape = (kv_heads, page_size, head_size)
@@ -91,7 +103,8 @@ class Case:
         scores = rotate(queries) @ keys.swapaxes(1, 2) * SCALE
         if soft_cap is not None:
             scores = soft_cap * np.tanh(scores / soft_cap)
-        scores = np.where(np.tri(tokens) - np.tri(tokens, k=-self.window), scores, -np.inf)
+        reached = np.arange(tokens) <= self.horizons[sequence][:, None]
+        scores = np.where(reached & ~np.tri(tokens, k=-self.window, dtype=bool), scores, -np.inf)
         sink_scores = np.broadcast_to(-np.inf if sinks is None else sinks[:, None, None], (heads, tokens, 1))
         return (softmax(np.concatenate([scores, sink_scores], -1), -1)[..., :-1] @ values).swapaxes(0, 1)
 
@@ -109,14 +122,16 @@ class Case:
         outputs = [[] for _ in self.lengths]
         while any(len(done) < length for done, length in zip(outputs, self.lengths, strict=True)):
             spans = [
-                range(len(done), min(len(done) + chunk(), n)) for done, n in zip(outputs, self.lengths, strict=True)
+                range(len(done), horizons[: len(done) + chunk()][-1] + 1)
+                for done, horizons in zip(outputs, self.horizons, strict=True)
             ]
             order = sorted(range(len(spans)), key=lambda sequence: not spans[sequence])
             tokens = [(sequence, position) for sequence in order for position in spans[sequence]]
             arrays = [np.full((bucket, *part.shape[1:]), np.nan, "f") for part in self.data[0]]
-            positions = np.zeros(bucket, np.int32)
+            positions, horizons = np.zeros((2, bucket), np.int32)
             for row, (sequence, position) in enumerate(tokens):
                 positions[row] = position
+                horizons[row] = self.horizons[sequence][position]
                 for array, part in zip(arrays, self.data[sequence], strict=True):
                     array[row] = part[position]
             starts = np.cumsum([0] + [len(spans[sequence]) for sequence in order], dtype=np.int32)
@@ -124,7 +139,8 @@ class Case:
             table = self.table.copy()
             for sequence, span in enumerate(spans if frees_pages else ()):
                 table[sequence, : max(span.start - self.window + 1, 0) // self.shape[1]] = 0
-            attended, pool = attend(*arrays, rotation, pool, Batch(positions, starts, table[order]))
+            batch = Batch(positions, starts, table[order], horizons if self.has_horizons else None)
+            attended, pool = attend(*arrays, rotation, pool, batch)
             for (sequence, _), row in zip(tokens, np.asarray(attended), strict=False):
                 outputs[sequence].append(row)
         return [np.array(done) for done in outputs]

@@ -8,17 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.kernels.sequences import SCALE, Case, LatentCase, as_stored, random_chunks, through_a_shared_pool
+from tests.kernels.sequences import (
+    SCALE,
+    Case,
+    LatentCase,
+    as_stored,
+    random_chunks,
+    through_a_shared_pool,
+    with_exact_rope,
+)
 
 E4M3, E5M2, INT8 = DTYPES = [jnp.dtype(name) for name in ("float8_e4m3fn", "float8_e5m2", "int8")]
 every_type = pytest.mark.parametrize("cache_dtype", DTYPES, ids=str)
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-
-def with_exact_rope(case):
-    """With quarter turns, a kernel and the oracle round the very same keys."""
-    case.angles = np.rint(case.angles) * np.pi / 2
-    return case
 
 
 def assert_matches(backend, case, outputs, cache_dtype, **extras):

@@ -41,6 +41,14 @@ def test_a_shared_pool_with_sinks_partial_rope_and_freed_pages_matches_dense_att
         np.testing.assert_allclose(got, case.expected(sequence, sinks=sinks), atol=2e-5)
 
 
+def test_images_match_dense_attention_beside_text_from_the_causal_kernel():
+    images = [[range(3, 25), range(50, 70)], []]
+    case = Case([70, 3], 4, 2, 16, 16, window=21, images=images)
+    outputs = case.run(TPU, jnp.float32, lambda: 60, frees_pages=True)
+    for sequence, got in enumerate(outputs):
+        np.testing.assert_allclose(got, case.expected(sequence), atol=2e-5)
+
+
 def test_an_int8_pool_matches_dense_attention():
     case = Case([40, 3], 4, 2, 16, 16, rotated=0)
     for sequence, got in enumerate(case.run(TPU, jnp.int8, lambda: 30)):

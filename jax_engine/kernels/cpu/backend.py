@@ -81,6 +81,11 @@ def _expect_shape(name: str, array: Array | None, shape: tuple[int, ...]) -> Non
         raise ValueError(f"{name} has shape {array.shape}, but the other operands need {shape}")
 
 
+def _batch_operands(batch: Batch) -> tuple[Array | np.ndarray, ...]:
+    _expect_shape("horizons", batch.horizons, batch.positions.shape)
+    return batch.positions, batch.starts, batch.page_table, _optional(batch.horizons, np.int32)
+
+
 def _weight_arguments(weights: Array | Quantized) -> tuple[list[Array | np.ndarray], dict[str, Any]]:
     """The operands and attributes that describe packed weights to `linear` in native/ffi.cpp."""
     if not isinstance(weights, Quantized):
@@ -263,7 +268,7 @@ class CpuBackend(Backend):
         sinks: Array | None = None,
     ) -> tuple[Array, Pool]:
         _expect_shape("sinks", sinks, queries.shape[1:2])
-        operands = (queries, _optional(keys), _optional(values), rotation, _float32(sinks), *batch[:3])
+        operands = (queries, _optional(keys), _optional(values), rotation, _float32(sinks), *_batch_operands(batch))
         return self._attend(_like(queries), operands, pool, scale, window)
 
     def _attend(
@@ -294,7 +299,7 @@ class CpuBackend(Backend):
         tokens, heads, key_size = queries.shape
         _expect_shape("keys", keys, (tokens, key_size))
         latents = jax.ShapeDtypeStruct((tokens, heads, key_size - 2 * rotation.shape[2]), jnp.float32)
-        operands = (queries, keys, _optional(None), rotation, _optional(None), *batch[:3])
+        operands = (queries, keys, _optional(None), rotation, _optional(None), *_batch_operands(batch))
         window = batch.page_table.shape[1] * pool.shape[2] * BLOCK
         return self._attend(latents, operands, pool, scale, window)
 

@@ -28,7 +28,7 @@ class TpuBackend(XlaBackend):
         return (
             f"tpu{' (interpreted)' if self.interpret else ''}: JAX's kernels for attention with heads of up to "
             f"{attention.HEAD_SIZE} and for unquantised experts; XLA for larger heads, sinks, an 8-bit cache, "
-            "quantised experts and the rest"
+            "tokens that see later ones, quantised experts and the rest"
         )
 
     def embed(self, tokens: Array, table: Packed) -> Array:
@@ -66,9 +66,15 @@ class TpuBackend(XlaBackend):
             return xla_attention.attend(queries * scale, pool, batch, window, sinks=sinks), pool
         pool = pool if entries is None else attention.write(entries, pool, batch)
         kv_heads = attention.count_kv_heads(pool, heads) if keys is None else keys.shape[1]
+        view = attention.view(pool, kv_heads, head_size)
         if sinks is not None:
-            view = attention.view(pool, kv_heads, head_size)
             return xla_attention.attend(queries * scale, view, batch, window, sinks=sinks), pool
         by_kv_head = queries.reshape(tokens, kv_heads, -1, head_size)
         with plain_interpreter() if self.interpret else nullcontext():
-            return attention.attend(by_kv_head, pool, batch, scale, window).reshape(queries.shape), pool
+            causal = attention.attend(by_kv_head, pool, batch, scale, window).reshape(queries.shape)
+        if batch.horizons is None:
+            return causal, pool
+        # The kernel is causal, so XLA computes again the tokens that see later ones. Most steps have none.
+        sees_ahead = batch.horizons > batch.positions
+        ahead = xla_attention.attend(queries * scale, view, batch, window, wanted=sees_ahead)
+        return jnp.where(sees_ahead[:, None, None], ahead, causal), pool

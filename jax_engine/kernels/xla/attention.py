@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jax_engine.kernels.indices import checked_index
 from jax_engine.kernels.interface import Batch
@@ -102,6 +102,7 @@ def write(
 def _attend_tile(
     queries: Float[Array, "tile kv_heads group head_size"],
     positions: Int[Array, " tile"],
+    horizons: Int[Array, " tile"] | None,
     pages: Int[Array, " pages"],
     pool: PoolView,
     window: int,
@@ -111,7 +112,7 @@ def _attend_tile(
     span_pages = max(1, _SPAN_TOKENS // pool.page_size)
     span = span_pages * pool.page_size
     first = jnp.maximum(positions.min() - window + 1, 0)
-    last = positions.max()
+    last = (positions if horizons is None else horizons).max()
 
     def add_span(index: Array, state: OnlineSoftmax) -> OnlineSoftmax:
         peak, total, weighted = state
@@ -122,7 +123,8 @@ def _attend_tile(
         seen = ((columns >= first) & (columns <= last))[:, None]
         keys, values = (jnp.where(seen, part, 0) for part in pool.read(pages[entry]))
         distance = positions[:, None] - columns
-        visible = ((distance >= 0) & (distance < window))[:, None, None]
+        reached = distance >= 0 if horizons is None else columns <= horizons[:, None]
+        visible = (reached & (distance < window))[:, None, None]
         scores = contract("thgd,hcd->thgc", queries, keys)
         if soft_cap is not None:
             scores = soft_cap * jnp.tanh(scores / soft_cap)
@@ -151,16 +153,23 @@ def attend(
     *,
     soft_cap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
+    wanted: Bool[Array, " tokens"] | None = None,
 ) -> Float[Array, "tokens heads value_size"]:
     """Attends with queries that are already rotated and scaled, and whose keys are already in the pool.
 
     A soft cap turns each score into soft_cap * tanh(score / soft_cap). A head's sink is the score of one more key,
-    which every token sees. It is not capped, and its value is zero.
+    which every token sees. It is not capped, and its value is zero. Tokens that are not `wanted` may be skipped.
     """
     tokens, heads, head_size = queries.shape
     view = pool if isinstance(pool, PoolView) else _view(pool, head_size)
     grouped = queries.reshape(tokens, view.kv_heads, -1, head_size)
     tile = min(_TILE_TOKENS, tokens)
+
+    def first_wanted(token: Array) -> Array:
+        if wanted is None:
+            return token
+        rows = jnp.arange(tokens, dtype=jnp.int32)
+        return jnp.where(wanted & (rows >= token), rows, tokens).min()
 
     def next_tile(state: tuple[Array, Array]) -> tuple[Array, Array]:
         first, outputs = state
@@ -169,10 +178,11 @@ def attend(
         # A short tile repeats its last token, whose result is then written more than once.
         rows, _ = checked_index(jnp.minimum(first + jnp.arange(tile), end - 1), tokens)
         pages = batch.page_table[sequence]
-        attended = _attend_tile(grouped[rows], batch.positions[rows], pages, view, window, soft_cap, sinks)
-        return end, outputs.at[rows].set(attended)
+        horizons = None if batch.horizons is None else batch.horizons[rows]
+        attended = _attend_tile(grouped[rows], batch.positions[rows], horizons, pages, view, window, soft_cap, sinks)
+        return first_wanted(end), outputs.at[rows].set(attended)
 
-    start = (jnp.int32(0), jnp.zeros_like(grouped[..., : view.value_size]))
+    start = (first_wanted(jnp.int32(0)), jnp.zeros_like(grouped[..., : view.value_size]))
     _, outputs = lax.while_loop(lambda state: state[0] < batch.starts[-1], next_tile, start)
     return outputs.reshape(tokens, heads, view.value_size)
 

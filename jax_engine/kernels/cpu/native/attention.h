@@ -1,4 +1,4 @@
-// Causal paged attention, for prefill and decode in one batch.
+// Paged attention, for prefill and decode in one batch.
 //
 // A task is one KV head of one run of tokens, and it goes through that run's spans in order. If that would be too much
 // work for one thread, as for one long sequence, each span is first computed as a separate piece, and the head's task
@@ -29,7 +29,10 @@ class Attention {
       const int32_t end = call.starts[sequence + 1];
       for (int32_t token = call.starts[sequence], length; token < end; token += length) {
         length = smaller(smaller(end - token, longest_run), kBlock - call.positions[token] % kBlock);
-        runs_[count_] = {{sequence, token, length}, -1};
+        // Held within the step, a horizon cannot lead past the sequence's pages.
+        const int32_t last = token + length - 1;
+        const int32_t horizon = smaller(larger(call.horizons[last], call.positions[last]), call.positions[end - 1]);
+        runs_[count_] = {{sequence, token, length, horizon}, -1};
         work += length * spans_of(count_++) * call.kv_heads;
       }
     }

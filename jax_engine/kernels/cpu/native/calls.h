@@ -135,11 +135,12 @@ struct AttentionCall {
   const float* rotation;  // [tokens, 2, half]: cosines, then sines
   const float* sinks;     // [heads], or null
   const int32_t* positions;
+  const int32_t* horizons;    // [tokens]: the last position that each sees. In causal attention these are `positions`.
   const int32_t* starts;      // [sequences + 1]: where each sequence's tokens begin
   const int32_t* page_table;  // [sequences, table_width]
   int64_t sequences, table_width, heads, kv_heads, head_size, half, value_size;
   bool latent;     // The pool holds only keys, and a value is the last `value_size` features of its key.
-  int32_t window;  // A token attends to this many positions, including its own.
+  int32_t window;  // A token looks back over this many positions, including its own.
   PoolType pool_type;
   void* pool;        // [pages, kv_heads, strips_per_page, 2 or 1 if latent, head blocks, block]
   uint16_t* scales;  // [pages, kv_heads, strips_per_page, 2, kBlock] of bfloat16 for int8, or else null

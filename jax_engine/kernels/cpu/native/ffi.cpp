@@ -182,14 +182,16 @@ ffi::Error gated_norm(std::string_view set, int32_t threads, Ints live, Floats i
 
 // The last operands and results are the pool and, for int8, its scales.
 ffi::Error attend(std::string_view set, int32_t threads, Floats queries, Floats keys, Floats values, Floats rotation,
-                  Floats sinks, Ints positions, Ints starts, Ints page_table, ffi::RemainingArgs, float scale,
-                  int32_t window, int32_t pool_type, Result<Floats> outputs, ffi::RemainingRets pool_arrays) {
+                  Floats sinks, Ints positions, Ints starts, Ints page_table, Ints horizons, ffi::RemainingArgs,
+                  float scale, int32_t window, int32_t pool_type, Result<Floats> outputs,
+                  ffi::RemainingRets pool_arrays) {
   Result<AnyBuffer> pool = *pool_arrays.get<AnyBuffer>(0);
   AttentionCall call{};
   call.queries = queries.typed_data(), call.keys = optional<float>(keys), call.values = optional<float>(values);
   call.sinks = optional<float>(sinks), call.half = rotation.dimensions()[2];
   call.rotation = rotation.typed_data(), call.positions = positions.typed_data(), call.starts = starts.typed_data();
   call.page_table = page_table.typed_data();
+  call.horizons = horizons.element_count() ? horizons.typed_data() : call.positions;
   call.sequences = page_table.dimensions()[0], call.table_width = page_table.dimensions()[1];
   call.heads = queries.dimensions()[1], call.kv_heads = pool->dimensions()[1];
   call.head_size = queries.dimensions()[2], call.value_size = outputs->dimensions()[2];
@@ -351,7 +353,7 @@ EXPORT XLA_FFI_Error* jax_engine_norm(XLA_FFI_CallFrame* frame) {
 
 EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-      .Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Attr<float>("scale").Attr<int32_t>("window")
+      .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Attr<float>("scale").Attr<int32_t>("window")
       .Attr<int32_t>("pool_type").Ret<Floats>().RemainingRets().To(attend).release();
   return handler->Call(frame);
 }

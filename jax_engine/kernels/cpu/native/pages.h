@@ -38,6 +38,7 @@ inline void transpose_block(const uint16_t* from, uint16_t* to) {
 // Consecutive tokens of one sequence that lie in one strip.
 struct Run {
   int32_t sequence, first, count;
+  int32_t horizon;  // The last position that any of them sees.
 };
 
 // One KV head of a run.
@@ -52,7 +53,9 @@ struct Head {
   int64_t blocks() const { return ceil_divide(call.head_size, kBlock); }
   int64_t strip_blocks() const { return call.latent ? blocks() : 2 * blocks(); }
   int32_t position(int token) const { return call.positions[run.first + token]; }
-  int last_strip() const { return position(0) / kBlock; }
+  int32_t horizon(int token) const { return call.horizons[run.first + token]; }
+  int own_strip() const { return position(0) / kBlock; }
+  int last_strip() const { return run.horizon / kBlock; }
 
   // A strip's place among all of the pool's.
   int64_t strip_number(uint32_t index) const {
@@ -81,7 +84,7 @@ struct Head {
 
   // Prefetches what `write` will touch.
   void expect() const {
-    fetch_to_write(strip_at(strip_number(last_strip())), strip_blocks() * kBlockArea);
+    fetch_to_write(strip_at(strip_number(own_strip())), strip_blocks() * kBlockArea);
     for (int token = 0; token < run.count; ++token) {
       fetch_to_read(call.keys + offset(token), call.head_size);
       if (!call.latent) fetch_to_read(call.values + offset(token), call.head_size);
@@ -89,7 +92,7 @@ struct Head {
   }
 
   void write() const {
-    const int64_t number = strip_number(last_strip());
+    const int64_t number = strip_number(own_strip());
     Stored* keys = strip_at(number);
     Stored* values = keys + blocks() * kBlockArea;
     for (int token = 0; token < run.count; ++token) {
@@ -131,10 +134,10 @@ struct Head {
     return factor;
   }
 
-  // Copies the last strip's values, with zeros in the slots after the run. Those may hold any bits, and a weight of
-  // zero would not cancel a NaN.
+  // Copies the last strip's values, with zeros in the slots after the run's horizon. Those may hold any bits, and a
+  // weight of zero would not cancel a NaN.
   void mask_last_values(const Stored* values, Stored* to) const {
-    const int written = position(run.count - 1) % kBlock + 1;
+    const int written = run.horizon % kBlock + 1;
     if constexpr (kHasCodes<Format>) {
       std::memset(to, 0, blocks() * kBlockArea);
       for (int64_t block = first_value_block(call); block < blocks(); ++block)

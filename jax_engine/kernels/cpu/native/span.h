@@ -102,8 +102,7 @@ class SpanAttention {
     share_evenly(rows_, tiles_, [&](int first, int count) {
       with_tile(count, [&](auto format, auto rows) { score<decltype(format), rows.value>(queries, span, fetcher); });
       Softmax softmax[kTileRows];
-      for (int row = 0; row < count; ++row)
-        softmax[row] = weigh(row, span.count * kBlock, head_.position((first + row) / group_) - span.first * kBlock);
+      for (int row = 0; row < count; ++row) softmax[row] = weigh(row, (first + row) / group_, span);
       with_tile(count, [&](auto format, auto rows) {
         mix<decltype(format), rows.value>(span.count, fetcher, partials + first * width);
       });
@@ -130,9 +129,9 @@ class SpanAttention {
 
   bool has_scales() const { return kHasCodes<Format> && call_.scales; }
 
-  // The slots after the run may hold any bits. Their scores are hidden, and their values get a scale of zero.
+  // The slots after the run's horizon may hold any bits. Their scores are hidden, and their values get a scale of zero.
   void read_scales(const Span<Format>& span, const Span<Format>& next) {
-    const int written = head_.position(head_.run.count - 1) + 1 - span.first * kBlock;
+    const int written = head_.run.horizon + 1 - span.first * kBlock;
     for (int at = 0; at < span.count * kBlock; at += kLanes) {
       const uint16_t* scales = span.scales[at / kBlock] + at % kBlock;
       store(work_.key_scales + at, widen_bfloat16(scales));
@@ -216,19 +215,22 @@ class SpanAttention {
     shared = fetcher;
   }
 
-  // Turns the scores that a row sees, up to column `own`, into weights, and the rest into zeros.
-  Softmax weigh(int row, int columns, int32_t own) {
+  // Turns the scores that a row of this token sees into weights, and the rest into zeros.
+  Softmax weigh(int row, int token, const Span<Format>& span) {
+    const int columns = span.count * kBlock;
     float* scores = work_.scores[row];
     const bool is_scaled = has_scales();
     for (int at = 0; is_scaled && at < columns; at += kLanes)
       store(scores + at, load(scores + at) * load(work_.key_scales + at));
-    const uint32_t window = call_.window;
+    // The row sees `window` columns, which end with column `last`.
+    const int32_t last = head_.horizon(token) - span.first * kBlock;
+    const uint32_t window = uint32_t(call_.window) + (head_.horizon(token) - head_.position(token));
     const auto hide = [=](int at) {
-      const Words distance = Words(own - at - lane_numbers());  // For a later column it wraps, past any window.
+      const Words distance = Words(last - at - lane_numbers());  // For a later column it wraps, past any window.
       store(scores + at, distance < window ? load(scores + at) : splat(-kInfinity));
     };
-    for (int at = 0; at < columns && at <= int64_t(own) - window; at += kLanes) hide(at);
-    for (int at = columns - kLanes; at >= 0 && at + kLanes > own; at -= kLanes) hide(at);
+    for (int at = 0; at < columns && at <= int64_t(last) - window; at += kLanes) hide(at);
+    for (int at = columns - kLanes; at >= 0 && at + kLanes > last; at -= kLanes) hide(at);
     Floats peaks = splat(kLowest), totals{};
     for (int at = 0; at < columns; at += kLanes) peaks = maximum(peaks, load(scores + at));
     const float peak = max_lane(peaks);
