@@ -1,6 +1,7 @@
 """The shapes that a placed model's kernels will be called with on its first device, for the self-check."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 import jax
@@ -52,6 +53,11 @@ def kernel_shapes(
     def distinct_calls(kernel: type[T]) -> tuple[T, ...]:
         return tuple(dict.fromkeys(shape for shape in calls if isinstance(shape, kernel)))
 
+    attention = distinct_calls(AttentionShape)
+    if limits.images is not None and limits.images.is_bidirectional:
+        # Horizons make another kernel, and a model may keep some of its layers causal.
+        attention += tuple(replace(shape, has_horizons=True) for shape in attention)
+
     return KernelShapes(
         dense=_distinct(module for module in modules if not module.experts),
         experts=_distinct(module for module in modules if module.experts),
@@ -59,7 +65,7 @@ def kernel_shapes(
             RouterShape(kind.count, kind.count // expert_shards, kind.per_token, kind.renormalized, kind.sigmoid_groups)
             for kind in mixtures
         ),
-        attention=distinct_calls(AttentionShape),
+        attention=attention,
         latent_attention=distinct_calls(LatentAttentionShape),
         convolutions=distinct_calls(ConvolutionShape),
         recurrences=distinct_calls(RecurrenceShape),

@@ -154,6 +154,16 @@ def test_only_the_faulty_kernel_is_replaced(shapes):
     np.testing.assert_array_equal(jax.jit(backend.linear)(*arguments), jax.jit(XLA.linear)(*arguments))
 
 
+def test_a_kernel_that_ignores_horizons_fails_only_for_a_model_that_has_them(shapes):
+    def causal(self, *arguments, **settings):
+        return XLA.attend(*arguments[:-1], arguments[-1]._replace(horizons=None), **settings)
+
+    kernels = planted(attend=causal)
+    assert check(kernels, shapes) is kernels
+    with_images = replace(shapes, attention=(replace(shapes.attention[0], has_horizons=True),))
+    assert "xla for attend" in check(kernels, with_images).describe()
+
+
 def test_a_named_back_end_raises_with_the_operation_and_the_cause(shapes):
     with pytest.raises(ValueError, match=r"grouped_linear failed .* bfloat16 weights .* out of shared memory"):
         check(planted(grouped_linear=overflow), shapes, strict=True)

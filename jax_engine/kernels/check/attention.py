@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from jax_engine.kernels.quantized_pool import Pool, PoolShape, is_quantized
 
 _CONTEXT = 4500  # in tokens; long enough to cross several split-KV boundaries and the usual sliding windows
 _MAX_CHUNKS = 8
+_MAX_IMAGE = 1120  # in tokens
 _SCORE_SPREAD = 2  # The scores' standard deviation. With flat scores, all queries would get nearly the same output.
 _HIGHEST_SINK = 12  # It outweighs all the keys of the longest context.
 
@@ -47,6 +49,16 @@ def _batches(
         positions = np.pad(positions, (0, size - len(positions))).astype(np.int32)
         starts = np.cumsum([0, *counts]).astype(np.int32)
         yield Batch(positions, starts, page_table)  # type: ignore[arg-type]
+
+
+def _with_images(batch: Batch) -> Batch:
+    """Makes an image of some tokens in the middle of each chunk."""
+    horizons = np.array(batch.positions)
+    for start, end in pairwise(np.asarray(batch.starts)):
+        margin = (end - start) // 4
+        image = horizons[start + margin : end - margin][:_MAX_IMAGE]
+        image[:] = image[-1:]
+    return batch._replace(horizons=horizons)  # type: ignore[arg-type]
 
 
 def _count_pages(batches: list[Batch]) -> int:
@@ -85,6 +97,8 @@ def attention_trial(shape: AttentionShape, shapes: KernelShapes) -> Trial:
     head_size = shape.head_size
     query_scale = _SCORE_SPREAD / shape.scale / head_size**0.5
     batches = list(_batches(random, shapes, shape.heads * head_size, shape.window))
+    if shape.has_horizons:
+        batches = [_with_images(batch) for batch in batches]
     steps = []
     for batch in batches:
         tokens = len(batch.positions)

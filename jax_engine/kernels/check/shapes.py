@@ -21,6 +21,7 @@ class AttentionShape:
     rotated: int | None = None  # how many of a head's features RoPE turns; None for all of them
     has_sinks: bool = False
     shares_pool: bool = False  # whether the layer has no keys and values, and reads the pool of an earlier one
+    has_horizons: bool = False  # whether its batches have them, so that an image's tokens see each other
 
 
 @dataclass(frozen=True)
