@@ -6,6 +6,8 @@ the same hash from the caller's own prompt and parameters, with no pages and no 
 
 Window pages and recurrent states hold whole contexts. If those that a token reads are not its own, the hash is of what
 they hold instead. A rig also fills whatever has been freed with garbage.
+
+An image token's slot holds a number from its features, which the oracle works out from the crop.
 """
 
 import zlib
@@ -17,6 +19,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from jax_engine.core.images import Crop, Image, ImageLimits
 from jax_engine.core.limits import Limits, smallest_groups
 from jax_engine.core.loop import EngineLoop
 from jax_engine.core.plan import StepResult, pack_bits
@@ -28,6 +31,8 @@ from jax_engine.core.updates import ChoiceCollector
 
 VOCAB, EOS, PAGE, TOP = 40, 39, 4, 3
 POISON = -1
+IMAGE = 38  # the image token
+IMAGES = ImageLimits(IMAGE, most_tokens=64, width=3)
 WINDOW = 6
 GROUPS = ["full", "window", "recurrent", "window and recurrent"]  # what a model has; each has the full group too
 OPTIONS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -45,6 +50,45 @@ def pick(context, options, seed, choice, allowed, penalised, biases):
     return allowed[
         digest(context, [float(np.float32(x)) for x in options], seed, choice, penalised, biases) % len(allowed)
     ]
+
+
+def image(name, *grids):
+    """An image with a crop for each (rows, columns)."""
+    pixels = np.zeros((1, 1, 3), np.uint8)
+    return Image(tuple(Crop(f"{name} {at} {grid}".encode(), *grid, pixels) for at, grid in enumerate(grids)), "")
+
+
+def features_of(crop):
+    """Each token's number, its index in the crop, and the crop's tokens."""
+    rows = [(VOCAB + digest(crop.digest, index) % 2**20, index, crop.tokens) for index in range(crop.tokens)]
+    return np.array(rows, np.float32)
+
+
+def with_features(prompt, images):
+    """The prompt as the runner's pool holds it."""
+    numbers = (int(row[0]) for image in images for crop in image.crops for row in features_of(crop))
+    return [next(numbers) if token == IMAGE and images else token for token in prompt]
+
+
+class FakeEncoder:
+    """An `EncodeCrop` that takes a slice for each token. It fails on a crop whose name starts with "broken"."""
+
+    def __init__(self, cost=2):
+        self.cost = cost  # of a slice
+        self.slices = []  # each one's crop
+        self.in_progress = []
+
+    def __call__(self, crop):
+        self.in_progress.append(crop)
+        try:
+            for _ in range(crop.tokens):
+                self.slices.append(crop)
+                yield self.cost
+        finally:
+            self.in_progress.remove(crop)
+        if crop.digest.startswith(b"broken"):
+            raise MemoryError("no room for the crop")
+        return features_of(crop)
 
 
 class FakeRunner:
@@ -77,8 +121,9 @@ class FakeRunner:
         slots = [(tables[owner][at // PAGE], at % PAGE) for owner, at in zip(owners, plan.positions, strict=True)]
         assert len(set(slots)) == len(set(zip(slots, plan.tokens, strict=True))), "two tokens share a slot"
         carried = {start: self.carry[slot] for start, slot in zip(plan.starts, plan.carry_slots, strict=False) if slot}
+        replaced = carried | self._image_numbers(plan, owners)
         for index, slot in enumerate(slots):
-            self.pool[slot] = carried.get(index, plan.tokens[index])
+            self.pool[slot] = replaced.get(index, plan.tokens[index])
 
         def context(index):
             return self.pool[tables[owners[index]]].ravel()[: plan.positions[index] + 1].tolist()
@@ -126,6 +171,18 @@ class FakeRunner:
             return StepResult(finite, np.array(tokens), valid, logprobs, ranks, top_ids, top, seconds)
 
         return SimpleNamespace(sample=sample, read=read)
+
+    def _image_numbers(self, plan, owners):
+        features = dict(zip(plan.image_tokens.tolist(), plan.features.astype(int).tolist(), strict=True))
+        assert all(plan.tokens[index] == IMAGE for index in features)
+        if self.limits.keeps_crops_whole:
+            horizons = plan.positions.copy()
+            for index, (_, offset, count) in features.items():
+                first, last = index - offset, index - offset + count - 1
+                assert first in features and last in features and owners[first] == owners[last], "a crop is cut"
+                horizons[index] = plan.positions[last]
+            assert plan.horizons.tolist() in ([] if not features else None, horizons.tolist())
+        return {index: number for index, (number, _, _) in features.items()}
 
     def _attend_to_windows(self, plan, owners, context, strays):
         assert plan.window_pages.min() >= 0 and plan.window_pages.max() <= self.limits.window_pages
@@ -295,6 +352,7 @@ class Rig:
             self.limits = replace(self.limits, state_slots=least.state_slots + (8 * seqs if spare is None else spare))
         self.validator = RequestValidator(self.limits, frozenset([EOS]), scope, detokenizer, compiler=None)
         self.runner = FakeRunner(self.limits)
+        self.encoder = FakeEncoder()
         self._options = options
         self.drafting(None)
         self.submitted = {}  # (prompt, params), by request
@@ -306,7 +364,7 @@ class Rig:
     def draft_model(self, max_drafts=3, length=None, seconds=lambda tokens: 0.01, **options):
         """Starts again with a draft model, which is right unless `is_wrong_after` says otherwise."""
         limits = replace(self.limits, max_model_len=length or self.limits.max_model_len)
-        limits = replace(limits, window=0, window_pages=0, state_slots=0)
+        limits = replace(limits, window=0, window_pages=0, state_slots=0, images=None)
         self.draft_runner = FakeRunner(limits, seconds, **options)
         return self.drafting(partial(ModelDrafter, max_drafts, limits, self.draft_runner))
 
@@ -314,16 +372,15 @@ class Rig:
         return self.drafting(lambda _: NgramDrafter(max_drafts, range(1, 4)))
 
     def drafting(self, drafter):
-        self.loop = EngineLoop(self.limits, self.runner, drafter=drafter, **self._options)
+        self.loop = EngineLoop(self.limits, self.runner, drafter=drafter, encode=self.encoder, **self._options)
         self.scheduler = self.loop.scheduler
         self.cache = self.loop.cache
         return self
 
-    def request(self, prompt, tenant="", cache_salt=None, priority=0, adapter=None, **options):
+    def request(self, prompt, tenant="", cache_salt=None, priority=0, adapter=None, images=(), **options):
         params = SamplingParams(**{"ignore_eos": True, "max_tokens": 6, **options})
-        request = self.validator.request(
-            prompt, params, spare_seed=0, tenant=tenant, cache_salt=cache_salt, priority=priority, adapter=adapter
-        )
+        caller = {"tenant": tenant, "cache_salt": cache_salt, "priority": priority}
+        request = self.validator.request(prompt, params, spare_seed=0, adapter=adapter, images=images, **caller)
         return request, params
 
     def add(self, prompt, constraint=None, **options):
@@ -331,7 +388,7 @@ class Rig:
         request = replace(request, constraints=(constraint,) if constraint else ())
         id = next(self._ids)
         self.constraints[id] = constraint
-        self.submitted[id] = list(prompt), params
+        self.submitted[id] = with_features(prompt, options.get("images", ())), params
         self.loop.add(id, request)
         self._collect()
         return id

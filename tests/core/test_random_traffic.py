@@ -1,15 +1,17 @@
 """The real loop and scheduler under random arrivals, aborts, faults and pool pressure."""
 
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tests.core.fake import EOS, Rig, Steps, digest, numbers
+from tests.core.fake import EOS, IMAGE, IMAGES, Rig, Steps, digest, image, numbers
 
 REACHED = Counter()
+LARGEST_CROP = 6
 STATES = ["preempted", "decoding", "prefilling", "waiting"]
 
 OPTIONS = {
@@ -50,6 +52,10 @@ class Traffic(RuleBasedStateMachine):
         scope = random.choice(["key", "key", "salt", "off"])
         self.overlap = random.random() < 0.5
         sizes = {"spare": random.choice([0, 2, 9, None]), "window": random.choice([1, 4, 6, 9])}
+        images = random.choice([None, None, IMAGES, replace(IMAGES, is_bidirectional=True)])
+        if images and images.is_bidirectional:
+            budget = max(budget, LARGEST_CROP + seqs)
+        sizes["model"] = {"images": images}
         self.rig = Rig(pages, seqs, budget, length=28, scope=scope, overlap=self.overlap, groups=self.groups, **sizes)
         self.drafter = random.choice([None, None, "ngram", "model"])
         max_drafts = random.choice([1, 3, 9])
@@ -75,6 +81,13 @@ class Traffic(RuleBasedStateMachine):
             "min_tokens",
         }:
             options["constraint"] = Steps
+        if self.rig.limits.images and random.random() < 0.7:
+            crops = random.choice([[(1, 2)], [(2, 3)], [(1, 3), (2, 2)]])
+            at = random.choice([0, 3, 6]) % len(prompt)
+            prompt = [token % IMAGE for token in prompt]
+            prompt[at:at] = [IMAGE] * sum(rows * columns for rows, columns in crops)
+            options["images"] = [image(random.choice("ab"), *crops)]
+            options.pop("prompt_logprobs", None)  # The oracle would ask for those of the features' numbers.
         self.owners[self.rig.add(prompt, tenant=tenant, cache_salt=salt, **options)] = tenant, salt
         self.run(random.randrange(4))
 
@@ -134,6 +147,7 @@ class Traffic(RuleBasedStateMachine):
         if self.rig:
             self.rig.finish(self.cut_short)
             REACHED["preemption"] += self.rig.scheduler.preemptions
+            REACHED["image"] += len(self.rig.encoder.slices)
             REACHED["carry"] += sum(plan.carry_slots.any() for plan in self.rig.runner.plans)
             REACHED[self.drafter] += sum(answer.accepted for id in self.owners for answer in self.rig.answers(id))
             REACHED["cache hit"] += sum(self.rig.answers(id)[0].cached_tokens > 0 for id in self.owners)
@@ -143,5 +157,5 @@ def test_each_choice_ends_once_with_its_solo_answer_and_every_page_comes_back(gr
     REACHED.clear()
     monkeypatch.setattr(Traffic, "groups", groups)
     run_state_machine_as_test(Traffic, settings=settings(max_examples=100, stateful_step_count=20))
-    events = [None, "ngram", "model", "preemption", "carry", "cache hit", "finite", "valid", *STATES]
+    events = [None, "ngram", "model", "preemption", "carry", "image", "cache hit", "finite", "valid", *STATES]
     assert not [event for event in events if not REACHED[event]]
