@@ -1,4 +1,4 @@
-"""One end of a stream between the first host and another. A message is JSON, a zero byte, then its flat arrays."""
+"""One end of a stream between the first host and another. A message is JSON, a zero byte, then its arrays."""
 
 import io
 import json
@@ -26,7 +26,7 @@ def encode(message: Message) -> bytes:
 
     def set_aside(array: np.ndarray) -> dict[str, Any]:
         arrays.append(array.tobytes())
-        return {"$array": _NAMES[array.dtype], "bytes": array.nbytes}
+        return {"$array": _NAMES[array.dtype], "bytes": array.nbytes, "shape": array.shape}
 
     text = json.dumps(message, default=set_aside).encode()
     return b"".join([text, b"\0", *arrays])
@@ -37,7 +37,9 @@ def decode(encoded: bytes) -> Message:
     arrays = io.BytesIO(rest)
 
     def restore(value: dict[str, Any]) -> Any:
-        return np.frombuffer(arrays.read(value["bytes"]), _DTYPES[value["$array"]]) if "$array" in value else value
+        if "$array" not in value:
+            return value
+        return np.frombuffer(arrays.read(value["bytes"]), _DTYPES[value["$array"]]).reshape(value["shape"])
 
     return json.loads(text, object_hook=restore)
 
