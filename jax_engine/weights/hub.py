@@ -61,7 +61,8 @@ class Hub:
     def _commit(self, name: str, revision: str) -> str:
         if re.fullmatch("[0-9a-f]{40}", revision):
             return revision
-        return str(HfApi(token=self.token).model_info(name, revision=revision, timeout=SECONDS_IF_NOT_CACHED).sha)
+        timeout = 2 * SECONDS_IF_NOT_CACHED  # The caller gives up first, so this only ends its thread.
+        return str(HfApi(token=self.token).model_info(name, revision=revision, timeout=timeout).sha)
 
     def list_files(self, name: str, revision: str) -> tuple[str, list[str]]:
         """The revision's commit, and the names of its files."""
