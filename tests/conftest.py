@@ -10,8 +10,8 @@ from hypothesis import settings
 from jax._src import compiler
 
 from jax_engine import LLM
-from jax_engine.core.speculation.costs import StepCosts
 from jax_engine.core.speculation.draft_model import ModelDrafter
+from jax_engine.core.step_costs import StepCosts
 from tests import tiny
 from tests.compilation import UNOPTIMISED
 

@@ -154,7 +154,7 @@ class EngineLoop:
         self._in_flight = None
         result = launched.read()
         if slices == self.scheduler.images.slices:  # Otherwise a part of its time was the encoder's.
-            self.speculator.costs.record(token_count, result.seconds)
+            self.scheduler.costs.record(token_count, result.seconds)
         self._last_seconds = result.seconds
         if isinstance(result, PoolingResult):
             self._commit_pooling(chunks, result)

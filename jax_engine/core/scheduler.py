@@ -26,6 +26,7 @@ from jax_engine.core.limits import Limits
 from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
 from jax_engine.core.sequence import Sequence
+from jax_engine.core.step_costs import StepCosts
 
 _order = attrgetter("order")
 _tenant = attrgetter("tenant")
@@ -81,6 +82,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.waiting: dict[str, list[Sequence]] = {}  # by tenant, sorted by `Sequence.order`; no list is empty
         self.preemptions = 0
+        self.costs = StepCosts()
         self._budget = limits.max_num_batched_tokens
         self._fit = fit
         self._is_bidirectional = limits.is_bidirectional
@@ -125,12 +127,15 @@ class Scheduler:
             elif start < sequence.last_position:  # It is decoding, and its token may be known only to the device.
                 chunks.append((sequence, start, start, start + 1))
                 sequence.computed = start + 1
-        return chunks + self._prompt_chunks(prefilling, len(chunks)) if prefilling else chunks
+        return chunks + self._prompt_chunks(prefilling, chunks) if prefilling else chunks
 
-    def _prompt_chunks(self, prefilling: dict[str, list[Sequence]], decodes: int) -> list[Chunk]:
+    def _prompt_chunks(self, prefilling: dict[str, list[Sequence]], decodes: list[Chunk]) -> list[Chunk]:
         """Shares the rest of the step evenly among the tenants, whose prompts and images spend it."""
         needs = {tenant: sum(map(self._need, sequences)) for tenant, sequences in prefilling.items()}
-        budget = self._fit(min(decodes + sum(needs.values()), self._budget)) - decodes
+        tokens = min(len(decodes) + sum(needs.values()), self._budget)
+        if any(sequence.group.request.is_streamed for sequence, *_ in decodes):
+            tokens = int(min(tokens, self.costs.most_tokens(len(decodes))))
+        budget = self._fit(tokens) - len(decodes)
         chunks = []
         if blocked := self.images.take_blocked():  # The runner's steps have room for a crop beside all the decodes.
             sequence, count = blocked

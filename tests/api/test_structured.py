@@ -11,7 +11,7 @@ from jsonschema import FormatChecker, validate
 
 from jax_engine import LLM, SamplingParams
 from jax_engine import StructuredOutputsParams as Structured
-from jax_engine.core.speculation.costs import StepCosts
+from jax_engine.core.step_costs import StepCosts
 from tests import tiny
 from tests.answers import all_pages_are_back, answer, complete, totals
 from tests.oracle.cases import REAL

@@ -177,8 +177,8 @@ class FakeRunner:
         assert all(plan.tokens[index] == IMAGE for index in features)
         if self.limits.keeps_crops_whole:
             horizons = plan.positions.copy()
-            for index, (_, offset, count) in features.items():
-                first, last = index - offset, index - offset + count - 1
+            for index, (_, offset, length) in features.items():
+                first, last = index - offset, index - offset + length - 1
                 assert first in features and last in features and owners[first] == owners[last], "a crop is cut"
                 horizons[index] = plan.positions[last]
             assert plan.horizons.tolist() in ([] if not features else None, horizons.tolist())
@@ -383,9 +383,9 @@ class Rig:
         request = self.validator.request(prompt, params, spare_seed=0, adapter=adapter, images=images, **caller)
         return request, params
 
-    def add(self, prompt, constraint=None, **options):
+    def add(self, prompt, constraint=None, is_streamed=False, **options):
         request, params = self.request(prompt, **options)
-        request = replace(request, constraints=(constraint,) if constraint else ())
+        request = replace(request, constraints=(constraint,) if constraint else (), is_streamed=is_streamed)
         id = next(self._ids)
         self.constraints[id] = constraint
         self.submitted[id] = with_features(prompt, options.get("images", ())), params

@@ -17,9 +17,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.core.config import EngineConfig
-from jax_engine.core.speculation.costs import StepCosts
 from jax_engine.core.speculation.draft_model import ModelDrafter
 from jax_engine.core.speculation.ngram import NgramDrafter
+from jax_engine.core.step_costs import StepCosts
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from tests import tiny
 from tests.serve.rig import PATIENCE, Rig, completes, request

@@ -13,8 +13,8 @@ from jax_engine.core.limits import Limits
 from jax_engine.core.plan import Launch, PlanEdits, StepPlan, StepResult
 from jax_engine.core.planning import Chunk, make_edits, make_plan
 from jax_engine.core.sequence import Sequence
-from jax_engine.core.speculation.costs import StepCosts
 from jax_engine.core.speculation.drafter import DraftEstimate
+from jax_engine.core.step_costs import StepCosts
 
 logger = logging.getLogger(__name__)
 

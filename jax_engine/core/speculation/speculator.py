@@ -13,7 +13,6 @@ from jax_engine.core.plan import Fit
 from jax_engine.core.planning import Chunk
 from jax_engine.core.scheduler import Scheduler
 from jax_engine.core.sequence import Sequence
-from jax_engine.core.speculation.costs import StepCosts
 from jax_engine.core.speculation.drafter import Drafter, DraftEstimate
 from jax_engine.core.speculation.forced import ForcedDrafter
 
@@ -67,7 +66,7 @@ class Speculator:
     """Adds drafts to steps. Tokens that a grammar forces are drafted even when there is no other drafter."""
 
     def __init__(self, limits: Limits, scheduler: Scheduler, drafter: Drafter | None, fit: Fit) -> None:
-        self.costs = StepCosts()
+        self._costs = scheduler.costs
         self._budget = limits.max_num_batched_tokens
         self._fit = fit
         self._scheduler = scheduler
@@ -139,7 +138,7 @@ class Speculator:
         """The likeliest drafts, up to the number that is best for a step that has `tokens` without them."""
         has_drafter = len(self._drafters) > 1  # besides the `ForcedDrafter`, which needs a constraint
         eligible = [sequence for sequence in sequences if sequence.may_draft and (has_drafter or sequence.constraints)]
-        if not eligible or not self.costs.knows(tokens):  # A step with no drafts comes first, to compare with.
+        if not eligible or not self._costs.knows(tokens):  # A step with no drafts comes first, to compare with.
             return []
         candidates = [candidate for sequence in eligible for candidate in self._candidates(sequence)]
         candidates.sort(key=lambda candidate: -candidate.chance)
@@ -148,7 +147,7 @@ class Speculator:
             return []
         # Entry i of each of these is for a step with the first i candidates.
         expected_tokens = np.cumsum([tokens, *(candidate.chance for candidate in candidates)])
-        step_seconds = self.costs.seconds(tokens + np.arange(len(expected_tokens)))
+        step_seconds = self._costs.seconds(tokens + np.arange(len(expected_tokens)))
         rates = expected_tokens / (step_seconds + _drafting_seconds(candidates))
         count = max(self._fit(tokens + int(rates.argmax())) - tokens, 0)
         return candidates[:count] if rates[count] > rates[0] * _MIN_GAIN else []

@@ -9,6 +9,11 @@ import numpy as np
 _SAMPLES = 5  # kept for each size class; their median ignores an outlier
 _LIFETIME = 256  # steps, after which a size class that has not recurred is forgotten, and so is tried again
 
+# Beside a stream, prompts may make a step this many times as long as its decodes alone, or as long as nobody notices.
+_MOST_SLOWDOWN = 2.5
+_UNNOTICED_SECONDS = 0.025
+_LEAST_PROMPT_TOKENS = 8
+
 
 def _size_class(tokens: int) -> int:
     """There are three classes for each doubling of a step's tokens."""
@@ -36,7 +41,18 @@ class StepCosts:
 
     def seconds(self, tokens: np.ndarray) -> np.ndarray:
         """Interpolates the times of such steps. Tokens beyond the largest step so far count as free, to be tried."""
+        return np.interp(tokens, *self._curve())
+
+    def most_tokens(self, decodes: int) -> float:
+        """The size of the largest step that keeps the streams among these decodes smooth. It may be infinite."""
+        if not self._samples:
+            return math.inf
+        sizes, seconds = self._curve()
+        allowed = max(np.interp(decodes, sizes, seconds) * _MOST_SLOWDOWN, _UNNOTICED_SECONDS)
+        return max(float(np.interp(allowed, seconds, sizes, right=math.inf)), decodes + _LEAST_PROMPT_TOKENS)
+
+    def _curve(self) -> tuple[tuple[int, ...], np.ndarray]:
+        """The sizes of steps, and their times. No step is taken to be slower than a larger one."""
         medians = (median_low(self._samples[size_class]) for size_class in sorted(self._samples))
         seconds, sizes = zip(*medians, strict=True)
-        rising = np.minimum.accumulate(seconds[::-1])[::-1]  # No step is taken to be slower than a larger one.
-        return np.interp(tokens, sizes, rising)
+        return sizes, np.minimum.accumulate(seconds[::-1])[::-1]
