@@ -90,6 +90,23 @@ def test_other_heads_compile_and_fit_their_registers(name, shape, capfd):
         assert kernels["attend"].registers == 168, "a thread would wait for ever for registers that the block lacks"
 
 
+@pytest.mark.parametrize("name", ["H100", "A100"])
+def test_gemmas_attention_with_horizons_fits_its_registers(name, capfd):
+    def run(card, pool, queries, keys, rotation, batch):
+        return attend(card, False, None, queries, keys, keys, rotation, pool, batch, 0.1, 1024)
+
+    pool = pool_shape(card_of(name), 2**16, 4, 16, 256, jnp.bfloat16)
+    batch = batch_of(512, 16)._replace(horizons=array(512, dtype=jnp.int32))
+    shapes = pool, array(512, 8, 256), array(512, 4, 256), array(512, 2, 128, dtype=jnp.float32), batch
+    _, kernels = abstract.compile_for(name, run, *shapes, donate_argnums=0)
+    # On an H100, a head of 256 under a window spills this much without horizons too.
+    assert max(kernel.spilled_bytes for kernel in kernels) <= (40 if name == "H100" else 0)
+    assert "Performance Loss" not in capfd.readouterr().err
+    if name == "H100":
+        (kernel,) = (kernel for kernel in kernels if kernel.name == "attend")
+        assert kernel.registers == 168, "a thread would wait for ever for registers that the block lacks"
+
+
 EIGHT_BIT_SHAPES = {"int8": (512, 8, 1, 96, 16), "float8_e4m3fn": (8, 32, 8, 128, 16)}
 
 

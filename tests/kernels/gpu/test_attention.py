@@ -149,6 +149,29 @@ def test_int8_codes_over_many_splits_match_dense_attention_with_the_same_bits_in
     assert case.run(gpu, jnp.int8, lambda: 29, bucket=48)[0].tobytes() == outputs[0].tobytes()
 
 
+def test_images_over_many_splits_match_dense_attention_with_the_same_bits_in_any_chunk(gpu):
+    """Each image crosses the end of a split's span, and the first is longer than the window and than a block's tile."""
+    gpu = with_small_tiles(gpu)
+    dtype = jnp.dtype("int8" if gpu.card.capability == (10, 0) else "bfloat16")
+    images = [[range(5, 52), range(60, 67)], []]
+    case = scaled(Case([70, 2], 6, 2, 32, 16, window=20, rotated=0, images=images))
+    sinks = np.linspace(-2, 5, 6, dtype="f")
+    step = jax.jit(lambda *arrays: gpu.attend(*arrays, SCALE, case.window, sinks))
+    outputs = case.run(gpu, dtype, lambda: 53, step, bucket=56, frees_pages=True)
+    assert_matches(case, outputs, sinks=sinks, cache_dtype=dtype if dtype == jnp.int8 else None)
+    assert case.run(gpu, dtype, cycle([3, 1, 20, 1]).__next__, step, bucket=56)[0].tobytes() == outputs[0].tobytes()
+
+
+def test_a_token_that_sees_no_later_one_has_the_same_bits_as_without_horizons(one_gpu):
+    gpu = with_small_tiles(one_gpu)
+    causal, with_image = (
+        Case([40], 2, 1, 32, 16, images=images).run(gpu, jnp.bfloat16, lambda: 40, bucket=40)[0]
+        for images in (None, [[range(9, 36)]])
+    )
+    text = np.r_[:9, 35:40]
+    assert with_image[text].tobytes() == causal[text].tobytes()
+
+
 def test_a_batch_invariant_token_has_the_same_bits_in_any_bucket(gpu):
     """The table's tiles for the two buckets differ in everything."""
     card = gpu.card.with_tiles("attention_decode", keys=16, span=16).with_tiles("attention_prefill", keys=32, span=32)

@@ -15,12 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jax_engine.kernels.gpu.attention import mma, wgmma
 from jax_engine.kernels.gpu.attention.plan import (
     ROWS,
     SMALLEST_PAGE,
+    SPARE_ROWS,
     AttentionPlan,
     HeadShape,
     choose_plan,
@@ -99,12 +100,17 @@ def attend(
     return attend_to_pool(plan, queries, pool, batch, sinks).astype(dtype), pool
 
 
+def _row_horizons(horizons: Int[Array, " tokens"], heads: HeadShape) -> Int[Array, " rows"]:
+    return jnp.pad(jnp.repeat(horizons, heads.group), (0, SPARE_ROWS))
+
+
 def attend_to_pool(
     plan: AttentionPlan, queries: Array, pool: Pool, batch: Batch, sinks: Array | None
 ) -> Float[Array, "tokens heads value_size"]:
     """The two launches after the KV write. The arrays are laid out as `AttentionInputs` says."""
     tasks = list_tasks(batch, plan.threads * plan.heads.thread_tokens, plan.splits)
     attend_tasks = wgmma.attend_tasks if plan.card.has_wgmma else mma.attend_tasks
-    inputs = AttentionInputs(tasks, batch.page_table, queries, pool, sinks)
+    horizons = None if batch.horizons is None else _row_horizons(batch.horizons, plan.heads)
+    inputs = AttentionInputs(tasks, batch.page_table, queries, pool, sinks, horizons)
     results = attend_tasks(plan, inputs, AttentionResults.shapes(plan, len(batch.positions)))
     return merge(plan, results, batch)

@@ -68,7 +68,7 @@ def _store_rows(tile: QueryTile, staged: Ref, final: Ref | None, partials: Ref |
         rows = staged.at[pl.ds(index * group, count * group)].reshape(count, group, *staged.shape[1:])
         values = load(rows if final is None else rows.at[..., : final.shape[-1]])
         tokens = pl.ds(tile.task.token + tile.offset + index, count)
-        first_span, seen = splits.seen(tile.first + index, tile.first + index)
+        first_span, seen = splits.seen(tile.first + index, tile.horizon(index))
         number = lax.rem(tile.task.split + splits.count - lax.rem(first_span, splits.count), splits.count)
         if final is not None:
             pl.when((number < seen) & (seen == 1))(lambda: store(final.at[tokens], values))
@@ -82,8 +82,8 @@ def _store_rows(tile: QueryTile, staged: Ref, final: Ref | None, partials: Ref |
                 store_tokens(max_tokens % (1 << bit), 1 << bit)
 
     # Nearly every tile of a prompt is full, and all its tokens see the same splits.
-    first_span, seen = splits.seen(tile.first, tile.first)
-    last_first_span, last_seen = splits.seen(tile.first + max_tokens - 1, tile.first + max_tokens - 1)
+    first_span, seen = splits.seen(tile.first, tile.horizon(0))
+    last_first_span, last_seen = splits.seen(tile.first + max_tokens - 1, tile.horizon(max_tokens - 1))
     is_uniform = (length == max_tokens) & (first_span == last_first_span) & (seen == last_seen)
     lax.cond(is_uniform, store_all, lambda: pl.loop(0, length)(lambda index: store_tokens(index, 1)))
 
@@ -149,7 +149,7 @@ def merge(plan: AttentionPlan, results: AttentionResults, batch: Batch) -> Float
     if results.partials is None:
         return results.final
     tokens, heads, size = results.final.shape
-    _, seen = plan.splits.seen(batch.positions, batch.positions)
+    _, seen = plan.splits.seen(batch.positions, batch.positions if batch.horizons is None else batch.horizons)
     counts = jnp.where(jnp.arange(tokens) < batch.starts[-1], seen, 0)
     height = math.gcd(heads, pl.next_power_of_2(pl.cdiv(_MERGED_ELEMENTS, size)))
     final = jax.new_ref(results.final)

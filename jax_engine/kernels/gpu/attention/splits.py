@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
@@ -38,12 +39,12 @@ class KvSplits:
         return position * 0 if self.window is None else jnp.maximum(position - self.window + 1, 0)
 
     def seen(self, first: Array, last: Array) -> tuple[Array, Array]:
-        """The first span that positions `first` to `last` see, and how many splits they see."""
+        """The first span, and the number of splits, that tokens see from position `first` on with horizon `last`."""
         start = lax.div(self.oldest(first), self.span)
         return start, jnp.minimum(lax.div(last, self.span) - start + 1, self.count)
 
     def steps(self, split: Array, first: Array, last: Array) -> tuple[Array, Array]:
-        """The start and stop of the steps of this split that positions `first` to `last` see."""
+        """The start and stop of the steps of this split that those tokens see."""
         span_steps = self.span // self.keys
 
         def steps_before(block: Array) -> Array:
@@ -66,10 +67,16 @@ class Task(NamedTuple):
     first: Array
     length: Array
     split: Array
+    last_horizon: Array | None = None  # The list has this field only if the batch has horizons.
 
     @property
     def last(self) -> Array:
         return self.first + self.length - 1
+
+    @property
+    def newest(self) -> Array:
+        """The last key that any of the tokens sees."""
+        return self.last if self.last_horizon is None else self.last_horizon
 
 
 def _search(ends: Int[Array, " ranges"], count: int) -> tuple[Int[Array, " count"], Bool[Array, " count"]]:
@@ -86,7 +93,10 @@ def list_tasks(batch: Batch, tile_tokens: int, splits: KvSplits) -> Int[Array, "
     sequences, live = _search(batch.starts[1:], len(tokens))
     leads_tile = live & ((tokens - batch.starts[sequences]) % tile_tokens == 0)
     lengths = jnp.minimum(batch.starts[1:][sequences] - tokens, tile_tokens)
-    lasts = batch.positions + lengths - 1
+    if batch.horizons is None:
+        lasts = batch.positions + lengths - 1
+    else:
+        lasts = batch.horizons[checked_index(tokens + lengths - 1, len(tokens))[0]]
     first_spans, counts = splits.seen(batch.positions, lasts)
     counts = jnp.where(leads_tile, counts, 0)
     keys_per_task = (lasts - splits.oldest(batch.positions)) // jnp.maximum(counts, 1)
@@ -98,7 +108,10 @@ def list_tasks(batch: Batch, tile_tokens: int, splits: KvSplits) -> Int[Array, "
     leader = leaders[tile]
     span = first_spans[leader] + jnp.arange(rows) - (ends - counts)[tile]
     length = jnp.where(real, lengths[leader], 0)
-    return jnp.stack(Task(sequences[leader], leader, batch.positions[leader], length, span % splits.count), axis=1)
+    task = Task(sequences[leader], leader, batch.positions[leader], length, span % splits.count)
+    if batch.horizons is not None:
+        task = task._replace(last_horizon=lasts[leader])
+    return jnp.stack(jax.tree.leaves(task), axis=1)
 
 
 def for_each_task(
@@ -113,7 +126,7 @@ def for_each_task(
     def take(turn: Array) -> tuple[Task, Array]:
         item = turn * blocks + jnp.where(lax.rem(turn, 2) == 0, block, blocks - 1 - block)
         row = jnp.minimum(lax.div(item, subtasks), tasks.shape[0] - 1)
-        return Task._make(tasks[row, field] for field in range(len(Task._fields))), lax.rem(item, subtasks)
+        return Task(*(tasks[row, field] for field in range(tasks.shape[1]))), lax.rem(item, subtasks)
 
     def run(state: tuple[Task, Array, Array, Carry]) -> tuple[Task, Array, Array, Carry]:
         task, subtask, turn, carry = state

@@ -33,6 +33,7 @@ class AttentionInputs(NamedTuple):
     queries: Ref  # [groups, rows, width], as `write` gives them
     pool: Ref  # or a `QuantizedPool` of them
     sinks: Ref | None  # [groups, ROWS]: each row's sink, in base 2
+    horizons: Ref | None  # [rows]: one for each row of a group's queries
 
 
 class OnlineSoftmax(NamedTuple):
@@ -78,11 +79,19 @@ class QueryTile:
         rows = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=_PER_ROW)
         return self.first + lax.div(rows, self.plan.heads.group)
 
+    def _row(self, index: Array | int) -> Array:
+        """The first row of one of this thread's tokens, among all of the batch's."""
+        return (self.task.token + self.offset + index) * self.plan.heads.group
+
+    def horizon(self, index: Array | int) -> Array:
+        """The last key that one of this thread's tokens sees."""
+        return self.first + index if self.inputs.horizons is None else self.inputs.horizons[self._row(index)]
+
     def steps(self) -> tuple[Array, Array]:
-        return self.plan.splits.steps(self.task.split, self.task.first, self.task.last)
+        return self.plan.splits.steps(self.task.split, self.task.first, self.task.newest)
 
     def queries(self) -> Ref:
-        return self.inputs.queries.at[self.group, pl.ds((self.task.token + self.offset) * self.plan.heads.group, ROWS)]
+        return self.inputs.queries.at[self.group, pl.ds(self._row(0), ROWS)]
 
     def find_pages(self, step: Array) -> list[tuple[Array, Array | int]]:
         """Returns the page of each of a step's copies, and its offset in that page.
@@ -94,7 +103,7 @@ class QueryTile:
         size = copy_tokens(self.plan, self.inputs.pool)
         start = lax.div(splits.first_key(self.task.split, step), size)
         lowest = lax.div(splits.oldest(self.task.first), size)
-        highest = lax.div(self.task.last, size)
+        highest = lax.div(self.task.newest, size)
         found = []
         for index in range(splits.keys // size):
             piece = jnp.minimum(jnp.maximum(start + index, lowest), highest)
@@ -136,8 +145,9 @@ class QueryTile:
         return [[codes.load_scales(piece.at[kind], width) for piece in pieces] for kind, width in widths]
 
     def has_stale_values(self, step: Array) -> Array:
-        start = self.plan.splits.first_key(self.task.split, step)
-        return (start < self.plan.splits.oldest(self.task.first)) | (start + self.plan.splits.keys - 1 > self.task.last)
+        splits = self.plan.splits
+        start = splits.first_key(self.task.split, step)
+        return (start < splits.oldest(self.task.first)) | (start + splits.keys - 1 > self.task.newest)
 
     def clear_stale_values(self, step: Array, values: Ref) -> None:
         """Zeroes the slots that the task cannot see. They may hold NaN, which a weight of zero would not hide."""
@@ -149,11 +159,11 @@ class QueryTile:
         def _(index: Array) -> None:
             first = start + index * SMALLEST_PAGE
 
-            @pl.when((first < oldest) | (first + SMALLEST_PAGE - 1 > self.task.last))
+            @pl.when((first < oldest) | (first + SMALLEST_PAGE - 1 > self.task.newest))
             def _() -> None:
                 rows = values.at[pl.ds(index * SMALLEST_PAGE, SMALLEST_PAGE)]
                 position = first + plgpu.broadcasted_iota(jnp.int32, rows.shape, 0, layout=layout)
-                rows[...] = jnp.where((position >= oldest) & (position <= self.task.last), load(rows, layout), 0)
+                rows[...] = jnp.where((position >= oldest) & (position <= self.task.newest), load(rows, layout), 0)
 
     def initial_softmax(self) -> OnlineSoftmax:
         """A sink is a key with no value. It is counted once, in the split that holds the row's position."""
@@ -175,10 +185,14 @@ class QueryTile:
             # Each piece is compared with a constant, since an index for every column would take 32 registers.
             columns = plgpu.broadcasted_iota(jnp.int32, (ROWS, _PIECE), 1, layout=PRODUCT)
             distances = broadcast_rows(self._positions() - start, columns) - columns
+            reaches = distances
+            if self.inputs.horizons is not None:
+                horizons = load(self.inputs.horizons.at[pl.ds(self._row(0), ROWS)], _PER_ROW)
+                reaches = broadcast_rows(horizons - start, columns) - columns
             hidden = full(columns.shape, -math.inf, PRODUCT)
             pieces = []
             for column in range(0, splits.keys, _PIECE):
-                visible = distances >= column
+                visible = reaches >= column
                 if splits.window is not None:
                     visible &= distances < column + splits.window
                 pieces.append(lax.select(visible, scores[:, column : column + _PIECE], hidden))
