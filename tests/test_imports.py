@@ -14,8 +14,8 @@ LAYERS = [
     {"cli", "ray", "__init__"},
     {"serve"},
     {"api"},
-    {"text", "media", "runner"},
-    {"weights"},
+    {"text", "runner"},
+    {"media", "weights"},
     {"model"},
     {"core", "kernels"},
     {"__version__"},
@@ -49,7 +49,7 @@ def is_allowed(file, name):
         return package not in {"torch", "transformers"} | ({"jax", "flax"} if own in HOST_HALF else set())
     if own in DEVICE_HALF and part == "core" and module not in SHARED_CORE:
         return False
-    if own in ("text", "media") and part in DEVICE_HALF:
+    if (own in ("text", "media") and part in DEVICE_HALF) or (own in DEVICE_HALF and part == "media"):
         return False
     return part == own or DEPTHS[part] > DEPTHS[own]
 
@@ -76,7 +76,7 @@ BARE_MACHINE = """
 import importlib.metadata, pathlib, sys
 
 # Importing a module that is None here fails, as it does when its package is not installed.
-sys.modules.update(dict.fromkeys(["beartype", "grpc_health", "llguidance", "pydantic", "fastapi"]))
+sys.modules.update(dict.fromkeys(["beartype", "grpc_health", "llguidance", "PIL", "pydantic", "fastapi"]))
 find = importlib.metadata.Distribution.from_name
 importlib.metadata.Distribution.from_name = lambda name: find(name.replace("engine", "engine-uninstalled"))
 

@@ -103,4 +103,5 @@ class ChatReader:
             chat.params,
             detokenizer=chat.detokenizer,
             structure_field=" with ".join(sources),
+            images=self._prompts.images.load(chat.prompt.images, tokens),
         )

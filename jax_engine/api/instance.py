@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jax_engine.api.adapters import AdapterRegistry
+from jax_engine.api.images import read_image_support
 from jax_engine.api.pooler import Pooler, read_pooler
 from jax_engine.core import checks
 from jax_engine.core.cache.pages import PagePool
@@ -33,7 +34,7 @@ from jax_engine.text.detokenizer import StreamDetokenizer
 from jax_engine.text.prompt import PromptEncoder
 from jax_engine.text.tokenizer import Tokenizer
 from jax_engine.text.transformers_tokenizer import TransformersTokenizer
-from jax_engine.weights.folder import MODEL_FILES, TOKENIZER_FILES, ModelFolder
+from jax_engine.weights.folder import MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES, ModelFolder
 
 if TYPE_CHECKING:
     from jax_engine.runner.runner import Runner
@@ -144,6 +145,7 @@ class ModelInstance:
         config = _with_runner(config, self.pooler)
         self.files |= self.pooler.files if self.pooler else {}
         self.adapters = AdapterRegistry(config)
+        images = read_image_support(config, folder, self.tokenizer)
 
         speculation = config.speculative_config and SpeculativeConfig(**config.speculative_config)
         sources = [(config, folder)]
@@ -167,6 +169,8 @@ class ModelInstance:
         self.limits = self.runner.programs.limits
         eos = generation.eos_token_ids(self.tokenizer.eos_token_id, self.limits.vocab_size)
         scope = cache_scope if config.enable_prefix_caching else "off"
+        self.images = images.reader(config, self.limits, scope)
+        self.files |= folder.read_files(PROCESSOR_FILES) if self.images.processor else {}
         compiler = TextCompiler(self.tokenizer, self.limits, eos)
         detokenizer = partial(StreamDetokenizer, self.tokenizer)
         longest_answer = overridden_defaults.get("max_tokens") or self.limits.max_model_len
@@ -192,7 +196,7 @@ class ModelInstance:
 
     @property
     def prompt_encoder(self) -> PromptEncoder:
-        return PromptEncoder(self.tokenizer, self.limits.max_model_len)
+        return PromptEncoder(self.tokenizer, self.limits.max_model_len, images=self.images)
 
     def warm_up(self, step_sizes: Sequence[int] = ()) -> None:
         for runner in self.runners:

@@ -209,6 +209,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         self._instance.engine.flush_cache(tenant="")
+        self._instance.images.flush_cache(tenant="")
         return True
 
     def weights(self) -> "nnx.State[Any, Any]":

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.images import Image
 from jax_engine.core.request.sampling import SamplingParams, checked_params, kept_prompt_tokens
 from jax_engine.core.request.types import Adapter, DetokenizerFactory, Request
 from jax_engine.core.request.validator import RequestValidator, ValidatedParams
+from jax_engine.media.reader import ImageSource
 from jax_engine.text.prompt import PromptEncoder
 
 
@@ -16,6 +18,7 @@ class TokensPrompt(TypedDict):
 
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 Prompt = str | TokensPrompt | Mapping[str, Any]
@@ -31,6 +34,7 @@ class TokenizedPrompt(NamedTuple):
     cache_salt: object = None
     detokenizer: DetokenizerFactory | None = None  # a chat's
     structure_field: str = ""  # what an error calls the grammar, if a chat built it from other arguments
+    images: Sequence[Image] = ()
 
 
 class PromptRequest(NamedTuple):
@@ -100,17 +104,39 @@ def prompt_parts(prompt: object) -> PromptParts:
     return PromptParts(text, ids, fields.get("cache_salt"))
 
 
+def _image_sources(data: object) -> list[ImageSource]:
+    """Reads a prompt's multi_modal_data, whose image is one image, a list, or an array with one more axis."""
+    if not isinstance(data, Mapping | None):
+        raise InvalidRequestError("multi_modal_data", f"multi_modal_data must be a dict, not {checks.shown(data)}")
+    given = {kind: value for kind, value in (data or {}).items() if value is not None}
+    images = given.pop("image", [])
+    for kind, value in given.items():
+        if not isinstance(value, list | tuple) or value:
+            field = f"multi_modal_data.{kind}"
+            raise InvalidRequestError(field, f"{field} is not supported; only multi_modal_data.image is")
+    if isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4:
+        return [ImageSource(image, f"multi_modal_data.image[{index}]") for index, image in enumerate(images)]
+    return [ImageSource(images, "multi_modal_data.image")]
+
+
 def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: object, params: object) -> TokenizedPrompt:
+    sources = []
+    if isinstance(prompt, Mapping) and "multi_modal_data" in prompt:
+        prompt = dict(prompt)
+        sources = _image_sources(prompt.pop("multi_modal_data"))
     text, ids, salt = prompt_parts(prompt)
     keep = tokenization.keep(checked_params(params), encoder)
-    if ids is not None:
-        if keep:
-            listed: list[Any] = checks.items("prompt_token_ids", ids, checks.INT64_MAX)
-            ids = encoder.encode(listed, "prompt_token_ids", False, keep)
+    if ids is not None and not (keep or sources):
         return TokenizedPrompt("prompt_token_ids", text, ids, params, salt)
-    assert text is not None
-    tokens = encoder.encode(text, "prompt", tokenization.add_special_tokens is not False, keep)
-    return TokenizedPrompt("prompt", text, tokens, params, salt)
+    pending = encoder.images.open(sources)
+    if ids is not None:
+        field = "prompt_token_ids"
+        tokens = encoder.encode(checks.token_ids(field, ids, 2**32, checks.INT64_MAX), field, False, keep, pending)
+    else:
+        assert text is not None
+        field = "prompt"
+        tokens = encoder.encode(text, field, tokenization.add_special_tokens is not False, keep, pending)
+    return TokenizedPrompt(field, text, tokens, params, salt, images=encoder.images.load(pending, tokens, salt=salt))
 
 
 def make_requests(
@@ -146,6 +172,7 @@ def make_requests(
                 prompt_field=prompt.field,
                 detokenizer=prompt.detokenizer,
                 adapter=adapters[index],
+                images=prompt.images,
             )
         except InvalidRequestError as error:
             is_built = structure_field and error.field == "structured_outputs.grammar"

@@ -1,23 +1,32 @@
 """Answer one prompt, streaming the text."""
 
 import argparse
+import os
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from typing import Any
 
 from jax_engine.api.instance import ModelInstance
 from jax_engine.cli import local
 from jax_engine.cli.flags import add_engine_settings, add_sampling, add_template_variables, engine_config
 from jax_engine.cli.parser import CommandParser
 from jax_engine.cli.terminal import printable
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request.types import Request
+from jax_engine.media.limits import MAX_IMAGE_BYTES
+from jax_engine.media.reader import ImageSource
 from jax_engine.text.conversation import Conversation
 
 
 def add_arguments(parser: CommandParser) -> None:
     add_engine_settings(parser)
     parser.add_argument("prompt", help="the user's message; - reads it from standard input")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="PATH", help="an image to put before it; may be repeated"
+    )
     template_flags = parser.add_mutually_exclusive_group()
     template_flags.add_argument("--system", help="a system message")
     template_flags.add_argument(
@@ -27,14 +36,34 @@ def add_arguments(parser: CommandParser) -> None:
     add_sampling(parser, max_tokens=None)
 
 
-def _request(instance: ModelInstance, prompt: str, arguments: argparse.Namespace) -> Request:
+def _read_image(path: str) -> ImageSource:
+    """The user's own command line may name any file. A URL is read under the same rule as a request's."""
+    if re.match("(data|https?|file):", path):
+        return ImageSource(path, "--image")
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return ImageSource(file.read(MAX_IMAGE_BYTES + 1), f"--image {path}")
+    except OSError as error:
+        raise ValueError(f"--image {path} cannot be read: {error.strerror}") from None
+
+
+def _request(
+    instance: ModelInstance, prompt: str, images: Sequence[ImageSource], arguments: argparse.Namespace
+) -> Request:
     if arguments.raw:
-        return local.request_for(instance, prompt, "the prompt", arguments)
+        return local.request_for(instance, prompt, "the prompt", arguments, images)
     if not instance.tokenizer.chat_template:
         raise ValueError(f"{arguments.model} has no chat template; pass --raw to continue the prompt as it is")
-    messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    messages.append({"role": "user", "content": prompt})
-    return local.request_for(instance, Conversation(messages=messages), "the prompt", arguments)
+    messages: list[dict[str, Any]] = (
+        [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    )
+    names = {f"messages[{len(messages)}].content[{index}]": image.field for index, image in enumerate(images)}
+    parts = [{"type": "image", "image": image.value} for image in images]
+    messages.append({"role": "user", "content": [*parts, {"type": "text", "text": prompt}]})
+    try:
+        return local.request_for(instance, Conversation(messages=messages), "the prompt", arguments)
+    except InvalidRequestError as error:
+        raise (error.renamed(names[error.field]) if error.field in names else error) from None
 
 
 def _chunk_sizes(instance: ModelInstance, length: int) -> Iterator[int]:
@@ -67,8 +96,9 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
+    images = list(map(_read_image, arguments.image))
     with closing(local.start(config)) as instance:
-        request = _request(instance, prompt, arguments)
+        request = _request(instance, prompt, images, arguments)
         # Compile now, so that the reported speeds leave it out.
         instance.warm_up([*_chunk_sizes(instance, len(request.prompt)), 1])
         _stream(instance, request)

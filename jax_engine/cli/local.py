@@ -1,7 +1,7 @@
 """Runs one request at a time on a model in this process, for `generate` and `chat`."""
 
 import argparse
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from itertools import chain
 from queue import SimpleQueue
 
@@ -11,6 +11,7 @@ from jax_engine.core.config import EngineConfig
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
+from jax_engine.media.reader import ImageSource
 from jax_engine.text.chat import ChatEncoder, ChatSettings
 from jax_engine.text.conversation import Conversation
 from jax_engine.text.prompt import Prompt
@@ -28,9 +29,16 @@ def start(config: EngineConfig) -> ModelInstance:
 
 
 def request_for(
-    instance: ModelInstance, prompt: Prompt | Conversation, name: str, arguments: argparse.Namespace
+    instance: ModelInstance,
+    prompt: Prompt | Conversation,
+    name: str,
+    arguments: argparse.Namespace,
+    images: Sequence[ImageSource] = (),
 ) -> Request:
-    """Builds a validated request from a prompt and the sampling flags. `name` is what an error calls the prompt."""
+    """Builds a validated request from a prompt and the sampling flags. `name` is what an error calls the prompt.
+
+    `images` are those of a plain prompt. A conversation holds its own.
+    """
     options = {option: value for option, value in passed_flags(arguments, SamplingParams).items() if value is not None}
     # The default is greedy, but a filter or a seed shows that the user wants sampling.
     samples = options.keys() & {"top_p", "top_k", "min_p", "seed"}
@@ -38,14 +46,17 @@ def request_for(
     params = SamplingParams(**defaults | options)
     encoder = instance.prompt_encoder
     detokenizer = None
+    pending = instance.images.open(images)
     if isinstance(prompt, Conversation):
         settings = ChatSettings(variables=template_variables(arguments))
         prompt, params, detokenizer = ChatEncoder(instance.tokenizer, encoder, settings).prepare(prompt, params)
-    tokens = encoder.encode(prompt, name, add_special_tokens=isinstance(prompt, str))
+        pending = list(prompt.images)
+    tokens = encoder.encode(prompt, name, add_special_tokens=isinstance(prompt, str), images=pending)
+    loaded = instance.images.load(pending)
     seed = next(instance.spare_seeds())
     adapter = next(map(instance.adapters.get, instance.adapters.names()), None)
     return instance.validator.request(
-        tokens, params, spare_seed=seed, prompt_field=name, detokenizer=detokenizer, adapter=adapter
+        tokens, params, spare_seed=seed, prompt_field=name, detokenizer=detokenizer, adapter=adapter, images=loaded
     )
 
 

@@ -3,13 +3,14 @@
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 from jax_engine.core import checks
+from jax_engine.core.media_settings import MOST_IMAGES, media_domains, media_folder, modality_limits, processor_options
 from jax_engine.core.settings import (
     INT32_MAX,
     Settings,
@@ -145,6 +146,21 @@ class EngineConfig(Settings):
         None, 'how to pool, if not as the model says, as JSON: {"pooling_type": "MEAN"}', json.loads
     )
     language_model_only: bool = setting(False, "skip the image encoder's weights, and refuse images", bool)
+    limit_mm_per_prompt: Mapping[str, int] | None = setting(
+        None, f'the most images in a prompt, as JSON: {{"image": 4}}; unset, {MOST_IMAGES}', json.loads, modality_limits
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = setting(
+        None, 'changes to how images are resized, as JSON: {"max_pixels": 1048576}', json.loads, processor_options
+    )
+    allowed_local_media_path: str | None = setting(
+        None, "a folder whose images a request may name by file URL; unset, none", str, media_folder
+    )
+    allowed_media_domains: Sequence[str] | None = setting(
+        None,
+        "hosts whose images a request may name by URL, each as HOST or HOST:PORT; unset, none",
+        list,
+        media_domains,
+    )
     dtype: str = setting(
         "auto",
         "bfloat16 or float32, for the weights; auto is bfloat16 on a GPU or for a 16-bit checkpoint",
@@ -291,6 +307,11 @@ class EngineConfig(Settings):
     @property
     def has_adapters(self) -> bool:
         return self.enable_lora or bool(self.lora_modules)
+
+    @property
+    def most_images(self) -> int:
+        """In one prompt."""
+        return (self.limit_mm_per_prompt or {}).get("image", MOST_IMAGES)
 
     @property
     def cache_quantization(self) -> str:

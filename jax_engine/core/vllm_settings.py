@@ -82,12 +82,12 @@ _TUNING = {
     "code_revision": IGNORED,
 }
 
-# Only a model's text decoder is loaded, and a request with an image is refused. These limit or tune the other parts.
+# These tune vLLM's image encoder and its caches.
 _MEDIA_TUNING = {
     **each(
         IGNORED,
         """
-        limit_mm_per_prompt mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
+        mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm
         mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_tensor_ipc
         """,
@@ -114,7 +114,7 @@ _LACKING = {
     **each(
         REFUSED,
         """
-        additional_config allowed_local_media_path allowed_media_domains aux_output_config collect_detailed_traces
+        additional_config aux_output_config collect_detailed_traces
         cp_kv_cache_interleave_size cpu_offload_params custom_histogram_buckets data_parallel_address
         data_parallel_rpc_port dbo_decode_token_threshold dbo_prefill_token_threshold dcp_comm_backend
         dcp_kv_cache_interleave_size default_mm_loras device_ids diffusion_config dp_sync_interval ec_manager_config
@@ -123,7 +123,7 @@ _LACKING = {
         kv_cache_metrics_sample kv_events_config kv_offloading_backend kv_offloading_size log_config_file logging_config
         logits_processors lora_target_modules max_lora_cls_labels
         max_num_active_seqs max_num_queued_tokens max_num_scheduled_tokens media_io_kwargs mm_ipc_gpu_memory_gb
-        mm_processor_device mm_processor_kwargs model_class_overrides model_weights numa_bind_cpus numa_bind_nodes
+        mm_processor_device model_class_overrides model_weights numa_bind_cpus numa_bind_nodes
         offload_backend offload_num_in_group offload_params offload_prefetch_step otlp_traces_endpoint
         per_request_spec_decode_metrics profiler_config quantization_config reasoning_config
         reasoning_parser_plugin scheduler_cls shm_tensor_arena_slot_mb shm_tensor_arena_slots

@@ -86,4 +86,8 @@ class ChatEncoder:
         )
         if not truncates:
             self._prompts.check_count(conversation.messages)
-        return fitted_prompt(conversation, template, tokenizer, self._prompts.limit, format.tool_calls.write), format
+        prompts = self._prompts
+        prompt = fitted_prompt(
+            conversation, template, tokenizer, prompts.limit, format.tool_calls.write, prompts.images
+        )
+        return prompt, format

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ import jinja2
 
 from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.core.pacing import pause
+from jax_engine.media.reader import PendingImage
 from jax_engine.text.authored import by_template, concatenate, template_text
 from jax_engine.text.messages import CheckedMessage, Message, checked_messages
 from jax_engine.text.template_program import TemplateRefusedError, TextLimit, compile_template, run_template
 
 # An item of a list or a dict takes about this many characters in JSON, for each level of indentation.
 _ITEM_CHARACTERS = 4
+_PROBE_WORD = "probe0000"
+_PROBE_LIMIT = TextLimit(2**20, 2**13)
 _SAMPLE_ROLES = (("system", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool"))
 
 
@@ -42,6 +46,7 @@ class RenderedChat:
     text: str
     template_text: str  # `text`, with each of the caller's characters replaced by a NUL
     template: str
+    images: tuple[PendingImage, ...] = ()  # one for each placeholder that the template wrote, in order
 
     def followed_by(self, prefill: str) -> "RenderedChat":
         """Appends text that we wrote ourselves, so its markers count as the template's."""
@@ -136,6 +141,24 @@ def _with_result_tags(content: str, tags: Sequence[str]) -> str:
     return content
 
 
+@lru_cache(maxsize=32)
+def _takes_only_parts(source: str, named_tokens: tuple[tuple[str, str], ...]) -> bool:
+    """Whether it shows a list of text parts, but not a string. SmolVLM's published template drops one in silence."""
+
+    def shows(content: object) -> bool:
+        variables = {**dict(named_tokens), "messages": [{"role": "user", "content": content}]}
+        with suppress(InvalidRequestError):
+            return _PROBE_WORD in run_template(source, variables, _PROBE_LIMIT)
+        return False
+
+    return not shows(_PROBE_WORD) and shows([{"type": "text", "text": _PROBE_WORD}])
+
+
+def _with_parts(message: Message) -> Message:
+    content = message["content"]
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def validated_messages(source: str, chat: ChatInput, limit: TextLimit | None) -> list[CheckedMessage]:
     """Validates all of a conversation, and returns checked copies of its messages."""
     if chat.add_generation_prompt and chat.continue_final_message:
@@ -170,11 +193,14 @@ def render(
     validated = chat.validated or validated_messages(source, chat, limit)
     messages = list(chat.messages if chat.validated else validated)
     for index, message in enumerate(messages):
-        if result_tags and message["role"] == "user" and message["content"].startswith(result_tags[0]):
+        is_user_text = message["role"] == "user" and isinstance(message["content"], str)
+        if result_tags and is_user_text and message["content"].startswith(result_tags[0]):
             messages[index] = {**message, "content": _with_result_tags(message["content"], result_tags)}
     sentinel = secrets.token_hex(16)
     if chat.continue_final_message:
         messages[-1] = _with_suffix(messages[-1], sentinel + " ")
+    if _takes_only_parts(source, tuple(named_tokens.items())):
+        messages = list(map(_with_parts, messages))
     variables = {
         "documents": None,
         **{name: by_template(token) for name, token in named_tokens.items()},

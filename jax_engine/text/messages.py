@@ -34,7 +34,7 @@ def as_dict(value: Any) -> Any:
     return value.model_dump(exclude_none=True) if hasattr(value, "model_dump") else value
 
 
-def _is_reasoning(part: object) -> bool:
+def is_reasoning(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _REASONING_PARTS
 
 
@@ -53,7 +53,7 @@ def text_of(content: object, place: str) -> str:
         return content or ""
     if not isinstance(content, list):
         raise _refusal(f"{place}.content", "must be a string or a list of text parts", content)
-    return "\n".join([_text_of_part(part, place) for part in content if not _is_reasoning(part)])
+    return "\n".join([_text_of_part(part, place) for part in content if not is_reasoning(part)])
 
 
 def _reasoning_in(part: object, place: str) -> str:
@@ -71,7 +71,7 @@ def _reasoning(message: Message, place: str) -> str | None:
         return next(filter(None, given))
     content = message.get("content")
     details = message.get("reasoning_details")
-    parts = list(filter(_is_reasoning, content)) if isinstance(content, list) else []
+    parts = list(filter(is_reasoning, content)) if isinstance(content, list) else []
     if not parts and isinstance(details, list):
         parts = details
     texts = [text for part in parts if (text := _reasoning_in(part, place))]
@@ -155,7 +155,7 @@ def _checked(message: object, place: str, knows_developer: bool) -> CheckedMessa
         listed = items(field, tool_calls, INT64_MAX)
         checked["tool_calls"] = [_tool_call(call, f"{field}[{index}]") for index, call in enumerate(listed)]
     if role != "assistant":
-        if isinstance(content, list) and (part := next(filter(_is_reasoning, content), None)):
+        if isinstance(content, list) and (part := next(filter(is_reasoning, content), None)):
             raise _refusal(f"{place}.content", "may hold only text parts", part)
         return checked
     for key in _REASONING_KEYS:

@@ -4,8 +4,10 @@ from collections.abc import Sequence, Sized
 
 from jax_engine.core import checks
 from jax_engine.core.checks import PromptTooLongError
+from jax_engine.media.reader import ImageReader, PendingImage
 from jax_engine.text import pieces
 from jax_engine.text.chat_template import RenderedChat
+from jax_engine.text.image_tokens import ImageTokens
 from jax_engine.text.template_program import TextLimit
 from jax_engine.text.tokenizer import Tokenizer, check_unicode
 
@@ -20,9 +22,12 @@ _BOS_CHARACTERS = 256  # enough to spell a BOS
 class PromptEncoder:
     """Tokenises prompts, and refuses or truncates those that are too long."""
 
-    def __init__(self, tokenizer: Tokenizer, max_model_len: int, most_tokens: int = 0) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, max_model_len: int, most_tokens: int = 0, images: ImageReader | None = None
+    ) -> None:
         """`most_tokens` lets a text be longer than the context, for a caller who only wants its tokens."""
         self._tokenizer = tokenizer
+        self.images = images or ImageReader()
         self.most_tokens = max(most_tokens, max_model_len)
         characters = max(self.most_tokens * _MAX_CHARACTERS_PER_TOKEN, _MIN_CHARACTER_LIMIT)
         self.limit = TextLimit(characters, max_model_len)
@@ -32,11 +37,46 @@ class PromptEncoder:
         if isinstance(messages, Sized) and len(messages) > self.most_tokens:
             raise self._refusal("messages", f"which cannot hold {len(messages)} messages")
 
-    def encode(self, prompt: Prompt, field: str, add_special_tokens: bool, keep: int | None = None) -> Sequence[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        field: str,
+        add_special_tokens: bool,
+        keep: int | None = None,
+        images: Sequence[PendingImage] = (),
+    ) -> Sequence[int]:
         """Returns the prompt's token ids. `field` names the prompt, for errors.
 
         With `keep`, only that many tokens are kept, from the end. A BOS and other added tokens stay in their places.
+
+        The prompt has a placeholder for each of `images`, or a chat for each of its own, which becomes the image's
+        tokens. Truncation keeps an image whole or not at all.
         """
+        if isinstance(prompt, RenderedChat):
+            images = prompt.images
+        if not images:
+            return self._encode(prompt, field, add_special_tokens, keep)
+        image_tokens = ImageTokens(self._tokenizer, self.images.require_processor(field).markers, images, field)
+        if isinstance(prompt, str | RenderedChat):
+            short = self._encode(image_tokens.in_text(prompt), field, add_special_tokens, keep)
+            if not keep:
+                self._check_length(len(short) + image_tokens.repeats, field)
+            tokens: Sequence[int] = image_tokens.repeated(short)
+        else:
+            tokens = image_tokens.in_ids(prompt)
+        if keep and len(tokens) >= keep:
+            leading = self._leading_bos(prompt, tokens)
+            end = self._truncated(tokens, leading, keep)[len(leading) :]
+            tokens = [*leading, *image_tokens.without_cut_image(end)]
+        self._check_length(len(tokens), field)
+        return tokens
+
+    def _check_length(self, count: int, field: str) -> None:
+        """The validator would refuse such a prompt too, but only after its images had been decoded."""
+        if count > self.most_tokens:
+            raise self._refusal(field, f"and there are {count} in {field} with its images", count)
+
+    def _encode(self, prompt: Prompt, field: str, add_special_tokens: bool, keep: int | None) -> Sequence[int]:
         if not isinstance(prompt, str | RenderedChat):
             return self._truncated(prompt, self._leading_bos(prompt, prompt), keep) if keep else prompt
         text = prompt if isinstance(prompt, str) else prompt.text

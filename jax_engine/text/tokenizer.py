@@ -80,6 +80,7 @@ class Tokenizer:
             self._backend.model._resize_cache(_CACHED_WORDS)
         ids = {key: self._backend.token_to_id(token) for key, token in self.named_tokens.items()}
         self.added_special_tokens = _added_around(self._backend)
+        self.image_markers: tuple[str, ...] = ()  # No message may spell these, even if they are not special tokens.
         self._marker_encoders: dict[str, MarkerEncoder] = {}  # by template
         tags_are_special = self.special_token_ids() & set(map(self._backend.token_to_id, _RESULT_TAGS))
         self._result_tags = () if tags_are_special else _RESULT_TAGS
@@ -177,7 +178,7 @@ class Tokenizer:
         if (encoder := self._marker_encoders.get(template)) is None:
             backend = self._backend
             named = self.named_tokens
-            markers = marker_ids(backend, sample_frames(template, named), named.values())
+            markers = marker_ids(backend, sample_frames(template, named), [*named.values(), *self.image_markers])
             unknown = getattr(backend.model, "unk_token", None) or named.get("unk_token", "<unk>")
             encoder = MarkerEncoder(backend, markers, backend.token_to_id(unknown))
             entries = [*self._marker_encoders.items(), (template, encoder)]

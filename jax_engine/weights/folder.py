@@ -31,15 +31,16 @@ TOKENIZER_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "chat_template.json"),
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a model that takes images
 MODULES = "modules.json"  # It marks a folder of sentence-transformers.
 _POOLER_CONFIGS = (
     *(MODULES, "config_sentence_transformers.json", "sentence_*_config.json"),
     *("*_Pooling/config.json", "*_Dense/config.json", "*_Normalize/config.json"),
 )
 POOLER_FILES = (*_POOLER_CONFIGS, "*_Dense/model.safetensors")
-_SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, *_POOLER_CONFIGS, WEIGHTS_INDEX)
-# On the Hub, added_tokens.json repeats what tokenizer.json holds.
-_OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER, _MODELOPT)
+_SMALL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *_POOLER_CONFIGS, WEIGHTS_INDEX)
+# On the Hub, added_tokens.json repeats what tokenizer.json holds. Without its processor's files, a model takes text.
+_OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER, _MODELOPT, *PROCESSOR_FILES)
 
 # The folder of a saved checkpoint holds this file, which names the last complete save. It is empty until there is one.
 MARKER = "jax-engine.json"

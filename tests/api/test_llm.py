@@ -106,7 +106,7 @@ def test_chat_passes_its_options_to_the_template(tiny_llm):
         (5, seeded(), "a prompt is a string"),
         ({"prompt": None}, seeded(), "None"),
         ({"prompt_token_ids": [tiny.VOCAB]}, seeded(), "prompt_token_ids"),
-        ({"prompt": "x", "multi_modal_data": {}}, seeded(), "multi_modal_data"),
+        ({"prompt": "x", "multi_modal_data": {"image": b""}}, seeded(), "multi_modal_data.image"),
         ("x", seeded(temperature=math.nan), "temperature"),
         ("x", {"temperature": 0}, "must be a SamplingParams"),
     ],

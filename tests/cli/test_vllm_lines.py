@@ -87,7 +87,7 @@ def config_file(tmp_path):
         ("m -O3 -O 2 -cc.mode=3 --cudagraph-capture-sizes 1 2 --attention-backend X --swap-space 16", {}),
         (
             """m --language-model-only --limit-mm-per-prompt.video 0 --structured-outputs-config='{"backend": "x"}'""",
-            {},
+            {"language_model_only": True, "limit_mm_per_prompt": {"video": 0}},
         ),
     ],
 )

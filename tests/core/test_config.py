@@ -35,7 +35,7 @@ def config(**settings):
         *[("speculative_config", {key: 0}) for key in ("num_speculative_tokens", "prompt_lookup_max", "tree", 3)],
         ("speculative_config", {"prompt_lookup_min": 3, "prompt_lookup_max": 2}),
         ("speculative_config", {"method": "ngram", "quantization": "int8"}),
-        ("mm_processor_kwargs", {"max_pixels": 4}),
+        ("mm_processor_kwargs", {"fps": 4}),
         ("override_generation_config", {"num_beams": 2}),
         *[("max_model_len", value) for value in ("1.5K", "8kb", -2, "")],
     ],

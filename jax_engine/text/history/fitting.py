@@ -6,13 +6,16 @@ A conversation that the template shows in full is passed to it unchanged, and re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jax_engine.media.reader import ImageReader
 from jax_engine.text.chat_template import ChatInput, RenderedChat, validated_messages
 from jax_engine.text.conversation import Conversation
 from jax_engine.text.history import tool_list, turns
 from jax_engine.text.history.calls import CallFitter
 from jax_engine.text.history.hidden import HiddenTexts
-from jax_engine.text.history.probes import TemplateSupport, template_support
+from jax_engine.text.history.images import TaggedImages
+from jax_engine.text.history.probes import TemplateSupport, image_roles, template_support
 from jax_engine.text.history.tool_list import Tool, WriteCalls
+from jax_engine.text.image_parts import image_source
 from jax_engine.text.messages import CheckedMessage, new_message
 from jax_engine.text.template_program import TemplateRefusedError, TextLimit
 from jax_engine.text.tokenizer import Tokenizer
@@ -77,12 +80,21 @@ def _render_with_tools(
 
 
 def fitted_prompt(
-    conversation: Conversation, template: str, tokenizer: Tokenizer, limit: TextLimit, write_calls: WriteCalls
+    conversation: Conversation,
+    template: str,
+    tokenizer: Tokenizer,
+    limit: TextLimit,
+    write_calls: WriteCalls,
+    reader: ImageReader,
 ) -> RenderedChat:
     """Validates and renders a conversation. `write_calls` writes tool calls in the model's syntax."""
     tools = (conversation.tools if conversation.callable_tools else None) or ()
+    tagged = TaggedImages(conversation.messages)
+    markers = reader.require_processor(tagged.parts[0][1]).markers if tagged.parts else None
+    sources = [image_source(part, field) for part, field in tagged.parts]
+    reader.check_count(sources)
     chat = ChatInput(
-        messages=conversation.messages,
+        messages=tagged.messages,
         tools=tools,
         template=template,
         add_generation_prompt=conversation.add_generation_prompt,
@@ -90,7 +102,8 @@ def fitted_prompt(
         variables=conversation.variables,
     )
     validated = validated_messages(template, chat, limit)
-    support = template_support(template, tuple(tokenizer.named_tokens.items()), bool(tools))
+    named_tokens = tuple(tokenizer.named_tokens.items())
+    support = template_support(template, named_tokens, bool(tools))
     messages = _fitted_messages(validated, tools, support, template, write_calls)
     hidden = HiddenTexts()
     for message in messages:
@@ -99,10 +112,14 @@ def fitted_prompt(
             if support.call_opening and message["content"] and "tool_calls" in message and not is_continued:
                 hidden.move_before_calls(message, support.call_opening)
             _fit_content(message, support, is_continued)
+    if markers:
+        tagged.give_to_template(messages, image_roles(template, named_tokens, markers.placeholder))
     chat = replace(chat, messages=messages, validated=validated)
     try:
-        return hidden.put_back(_render_with_tools(chat, tools, support, tokenizer, limit))
+        prompt = _render_with_tools(chat, tools, support, tokenizer, limit)
     except TemplateRefusedError:
         if not hidden.hide_spelt_markers(messages):
             raise
-    return hidden.put_back(_render_with_tools(chat, tools, support, tokenizer, limit))
+        prompt = _render_with_tools(chat, tools, support, tokenizer, limit)
+    prompt = hidden.put_back(prompt)
+    return tagged.placed(prompt, reader.open(sources), markers) if markers else prompt

@@ -280,3 +280,24 @@ def template_support(source: str, named_tokens: tuple[tuple[str, str], ...], wit
         # It may need a variable or a system message that the probes lack, so nothing can be told from them.
         return TemplateSupport(needs_tool_list=support.needs_tool_list)
     return _probe_calls(probe, _probe_roles(probe, support))
+
+
+@lru_cache(maxsize=_TEMPLATES_KEPT)
+def image_roles(source: str, named_tokens: tuple[tuple[str, str], ...], placeholder: str) -> frozenset[str]:
+    """The roles in whose messages a template writes one placeholder for an image part, and the text around it."""
+    probe = _Prober(source, dict(named_tokens))
+    user = probe.message("user")
+    asking, result = probe.calls()
+    before = probe.word()
+    after = probe.word()
+    parts = [{"type": "text", "text": before}, {"type": "image"}, {"type": "text", "text": after}]
+    conversations: dict[str, list[CheckedMessage]] = {
+        "system": [{**probe.message("system"), "content": parts}, user],
+        "user": [{**user, "content": parts}],
+        "assistant": [user, {**probe.message("assistant"), "content": parts}, probe.message("user")],
+        "tool": [user, asking, {**result, "content": parts}],
+    }
+    texts = {role: probe.text(*messages) for role, messages in conversations.items()}
+    return frozenset(
+        role for role, text in texts.items() if text.count(placeholder) == 1 and before in text and after in text
+    )
