@@ -154,6 +154,13 @@ class Batch(NamedTuple):
     horizons: Int[Array, " tokens"] | None = None
 
 
+class PartialAttention(NamedTuple):
+    """Attention over some of the keys, in float32. The logs of the softmax's denominators let two be merged."""
+
+    outputs: Float[Array, "rows heads head_size"]
+    log_totals: Float[Array, "rows heads"]
+
+
 class StateBatch(NamedTuple):
     """The recurrent states that a step reads and writes, as slots of a pool. `starts` is as in `Batch`.
 
@@ -468,6 +475,22 @@ class Backend(ABC):
         scale: float,
     ) -> Float[Array, "tokens heads head_size"]:
         """Each token attends to all of its sequence, which lies whole in the step. `starts` is as in `Batch`."""
+
+    @abstractmethod
+    def attend_block(
+        self,
+        queries: Float[Array, "rows heads head_size"],
+        keys: Float[Array, "rows heads head_size"],
+        values: Float[Array, "rows heads head_size"],
+        live: Int[Array, ""],
+        live_keys: Int[Array, ""],
+        scale: float,
+        dtype: DTypeLike,
+    ) -> PartialAttention:
+        """Each live query attends to the first `live_keys` keys, of which there is at least one.
+
+        `dtype` is the model's. The operands of the two products may be rounded to it.
+        """
 
     @abstractmethod
     def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:

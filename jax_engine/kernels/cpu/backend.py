@@ -27,6 +27,7 @@ from jax_engine.kernels.interface import (
     Matrices,
     Normalization,
     Packed,
+    PartialAttention,
     Recurrence,
     RecurrenceWeights,
     Samples,
@@ -289,6 +290,15 @@ class CpuBackend(Backend):
         _expect_shape("values", values, queries.shape)
         kernel = self._kernel("attend_bidirectional", [_like(queries)])
         return kernel(queries, keys, values, starts, scale=np.float32(scale))[0]
+
+    def attend_block(
+        self, queries: Array, keys: Array, values: Array, live: Array, live_keys: Array, scale: float, dtype: DTypeLike
+    ) -> PartialAttention:
+        _expect_shape("keys", keys, queries.shape)
+        _expect_shape("values", values, queries.shape)
+        kernel = self._kernel("attend_block", [_like(queries), jax.ShapeDtypeStruct(queries.shape[:2], jnp.float32)])
+        rounds = jnp.dtype(dtype) == jnp.bfloat16
+        return PartialAttention(*kernel(queries, keys, values, live, live_keys, scale=np.float32(scale), rounds=rounds))
 
     def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
         return _strips(pages, 1, page_size, 1, key_size, dtype)

@@ -19,6 +19,7 @@ _HANDLERS = (
     "gated_norm",
     "attend",
     "attend_bidirectional",
+    "attend_block",
     "convolve",
     "recur",
     "sample",

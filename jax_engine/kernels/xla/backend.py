@@ -20,6 +20,7 @@ from jax_engine.kernels.interface import (
     Matrices,
     Normalization,
     Packed,
+    PartialAttention,
     Recurrence,
     RecurrenceWeights,
     Samples,
@@ -29,7 +30,7 @@ from jax_engine.kernels.interface import (
 )
 from jax_engine.kernels.quantized_pool import Pool, PoolShape
 from jax_engine.kernels.xla import attention, convolution, linear, recurrent, routing
-from jax_engine.kernels.xla.bidirectional import attend_bidirectional
+from jax_engine.kernels.xla.bidirectional import attend_bidirectional, attend_block
 from jax_engine.kernels.xla.layers import fuse, gated_norm, normalize, rotate
 from jax_engine.kernels.xla.quantize import quantize
 from jax_engine.kernels.xla.sample import sample
@@ -129,6 +130,11 @@ class XlaBackend(Backend):
 
     def attend_bidirectional(self, queries: Array, keys: Array, values: Array, starts: Array, scale: float) -> Array:
         return attend_bidirectional(queries, keys, values, starts, scale)
+
+    def attend_block(
+        self, queries: Array, keys: Array, values: Array, live: Array, live_keys: Array, scale: float, dtype: DTypeLike
+    ) -> PartialAttention:
+        return attend_block(queries, keys, values, live_keys, scale, dtype)
 
     def latent_pool_shape(self, pages: int, page_size: int, key_size: int, dtype: DTypeLike) -> PoolShape:
         return attention.pool_shape((pages, page_size, key_size), dtype)

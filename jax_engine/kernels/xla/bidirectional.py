@@ -6,16 +6,27 @@ step changes the order of a sum. Only a few tiles' scores exist at a time.
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jax_engine.kernels.dispatch import pad_to_tiles
 from jax_engine.kernels.indices import checked_index
-from jax_engine.kernels.interface import Dispatch
+from jax_engine.kernels.interface import Dispatch, PartialAttention
 from jax_engine.kernels.xla.attention import LOWEST, OnlineSoftmax
 from jax_engine.kernels.xla.layers import contract
 
 _TILE_TOKENS = 64
 _TILES_AT_ONCE = 32
+_BLOCK_TILE_KEYS = 512
+
+
+def _with_span(state: OnlineSoftmax, scores: Array, values: Array, subscripts: str) -> OnlineSoftmax:
+    peak, total, weighted = state
+    new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+    rescale = jnp.exp(peak - new_peak)
+    weights = jnp.exp(scores - new_peak)
+    total = total * rescale + weights.sum(-1, keepdims=True)
+    return new_peak, total, weighted * rescale + contract(subscripts, weights, values)
 
 
 def _attend_tiles(
@@ -30,7 +41,6 @@ def _attend_tiles(
     height = queries.shape[1]
 
     def add_span(index: Array, state: OnlineSoftmax) -> OnlineSoftmax:
-        peak, total, weighted = state
         columns = index * height + jnp.arange(height)
         visible = columns < lengths[:, None]
         tokens, _ = checked_index(firsts[:, None] + columns, len(keys))
@@ -38,11 +48,7 @@ def _attend_tiles(
         span_values = jnp.where(visible[..., None, None], values[tokens], 0)
         scores = contract("nthd,nchd->nthc", queries, keys[tokens]) * scale
         scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        rescale = jnp.exp(peak - new_peak)
-        weights = jnp.exp(scores - new_peak)
-        total = total * rescale + weights.sum(-1, keepdims=True)
-        return new_peak, total, weighted * rescale + contract("nthc,nchd->nthd", weights, span_values)
+        return _with_span(state, scores, span_values, "nthc,nchd->nthd")
 
     weighted = jnp.zeros_like(queries, jnp.float32)
     total = weighted[..., :1]
@@ -75,3 +81,27 @@ def attend_bidirectional(
 
     outputs = lax.fori_loop(0, -(-tiles.live // at_once), add_group, jnp.zeros_like(queries, jnp.float32))
     return outputs.astype(queries.dtype)
+
+
+def attend_block(
+    queries: Float[Array, "rows heads head_size"],
+    keys: Float[Array, "rows heads head_size"],
+    values: Float[Array, "rows heads head_size"],
+    live_keys: Int[Array, ""],
+    scale: float,
+    dtype: DTypeLike,
+) -> PartialAttention:
+    height = min(_BLOCK_TILE_KEYS, len(keys))
+
+    def add_span(index: Array, state: OnlineSoftmax) -> OnlineSoftmax:
+        columns = index * height + jnp.arange(height)
+        visible = columns < live_keys
+        rows, _ = checked_index(columns, len(keys))
+        span_values = jnp.where(visible[:, None, None], values[rows], 0).astype(dtype)
+        scores = contract("thd,chd->htc", queries, keys[rows].astype(dtype)) * scale
+        return _with_span(state, jnp.where(visible, scores, -jnp.inf), span_values, "htc,chd->htd")
+
+    weighted = jnp.zeros_like(queries, jnp.float32).swapaxes(0, 1)
+    total = weighted[..., :1]
+    peak, total, weighted = lax.fori_loop(0, -(-live_keys // height), add_span, (total + LOWEST, total, weighted))
+    return PartialAttention((weighted / total).swapaxes(0, 1), (peak + jnp.log(total))[..., 0].T)

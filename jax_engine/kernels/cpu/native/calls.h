@@ -157,6 +157,10 @@ struct BidirectionalCall {
   int64_t sequences, heads, head_size;
   float scale;
   float* outputs;
+  // These are for `attend_block`, which has one sequence.
+  int32_t live_keys;  // If it is not 0, the sequence has this many keys, however many queries it has.
+  bool rounds;        // The products' operands may be rounded to bfloat16.
+  float* log_totals;  // [tokens, heads], or null
 };
 
 // A pool of recurrent states, and the StateBatch of kernels/interface.py.

@@ -202,13 +202,27 @@ ffi::Error attend(std::string_view set, int32_t threads, Floats queries, Floats 
   return run(&Kernels::attend, call, set, threads);
 }
 
-ffi::Error attend_bidirectional(std::string_view set, int32_t threads, Floats queries, Floats keys, Floats values,
-                                Ints starts, float scale, Result<Floats> outputs) {
+BidirectionalCall bidirectional_call(Floats queries, Floats keys, Floats values, float scale, Result<Floats> outputs) {
   BidirectionalCall call{};
   call.queries = queries.typed_data(), call.keys = keys.typed_data(), call.values = values.typed_data();
-  call.starts = starts.typed_data(), call.sequences = starts.element_count() - 1;
   call.heads = queries.dimensions()[1], call.head_size = queries.dimensions()[2];
   call.scale = scale, call.outputs = outputs->typed_data();
+  return call;
+}
+
+ffi::Error attend_bidirectional(std::string_view set, int32_t threads, Floats queries, Floats keys, Floats values,
+                                Ints starts, float scale, Result<Floats> outputs) {
+  BidirectionalCall call = bidirectional_call(queries, keys, values, scale, outputs);
+  call.starts = starts.typed_data(), call.sequences = starts.element_count() - 1;
+  return run(&Kernels::attend_bidirectional, call, set, threads);
+}
+
+ffi::Error attend_block(std::string_view set, int32_t threads, Floats queries, Floats keys, Floats values, Ints live,
+                        Ints live_keys, float scale, bool rounds, Result<Floats> outputs, Result<Floats> log_totals) {
+  BidirectionalCall call = bidirectional_call(queries, keys, values, scale, outputs);
+  const int32_t starts[] = {0, *live.typed_data()};
+  call.starts = starts, call.sequences = 1, call.live_keys = *live_keys.typed_data();
+  call.rounds = rounds, call.log_totals = log_totals->typed_data();
   return run(&Kernels::attend_bidirectional, call, set, threads);
 }
 
@@ -361,6 +375,12 @@ EXPORT XLA_FFI_Error* jax_engine_attend(XLA_FFI_CallFrame* frame) {
 EXPORT XLA_FFI_Error* jax_engine_attend_bidirectional(XLA_FFI_CallFrame* frame) {
   static auto* handler = bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Attr<float>("scale")
       .Ret<Floats>().To(attend_bidirectional).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* jax_engine_attend_block(XLA_FFI_CallFrame* frame) {
+  static auto* handler = bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Attr<float>("scale")
+      .Attr<bool>("rounds").Ret<Floats>().Ret<Floats>().To(attend_block).release();
   return handler->Call(frame);
 }
 
