@@ -1,7 +1,7 @@
 """The model as a pure function of its weights, for gradients and for looking inside."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -98,7 +98,7 @@ class Forward:
 
         The results' leading axes must be the first `token_axes` axes of the first input, and are sharded like them.
         """
-        unfilled = Decoder(self._architecture, jnp.float32)
+        unfilled = Decoder(replace(self._architecture, images=None), jnp.float32)  # It reads only tokens.
         update = read_update(unfilled, weights)
         check_complete(unfilled, update)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jax_engine.kernels.interface import Fusion, Normalization
+from jax_engine.model.encoders.description import ImageEncoding
 from jax_engine.model.mixers.interface import MixerKind
 from jax_engine.model.rope import Rope
 
@@ -74,7 +75,8 @@ class Architecture:
     embedding_scale: float = 1
     logit_scale: float = 1
     logit_cap: float = 0  # If not 0, a logit becomes cap * tanh(logit / cap).
-    # `read_architecture` sets these four, so that one family's description can build on another's.
+    # `read_architecture` sets these five, so that one family's description can build on another's.
+    images: ImageEncoding | None = None  # None if the model runs without an image encoder
     pools: bool = False  # The result is the last hidden state, so there is no head, and `tied_head` is set.
     family: str = ""  # the model_type in config.json
     class_name: str = ""  # the model's class in transformers

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from jax_engine.kernels.interface import Fusion
 from jax_engine.model.architecture import Architecture, LayerKind
 from jax_engine.model.dense import DenseOperations
+from jax_engine.model.encoders.encoder import ImageEncoder
 from jax_engine.model.feed_forward import Mixture, Mlp, NormedMixture
 from jax_engine.model.layer_inputs import LayerEmbedding, LayerInputGate
 from jax_engine.model.layers import Linear, Norm, Parameters
@@ -167,6 +168,17 @@ class Decoder(nnx.Module):
             None
             if architecture.tied_head
             else Linear(width, [architecture.vocabulary], "vocabulary", dtype, fusion=cap)
+        )
+        self.image_encoder = ImageEncoder(architecture.images, width, dtype) if architecture.images else None
+
+    def without_image_encoder(self) -> "Decoder":
+        """What the step runs. It shares this model's weights."""
+        if self.image_encoder is None:
+            return self
+        return jax.tree.map(
+            lambda node: None if isinstance(node, ImageEncoder) else node,
+            self,
+            is_leaf=lambda node: isinstance(node, ImageEncoder),
         )
 
     @property

@@ -35,6 +35,7 @@ class Spelling:
     bare: bool = False  # The names are those of the tensors themselves, which do not end in ".weight".
     # The module is a stack with a matrix for each head, cut from one stored matrix whose other rows other modules take.
     head_rows: HeadRows | None = None
+    stored_as: tuple[int, ...] | None = None  # Each weight has its values in the same order, but in this shape.
 
     @property
     def modules(self) -> list[str]:

@@ -94,7 +94,7 @@ class Programs:
         self.executables: dict[Key, Compiled] = {}
         self._processed_logprobs = processed_logprobs
         # The forward takes a flat list, since walking the modules at each step costs more than a small model's maths.
-        weights, self._structure = jax.tree.flatten((model, slots))
+        weights, self._structure = jax.tree.flatten((model.without_image_encoder(), slots))
         self._weights = shapes_of(weights)
         self._unembedding = shapes_of(model.unembedding)
         self._pools = jax.tree.map(self._global_shape, self.pool_shards)

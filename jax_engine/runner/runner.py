@@ -1,7 +1,7 @@
 """Holds the weights and the pools on the devices, and launches the compiled step on them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -10,10 +10,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_engine.core.images import Crop
 from jax_engine.core.plan import PlanEdits, PoolingResult, StepPlan, StepResult
 from jax_engine.runner import paged
 from jax_engine.runner.adapters import AdapterStore
 from jax_engine.runner.download import unpack_result
+from jax_engine.runner.image_encoder import EncoderRunner
 from jax_engine.runner.inputs import no_edits, padded_edits, padded_plan
 from jax_engine.runner.programs import Programs
 from jax_engine.runner.step import HeadRows, Sequences
@@ -29,11 +31,18 @@ class Runner:
     `update`, `sleep` and `wake_up` change what a step reads, so call them only while no step is in flight.
     """
 
-    def __init__(self, store: WeightStore, programs: Programs, adapters: AdapterStore | None = None) -> None:
+    def __init__(
+        self,
+        store: WeightStore,
+        programs: Programs,
+        adapters: AdapterStore | None = None,
+        image_encoder: EncoderRunner | None = None,
+    ) -> None:
         limits = programs.limits
         self.store = store
         self.programs = programs
         self.adapters = adapters
+        self.image_encoder = image_encoder
         self.weights: list[jax.Array] = []
         self.unembedding: object = None
         self._take_weights()
@@ -67,6 +76,11 @@ class Runner:
             return PoolingStep(self, plan, tiles[0].hidden, sequences.finite, began)
         return Step(self, plan, heads[0], self.programs.buckets.tile(bucket), tiles, sequences, began)
 
+    def encode(self, crop: Crop) -> Generator[float, None, np.ndarray]:
+        """An `EncodeCrop`, for a model whose limits have `images`."""
+        assert self.image_encoder
+        return self.image_encoder.encode(crop)
+
     def seconds_of_step(self, began: float) -> float:
         """The device's time on the step that has just been read. An overlapped step first waited in the queue."""
         began = max(began, self._last_read)
@@ -97,12 +111,16 @@ class Runner:
     def _take_weights(self) -> None:
         if not self.store.missing:
             model = self.store.placed()
-            self.weights = jax.tree.leaves(model)
+            self.weights = jax.tree.leaves(model.without_image_encoder())
             self.unembedding = model.unembedding
+            if self.image_encoder and model.image_encoder is not None:
+                self.image_encoder.take_weights(model.image_encoder)
 
     def _drop_weights(self) -> None:
         self.weights = []
         self.unembedding = None
+        if self.image_encoder:
+            self.image_encoder.drop_weights()
 
     def compile(self, buckets: list[int]) -> None:
         self.programs.compile(buckets)
@@ -116,6 +134,8 @@ class Runner:
             step = self.launch(StepPlan.empty(), bucket)
             step.sample(PlanEdits())
             step.read()
+        if self.image_encoder and not step_sizes:
+            self.image_encoder.warm_up()
 
     def logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """The logits after each token, a tile at a time. It overwrites pages, so use it only with no requests."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jax_engine.core.config import EngineConfig
+from jax_engine.core.images import CropFormat, ImageLimits
 from jax_engine.core.limits import Limits
 from jax_engine.core.plan import pack_bits
 from jax_engine.kernels.check.self_check import self_checked
@@ -24,6 +25,7 @@ from jax_engine.runner.cluster.devices import agreed_pool, shared_devices
 from jax_engine.runner.cluster.hosts import Hosts
 from jax_engine.runner.cluster.mirror import LeadingRunner
 from jax_engine.runner.compilation_cache import use_compilation_cache
+from jax_engine.runner.image_encoder import EncoderRunner
 from jax_engine.runner.invariance import require_batch_invariance
 from jax_engine.runner.kernel_shapes import kernel_shapes
 from jax_engine.runner.memory import TOKEN_BYTES, CacheSizes, Memory, MemoryNeeds, size_cache, spare_bytes, step_tokens
@@ -41,6 +43,7 @@ from jax_engine.weights.sources.choose import open_weights
 from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
 from jax_engine.weights.sources.saved import SavedCheckpoint
 from jax_engine.weights.sources.update import check_complete, read_update
+from jax_engine.weights.towers import check_tower
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +81,7 @@ class _StartingModel:
         weights: object = None,
         is_draft: bool = False,
         start_adapters: StartAdapters | None = None,
+        crop_format: CropFormat | None = None,
     ) -> None:
         self.config = config
         self.architecture = read_architecture(folder.config, config.max_model_len, pools=config.runner == "pooling")
@@ -92,7 +96,11 @@ class _StartingModel:
         self.mesh = make_mesh(self.architecture, config.tensor_parallel_size, config.enable_expert_parallel, devices)
         self.device = self.mesh.local_devices[0]
         self.dtype = _choose_dtype(config, folder, self.device)
-        self.decoder = Decoder(self.architecture, jnp.dtype(self.dtype))
+        self._crop_format = crop_format
+        self._why_text_only: str | None = None
+        self.decoder = self._unfilled_decoder(folder, weights)
+        self.architecture = self.decoder.architecture
+        self.config = config = self._with_room_for_a_crop(config)
         self.backend = choose_backend(config.kernel_backend, self.device, config.batch_invariant)
         self._check_invariance()
         self._given = None if weights is None else read_update(self.decoder, weights)
@@ -120,6 +128,48 @@ class _StartingModel:
             self.weight_bytes = bytes_per_device(placed)  # This is exact, but slower to find.
         self._processed_logprobs = config.logprobs_mode == "processed_logprobs"
         self._programs: dict[CacheSizes, Programs] = {}
+
+    def _unfilled_decoder(self, folder: ModelFolder, weights: object) -> Decoder:
+        """It has an image encoder if there is a processor to feed one, and weights to fill it."""
+        config = self.config
+        dtype = jnp.dtype(self.dtype)
+        if self._crop_format and not self.architecture.pools:
+            try:
+                decoder = Decoder(read_architecture(folder.config, config.max_model_len, images=True), dtype)
+                check_tower(folder, decoder, weights, config.load_format == "dummy")
+                return decoder
+            except ValueError as error:
+                self._why_text_only = str(error)
+        return Decoder(self.architecture, dtype)
+
+    def _image_limits(self) -> ImageLimits | None:
+        if not (images := self.architecture.images) or not self._crop_format:
+            return None
+        return ImageLimits(
+            token_id=self._crop_format.token_id,
+            most_tokens=self._crop_format.most_tokens,
+            width=self.architecture.width,
+            is_bidirectional=images.two_way_layers != "none",
+            has_grid_positions=bool(images.rope_axes),
+        )
+
+    def _with_room_for_a_crop(self, config: EngineConfig) -> EngineConfig:
+        """Tokens that see each other must be in one step, even if every other sequence is decoding in it."""
+        images = self._image_limits()
+        if not images or not images.is_bidirectional:
+            return config
+        needed = images.most_tokens + config.max_num_seqs
+        if step_tokens(config, self.device.platform == "cpu") >= needed:
+            return config
+        if config.max_num_batched_tokens:
+            message = "max_num_batched_tokens is %d, not %d, to hold an image's %d tokens beside max_num_seqs others"
+            logger.warning(message, needed, config.max_num_batched_tokens, images.most_tokens)
+        return replace(config, max_num_batched_tokens=needed)
+
+    def image_encoder(self) -> EncoderRunner | None:
+        if not self.architecture.images or not self._crop_format:
+            return None
+        return EncoderRunner(self.store.unfilled, self.dtype, self.backend, self.device, self._crop_format)
 
     def _check_invariance(self) -> None:
         if self.config.batch_invariant:
@@ -198,6 +248,7 @@ class _StartingModel:
             pools=config.runner == "pooling",
             is_bidirectional=architecture.is_bidirectional,
             token_types=architecture.token_types,
+            images=self._image_limits(),
         )
 
     def _describe_cache(self, limits: Limits) -> str:
@@ -220,12 +271,12 @@ class _StartingModel:
         return ", ".join(parts)
 
     def start(self, limits: Limits, hosts: Hosts | None) -> Runner:
-        make: Callable[[WeightStore, Programs], Runner] = partial(
-            Runner, adapters=AdapterStore(self.slots) if self.slots else None
-        )
+        make: Callable[..., Runner] = partial(Runner, adapters=AdapterStore(self.slots) if self.slots else None)
         if hosts and hosts.rank == 0 and self.mesh.is_multi_process:
             make = partial(LeadingRunner, hosts)
-        runner = make(self.store, self.programs(limits))
+        runner = make(self.store, self.programs(limits), image_encoder=self.image_encoder())
+        if self._why_text_only:
+            logger.warning("%s will take only text: %s", self.config.model, self._why_text_only)
         logger.info(
             "Loaded %s in %s: %.2f GB of weights, %s, max_model_len %d. Kernels: %s",
             self.config.model,
@@ -245,11 +296,13 @@ def start_runners(
     weights: object = None,
     hosts: Hosts | None = None,
     start_adapters: StartAdapters | None = None,
+    crop_format: CropFormat | None = None,
 ) -> tuple[list[Runner], EngineConfig]:
     """A runner for the model, then one for its draft model if it has one. Their pools have the same pages.
 
     `token_ids` are those that the tokenizer has. Also returns the model's config with every automatic setting decided.
-    A caller's `mesh` gives the devices, whatever its axes, and its `weights` replace the model's own.
+    A caller's `mesh` gives the devices, whatever its axes, and its `weights` replace the model's own. Without a
+    `crop_format`, or without an image encoder in its weights, the model takes only text.
     """
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
@@ -265,10 +318,13 @@ def start_runners(
         devices = jax.local_devices()
     draft_devices = jax.local_devices() if hosts else devices  # A draft model runs on the first host alone.
     with jax.set_mesh(None):  # The engine has a mesh of its own, even on a trainer's devices.
-        models = [_StartingModel(config, folder, devices, weights, start_adapters=start_adapters)]
+        models = [
+            _StartingModel(config, folder, devices, weights, start_adapters=start_adapters, crop_format=crop_format)
+        ]
         longest = config.max_model_len or models[0].architecture.max_length
         for draft, draft_folder in draft_sources:  # A draft model's length may choose its RoPE.
             draft = replace(draft, max_model_len=draft.max_model_len or longest)
+            draft = replace(draft, max_num_batched_tokens=models[0].config.max_num_batched_tokens)
             models.append(_StartingModel(draft, draft_folder, draft_devices, is_draft=True))
         return _start(models, token_ids, hosts)
 
@@ -305,11 +361,14 @@ def _start(
             model.check_kernels(model.limits(ids, sizes))
         # The pool's size is a part of every program. So it follows an estimate, which the real programs then check.
         estimate = sum(estimated_step_bytes(model.programs(model.limits(ids, sizes))) for model in models)
+        encoder = target.image_encoder()
+        encoder_bytes = encoder.working_bytes() if encoder else 0
         spare = max(spare_bytes(config, longest, needs(0), memory), 0)
-        reserved = int(min(estimate, spare))  # An estimate that is too high must not refuse a model that would fit.
+        # An estimate that is too high must not refuse a model that would fit.
+        reserved = int(min(estimate + encoder_bytes, spare))
         sizes = fitting(reserved)
         compiled = sum(model.step_bytes(model.limits(ids, sizes)) for model in models)
-        sizes = fitting(max(reserved, compiled))
+        sizes = fitting(max(reserved, compiled + encoder_bytes))
     length = sizes.max_model_len
     if length < (config.max_model_len or longest):
         advice = "Set max_model_len, kv_cache_tokens or kv_cache_memory_bytes for more."

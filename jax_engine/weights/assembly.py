@@ -69,6 +69,7 @@ def _canonical_pieces(
         heads, _, inputs = destination.untransposed_shape
         tensor = values_of(tensor).reshape(heads, rows.total, inputs)[:, rows.start : rows.stop]
     if not isinstance(tensor, Quantized):  # A quantised matrix is [outputs, inputs], whatever the family.
+        tensor = tensor if destination.stored_as is None else tensor.reshape(destination.shape)
         tensor = tensor[:, 0] if destination.middle_axis else tensor
         tensor = tensor.mT if destination.transposed else tensor
         convert_array = partial(convert, destination.indices[0])

@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from jax_engine.model.decoder import Decoder
+from jax_engine.model.encoders.description import ENCODER
 from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.placement.mesh import PlacedLinear
 
@@ -22,6 +23,10 @@ def _path(keys: tuple[Any, ...]) -> str:
 def modules_of(model: Decoder) -> dict[str, Any]:
     """Each `Parameters`, `Linear` or `PlacedLinear` by its path, such as layers.0.attention.output."""
     return {_path(keys): module for keys, module in jax.tree.leaves_with_path(model, is_leaf=_is_module)}
+
+
+def in_image_encoder(path: str) -> bool:
+    return path.startswith(f"{ENCODER}.")
 
 
 def with_modules(model: Decoder, modules: Mapping[str, Any]) -> Decoder:

@@ -25,6 +25,7 @@ class Destination(NamedTuple):
     turns: int = 1  # Joined parameters take this many turns along the outputs, each with an equal part of its own.
     middle_axis: bool = False
     head_rows: HeadRows | None = None
+    stored_as: Shape | None = None
 
     @property
     def untransposed_shape(self) -> Shape:
@@ -33,6 +34,8 @@ class Destination(NamedTuple):
     @property
     def stored_shape(self) -> Shape:
         shape = self.untransposed_shape
+        if self.stored_as is not None:
+            return self.stored_as
         if self.head_rows:
             heads, _, inputs = shape
             return heads * self.head_rows.total, inputs
@@ -66,6 +69,7 @@ def expected_weights(path: str, module: Linear | Parameters, spelling: Spelling)
         transposed=spelling.transposed,
         middle_axis=spelling.middle_axis,
         head_rows=spelling.head_rows,
+        stored_as=spelling.stored_as,
     )
     for name, destination in _destinations(module, spelling, whole):
         names = (name,) if spelling.bare else tensor_names(name, "weight")

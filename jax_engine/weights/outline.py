@@ -18,7 +18,7 @@ def _outline(state: nnx.State[Any, Any]) -> str:
         weight = parameter.get_value()
         path = ".".join(map(str, keys))
         kind = weight.type_name if isinstance(weight, Quantized) else weight.dtype.name
-        counts[re.sub(r"^layers\.\d+", "layers.N", path), f"{kind}{list(weight.shape)}"] += 1
+        counts[re.sub(r"\blayers\.\d+", "layers.N", path), f"{kind}{list(weight.shape)}"] += 1
     gigabytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1e9
     width = max(len(path) for path, _ in counts)
     lines = [f"NNX State of {gigabytes:.2f} GB:"]

@@ -29,7 +29,7 @@ def held_weights(architecture: Architecture, path: str, module: Linear) -> Named
     """
     names = weight_names(architecture)
     under_head = "" if architecture.pools else r"model\."
-    under_wrapper = "" if architecture.family == architecture.text_family else r"language_model\."
+    under_wrapper = "" if architecture.family == architecture.text_family else r"(language|text)_model\."
     prefix = rf"^{under_head}{under_wrapper}(?!(model|language_model|transformer|backbone)\.)"
     spelling = names.best_spelling(path, (prefix, _STACKED, *names.held_as))
     return list(map(_named, expected_weights(path, module, spelling)))

@@ -1,12 +1,15 @@
 """The registry of model families, and the function that turns a config.json into an `Architecture`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
+from jax_engine.model.encoders.description import ENCODER
 from jax_engine.model.families.common import Family, Wrapper
 from jax_engine.model.weight_names import WeightNames
 
@@ -26,6 +29,7 @@ _MODEL_TYPES = (
     "granite",
     "granitemoe",
     "granitemoehybrid",
+    "idefics3",
     "lfm2",
     "llama",
     "ministral3",
@@ -45,6 +49,7 @@ _MODEL_TYPES = (
     "qwen3_next",
     "roberta",
     "smollm3",
+    "smolvlm",
     "xlm-roberta",
 )
 FAMILIES: dict[str, Family | Wrapper] = {
@@ -105,11 +110,12 @@ def _model_type(config_json: Mapping[str, Any]) -> str:
 
 
 def read_architecture(
-    config_json: Mapping[str, Any], max_model_len: int | None = None, pools: bool = False
+    config_json: Mapping[str, Any], max_model_len: int | None = None, pools: bool = False, images: bool = False
 ) -> Architecture:
     """A family whose maths depends on the engine's `max_model_len` finds it in its config, under that name.
 
-    With `pools`, a decoder gives its last hidden state in place of logits, as an encoder always does.
+    With `pools`, a decoder gives its last hidden state in place of logits, as an encoder always does. With `images`,
+    the model must have an image encoder that the engine can run.
     """
     model_type = _model_type(config_json)
     outer = FAMILIES[model_type]
@@ -122,6 +128,10 @@ def read_architecture(
     architecture = family.describe(config)
     if pools or architecture.is_bidirectional:
         architecture = replace(architecture, pools=True, tied_head=True, logit_scale=1, logit_cap=0)
+    if images:
+        if not isinstance(outer, Wrapper) or not outer.tower:
+            raise ValueError(f"the image encoder of {model_type} is not supported")
+        architecture = replace(architecture, images=outer.tower.describe(ConfigFields(config_json), config))
     length_limits = [rope.length_limit for rope in architecture.ropes if rope.length_limit]
     return replace(
         architecture,
@@ -132,11 +142,34 @@ def read_architecture(
     )
 
 
+def is_tower_weight(architecture: Architecture, name: str) -> bool:
+    """Whether a checkpoint's or a canonical name is in the family's image encoder, whether or not that is running."""
+    wrapper = FAMILIES[architecture.family]
+    if not isinstance(wrapper, Wrapper) or not wrapper.tower:
+        return False
+    return name.startswith(f"{ENCODER}.") or bool(re.search(wrapper.tower.pattern, name))
+
+
+def _wrapped_names(names: WeightNames, wrapper: Wrapper, architecture: Architecture) -> WeightNames:
+    names = names.with_prefixes(wrapper.prefixes).skipping(*wrapper.skipped)
+    if not (tower := wrapper.tower):
+        return names
+    if not architecture.images:
+        return names.skipping(tower.pattern, rf"^{ENCODER}\.")
+    return replace(
+        names,
+        outer={**names.outer, **tower.weight_names(architecture.images)},
+        skipped=tuple(pattern for pattern in names.skipped if pattern != tower.pattern),
+        saved_as=(),  # The decoder's family says how it is saved as a model of its own.
+    )
+
+
+@lru_cache(maxsize=4)
 def weight_names(architecture: Architecture) -> WeightNames:
     names = _text_family(architecture.text_family).weight_names
     names = names if isinstance(names, WeightNames) else names(architecture)
     if isinstance(wrapper := FAMILIES[architecture.family], Wrapper):
-        names = names.with_prefixes(wrapper.prefixes).skipping(*wrapper.skipped)
+        names = _wrapped_names(names, wrapper, architecture)
     if architecture.pools:
         names = names.with_headless_names().skipping(r"(^|\.)lm_head\.")
     if architecture.tied_head:  # A writer may keep the shared tensor under either name.

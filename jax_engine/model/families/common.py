@@ -7,6 +7,7 @@ from typing import Any
 from jax_engine.kernels.interface import Fusion, Normalization
 from jax_engine.model.architecture import Architecture, Experts, LayerKind
 from jax_engine.model.config_fields import ConfigFields
+from jax_engine.model.encoders.description import Tower
 from jax_engine.model.mixers.attention import AttentionKind
 from jax_engine.model.rope import read_rope
 from jax_engine.model.weight_names import WeightNames
@@ -31,13 +32,14 @@ class Family:
 
 @dataclass(frozen=True)
 class Wrapper:
-    """A multimodal `model_type`, of which the engine runs the decoder that `text_config` describes."""
+    """A multimodal `model_type`, whose `text_config` describes its decoder."""
 
     class_name: str
     text_types: tuple[str, ...]  # the decoder's possible families, with the default first
     prefixes: tuple[tuple[str, str], ...]  # pairs of the start of a name in that family, and what stands for it here
-    skipped: tuple[str, ...]  # regular expressions for the tensors of the towers and their projectors
+    skipped: tuple[str, ...] = ()  # regular expressions for the tensors that the engine never runs, such as audio's
     default_text_config: Mapping[str, Any] = field(default_factory=dict)  # transformers', for a config that has none
+    tower: Tower | None = None  # Its tensors are skipped too, if the model runs without images.
 
 
 def read_layer_count(config: ConfigFields) -> int:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jax_engine.model.architecture import Architecture
 from jax_engine.model.config_fields import ConfigFields
+from jax_engine.model.encoders.qwen3_5 import TOWER
 from jax_engine.model.families import qwen3
 from jax_engine.model.families.common import (
     Family,
@@ -69,13 +70,12 @@ HYBRID_NAMES = qwen3.WEIGHT_NAMES.skipping(r"^mtp\.").with_layer(
 
 # A text model that was cut from a multimodal checkpoint may keep that checkpoint's names, and even its tower.
 PREFIXES = (("model.", "model.language_model."),)
-TOWERS = (r"^(model\.)?visual\.",)
 
 _INPUTS = "linear_attn.in_proj_qkv linear_attn.in_proj_z linear_attn.in_proj_b linear_attn.in_proj_a"
 WEIGHT_NAMES = replace(
     HYBRID_NAMES.with_layer({"delta_net.input": [Spelling(_INPUTS, counts=(3, 1, 1, 1))]})
     .with_prefixes(PREFIXES)
-    .skipping(*TOWERS),
+    .skipping(TOWER.pattern),
     saved_as=(r"^model\.(?!language_model)",),
 )
 

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from jax_engine.core.plan import LaunchedStep, LogitRows, PlanEdits, StepPlan, StepResult
 from jax_engine.runner.cluster.hosts import Hosts
+from jax_engine.runner.image_encoder import EncoderRunner
 from jax_engine.runner.programs import Programs
 from jax_engine.runner.runner import Runner, Step
 from jax_engine.runner.weights import WeightStore
@@ -18,8 +19,10 @@ class LeadingRunner(Runner):
     need one call `EngineConfig.require_one_host`.
     """
 
-    def __init__(self, hosts: Hosts, store: WeightStore, programs: Programs) -> None:
-        super().__init__(store, programs)
+    def __init__(
+        self, hosts: Hosts, store: WeightStore, programs: Programs, image_encoder: EncoderRunner | None = None
+    ) -> None:
+        super().__init__(store, programs, image_encoder=image_encoder)  # The encoder runs on this host alone.
         self.hosts = hosts
 
     def launch(self, plan: StepPlan, bucket: int | None = None) -> Step:

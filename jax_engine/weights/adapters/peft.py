@@ -12,7 +12,7 @@ import numpy as np
 from jax_engine.core import checks
 from jax_engine.core.config import EngineConfig
 from jax_engine.model.architecture import Architecture
-from jax_engine.model.families import weight_names
+from jax_engine.model.families import is_tower_weight, weight_names
 from jax_engine.weights.adapters.adapter import Adapter, Factors
 from jax_engine.weights.adapters.canonical import check_adapter
 from jax_engine.weights.adapters.config import LoraConfig
@@ -94,6 +94,11 @@ def _stems_by_target(tensors: Tensors, config: LoraConfig, architecture: Archite
     for tensor in sorted(tensors.unclaimed):
         if names.is_skipped(re.sub(r"\.(lora_[AB]|base_layer)\b", "", tensor.removeprefix(_PREFIX))):
             continue
+        if is_tower_weight(architecture, tensor.removeprefix(_PREFIX)):
+            raise ValueError(
+                f"the tensor {tensor[:200]!r} adapts the image encoder, which is not supported; merge the adapter "
+                "into its base model, or set language_model_only to use it on text"
+            )
         if not (found := _FACTOR.fullmatch(tensor)):
             raise ValueError(
                 f"the tensor {tensor[:200]!r} is not supported: an adapter may hold only the lora_A and lora_B of "

@@ -10,18 +10,19 @@ from jax_engine.model.architecture import Architecture
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import weight_names
 from jax_engine.model.layers import Linear
-from jax_engine.weights.modules import modules_of
+from jax_engine.weights.modules import in_image_encoder, modules_of
 from jax_engine.weights.naming import Destination, expected_weights
 
 
 def adaptable(unfilled: Decoder) -> dict[str, Linear]:
-    """The modules that take an addend, by path. Embeddings, the head and stacks with a matrix for each head do not."""
+    """The modules that take an addend, by path. Embeddings, the head, stacks by head and the image encoder do not."""
     return {
         path: module
         for path, module in modules_of(unfilled).items()
         if isinstance(module, Linear)
         and module.split not in ("vocabulary", "experts")
         and not path.endswith("embedding")
+        and not in_image_encoder(path)
     }
 
 
@@ -35,7 +36,8 @@ class Targets(NamedTuple):
         if name in self.refused:
             raise ValueError(
                 f"adapting {name!r} is not supported: an adapter may change the projections of attention, recurrent "
-                "mixers, MLPs and experts, but not embeddings, the head, convolutions or latent attention's kv_b_proj"
+                "mixers, MLPs and experts, but not embeddings, the head, convolutions, latent attention's kv_b_proj "
+                "or the image encoder"
             )
         if name not in self.destinations:
             raise ValueError(f"the model has no module {name[:200]!r}, so the adapter is for another model")

@@ -37,7 +37,7 @@ class HuggingFaceCheckpoint:
 
     def claim(self, path: str, module: Linear | Parameters) -> tuple[Reader, Reader]:
         spelling = self._spelling(path)
-        lazily = self.reads_lazily and isinstance(module, Linear) and not spelling.head_rows
+        lazily = self.reads_lazily and isinstance(module, Linear) and not (spelling.head_rows or spelling.stored_as)
         weights = [(tensor, self._claim_weight(tensor, lazily)) for tensor in expected_weights(path, module, spelling)]
         biases = [(tensor, self._claim_bias(tensor)) for tensor in expected_biases(path, module, spelling)]
 
@@ -54,7 +54,13 @@ class HuggingFaceCheckpoint:
     def finish(self) -> None:
         if self._tied_head:
             self._claim_copy_of_tied_head()
-        if unused := [name for name in sorted(self._tensors.unclaimed) if not self._is_harmless(name)]:
+        self.refuse_unused(lambda _: True)
+
+    def refuse_unused(self, is_checked: Callable[[str], bool]) -> None:
+        """Refuses the tensors that no module has claimed, among those whose names `is_checked` picks."""
+        if unused := [
+            name for name in sorted(filter(is_checked, self._tensors.unclaimed)) if not self._is_harmless(name)
+        ]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise ValueError(
                 f"the checkpoint holds {', '.join(map(repr, unused[:3]))}{more}, which config.json has no place for"

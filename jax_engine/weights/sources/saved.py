@@ -21,7 +21,7 @@ from jax_engine.model.config_fields import ConfigFields
 from jax_engine.model.layers import Linear, Parameters
 from jax_engine.weights.folder import ModelFolder
 from jax_engine.weights.loading import Convert, Reader
-from jax_engine.weights.modules import canonical_names, parameters
+from jax_engine.weights.modules import canonical_names, in_image_encoder, parameters
 from jax_engine.weights.naming import Shape
 from jax_engine.weights.quantization.matching import Weight
 from jax_engine.weights.sources.orbax import PART_ENTRY, start_reading, write_part
@@ -123,8 +123,9 @@ class SavedCheckpoint:
         return reader(reads[:first_bias]), reader(reads[first_bias:])
 
     def finish(self) -> None:
-        if self._unclaimed:
-            raise ValueError(f"the checkpoint holds {min(self._unclaimed)!r}, which config.json has no place for")
+        """A model that runs without images leaves the encoder unread."""
+        if unused := [name for name in self._unclaimed if not in_image_encoder(name)]:
+            raise ValueError(f"the checkpoint holds {min(unused)!r}, which config.json has no place for")
 
     def _damaged(self, reason: str) -> ValueError:
         if not self._folder.exists():

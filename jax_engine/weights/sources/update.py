@@ -46,7 +46,7 @@ def read_update(model: Decoder, tree: object) -> WeightUpdate:
     parts: PartsByModule = {}
     filled_by: dict[tuple[str, int, int], Part] = {}
     names = weight_names(model.architecture)
-    tensors = ((name, tensor) for name, tensor in _flattened(tree) if not names.is_skipped(name))
+    tensors = ((name, tensor) for name, tensor in flattened(tree) if not names.is_skipped(name))
     for part in chain.from_iterable(_checked_parts(name, tensor, destinations) for name, tensor in tensors):
         path = part.destination.path
         fillers = [filled_by.setdefault((path, *piece), part) for piece in _pieces_filled(part, modules[path])]
@@ -100,10 +100,10 @@ def _destinations_by_name(architecture: Architecture) -> dict[str, list[Destinat
     return destinations
 
 
-def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value.get_value() if isinstance(value, nnx.Variable) else value
 

@@ -1,0 +1,1 @@
+"""The image encoder: its description, its layers, and a file for each kind of tower that checkpoints hold."""

@@ -1,0 +1,186 @@
+"""The one vision transformer that every family's images run on.
+
+Each method treats a block of patches alone. The runner attends between `VisionLayer.project` and `finish`, which is
+the only place where blocks meet. No matrix is divided between devices or quantised as it loads.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float
+
+from jax_engine.core.images import CropFormat
+from jax_engine.kernels.interface import Fusion
+from jax_engine.kernels.xla.layers import fuse, rotate
+from jax_engine.model.encoders.description import GridRope, ImageEncoding
+from jax_engine.model.encoders.patches import PatchBlock
+from jax_engine.model.layers import Linear, Norm, Parameters
+from jax_engine.model.operations import Heads, Hidden, Operations, Residual
+
+_TYPICAL_BOUND = 16
+
+
+class ClippedLinear(nnx.Module):
+    """Matrices that read the same input, each with bounds of its own on that input and on its product."""
+
+    def __init__(self, inputs: int, outputs: Sequence[int], dtype: DTypeLike, fusion: Fusion) -> None:
+        self.linears = nnx.List([Linear(inputs, [width], "none", dtype) for width in outputs])
+        # Each matrix has its input's bound and then its product's.
+        self.lower = Parameters([(1,)] * 2 * len(outputs), typical=-_TYPICAL_BOUND)
+        self.upper = Parameters([(1,)] * 2 * len(outputs), typical=_TYPICAL_BOUND)
+        self.fusion = fusion
+
+    def __call__(self, inputs: Hidden, ops: Operations) -> tuple[Hidden, ...]:
+        lower = self.lower.arrays()
+        upper = self.upper.arrays()
+        products = []
+        for index, linear in enumerate(self.linears):
+            (product,) = ops.linear(jnp.clip(inputs, lower[2 * index], upper[2 * index]).astype(inputs.dtype), linear)
+            products.append(jnp.clip(product, lower[2 * index + 1], upper[2 * index + 1]))
+        return tuple(output.astype(inputs.dtype) for output in fuse(products, self.fusion))
+
+
+def _linear(inputs: Hidden, module: Any, ops: Operations) -> tuple[Hidden, ...]:
+    return module(inputs, ops) if isinstance(module, ClippedLinear) else ops.linear(inputs, module)
+
+
+def _norm_and_linear(stream: Residual, norm: Norm, module: Any, ops: Operations) -> tuple[tuple[Hidden, ...], Hidden]:
+    if not isinstance(module, ClippedLinear):
+        return ops.norm_and_linear(*stream, norm, module)
+    normed, hidden = ops.norm(*stream, norm)
+    return module(normed, ops), hidden
+
+
+def _optional_norm(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
+    return hidden if norm is None else ops.norm(hidden, None, norm)[0]
+
+
+def _rotated(heads: Heads, rotation: Float[Array, "patches 2 half"], rope: GridRope) -> Heads:
+    parts = 2 if rope.by_axis else 1
+    turned = map(rotate, jnp.split(heads, parts, axis=-1), jnp.split(rotation, parts, axis=-1))
+    return jnp.concatenate(list(turned), axis=-1).astype(heads.dtype)
+
+
+class VisionLayer(nnx.Module):
+    """Attention and an MLP, each after its norm."""
+
+    def __init__(self, encoding: ImageEncoding, dtype: DTypeLike) -> None:
+        def linear(inputs: int, outputs: Sequence[int], fusion: Fusion | None = None) -> Linear | ClippedLinear:
+            if encoding.clips:
+                return ClippedLinear(inputs, outputs, dtype, fusion or Fusion())
+            return Linear(inputs, outputs, "none", dtype, bias=encoding.bias, fusion=fusion)
+
+        def norm_if(is_present: bool, width: int = encoding.width) -> Norm | None:
+            return Norm(width, encoding.norm) if is_present else None
+
+        inner = encoding.heads * encoding.head_size
+        fusion = encoding.mlp_fusion
+        self.encoding = encoding
+        self.attention_norm = Norm(encoding.width, encoding.norm)
+        self.query_key_value = linear(encoding.width, [inner] * 3)
+        self.query_norm = norm_if(encoding.head_norms, encoding.head_size)
+        self.key_norm = norm_if(encoding.head_norms, encoding.head_size)
+        self.output = linear(inner, [encoding.width])
+        self.attention_output_norm = norm_if(encoding.output_norms)
+        self.mlp_norm = Norm(encoding.width, encoding.norm)
+        self.up = linear(encoding.width, [encoding.mlp_width] * (2 if fusion.gated else 1), fusion)
+        self.down = linear(encoding.mlp_width, [encoding.width])
+        self.mlp_output_norm = norm_if(encoding.output_norms)
+
+    def project(
+        self, stream: Residual, rotation: Float[Array, "patches 2 half"] | None, ops: Operations
+    ) -> tuple[Hidden, Heads, Heads, Heads]:
+        """The whole residual stream, and the queries, keys and values."""
+        encoding = self.encoding
+        products, hidden = _norm_and_linear(stream, self.attention_norm, self.query_key_value, ops)
+        queries, keys, values = (product.reshape(len(hidden), encoding.heads, -1) for product in products)
+        queries = _optional_norm(queries, self.query_norm, ops)
+        keys = _optional_norm(keys, self.key_norm, ops)
+        if encoding.head_norms:
+            values = ops.weightless_norm(values, encoding.norm.epsilon)
+        if encoding.rope and rotation is not None:
+            queries = _rotated(queries, rotation, encoding.rope)
+            keys = _rotated(keys, rotation, encoding.rope)
+        return hidden, queries, keys, values
+
+    def finish(self, hidden: Hidden, attended: Heads, ops: Operations) -> Residual:
+        """The rest of the layer, after attention."""
+        (update,) = _linear(attended.reshape(len(hidden), -1).astype(hidden.dtype), self.output, ops)
+        update = _optional_norm(update, self.attention_output_norm, ops)
+        (inner,), hidden = _norm_and_linear((hidden, update), self.mlp_norm, self.up, ops)
+        return hidden, _optional_norm(_linear(inner, self.down, ops)[0], self.mlp_output_norm, ops)
+
+
+class TokenProjector(nnx.Module):
+    """Turns the patches of each token into the decoder's embedding of it."""
+
+    def __init__(self, encoding: ImageEncoding, decoder_width: int, dtype: DTypeLike) -> None:
+        kind = encoding.projector
+        width = encoding.width if kind.averages else encoding.width * encoding.token_patches
+        self.kind = kind
+        self.token_patches = encoding.token_patches
+        self.final_norm = Norm(encoding.width, encoding.norm) if kind.final_norm else None
+        self.standardization = Parameters([(width,)] * 2, typical=1) if kind.standardizes else None
+        self.norm = Norm(width, kind.norm) if kind.norm and kind.has_gains else None
+        self.up = Linear(width, [width], "none", dtype, bias=True, fusion=Fusion("gelu")) if kind.is_mlp else None
+        self.output = Linear(width, [decoder_width], "none", dtype, bias=kind.is_mlp)
+
+    def __call__(self, stream: Residual, patch_ops: Operations, ops: Operations) -> Float[Array, "tokens features"]:
+        """The rows of `patch_ops` are patches, and those of `ops` are tokens."""
+        kind = self.kind
+        hidden, update = stream
+        dtype = hidden.dtype
+        hidden = hidden + update if self.final_norm is None else patch_ops.norm(hidden, update, self.final_norm)[0]
+        patches = hidden.reshape(-1, self.token_patches, hidden.shape[-1]).astype(jnp.float32)
+        tokens = (patches.mean(1) if kind.averages else patches.reshape(len(patches), -1)) * kind.scale
+        if self.standardization is not None:
+            mean, scale = self.standardization.arrays()
+            tokens = (tokens - mean) * scale
+        tokens = _optional_norm(tokens.astype(dtype), self.norm, ops)
+        if kind.norm and not kind.has_gains:
+            tokens = ops.weightless_norm(tokens, kind.norm.epsilon)
+        if self.up is not None:
+            (tokens,) = ops.linear(tokens, self.up)
+        return ops.linear(tokens, self.output)[0].astype(jnp.float32)
+
+
+class ImageEncoder(nnx.Module):
+    """The tower and its projector. A new one is unfilled, as a new `Decoder` is."""
+
+    def __init__(self, encoding: ImageEncoding, decoder_width: int, dtype: DTypeLike) -> None:
+        positions = encoding.positions
+        table_rows = 2 * positions.side if positions.kind == "axes" else positions.side**2
+        self.patch_embedding = Linear(encoding.patches.inputs, [encoding.width], "none", dtype, bias=encoding.bias)
+        self.position_embedding = Parameters([(table_rows, encoding.width)])
+        template = VisionLayer(encoding, dtype)
+        self.layers = nnx.List([jax.tree.map(lambda leaf: leaf, template) for _ in range(encoding.depth)])
+        self.projector = TokenProjector(encoding, decoder_width, dtype)
+
+
+def embed_patches(
+    encoding: ImageEncoding,
+    crop_format: CropFormat,
+    embeddings: tuple[Any, Parameters],
+    block: PatchBlock,
+    dtype: DTypeLike,
+    ops: Operations,
+) -> Residual:
+    """`embeddings` are those of the patches and of their positions, and `dtype` is that of the hidden states."""
+    patch_embedding, position_embedding = embeddings
+    kind = encoding.patches
+    inputs = block.pixels * jnp.array(crop_format.scales, jnp.float32) + jnp.array(crop_format.offsets, jnp.float32)
+    if kind.centred:
+        inputs = 2 * (inputs - 0.5)
+    if not kind.channels_last:
+        inputs = inputs.transpose(0, 3, 1, 2)[:, :, None].repeat(kind.frames, axis=2)
+    (hidden,) = ops.linear(inputs.reshape(len(inputs), -1).astype(dtype), patch_embedding)
+    (table,) = position_embedding.arrays()
+    terms = [
+        table[rows] * weights[:, None] for rows, weights in zip(block.table_rows.T, block.table_weights.T, strict=True)
+    ]
+    return hidden, sum(terms[1:], terms[0]).astype(dtype)
