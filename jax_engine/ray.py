@@ -6,6 +6,8 @@ from dataclasses import fields
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from jax_engine.api.llm import LLM
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS
@@ -19,6 +21,7 @@ __all__ = ["Generate"]
 
 # A table may already have these columns of a task. The stage replaces the first two, and does not write the third.
 _REPLACED_OR_OMITTED = ("generated_text", "num_generated_tokens", "finish_reason")
+_IMAGE_KEYS = ("image", "image_pil")
 
 
 class Generate:
@@ -58,7 +61,7 @@ class Generate:
         prefix = self._options.output_prefix or ""
         kinds = {name: kind for name, kind in task.kinds.items() if name not in _REPLACED_OR_OMITTED}
         check_unused([prefix + name for name in kinds], list(batch), "output_prefix")
-        cells_by_row = zip(*(map(json_value, batch[name]) for name in task.needed), strict=True)
+        cells_by_row = zip(*(map(_cell, batch[name]) for name in task.needed), strict=True)
         rows = (dict(zip(task.needed, cells, strict=True)) for cells in cells_by_row)
         ended = dict(chain.from_iterable(RowRunner(instance, task, seed=None).answers(enumerate(rows))))
         answers = [ended[position] for position in range(len(ended))]
@@ -66,6 +69,19 @@ class Generate:
         typed = arrow_columns([answer.cells for answer in answers], kinds)
         columns = dict(zip(kinds, typed, strict=True)) | _ray_columns(answers)
         return {**batch, **{prefix + name: cells for name, cells in columns.items()}}
+
+
+def _cell(value: object) -> Any:
+    """As JSON's values, except for an image in a message, which may be a PIL image, an array or bytes."""
+    if isinstance(value, Mapping):
+        return {key: item if key in _IMAGE_KEYS and _is_image(item) else _cell(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
+        return list(map(_cell, value))
+    return json_value(value)
+
+
+def _is_image(value: object) -> bool:
+    return isinstance(value, bytes | np.ndarray) or hasattr(value, "getbands")  # Pillow need not be imported.
 
 
 def _ray_columns(answers: list[Answer]) -> dict[str, list[Any]]:

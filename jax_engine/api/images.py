@@ -29,7 +29,10 @@ class ImageSupport(NamedTuple):
         """The loaded model takes images only if it also had an encoder."""
         if self.processor and limits.images:
             return ImageReader(self.processor, "", limits.images.token_id, config.most_images, self.urls, cache_scope)
-        return ImageReader(text_only_reason=self.text_only_reason or "its image encoder's weights were not loaded")
+        return ImageReader(
+            text_only_reason=self.text_only_reason
+            or "its checkpoint has no image encoder that can be loaded, as the log says"
+        )
 
 
 def _reason_in_settings(config: EngineConfig) -> str | None:
@@ -52,7 +55,7 @@ def read_image_support(config: EngineConfig, folder: ModelFolder, tokenizer: Tok
         if folder.config.get("vision_config"):
             logger.warning("%s takes no images, since %s", config.model, error)
         return ImageSupport(urls, text_only_reason=str(error))
-    tokenizer.image_markers = tuple(filter(None, processor.markers))
+    tokenizer.image_markers = processor.markers
     token_id = encode(processor.markers.token)[0]
     return ImageSupport(
         urls, processor, CropFormat(token_id, processor.most_tokens, processor.scales, processor.offsets)

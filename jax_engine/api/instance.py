@@ -159,7 +159,9 @@ class ModelInstance:
 
         token_ids = self.tokenizer.get_vocab().values()
         start_adapters = self.adapters.start if config.has_adapters else None
-        self.runners, self.config = start_runners(sources, token_ids, mesh, weights, hosts, start_adapters)
+        self.runners, self.config = start_runners(
+            sources, token_ids, mesh, weights, hosts, start_adapters, images.crop_format
+        )
         if hosts:
             hosts.gather(None)  # The first host is not ready until all have loaded.
             if hosts.rank:

@@ -17,6 +17,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("video", "video_url", "input_video"), "video"),
     "image_embeds": "an image's embeddings",
 }
+_BASE64_STARTS = ("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR")  # of each format. A table gives a cell's bytes in base64.
 _KINDS = (*_SOURCE_KEYS, *_UNSUPPORTED)
 
 
@@ -44,7 +45,7 @@ def image_source(part: Mapping[str, object], field: str) -> ImageSource:
         uploaded = "; uploaded files are not supported" if part.get("file_id") else ""
         raise InvalidRequestError(field, f"{field} must have an image or its URL in {key}{uploaded}")
     if isinstance(value, str):
-        if key == "base64" and not value.startswith("data:"):
+        if value.startswith(_BASE64_STARTS) or (key == "base64" and not value.startswith("data:")):
             value = f"data:;base64,{value}"
         elif key in ("path", "image", "url") and value.startswith("/"):
             value = "file://" + value.replace("%", "%25")

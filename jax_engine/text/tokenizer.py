@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,10 @@ from tokenizers import normalizers
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
-from jax_engine.text.chat_template import ChatInput, RenderedChat, render, sample_frames
+from jax_engine.media.processors.processor import Markers
+from jax_engine.text.chat_template import ChatInput, RenderedChat, render, sample_frames, validated_messages
+from jax_engine.text.history.images import TaggedImages
+from jax_engine.text.history.probes import image_roles
 from jax_engine.text.markers import MarkerEncoder, copy_tokenizer, marker_ids
 from jax_engine.text.messages import Message
 from jax_engine.text.template_program import TextLimit
@@ -80,7 +84,7 @@ class Tokenizer:
             self._backend.model._resize_cache(_CACHED_WORDS)
         ids = {key: self._backend.token_to_id(token) for key, token in self.named_tokens.items()}
         self.added_special_tokens = _added_around(self._backend)
-        self.image_markers: tuple[str, ...] = ()  # No message may spell these, even if they are not special tokens.
+        self.image_markers: Markers | None = None  # No message may spell these, even if they are not special tokens.
         self._marker_encoders: dict[str, MarkerEncoder] = {}  # by template
         tags_are_special = self.special_token_ids() & set(map(self._backend.token_to_id, _RESULT_TAGS))
         self._result_tags = () if tags_are_special else _RESULT_TAGS
@@ -178,14 +182,16 @@ class Tokenizer:
         if (encoder := self._marker_encoders.get(template)) is None:
             backend = self._backend
             named = self.named_tokens
-            markers = marker_ids(backend, sample_frames(template, named), [*named.values(), *self.image_markers])
+            markers = marker_ids(
+                backend, sample_frames(template, named), [*named.values(), *(self.image_markers or ())]
+            )
             unknown = getattr(backend.model, "unk_token", None) or named.get("unk_token", "<unk>")
             encoder = MarkerEncoder(backend, markers, backend.token_to_id(unknown))
             entries = [*self._marker_encoders.items(), (template, encoder)]
             self._marker_encoders = dict(entries[-_TEMPLATES_KEPT:])
         return encoder
 
-    def render(self, chat: ChatInput, limit: TextLimit | None = None) -> RenderedChat:
+    def _template_of(self, chat: ChatInput) -> str:
         source = chat.template or self.template_for(bool(chat.tools))
         if not source:
             raise InvalidRequestError(
@@ -195,7 +201,20 @@ class Tokenizer:
             raise InvalidRequestError(
                 "chat_template", f"chat_template must be the text of a Jinja template, not {checks.shown(source)}"
             )
-        return render(source, chat, self.named_tokens, limit, self._result_tags)
+        return source
+
+    def render(self, chat: ChatInput, limit: TextLimit | None = None) -> RenderedChat:
+        return render(self._template_of(chat), chat, self.named_tokens, limit, self._result_tags)
+
+    def _render_with_placeholders(self, chat: ChatInput) -> RenderedChat:
+        """An image part becomes its placeholder. It need not hold the image, which is never read."""
+        markers = self.image_markers
+        if not markers or not (tagged := TaggedImages(chat.messages)).parts:
+            return self.render(chat)
+        source = self._template_of(chat)
+        messages = validated_messages(source, replace(chat, messages=tagged.messages), None)
+        tagged.give_to_template(messages, image_roles(source, tuple(self.named_tokens.items()), markers.placeholder))
+        return tagged.placed(self.render(replace(chat, messages=messages, validated=messages)), markers)[0]
 
     def apply_chat_template(
         self,
@@ -220,7 +239,7 @@ class Tokenizer:
             continue_final_message=continue_final_message,
             variables=variables,
         )
-        prompt = self.render(chat)
+        prompt = self._render_with_placeholders(chat)
         if not tokenize:
             return prompt.text
         check_unicode("messages", prompt.text)

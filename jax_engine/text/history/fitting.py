@@ -122,4 +122,7 @@ def fitted_prompt(
             raise
         prompt = _render_with_tools(chat, tools, support, tokenizer, limit)
     prompt = hidden.put_back(prompt)
-    return tagged.placed(prompt, reader.open(sources), markers) if markers else prompt
+    if not markers:
+        return prompt
+    prompt, order = tagged.placed(prompt, markers)
+    return replace(prompt, images=tuple(reader.open([sources[index] for index in order])))

@@ -14,7 +14,6 @@ from typing import Any
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
 from jax_engine.media.processors.processor import Markers
-from jax_engine.media.reader import PendingImage
 from jax_engine.text.chat_template import RenderedChat
 from jax_engine.text.image_parts import is_image
 from jax_engine.text.messages import CheckedMessage, is_reasoning, text_of
@@ -66,8 +65,8 @@ class TaggedImages:
                 parts.append({"type": "text", "text": piece[_TAG_DIGITS:]})
             message["content"] = [part for part in parts if part.get("text") != ""]
 
-    def placed(self, prompt: RenderedChat, images: Sequence[PendingImage], markers: Markers) -> RenderedChat:
-        """Writes a placeholder for each tag that is left, and gives the prompt its images in order."""
+    def placed(self, prompt: RenderedChat, markers: Markers) -> tuple[RenderedChat, list[int]]:
+        """Writes a placeholder for each tag that is left. Also returns each placeholder's index among `parts`."""
         written = [found.start() for found in re.finditer(re.escape(markers.placeholder), prompt.template_text)]
         if len(written) != len(self._given_to_template):
             counts = f"{len(self._given_to_template)} images, and the chat template wrote {len(written)} placeholders"
@@ -84,12 +83,10 @@ class TaggedImages:
             texts += [prompt.text[end : tag.start()], replacement]
             template_texts += [prompt.template_text[end : tag.start()], replacement]
             end = tag.end()
-        if dropped := set(range(len(images))) - set(numbers.values()):
-            field = images[min(dropped)].field
+        if dropped := set(range(len(self.parts))) - set(numbers.values()):
+            field = self.parts[min(dropped)][1]
             raise InvalidRequestError(field, f"{field} is an image in a place that the chat template leaves out")
-        return replace(
-            prompt,
-            text="".join([*texts, prompt.text[end:]]),
-            template_text="".join([*template_texts, prompt.template_text[end:]]),
-            images=tuple(images[numbers[start]] for start in sorted(numbers)),
-        )
+        texts.append(prompt.text[end:])
+        template_texts.append(prompt.template_text[end:])
+        placed = replace(prompt, text="".join(texts), template_text="".join(template_texts))
+        return placed, [numbers[start] for start in sorted(numbers)]

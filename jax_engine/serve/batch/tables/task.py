@@ -144,6 +144,7 @@ class Task:
             prompt_field=prompt.field,
             detokenizer=tokenized.detokenizer,
             adapter=self._adapter_of(row),
+            images=tokenized.images,
         )
 
     def answer(self, update: Update) -> Answer:
