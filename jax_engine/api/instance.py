@@ -188,7 +188,13 @@ class ModelInstance:
         overlap = config.async_scheduling
         fit = self.runner.programs.buckets.fitting
         loop = EngineLoop(
-            self.limits, lambda plan: self.runner.launch(plan), overlap, drafter, fit, self._write_adapter
+            self.limits,
+            lambda plan: self.runner.launch(plan),
+            overlap,
+            drafter,
+            fit,
+            self._write_adapter,
+            lambda crop: self.runner.encode(crop),
         )
         self.engine = Engine(loop)
 

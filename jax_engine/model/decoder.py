@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jax_engine.kernels.interface import Fusion
 from jax_engine.model.architecture import Architecture, LayerKind
@@ -29,6 +29,13 @@ class LayerState(NamedTuple):
     hidden: Hidden
     update: Hidden | None
     layer_inputs: Float[Array, "*tokens layers input_width"] | None
+
+
+class ImageTokens(NamedTuple):
+    """Which tokens are an image's, and what replaces their embeddings. The other rows of `features` are not used."""
+
+    is_image: Bool[Array, "*tokens"]
+    features: Hidden
 
 
 def _optional_norm(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
@@ -191,9 +198,14 @@ class Decoder(nnx.Module):
         positions: Int[Array, "*tokens"],
         ops: Operations,
         token_types: Int[Array, "*tokens"] | None = None,
+        images: ImageTokens | None = None,
     ) -> LayerState:
         """Without `token_types`, every token has type 0."""
         hidden = ops.embed(tokens, self.embedding) * self.architecture.embedding_scale
+        if images is not None:
+            hidden = jnp.where(images.is_image[..., None], images.features.astype(hidden.dtype), hidden)
+            if self.architecture.images and (stand_in := self.architecture.images.padding_token) is not None:
+                tokens = jnp.where(images.is_image, stand_in, tokens)
         if self.type_embedding is not None:
             types = jnp.zeros_like(tokens) if token_types is None else token_types
             # A model with one type gives it to both texts of a pair.

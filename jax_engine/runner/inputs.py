@@ -66,6 +66,27 @@ def _page_writer(
     return write_table
 
 
+def _write_image_inputs(plan: StepPlan, inputs: StepInputs, limits: Limits, token_sequences: np.ndarray) -> None:
+    count = len(plan.tokens)
+    inputs.is_image[_in_range("image tokens", plan.image_tokens, count)] = True
+    if len(inputs.horizons):
+        inputs.horizons[:count] = plan.horizons if len(plan.horizons) else plan.positions
+    if len(plan.horizons):
+        last_positions = plan.positions[plan.starts[1:] - 1][token_sequences]
+        _in_range("positions up to a horizon", plan.horizons - plan.positions, count)
+        _in_range("positions after a horizon", last_positions - plan.horizons, count)
+    if len(inputs.grid_positions):
+        given = plan.grid_positions if len(plan.grid_positions) else plan.positions[:, None]
+        inputs.grid_positions[:count] = _in_range("grid positions", given, limits.max_model_len)
+
+
+def padded_features(plan: StepPlan, bucket: int) -> np.ndarray:
+    """Each image token's features in its own row. `padded_plan` has checked the indices."""
+    features = np.zeros((bucket, plan.features.shape[1]), np.float32)
+    features[plan.image_tokens] = plan.features
+    return features
+
+
 def padded_plan(plan: StepPlan, limits: Limits, layout: UploadLayout) -> np.ndarray:
     """The step's upload. Padding is token 0 at position 0 of page 0, which is the null page."""
     upload = np.zeros(layout.length_for(len(plan.pages)), np.int32)
@@ -96,6 +117,8 @@ def padded_plan(plan: StepPlan, limits: Limits, layout: UploadLayout) -> np.ndar
     if len(plan.second_segments):
         types = plan.positions >= plan.second_segments[token_sequences]
         inputs.token_types[:count] = _in_range("token types", types.astype(np.int32), limits.token_types)
+    if layout.images:
+        _write_image_inputs(plan, inputs, limits, token_sequences)
 
     row_tokens = _in_range("logit rows", plan.rows.tokens, count)
     options = plan.rows.options

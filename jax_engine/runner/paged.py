@@ -87,6 +87,7 @@ class PagedOperations:
     kv_scales: Mapping[int, KvScales] = field(default_factory=dict)  # as in `CacheFormat`
     adapter_slots: Int[Array, " tokens"] | None = None  # each token's, from 1, or 0 if it has no adapter
     slot_count: int = 0
+    horizons: Int[Array, " tokens"] | None = None  # for the layers in which a crop's tokens see each other
 
     def of_tokens(self, tokens: Int[Array, " tokens"], starts: Int[Array, " sequences+1"]) -> "PagedOperations":
         """For layers that write no pool, to run on only these tokens, which are the last few of each sequence."""
@@ -98,6 +99,7 @@ class PagedOperations:
             live=starts[-1],
             rotations={rope: rotation[tokens] for rope, rotation in self.rotations.items()},
             adapter_slots=None if self.adapter_slots is None else self.adapter_slots[tokens],
+            horizons=None if self.horizons is None else self.horizons[tokens],
         )
 
     def positions(self, length: int) -> Int[Array, " tokens"]:
@@ -184,6 +186,8 @@ class PagedOperations:
         layer: int,
     ) -> Heads:
         batch = self.window_batch if window and self.window_batch else self.batch
+        if (images := self.architecture.images) and (window or images.two_way_layers == "all"):
+            batch = batch._replace(horizons=self.horizons)
         window = window or self.architecture.max_length
         kv_scales = self.kv_scales.get(layer, KvScales())
         norms, queries, keys = with_scaled_keys(norms, queries, keys, kv_scales.keys)

@@ -110,7 +110,7 @@ class Programs:
         self._compile(lowerings)
 
     def forward(self, bucket: int) -> Compiled:
-        """Takes the flat weights, the RoPE tables, the pools, the carry and an upload of each length."""
+        """Takes the flat weights, the RoPE tables, the pools, the carry, an upload of each length and the features."""
         if (key := ("forward", bucket)) not in self.executables:
             self._compile({key: partial(self._lower_forward, bucket)})
         return self.executables[key]
@@ -171,7 +171,8 @@ class Programs:
         shapes = [(self.limits.max_model_len, rope.table(1).size) for rope in self.architecture.ropes]
         tables = [self._replicated(shape, jnp.float32) for shape in shapes]
         uploads = [self._replicated((length,)) for length in layout.lengths]
-        arguments = self._weights, tables, self._pools, self._carry, uploads
+        features = self._replicated((bucket, self.architecture.width), jnp.float32) if layout.images else None
+        arguments = self._weights, tables, self._pools, self._carry, uploads, features
         return self._lower(forward, arguments, (P(AXIS), P(), P()))
 
     def _lower_head(self, bucket: int) -> Lowered:

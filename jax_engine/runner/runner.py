@@ -16,7 +16,7 @@ from jax_engine.runner import paged
 from jax_engine.runner.adapters import AdapterStore
 from jax_engine.runner.download import unpack_result
 from jax_engine.runner.image_encoder import EncoderRunner
-from jax_engine.runner.inputs import no_edits, padded_edits, padded_plan
+from jax_engine.runner.inputs import no_edits, padded_edits, padded_features, padded_plan
 from jax_engine.runner.programs import Programs
 from jax_engine.runner.step import HeadRows, Sequences
 from jax_engine.runner.weight_backup import WeightBackup
@@ -54,6 +54,8 @@ class Runner:
         # These two are uploaded once and never written, so a step pays only for the arrays that it fills.
         self.no_edits = cache(lambda tile: jax.tree.map(replicate, no_edits(limits, tile)))
         self._zeros = cache(lambda length: replicate(np.zeros(length, np.int32)))
+        width = programs.architecture.width
+        self._no_features = cache(lambda bucket: replicate(np.zeros((bucket, width), np.float32)))
         allocator = cache(programs.allocator)
         self._new_pools = partial(jax.tree.map, lambda shard: allocator(shard)(), programs.pool_shards)
         self.pools = self._new_pools()
@@ -71,7 +73,10 @@ class Runner:
         padded = padded_plan(plan, self.programs.limits, layout)
         uploads = [padded if length == len(padded) else self._zeros(length) for length in layout.lengths]
         weights = self.weights + self.adapters.leaves if self.adapters else self.weights
-        self.pools, tiles, sequences = forward(weights, self.rope_tables, self.pools, self.carry, uploads)
+        features = None
+        if layout.images:
+            features = padded_features(plan, bucket) if len(plan.image_tokens) else self._no_features(bucket)
+        self.pools, tiles, sequences = forward(weights, self.rope_tables, self.pools, self.carry, uploads, features)
         if not heads:
             return PoolingStep(self, plan, tiles[0].hidden, sequences.finite, began)
         return Step(self, plan, heads[0], self.programs.buckets.tile(bucket), tiles, sequences, began)

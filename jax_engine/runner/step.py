@@ -11,7 +11,8 @@ from jaxtyping import Float, Int, UInt32
 
 from jax_engine.core.plan import ROW
 from jax_engine.kernels.interface import Backend, Batch, LogitEdits, SamplingOptions, StateBatch
-from jax_engine.model.decoder import Decoder, LayerState
+from jax_engine.model.architecture import Architecture
+from jax_engine.model.decoder import Decoder, ImageTokens, LayerState
 from jax_engine.runner.download import pack_result
 from jax_engine.runner.paged import PagedOperations, unembed
 from jax_engine.runner.upload import RowColumns, StepInputs, UploadLayout
@@ -48,6 +49,19 @@ class HeadEdits(NamedTuple):
     bias_values: Float[Array, "rows biases"]
 
 
+def _rotation(
+    table: Float[Array, "length head_size"], inputs: StepInputs, architecture: Architecture
+) -> Float[Array, "tokens 2 half"]:
+    """Looks up the cosines and sines. With positions on a grid, each frequency follows one of the three axes."""
+    count = len(inputs.tokens)
+    if not len(inputs.grid_positions):
+        return table[inputs.positions].reshape(count, 2, -1)
+    assert architecture.images
+    time, row, column = (table[positions].reshape(count, 2, -1) for positions in inputs.grid_positions.T)
+    axes = jnp.array(architecture.images.rope_axes)
+    return jnp.select([axes == 1, axes == 2], [row, column], time)
+
+
 def _last_layers(
     model: Decoder, state: LayerState, ops: PagedOperations, inputs: StepInputs
 ) -> tuple[Float[Array, "tokens width"], Int[Array, " logit_rows"]]:
@@ -73,6 +87,7 @@ def forward(
     pools: Pools,
     carry: Int[Array, " slots"],
     uploads: list[Int[Array, " _length"]],
+    features: Float[Array, "tokens width"] | None,
     *,
     layout: UploadLayout,
     backend: Backend,
@@ -86,7 +101,7 @@ def forward(
     batch = Batch(inputs.positions, inputs.starts, layout.page_table(inputs))
     tokens = jnp.where(inputs.carry_slots > 0, carry[inputs.carry_slots], inputs.tokens)
     rotations = {
-        rope: table[batch.positions].reshape(len(tokens), 2, -1)
+        rope: _rotation(table, inputs, architecture)
         for rope, table in zip(architecture.ropes, rope_tables, strict=True)
     }
     ops = PagedOperations(
@@ -102,9 +117,12 @@ def forward(
         kv_scales=kv_scales,
         adapter_slots=inputs.adapter_slots if layout.adapter_slots else None,
         slot_count=layout.adapter_slots,
+        horizons=inputs.horizons if len(inputs.horizons) else None,
     )
     depth = architecture.caching_depth
-    state = model.embed(tokens, batch.positions, ops, inputs.token_types if layout.has_token_types else None)
+    token_types = inputs.token_types if layout.has_token_types else None
+    images = None if features is None else ImageTokens(inputs.is_image > 0, features)
+    state = model.embed(tokens, batch.positions, ops, token_types, images)
     state = model.run_layers(state, range(depth), ops)
     if depth == len(architecture.layers):
         hidden = model.head_input(state, ops)

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
+from jax_engine.core.images import ImageLimits
 from jax_engine.core.limits import Limits
 from jax_engine.core.plan import ROW
 from jax_engine.runner.buckets import Buckets
@@ -40,6 +41,9 @@ class StepInputs(NamedTuple):
     state_writes: Any
     adapter_slots: Any  # each token's, or 0; empty in an engine without adapters
     token_types: Any  # empty if the model has none
+    is_image: Any  # whether features replace the token's embedding; empty if the model takes no images
+    horizons: Any  # These two are as in `StepPlan`, and empty if the model's images do not need them.
+    grid_positions: Any
     pages: Any
     window_pages: Any
 
@@ -78,6 +82,7 @@ class UploadLayout:
     has_states: bool = False
     adapter_slots: int = 0
     has_token_types: bool = False
+    images: ImageLimits | None = None
 
     @classmethod
     def of(cls, limits: Limits, buckets: Buckets, bucket: int) -> Self:
@@ -92,6 +97,7 @@ class UploadLayout:
             has_states=limits.state_slots > 0,
             adapter_slots=limits.adapter_slots,
             has_token_types=limits.token_types > 0,
+            images=limits.images,
         )
 
     @cached_property
@@ -110,6 +116,9 @@ class UploadLayout:
             "state_writes": (self.tokens if self.has_states else 0,),
             "adapter_slots": (self.tokens if self.adapter_slots else 0,),
             "token_types": (self.tokens if self.has_token_types else 0,),
+            "is_image": (self.tokens if self.images else 0,),
+            "horizons": (self.tokens if self.images and self.images.is_bidirectional else 0,),
+            "grid_positions": (self.tokens if self.images and self.images.has_grid_positions else 0, 3),
         }
         parts = {}
         start = 0
