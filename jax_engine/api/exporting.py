@@ -60,11 +60,16 @@ def _publish(path: Path, config_name: str, check: Callable[[Path], Path], write:
 
 
 def _hugging_face_config(instance: ModelInstance) -> dict[str, Any]:
-    """The config of what the engine holds, which for a multimodal model is only the decoder."""
+    """The config of what the engine holds, which has no audio tower, and perhaps no image encoder either."""
     from jax_engine.model.families import without_towers
     from jax_engine.weights.kv_scales import CONFIG_KEY
 
-    config = without_towers(saving.saved_config(instance))
+    config = saving.saved_config(instance)
+    if not instance.limits.images:
+        config = without_towers(config)
+    elif config.get("audio_config"):
+        logger.warning("Saving this model without its audio tower")
+        config["audio_config"] = None
     return {key: value for key, value in config.items() if key not in (*_SOURCE_KEYS, CONFIG_KEY)} | {
         "dtype": instance.config.dtype
     }
@@ -82,7 +87,7 @@ def _save_hugging_face(instance: ModelInstance, target: Target) -> None:
     store = instance.runner.store
     source = store.unfilled.architecture
     config = _hugging_face_config(instance)
-    architecture = read_architecture(config, pools=source.pools)
+    architecture = read_architecture(config, pools=source.pools, images=source.images is not None)
     dtype = instance.config.dtype
     if rope_type(ConfigFields(config)) == "divided":
         raise ValueError(

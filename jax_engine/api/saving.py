@@ -187,6 +187,6 @@ def save(instance: ModelInstance, path: str | os.PathLike[str]) -> None:
     kv_scales = instance.runner.store.kv_scales
     config = saved_config(instance) | ({CONFIG_KEY: kv_scales} if kv_scales else {})
     files = instance.files | {"config.json": as_json(config)}
-    version = format_version(instance.runner.store.quantized_shapes())
+    version = format_version(instance.runner.store.quantized_shapes(), instance.limits.images is not None)
     # On the engine's thread, no update of the weights can land between two modules.
     instance.engine.call(lambda: _publish(target, files, write, version)).result()

@@ -44,7 +44,7 @@ _OPTIONAL_OFFLINE = ("added_tokens.json", _ADAPTER, _MODELOPT, *PROCESSOR_FILES)
 
 # The folder of a saved checkpoint holds this file, which names the last complete save. It is empty until there is one.
 MARKER = "jax-engine.json"
-FORMAT_VERSION = 2  # the newest. A save takes the oldest that can hold its weights.
+FORMAT_VERSION = 3  # the newest. A save takes the oldest that can hold its weights.
 
 
 def _is_inside(name: object) -> bool:

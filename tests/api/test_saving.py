@@ -382,10 +382,10 @@ def test_a_path_that_holds_something_else_is_refused_and_untouched(tiny_llm, tin
 
 
 def test_a_newer_format_is_neither_read_nor_saved_over(tiny_llm, checkpoint):
-    (checkpoint / "jax-engine.json").write_text('{"format_version": 3}')
+    (checkpoint / "jax-engine.json").write_text('{"format_version": 4}')
     before = contents(checkpoint)
     for attempt in (LLM, tiny_llm.save):
-        with pytest.raises(ValueError, match="format version 3, and this jax-engine knows versions up to 2; upgrade"):
+        with pytest.raises(ValueError, match="format version 4, and this jax-engine knows versions up to 3; upgrade"):
             attempt(checkpoint)
     assert contents(checkpoint) == before
 

@@ -11,14 +11,9 @@ from pathlib import Path
 
 from jax_engine import LLM
 from jax_engine.weights.folder import FORMAT_VERSION
-from tests import tiny
+from tests import vision
 from tests.answers import prompt_logprobs
 from tests.oracle import cases
-
-SMALL = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
-DENSE = tiny.LLAMA | SMALL | {"tie_word_embeddings": True}
-MIXTURE = cases.TINY["qwen2_moe"] | SMALL | {"tie_word_embeddings": True, "decoder_sparse_step": 1}
-MIXTURE |= {"moe_intermediate_size": 20, "shared_expert_intermediate_size": 20}
 
 
 def write(source, target, dtype, **settings):
@@ -32,9 +27,6 @@ def write(source, target, dtype, **settings):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         version = Path(scratch, f"version-{FORMAT_VERSION}")  # Orbax records where it wrote.
-        write(tiny.write_model(Path(scratch, "dense"), DENSE), version / "fp8", "float32", quantization="fp8")
-        mixture = tiny.write_model(
-            Path(scratch, "mixture"), MIXTURE | {"quantization_config": {"quant_algo": "NVFP4"}}, {}
-        )
-        write(mixture, version / "nvfp4", "float32", load_format="dummy")
+        source = vision.write_model(Path(scratch, "images"), "idefics3")
+        write(source, version / "images", "float32", quantization="int4")
         shutil.copytree(version, Path(__file__).with_name(version.name))

@@ -15,8 +15,10 @@ _SCALES_UNDER_COARSE = ("int8", "float8_e4m3fn")
 _COARSE_SCALES = ("float16", "float32")
 
 
-def format_version(matrices: Iterable[Quantized]) -> int:
+def format_version(matrices: Iterable[Quantized], has_image_encoder: bool = False) -> int:
     """The oldest format that can hold these, so that as many releases as possible can open the checkpoint."""
+    if has_image_encoder:
+        return 3
     return 1 if all(matrix.is_simple and matrix.scales.dtype.name in FLOATS for matrix in matrices) else 2
 
 
