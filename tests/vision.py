@@ -131,6 +131,18 @@ def _gemma4(text, **options):
     )
 
 
+def _gemma4_unified():
+    case = _gemma4(gemma.TINY["gemma4_unified"]["text_config"] | {"sliding_window": 96})
+    vision = {"patch_size": 2, "mm_embed_dim": 42, "mm_posemb_size": 70, "output_proj_dims": 42}
+    names = {"model_type": "gemma4_unified", "architectures": ["Gemma4UnifiedForConditionalGeneration"]}
+    processor = {"processor_class": "Gemma4UnifiedProcessor"}
+    return case._replace(
+        config=case.config | names | {"vision_config": vision},
+        image_processor=case.image_processor | processor | {"image_processor_type": "Gemma4UnifiedImageProcessor"},
+        processor=case.processor | processor,
+    )
+
+
 CASES = {
     "idefics3": _idefics3("idefics3", "Idefics3"),
     "smolvlm": _idefics3("smolvlm", "SmolVLM"),
@@ -141,6 +153,7 @@ CASES = {
     "gemma4": _gemma4(gemma.EVERY_OPTION | {"sliding_window": 96, "pad_token_id": 5}, standardize=True),
     "gemma4_short_window": _gemma4(gemma.GEMMA4 | {"use_bidirectional_attention": "vision"}),
     "gemma4_causal": _gemma4(gemma.GEMMA4, use_clipped_linears=True),
+    "gemma4_unified": _gemma4_unified(),
 }
 
 

@@ -20,7 +20,7 @@ from jax_engine.core.images import Crop, CropFormat
 from jax_engine.kernels.interface import Backend, Batch, PartialAttention
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.encoders.description import CHANNELS
-from jax_engine.model.encoders.encoder import ImageEncoder, embed_patches
+from jax_engine.model.encoders.encoder import ImageEncoder
 from jax_engine.model.encoders.patches import PatchBlock, check_crop, patch_block
 from jax_engine.model.layers import Linear
 from jax_engine.model.operations import Heads, Residual
@@ -49,7 +49,7 @@ class _Launch(NamedTuple):
 class _Weights(NamedTuple):
     """The flat weights that each program takes."""
 
-    embeddings: list[Array]
+    embedder: list[Array]
     layers: list[list[Array]]
     projector: list[Array]
 
@@ -93,18 +93,18 @@ class EncoderRunner:
         self._most_blocks = -(-crop_format.most_tokens // largest_block)
         self._block_tokens = -(-crop_format.most_tokens // self._most_blocks)
         self._least_slice = _CPU_SLICE if on_cpu else _ACCELERATOR_SLICE
-        layer = encoder.layers[0]
-        self._embedding_weights = _matrix_weights(encoder.patch_embedding)
-        self._projection_weights = _matrix_weights(layer.query_key_value)
-        self._finishing_weights = _matrix_weights(layer) - self._projection_weights
+        first_layer = list(encoder.layers)[:1]
+        self._embedding_weights = _matrix_weights(encoder.embedder)
+        self._projection_weights = _matrix_weights([layer.query_key_value for layer in first_layer])
+        self._finishing_weights = _matrix_weights(first_layer) - self._projection_weights
         self._projector_weights = _matrix_weights(encoder.projector)
         self._decoder_weights = sum(
             _matrix_weights(module, kind.experts.per_token if kind.experts else 0)
             for module, kind in zip(unfilled.layers, architecture.layers, strict=True)
         )
         self._weights: _Weights | None = None
-        self._structures: list[Any] = []  # of the embeddings, each layer and the projector
-        self._first_alike: list[int] = []  # for each layer, the first of the structures that equals its own
+        self._structures: list[Any] = []  # of the embedder, each layer and the projector
+        self._first_alike: list[int] = []  # for each layer, the first one whose weights have the same form
 
     def working_bytes(self) -> int:
         """An estimate of the most memory that the crops in flight take."""
@@ -117,13 +117,12 @@ class EncoderRunner:
 
     def take_weights(self, placed: ImageEncoder) -> None:
         """Every device has all of the encoder, so these are the first one's arrays and not copies."""
-        parts = [(placed.patch_embedding, placed.position_embedding), *placed.layers, placed.projector]
-        embeddings, *layers, projector = [
-            [leaf.addressable_data(0) for leaf in jax.tree.leaves(part)] for part in parts
-        ]
-        self._weights = _Weights(embeddings, layers, projector)
+        parts = [placed.embedder, *placed.layers, placed.projector]
+        embedder, *layers, projector = [[leaf.addressable_data(0) for leaf in jax.tree.leaves(part)] for part in parts]
+        self._weights = _Weights(embedder, layers, projector)
         self._structures = [jax.tree.structure(part) for part in parts]
-        self._first_alike = [self._structures.index(structure, 1) for structure in self._structures[1:-1]]
+        kinds = [(jax.tree.structure(layer), [*map(jax.typeof, jax.tree.leaves(layer))]) for layer in placed.layers]
+        self._first_alike = [kinds.index(kind) for kind in kinds]
 
     def drop_weights(self) -> None:
         self._weights = None
@@ -167,9 +166,7 @@ class EncoderRunner:
         for first, count in zip(firsts, counts, strict=True):
             block = patch_block(encoding, crop, first, self._block_tokens)
             rotations.append(jax.device_put(block.rotation, self._device))
-            streams.append(
-                self.executables["embed"](weights.embeddings, block._replace(rotation=None), np.int32(count))
-            )
+            streams.append(self.executables["embed"](weights.embedder, block._replace(rotation=None), np.int32(count)))
             yield _Launch(streams[-1], count * self._embedding_weights)
         for index in range(encoding.depth):
             yield from self._layer(index, streams, rotations, counts)
@@ -208,10 +205,8 @@ class EncoderRunner:
         batch = Batch(nothing, nothing, nothing[None])
         return PagedOperations(self._backend, self._architecture, batch, live, {}, [], self._hidden_dtype)
 
-    def _embed(self, weights: list[Array], block: PatchBlock, live: Array) -> Residual:
-        embeddings = self._structures[0].unflatten(weights)
-        ops = self._operations(live)
-        return embed_patches(self.encoding, self._format, embeddings, block, self._hidden_dtype, ops)
+    def _embed(self, weights: list[Array], block: PatchBlock, live: Array) -> Any:
+        return self._structures[0].unflatten(weights)(block, self._format, self._hidden_dtype, self._operations(live))
 
     def _project(self, index: int, weights: list[Array], stream: Residual, rotation: Array | None, live: Array) -> Any:
         return self._structures[1 + index].unflatten(weights).project(stream, rotation, self._operations(live))
@@ -255,11 +250,12 @@ class EncoderRunner:
         heads = shaped((patches, encoding.heads, encoding.head_size), self._hidden_dtype)
         attended = PartialAttention(shaped(heads.shape, jnp.float32), shaped(heads.shape[:2], jnp.float32))
         programs: dict[str, tuple[Any, ...]] = {
-            "embed": (self._embed, weights.embeddings, block._replace(rotation=None), live),
-            "attend": (self._attend, None, heads, heads, heads, live, live),
+            "embed": (self._embed, weights.embedder, block._replace(rotation=None), live),
             "features": (self._features, weights.projector, (hidden, hidden), live),
         }
-        if self._most_blocks > 1:
+        if encoding.depth:
+            programs["attend"] = (self._attend, None, heads, heads, heads, live, live)
+        if encoding.depth and self._most_blocks > 1:
             programs["attend_more"] = (self._attend, attended, heads, heads, heads, live, live)
         for index, layer in enumerate(weights.layers):
             project, finish = self._layer_programs(index)

@@ -43,7 +43,7 @@ from jax_engine.weights.sources.choose import open_weights
 from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
 from jax_engine.weights.sources.saved import SavedCheckpoint
 from jax_engine.weights.sources.update import check_complete, read_update
-from jax_engine.weights.towers import check_tower
+from jax_engine.weights.towers import tower_fault
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class _StartingModel:
         self.dtype = _choose_dtype(config, folder, self.device)
         self._crop_format = crop_format
         self._why_text_only: str | None = None
-        self.decoder = self._unfilled_decoder(folder, weights)
+        self.decoder = self._with_image_encoder(folder, weights) or Decoder(self.architecture, jnp.dtype(self.dtype))
         self.architecture = self.decoder.architecture
         self.config = config = self._with_room_for_a_crop(config)
         self.backend = choose_backend(config.kernel_backend, self.device, config.batch_invariant)
@@ -129,18 +129,18 @@ class _StartingModel:
         self._processed_logprobs = config.logprobs_mode == "processed_logprobs"
         self._programs: dict[CacheSizes, Programs] = {}
 
-    def _unfilled_decoder(self, folder: ModelFolder, weights: object) -> Decoder:
-        """It has an image encoder if there is a processor to feed one, and weights to fill it."""
-        config = self.config
-        dtype = jnp.dtype(self.dtype)
-        if self._crop_format and not self.architecture.pools:
-            try:
-                decoder = Decoder(read_architecture(folder.config, config.max_model_len, images=True), dtype)
-                check_tower(folder, decoder, weights, config.load_format == "dummy")
-                return decoder
-            except ValueError as error:
-                self._why_text_only = str(error)
-        return Decoder(self.architecture, dtype)
+    def _with_image_encoder(self, folder: ModelFolder, weights: object) -> Decoder | None:
+        """The unfilled model with its image encoder, if there is a processor to feed one and weights to fill it."""
+        if not self._crop_format or self.architecture.pools:
+            return None
+        try:
+            architecture = read_architecture(folder.config, self.config.max_model_len, images=True)
+        except ValueError as error:
+            self._why_text_only = str(error)
+            return None
+        decoder = Decoder(architecture, jnp.dtype(self.dtype))
+        self._why_text_only = tower_fault(folder, decoder, weights, self.config.load_format == "dummy")
+        return None if self._why_text_only else decoder
 
     def _image_limits(self) -> ImageLimits | None:
         if not (images := self.architecture.images) or not self._crop_format:

@@ -1,6 +1,7 @@
 """Decides whether a model's weights hold an image encoder that the engine can run."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from jax_engine.model.decoder import Decoder
 from jax_engine.model.families import is_tower_weight
@@ -11,22 +12,24 @@ from jax_engine.weights.sources.hugging_face import HuggingFaceCheckpoint
 from jax_engine.weights.sources.update import flattened
 
 
-def check_tower(folder: ModelFolder, model: Decoder, given: object, dummy: bool) -> None:
-    """Raises a `ValueError` unless the model's encoder can be filled. It reads only headers.
+def tower_fault(folder: ModelFolder, model: Decoder, given: object, dummy: bool) -> str | None:
+    """Why the model's image encoder cannot be filled, or None if it can. It reads only headers.
 
     `given` is None, or a caller's weights, which stand in for the folder's.
     """
-    architecture = model.architecture
+    is_in_tower = partial(is_tower_weight, model.architecture)
     if given is not None:
-        names = (name for name, _ in flattened(given)) if isinstance(given, Mapping) else ()
-        if not any(is_tower_weight(architecture, name) for name in names):
-            raise ValueError("weights holds no image encoder")
-        return
+        has_tower = isinstance(given, Mapping) and any(is_in_tower(name) for name, _ in flattened(given))
+        return None if has_tower else "the given weights hold no image encoder"
     if folder.gguf:
-        raise ValueError("a GGUF file holds no image encoder")
+        return "a GGUF file holds no image encoder"
     checkpoint = open_weights(folder, model, None, dummy).checkpoint
-    for path, module in modules_of(model).items():
-        if in_image_encoder(path):
-            checkpoint.claim(path, module)
-    if isinstance(checkpoint, HuggingFaceCheckpoint):
-        checkpoint.refuse_unused(lambda name: is_tower_weight(architecture, name))
+    try:
+        for path, module in modules_of(model).items():
+            if in_image_encoder(path):
+                checkpoint.claim(path, module)
+        if isinstance(checkpoint, HuggingFaceCheckpoint):
+            checkpoint.refuse_unused(is_in_tower)
+    except ValueError as error:
+        return str(error)
+    return None

@@ -3,7 +3,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.xla.backend import XlaBackend
@@ -69,3 +69,17 @@ def test_the_memory_of_xla_s_form_grows_no_faster_than_the_tokens():
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(32768) < 8 * temporary_bytes(4096)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 4e-2)])
+@pytest.mark.parametrize("head_size", [3, 72])
+def test_a_block_of_queries_attends_to_the_live_keys_of_another(backend, head_size, dtype, tolerance):
+    attend = jax.jit(backend.attend_block, static_argnums=(5, 6))
+    for live, live_keys in [(600, 1), (17, 531), (49, 600)]:
+        queries, keys, values = np.random.default_rng(live).normal(size=(3, 600, 2, head_size)).astype("f")
+        scores = np.einsum("thd,chd->thc", queries[:live].astype(np.float64), keys[:live_keys]) * SCALE
+        expected = np.einsum("thc,chd->thd", softmax(scores, axis=-1), values[:live_keys])
+        queries[live:] = keys[live_keys:] = values[live_keys:] = np.nan
+        outputs, log_totals = jax.device_get(attend(queries, keys, values, live, live_keys, SCALE, dtype))
+        np.testing.assert_allclose(outputs[:live], expected, atol=tolerance)
+        np.testing.assert_allclose(log_totals[:live], logsumexp(scores, axis=-1), atol=tolerance)

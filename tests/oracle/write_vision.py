@@ -25,12 +25,18 @@ def load_processor(folder):
     images, settings = (
         json.loads((folder / f"{name}_config.json").read_text()) for name in ("preprocessor", "processor")
     )
+    options = {}
+    if images["image_processor_type"] == "Gemma4UnifiedImageProcessor":
+        # It has no form on Pillow. Gemma 4's cuts the same patches, if it is told that they are not pooled.
+        options = {"patch_size": images["patch_size"] * images["pooling_kernel_size"], "pooling_kernel_size": 1}
+        images["image_processor_type"] = "Gemma4ImageProcessor"
+        settings["processor_class"] = "Gemma4Processor"
     image_class = getattr(transformers, images["image_processor_type"].removesuffix("Fast") + "Pil")
     # SmolVLM's own processor needs num2words for video, and treats images as Idefics3's does.
     processor_class = getattr(transformers, settings.pop("processor_class").replace("SmolVLM", "Idefics3"))
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     parts = dict.fromkeys(processor_class.get_attributes())
-    parts |= {"image_processor": image_class.from_pretrained(folder), "tokenizer": tokenizer}
+    parts |= {"image_processor": image_class.from_pretrained(folder, **options), "tokenizer": tokenizer}
     with mock.patch.object(ProcessorMixin, "check_argument_for_proper_class"):
         return processor_class(**parts, **settings)
 

@@ -1,6 +1,5 @@
 """The image encoder's features against transformers', and the promises that its runner keeps."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -10,9 +9,10 @@ from jax_engine.runner import image_encoder
 from jax_engine.runner.start import start_runners
 from jax_engine.weights.folder import ModelFolder
 from tests import tiny, vision
+from tests.compilation import no_compilation
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-TOWERS = ["idefics3", "qwen3_5", "gemma3", "gemma4", "gemma4_causal"]
+TOWERS = ["idefics3", "qwen3_5", "gemma3", "gemma4", "gemma4_causal", "gemma4_unified"]
 
 
 def start(folder, name, weights=None, **settings):
@@ -77,12 +77,11 @@ def test_bfloat16_errs_no_more_than_transformers_own_and_quantisation_leaves_it_
 
 
 @pytest.mark.usefixtures("small_blocks")
-def test_after_warm_up_no_size_compiles_and_other_crops_change_no_bit(tmp_path, caplog):
+def test_after_warm_up_no_size_compiles_and_other_crops_change_no_bit(tmp_path):
     runner = start(vision.write_model(tmp_path, "qwen3_5"), "qwen3_5")
     runner.image_encoder.warm_up()
-    with jax.log_compiles():
+    with no_compilation():
         together, costs = encode_in_turns(runner, crops("qwen3_5"))
-    assert "Compiling" not in caplog.text
     assert len(runner.image_encoder.executables) == 6
     assert max(costs) < 2 * image_encoder._CPU_SLICE
     for crop, features in zip(crops("qwen3_5"), together, strict=True):

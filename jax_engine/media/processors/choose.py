@@ -17,6 +17,7 @@ _FAMILIES: dict[str, type[Processor]] = {
     "qwen3_5_moe": Qwen35Processor,
     "gemma3": Gemma3Processor,
     "gemma4": Gemma4Processor,
+    "gemma4_unified": Gemma4Processor,
 }
 
 

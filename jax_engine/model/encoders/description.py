@@ -19,6 +19,7 @@ class Patches(NamedTuple):
     channels_last: bool = False  # Otherwise the channel varies slowest, as in a convolution's weights.
     frames: int = 1  # The encoder also takes video, and sees an image as this many equal frames.
     centred: bool = False  # The encoder itself maps the processor's range of 0 to 1 onto -1 to 1.
+    has_norms: bool = False  # before and after that matrix
 
     @property
     def inputs(self) -> int:
@@ -34,6 +35,7 @@ class Positions(NamedTuple):
 
     kind: Literal["nearest", "bilinear", "axes"]
     side: int
+    interleaved: bool = False  # The rows of the two axes' tables take turns. Otherwise the column's table is first.
 
 
 class GridRope(NamedTuple):

@@ -149,38 +149,39 @@ class TokenProjector(nnx.Module):
         return ops.linear(tokens, self.output)[0].astype(jnp.float32)
 
 
+class PatchEmbedder(nnx.Module):
+    """Turns pixels into the residual stream, whose two terms are the embeddings of each patch and of its position."""
+
+    def __init__(self, encoding: ImageEncoding, dtype: DTypeLike) -> None:
+        kind = encoding.patches
+        side = encoding.positions.side
+        self.kind = kind
+        self.input_norm = Norm(kind.inputs, encoding.norm) if kind.has_norms else None
+        self.projection = Linear(kind.inputs, [encoding.width], "none", dtype, bias=encoding.bias)
+        self.output_norm = Norm(encoding.width, encoding.norm) if kind.has_norms else None
+        self.positions = Parameters([(2 * side if encoding.positions.kind == "axes" else side**2, encoding.width)])
+
+    def __call__(self, block: PatchBlock, crop_format: CropFormat, dtype: DTypeLike, ops: Operations) -> Residual:
+        """`dtype` is that of the hidden states."""
+        kind = self.kind
+        inputs = block.pixels * jnp.array(crop_format.scales, jnp.float32) + jnp.array(crop_format.offsets, jnp.float32)
+        if kind.centred:
+            inputs = 2 * (inputs - 0.5)
+        if not kind.channels_last:
+            inputs = inputs.transpose(0, 3, 1, 2)[:, :, None].repeat(kind.frames, axis=2)
+        inputs = _optional_norm(inputs.reshape(len(inputs), -1).astype(dtype), self.input_norm, ops)
+        hidden = _optional_norm(ops.linear(inputs, self.projection)[0], self.output_norm, ops)
+        (table,) = self.positions.arrays()
+        taps = zip(block.table_rows.T, block.table_weights.T, strict=True)
+        first, *others = (table[rows] * weights[:, None] for rows, weights in taps)
+        return hidden, sum(others, first).astype(dtype)
+
+
 class ImageEncoder(nnx.Module):
     """The tower and its projector. A new one is unfilled, as a new `Decoder` is."""
 
     def __init__(self, encoding: ImageEncoding, decoder_width: int, dtype: DTypeLike) -> None:
-        positions = encoding.positions
-        table_rows = 2 * positions.side if positions.kind == "axes" else positions.side**2
-        self.patch_embedding = Linear(encoding.patches.inputs, [encoding.width], "none", dtype, bias=encoding.bias)
-        self.position_embedding = Parameters([(table_rows, encoding.width)])
-        template = VisionLayer(encoding, dtype)
+        self.embedder = PatchEmbedder(encoding, dtype)
+        template = VisionLayer(encoding, dtype) if encoding.depth else None
         self.layers = nnx.List([jax.tree.map(lambda leaf: leaf, template) for _ in range(encoding.depth)])
         self.projector = TokenProjector(encoding, decoder_width, dtype)
-
-
-def embed_patches(
-    encoding: ImageEncoding,
-    crop_format: CropFormat,
-    embeddings: tuple[Any, Parameters],
-    block: PatchBlock,
-    dtype: DTypeLike,
-    ops: Operations,
-) -> Residual:
-    """`embeddings` are those of the patches and of their positions, and `dtype` is that of the hidden states."""
-    patch_embedding, position_embedding = embeddings
-    kind = encoding.patches
-    inputs = block.pixels * jnp.array(crop_format.scales, jnp.float32) + jnp.array(crop_format.offsets, jnp.float32)
-    if kind.centred:
-        inputs = 2 * (inputs - 0.5)
-    if not kind.channels_last:
-        inputs = inputs.transpose(0, 3, 1, 2)[:, :, None].repeat(kind.frames, axis=2)
-    (hidden,) = ops.linear(inputs.reshape(len(inputs), -1).astype(dtype), patch_embedding)
-    (table,) = position_embedding.arrays()
-    terms = [
-        table[rows] * weights[:, None] for rows, weights in zip(block.table_rows.T, block.table_weights.T, strict=True)
-    ]
-    return hidden, sum(terms[1:], terms[0]).astype(dtype)

@@ -36,15 +36,18 @@ _PROJECTIONS = {
 }
 
 
+def _padding_token(text: ConfigFields) -> int:
+    if (token := text.size("pad_token_id", 0, lowest=0)) >= text.size("vocab_size"):
+        raise ValueError(f"pad_token_id {token} in config.json is not in the vocabulary")
+    return token
+
+
 def _describe(config: ConfigFields, text: ConfigFields) -> ImageEncoding:
     vision = vision_config(config, _DEFAULTS)
     width = vision.size("hidden_size")
     heads = vision.size("num_attention_heads")
     vision.require(num_key_value_heads=heads)
     norm = Normalization(vision.number("rms_norm_eps", 1e-6))
-    padding_token = text.size("pad_token_id", 0, lowest=0)
-    if padding_token >= text.size("vocab_size"):
-        raise ValueError(f"pad_token_id {padding_token} in config.json is not in the vocabulary")
     return ImageEncoding(
         patches=Patches(vision.size("patch_size"), channels_last=True, centred=True),
         merge=vision.size("pooling_kernel_size"),
@@ -71,7 +74,7 @@ def _describe(config: ConfigFields, text: ConfigFields) -> ImageEncoding:
         output_norms=True,
         clips=vision.flag("use_clipped_linears", False),
         two_way_layers="window" if text.values.get("use_bidirectional_attention") == "vision" else "none",
-        padding_token=padding_token,
+        padding_token=_padding_token(text),
     )
 
 
@@ -89,8 +92,8 @@ def _projection_names(clips: bool) -> dict[str, str | Spelling]:
 
 def _weight_names(encoding: ImageEncoding) -> Table:
     tower: dict[str, str | Spelling] = {
-        "patch_embedding": "patch_embedder.input_proj",
-        "position_embedding": Spelling(
+        "embedder.projection": "patch_embedder.input_proj",
+        "embedder.positions": Spelling(
             "patch_embedder.position_embedding_table", bare=True, stored_as=(2, encoding.positions.side, encoding.width)
         ),
         "projector.standardization": Spelling("std_bias std_scale", bare=True),

@@ -50,12 +50,13 @@ def _stretched(positions: Positions, places: Places, length: int) -> Taps:
 
 def _taps(positions: Positions, rows: Places, columns: Places, height: int, width: int) -> Taps:
     if positions.kind == "axes":
-        return np.stack([columns, positions.side + rows], 1), np.ones((len(rows), 2))
+        taps = [2 * columns, 2 * rows + 1] if positions.interleaved else [columns, positions.side + rows]
+        return np.stack(taps, 1), np.ones((len(rows), 2))
     row_taps, row_weights = _stretched(positions, rows, height)
     column_taps, column_weights = _stretched(positions, columns, width)
-    taps = row_taps[:, :, None] * positions.side + column_taps[:, None]
+    corners = row_taps[:, :, None] * positions.side + column_taps[:, None]
     weights = row_weights[:, :, None] * column_weights[:, None]
-    return taps.reshape(len(rows), -1), weights.reshape(len(rows), -1)
+    return corners.reshape(len(rows), -1), weights.reshape(len(rows), -1)
 
 
 def _rotation(rope: GridRope, head_size: int, rows: Places, columns: Places) -> Float[np.ndarray, "patches 2 half"]:

@@ -76,8 +76,8 @@ def _weight_names(encoding: ImageEncoding) -> Table:
     patches = encoding.patches
     kernel = (encoding.width, CHANNELS, patches.frames, patches.size, patches.size)
     names: dict[str, str | Spelling] = {
-        "patch_embedding": Spelling("patch_embed.proj", stored_as=kernel),
-        "position_embedding": "pos_embed",
+        "embedder.projection": Spelling("patch_embed.proj", stored_as=kernel),
+        "embedder.positions": "pos_embed",
         "projector.final_norm": "merger.norm",
         "projector.up": "merger.linear_fc1",
         "projector.output": "merger.linear_fc2",

@@ -59,8 +59,8 @@ def _describe(vision: ConfigFields) -> ImageEncoding:
 def _tower_names(encoding: ImageEncoding) -> dict[str, str | Spelling]:
     size = encoding.patches.size
     outer: dict[str, str | Spelling] = {
-        "patch_embedding": Spelling("embeddings.patch_embedding", stored_as=(encoding.width, CHANNELS, size, size)),
-        "position_embedding": "embeddings.position_embedding",
+        "embedder.projection": Spelling("embeddings.patch_embedding", stored_as=(encoding.width, CHANNELS, size, size)),
+        "embedder.positions": "embeddings.position_embedding",
         "projector.final_norm": "post_layernorm",
     }
     return outer | layer_names("encoder.layers", encoding.depth, _LAYER_NAMES)

@@ -11,5 +11,6 @@ def describe(config: ConfigFields) -> Architecture:
 
 
 DEFAULTS = gemma4_text.DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024}
+DEFAULTS |= {"use_bidirectional_attention": "vision"}
 
 FAMILY = Family("Gemma4UnifiedForCausalLM", describe, gemma4_text.weight_names, DEFAULTS)
