@@ -59,8 +59,13 @@ class EmbeddingCall:
     """A request for each text, and what turns a request's pooled states into its embedding."""
 
     requests: list[Request]
+    _instance: "ModelInstance" = field(repr=False)
     _pooler: Pooler = field(repr=False)
     _options: _Options = field(repr=False)
+
+    def another_request(self, text: str, origin: Origin, prompt_field: str) -> Request:
+        """A request with this call's options, which are not checked again. It is not added to `requests`."""
+        return _embedding_requests(self._instance, [text], self._options, prompt_field, [origin])[0]
 
     def embedding(self, pooled: np.ndarray) -> np.ndarray:
         """Takes a request's `Update.pooled`, and returns float32."""
@@ -189,7 +194,7 @@ def embedding_call(
         raise InvalidRequestError("model", "this model is a cross-encoder, which scores pairs and gives no embeddings")
     options = _check_params(instance, params)
     requests = _embedding_requests(instance, inputs, options, field, _origins(origin, len(inputs)))
-    return EmbeddingCall(requests, pooler, options)
+    return EmbeddingCall(requests, instance, pooler, options)
 
 
 def _texts(field: str, given: object) -> list[str]:

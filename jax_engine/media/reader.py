@@ -150,6 +150,8 @@ class ImageReader:
         self._cache.flush(tenant)
 
     def _open(self, value: object, field: str) -> PendingImage:
+        if isinstance(value, PendingImage):  # The server opens a call's images before it renders their chat.
+            return value
         if isinstance(value, Image):
             grids = tuple(Grid(crop.rows, crop.columns) for crop in value.crops)
             return PendingImage(field, Layout((), grids, value.text), value)

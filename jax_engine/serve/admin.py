@@ -133,10 +133,15 @@ class Admin:
     async def _on_thread(self, change: Callable[[lifecycle.AfterChange], T]) -> T:
         """Runs a function of `lifecycle`. The pages that peers were to pull are gone after it, so the holds go too."""
         handover = self._service.handover
+        if handover:
+            handover.is_changing = True
         try:
             result = await asyncio.to_thread(change, handover.store.identify if handover else lambda: None)
         except EngineStoppedError as error:
             raise EngineUnavailableError from error
+        finally:
+            if handover:
+                handover.is_changing = False
         if handover:
             handover.holds.release_outdated()
         return result

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+import numpy as np
+
 from jax_engine.core.engine import Engine, EngineStoppedError
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import ChoiceCollector, Update
@@ -31,6 +33,8 @@ class Call:
         self.failed = False  # whether a choice ended with an error that is not the caller's
         self.on_abort: Callable[[], object] = lambda: None
         self.kv_transfer_params: dict[str, Any] | None = None  # for the reply, if pages are held for a decode worker
+        self.ec_transfer_params: dict[str, Any] | None = None  # for the reply of an encoder worker
+        self.on_pooled: Callable[[np.ndarray], object] = lambda _: None
         self.seconds_pulling = 0.0  # spent fetching the prompts' pages from a prefill worker
         # What counts against max_num_queued_reqs: the unfinished choices, and at least 1 until the call is closed.
         self.queued_sequences = 0
@@ -64,6 +68,8 @@ class Call:
         if update.finish_reason:
             self._answered_choices += update.finish_reason in ("stop", "length")
             self.failed |= update.finish_reason == "error" and not update.refusal
+        if update.pooled is not None:
+            self.on_pooled(update.pooled)
         if self._buffer is not None:
             self._buffer.append(update)
             size = _UPDATE_BYTES + (len(update.logprobs[0].top) * _ALTERNATIVE_BYTES if update.logprobs else 0)

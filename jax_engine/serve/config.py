@@ -69,6 +69,15 @@ def _addresses(name: str, value: Any) -> tuple[str, ...]:
     return _texts(name, value)
 
 
+def _encoder_role(name: str, value: Any) -> dict[str, Any]:
+    """The connector's name changes nothing, since there is one kind of hand-over."""
+    if not isinstance(value, Mapping) or value.get("ec_role") not in ("ec_producer", "ec_consumer"):
+        raise ValueError(f'{name} must be {{"ec_role": "ec_producer"}} or "ec_consumer", not {checks.shown(value)}')
+    if others := value.keys() - {"ec_role", "ec_connector"}:
+        raise ValueError(f"{name} cannot have {min(others)}; workers find each other by kv_transfer_peers")
+    return dict(value)
+
+
 def _root_path(name: str, value: Any) -> str | None:
     if not isinstance(value, str) or not re.fullmatch(r"[^\s?#]*", value) or "//" in value:
         raise ValueError(f"{name} must be the beginning of a URL's path, such as /llm, not {checks.shown(value)}")
@@ -138,17 +147,23 @@ class ServerConfig(Settings):
         partial(checks.number, lowest=0, highest=86400),
     )
     kv_transfer_secret: str | None = setting(
-        None, "turns on prefill handed to decode; all workers share it; unset, JAX_ENGINE_KV_SECRET", str, _secret
+        None, "turns on hand-overs between workers, which all share it; unset, JAX_ENGINE_KV_SECRET", str, _secret
     )
     kv_transfer_peers: tuple[str, ...] | None = setting(
-        None, "the prefill workers to pull pages from, each as HOST:GRPC_PORT", list, _addresses
+        None, "the prefill and encoder workers to pull from, each as HOST:GRPC_PORT", list, _addresses
     )
     kv_transfer_ca_certs: str | None = setting(None, "PEM certificates to trust; turns on TLS to the peers", str, _file)
     kv_transfer_timeout: float = setting(
         60.0,
-        "the seconds that a prompt's pages are held, and that a request waits to pull them",
+        "the seconds that a prompt's pages or an image's features are held, and that a request waits to pull them",
         float,
         partial(checks.number, lowest=0, highest=86400, above=True),
+    )
+    ec_transfer_config: Mapping[str, Any] | None = setting(
+        None,
+        'with {"ec_role": "ec_producer"}, only encode images, and hand them to other workers',
+        json.loads,
+        _encoder_role,
     )
     uvicorn_log_level: str | None = setting(None, "the access log's own level; warning hides it", str, log_level)
     disable_uvicorn_access_log: bool = setting(False, "log no line for each HTTP request and RPC", bool)
@@ -167,6 +182,10 @@ class ServerConfig(Settings):
             variables=self.default_chat_template_kwargs or {},
         )
 
+    @property
+    def is_encoder_worker(self) -> bool:
+        return (self.ec_transfer_config or {}).get("ec_role") == "ec_producer"
+
     @cached_property
     def unlogged_paths(self) -> frozenset[str]:
         return frozenset(path.strip() for path in ",".join(self.disable_access_log_for_endpoints or ()).split(","))
@@ -181,6 +200,10 @@ class ServerConfig(Settings):
             raise ValueError("ssl_keyfile needs ssl_certfile")
         if self.kv_transfer_peers and not self.kv_transfer_secret:
             raise ValueError("kv_transfer_peers needs kv_transfer_secret")
+        if self.is_encoder_worker and not (self.kv_transfer_secret and self.grpc):
+            raise ValueError("an encoder worker needs kv_transfer_secret, and cannot have --no-grpc")
+        if self.ec_transfer_config and not (self.is_encoder_worker or self.kv_transfer_peers):
+            raise ValueError("ec_transfer_config's ec_consumer needs kv_transfer_peers, to name its encoder workers")
         if self.kv_transfer_secret in (self.api_key or ()):
             raise ValueError("kv_transfer_secret must not be an api_key, since it speaks for every tenant")
         if self.admin_key and self.admin_key in (*(self.api_key or ()), self.kv_transfer_secret):

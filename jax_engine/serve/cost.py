@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from itertools import islice
 
 from jax_engine.core.checks import INT64_MAX, InvalidRequestError
+from jax_engine.core.images import Image
 from jax_engine.core.request.sampling import Sampling
 from jax_engine.core.updates import ChoiceCollector, LogprobArrays
+from jax_engine.media.reader import PendingImage
 
 MAX_SEQUENCES = 4096  # a call's prompts times n
 MAX_CALL_BYTES = 192 * 2**20  # the memory of a call's prompts and answers
+MAX_IMAGES_BYTES = 512 * 2**20  # the memory of a call's images, once they are resized or encoded
 # What choices may add to a reply by repeating their prompt. A reply is written in pieces, so this costs only time.
 MAX_REPEATED_BYTES = 512 * 2**20
 ANSWER_TOKEN_BYTES = 16  # with its text and its events
 
 _PROMPT_TOKEN_BYTES = 48
 _SEQUENCE_BYTES = 4096
+_CROP_BYTES = 1024
 _WRITTEN_TOKEN_BYTES = 8
 _WRITTEN_LOGPROB_BYTES = 64
 # The length that is assumed for an answer with no max_tokens. `check_collected` ends one that grows too large.
@@ -25,6 +29,25 @@ _OPEN_ENDED_TOKENS = 4096
 def prompt_bytes(sampling: Sampling, tokens: int) -> int:
     """The memory that a request holds before it has generated anything."""
     return tokens * (_PROMPT_TOKEN_BYTES + _logprob_bytes(sampling.prompt_logprobs)) + sampling.n * _SEQUENCE_BYTES
+
+
+def image_bytes(image: Image) -> int:
+    arrays = (array for crop in image.crops for array in (crop.pixels, crop.features) if array is not None)
+    return sum(array.nbytes for array in arrays) + len(image.crops) * _CROP_BYTES + len(image.text)
+
+
+def pending_bytes(images: Iterable[PendingImage], width: int = 0) -> int:
+    """The memory of a call's images once they are decoded. `width` is that of their features, if those are kept."""
+    return sum(image.held_bytes + 4 * width * sum(image.crop_tokens) for image in images)
+
+
+def check_image_cost(field: str, size: int) -> None:
+    if size > MAX_IMAGES_BYTES:
+        raise InvalidRequestError(
+            field,
+            f"{field} has images that would take {size >> 20} MiB of memory, and a call's may hold "
+            f"{MAX_IMAGES_BYTES >> 20} MiB; send fewer or smaller ones",
+        )
 
 
 def _logprob_bytes(alternatives: int | None) -> int:

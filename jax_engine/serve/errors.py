@@ -2,6 +2,7 @@
 
 import logging
 
+from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.updates import NOT_FINITE
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,10 @@ class UnknownModelError(Exception):
     def __init__(self, message: str, field: str = "model") -> None:
         super().__init__(message)
         self.field = field
+
+
+class TextOnlyModelError(InvalidRequestError):
+    """The call has an image, and the model takes none. An agent that recognises this goes on without the image."""
 
 
 class QueueFullError(Exception):
@@ -55,11 +60,11 @@ class SlowReaderError(Exception):
 
 
 class UnknownHandleError(Exception):
-    """A peer asks for pages that are not held for that tenant."""
+    """A peer asks for pages or features that are not held for that tenant."""
 
 
 class PeerMismatchError(Exception):
-    """A peer asks for pages that are of another model or prompt than its own."""
+    """A peer asks for pages or features that are of another model or prompt than its own."""
 
 
 class RequestFailedError(Exception):

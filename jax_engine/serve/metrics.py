@@ -15,10 +15,10 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import FinishReason, Update
 
+# Why a pull from a peer failed.
+PullFailure = Literal["unknown_peer", "unknown_handle", "mismatch", "peer_failed", "timeout"]
 # Why a decode worker computed a prompt instead of pulling its pages from the prefill worker.
-FallbackReason = Literal[
-    "unknown_peer", "unknown_handle", "mismatch", "peer_failed", "evicted", "no_room", "timeout", "prompt_logprobs"
-]
+FallbackReason = Literal[PullFailure, "evicted", "no_room", "prompt_logprobs"]
 
 # The bounds are vLLM's, since dashboards add up histograms from several servers.
 _REQUEST_BOUNDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
@@ -37,10 +37,14 @@ _OVERALL_COUNTERS = {
 _TENANT_COUNTERS = {
     "prefix_cache_queries": "Prompt tokens looked for in the prefix cache",
     "prefix_cache_hits": "Prompt tokens found there",
+    "mm_cache_queries": "Image tokens in answered prompts",
+    "mm_cache_hits": "Those of them that were not encoded, as their pages or features were cached or pulled",
+    "mm_encoded_tokens": "Image tokens that the encoder computed",
     "spec_decode_num_drafts": "Steps in which a sequence had drafts",
     "spec_decode_num_draft_tokens": "Tokens drafted",
     "spec_decode_num_accepted_tokens": "Drafted tokens accepted",
     "kv_transfer_pulled_tokens": "Prompt tokens whose pages came from another worker",
+    "ec_transfer_pulled_tokens": "Image tokens whose features came from another worker",
 }
 _TENANT_HISTOGRAMS = {
     "time_to_first_token_seconds": ("From arrival to a choice's first token", _FIRST_TOKEN_BOUNDS),
@@ -93,6 +97,9 @@ class _TenantMetrics:
         self.fallbacks = registry.counters(
             "reason", FallbackReason, "kv_transfer_fallbacks", "Calls that pulled too few pages"
         )
+        self.image_fallbacks = registry.counters(
+            "reason", PullFailure, "ec_transfer_fallbacks", "Images whose features could not be pulled"
+        )
 
     def count(self, **amounts: int) -> None:
         for name, amount in amounts.items():
@@ -119,6 +126,7 @@ class _RequestTimeline:
     metrics: _TenantMetrics
     arrival: float
     prompt_tokens: int
+    image_tokens: int
     open_choices: int
     adapter_name: str | None
     choices: dict[int, _ChoiceTimes] = field(default_factory=dict)
@@ -142,6 +150,7 @@ class Metrics:
         self._counters = {name: overall.new(Counter, name, help) for name, help in _OVERALL_COUNTERS.items()}
         self._ended = overall.counters("finished_reason", FinishReason, "request_success", "Ended choices")
         self.held_pages = overall.new(Gauge, "kv_transfer_held_pages", "Pages of the prompts that wait to be pulled")
+        self.held_image_bytes = overall.new(Gauge, "ec_transfer_held_bytes", "Features of the images that have handles")
         running = overall.new(Gauge, "num_requests_running", "Sequences with pages")
         running.set_function(lambda: self.scheduler_stats().running)
         waiting = overall.new(Gauge, "num_requests_waiting", "Sequences without")
@@ -173,7 +182,11 @@ class Metrics:
     def record_arrival(self, id: int, request: Request, seconds_ago: float, adapter_name: str | None) -> None:
         arrival = time.monotonic() - seconds_ago
         metrics = self._for_tenant(request.tenant)
-        self._timelines[id] = _RequestTimeline(metrics, arrival, len(request.prompt), request.sampling.n, adapter_name)
+        image_tokens = sum(placed.crop.tokens for placed in request.crops.placed)
+        prompt_tokens = 0 if request.encodes_only else len(request.prompt)
+        self._timelines[id] = _RequestTimeline(
+            metrics, arrival, prompt_tokens, image_tokens, request.sampling.n, adapter_name
+        )
 
     def record_pull(self, tenant: str, tokens: int, seconds: float) -> None:
         if tokens:
@@ -182,6 +195,12 @@ class Metrics:
 
     def record_fallback(self, tenant: str, reason: FallbackReason) -> None:
         self._for_tenant(tenant).fallbacks[reason].inc()
+
+    def record_image_pull(self, tenant: str, tokens: int) -> None:
+        self._for_tenant(tenant).count(ec_transfer_pulled_tokens=tokens)
+
+    def record_image_fallback(self, tenant: str, reason: PullFailure) -> None:
+        self._for_tenant(tenant).image_fallbacks[reason].inc()
 
     def record_updates(self, updates: Sequence[Update]) -> None:
         now = time.monotonic()
@@ -220,8 +239,12 @@ class Metrics:
             del self._timelines[update.request_id]
         timeline.metrics.count(spec_decode_num_drafts=update.draft_steps, spec_decode_num_draft_tokens=update.drafted)
         timeline.metrics.count(spec_decode_num_accepted_tokens=update.accepted)
+        timeline.metrics.count(mm_encoded_tokens=update.encoded_tokens)
         if (choice := timeline.choices.get(update.choice)) is None or update.scheduled_at is None:
             return
+        if update.choice == 0:
+            hits = max(timeline.image_tokens - update.encoded_tokens, 0)  # A preempted request may encode a crop twice.
+            timeline.metrics.count(mm_cache_queries=timeline.image_tokens, mm_cache_hits=hits)
         timeline.metrics.observe(
             e2e_request_latency_seconds=now - timeline.arrival,
             request_queue_time_seconds=max(update.scheduled_at - timeline.arrival, 0),

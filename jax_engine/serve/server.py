@@ -35,6 +35,8 @@ def load_instance(engine: EngineConfig, config: ServerConfig) -> ModelInstance:
     instance = ModelInstance(engine, "key" if by_key else "salt", warm_up=True)
     if config.kv_transfer_secret and instance.pooler:
         raise ValueError("kv_transfer_secret is for a model that generates, and this one gives embeddings or scores")
+    if config.ec_transfer_config and not instance.limits.images:
+        raise ValueError("ec_transfer_config is for a model that takes images, and this one takes only text")
     if config.admin_key and not engine.spans_hosts:
         lifecycle.compile_updates(instance)
     if instance.validator.cache_scope == "salt" and not instance.limits.is_bidirectional:

@@ -13,14 +13,17 @@ import numpy as np
 from jax_engine.api.instance import ModelInstance
 from jax_engine.core import checks
 from jax_engine.core.engine import EngineStoppedError
+from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
 from jax_engine.serve.access_log import log_request
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.cost import prompt_bytes
+from jax_engine.serve.cost import MAX_IMAGES_BYTES, pending_bytes, prompt_bytes
 from jax_engine.serve.errors import AbortedError, EngineUnavailableError, UnavailableError, UnknownModelError
+from jax_engine.serve.handover.image_transfer import ImageEncoding, check_encodable, without_pulled_features
 from jax_engine.serve.handover.params import KVTransferParams, read_transfer_params
 from jax_engine.serve.handover.transfer import Handover, KVTransfer
+from jax_engine.serve.images import CallImages, ImageFields
 from jax_engine.serve.keys import AdminKeys, ApiKeys
 from jax_engine.serve.metrics import Metrics
 from jax_engine.serve.preprocessor import Preprocessor, RawPoolingRequest, RawRequest
@@ -31,12 +34,15 @@ T = TypeVar("T")
 
 SMALL_BODY_BYTES = 2**16
 _FEW_PROMPTS = 16
+_FETCHES_AT_ONCE = 8  # per tenant
 _REMEMBERED_ABORTS = 2**14  # per tenant
 
 
-def _work_kind(raw_requests: Sequence[RawRequest]) -> WorkKind | None:
+def _work_kind(raw_requests: Sequence[RawRequest], images: CallImages) -> WorkKind | None:
     """The queue in which to preprocess these, if the size of the body does not tell how much work they are."""
     first = raw_requests[0]
+    if images.pending:
+        return "image"
     if first.params.structured_outputs:
         return "grammar"
     prompts = len(first.prompts if isinstance(first, RawPoolingRequest) else raw_requests)
@@ -70,6 +76,7 @@ class Service:
         self._queued = Quota(max_queued, tenants, f"the server has {max_queued} requests running or waiting")
         self._memory = Quota(mebibytes << 20, tenants, f"the server's requests hold {mebibytes} MiB of memory")
         self._workers = WorkerThreads(engine_is_busy=lambda: bool(self._receivers))
+        self._fetches: dict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _FETCHES_AT_ONCE))
 
     def start(self, instance: ModelInstance) -> None:
         self._loaded = (instance, Preprocessor(instance, self.config.chat_settings, self.model_names))
@@ -128,13 +135,42 @@ class Service:
             ticket.is_off_loop = False
             self._queued.add(ticket.tenant, -1)
 
+    async def with_images(
+        self, ticket: Ticket, find_images: Callable[[], ImageFields], work: Callable[[], T]
+    ) -> tuple[T, CallImages]:
+        """Opens the images that `find_images` returns, and then runs `work`. Both functions run off the event loop."""
+
+        def finish(images: CallImages) -> T:
+            images.open()
+            return work()
+
+        def begin() -> tuple[CallImages, list[T]]:
+            images = CallImages(self.instance.images, find_images(), transfers=self.handover is not None)
+            return images, [] if images.must_wait else [finish(images)]
+
+        images, results = await self.off_loop(ticket, begin)
+        if results:
+            return results[0], images
+        self._queued.add(ticket.tenant, 1)
+        try:
+            await images.fetch(self._fetches[ticket.tenant], ticket.reserve)
+            if images.holds and self.handover:
+                images.take_pulled(*await self.handover.image_pulls.pull(ticket.tenant, images.holds, ticket.reserve))
+        finally:
+            self._queued.add(ticket.tenant, -1)
+        return await self.off_loop(ticket, partial(finish, images), "image"), images
+
     @asynccontextmanager
     async def call(
-        self, ticket: Ticket, label: str, translate: Callable[[], Sequence[RawRequest]]
+        self,
+        ticket: Ticket,
+        label: str,
+        translate: Callable[[], Sequence[RawRequest]],
+        find_images: Callable[[], ImageFields] = ImageFields,
     ) -> AsyncIterator[Call]:
         """Validates and submits the raw requests that `translate` returns. Leaving the block aborts unfinished ones.
 
-        `translate` runs off the event loop.
+        `find_images` and then `translate` run off the event loop.
         """
         self.check_ready()
         tenant = ticket.tenant
@@ -145,11 +181,12 @@ class Service:
         call.aborted = self._aborts[tenant].get(hash(label), 0) > ticket.arrival
         self._calls.setdefault((tenant, label), set()).add(call)
         try:
-            raw_requests, transfer_params = await self.off_loop(ticket, partial(self._translate, translate))
+            model = self.handover and self.handover.settled_model
+            translated, images = await self.with_images(ticket, find_images, partial(self._translate, translate))
+            raw_requests, transfer_params = translated
             if self.handover and transfer_params:
                 transfer = KVTransfer(self.handover, call, transfer_params)
-            preprocess = partial(self.preprocessor.requests, tenant, raw_requests, transfers=transfer is not None)
-            call.requests = await self.off_loop(ticket, preprocess, _work_kind(raw_requests))
+            call.requests = await self._preprocess(ticket, call, raw_requests, images, transfer is not None)
             call.first_raw_request = raw_requests[0]
             self.check_room(tenant)  # Calls that were preprocessed meanwhile may have filled the queue.
             prompts_size = sum(prompt_bytes(request.sampling, len(request.prompt)) for request in call.requests)
@@ -159,6 +196,8 @@ class Service:
             self._queued.add(tenant, call.queued_sequences)
             if transfer:
                 await transfer.begin()
+            if images.pulled_crops and not (self.handover and model and model is self.handover.settled_model):
+                call.requests = list(map(without_pulled_features, call.requests))
             self._submit(call)
             if self.config.enable_log_requests:
                 log_request(ticket.request_id, call)
@@ -199,9 +238,12 @@ class Service:
 
     def flush_cache(self, tenant: str) -> None:
         self.instance.engine.flush_cache(tenant)
+        self.instance.images.flush_cache(tenant)
+        if self.handover:
+            self.handover.image_holds.flush(tenant)
 
     async def drain(self, seconds: float) -> None:
-        """Waits up to `seconds` for calls to finish and held pages to be pulled, then aborts the remaining calls."""
+        """Waits up to `seconds` for calls to finish and holds to be pulled, then aborts the remaining calls."""
         deadline = self._loop.time() + seconds
         while self._is_busy() and self.state != "broken" and self._loop.time() < deadline:
             await asyncio.sleep(0.05)
@@ -213,16 +255,32 @@ class Service:
                 call.abort()
 
     def _is_busy(self) -> bool:
-        return bool(self._calls or (self.handover and self.handover.holds.pages))
+        return bool(self._calls or (self.handover and self.handover.awaits_pull))
 
     def _translate(
         self, translate: Callable[[], Sequence[RawRequest]]
     ) -> tuple[Sequence[RawRequest], KVTransferParams | None]:
         raw_requests = translate()
+        return raw_requests, read_transfer_params(raw_requests[0].kv_transfer_params, self.handover is not None)
+
+    async def _preprocess(
+        self, ticket: Ticket, call: Call, raw_requests: Sequence[RawRequest], images: CallImages, transfers: bool
+    ) -> list[Request]:
+        """The images' memory is reserved before they are decoded. Those that would take too much never are."""
+        tenant = ticket.tenant
+        if images.pending:
+            ticket.reserve(images.file_bytes + min(pending_bytes(images.pending), MAX_IMAGES_BYTES))
+        if not (self.handover and self.config.is_encoder_worker):
+            preprocess = partial(self.preprocessor.requests, images=images.pending, pulled=images.pulled_crops)
+            work = partial(preprocess, tenant, raw_requests, transfers)
+            return await self.off_loop(ticket, work, _work_kind(raw_requests, images))
         first = raw_requests[0]
-        return raw_requests, read_transfer_params(
-            first.kv_transfer_params, first.ec_transfer_params, self.handover is not None
-        )
+        check_encodable(first, images, transfers)
+        decode = partial(self.preprocessor.images_to_encode, tenant, first, images.pending)
+        encoding = ImageEncoding(self.handover, call, await self.off_loop(ticket, decode, "image"))
+        call.on_pooled = encoding.hold
+        origin = {"priority": first.priority, "cache_salt": first.salt()}
+        return [self.instance.validator.encoding_request(encoding.distinct, tenant=tenant, **origin)]
 
     def _require_loaded(self) -> tuple[ModelInstance, Preprocessor]:
         if self._loaded is None:

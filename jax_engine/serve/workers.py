@@ -20,7 +20,7 @@ from jax_engine.core.pacing import pacer
 T = TypeVar("T")
 
 # Each tenant has a queue for each kind, so slow work holds up only its own kind.
-WorkKind = Literal["small", "large", "grammar", "reply", "abort"]
+WorkKind = Literal["small", "large", "grammar", "image", "reply", "abort"]
 
 # The threads that one queue may use at once. They are few, since parsing the largest body takes hundreds of megabytes.
 _THREADS_PER_QUEUE = 2

@@ -19,7 +19,7 @@ from jax_engine.serve.batch.sources import SourceFolders, model_patterns
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.weights.fingerprint import file_digests, sampled_digest, weights_digest
-from jax_engine.weights.folder import TOKENIZER_FILES
+from jax_engine.weights.folder import PROCESSOR_FILES, TOKENIZER_FILES
 
 FORMAT = 2
 
@@ -29,6 +29,7 @@ _FREE_SETTINGS = {
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens", "kv_cache_memory_bytes"),
     *("gpu_memory_utilization", "enable_prefix_caching", *HOST_SETTINGS),
     *("enable_lora", "lora_modules", "max_loras"),
+    *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "language_model_only"),
 }
 # When these are unset the engine chooses them as it starts, so the values that it ends up with are compared.
 _DECIDED_SETTINGS = ("dtype", "max_model_len", "kernel_backend")
@@ -81,6 +82,8 @@ class JobIdentity:
     # These two are known only once the model has loaded and the first row has been read, so `label` leaves them out.
     engine: Json = field(default_factory=dict)
     date: str | None = None  # what a chat template takes for today, if it asks
+    # Jobs from before images lack this, so `label` leaves it out too, and it is compared only if it was stored.
+    processor_files: Json = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -97,6 +100,7 @@ class JobIdentity:
             adapters=sources.adapter_digests(),
             engine={name: value for name, value in non_default(engine).items() if name in _DECIDED_SETTINGS},
             date=date.today().isoformat() if any(b"strftime_now" in text for text in texts) else None,
+            processor_files=file_digests(sources.model, PROCESSOR_FILES),
         )
 
     @classmethod
@@ -126,7 +130,7 @@ class JobIdentity:
 
     @cached_property
     def _digest(self) -> str:
-        labelled = replace(self, engine={}, date=None).as_json()
+        labelled = replace(self, engine={}, date=None, processor_files={}).as_json()
         return hashlib.sha256(json.dumps(labelled).encode()).hexdigest()[:16]
 
     def label(self, position: int) -> str:
@@ -143,6 +147,9 @@ class JobIdentity:
             return f"holds the answers of another model: its {name} was not the same"
         if name := _first_difference(_section(stored, "tokenizer_files"), self.tokenizer_files):
             return f"was written with another tokenizer: its {name} was not the same"
+        processor_files = _section(stored, "processor_files")
+        if processor_files and (name := _first_difference(processor_files, self.processor_files)):
+            return f"was written with another image processor: its {name} was not the same"
         if name := _first_difference(_section(stored, "adapters"), self.adapters):
             return f"was written with other adapters: {checks.shown(name)} was added, removed or changed since"
         settings = _section(stored, "settings")

@@ -19,14 +19,15 @@ from jax_engine.core.updates import ChoiceCollector, Update
 from jax_engine.serve.batch.lines import SIMPLE_PROMPT_TOKENS, Line, custom_id, route
 from jax_engine.serve.batch.rows import Row
 from jax_engine.serve.config import ServerConfig
-from jax_engine.serve.cost import check_collected
+from jax_engine.serve.cost import check_collected, pending_bytes
+from jax_engine.serve.images import CallImages
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.handler import BatchLine, RouteHandler
 from jax_engine.serve.protocols.refusals import Refusal, refusal
 from jax_engine.serve.service import Service
 
-MAX_OPEN_BYTES = 2**28  # the total size of the lines that are in the engine
+MAX_OPEN_BYTES = 2**28  # the total size of the lines that are in the engine, with their images
 # How many times max_num_seqs to submit. Two steps in flight may each finish all their sequences while the next lines
 # are being tokenised.
 OVERSUBSCRIPTION = 4
@@ -42,6 +43,7 @@ class _OpenLine:
     sequences: int
     first_raw_request: RawRequest
     ids: list[int]
+    bytes: int
     collector: ChoiceCollector = field(default_factory=lambda: ChoiceCollector(compact=True))
     refusal: InvalidRequestError | None = None  # if its answers outgrew the limit
 
@@ -112,17 +114,20 @@ class LineRunner:
             handler = handler_type(handler_type.body_type.read(body), self._service, BatchLine(label, self._clock))
             if handler.body.stream:
                 raise InvalidRequestError("stream", "stream cannot be true in a batch file; leave it out")
+            images = CallImages(self._service.instance.images, handler.images(), transfers=False)
+            images.open()
             # Rows are written in order, so a line of low priority would hold up all the rows after it.
             raw_requests = [replace(raw_request, priority=0) for raw_request in handler.raw_requests()]
-            handler.requests = requests = self._requests(raw_requests, line)
+            handler.requests = requests = self._requests(raw_requests, images, line)
         except Exception as error:
             self._ended.put(Row(line, id, path, refusal(error)))
             return
         ids = self._engine.new_ids(len(requests))
         sequences = sum(request.sampling.n for request in requests)
-        open_line = _OpenLine(line, id, handler, sequences, raw_requests[0], ids)
+        size = len(line.raw) + images.file_bytes + pending_bytes(images.pending)
+        open_line = _OpenLine(line, id, handler, sequences, raw_requests[0], ids, size)
         self._sequences += open_line.sequences
-        self._bytes += len(line.raw)
+        self._bytes += open_line.bytes
         self._open.update(dict.fromkeys(ids, open_line))
         self._engine.submit(ids, requests, self._receive)
 
@@ -133,7 +138,7 @@ class LineRunner:
         if isinstance(ended, Row):
             return ended
         self._sequences -= ended.sequences
-        self._bytes -= len(ended.line.raw)
+        self._bytes -= ended.bytes
         choices = ended.collector.choices()
         for id in ended.ids:
             del self._open[id]
@@ -141,11 +146,11 @@ class LineRunner:
         cut_short = 0 if isinstance(result, Refusal) else sum(choice.finish_reason == "length" for choice in choices)
         return Row(ended.line, ended.custom_id, ended.handler.path, result, cut_short)
 
-    def _requests(self, raw_requests: list[RawRequest], line: Line) -> list[Request]:
+    def _requests(self, raw_requests: list[RawRequest], images: CallImages, line: Line) -> list[Request]:
         seeds = []
         if self._seed is not None:
             seeds = [spare_seed(self._seed, line.position, index) for index in range(len(raw_requests))]
-        return self._service.preprocessor.requests("", raw_requests, seeds=seeds)
+        return self._service.preprocessor.requests("", raw_requests, seeds=seeds, images=images.pending)
 
     def _receive(self, updates: list[Update]) -> None:
         """The engine's sink, which runs on the engine's thread."""

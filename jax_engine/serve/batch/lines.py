@@ -20,11 +20,12 @@ from jax_engine.serve.protocols.openai.responses import ResponsesHandler
 from jax_engine.serve.protocols.parsing import parse_object
 from jax_engine.serve.protocols.vllm.scores import RerankHandler, ScoreHandler
 
+_HANDLERS = (
+    *(ChatCompletionHandler, CompletionHandler, ResponsesHandler, MessagesHandler),
+    *(EmbeddingHandler, RerankHandler, ScoreHandler),
+)
 ROUTES: dict[str, type[RouteHandler[Any]]] = {
-    **{kind.path: kind for kind in (ChatCompletionHandler, CompletionHandler, ResponsesHandler, MessagesHandler)},
-    EmbeddingHandler.path: EmbeddingHandler,
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankHandler),
-    **dict.fromkeys(("/v1/score", "/score"), ScoreHandler),
+    path: kind for kind in _HANDLERS for path in (kind.path, *kind.other_paths)
 }
 # The same as in `jax-engine generate`. OpenAI's 16 would cut most answers short, and a base model may never stop.
 SIMPLE_PROMPT_TOKENS = 512

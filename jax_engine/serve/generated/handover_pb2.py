@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)jax_engine/serve/generated/handover.proto\x12\njax_engine\"\x11\n\x0fIdentifyRequest\"%\n\x10IdentifyResponse\x12\x11\n\tengine_id\x18\x01 \x01(\t\"\xc6\x01\n\x0bPullRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x13\n\x0bprompt_hash\x18\x03 \x01(\x0c\x12\x31\n\x05model\x18\x04 \x03(\x0b\x32\".jax_engine.PullRequest.ModelEntry\x12\x12\n\nfirst_page\x18\x05 \x01(\r\x12\r\n\x05group\x18\x06 \x01(\t\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1d\n\x0cPullResponse\x12\r\n\x05pages\x18\x01 \x01(\x0c\"0\n\x0eReleaseRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"\x11\n\x0fReleaseResponse2\xd2\x01\n\x08Handover\x12\x45\n\x08Identify\x12\x1b.jax_engine.IdentifyRequest\x1a\x1c.jax_engine.IdentifyResponse\x12;\n\x04Pull\x12\x17.jax_engine.PullRequest\x1a\x18.jax_engine.PullResponse0\x01\x12\x42\n\x07Release\x12\x1a.jax_engine.ReleaseRequest\x1a\x1b.jax_engine.ReleaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)jax_engine/serve/generated/handover.proto\x12\njax_engine\"\x11\n\x0fIdentifyRequest\"%\n\x10IdentifyResponse\x12\x11\n\tengine_id\x18\x01 \x01(\t\"\xc6\x01\n\x0bPullRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x13\n\x0bprompt_hash\x18\x03 \x01(\x0c\x12\x31\n\x05model\x18\x04 \x03(\x0b\x32\".jax_engine.PullRequest.ModelEntry\x12\x12\n\nfirst_page\x18\x05 \x01(\r\x12\r\n\x05group\x18\x06 \x01(\t\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1d\n\x0cPullResponse\x12\r\n\x05pages\x18\x01 \x01(\x0c\"0\n\x0eReleaseRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"\x11\n\x0fReleaseResponse\"\x98\x01\n\x10PullImageRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x36\n\x05model\x18\x03 \x03(\x0b\x32\'.jax_engine.PullImageRequest.ModelEntry\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"T\n\x11PullImageResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1f\n\x05\x63rops\x18\x02 \x03(\x0b\x32\x10.jax_engine.Crop\x12\x10\n\x08\x66\x65\x61tures\x18\x03 \x01(\x0c\"5\n\x04\x43rop\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\r2\x9e\x02\n\x08Handover\x12\x45\n\x08Identify\x12\x1b.jax_engine.IdentifyRequest\x1a\x1c.jax_engine.IdentifyResponse\x12;\n\x04Pull\x12\x17.jax_engine.PullRequest\x1a\x18.jax_engine.PullResponse0\x01\x12\x42\n\x07Release\x12\x1a.jax_engine.ReleaseRequest\x1a\x1b.jax_engine.ReleaseResponse\x12J\n\tPullImage\x12\x1c.jax_engine.PullImageRequest\x1a\x1d.jax_engine.PullImageResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PULLREQUEST_MODELENTRY']._loaded_options = None
   _globals['_PULLREQUEST_MODELENTRY']._serialized_options = b'8\001'
+  _globals['_PULLIMAGEREQUEST_MODELENTRY']._loaded_options = None
+  _globals['_PULLIMAGEREQUEST_MODELENTRY']._serialized_options = b'8\001'
   _globals['_IDENTIFYREQUEST']._serialized_start=57
   _globals['_IDENTIFYREQUEST']._serialized_end=74
   _globals['_IDENTIFYRESPONSE']._serialized_start=76
@@ -47,6 +49,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELEASEREQUEST']._serialized_end=395
   _globals['_RELEASERESPONSE']._serialized_start=397
   _globals['_RELEASERESPONSE']._serialized_end=414
-  _globals['_HANDOVER']._serialized_start=417
-  _globals['_HANDOVER']._serialized_end=627
+  _globals['_PULLIMAGEREQUEST']._serialized_start=417
+  _globals['_PULLIMAGEREQUEST']._serialized_end=569
+  _globals['_PULLIMAGEREQUEST_MODELENTRY']._serialized_start=270
+  _globals['_PULLIMAGEREQUEST_MODELENTRY']._serialized_end=314
+  _globals['_PULLIMAGERESPONSE']._serialized_start=571
+  _globals['_PULLIMAGERESPONSE']._serialized_end=655
+  _globals['_CROP']._serialized_start=657
+  _globals['_CROP']._serialized_end=710
+  _globals['_HANDOVER']._serialized_start=713
+  _globals['_HANDOVER']._serialized_end=999
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,11 @@ class HandoverStub:
                 request_serializer=jax__engine_dot_serve_dot_generated_dot_handover__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=jax__engine_dot_serve_dot_generated_dot_handover__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.PullImage = channel.unary_stream(
+                '/jax_engine.Handover/PullImage',
+                request_serializer=jax__engine_dot_serve_dot_generated_dot_handover__pb2.PullImageRequest.SerializeToString,
+                response_deserializer=jax__engine_dot_serve_dot_generated_dot_handover__pb2.PullImageResponse.FromString,
+                _registered_method=True)
 
 
 class HandoverServicer:
@@ -74,6 +79,13 @@ class HandoverServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PullImage(self, request, context):
+        """The first message describes the image, and the others hold its features. The handle stays valid.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_HandoverServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +103,11 @@ def add_HandoverServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=jax__engine_dot_serve_dot_generated_dot_handover__pb2.ReleaseRequest.FromString,
                     response_serializer=jax__engine_dot_serve_dot_generated_dot_handover__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'PullImage': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullImage,
+                    request_deserializer=jax__engine_dot_serve_dot_generated_dot_handover__pb2.PullImageRequest.FromString,
+                    response_serializer=jax__engine_dot_serve_dot_generated_dot_handover__pb2.PullImageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,6 +191,33 @@ class Handover:
             '/jax_engine.Handover/Release',
             jax__engine_dot_serve_dot_generated_dot_handover__pb2.ReleaseRequest.SerializeToString,
             jax__engine_dot_serve_dot_generated_dot_handover__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/jax_engine.Handover/PullImage',
+            jax__engine_dot_serve_dot_generated_dot_handover__pb2.PullImageRequest.SerializeToString,
+            jax__engine_dot_serve_dot_generated_dot_handover__pb2.PullImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,8 +1,20 @@
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Optional as _Optional
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class Modality(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MODALITY_UNSPECIFIED: _ClassVar[Modality]
+    IMAGE: _ClassVar[Modality]
+    AUDIO: _ClassVar[Modality]
+    VIDEO: _ClassVar[Modality]
+MODALITY_UNSPECIFIED: Modality
+IMAGE: Modality
+AUDIO: Modality
+VIDEO: Modality
 
 class GetTokenizerRequest(_message.Message):
     __slots__ = ()

@@ -89,7 +89,7 @@ class TokenizedInput(_message.Message):
     def __init__(self, original_text: _Optional[str] = ..., input_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank", "kv_transfer_params", "kv_transfer_params_json", "mm_inputs", "media_refs", "extra_mm_inputs")
+    __slots__ = ("request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank", "kv_transfer_params", "kv_transfer_params_json", "media_refs", "mm_inputs", "extra_mm_inputs")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENIZED_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -98,8 +98,8 @@ class GenerateRequest(_message.Message):
     DATA_PARALLEL_RANK_FIELD_NUMBER: _ClassVar[int]
     KV_TRANSFER_PARAMS_FIELD_NUMBER: _ClassVar[int]
     KV_TRANSFER_PARAMS_JSON_FIELD_NUMBER: _ClassVar[int]
-    MM_INPUTS_FIELD_NUMBER: _ClassVar[int]
     MEDIA_REFS_FIELD_NUMBER: _ClassVar[int]
+    MM_INPUTS_FIELD_NUMBER: _ClassVar[int]
     EXTRA_MM_INPUTS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     tokenized: TokenizedInput
@@ -109,10 +109,24 @@ class GenerateRequest(_message.Message):
     data_parallel_rank: int
     kv_transfer_params: KvTransferParams
     kv_transfer_params_json: str
+    media_refs: MediaRefs
     mm_inputs: bytes
-    media_refs: bytes
     extra_mm_inputs: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, request_id: _Optional[str] = ..., tokenized: _Optional[_Union[TokenizedInput, _Mapping]] = ..., text: _Optional[str] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., stream: _Optional[bool] = ..., data_parallel_rank: _Optional[int] = ..., kv_transfer_params: _Optional[_Union[KvTransferParams, _Mapping]] = ..., kv_transfer_params_json: _Optional[str] = ..., mm_inputs: _Optional[bytes] = ..., media_refs: _Optional[bytes] = ..., extra_mm_inputs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., tokenized: _Optional[_Union[TokenizedInput, _Mapping]] = ..., text: _Optional[str] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., stream: _Optional[bool] = ..., data_parallel_rank: _Optional[int] = ..., kv_transfer_params: _Optional[_Union[KvTransferParams, _Mapping]] = ..., kv_transfer_params_json: _Optional[str] = ..., media_refs: _Optional[_Union[MediaRefs, _Mapping]] = ..., mm_inputs: _Optional[bytes] = ..., extra_mm_inputs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class MediaRefs(_message.Message):
+    __slots__ = ("items",)
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedCompositeFieldContainer[MediaRef]
+    def __init__(self, items: _Optional[_Iterable[_Union[MediaRef, _Mapping]]] = ...) -> None: ...
+
+class MediaRef(_message.Message):
+    __slots__ = ("modality", "url")
+    MODALITY_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    modality: _smg_common_pb2.Modality
+    url: str
+    def __init__(self, modality: _Optional[_Union[_smg_common_pb2.Modality, str]] = ..., url: _Optional[str] = ...) -> None: ...
 
 class KvTransferParams(_message.Message):
     __slots__ = ("remote_host", "remote_port")
@@ -293,7 +307,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("active_requests", "is_paused", "uptime_seconds", "server_type", "kv_connector", "kv_role", "kv_engine_id", "data_parallel_size", "kv_cache_dtype", "block_size", "model_dtype", "max_num_seqs", "constrained_decoding_start")
+    __slots__ = ("active_requests", "is_paused", "uptime_seconds", "server_type", "kv_connector", "kv_role", "kv_engine_id", "data_parallel_size", "kv_cache_dtype", "block_size", "model_dtype", "mm_processor", "mm_media_ref_schemes", "mm_item_limits", "max_num_seqs", "constrained_decoding_start")
     ACTIVE_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     IS_PAUSED_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -305,6 +319,9 @@ class GetServerInfoResponse(_message.Message):
     KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     MODEL_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    MM_PROCESSOR_FIELD_NUMBER: _ClassVar[int]
+    MM_MEDIA_REF_SCHEMES_FIELD_NUMBER: _ClassVar[int]
+    MM_ITEM_LIMITS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINED_DECODING_START_FIELD_NUMBER: _ClassVar[int]
     active_requests: int
@@ -318,9 +335,12 @@ class GetServerInfoResponse(_message.Message):
     kv_cache_dtype: str
     block_size: int
     model_dtype: str
+    mm_processor: str
+    mm_media_ref_schemes: str
+    mm_item_limits: str
     max_num_seqs: int
     constrained_decoding_start: str
-    def __init__(self, active_requests: _Optional[int] = ..., is_paused: _Optional[bool] = ..., uptime_seconds: _Optional[float] = ..., server_type: _Optional[str] = ..., kv_connector: _Optional[str] = ..., kv_role: _Optional[str] = ..., kv_engine_id: _Optional[str] = ..., data_parallel_size: _Optional[int] = ..., kv_cache_dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., model_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., constrained_decoding_start: _Optional[str] = ...) -> None: ...
+    def __init__(self, active_requests: _Optional[int] = ..., is_paused: _Optional[bool] = ..., uptime_seconds: _Optional[float] = ..., server_type: _Optional[str] = ..., kv_connector: _Optional[str] = ..., kv_role: _Optional[str] = ..., kv_engine_id: _Optional[str] = ..., data_parallel_size: _Optional[int] = ..., kv_cache_dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., model_dtype: _Optional[str] = ..., mm_processor: _Optional[str] = ..., mm_media_ref_schemes: _Optional[str] = ..., mm_item_limits: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., constrained_decoding_start: _Optional[str] = ...) -> None: ...
 
 class GetLoadsRequest(_message.Message):
     __slots__ = ("dp_rank", "include")

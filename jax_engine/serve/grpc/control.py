@@ -71,6 +71,7 @@ class ControlServicer:
             supports_text_input=True,
             supports_token_ids_input=True,
             supports_lora=service.instance.config.has_adapters,
+            supports_multimodal=bool(service.instance.limits.images),
             reasoning_parser=service.config.reasoning_parser,
             tool_call_parser=service.config.tool_call_parser,
         )

@@ -19,6 +19,7 @@ from jax_engine.serve.generated import smg_common_pb2 as common
 from jax_engine.serve.generated import vllm_engine_pb2 as pb
 from jax_engine.serve.grpc.fields import (
     abort_ids,
+    image_part,
     optional,
     refuse_unsupported,
     renaming_error_fields,
@@ -27,13 +28,13 @@ from jax_engine.serve.grpc.fields import (
 from jax_engine.serve.grpc.interceptor import Caller, Context
 from jax_engine.serve.grpc.tokenizer_zip import tokenizer_chunks
 from jax_engine.serve.handover.params import MAX_SIZE
+from jax_engine.serve.images import ImageFields
 from jax_engine.serve.preprocessor import RawPoolingRequest, RawRequest
 from jax_engine.serve.service import Service
 
 # Each has the one value that leaves its feature off.
 _UNSUPPORTED = {
     "mm_inputs": b"",
-    "media_refs": b"",
     "extra_mm_inputs": None,
     "structural_tag": None,
     "data_parallel_rank": 0,
@@ -90,8 +91,14 @@ def _transfer_params(message: pb.GenerateRequest) -> object:
         raise InvalidRequestError(name, f"{name} cannot be read as JSON: {error}") from error
 
 
-def _raw_request(message: pb.GenerateRequest) -> RawRequest:
+def _images(message: pb.GenerateRequest) -> ImageFields:
+    """It is the first to read a request, so it refuses what is unsupported."""
     refuse_unsupported(message, _UNSUPPORTED)
+    items = enumerate(message.media_refs.items)
+    return ImageFields([image_part(item, item.url, f"media_refs.items[{index}]") for index, item in items])
+
+
+def _raw_request(message: pb.GenerateRequest) -> RawRequest:
     if message.WhichOneof("input") is None:
         raise InvalidRequestError("input", "input is missing: set text or tokenized")
     return RawRequest(
@@ -162,7 +169,9 @@ class EngineServicer:
 
     async def Generate(self, message: pb.GenerateRequest, caller: Caller) -> None:
         with renaming_error_fields(_FIELD_NAMES | {"kv_transfer_params": _transfer_field(message)}):
-            async with self._service.call(caller.ticket, message.request_id, lambda: [_raw_request(message)]) as call:
+            async with self._service.call(
+                caller.ticket, message.request_id, lambda: [_raw_request(message)], lambda: _images(message)
+            ) as call:
                 (request,) = call.requests
                 async for _, update in call.updates():
                     if message.stream and update.token_ids:
@@ -242,6 +251,10 @@ class EngineServicer:
             max_num_seqs=instance.limits.max_num_seqs,
             constrained_decoding_start="first_token",
         )
+        if instance.limits.images:  # A gateway then sends URLs, and not tensors that it has made of them.
+            info.mm_processor = "inprocess"
+            info.mm_media_ref_schemes = ",".join(instance.images.urls.schemes)
+            info.mm_item_limits = f"image={instance.config.most_images}"
         if handover := self._service.handover:  # Gateways know KV transfer by the name of vLLM's connector.
             info.kv_connector = "NixlConnector"
             info.kv_role = "kv_both"
@@ -257,6 +270,7 @@ class EngineServicer:
             is_generation=not limits.pools,
             max_context_length=limits.max_model_len,
             vocab_size=limits.vocab_size,
+            supports_vision=bool(limits.images),
             served_model_name=self._service.model_names[0],
             tokenizer_path=str(instance.tokenizer_folder.path.resolve()),
             model_type=architecture.family,

@@ -11,8 +11,10 @@ from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.pacing import pause
 from jax_engine.core.request.structure import StructuredOutputsParams
+from jax_engine.serve.images import ImagePart
 
 MAX_ABORT_IDS = 65536
+_IMAGE = 1  # in both protocols' Modality
 
 
 def refuse_unknown(message: Message) -> None:
@@ -51,6 +53,16 @@ def structured_outputs(message: Message, oneof: str) -> StructuredOutputsParams 
     if kind is None or value is False:
         return None
     return StructuredOutputsParams(**{kind.removesuffix("_schema"): value.choices if kind == "choice" else value})
+
+
+def image_part(item: Any, source: object, field: str, uuid: str | None = None) -> ImagePart:
+    """Reads an item of either protocol's media, whose `source` is a URL or a file's bytes."""
+    pause()
+    if item.modality != _IMAGE:
+        known = item.DESCRIPTOR.fields_by_name["modality"].enum_type.values_by_number.get(item.modality)
+        name = known.name if known else item.modality
+        raise InvalidRequestError(f"{field}.modality", f"{field}.modality {name} is not supported; only images are")
+    return ImagePart({"type": "image_url", "image_url": source, "uuid": uuid}, field)
 
 
 def abort_ids(ids: Sequence[str]) -> list[Any]:

@@ -1,9 +1,9 @@
-"""Serves jax_engine.Handover, by which other workers pull the pages that this one holds."""
+"""Serves jax_engine.Handover, by which other workers pull the pages and features that this one holds."""
 
 from jax_engine.serve.errors import UnavailableError
 from jax_engine.serve.generated import handover_pb2 as pb
 from jax_engine.serve.grpc.interceptor import Caller
-from jax_engine.serve.handover.holds import Holds
+from jax_engine.serve.handover.transfer import Handover
 from jax_engine.serve.service import Service
 
 
@@ -14,16 +14,16 @@ class HandoverServicer:
         self._service = service
 
     @property
-    def _holds(self) -> Holds:
+    def _handover(self) -> Handover:
         if self._service.handover is None:
             raise UnavailableError(f"the server is {self._service.state}")
-        return self._service.handover.holds
+        return self._service.handover
 
     async def Identify(self, request: pb.IdentifyRequest, caller: Caller) -> pb.IdentifyResponse:
-        return pb.IdentifyResponse(engine_id=self._holds.engine_id)
+        return pb.IdentifyResponse(engine_id=self._handover.holds.engine_id)
 
     async def Pull(self, request: pb.PullRequest, caller: Caller) -> None:
-        chunks = self._holds.chunks(
+        chunks = self._handover.holds.chunks(
             request.tenant,
             request.handle,
             request.prompt_hash,
@@ -35,5 +35,9 @@ class HandoverServicer:
             await caller.send(pb.PullResponse(pages=chunk))
 
     async def Release(self, request: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
-        self._holds.release(request.tenant, request.handle)
+        self._handover.holds.release(request.tenant, request.handle)
         return pb.ReleaseResponse()
+
+    async def PullImage(self, request: pb.PullImageRequest, caller: Caller) -> None:
+        for message in self._handover.image_holds.messages(request.tenant, request.handle, request.model):
+            await caller.send(message)

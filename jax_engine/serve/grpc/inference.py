@@ -14,15 +14,22 @@ from jax_engine.core.request.types import Request
 from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.call import Call
 from jax_engine.serve.generated import vllm_inference_pb2 as pb
-from jax_engine.serve.grpc.fields import optional, refuse_unsupported, renaming_error_fields, structured_outputs
+from jax_engine.serve.grpc.fields import (
+    image_part,
+    optional,
+    refuse_unsupported,
+    renaming_error_fields,
+    structured_outputs,
+)
 from jax_engine.serve.grpc.interceptor import Caller
+from jax_engine.serve.images import ImageFields
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.service import Service
 
 _MAX_STRUCT_BYTES = 2**18  # It holds 20,000 page ids. Each value of a Struct is slow to reach from Python.
 # Each has the one value that leaves its feature off.
 _UNSUPPORTED = {
-    **dict.fromkeys(("media", "bad_words_token_ids", "structural_tag")),
+    **dict.fromkeys(("features", "bad_words_token_ids", "structural_tag")),
     **dict.fromkeys(("kv_hints", "engine_reasoning_gate", "media_io_kwargs"), b""),
     "thinking_token_budget": -1,
 }
@@ -53,14 +60,8 @@ def _json(value: Value) -> object:
 
 
 def _json_object(struct: Struct) -> dict[str, object]:
+    """Protobuf's parser has bounded its depth."""
     return {key: _json(value) for key, value in struct.fields.items()}
-
-
-def _transfer_params(name: str, params: Struct) -> object:
-    """A Struct as JSON. Only its size is checked here, since protobuf's parser has bounded its depth."""
-    if params.ByteSize() > _MAX_STRUCT_BYTES:
-        raise InvalidRequestError(name, f"{name} may take at most {_MAX_STRUCT_BYTES} bytes")
-    return _json_object(params)
 
 
 def _candidates(name: str, candidates: pb.CandidateTokens) -> int:
@@ -106,11 +107,21 @@ def _sampling_params(message: pb.GenerateRequest, defaults: SamplingParams) -> S
     )
 
 
-def _raw_request(message: pb.GenerateRequest, defaults: SamplingParams) -> RawRequest:
+def _images(message: pb.GenerateRequest) -> ImageFields:
+    """It is the first to read a request, so it refuses what is unsupported."""
     # Their sizes are checked first, since `refuse_unsupported` would be slow on a large one.
-    kv_transfer = _transfer_params("kv_transfer_params", message.kv.kv_transfer_params)
-    ec_transfer = _transfer_params("ec_transfer_params", message.kv.ec_transfer_params)
+    for name in ("kv_transfer_params", "ec_transfer_params"):
+        if getattr(message.kv, name).ByteSize() > _MAX_STRUCT_BYTES:
+            raise InvalidRequestError(name, f"{name} may take at most {_MAX_STRUCT_BYTES} bytes")
     refuse_unsupported(message, _UNSUPPORTED)
+    parts = []
+    for index, item in enumerate(message.media):
+        kind = item.WhichOneof("source")
+        parts.append(image_part(item, kind and getattr(item, kind), f"media[{index}]", item.uuid or None))
+    return ImageFields(parts, _json_object(message.kv.ec_transfer_params), returns_handles=True)
+
+
+def _raw_request(message: pb.GenerateRequest, defaults: SamplingParams) -> RawRequest:
     if (field := message.WhichOneof("prompt")) is None:
         raise InvalidRequestError("prompt", "prompt is missing: set text or token_ids")
     return RawRequest(
@@ -122,8 +133,7 @@ def _raw_request(message: pb.GenerateRequest, defaults: SamplingParams) -> RawRe
         priority=message.priority,
         cache_salt=message.kv.cache_salt or None,
         bypass_cache=message.kv.bypass_prefix_cache,
-        kv_transfer_params=kv_transfer,
-        ec_transfer_params=ec_transfer,
+        kv_transfer_params=_json_object(message.kv.kv_transfer_params),
     )
 
 
@@ -161,11 +171,13 @@ def _finish_info(last: Update, generated: int, call: Call) -> pb.FinishInfo:
     info = pb.FinishInfo(num_output_tokens=generated, finish_reason=reason, num_cached_tokens=last.cached_tokens)
     if transfer := call.kv_transfer_params:
         info.kv_transfer_params.update(transfer)
+    if handles := call.ec_transfer_params:
+        info.ec_transfer_params.update(handles)
     if isinstance(last.stop_reason, str):
         info.stop_string = last.stop_reason
     elif last.stop_reason is not None:
         info.stop_token_id = last.stop_reason
-    elif last.finish_reason == "stop":
+    elif last.finish_reason == "stop" and last.token_ids:
         info.eos_token_id = last.token_ids[-1]
     return info
 
@@ -202,7 +214,7 @@ class InferenceServicer:
         defaults = replace(SamplingParams(max_tokens=None), **self._service.instance.sampling_defaults)
         with renaming_error_fields(_FIELD_NAMES):
             async with self._service.call(
-                caller.ticket, message.request_id, lambda: [_raw_request(message, defaults)]
+                caller.ticket, message.request_id, lambda: [_raw_request(message, defaults)], lambda: _images(message)
             ) as call:
                 yield call
 

@@ -12,6 +12,12 @@ from jax_engine.serve.errors import PeerMismatchError, UnknownHandleError
 from jax_engine.serve.handover.page_store import PageStore
 
 
+def check_same_model(own: Mapping[str, str], theirs: Mapping[str, str], own_role: str, their_role: str) -> None:
+    for name, value in own.items():
+        if (other := theirs.get(name)) != value:
+            raise PeerMismatchError(f"the workers differ in {name}: {value} for {own_role}, {other} for {their_role}")
+
+
 @dataclass
 class Hold:
     """The prompts of one call, kept for a decode worker to pull."""
@@ -78,11 +84,7 @@ class Holds:
     ) -> AsyncIterator[bytes]:
         """A prompt's pages in a group from `first` on, a few at a time. It stops early at one that has been evicted."""
         hold = self._find(tenant, handle)
-        for name, prefill_value in hold.model.items():
-            if (decode_value := model.get(name)) != prefill_value:
-                raise PeerMismatchError(
-                    f"the workers differ in {name}: {prefill_value} for prefill, {decode_value} for decode"
-                )
+        check_same_model(hold.model, model, "prefill", "decode")
         if (prompt := next((held for held in hold.prompts if held.hash == prompt_hash), None)) is None:
             raise PeerMismatchError("the handle is for another prompt or adapter")
         if (store := self._store.groups.get(group)) is None:

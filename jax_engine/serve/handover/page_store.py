@@ -1,6 +1,7 @@
 """Reads and writes this worker's cached pages from the event loop, by way of the engine's thread."""
 
 import asyncio
+import hashlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from jax_engine.api.instance import ModelInstance
 from jax_engine.core.cache.prompt_pages import PromptPages, Reservations
 from jax_engine.core.engine import EngineStoppedError
 from jax_engine.core.request.types import Request
+from jax_engine.media.processors.processor import Processor
 from jax_engine.serve.errors import EngineUnavailableError, PeerMismatchError
 
 if TYPE_CHECKING:
@@ -23,6 +25,13 @@ T = TypeVar("T")
 # pool: up to this much for each read, and for all of a cache group's writes together, unless one chunk is larger.
 _BATCH_BYTES = 128 * 2**20
 _READS_AT_ONCE = 4
+
+
+def _processor_identity(processor: Processor | None) -> dict[str, str]:
+    if processor is None:
+        return {"the image processor's settings": "none"}
+    settings = hashlib.sha256(repr(sorted(vars(processor).items())).encode()).hexdigest()[:16]
+    return {"the image processor's settings": settings, "the version of Pillow": version("pillow")}
 
 
 class GroupStore:
@@ -77,13 +86,14 @@ class PageStore:
         self._instance = instance
         self._cache = instance.engine.loop.cache
         self.page_size = instance.limits.block_size
+        self.image_limits = instance.limits.images
         self.reservations = Reservations(instance.engine.loop.scheduler)
         self.groups: dict[str, GroupStore] = {
             group.name: GroupStore(group.name, PageCopier(instance.runner, group.name), self.run_on_engine)
             for group in self._cache.groups
         }
         self.largest_chunk_bytes = max(store.pages_per_copy * store.page_bytes for store in self.groups.values())
-        # Everything but the request that decides a page's bytes. The model's name and folder do not matter.
+        # All but the request that decides a page's bytes or an image's features. The model's name does not matter.
         self.model: dict[str, str] = {}
         self.identify()
 
@@ -100,6 +110,7 @@ class PageStore:
             "dtype": instance.config.dtype,
             "kv_cache_dtype": instance.config.cache_quantization,
             "quantization": str(instance.config.quantization),
+            **_processor_identity(instance.images.processor),
             **page_identity(instance.runner),
         }
 

@@ -13,13 +13,13 @@ _IDS = ("remote_engine_id", "remote_request_id")
 _LONGEST_ID = 1024
 
 
-class RemotePrefill(NamedTuple):
-    """Where a prompt's pages are held. It has no address, since a worker dials only the peers in its settings."""
+class RemoteHold(NamedTuple):
+    """Where a prompt's pages or an image's features are held. It has no address: a worker dials only its peers."""
 
     engine_id: str
     handle: str
 
-    def params(self) -> dict[str, Any]:
+    def kv_params(self) -> dict[str, Any]:
         """The reply's `kv_transfer_params`, with the keys of vLLM's NIXL connector. Routers pass them to decode."""
         return {
             "do_remote_prefill": True,
@@ -29,38 +29,60 @@ class RemotePrefill(NamedTuple):
             **dict.fromkeys(("remote_block_ids", "remote_host", "remote_port")),
         }
 
+    def ec_params(self, item_indices: list[int]) -> dict[str, Any]:
+        """An image's entry in the reply's `ec_transfer_params`. `item_indices` are its places among the request's.
+
+        Given empty `metadata`, vLLM's proxy sends the image on with the entry, so a failed pull fails no request.
+        """
+        ids = {"remote_engine_id": self.engine_id, "remote_request_id": self.handle}
+        return {"item_indices": item_indices, "metadata": {}, **ids}
+
 
 class KVTransferParams(NamedTuple):
     """What a request's `kv_transfer_params` ask for."""
 
     hold: bool  # whether to hold the prompt's pages for a decode worker
-    source: RemotePrefill | None  # where to pull them from
+    source: RemoteHold | None  # where to pull them from
 
 
-def read_transfer_params(kv_params: object, ec_params: object, is_enabled: bool) -> KVTransferParams | None:
+def read_transfer_params(kv_params: object, is_enabled: bool) -> KVTransferParams | None:
     """Returns None for an object in which everything is off, which routers also send.
 
     With a switch on, unknown keys are ignored, since none can change the answer.
     """
     kv = _bounded_object("kv_transfer_params", kv_params)
-    ec = _bounded_object("ec_transfer_params", ec_params)
-    _refuse_if_set("ec_transfer_params", ec, "")
     if not any(map(kv.get, _SWITCHES)):
         _refuse_if_set("kv_transfer_params", kv, " without do_remote_decode or do_remote_prefill")
         return None
     if not is_enabled:
         _refuse_if_set("kv_transfer_params", kv, " unless it is started with --kv-transfer-secret")
     hold, pull = (checks.flag(f"kv_transfer_params.{key}", kv.get(key) or False) for key in _SWITCHES)
-    source = RemotePrefill(*(_required_id(key, kv.get(key)) for key in _IDS)) if pull else None
-    return KVTransferParams(hold, source)
+    return KVTransferParams(hold, _remote_hold("kv_transfer_params", kv, "prefill") if pull else None)
 
 
-def _required_id(key: str, value: object) -> str:
+def read_image_holds(ec_params: object, images: int, is_enabled: bool) -> dict[str, RemoteHold]:
+    """The entries of `ec_transfer_params` that are not off, by their keys. The request has so many `images`."""
+    name = "ec_transfer_params"
+    ec = _bounded_object(name, ec_params)
+    if not is_enabled:
+        _refuse_if_set(name, ec, " unless it is started with --kv-transfer-secret")
+    holds = {key: _remote_hold(name, entry, "encoder") for key, entry in ec.items() if entry}
+    if len(holds) > images:
+        raise InvalidRequestError(name, f"{name} has {len(holds)} handles for the request's {images} images")
+    return holds
+
+
+def _remote_hold(field: str, entry: object, role: str) -> RemoteHold:
     """The error does not show the value, since a handle is a secret."""
-    if not (isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isascii()):
-        name = f"kv_transfer_params.{key}"
-        raise InvalidRequestError(name, f"{name} must be the string that the prefill worker returned")
-    return value
+    ids = []
+    for key in _IDS:
+        value = entry.get(key) if isinstance(entry, dict) else None
+        if not (isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isascii()):
+            raise InvalidRequestError(
+                f"{field}.{key}", f"{field}.{key} must be the string that the {role} worker returned"
+            )
+        ids.append(value)
+    return RemoteHold(*ids)
 
 
 def _refuse_if_set(name: str, params: dict[str, object], condition: str) -> None:

@@ -1,4 +1,4 @@
-"""The prefill workers that the operator listed. These channels are the only connections that a server opens."""
+"""The prefill and encoder workers that the operator listed. No request can make a worker dial any other."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ import grpc
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.generated import handover_pb2 as pb
 from jax_engine.serve.generated.handover_pb2_grpc import HandoverStub
-from jax_engine.serve.handover.params import RemotePrefill
+from jax_engine.serve.handover.params import RemoteHold
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _FRAMING_BYTES = 1024
 
 
 class Peer:
-    """A gRPC client of one prefill worker."""
+    """A gRPC client of one prefill or encoder worker."""
 
     def __init__(self, address: str, config: ServerConfig, chunk_bytes: int) -> None:
         target = f"dns:///{address}"
@@ -57,6 +57,9 @@ class Peer:
     def pull(self, request: pb.PullRequest) -> Any:
         return self._stub.Pull(request, metadata=self._metadata)
 
+    def pull_image(self, request: pb.PullImageRequest) -> Any:
+        return self._stub.PullImage(request, metadata=self._metadata)
+
     async def release(self, request: pb.ReleaseRequest) -> None:
         with suppress(grpc.aio.AioRpcError):  # If this fails, the hold expires by itself.
             await self._stub.Release(request, metadata=self._metadata, timeout=_SECONDS_TO_ANSWER)
@@ -65,7 +68,7 @@ class Peer:
         """Logs only the first error of each kind since the peer started, as a caller can cause some at will."""
         if error.code() not in self._logged_codes:
             self._logged_codes.add(error.code())
-            logger.warning("No pages from the peer %s: %s, %r", self.address, error.code().name, error.details())
+            logger.warning("Nothing came from the peer %s: %s, %r", self.address, error.code().name, error.details())
 
     async def _identify(self) -> None:
         try:
@@ -94,7 +97,7 @@ class Peers:
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         return self._known(engine_id)
 
-    def release(self, tenant: str, source: RemotePrefill) -> None:
+    def release(self, tenant: str, source: RemoteHold) -> None:
         """Tells the prefill worker to let a hold go, without waiting for its reply."""
 
         async def send() -> None:

@@ -15,13 +15,13 @@ from jax_engine.core.cache.prompt_pages import NoRoomError, PromptPages
 from jax_engine.serve.errors import PeerMismatchError
 from jax_engine.serve.generated import handover_pb2 as pb
 from jax_engine.serve.handover.page_store import PageStore
-from jax_engine.serve.handover.params import RemotePrefill
+from jax_engine.serve.handover.params import RemoteHold
 from jax_engine.serve.handover.peers import Peer, Peers
-from jax_engine.serve.metrics import FallbackReason, Metrics
+from jax_engine.serve.metrics import FallbackReason, Metrics, PullFailure
 
 _PULLS_AT_ONCE = 4  # for each tenant and peer
 _SECONDS_BETWEEN_POLLS = 0.05
-_REFUSALS: dict[grpc.StatusCode, FallbackReason] = {
+REFUSALS: dict[grpc.StatusCode, PullFailure] = {
     grpc.StatusCode.NOT_FOUND: "unknown_handle",
     grpc.StatusCode.FAILED_PRECONDITION: "mismatch",
 }
@@ -39,7 +39,7 @@ class Pulls:
             partial(asyncio.Semaphore, _PULLS_AT_ONCE)
         )
 
-    async def pull(self, tenant: str, source: RemotePrefill, prompts: list[PromptPages]) -> FallbackReason | None:
+    async def pull(self, tenant: str, source: RemoteHold, prompts: list[PromptPages]) -> FallbackReason | None:
         """Returns why the worker must compute some of the prompts itself, if it must."""
         if (peer := await self._peers.find(source.engine_id)) is None:
             return "unknown_peer"
@@ -53,7 +53,7 @@ class Pulls:
                         return fallback
         except grpc.aio.AioRpcError as error:
             peer.log_error(error)
-            return _REFUSALS.get(error.code(), "peer_failed")
+            return REFUSALS.get(error.code(), "peer_failed")
         except NoRoomError:
             return "no_room"
         except PeerMismatchError:

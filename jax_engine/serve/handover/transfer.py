@@ -2,28 +2,45 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 
 from jax_engine.core.cache.prompt_pages import PromptPages
 from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.handover.holds import Hold, Holds
+from jax_engine.serve.handover.image_holds import PIECE_BYTES, ImageHolds
+from jax_engine.serve.handover.image_pulls import ImagePulls
 from jax_engine.serve.handover.page_store import PageStore
-from jax_engine.serve.handover.params import KVTransferParams, RemotePrefill
+from jax_engine.serve.handover.params import KVTransferParams, RemoteHold
 from jax_engine.serve.handover.peers import Peers
 from jax_engine.serve.handover.pulls import Pulls
 from jax_engine.serve.metrics import Metrics
 
 
 class Handover:
-    """The state that all of a worker's KV transfers share. Any worker can do both prefill and decode."""
+    """The state that all of a worker's transfers share. Any worker can do both prefill and decode."""
 
     def __init__(self, store: PageStore, config: ServerConfig, metrics: Metrics) -> None:
         self.store = store
         self.metrics = metrics
+        self.is_changing = False  # whether the weights or the pool are about to change, or are changing
         self.holds = Holds(store, config.kv_transfer_timeout, config.max_num_queued_reqs)
-        self.peers = Peers(config, store.largest_chunk_bytes)
+        self.peers = Peers(config, max(store.largest_chunk_bytes, PIECE_BYTES))
         self.pulls = Pulls(store, self.peers, metrics, config.kv_transfer_timeout)
+        tenant_bytes = (config.max_queued_mib << 20) // len(config.api_key or [""])
+        self.image_holds = ImageHolds(store, config.kv_transfer_timeout, tenant_bytes)
+        self.image_pulls = ImagePulls(store, self.peers, metrics, config.kv_transfer_timeout)
         metrics.held_pages.set_function(lambda: self.holds.pages)
+        metrics.held_image_bytes.set_function(lambda: sum(list(self.image_holds.bytes.values())))
+
+    @property
+    def settled_model(self) -> Mapping[str, str] | None:
+        """The model on which a request that is submitted now will run, if that is known."""
+        return None if self.is_changing else self.store.model
+
+    @property
+    def awaits_pull(self) -> bool:
+        return bool(self.holds.pages) or self.image_holds.awaits_pull
 
 
 class KVTransfer:
@@ -53,7 +70,7 @@ class KVTransfer:
         if self._params.hold and not call.aborted:
             self._hold = Hold(call.tenant, call.label, self._prompts, store.model)
             holds.add(self._hold)
-            call.kv_transfer_params = RemotePrefill(holds.engine_id, self._hold.handle).params()
+            call.kv_transfer_params = RemoteHold(holds.engine_id, self._hold.handle).kv_params()
 
     def end(self) -> None:
         """Runs after the rest of the call has been aborted, so the engine will cache no more of its pages."""
@@ -73,7 +90,7 @@ class KVTransfer:
         if call.failed and self._params.source:  # The peer's pages may hold the values that were not finite.
             store.flush(call.tenant)
 
-    async def _pull(self, source: RemotePrefill) -> None:
+    async def _pull(self, source: RemoteHold) -> None:
         call = self._call
         metrics = self._handover.metrics
         start = time.monotonic()

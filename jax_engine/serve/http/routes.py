@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from jax_engine.serve.http.generation import GenerationResponse
-from jax_engine.serve.http.reading import CONTROL_SLACK, read_body
+from jax_engine.serve.http.reading import CONTROL_SLACK, read_body, while_connected
 from jax_engine.serve.http.replies import LongJsonResponse, reply
 from jax_engine.serve.http.schema import OpenApiSchema
 from jax_engine.serve.protocols import models
@@ -44,6 +44,14 @@ def _service(request: Request) -> Service:
     return request.app.state.service
 
 
+def _post_at_every_path(handler_type: type[RouteHandler[Any]]) -> Callable[[Callable[..., Any]], None]:
+    def add(route: Callable[..., Any]) -> None:
+        for path in (handler_type.path, *handler_type.other_paths):
+            router.post(path, **schema.takes(handler_type.body_type))(route)
+
+    return add
+
+
 def _long_reply(request: Request, build: Callable[[], Json]) -> Response:
     return LongJsonResponse(build, partial(_service(request).off_loop, request.state.ticket, kind="reply"))
 
@@ -65,6 +73,13 @@ async def _answer(request: Request, handler_type: type[RouteHandler[Any]] | None
         return chosen(chosen.body_type.read(fields), _service(request))
 
     return GenerationResponse(await read_body(request, make_handler), request.state.ticket)
+
+
+async def _count(request: Request, read: Callable[[Json], tokens.Counting]) -> Json:
+    counting = await read_body(request, read)
+    counted = _service(request).with_images(request.state.ticket, lambda: counting.images, counting.answer)
+    body, _ = await while_connected(counted, request.receive)
+    return body
 
 
 @router.post("/v1/completions", **schema.takes(CompletionHandler.body_type, streams=True))
@@ -94,7 +109,7 @@ async def messages(request: Request) -> Response:
 @router.post("/v1/messages/count_tokens", **schema.takes(CountTokensBody))
 async def count_message_tokens(request: Request) -> Response:
     """How many tokens the prompt of /v1/messages would have."""
-    return reply(await read_body(request, lambda fields: count_tokens(CountTokensBody.read(fields), _service(request))))
+    return reply(await _count(request, lambda fields: count_tokens(CountTokensBody.read(fields), _service(request))))
 
 
 @router.post("/invocations", **schema.takes(CompletionHandler.body_type, ChatCompletionHandler.body_type, streams=True))
@@ -115,16 +130,13 @@ async def embeddings(request: Request) -> Response:
     return await _answer(request, EmbeddingHandler)
 
 
-@router.post("/rerank", **schema.takes(RerankHandler.body_type))
-@router.post("/v1/rerank", **schema.takes(RerankHandler.body_type))
-@router.post("/v2/rerank", **schema.takes(RerankHandler.body_type))
+@_post_at_every_path(RerankHandler)
 async def rerank(request: Request) -> Response:
     """Sorts documents by how well they answer a query."""
     return await _answer(request, RerankHandler)
 
 
-@router.post("/score", **schema.takes(ScoreHandler.body_type))
-@router.post("/v1/score", **schema.takes(ScoreHandler.body_type))
+@_post_at_every_path(ScoreHandler)
 async def score(request: Request) -> Response:
     """A number for each pair of texts: a cross-encoder's score, or the cosine of their embeddings."""
     return await _answer(request, ScoreHandler)
@@ -154,11 +166,11 @@ async def reset_prefix_cache(request: Request) -> Response:
 async def tokenize(request: Request) -> Response:
     """The token ids of a text or a conversation."""
 
-    def answer(fields: Json) -> Json:
+    def read(fields: Json) -> tokens.Counting:
         body_type = tokens.TokenizeText if fields.get("messages") is None else tokens.TokenizeChat
         return tokens.tokenize(body_type.read(fields), _service(request))
 
-    body = await read_body(request, answer)
+    body = await _count(request, read)
     return _long_reply(request, lambda: body)
 
 

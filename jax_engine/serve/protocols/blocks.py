@@ -14,6 +14,7 @@ from typing import TypeVar
 from jax_engine.core.events import Event, ToolCall
 from jax_engine.core.pacing import pause
 from jax_engine.core.updates import Update
+from jax_engine.serve.images import ImageFields
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.blocks_body import BlocksBody
 from jax_engine.serve.protocols.bodies import Json
@@ -53,6 +54,7 @@ class BlocksHandler(RouteHandler[B]):
     def __init__(self, body: B, service: Service, batch_line: BatchLine | None = None) -> None:
         super().__init__(body, service, batch_line)
         self.ids = IdIssuer()  # `raw_requests` replaces it with the conversation's.
+        self._transcript = body.transcript()
         self.blocks: list[Block] = []  # those that have ended
         self.open_block: Block | None = None
         self.last_update: Update | None = None
@@ -81,9 +83,12 @@ class BlocksHandler(RouteHandler[B]):
     def prompt_tokens(self) -> int:
         return len(self.requests[0].prompt)
 
+    def images(self) -> ImageFields:
+        return self._transcript.images(self.body.prompt_field)
+
     def raw_requests(self) -> Sequence[RawRequest]:
         body = self.body
-        transcript = body.transcript()
+        transcript = self._transcript
         conversation = body.conversation(transcript, self.tokenizer.named_tokens)
         raw_request, self.ids = chat_request(
             self,

@@ -29,6 +29,10 @@ _REPLACEMENTS = {
     **dict.fromkeys(("input_type", "instruction", "task"), "prompt_name, or put the instruction in the text"),
     **dict.fromkeys(("activation", "softmax"), "use_activation"),
     **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc"), "truncate_prompt_tokens"),
+    "mm_processor_kwargs": "the server's --mm-processor-kwargs",
+    "multi_modal_data": "image_url parts in a chat, or content_parts in /inference/v1/generate",
+    "features": "content_parts",
+    "file_id": "image_url, with a data URL",
     "functions": "tools",
     "function_call": "tool_choice, or tool_calls in a message",
     "chat_template": "the server's --chat-template",
@@ -173,6 +177,9 @@ class CallFields(Body):
     unsupported: ClassVar[Unsupported] = {
         "lora_request": (),
         "prompt_embeds": ([],),
+        "multi_modal_data": ({},),
+        "mm_processor_kwargs": ({},),
+        "media_io_kwargs": ({},),
         "vllm_xargs": ({},),
         "return_token_offsets": (False,),
         "truncation_side": ("left",),
@@ -208,8 +215,7 @@ class ChoicesFields(CallFields):
     ec_transfer_params: Json | None = None
 
     def raw_request(self, prompt: Prompt, params: SamplingParams, **overrides: Any) -> RawRequest:
-        transfers = {"kv_transfer_params": self.kv_transfer_params, "ec_transfer_params": self.ec_transfer_params}
-        return super().raw_request(prompt, params, **transfers, **overrides)
+        return super().raw_request(prompt, params, kv_transfer_params=self.kv_transfer_params, **overrides)
 
 
 class OpenAIFields(ChoicesFields, SamplingFields):

@@ -9,14 +9,6 @@ from pydantic_core import CoreSchema, core_schema
 from jax_engine.core.checks import InvalidRequestError, shown
 
 
-class UnsupportedTypeError(InvalidRequestError):
-    """No member of the union has the value's type, which is `type_name`."""
-
-    def __init__(self, field: str | None, message: str, type_name: str = "") -> None:
-        super().__init__(field, message)
-        self.type_name = type_name
-
-
 @dataclass(frozen=True)
 class ByType:
     """Annotates a union, so that only the member with the value's `type` reads it, and other types are refused by name.
@@ -38,7 +30,7 @@ class ByType:
                 return members[0].model_validate(fields)  # Its error says what is missing or wrong.
             if (member := named.get(name, fallback)) is None:
                 message = f"type {shown(name)} is not supported by this server; use one of: {', '.join(named)}"
-                raise UnsupportedTypeError("type", message, name)
+                raise InvalidRequestError("type", message)
             return member.model_validate(fields)
 
         return core_schema.no_info_wrap_validator_function(read, handler(union))

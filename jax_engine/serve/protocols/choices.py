@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar, TypeVar
 
 from jax_engine.core.updates import Update
+from jax_engine.serve.images import ImageFields, ImagePart
 from jax_engine.serve.protocols.bodies import ChoicesFields, Json
 from jax_engine.serve.protocols.handler import BatchLine, RouteHandler
 from jax_engine.serve.service import Service
@@ -32,6 +33,12 @@ class ChoicesHandler(RouteHandler[B]):
     def choice(self, index: int, answer: Update) -> Json:
         """A whole answer as an item of `choices`."""
 
+    def image_parts(self) -> Sequence[ImagePart]:
+        return ()
+
+    def images(self) -> ImageFields:
+        return ImageFields(self.image_parts(), self.body.ec_transfer_params, returns_handles=True)
+
     def delta(self, index: int, update: Update) -> Json:
         """What is new in a choice, as an item of `choices`."""
         return self.choice(index, update)
@@ -43,7 +50,7 @@ class ChoicesHandler(RouteHandler[B]):
         cached = sum(of_prompt[0].cached_tokens for of_prompt in answers)
         reasoning = sum(answer.reasoning_tokens for of_prompt in answers for answer in of_prompt)
         used = self.usage(self._prompt_tokens(), generated, cached, reasoning)
-        transfers = {"kv_transfer_params": self._kv_transfer_params(), "ec_transfer_params": None}
+        transfers = self._transfer_params()
         return {**self._common_fields, "object": self.response_object, "choices": choices, "usage": used, **transfers}
 
     def chunks(self, index: int, update: Update) -> Iterable[Json]:
@@ -56,8 +63,8 @@ class ChoicesHandler(RouteHandler[B]):
         if options.include_usage and options.continuous_usage_stats:
             prompt_tokens = len(self.requests[index].prompt)
             chunk["usage"] = self.usage(prompt_tokens, generated, self._cached[index], update.reasoning_tokens)
-        if update.finish_reason and (transfer := self._kv_transfer_params()):
-            chunk["kv_transfer_params"] = transfer
+        if update.finish_reason:
+            chunk |= {name: params for name, params in self._transfer_params().items() if params}
         return chunk
 
     def usage(self, prompt: int, generated: int, cached: int, reasoning: int) -> Json:
@@ -90,5 +97,9 @@ class ChoicesHandler(RouteHandler[B]):
     def _prompt_tokens(self) -> int:
         return sum(len(request.prompt) for request in self.requests)
 
-    def _kv_transfer_params(self) -> Json | None:
-        return self.call.kv_transfer_params if self.call else None
+    def _transfer_params(self) -> Json:
+        call = self.call
+        return {
+            "kv_transfer_params": call and call.kv_transfer_params,
+            "ec_transfer_params": call and call.ec_transfer_params,
+        }

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
 from jax_engine.serve.call import Call
+from jax_engine.serve.images import ImageFields
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import CallFields, Json
 from jax_engine.serve.protocols.refusals import Refusal, error_object
@@ -27,12 +28,14 @@ class BatchLine(NamedTuple):
 class RouteHandler(ABC, Generic[B]):
     """Translates one call of a route.
 
-    The transport submits `raw_requests()` and sets `requests` to their validated versions. It then calls `response`
-    once, or streams `first_chunks`, `chunks` for each update, and `last_chunks`. It writes each chunk before it takes
-    the next. `chunks` runs for every token, so it only builds plain dicts. An `index` is that of a prompt in the call.
+    The transport opens `images()`, submits `raw_requests()` and sets `requests` to their validated versions. It then
+    calls `response` once, or streams `first_chunks`, `chunks` for each update, and `last_chunks`. It writes each chunk
+    before it takes the next. `chunks` runs for every token, so it only builds plain dicts. An `index` is that of a
+    prompt in the call.
     """
 
     path: ClassVar[str]
+    other_paths: ClassVar[tuple[str, ...]] = ()  # at which other servers have the same route
     body_type: ClassVar[type[CallFields]]
     id_prefix: ClassVar[str]
     pools: ClassVar[bool] = False  # whether the route gives embeddings or scores, and does not generate
@@ -58,6 +61,10 @@ class RouteHandler(ABC, Generic[B]):
         self.created = 0 if batch_line else int(time.time())
         self.requests: Sequence[Request] = ()
         self.call: Call | None = None  # A server sets it with `requests`.
+
+    def images(self) -> ImageFields:
+        """It runs off the event loop."""
+        return ImageFields()
 
     @abstractmethod
     def raw_requests(self) -> Sequence[RawRequest]:

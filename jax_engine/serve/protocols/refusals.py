@@ -7,7 +7,6 @@ from typing import NamedTuple
 from jax_engine.core.checks import InvalidRequestError, PromptTooLongError
 from jax_engine.serve import errors
 from jax_engine.serve.protocols.bodies import Json
-from jax_engine.serve.protocols.by_type import UnsupportedTypeError
 
 RESPONSES_PATH = "/v1/responses"
 MESSAGES_PATH = "/v1/messages"
@@ -56,7 +55,7 @@ class Refusal(NamedTuple):
     message: str
     param: str | None = None
     too_long: PromptTooLongError | None = None
-    unsupported_type: str | None = None
+    is_for_image: bool = False  # whether it is because the model takes only text
 
     @property
     def names(self) -> _Names:
@@ -77,8 +76,7 @@ def refusal(error: Exception) -> Refusal:
     param = field and re.split(r"\W", field.removeprefix("sampling_params."))[0]
     message = str(shown)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
     too_long = shown if isinstance(shown, PromptTooLongError) else None
-    unsupported_type = shown.type_name if isinstance(shown, UnsupportedTypeError) else None
-    return Refusal(int(status), message, param, too_long, unsupported_type)
+    return Refusal(int(status), message, param, too_long, isinstance(shown, errors.TextOnlyModelError))
 
 
 def error_object(refused: Refusal, path: str) -> Json:
@@ -111,7 +109,7 @@ def _anthropic_error(refused: Refusal) -> Json:
         # Clients parse these very words. A prompt that just fills the context is refused too, as it leaves no room.
         maximum = min(too_long.max_model_len, too_long.tokens - 1)
         message = f"prompt is too long: {too_long.tokens} tokens > {maximum} maximum"
-    elif refused.unsupported_type == "image":
+    elif refused.is_for_image:
         # On exactly these words Claude Code replaces the image with a note. On any others, every later turn fails too.
         message = "jax-engine does not support image input."
     elif refused.is_unknown_model:

@@ -216,7 +216,10 @@ BAD_TRANSFERS = [
     ("cannot do", {"do_remote_decode": True}),
 ]
 BAD_FIELDS = [
-    *((name, {name: value}) for name, value in {"media": [b""], "temperature": nan}.items()),
+    ("temperature", {"temperature": nan}),
+    ("media[0].modality MODALITY_AUDIO", {"media": [{"modality": "MODALITY_AUDIO"}]}),
+    ("media[0] is an image", {"media": [{"modality": "MODALITY_IMAGE", "raw_bytes": b"a"}]}),
+    ("features", {"media": [{"modality": "MODALITY_IMAGE", "features": b""}]}),
     *((name, {name: b"\x08\x01"}) for name in ("kv_hints", "engine_reasoning_gate", "media_io_kwargs")),
     *(("token_ids", {"prompt": ids}) for ids in ([], [tiny.VOCAB], [1] * 512)),
     ("text", {"prompt": ""}),

@@ -32,7 +32,7 @@ OPTIONS = {
     "ignore_eos": {"logit_bias": {tiny.EOS: 100.0}},
     "scores": {"n": 2, "logprobs": 3, "prompt_logprobs": 2},
 }
-MEDIA = {"mm_inputs": {"mm_hashes": ["a"]}, "extra_mm_inputs": [{}], "media_refs": {"items": [{}]}}
+MEDIA = {"mm_inputs": {"mm_hashes": ["a"]}, "extra_mm_inputs": [{}], "media_refs": {"items": [{"modality": 3}]}}
 
 
 def call(stream=False, **params):
@@ -129,7 +129,9 @@ def test_abort_gives_each_choice_one_final_message(replies):
 
 @pytest.mark.parametrize("name", MEDIA)
 def test_media_is_refused_by_name(name, replies):
-    assert replies[name] == ["INVALID_ARGUMENT", f"{name} is not supported"]
+    named = "media_refs.items[0].modality VIDEO" if name == "media_refs" else name
+    assert replies[name][0] == "INVALID_ARGUMENT"
+    assert replies[name][1].startswith(f"{named} is not supported")
 
 
 def test_model_info_describes_the_folder(replies, tiny_folder):

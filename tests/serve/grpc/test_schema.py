@@ -9,7 +9,7 @@ from tests.serve.rig import ROOT
 
 OURS = [FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb) for module in (vllm_engine_pb2, smg_common_pb2)]
 MESSAGES = {f"{file.package}.{message.name}": message for file in OURS for message in file.message_type}
-READ_AS_BYTES = {"mm_inputs", "media_refs", "extra_mm_inputs"}
+READ_AS_BYTES = {"mm_inputs", "extra_mm_inputs"}
 WITH_FIELDS_NEVER_SENT = {"GenerateComplete", "GetServerInfoResponse", "SchedulerLoad"}
 
 

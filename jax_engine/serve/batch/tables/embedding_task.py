@@ -30,14 +30,13 @@ class EmbeddingTask:
 
     def start(self, instance: ModelInstance, date: str | None) -> None:
         """Raises for an option that would fail every row."""
-        self._instance = instance
         self._origin = Origin(adapter=instance.adapters.get(self._adapter_name))
-        self._embedding = embedding_call(instance, [], self._params).embedding
+        self._call = embedding_call(instance, [], self._params)
 
     def request(self, row: Cells, seed: int) -> Request:
         text = self._template.fill(self.needed, row).text
-        return embedding_call(self._instance, [text], self._params, self._origin, "prompt").requests[0]
+        return self._call.another_request(text, self._origin, "prompt")
 
     def answer(self, update: Update) -> Answer:
         assert update.pooled is not None
-        return Answer({"embedding": self._embedding(update.pooled).tolist()})
+        return Answer({"embedding": self._call.embedding(update.pooled).tolist()})

@@ -94,7 +94,7 @@ class CountTokensBody(BlocksBody):
     def transcript(self) -> Transcript:
         transcript = Transcript()
         for text in [self.system] if isinstance(self.system, str) else (block.text for block in self.system):
-            transcript.add_text("system", text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text)
+            transcript.add_content("system", text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text)
         for message in self.messages:
             message.add_to(transcript)
         return transcript

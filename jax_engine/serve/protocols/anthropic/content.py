@@ -7,7 +7,7 @@ from pydantic import Field
 
 from jax_engine.serve.protocols.bodies import Body, Items, Json, Unsupported
 from jax_engine.serve.protocols.by_type import ByType
-from jax_engine.serve.protocols.transcript import MAX_PIECES, Transcript
+from jax_engine.serve.protocols.transcript import MAX_PIECES, Part, Transcript, image_part
 
 
 class TextBlock(Body):
@@ -35,11 +35,35 @@ class DocumentBlock(Body):
         return "\n".join(filter(None, (self.title, self.context, self.source.data)))
 
 
+class Base64Source(Body):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        """The image's own bytes tell its format, so `media_type` is not read."""
+        return f"data:;base64,{self.data}"
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Body):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, ByType()]
+
+
 class ToolReferenceBlock(Body):
     """A tool that the client's own search found. The model is shown every tool, so its name is enough."""
 
     type: Literal["tool_reference"]
     text: str = Field(alias="tool_name")
+
+
+def _part(block: TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock) -> Part:
+    return image_part(block.source.url) if isinstance(block, ImageBlock) else block.text
 
 
 class ThinkingBlock(Body):
@@ -60,13 +84,15 @@ class ToolUseBlock(Body):
 class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, ByType()]] = ""
+    content: str | Items[Annotated[TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock, ByType()]] = ""
     is_error: bool = False
 
-    def result(self) -> str:
+    def result(self) -> list[Part]:
         """No template has a place for `is_error`, so the text says it."""
-        text = self.content if isinstance(self.content, str) else "\n".join(block.text for block in self.content)
-        return f"Error: {text}" if self.is_error else text
+        parts: list[Part] = [self.content] if isinstance(self.content, str) else list(map(_part, self.content))
+        if not self.is_error:
+            return parts
+        return [f"Error: {parts[0]}", *parts[1:]] if parts and isinstance(parts[0], str) else ["Error: ", *parts]
 
 
 class ServerResultBlock(Body):
@@ -84,7 +110,7 @@ class ServerResultBlock(Body):
     tool_use_id: str
     content: Any = None
 
-    def result(self) -> str:
+    def result(self) -> list[Part]:
         """A search result's encrypted page is long, and only the server that wrote it can read it."""
         items = self.content if isinstance(self.content, list) else [self.content]
         readable = [
@@ -93,11 +119,12 @@ class ServerResultBlock(Body):
             else item
             for item in items
         ]
-        return json.dumps(readable, ensure_ascii=False)
+        return [json.dumps(readable, ensure_ascii=False)]
 
 
 ContentBlock = Annotated[
-    TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ServerResultBlock, ByType()
+    TextBlock | ImageBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ServerResultBlock,
+    ByType(),
 ]
 
 
@@ -110,9 +137,9 @@ class InputMessage(Body):
     def add_to(self, transcript: Transcript) -> None:
         """A user's text goes after the results that come with it, since those must follow their calls."""
         if isinstance(self.content, str):
-            transcript.add_text(self.role, self.content)
+            transcript.add_content(self.role, self.content)
             return
-        texts = []
+        parts = []
         for block in self.content:
             if isinstance(block, ThinkingBlock):
                 transcript.ids.append(block.signature)
@@ -120,8 +147,8 @@ class InputMessage(Body):
             elif isinstance(block, ToolUseBlock):
                 transcript.add_call(block.id, block.name, block.input)
             elif isinstance(block, ToolResultBlock | ServerResultBlock):
-                transcript.add_result(block.tool_use_id, block.result())
+                transcript.add_result(block.tool_use_id, *block.result())
             else:
-                texts.append(block.text)
-        if texts:
-            transcript.add_text(self.role, "\n".join(texts))
+                parts.append(_part(block))
+        if parts:
+            transcript.add_content(self.role, *parts)

@@ -9,7 +9,7 @@ from jax_engine.serve.protocols.anthropic.body import CountTokensBody, MessagesB
 from jax_engine.serve.protocols.blocks import Block, BlocksHandler
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.refusals import MESSAGES_PATH
-from jax_engine.serve.protocols.vllm.tokens import conversation_tokens
+from jax_engine.serve.protocols.vllm.tokens import Counting, conversation_tokens
 from jax_engine.serve.service import Service
 
 # For each kind of block: the type of its deltas, and the key of their text.
@@ -20,11 +20,16 @@ _DELTAS: dict[type[Event], tuple[str, str]] = {
 }
 
 
-def count_tokens(body: CountTokensBody, service: Service) -> Json:
+def count_tokens(body: CountTokensBody, service: Service) -> Counting:
     """It may be slow, so it runs off the event loop."""
     service.check_model(body.model)
-    conversation = body.conversation(body.transcript(), service.instance.tokenizer.named_tokens)
-    return {"input_tokens": len(conversation_tokens(conversation, service, add_special_tokens=False))}
+    transcript = body.transcript()
+
+    def answer() -> Json:
+        conversation = body.conversation(transcript, service.instance.tokenizer.named_tokens)
+        return {"input_tokens": len(conversation_tokens(conversation, service, add_special_tokens=False))}
+
+    return Counting(transcript.images(body.prompt_field), answer)
 
 
 def _content_block(block: Block, text: str) -> Json:

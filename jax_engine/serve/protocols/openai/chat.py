@@ -8,6 +8,7 @@ from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.events import content_of, reasoning_of, tool_calls_of
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.updates import TokenLogprobs, Update
+from jax_engine.serve.images import ImagePart
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import Json
 from jax_engine.serve.protocols.chat_requests import chat_request
@@ -32,6 +33,9 @@ class ChatCompletionHandler(ChoicesHandler[ChatBody]):
         self._ids = IdIssuer()  # `raw_requests` replaces it with the conversation's.
         self._tool_calls_sent: Counter[int] = Counter()  # by choice
         self._final_text = ""  # the final message's text, if it is to be echoed
+
+    def image_parts(self) -> Sequence[ImagePart]:
+        return self.body.image_parts()
 
     def raw_requests(self) -> Sequence[RawRequest]:
         body = self.body

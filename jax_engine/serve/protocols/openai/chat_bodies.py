@@ -7,8 +7,11 @@ from pydantic import Field
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.pacing import pause
+from jax_engine.serve.images import ImagePart
 from jax_engine.serve.protocols.bodies import Body, Items, Json, OpenAIFields, Unsupported
 from jax_engine.text.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, NamedTool, effort_variables
+from jax_engine.text.image_parts import is_image
 
 # Fields of the request, and names that other servers read as arguments of `apply_chat_template`.
 _NOT_VARIABLES = {
@@ -99,6 +102,15 @@ class ConversationFields(Body):
     continue_final_message: bool = False
     add_special_tokens: bool = False  # The template writes its own.
     chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def image_parts(self) -> list[ImagePart]:
+        images = []
+        for index, message in enumerate(self.messages):
+            for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
+                pause()
+                if isinstance(part, dict) and is_image(part, field := f"messages[{index}].content[{number}]"):
+                    images.append(ImagePart(part, field))
+        return images
 
     def conversation(self, named_tokens: Collection[str]) -> Conversation:
         check_variables(self.chat_template_kwargs, named_tokens)

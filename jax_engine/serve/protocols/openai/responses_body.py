@@ -75,9 +75,9 @@ class ResponsesBody(BlocksBody):
 
     def transcript(self) -> Transcript:
         transcript = Transcript()
-        transcript.add_text("system", self.instructions or "")
+        transcript.add_content("system", self.instructions or "")
         if isinstance(self.input, str):
-            transcript.add_text("user", self.input)
+            transcript.add_content("user", self.input)
             return transcript
         for item in self.input:
             transcript.ids.append(item.id)

@@ -11,7 +11,7 @@ from jax_engine.core.checks import InvalidRequestError
 from jax_engine.serve.protocols.bodies import Body, Items, Json, Unsupported
 from jax_engine.serve.protocols.by_type import ByType
 from jax_engine.serve.protocols.openai.responses_tools import CUSTOM_INPUT, ResponseTools, shown_name
-from jax_engine.serve.protocols.transcript import Transcript
+from jax_engine.serve.protocols.transcript import Part, Transcript, image_part
 
 _PACKED_PREFIX = "jax-engine:"
 
@@ -42,11 +42,27 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
-Part = Annotated[TextPart | RefusalPart, ByType()]
+class InputImage(Body):
+    """Its `detail` is not read, since the model's processor decides how an image is resized."""
+
+    unsupported: ClassVar[Unsupported] = {"file_id": ("",)}
+
+    type: Literal["input_image"]
+    image_url: str
 
 
-def _text(content: str | list[Part]) -> str:
+AnyTextPart = Annotated[TextPart | RefusalPart, ByType()]
+ContentPart = Annotated[TextPart | RefusalPart | InputImage, ByType()]
+
+
+def _text(content: str | list[AnyTextPart]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+def _parts(content: str | list[ContentPart]) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [image_part(part.image_url) if isinstance(part, InputImage) else part.text for part in content]
 
 
 class _Item(Body):
@@ -61,7 +77,7 @@ class MessageItem(_Item):
 
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | Items[Part]
+    content: str | Items[ContentPart]
 
     @model_validator(mode="before")
     @classmethod
@@ -72,14 +88,14 @@ class MessageItem(_Item):
         return fields
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_text(self.role, _text(self.content))
+        transcript.add_content(self.role, *_parts(self.content))
 
 
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: str | Items[Part] = ""
+    content: str | Items[AnyTextPart] = ""
     encrypted_content: str = ""
-    summary: str | Items[Part] = ""
+    summary: str | Items[AnyTextPart] = ""
 
     def add_to(self, transcript: Transcript) -> None:
         text = _text(self.content) or _unpacked_reasoning(self.encrypted_content) or _text(self.summary)
@@ -111,10 +127,10 @@ class CustomCallItem(_Item):
 class CallOutputItem(_Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | Items[Part]
+    output: str | Items[ContentPart]
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_result(self.call_id, _text(self.output))
+        transcript.add_result(self.call_id, *_parts(self.output))
 
 
 class WebSearchItem(_Item):

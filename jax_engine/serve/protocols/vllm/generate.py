@@ -3,13 +3,19 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from pydantic import Field
+
+from jax_engine.core.checks import InvalidRequestError, shown
+from jax_engine.core.pacing import pause
 from jax_engine.core.updates import TokenLogprobs, Update
+from jax_engine.serve.images import ImagePart
 from jax_engine.serve.preprocessor import RawRequest
-from jax_engine.serve.protocols.bodies import ChoicesFields, Json, SamplingFields, TokenIds, Unsupported
+from jax_engine.serve.protocols.bodies import ChoicesFields, Items, Json, SamplingFields, TokenIds, Unsupported
 from jax_engine.serve.protocols.choices import ChoicesHandler
 from jax_engine.serve.protocols.handler import BatchLine
 from jax_engine.serve.protocols.logprobs import prompt_logprobs, ranked
 from jax_engine.serve.service import Service
+from jax_engine.text.image_parts import is_image
 
 
 class GenerateParams(SamplingFields):
@@ -34,11 +40,11 @@ class GenerateBody(ChoicesFields):
     unsupported: ClassVar[Unsupported] = {
         **ChoicesFields.unsupported,
         "features": (),
-        "content_parts": ([],),
         "output_mode": ("tokens",),
     }
 
     token_ids: TokenIds
+    content_parts: Items[Json] = Field(default_factory=list)  # images, each with a placeholder among the ids
     sampling_params: GenerateParams
 
 
@@ -52,6 +58,18 @@ class TokenGenerationHandler(ChoicesHandler[GenerateBody]):
     def __init__(self, body: GenerateBody, service: Service, batch_line: BatchLine | None = None) -> None:
         super().__init__(body, service, batch_line)
         self._common_fields["request_id"] = self._common_fields.pop("id")
+
+    def image_parts(self) -> list[ImagePart]:
+        """vLLM puts a part's `url` beside its type here, and a chat's part is taken too."""
+        images = []
+        for index, part in enumerate(self.body.content_parts):
+            pause()
+            if not is_image(part, field := f"content_parts[{index}]"):
+                raise InvalidRequestError(
+                    field, f"{field} must be of the type image_url, not {shown(part.get('type'))}"
+                )
+            images.append(ImagePart({"image_url": part.get("url"), **part}, field))
+        return images
 
     def raw_requests(self) -> list[RawRequest]:
         fields = self.body.sampling_params

@@ -111,6 +111,7 @@ class _PairHandler(PoolingHandler[B]):
 
 class ScoreHandler(_PairHandler[ScoreBody]):
     path = "/v1/score"
+    other_paths = ("/score",)
     body_type = ScoreBody
     id_prefix = "score-"
 
@@ -122,6 +123,7 @@ class ScoreHandler(_PairHandler[ScoreBody]):
 
 class RerankHandler(_PairHandler[RerankBody]):
     path = "/v1/rerank"
+    other_paths = ("/v2/rerank", "/rerank")
     body_type = RerankBody
     id_prefix = "rerank-"
 

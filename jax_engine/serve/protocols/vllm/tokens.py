@@ -1,9 +1,12 @@
 """/tokenize, /detokenize and /tokenizer_info. The first two may be slow, so they run off the event loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from jax_engine.core import checks
 from jax_engine.core.checks import InvalidRequestError
+from jax_engine.serve.images import ImageFields
 from jax_engine.serve.protocols.bodies import Body, Json, TokenIds
 from jax_engine.serve.protocols.openai.chat_bodies import ConversationFields
 from jax_engine.serve.service import Service
@@ -38,8 +41,16 @@ class DetokenizeBody(Body):
     tokens: TokenIds
 
 
+class Counting(NamedTuple):
+    """A call that only tokenises. `answer` runs once the images' headers have been read; none is decoded."""
+
+    images: ImageFields
+    answer: Callable[[], Json]
+
+
 def _encoder(service: Service) -> PromptEncoder:
-    return PromptEncoder(service.instance.tokenizer, service.instance.limits.max_model_len, MAX_TOKENS)
+    instance = service.instance
+    return PromptEncoder(instance.tokenizer, instance.limits.max_model_len, MAX_TOKENS, instance.images)
 
 
 def conversation_tokens(conversation: Conversation, service: Service, add_special_tokens: bool) -> Sequence[int]:
@@ -49,8 +60,13 @@ def conversation_tokens(conversation: Conversation, service: Service, add_specia
     return encoder.encode(chats.render(conversation), "messages", add_special_tokens)
 
 
-def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Json:
+def tokenize(body: TokenizeText | TokenizeChat, service: Service) -> Counting:
     service.check_model(body.model)
+    images = ImageFields(body.image_parts() if isinstance(body, TokenizeChat) else ())
+    return Counting(images, partial(_tokens, body, service))
+
+
+def _tokens(body: TokenizeText | TokenizeChat, service: Service) -> Json:
     instance = service.instance
     if isinstance(body, TokenizeText):
         tokens = _encoder(service).encode(body.prompt, "prompt", body.add_special_tokens)
