@@ -77,7 +77,7 @@ class ImageScheduler:
     def take_blocked(self) -> tuple[Sequence, int] | None:
         """The sequence that has waited longest for room for a whole crop, and that crop's tokens. It must go first."""
         sequence = next((sequence for sequence in self._blocked if not sequence.is_paused), None)
-        return sequence and (sequence, self._blocked.pop(sequence))
+        return None if sequence is None else (sequence, self._blocked.pop(sequence))
 
     def release(self, sequence: Sequence) -> None:
         """Forgets a sequence that has stopped running."""
