@@ -1,8 +1,11 @@
 import io
 import re
 
+from tokenizers import Tokenizer
+
 from jax_engine import SamplingParams
-from tests import tiny
+from tests import tiny, vision
+from tests.media.reading import saved
 
 SMALL = ("--max_num_batched_tokens", 32)
 
@@ -32,3 +35,16 @@ def test_a_prompt_that_spells_a_special_token_is_text_and_the_model_sets_the_lon
     (folder / "generation_config.json").write_text('{"max_new_tokens": 3}')
     _, _, err = command("generate", folder, "</s>", *SMALL)
     assert re.search(rf"\[{4 + len('user: </s>assistant: ')} prompt tokens in [\d.]+ s, 3 new tokens", err)
+
+
+def test_images_from_paths_get_transformers_answer_and_a_bad_one_is_named(command, tmp_path):
+    folder = vision.write_model(tmp_path / "model", "idefics3")
+    image = tmp_path / "picture.png"
+    image.write_bytes(saved(vision.images("one")[0]))
+    line = ["generate", folder, vision.PROMPTS["one"][1], "--image", image, "--dtype", "float32", *SMALL]
+    status, out, _ = command(*line, "--max-tokens", 5)
+    expected = vision.golden("idefics3")["prompts"]["one"]["answer"][:5]
+    assert (status, out) == (0, Tokenizer.from_file(str(folder / "tokenizer.json")).decode(expected) + "\n")
+    for name, reason in [("absent.png", "cannot be read"), ("config.json", "is not a PNG")]:
+        status, _, err = command(*line, "--image", folder / name)
+        assert status and f"--image {folder / name} {reason}" in err

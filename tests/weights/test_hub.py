@@ -143,3 +143,9 @@ def test_the_token_and_the_download_folder_serve_every_fetch(hub, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["own"]
     assert hub.authorizations == {"Bearer hunter2"}
     assert "hunter2" not in repr((config, folder))
+
+
+def test_a_processors_files_are_fetched_with_the_other_small_files(hub):
+    files = dict.fromkeys(("preprocessor_config.json", "processor_config.json", "chat_template.json"), b"{}")
+    hub.push(NEW | files)
+    assert ModelFolder.open(NAME).read_files(list(files)) == files
