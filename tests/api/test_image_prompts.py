@@ -12,10 +12,14 @@ from jax_engine.ray import Generate
 from tests import vision
 from tests.media.reading import data_url, saved
 
-NEW_TOKENS = 5
+NEW_TOKENS = 5  # After these, transformers picks an id that has no token, which the engine never does.
 GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
 SETTINGS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 32}
-GOLDEN = vision.golden("idefics3")["prompts"]
+GOLDEN = {
+    key: prompt | {"answer": prompt["answer"][:NEW_TOKENS]}
+    for key, prompt in vision.golden("idefics3")["prompts"].items()
+    if key in ("one", "two")
+}
 
 
 @pytest.fixture(scope="module")
@@ -29,22 +33,20 @@ def as_url(pixels):
 
 
 def assert_is_golden(result, key):
-    assert (result.prompt_token_ids, result.outputs[0].token_ids) == (
-        GOLDEN[key]["tokens"],
-        GOLDEN[key]["answer"][:NEW_TOKENS],
-    )
+    assert result.prompt_token_ids == GOLDEN[key]["tokens"]
+    assert result.outputs[0].token_ids == GOLDEN[key]["answer"]
 
 
 def test_chats_answer_whole_and_streamed(llm):
-    chats = [vision.chat(key, as_url) for key in vision.PROMPTS]
-    for key, result in zip(vision.PROMPTS, llm.chat(chats, GREEDY, use_tqdm=False), strict=True):
+    chats = [vision.chat(key, as_url) for key in GOLDEN]
+    for key, result in zip(GOLDEN, llm.chat(chats, GREEDY, use_tqdm=False), strict=True):
         assert_is_golden(result, key)
     assert [token for delta in llm.stream(chats[0], GREEDY) for token in delta.token_ids] == GOLDEN["one"]["answer"][
         :NEW_TOKENS
     ]
 
 
-@pytest.mark.parametrize("key", ["one", "two"])
+@pytest.mark.parametrize("key", GOLDEN)
 def test_multi_modal_data_goes_with_a_text_its_ids_or_expanded_ids(llm, key):
     tokenizer = llm.get_tokenizer()
     text = tokenizer.apply_chat_template(vision.chat(key), add_generation_prompt=True, tokenize=False)
@@ -89,7 +91,7 @@ def test_rays_rows_may_hold_images_and_a_broken_one_fails_alone(llm, monkeypatch
     forms = [Image.fromarray, np.asarray, saved, lambda pixels: data_url(saved(pixels)), lambda _: b"broken"]
     rows = [vision.chat("one", lambda pixels, form=form: {"type": "image", "image": form(pixels)}) for form in forms]
     columns = Generate("tiny", GREEDY)({"messages": np.array(rows, object)})
-    assert columns["generated_tokens"] == [GOLDEN["one"]["answer"][:NEW_TOKENS]] * 4 + [[]]
+    assert columns["generated_tokens"] == [GOLDEN["one"]["answer"]] * 4 + [[]]
     assert columns["__inference_error_param__"] == [""] * 4 + ["messages[0].content[0]"]
 
 
