@@ -30,7 +30,7 @@ def write_safetensors(file: Path, tensors: Mapping[str, np.ndarray]) -> None:
     file.touch()
     mode = file.stat().st_mode  # The library makes a file that only its owner can read.
     try:
-        save_file({name: np.ascontiguousarray(array) for name, array in tensors.items()}, file, {"format": "pt"})
+        save_file({name: np.asarray(array, order="C") for name, array in tensors.items()}, file, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"cannot write {file}: {error}") from error
     file.chmod(mode)
