@@ -14,7 +14,6 @@ from jax_engine.weights.folder import FORMAT_VERSION
 from tests import vision
 from tests.answers import prompt_logprobs
 from tests.oracle import cases
-from tests.vision_answers import answers
 
 
 def write(source, target, dtype, **settings):
@@ -22,7 +21,6 @@ def write(source, target, dtype, **settings):
         llm.save(target)
     with LLM(source, dtype="float32", kernel_backend="xla", **settings) as llm:
         expected = {"tokens": cases.TOKENS, "logprobs": prompt_logprobs(llm, cases.TOKENS).round(5).tolist()}
-        expected["answers"] = answers(llm)
     (target / "expected.json").write_text(json.dumps(expected) + "\n")
 
 

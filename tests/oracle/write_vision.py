@@ -50,7 +50,7 @@ def features(model, processor, pixels):
 
 
 def answer(model, processor, key, prompts, count):
-    """Each token comes from a whole forward pass, with no cache."""
+    """A tiny model runs a whole forward pass for each token, with no cache."""
     messages = vision.chat(key, prompts=prompts)
     text = processor.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     images = [[Image.fromarray(pixels) for pixels in vision.images(key, prompts)]]
@@ -60,15 +60,21 @@ def answer(model, processor, key, prompts, count):
         options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
         logits = torch.cat(model.generate(**inputs, max_new_tokens=count, **options).logits)
     else:
-        logits = torch.stack([next_logits(model, inputs) for _ in range(count)])
-    best = logits.log_softmax(-1).max(-1)
+        logits = torch.stack([next_logits(model, inputs, len(processor.tokenizer)) for _ in range(count)])
+    best = logits.log_softmax(-1)[:, : len(processor.tokenizer)].max(-1)
     return {"tokens": prompt, "answer": best.indices.tolist(), "logprobs": rounded(best.values)}
 
 
-def next_logits(model, inputs):
-    """Also appends the likeliest token to the inputs."""
+def next_logits(model, inputs, token_count):
+    """Also appends the likeliest token to the inputs. As in the engine, that is never an id which has no token."""
     logits = model(**inputs, use_cache=False).logits[0, -1]
-    appended = {"input_ids": logits.argmax(), "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
+    appended = {
+        "input_ids": logits[:token_count].argmax(),
+        "attention_mask": 1,
+        "token_type_ids": 0,
+        "mm_token_type_ids": 0,
+    }
+    assert appended["input_ids"] != vision.IMAGE_TOKEN, "change the prompt, since this would need another image"
     for key in appended.keys() & inputs.keys():
         inputs[key] = torch.nn.functional.pad(inputs[key], (0, 1), value=appended[key])
     return logits

@@ -1,5 +1,7 @@
 """The image encoder's features against transformers', and the promises that its runner keeps."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -69,6 +71,11 @@ def test_features_equal_transformers(tmp_path, name):
 def test_features_equal_transformers_on_xla_and_two_devices(tmp_path):
     runner = start(vision.write_model(tmp_path, "qwen3_5"), "qwen3_5", kernel_backend="xla", tensor_parallel_size=2)
     assert errors(runner, "qwen3_5").max() < 2e-4
+
+
+def test_the_first_saved_checkpoint_with_an_encoder_still_gives_its_features():
+    folder = Path(vision.__file__).with_name("checkpoints") / "version-3" / "images"
+    assert errors(start(folder, "idefics3"), "idefics3").max() < 2e-4
 
 
 def test_bfloat16_errs_no_more_than_transformers_own_and_quantisation_leaves_it_so(tmp_path):

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file, save_file
 from jax_engine import LLM
 from tests import vision
 from tests.answers import prompt_logprobs
-from tests.oracle import cases
 from tests.vision_answers import SETTINGS, answers, assert_golden_answers
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -39,14 +38,6 @@ def test_a_saved_model_keeps_its_encoder_and_opens_without_it_too(folder, tmp_pa
         assert "image_encoder" not in llm.weights()
         llm.save(tmp_path / "text")
     assert json.loads((tmp_path / "text" / "jax-engine.json").read_text())["format_version"] == 1
-
-
-def test_the_first_checkpoint_with_an_encoder_still_gives_its_answers():
-    path = cases.FOLDER.parents[1] / "checkpoints" / "version-3" / "images"
-    expected = json.loads((path / "expected.json").read_text())["answers"]
-    with LLM(path, **SETTINGS | {"kernel_backend": "xla"}) as llm:
-        for key, found in answers(llm).items():
-            np.testing.assert_allclose(found["logprobs"], expected[key]["logprobs"], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3", "gemma4_causal", "gemma4_unified"])
