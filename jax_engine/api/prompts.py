@@ -131,7 +131,8 @@ def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: obje
     pending = encoder.images.open(sources)
     if ids is not None:
         field = "prompt_token_ids"
-        tokens = encoder.encode(checks.token_ids(field, ids, 2**32, checks.INT64_MAX), field, False, keep, pending)
+        listed: list[Any] = checks.items(field, ids, checks.INT64_MAX)
+        tokens = encoder.encode(listed, field, False, keep, pending)
     else:
         assert text is not None
         field = "prompt"

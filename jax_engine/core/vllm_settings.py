@@ -87,9 +87,9 @@ _MEDIA_TUNING = {
     **each(
         IGNORED,
         """
-        mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
-        mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm
-        mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_tensor_ipc
+        mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin
+        mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm mm_processor_cache_gb
+        mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_tensor_ipc
         """,
     ),
     **each(IGNORED_SWITCH, "disable_chunked_mm_input disable_mm_preprocessor_cache skip_mm_profiling"),
@@ -114,22 +114,20 @@ _LACKING = {
     **each(
         REFUSED,
         """
-        additional_config aux_output_config collect_detailed_traces
-        cp_kv_cache_interleave_size cpu_offload_params custom_histogram_buckets data_parallel_address
-        data_parallel_rpc_port dbo_decode_token_threshold dbo_prefill_token_threshold dcp_comm_backend
-        dcp_kv_cache_interleave_size default_mm_loras device_ids diffusion_config dp_sync_interval ec_manager_config
-        ec_transfer_config elastic_ep_max_dp_size engram_config eplb_config expert_placement_strategy
-        fault_tolerance_config hf_config_path ignore_patterns io_processor_plugin kv_cache_dtype_skip_layers
-        kv_cache_metrics_sample kv_events_config kv_offloading_backend kv_offloading_size log_config_file logging_config
-        logits_processors lora_target_modules max_lora_cls_labels
-        max_num_active_seqs max_num_queued_tokens max_num_scheduled_tokens media_io_kwargs mm_ipc_gpu_memory_gb
-        mm_processor_device model_class_overrides model_weights numa_bind_cpus numa_bind_nodes
-        offload_backend offload_num_in_group offload_params offload_prefetch_step otlp_traces_endpoint
-        per_request_spec_decode_metrics profiler_config quantization_config reasoning_config
-        reasoning_parser_plugin scheduler_cls shm_tensor_arena_slot_mb shm_tensor_arena_slots
-        show_hidden_metrics_for_version sleep_mode_backend sleep_preserve_parameter_names ubatch_size
-        video_pruning_method video_pruning_rate watchdog_config watermark_config weight_transfer_config worker_cls
-        worker_extension_cls
+        additional_config aux_output_config collect_detailed_traces cp_kv_cache_interleave_size cpu_offload_params
+        custom_histogram_buckets data_parallel_address data_parallel_rpc_port dbo_decode_token_threshold
+        dbo_prefill_token_threshold dcp_comm_backend dcp_kv_cache_interleave_size default_mm_loras device_ids
+        diffusion_config dp_sync_interval ec_manager_config ec_transfer_config elastic_ep_max_dp_size engram_config
+        eplb_config expert_placement_strategy fault_tolerance_config hf_config_path ignore_patterns io_processor_plugin
+        kv_cache_dtype_skip_layers kv_cache_metrics_sample kv_events_config kv_offloading_backend kv_offloading_size
+        log_config_file logging_config logits_processors lora_target_modules max_lora_cls_labels max_num_active_seqs
+        max_num_queued_tokens max_num_scheduled_tokens media_io_kwargs mm_ipc_gpu_memory_gb mm_processor_device
+        model_class_overrides model_weights numa_bind_cpus numa_bind_nodes offload_backend offload_num_in_group
+        offload_params offload_prefetch_step otlp_traces_endpoint per_request_spec_decode_metrics profiler_config
+        quantization_config reasoning_config reasoning_parser_plugin scheduler_cls shm_tensor_arena_slot_mb
+        shm_tensor_arena_slots show_hidden_metrics_for_version sleep_mode_backend sleep_preserve_parameter_names
+        ubatch_size video_pruning_method video_pruning_rate watchdog_config watermark_config weight_transfer_config
+        worker_cls worker_extension_cls
         """,
     ),
     **each(

@@ -8,8 +8,8 @@
 For a chat, `ChatEncoder` does the first line. Its rendered prompt carries the pending images in `images`, and `encode`
 finds them there. Whoever only counts tokens never calls `load`.
 
-- A source is a URL, a file's bytes, a PIL image, an array, or a finished `Image`, as from an encoder worker. Any of
-  them may stand in a message as {"type": "image", "image": source}, or in the place of any image part's URL.
+- A source is a URL, a file's bytes, a PIL image, an array, a `PendingImage`, or a finished `Image`, as from an encoder
+  worker. Any of them may stand in a message as {"type": "image", "image": source}.
 - `PendingImage.held_bytes` is the memory that an image's crops will take.
 - `ImageReader.layout` gives the grids and the text of an image from its size, which is in `PendingImage.size`.
 """
