@@ -117,7 +117,7 @@ _LACKING = {
         additional_config aux_output_config collect_detailed_traces cp_kv_cache_interleave_size cpu_offload_params
         custom_histogram_buckets data_parallel_address data_parallel_rpc_port dbo_decode_token_threshold
         dbo_prefill_token_threshold dcp_comm_backend dcp_kv_cache_interleave_size default_mm_loras device_ids
-        diffusion_config dp_sync_interval ec_manager_config ec_transfer_config elastic_ep_max_dp_size engram_config
+        diffusion_config dp_sync_interval ec_manager_config elastic_ep_max_dp_size engram_config
         eplb_config expert_placement_strategy fault_tolerance_config hf_config_path ignore_patterns io_processor_plugin
         kv_cache_dtype_skip_layers kv_cache_metrics_sample kv_events_config kv_offloading_backend kv_offloading_size
         log_config_file logging_config logits_processors lora_target_modules max_lora_cls_labels max_num_active_seqs
