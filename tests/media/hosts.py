@@ -12,7 +12,6 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         host = self.server
         host.requests.append((self.path, dict(self.headers)))
-        host.asked.set()
         if self.path.startswith("/redirect/") or self.path == "/loop":
             self.begin(302, {"Location": unquote(self.path.removeprefix("/redirect/"))})
         elif self.path in ("/drip", "/flood"):
@@ -43,7 +42,6 @@ def web_host(files):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as host:
         host.files = files
         host.requests = []
-        host.asked = threading.Event()
         host.closing = threading.Event()
         host.domain = f"127.0.0.1:{host.server_port}"
         host.url = f"http://{host.domain}"

@@ -6,6 +6,7 @@ import pytest
 from jax_engine.core.config import EngineConfig
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.server import load_instance
+from tests import vision
 from tests.serve.admin.support import KEY
 from tests.serve.rig import Rig, served
 from tests.weights.adapters.support import write_adapter
@@ -47,6 +48,27 @@ def tunable(tiny_folder, tmp_path_factory):
     instance = load_instance(config, ServerConfig(admin_key=KEY, prefix_cache_scope="key"))
     instance.engine.close()
     return instance
+
+
+def _load_with_images(folder, name, server):
+    """In float32, as transformers' answers are."""
+    sizes = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+    config = EngineConfig(vision.write_model(folder, name), kernel_backend="cpu", dtype="float32", **sizes)
+    instance = load_instance(config, server)
+    instance.engine.close()
+    return instance
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """An image is one crop, of a size that follows the image's. The callers of a key share the cache."""
+    return _load_with_images(tmp_path_factory.mktemp("qwen"), "qwen3_5", ServerConfig(prefix_cache_scope="key"))
+
+
+@pytest.fixture(scope="session")
+def idefics(tmp_path_factory):
+    """An image is several crops. Only requests with a salt share the cache."""
+    return _load_with_images(tmp_path_factory.mktemp("idefics"), "idefics3", ServerConfig())
 
 
 @pytest.fixture

@@ -96,7 +96,14 @@ class Rig(Client):
 
     def __init__(self, event_loop, loaded, load_at_once=True, overlap=False, drafter=None, **settings):
         self.instance = copy.copy(loaded)
-        self.loop = EngineLoop(loaded.limits, self._step, overlap, drafter, write_adapter=self.instance._write_adapter)
+        self.loop = EngineLoop(
+            loaded.limits,
+            self._step,
+            overlap,
+            drafter,
+            write_adapter=self.instance._write_adapter,
+            encode=self.instance.runner.encode,
+        )
         self.instance.engine = Engine(self.loop)
         self.steps = 0
         self.allowed_steps = float("inf")

@@ -20,7 +20,7 @@ class Batch:
         self.loop = None
         self.loads = 0
         self.after_step = lambda result: result
-        self._loaded = loaded
+        self.loaded = loaded
         self._capsys = capsys
 
     def load(self, _):
@@ -28,9 +28,9 @@ class Batch:
             step = instance.runner.launch(plan)
             return SimpleNamespace(sample=step.sample, read=lambda: self.after_step(step.read()))
 
-        instance = copy.copy(self._loaded)
+        instance = copy.copy(self.loaded)
         instance.validator = replace(instance.validator, cache_scope="key")
-        self.loop = EngineLoop(instance.limits, launch, True, None)
+        self.loop = EngineLoop(instance.limits, launch, True, None, encode=instance.runner.encode)
         instance.engine = Engine(self.loop)
         self.loads += 1
         return instance
