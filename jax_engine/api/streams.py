@@ -155,7 +155,7 @@ class Stream:
             for update in updates:
                 mailbox.put((update, instance.weight_version))
 
-        engine.submit(ids, [request], sink)
+        engine.submit(ids, [request], sink, is_streamed=True)
 
     def __iter__(self) -> Self:
         return self

@@ -47,7 +47,8 @@ class Engine:
         self.on_failure: Callable[[], None] = lambda: None
         self.refusal: str | None = None  # why no request can run now. Only `call_when_idle`'s work may set it.
         self._idle_work: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._postponed: dict[int, Request] = {}  # Requests that arrived after the idle work start once it is done.
+        # Requests that arrived after the idle work start once it is done. Each is kept with `is_streamed`.
+        self._postponed: dict[int, tuple[Request, bool]] = {}
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None tells the thread to stop.
         self._sinks: dict[int, Sink] = {}
         self._ids = itertools.count()
@@ -78,16 +79,17 @@ class Engine:
         with self._gate:
             return list(itertools.islice(self._ids, count))
 
-    def submit(self, ids: Sequence[int], requests: Sequence[Request], sink: Sink) -> None:
+    def submit(self, ids: Sequence[int], requests: Sequence[Request], sink: Sink, is_streamed: bool = False) -> None:
+        """`is_streamed` says that someone reads the tokens as they come."""
         pairs = list(zip(ids, requests, strict=True))
 
         def add() -> None:
             for id, request in pairs:
                 self._sinks[id] = sink
                 if self._idle_work:
-                    self._postponed[id] = request
+                    self._postponed[id] = request, is_streamed
                 else:
-                    self._admit(id, request)
+                    self._admit(id, request, is_streamed)
 
         with self._while_running():
             if self.refusal:
@@ -179,11 +181,11 @@ class Engine:
             _fulfil(*self._idle_work.popleft())
         if self._postponed and not self._idle_work:
             for id in list(self._postponed):
-                self._admit(id, self._postponed.pop(id))
+                self._admit(id, *self._postponed.pop(id))
             self._deliver()
 
-    def _admit(self, id: int, request: Request) -> None:
-        self.loop.add(id, request)
+    def _admit(self, id: int, request: Request, is_streamed: bool) -> None:
+        self.loop.add(id, request, is_streamed)
         if self.refusal:
             self.loop.end(id, "error", self.refusal)
 
@@ -200,7 +202,7 @@ class Engine:
     def _end(self, ids: Iterable[int], reason: FinishReason, message: str | None = None) -> None:
         for id in ids:
             if id in self._postponed:  # Only the loop makes final updates, so the request passes through it.
-                self.loop.add(id, self._postponed.pop(id))
+                self.loop.add(id, *self._postponed.pop(id))
             self.loop.end(id, reason, message)
 
     def _deliver(self) -> None:

@@ -91,9 +91,9 @@ class EngineLoop:
         updates, self._updates = self._updates, []
         return updates
 
-    def add(self, id: int, request: Request) -> None:
+    def add(self, id: int, request: Request, is_streamed: bool = False) -> None:
         """Among requests of one priority, the lowest id runs first."""
-        group = self.groups[id] = SequenceGroup(id, request)
+        group = self.groups[id] = SequenceGroup(id, request, is_streamed)
         try:
             self._start_choices(group, 1)
         except Exception as error:

@@ -133,7 +133,7 @@ class Scheduler:
         """Shares the rest of the step evenly among the tenants, whose prompts and images spend it."""
         needs = {tenant: sum(map(self._need, sequences)) for tenant, sequences in prefilling.items()}
         tokens = min(len(decodes) + sum(needs.values()), self._budget)
-        if any(sequence.group.request.is_streamed for sequence, *_ in decodes):
+        if any(sequence.group.is_streamed for sequence, *_ in decodes):
             tokens = int(min(tokens, self.costs.most_tokens(len(decodes))))
         budget = self._fit(tokens) - len(decodes)
         chunks = []

@@ -29,6 +29,7 @@ class SequenceGroup:
 
     id: int
     request: Request
+    is_streamed: bool = False  # Someone reads its tokens as they come, so others' prompts must not make it stall.
     sequences: dict[int, "Sequence"] = field(default_factory=dict)  # by choice; those that have started and not ended
     started_choices: int = 0  # Choices after the first start once the prompt is computed, so that they share its pages.
     cached_tokens: int = 0

@@ -167,6 +167,7 @@ class Service:
         label: str,
         translate: Callable[[], Sequence[RawRequest]],
         find_images: Callable[[], ImageFields] = ImageFields,
+        is_streamed: bool = False,
     ) -> AsyncIterator[Call]:
         """Validates and submits the raw requests that `translate` returns. Leaving the block aborts unfinished ones.
 
@@ -198,7 +199,7 @@ class Service:
                 await transfer.begin()
             if images.pulled_crops and not (self.handover and model and model is self.handover.settled_model):
                 call.requests = list(map(without_pulled_features, call.requests))
-            self._submit(call)
+            self._submit(call, is_streamed)
             if self.config.enable_log_requests:
                 log_request(ticket.request_id, call)
             yield call
@@ -287,13 +288,13 @@ class Service:
             raise UnavailableError(f"the server is {self.state}")
         return self._loaded
 
-    def _submit(self, call: Call) -> None:
+    def _submit(self, call: Call, is_streamed: bool) -> None:
         if self.paused:  # It fell asleep while the call was being preprocessed.
             self.check_ready()
         engine = self.instance.engine
         call.ids = engine.new_ids(len(call.requests))
         try:
-            engine.submit(call.ids, call.requests, self._post_updates)
+            engine.submit(call.ids, call.requests, self._post_updates, is_streamed)
         except EngineStoppedError as error:
             raise EngineUnavailableError from error
         for id, request in zip(call.ids, call.requests, strict=True):

@@ -385,11 +385,11 @@ class Rig:
 
     def add(self, prompt, constraint=None, is_streamed=False, **options):
         request, params = self.request(prompt, **options)
-        request = replace(request, constraints=(constraint,) if constraint else (), is_streamed=is_streamed)
+        request = replace(request, constraints=(constraint,) if constraint else ())
         id = next(self._ids)
         self.constraints[id] = constraint
         self.submitted[id] = with_features(prompt, options.get("images", ())), params
-        self.loop.add(id, request)
+        self.loop.add(id, request, is_streamed)
         self._collect()
         return id
 

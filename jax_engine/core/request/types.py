@@ -86,6 +86,5 @@ class Request:
     constraints: tuple[ConstraintFactory, ...] = ()
     adapter: Adapter | None = None
     pooling: Pooling | None = None  # If set, the request generates nothing, and ends with its pooled hidden states.
-    is_streamed: bool = False  # Someone reads its tokens as they come, so others' prompts must not make it stall.
     crops: PromptCrops = NO_CROPS
     encodes_only: bool = False  # The decoder computes nothing, and the request ends with its crops' features.

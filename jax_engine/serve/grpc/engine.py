@@ -170,7 +170,11 @@ class EngineServicer:
     async def Generate(self, message: pb.GenerateRequest, caller: Caller) -> None:
         with renaming_error_fields(_FIELD_NAMES | {"kv_transfer_params": _transfer_field(message)}):
             async with self._service.call(
-                caller.ticket, message.request_id, lambda: [_raw_request(message)], lambda: _images(message)
+                caller.ticket,
+                message.request_id,
+                lambda: [_raw_request(message)],
+                lambda: _images(message),
+                message.stream,
             ) as call:
                 (request,) = call.requests
                 async for _, update in call.updates():

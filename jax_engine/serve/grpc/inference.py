@@ -209,24 +209,28 @@ class InferenceServicer:
         self._service = service
 
     @asynccontextmanager
-    async def _call(self, message: pb.GenerateRequest, caller: Caller) -> AsyncIterator[Call]:
+    async def _call(self, message: pb.GenerateRequest, caller: Caller, is_streamed: bool) -> AsyncIterator[Call]:
         _check_names(message, self._service)
         defaults = replace(SamplingParams(max_tokens=None), **self._service.instance.sampling_defaults)
         with renaming_error_fields(_FIELD_NAMES):
             async with self._service.call(
-                caller.ticket, message.request_id, lambda: [_raw_request(message, defaults)], lambda: _images(message)
+                caller.ticket,
+                message.request_id,
+                lambda: [_raw_request(message, defaults)],
+                lambda: _images(message),
+                is_streamed,
             ) as call:
                 yield call
 
     async def Generate(self, message: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
-        async with self._call(message, caller) as call:
+        async with self._call(message, caller, is_streamed=False) as call:
             ((answer,),) = await call.answers()
             return await caller.build_message(answer, _whole_response, call, message.response)
 
     async def GenerateStream(self, message: pb.GenerateRequest, caller: Caller) -> None:
         options = message.response
         generated = 0
-        async with self._call(message, caller) as call:
+        async with self._call(message, caller, is_streamed=True) as call:
             async for _, update in call.updates():
                 if not generated:
                     await caller.send(await caller.build_message(update, _prompt_response, call.requests[0], options))

@@ -47,7 +47,9 @@ class GenerationResponse(Response):
         handler = self._handler
         stream = _EventStream(handler, self._ticket, self._off_loop, send)
         try:
-            async with handler.service.call(self._ticket, handler.label, handler.raw_requests, handler.images) as call:
+            async with handler.service.call(
+                self._ticket, handler.label, handler.raw_requests, handler.images, handler.body.stream
+            ) as call:
                 handler.requests = call.requests
                 handler.call = call
                 if handler.body.stream:
