@@ -2,6 +2,7 @@
 
 import threading
 
+import httpx
 import jax
 import pytest
 from grpc import StatusCode
@@ -42,6 +43,21 @@ def test_cancelled_stream_frees_its_request_and_pages(state, rig, tiny_llm):
     assert_neighbour_is_unharmed(neighbour, tiny_llm)
     rig.wait_until_empty()
     assert rig.steps < 20
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_scheduler_learns_whether_each_transports_request_is_streamed(rig, stream):
+    streamed = {}
+
+    def note(step):
+        streamed.update({id: group.is_streamed for id, group in rig.loop.groups.items()})
+        return step
+
+    rig.after_launch = note
+    answer(rig.generate(stream=stream))
+    body = {"prompt": PROMPT, "max_tokens": 2, "stream": stream}
+    httpx.post(f"{rig.url}/v1/completions", json=body, trust_env=False).raise_for_status()
+    assert list(streamed.values()) == [stream, stream]
 
 
 def test_dropped_connection_frees_an_unstreamed_request(rig):
