@@ -24,7 +24,7 @@ _FORMATS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"GIF8": GifImagePlugin.GifImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
 }
-_JPEG_SCAN = b"\xff\xda"
+_JPEG_SCAN = b"\xff\xda\x00"  # The marker alone would be found all through the video of a phone's motion photo.
 _MAX_SCANNED_PIXELS = 32 * MAX_IMAGE_PIXELS  # A progressive JPEG is decoded once for each scan, and usually has ten.
 _TURNS = {  # by EXIF's orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -131,7 +131,7 @@ def test_exif_turns_an_image_upright(tmp_path, format, orientation):
 
 def jpeg_of_size(width, height, scans=0):
     file = saved(PIXELS, "JPEG").replace(struct.pack(">BHH", 8, 5, 7), struct.pack(">BHH", 8, height, width))
-    return file + b"\xff\xda" * scans
+    return file + b"\xff\xda\x00\x08" * scans
 
 
 REFUSED = {
@@ -160,6 +160,11 @@ def test_what_the_header_shows_is_refused_without_decoding(monkeypatch, source, 
 def test_a_phones_largest_photograph_is_opened_without_decoding(monkeypatch):
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     assert open_image(jpeg_of_size(16_320, 12_240, scans=10), "image").size == (16_320, 12_240)
+
+
+def test_the_video_after_a_motion_photo_does_not_count_as_scans():
+    video = np.random.default_rng(0).bytes(12 * 2**20)
+    assert open_image(jpeg_of_size(8160, 6120) + video, "image").size == (8160, 6120)
 
 
 @pytest.mark.parametrize("array", [PIXELS / 127 - 1, PIXELS * 2.0, PIXELS * np.nan, PIXELS * 1j, PIXELS.astype(str)])
