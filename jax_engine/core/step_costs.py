@@ -43,13 +43,18 @@ class StepCosts:
         """Interpolates the times of such steps. Tokens beyond the largest step so far count as free, to be tried."""
         return np.interp(tokens, *self._curve())
 
-    def most_tokens(self, decodes: int) -> float:
-        """The size of the largest step that keeps the streams among these decodes smooth. It may be infinite."""
-        if not self._samples:
-            return math.inf
+    def most_tokens(self, decodes: int, tenants: int) -> int:
+        """The size of the largest step that keeps the streams among these decodes smooth.
+
+        It has a token for each of the tenants with prompts, unless the decodes must first be timed alone.
+        """
+        if min(self._samples, default=math.inf) > _size_class(decodes):
+            return decodes
         sizes, seconds = self._curve()
         allowed = max(np.interp(decodes, sizes, seconds) * _MOST_SLOWDOWN, _UNNOTICED_SECONDS)
-        return max(float(np.interp(allowed, seconds, sizes, right=math.inf)), decodes + _LEAST_PROMPT_TOKENS)
+        # Beyond the largest step so far, the time grows at most in proportion to the tokens.
+        most = np.interp(allowed, seconds, sizes, right=sizes[-1] * allowed / seconds[-1])
+        return max(int(most), decodes + max(_LEAST_PROMPT_TOKENS, tenants))
 
     def _curve(self) -> tuple[tuple[int, ...], np.ndarray]:
         """The sizes of steps, and their times. No step is taken to be slower than a larger one."""

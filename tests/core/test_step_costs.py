@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.core.fake import Rig, numbers
+from jax_engine.core import step_costs
+from tests.core.fake import IMAGE, IMAGES, Rig, image, numbers
 
 DEVICES = {
     "a laptop, which waits for its arithmetic": lambda tokens: 0.020 + 0.0012 * tokens,
@@ -39,3 +40,43 @@ def test_a_prompt_takes_whole_steps_beside_a_request_that_is_not_streamed(device
 
 def test_steps_that_are_too_short_to_notice_are_not_cut():
     assert steps_beside_a_decode(lambda tokens: 0.00005 * tokens, True) == [256, 256, 91]
+
+
+def laptop_with_a_stream(**options):
+    rig = Rig(**{"pages": 512, "budget": 256, "scope": "off"} | options)
+    rig.runner.seconds = DEVICES["a laptop, which waits for its arithmetic"]
+    rig.add([1], max_tokens=100, is_streamed=True, ignore_eos=True)
+    rig.step(3)
+    return rig
+
+
+def test_the_first_long_prompt_that_an_engine_sees_is_paced_too():
+    rig = laptop_with_a_stream()
+    rig.add(numbers(1, 300), max_tokens=1)
+    rig.finish()
+    assert 20 < max(len(plan.tokens) for plan in rig.runner.plans) < 30
+
+
+def test_the_encoder_is_paced_though_its_steps_are_never_timed():
+    rig = laptop_with_a_stream(model={"images": IMAGES})
+    rig.add([IMAGE] * 60 + [1], images=[image("large", (6, 10))], max_tokens=1)
+    rig.step()
+    assert 0 < len(rig.encoder.slices) * rig.encoder.cost < 30
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_steps_stay_short_when_prompts_never_stop(monkeypatch, overlap):
+    monkeypatch.setattr(step_costs, "_LIFETIME", 8)
+    rig = laptop_with_a_stream(overlap=overlap)
+    rig.add(numbers(1, 1000), max_tokens=1)
+    rig.finish()
+    assert max(len(plan.tokens) for plan in rig.runner.plans) < 30
+
+
+def test_a_short_prompt_advances_when_there_are_more_tenants_than_a_paced_step_has_tokens():
+    rig = laptop_with_a_stream(seqs=64)
+    for tenant in range(40):
+        rig.add(numbers(tenant, 30), max_tokens=1, tenant=str(tenant))
+    id = rig.add([1, 2, 3], max_tokens=1, tenant="short")
+    rig.step(4)
+    assert rig.reasons(id) == ["length"]
