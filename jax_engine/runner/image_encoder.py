@@ -152,7 +152,9 @@ class EncoderRunner:
                 cost = 0
         if cost:
             yield cost
-        return np.concatenate([np.asarray(block) for block in features])[: crop.tokens]
+        # A slice of the joined blocks would keep their padding in memory for as long as the features are cached.
+        blocks = zip(features, range(crop.tokens, 0, -self._block_tokens), strict=True)
+        return np.concatenate([np.asarray(block)[:left] for block, left in blocks])
 
     def _launches(self, crop: Crop, features: list[Array]) -> Iterator[_Launch]:
         """Dispatches one program each time that it is advanced, and puts each block's features in the list."""

@@ -68,6 +68,12 @@ def test_features_equal_transformers(tmp_path, name):
     assert errors(start(vision.write_model(tmp_path, name), name), name).max() < 2e-4
 
 
+def test_a_small_crops_features_keep_no_padding_alive(tmp_path):
+    runner = start(vision.write_model(tmp_path, "qwen3_5"), "qwen3_5")
+    (features,), _ = encode_in_turns(runner, crops("qwen3_5")[:1])
+    assert features.base is None  # The cache counts only their own bytes.
+
+
 def test_features_equal_transformers_on_xla_and_two_devices(tmp_path):
     runner = start(vision.write_model(tmp_path, "qwen3_5"), "qwen3_5", kernel_backend="xla", tensor_parallel_size=2)
     assert errors(runner, "qwen3_5").max() < 2e-4
