@@ -110,8 +110,13 @@ def test_an_adapter_may_change_the_decoder_but_not_the_encoder(folder, tmp_path)
         shapes = {"A": (2, 42), "B": (50, 2)}
         added = {f"base_model.model.{TOWER_MATRIX}.lora_{key}.weight": np.ones(shapes[key], "f") for key in shapes}
         save_file(load_file(file) | added, file)
-        with pytest.raises(ValueError, match=r"fc1\.lora_A\.weight' adapts the image encoder"):
+        with pytest.raises(ValueError, match=r"fc1\.lora_B\.weight' adapts the image encoder"):
             llm.load_adapter(file.parent)
+        untrained = {
+            name: factor * ("lora_A" in name) for name, factor in added.items()
+        }  # as training on text leaves it
+        save_file(load_file(file) | untrained, file)
+        assert all(".text_model." in name for name in llm.load_adapter(file.parent).factors)
 
 
 def test_a_step_grows_to_hold_a_crop_whose_tokens_see_each_other(tmp_path, caplog):

@@ -95,6 +95,8 @@ def _stems_by_target(tensors: Tensors, config: LoraConfig, architecture: Archite
         if names.is_skipped(re.sub(r"\.(lora_[AB]|base_layer)\b", "", tensor.removeprefix(_PREFIX))):
             continue
         if is_tower_weight(architecture, tensor.removeprefix(_PREFIX)):
+            if _adds_nothing(tensors, tensor):
+                continue
             raise ValueError(
                 f"the tensor {tensor[:200]!r} adapts the image encoder, which is not supported; merge the adapter "
                 "into its base model, or set language_model_only to use it on text"
@@ -111,6 +113,13 @@ def _stems_by_target(tensors: Tensors, config: LoraConfig, architecture: Archite
     if not stems:
         raise ValueError("it has no tensor for the part of the model that reads text")
     return stems
+
+
+def _adds_nothing(tensors: Tensors, tensor: str) -> bool:
+    """Training on text leaves B zero in the targets that are an image encoder's. An A passes, and its B decides."""
+    if not (found := _FACTOR.fullmatch(tensor)) or (b := _tensor_names(found["wrapper"])[1]) not in tensors:
+        return False
+    return tensor != b or not tensors.claim(b, tensors.shape(b), (*FLOATS, FP8))().any()
 
 
 def _target(wrapper: str, config: LoraConfig, targets: Targets) -> str:
