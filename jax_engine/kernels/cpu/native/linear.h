@@ -72,7 +72,7 @@ void linear(const LinearCall& call, int threads) {
     const Band band = bands[task / call.panels];
     const int64_t passes = (band.end - band.first) * kPanel / (vectors_for(tiles[band.first].rows) * kLanes);
     const int64_t panel = panel_of(task), bytes = product.panel_bytes();
-    const int64_t next = passes > 1 ? panel_of(smaller(task + 1, tasks - 1)) * bytes : panel * bytes + kFarBytes;
+    const int64_t next = passes > 1 ? panel_of(task_after(task, tasks, threads)) * bytes : panel * bytes + kFarBytes;
     Lookahead lookahead{beyond(call.values, next), ceil_divide(2 * kCacheLine, passes)};
     const Destination destination(call, tiles[band.first].expert, task % call.panels);
     product.multiply(inputs + band.first * call.blocks, tiles + band.first, band.end - band.first, panel, lookahead,

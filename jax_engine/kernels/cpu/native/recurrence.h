@@ -51,8 +51,9 @@ class Recurrence {
                    }
                  });
     const int64_t tasks = sequence_count_ * call_.heads * panels_;
-    parallel_for(threads_for(live_ * states_.slot_floats, threads_), tasks,
-                 [&](int64_t task) { run_panel(panel_of(task), panel_of(smaller(task + 1, tasks - 1))); });
+    const int threads = threads_for(live_ * states_.slot_floats, threads_);
+    parallel_for(threads, tasks,
+                 [&](int64_t task) { run_panel(panel_of(task), panel_of(task_after(task, tasks, threads))); });
   }
 
  private:

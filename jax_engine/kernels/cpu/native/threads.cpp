@@ -16,6 +16,8 @@ namespace engine {
 namespace {
 
 constexpr int kMaxThreads = 256, kJobStep = 2 * kMaxThreads;
+// The bytes between values that different threads write. Many processors fetch cache lines in pairs.
+constexpr int kApart = 128;
 // Long enough to span the host's work between two steps, since waking a sleeper costs more than a small kernel.
 constexpr auto kWaitBeforeSleep = std::chrono::microseconds(1000);
 
@@ -68,11 +70,12 @@ class Pool {
     std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
     if (!owner) return false;
     while (workers_ < threads - 1) std::thread(&Pool::work, this, ++workers_).detach();
-    task_ = task, context_ = context;
     for (int t = 0; t < threads; ++t) {
       shares_[t].next.store(count * t / threads, std::memory_order_relaxed);
       shares_[t].end = count * (t + 1) / threads;
     }
+    // Every worker is reading this cache line, so its fields are written together.
+    task_ = task, context_ = context;
     job_ = ++jobs_ * kJobStep + threads;
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(sleep_);
@@ -80,7 +83,8 @@ class Pool {
     }
     drain(0, threads);
     job_ = jobs_ * kJobStep;
-    while (!spin_until([&] { return inside_ == 0; })) continue;
+    for (int t = 1; t < threads; ++t)
+      while (!spin_until([&] { return !shares_[t].is_inside; })) continue;
     return true;
   }
 
@@ -114,23 +118,24 @@ class Pool {
       seen = job_;
       const int threads = seen % kJobStep;
       if (thread >= threads) continue;
-      ++inside_;
+      shares_[thread].is_inside = true;
       if (job_ == seen) drain(thread, threads);
-      --inside_;
+      shares_[thread].is_inside.store(false, std::memory_order_release);
     }
   }
 
-  struct alignas(64) Share {
+  struct alignas(kApart) Share {
     std::atomic<int64_t> next;
     int64_t end;
+    // Whether its worker is in a job. One count of them all would pass from core to core, twice for each worker.
+    std::atomic<bool> is_inside{false};
   } shares_[kMaxThreads];
   // The job's number times kJobStep, plus its thread count while it is open. The task changes only between jobs.
-  alignas(64) std::atomic<uint64_t> job_{0};
+  alignas(kApart) std::atomic<uint64_t> job_{0};
   uint64_t jobs_ = 0;
   Task task_ = nullptr;
   const void* context_ = nullptr;
-  alignas(64) std::atomic<int> inside_{0};
-  alignas(64) std::atomic<int> sleepers_{0};
+  alignas(kApart) std::atomic<int> sleepers_{0};
   int workers_ = 0;
   std::mutex owner_, sleep_;
   std::condition_variable wake_;

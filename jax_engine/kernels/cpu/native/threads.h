@@ -17,6 +17,13 @@ void parallel_for(int threads, int64_t count, const Body& body) {
   run_tasks(threads, count, [](const void* context, int64_t i) { (*static_cast<const Body*>(context))(i); }, &body);
 }
 
+// The task whose data is worth prefetching during this one: the next, or itself if the next starts another thread's
+// share. That thread would read it again, and with few tasks for each thread the waste would be most of the traffic.
+constexpr int64_t task_after(int64_t task, int64_t count, int threads) {
+  const int64_t next = task + 1, share = (next * threads + count - 1) / count;
+  return count * share / threads == next ? task : next;
+}
+
 // With fewer tasks, the threads that finish first would wait a long time for the last.
 constexpr int kTasksPerThread = 4;
 
