@@ -25,7 +25,7 @@ def test_chunks_over_stale_pages_match_dense_attention(backend, dtype, shape):
 def test_a_token_has_the_same_bits_in_any_chunk_and_on_any_threads(native, dtype, window):
     case = Case([530, 70], 6, 2, 40, 16, window)
     expected = case.run(replace(native, threads=1), dtype, lambda: 1)
-    for threads in (2, 5):
+    for threads in (2, 5, 37):  # The last has more threads than tasks, which are then cut into slices of rows.
         got = case.run(replace(native, threads=threads), dtype, random_chunks(threads))
         assert [part.tobytes() for part in got] == [part.tobytes() for part in expected]
 

@@ -2,7 +2,7 @@
 //
 // A task is one KV head of one run of tokens, and it goes through that run's spans in order. If that would be too much
 // work for one thread, as for one long sequence, each span is first computed as a separate piece, and the head's task
-// only merges the pieces.
+// only merges the pieces. If there are still too few tasks or pieces for the threads, each is cut into slices of rows.
 #pragma once
 
 #include "span.h"
@@ -33,6 +33,7 @@ class Attention {
         const int32_t last = token + length - 1;
         const int32_t horizon = smaller(larger(call.horizons[last], call.positions[last]), call.positions[end - 1]);
         runs_[count_] = {{sequence, token, length, horizon}, -1};
+        most_rows_ = larger(most_rows_, rows_of(count_));
         work += length * spans_of(count_++) * call.kv_heads;
       }
     }
@@ -47,7 +48,8 @@ class Attention {
     Piece* piece = pieces_ = scratch<Piece>(Scratch::kBands, piece_count_);
     for (int32_t task = 0; task < count_ * call.kv_heads; ++task) {
       if (!is_shared(task)) continue;
-      for (int span = Spans::first_of(head(task)); span <= Spans::last_of(head(task)); ++span) *piece++ = {task, span};
+      const int first = Spans::first_of(head(task)), last = Spans::last_of(head(task));
+      for (int span = first; span <= last; ++span) *piece++ = {task, span};
     }
   }
 
@@ -55,17 +57,22 @@ class Attention {
     const int64_t tasks = count_ * call_.kv_heads;
     if (call_.keys) {
       const int64_t floats = call_.starts[call_.sequences] * call_.kv_heads * call_.head_size;
-      parallel_for(threads_for(floats * 4, threads_), tasks, [&](int64_t task) {
-        head(smaller(task + 1, tasks - 1)).expect();
+      const int threads = threads_for(floats * 4, threads_);
+      parallel_for(threads, tasks, [&](int64_t task) {
+        head(task_after(task, tasks, threads)).expect();
         head(task).write();
       });
     }
-    parallel_for(threads_, piece_count_, [&](int64_t index) {
-      const Piece piece = pieces_[index], next = pieces_[smaller(index + 1, piece_count_ - 1)];
+    const auto task_of_piece = [&](int32_t index) { return pieces_[index].task; };
+    in_slices(piece_count_, task_of_piece, [&](int32_t index, RowRange rows) {
+      const Piece piece = pieces_[index], next = pieces_[task_after(index, piece_count_, threads_)];
       const Head<Format> own = head(piece.task);
-      Attender(own).attend({own, piece.span}, {head(next.task), next.span}, shared_partials(piece));
+      Attender(own, rows).attend({own, piece.span}, {head(next.task), next.span}, shared_partials(piece, rows));
     });
-    parallel_for(threads_, tasks, [&](int64_t task) { is_shared(task) ? gather(task) : attend(task); });
+    const auto itself = [](int32_t task) { return task; };
+    in_slices(tasks, itself, [&](int32_t task, RowRange rows) {
+      is_shared(task) ? gather(task, rows) : attend(task, rows);
+    });
   }
 
  private:
@@ -88,20 +95,34 @@ class Attention {
     return Spans::last_of(any) - Spans::first_of(any) + 1;
   }
 
-  float* shared_partials(Piece piece) const {
+  // Calls body(index, rows) for slices of the rows of task_of(index), for each index below `count`. Every slice reads
+  // all the keys, so there are only as many as would otherwise leave threads idle.
+  template <class TaskOf, class Body>
+  void in_slices(int32_t count, TaskOf task_of, Body body) const {
+    if (count == 0) return;
+    const int32_t slices = smaller(larger(threads_ / count, 1), most_rows_);
+    parallel_for(threads_, count * slices, [&](int32_t part) {
+      const int32_t index = part / slices, slice = part % slices, rows = rows_of(run_of(task_of(index)));
+      const int32_t first = rows * slice / slices, end = rows * (slice + 1) / slices;
+      if (first < end) body(index, RowRange{first, end - first});
+    });
+  }
+
+  float* shared_partials(Piece piece, RowRange rows) const {
     const int64_t run = run_of(piece.task);
     const Head<Format> own = head(piece.task);
     const int64_t index = own.kv_head * spans_of(run) + piece.span - Spans::first_of(own);
-    return shared_ + runs_[run].shared + index * floats_of(run);
+    return shared_ + runs_[run].shared + index * floats_of(run) + rows.first * width_;
   }
 
-  void attend(int32_t task) const {
-    const Head<Format> own = head(task), next = head(smaller(task + 1, count_ * call_.kv_heads - 1));
-    const int64_t run = run_of(task);
-    float* sums = scratch<float>(Scratch::kPartials, 2 * floats_of(run));
-    Attender attender(own);
+  void attend(int32_t task, RowRange rows) const {
+    const int32_t following = task_after(task, count_ * call_.kv_heads, threads_);
+    const Head<Format> own = head(task), next = head(following);
+    float* sums = scratch<float>(Scratch::kPartials, 2 * rows.count * width_);
+    float* partials = sums + rows.count * width_;
+    Attender attender(own, rows);
     const int64_t group = call_.heads / call_.kv_heads;
-    for (int token = 0; token < next.run.count; ++token) {
+    for (int token = 0; following != task && token < next.run.count; ++token) {
       const int64_t row = Attender::row_index(next, 0) + token * call_.heads;
       fetch_to_read(call_.queries + row * call_.head_size, group * call_.head_size);
       fetch_to_write(call_.outputs + row * call_.value_size, group * call_.value_size);
@@ -109,25 +130,26 @@ class Attention {
     const int first = Spans::first_of(own), last = Spans::last_of(own);
     Spans span(own, first);
     for (int index = first; index <= last; ++index) {
-      const Spans coming = index < last ? Spans(own, index + 1) : Spans(next, Spans::first_of(next));
-      attender.attend(span, coming, index == first ? sums : sums + floats_of(run));
-      if (index > first) merge(run, sums, sums + floats_of(run));
+      // With no task to follow, it prefetches the last span again, which is in the cache.
+      const Spans coming =
+          index < last ? Spans(own, index + 1) : Spans(next, following == task ? last : Spans::first_of(next));
+      attender.attend(span, coming, index == first ? sums : partials);
+      if (index > first) merge(rows.count, sums, partials);
       span = coming;
     }
-    finish(task, sums);
+    finish(task, rows, sums);
   }
 
-  void gather(int32_t task) const {
-    const int first = Spans::first_of(head(task));
-    float* sums = shared_partials({task, first});
-    for (int span = first + 1; span <= Spans::last_of(head(task)); ++span)
-      merge(run_of(task), sums, shared_partials({task, span}));
-    finish(task, sums);
+  void gather(int32_t task, RowRange rows) const {
+    const int first = Spans::first_of(head(task)), last = Spans::last_of(head(task));
+    float* sums = shared_partials({task, first}, rows);
+    for (int span = 1; span <= last - first; ++span) merge(rows.count, sums, sums + span * floats_of(run_of(task)));
+    finish(task, rows, sums);
   }
 
-  void merge(int64_t run, float* sums, const float* partials) const {
+  void merge(int rows, float* sums, const float* partials) const {
     const int64_t padded = width_ - kBlock;
-    for (int row = rows_of(run); row > 0; --row, sums += width_, partials += width_) {
+    for (int row = rows; row > 0; --row, sums += width_, partials += width_) {
       const Softmax before = load<Softmax>(sums + padded), span = load<Softmax>(partials + padded);
       const float peak = maximum(before.peak, span.peak);
       const Floats factors = Attender::weight(call_, Floats{before.peak - peak, span.peak - peak});
@@ -138,9 +160,9 @@ class Attention {
     }
   }
 
-  void finish(int32_t task, const float* sums) const {
+  void finish(int32_t task, RowRange rows, const float* sums) const {
     const Head<Format> own = head(task);
-    for (int row = 0, rows = rows_of(run_of(task)); row < rows; ++row, sums += width_) {
+    for (int row = rows.first; row < rows.first + rows.count; ++row, sums += width_) {
       const int64_t index = Attender::row_index(own, row), size = call_.value_size;
       Softmax softmax = load<Softmax>(sums + width_ - kBlock);
       // `exp` saturates, so a sink far above the peak leaves the total finite and the output zero.
@@ -157,6 +179,7 @@ class Attention {
   const int64_t width_;
   PlacedRun* const runs_;
   int64_t count_ = 0, piece_count_ = 0;
+  int32_t most_rows_ = 0;  // of one KV head in any run
   Piece* pieces_;
   float* shared_;
 };

@@ -49,25 +49,30 @@ struct Softmax {
 
 inline int64_t partial_width(const AttentionCall& call) { return round_up(call.head_size, kBlock) + kBlock; }
 
-// A row is a (token, query head).
+// Some of one KV head's rows in a run. A row is a (token, query head).
+struct RowRange {
+  int32_t first, count;
+};
+
 template <class Format>
 class SpanAttention {
   using Input = typename Format::Input;
   using Stored = typename Format::Stored;
 
  public:
-  explicit SpanAttention(const Head<Format>& head)
-      : head_(head), call_(head.call), group_(call_.heads / call_.kv_heads), rows_(head.run.count * group_),
+  SpanAttention(const Head<Format>& head, RowRange rows)
+      : head_(head), call_(head.call), group_(call_.heads / call_.kv_heads), first_row_(rows.first), rows_(rows.count),
         tiles_(ceil_divide(rows_, kTileRows)), blocks_(head.blocks()), padded_(blocks_ * kBlock),
         work_(*scratch<Work>(Scratch::kTask, 1)),
         queries_(scratch<Input>(Scratch::kQueries, tiles_ * blocks_ * kTileArea)) {
     Input* tile = queries_;
     share_evenly(rows_, tiles_, [&](int first, int count) {
       for (int row = 0; row < count; ++row) {
+        const int token = token_of(first + row);
         float rotated[kMaxHeadSize];
-        head.rotate(call_.queries + row_index(head, first + row) * call_.head_size, (first + row) / group_, rotated);
+        head.rotate(call_.queries + row_index(head, first_row_ + first + row) * call_.head_size, token, rotated);
         if constexpr (kHasCodes<Format>) {
-          const float factor = head.query_factor((first + row) / group_);
+          const float factor = head.query_factor(token);
           for (int64_t at = 0; at < call_.head_size; at += kLanes)
             store(rotated + at, load_first(rotated + at, call_.head_size - at) * factor);
         }
@@ -102,7 +107,7 @@ class SpanAttention {
     share_evenly(rows_, tiles_, [&](int first, int count) {
       with_tile(count, [&](auto format, auto rows) { score<decltype(format), rows.value>(queries, span, fetcher); });
       Softmax softmax[kTileRows];
-      for (int row = 0; row < count; ++row) softmax[row] = weigh(row, (first + row) / group_, span);
+      for (int row = 0; row < count; ++row) softmax[row] = weigh(row, token_of(first + row), span);
       with_tile(count, [&](auto format, auto rows) {
         mix<decltype(format), rows.value>(span.count, fetcher, partials + first * width);
       });
@@ -127,6 +132,7 @@ class SpanAttention {
     alignas(kCacheLine) float key_scales[kSpan], value_scales[kSpan];
   };
 
+  int token_of(int row) const { return (first_row_ + row) / group_; }
   bool has_scales() const { return kHasCodes<Format> && call_.scales; }
 
   // The slots after the run's horizon may hold any bits. Their scores are hidden, and their values get a scale of zero.
@@ -267,7 +273,7 @@ class SpanAttention {
 
   const Head<Format>& head_;
   const AttentionCall& call_;
-  const int32_t group_, rows_;
+  const int32_t group_, first_row_, rows_;
   const int64_t tiles_, blocks_, padded_;
   Work& work_;
   Input* const queries_;
