@@ -130,3 +130,13 @@ def test_a_prompt_token_gets_its_logprob_from_the_raw_logits_even_if_masked(back
     got = sample(backend, logits, make_options(2, is_given=1, given_token=[8192, 4]), [[1], [1]], processed=True)
     assert (got.tokens.tolist(), got.valid.all()) == ([8192, 4], True)
     np.testing.assert_allclose(got.logprobs, log_softmax(logits, -1)[[0, 1], [8192, 4]], atol=1e-5)
+
+
+def test_a_lone_row_that_threads_share_has_the_same_bits_as_in_a_batch(native):
+    """The logits are whole numbers, so that the best of several parts tie."""
+    logits = np.random.default_rng(0).normal(size=(4, VOCAB)).round()
+    options = make_options(4, temperature=[0, 0.7, 1, 2], top_p=[1, 0.9, 1, 0.5], top_k=[0, 0, 0, 5000])
+    together = sample(native, logits, options, processed=True)
+    for row in range(4):
+        alone = sample(native, logits[row : row + 1], options[row : row + 1], processed=True)
+        assert [part.tobytes() for part in alone] == [part[row].tobytes() for part in together]

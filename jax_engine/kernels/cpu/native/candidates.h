@@ -7,7 +7,14 @@
 namespace engine {
 namespace {
 
-constexpr int kStride = 4 * kLanes;
+constexpr int kStride = 4 * kLanes, kPartLogits = 4096;
+
+// Calls body(first, end) for each part of a row of logits. A pass that sums cannot use it, since a sum has one order.
+template <class Body>
+void for_parts(int threads, int64_t size, Body body) {
+  parallel_for(threads, ceil_divide(size, kPartLogits),
+               [&](int64_t part) { body(part * kPartLogits, smaller((part + 1) * kPartLogits, size)); });
+}
 
 class Candidates {
  public:
@@ -16,8 +23,10 @@ class Candidates {
       : logits_(logits), size_(size), kept_(spare), weights_(spare + size) {}
 
   template <class Weight>
-  void weigh(Weight weight) {
-    for (int64_t at = 0; at < size_; at += kLanes) store(weights_ + at, weight(load(logits_ + at)));
+  void weigh(int threads, Weight weight) {
+    for_parts(threads, size_, [weight, logits = logits_, weights = weights_](int64_t first, int64_t end) {
+      for (int64_t at = first; at < end; at += kLanes) store(weights + at, weight(load(logits + at)));
+    });
   }
 
   float weight_from(float floor) const {

@@ -6,31 +6,30 @@
 namespace engine {
 namespace {
 
-void norm_row(const NormCall& call, int64_t row) {
+// It takes a copy of the call, whose fields the compiler would otherwise read again after each store.
+void norm_row(const NormCall call, int64_t row) {
   const int64_t width = call.width, offset = row * width;
-  const auto read = [=](const float* from, int64_t at, float fill = 0) {
-    return load_first(from + at, width - at, fill);
-  };
   const float* x = call.inputs + offset;
   if (call.update) {
-    for (int64_t at = 0; at < width; at += kLanes) {
-      const Floats sum = fma(read(call.update + offset, at), splat(call.update_scale), read(x, at));
-      store_first(call.updated + offset + at, width - at, sum);
-    }
+    for_vectors(width, [&](int64_t at, int64_t count) {
+      const Floats update = load_first(call.update + offset + at, count);
+      store_first(call.updated + offset + at, count, fma(update, splat(call.update_scale), load_first(x + at, count)));
+    });
     x = call.updated + offset;
   }
   Floats sums{}, squares{};
-  for (int64_t at = 0; call.centred && at < width; at += kLanes) sums += read(x, at);
+  if (call.centred) for_vectors(width, [&](int64_t at, int64_t count) { sums += load_first(x + at, count); });
   const float mean = sum_lanes(sums) / width;
-  for (int64_t at = 0; at < width; at += kLanes) {
-    const Floats value = read(x, at, mean) - mean;
+  for_vectors(width, [&](int64_t at, int64_t count) {
+    const Floats value = load_first(x + at, count, mean) - mean;
     squares = fma(value, value, squares);
-  }
+  });
   const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + call.epsilon);
-  for (int64_t at = 0; at < width; at += kLanes) {
-    const Floats value = (read(x, at) - mean) * scale * (read(call.weight, at) + call.weight_offset);
-    store_first(call.normed + offset + at, width - at, call.bias ? value + read(call.bias, at) : value);
-  }
+  for_vectors(width, [&](int64_t at, int64_t count) {
+    const Floats gain = load_first(call.weight + at, count) + call.weight_offset;
+    const Floats value = (load_first(x + at, count) - mean) * scale * gain;
+    store_first(call.normed + offset + at, count, call.bias ? value + load_first(call.bias + at, count) : value);
+  });
 }
 
 void norm(const NormCall& call, int threads) {

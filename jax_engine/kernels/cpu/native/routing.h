@@ -76,25 +76,30 @@ void route_by_softmax(const RouteCall& call, const float* logits, int32_t* choic
 void route(const RouteCall& call, int threads) {
   threads = threads_for(call.tokens * call.experts * call.top, threads);
   const auto route_token = call.bias ? route_by_sigmoid : route_by_softmax;
-  parallel_for(threads, ceil_divide(call.tokens, kBlock), [&](int64_t task) {
-    for (int64_t token = task * kBlock; token < smaller(call.tokens, (task + 1) * kBlock); ++token)
+  const int64_t tokens_per_task = ceil_divide(kCacheLine / sizeof(float), call.top);
+  parallel_for(threads, ceil_divide(call.tokens, tokens_per_task), [&](int64_t task) {
+    for (int64_t token = task * tokens_per_task; token < smaller(call.tokens, (task + 1) * tokens_per_task); ++token)
       route_token(call, call.logits + token * call.experts, call.choices + token * call.top,
                   call.weights + token * call.top);
   });
 }
 
-// A counting sort. Rows that are not served go to an extra bucket after the last expert.
+// A counting sort. Rows that are not served go to an extra bucket after the last expert. Padding rows come last
+// as it is, so they skip the sort.
 void sort_by_expert(const SortCall& call, int) {
   int32_t* places = scratch<int32_t>(Scratch::kTask, call.experts + 1);
   const auto key = [&](int64_t row) { return call.served[row] ? call.choices[row] : call.experts; };
   std::memset(places, 0, (call.experts + 1) * sizeof(int32_t));
-  for (int64_t row = 0; row < call.rows; ++row) {
-    call.served[row] = row < call.live_rows && uint32_t(call.choices[row]) < call.experts;
+  const int64_t live = smaller(call.live_rows, call.rows);
+  for (int64_t row = 0; row < live; ++row) {
+    call.served[row] = uint32_t(call.choices[row]) < call.experts;
     ++places[key(row)];
   }
   std::memcpy(call.counts, places, call.experts * sizeof(int32_t));
   for (int32_t expert = 0, end = 0; expert <= call.experts; ++expert) end += places[expert], places[expert] = end;
-  for (int64_t row = call.rows - 1; row >= 0; --row) call.sorted[--places[key(row)]] = row;
+  for (int64_t row = live - 1; row >= 0; --row) call.sorted[--places[key(row)]] = row;
+  for (int64_t row = live; row < call.rows; ++row) call.sorted[row] = row;
+  std::memset(call.served + live, false, call.rows - live);
 }
 
 void combine(const CombineCall& call, int threads) {
@@ -104,11 +109,11 @@ void combine(const CombineCall& call, int threads) {
     for (int64_t choice = 0, row = token * call.top; choice < call.top; ++choice, ++row) {
       const Floats weight = splat(call.served[row] ? call.weights[row] : kNotANumber);
       const float* output = call.outputs + row * width;
-      for (int64_t at = 0; at < width; at += kLanes) {
+      for_vectors(width, [&](int64_t at, int64_t count) {
         prefetch(output + at, 2048);
-        const Floats before = choice ? load_first(sums + at, width - at) : Floats{};
-        store_first(sums + at, width - at, fma(load_first(output + at, width - at), weight, before));
-      }
+        const Floats before = choice ? load_first(sums + at, count) : Floats{};
+        store_first(sums + at, count, fma(load_first(output + at, count), weight, before));
+      });
     }
   });
 }

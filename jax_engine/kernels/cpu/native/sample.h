@@ -25,10 +25,10 @@ constexpr float kNoiseRange = 19.5f;
 
 class RowSampler {
  public:
-  RowSampler(const SampleCall& call, int64_t row)
-      : call_(call), options_(call.options[row]), row_(row), size_(call.vocabulary), padded_(round_up(size_, kStride)),
-        raw_(call.logits + row * size_), logits_(scratch<float>(Scratch::kTask, 3 * padded_)),
-        spare_(logits_ + padded_) {}
+  RowSampler(const SampleCall& call, int64_t row, int threads)
+      : call_(call), options_(call.options[row]), threads_(threads), row_(row), size_(call.vocabulary),
+        padded_(round_up(size_, kStride)), raw_(call.logits + row * size_),
+        logits_(scratch<float>(Scratch::kTask, 3 * padded_)), spare_(logits_ + padded_) {}
 
   void run() {
     bool valid = copy_allowed();
@@ -36,9 +36,9 @@ class RowSampler {
     if (valid && !options_.is_given) {
       add_bias();
       penalise();
-      const float best = peak(logits_);
-      valid = best > -kInfinity && best < kInfinity;
-      if (valid) token = options_.temperature == 0 ? first_equal(best) : draw(best);
+      const Best best = peak(logits_);
+      valid = best.value > -kInfinity && best.value < kInfinity;
+      if (valid) token = options_.temperature == 0 ? first_equal(best) : draw(best.value);
     }
     call_.tokens[row_] = token;
     call_.valid[row_] = valid;
@@ -47,21 +47,41 @@ class RowSampler {
   }
 
  private:
+  struct Best {
+    float value;
+    int32_t at;
+  };
+
   Floats read(const float* logits, int64_t at) const { return load_first(logits + at, size_ - at, -kInfinity); }
+
+  // Returns the largest of each part's find(first, end), and the first of those on a tie.
+  template <class Find>
+  Best best_of_parts(Find find) const {
+    const int64_t parts = ceil_divide(size_, kPartLogits);
+    Best* found = scratch<Best>(Scratch::kPartials, parts);
+    for_parts(threads_, size_, [&](int64_t first, int64_t end) { found[first / kPartLogits] = find(first, end); });
+    Best best{-kInfinity, 0};
+    for (int64_t part = 0; part < parts; ++part)
+      if (found[part].value > best.value) best = found[part];
+    return best;
+  }
 
   // Returns whether the model's logits are all finite.
   bool copy_allowed() {
     const uint32_t* allowed = call_.allowed + row_ * ceil_divide(size_, 32);
     const Words lane_bits = (Words{} + 1) << Words(lane_numbers());
-    Ints broken{};
-    int64_t at = 0;
-    for (; at < size_; at += kLanes) {
-      const Floats logit = load_first(raw_ + at, size_ - at);
-      broken |= logit - logit != 0;
-      store(logits_ + at, (lane_bits & (allowed[at / 32] >> at % 32)) != 0 ? logit : splat(-kInfinity));
-    }
-    for (at = size_; at < padded_; ++at) logits_[at] = -kInfinity;
-    return !any(broken);
+    const Best fault = best_of_parts([=, raw = raw_, logits = logits_](uint32_t first, uint32_t end) {
+      Ints broken{};
+      for_vectors(end - first, [&](uint32_t offset, int64_t count) {
+        const uint32_t at = first + offset;
+        const Floats logit = load_first(raw + at, count);
+        broken |= logit - logit != 0;
+        store(logits + at, (lane_bits & (allowed[at / 32] >> at % 32)) != 0 ? logit : splat(-kInfinity));
+      });
+      return Best{float(any(broken)), int32_t(first)};
+    });
+    for (int64_t at = size_; at < padded_; ++at) logits_[at] = -kInfinity;
+    return fault.value == 0;
   }
 
   void add_bias() {
@@ -92,16 +112,21 @@ class RowSampler {
     });
   }
 
-  float peak(const float* logits) const {
-    Floats peaks = splat(-kInfinity);
-    for (int64_t at = 0; at < size_; at += kLanes) peaks = maximum(peaks, read(logits, at));
-    return max_lane(peaks);
+  // The largest logit, and the start of the first part that has it.
+  Best peak(const float* logits) const {
+    return best_of_parts([=](int64_t first, int64_t end) {
+      Floats peaks = splat(-kInfinity);
+      for_vectors(end - first, [&](int64_t at, int64_t count) {
+        peaks = maximum(peaks, load_first(logits + first + at, count, -kInfinity));
+      });
+      return Best{max_lane(peaks), int32_t(first)};
+    });
   }
 
-  int32_t first_equal(float value) const {
-    int64_t at = 0;
-    while (!any(load(logits_ + at) == value)) at += kLanes;
-    while (logits_[at] != value) ++at;
+  int32_t first_equal(Best peak) const {
+    int64_t at = peak.at;
+    while (!any(load(logits_ + at) == peak.value)) at += kLanes;
+    while (logits_[at] != peak.value) ++at;
     return at;
   }
 
@@ -109,26 +134,33 @@ class RowSampler {
     float floor = options_.min_p > 0 ? __builtin_logf(options_.min_p) : -kInfinity;
     Candidates candidates(logits_, padded_, spare_);
     if (options_.top_k > 0) {
-      candidates.weigh([](Floats) { return splat(1); });
+      candidates.weigh(threads_, [](Floats) { return splat(1); });
       floor = candidates.raise_floor(floor, options_.top_k);
     }
     if (options_.top_p < 1) {
-      candidates.weigh([](Floats logits) { return exp(logits); });
+      candidates.weigh(threads_, [](Floats logits) { return exp(logits); });
       floor = candidates.raise_floor(floor, options_.top_p * candidates.weight_from(floor));
     }
     return floor;
   }
 
   int32_t draw(float best) {
-    for (int64_t at = 0; at < padded_; at += kLanes)
-      store(logits_ + at, (load(logits_ + at) - best) / options_.temperature);
+    for_parts(threads_, size_, [best, logits = logits_, temperature = options_.temperature](int64_t at, int64_t end) {
+      for (; at < end; at += kLanes) store(logits + at, (load(logits + at) - best) / temperature);
+    });
     const float floor = filter_floor();
+    return best_of_parts([&](int64_t first, int64_t end) { return draw_part(floor, first, end); }).at;
+  }
+
+  // Removes a part's logits that are below the floor, and returns its best token after the noise.
+  Best draw_part(float floor, int64_t first, int64_t end) {
     const uint32_t first_key = noise_key(options_, 0x9e3779b9), second_key = noise_key(options_, 0x7f4a7c15);
+    float* const logits = logits_;
     Floats scores = splat(-kInfinity);
     Ints winners{};
-    for (int64_t at = 0; at < padded_; at += kLanes) {
-      const Floats logit = load(logits_ + at) >= floor ? load(logits_ + at) : splat(-kInfinity);
-      store(logits_ + at, logit);
+    for (int64_t at = first; at < end; at += kLanes) {
+      const Floats logit = load(logits + at) >= floor ? load(logits + at) : splat(-kInfinity);
+      store(logits + at, logit);
       if (!any(logit > -kNoiseRange)) continue;
       const Ints ids = lane_numbers() + int32_t(at);
       const Words hash = mix_bits(mix_bits(Words(ids) + first_key) ^ second_key);
@@ -140,11 +172,11 @@ class RowSampler {
     int32_t token = size_ - 1;
     for (int lane = 0; lane < kLanes; ++lane)
       if (scores[lane] == top) token = smaller(token, winners[lane]);
-    return token;
+    return {top, token};
   }
 
   void report(const float* logits, int32_t token) const {
-    const float best = peak(logits), chosen = logits[token];
+    const float best = peak(logits).value, chosen = logits[token];
     const int64_t count = call_.top_count;
     int32_t* ids = call_.top_ids + row_ * count;
     float* top = call_.top_logprobs + row_ * count;
@@ -171,13 +203,16 @@ class RowSampler {
 
   const SampleCall& call_;
   const SamplingOptions options_;
+  const int threads_;
   const int64_t row_, size_, padded_;
   const float* const raw_;
   float *const logits_, *const spare_;
 };
 
 void sample(const SampleCall& call, int threads) {
-  parallel_for(threads, call.rows, [&](int64_t row) { RowSampler(call, row).run(); });
+  // A single row runs on the calling thread, which leaves the pool free for its parts.
+  const int row_threads = call.rows == 1 ? threads : 1;
+  parallel_for(threads, call.rows, [&](int64_t row) { RowSampler(call, row, row_threads).run(); });
 }
 
 }  // namespace

@@ -52,6 +52,14 @@ ALWAYS_INLINE void share_evenly(int64_t total, int64_t parts, Body body) {
     body(first, count = ceil_divide(total - first, parts));
 }
 
+// Calls body(at, count) for each vector below `size`. Only the last may be short, and the others are compiled as whole.
+template <class Body>
+ALWAYS_INLINE __attribute__((flatten)) void for_vectors(int64_t size, Body body) {
+  int64_t at = 0;
+  for (; at + kLanes <= size; at += kLanes) body(at, kLanes);
+  if (at < size) body(at, size - at);
+}
+
 template <class T>
 T* scratch(Scratch which, int64_t count) {
   return static_cast<T*>(scratch_bytes(which, count * sizeof(T)));
