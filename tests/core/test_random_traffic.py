@@ -57,6 +57,8 @@ class Traffic(RuleBasedStateMachine):
             budget = max(budget, LARGEST_CROP + seqs)
         sizes["model"] = {"images": images}
         self.rig = Rig(pages, seqs, budget, length=28, scope=scope, overlap=self.overlap, groups=self.groups, **sizes)
+        if random.random() < 0.3:  # A stream then leaves prompts their fewest tokens.
+            self.rig.runner.seconds = lambda tokens: 0.1 + tokens
         self.drafter = random.choice([None, None, "ngram", "model"])
         max_drafts = random.choice([1, 3, 9])
         if self.drafter == "ngram":
@@ -88,6 +90,7 @@ class Traffic(RuleBasedStateMachine):
             prompt[at:at] = [IMAGE] * sum(rows * columns for rows, columns in crops)
             options["images"] = [image(random.choice("ab"), *crops)]
             options.pop("prompt_logprobs", None)  # The oracle would ask for those of the features' numbers.
+        options["is_streamed"] = random.random() < 0.5
         self.owners[self.rig.add(prompt, tenant=tenant, cache_salt=salt, **options)] = tenant, salt
         self.run(random.randrange(4))
 
