@@ -61,6 +61,7 @@ def page_identity(runner: Runner) -> dict[str, str]:
     if is_invariant or isinstance(backend, CpuBackend):
         ropes = [rope.table(_ROPE_POSITIONS) for rope in programs.architecture.ropes]
         identity["NumPy's rounding of RoPE"] = _digest(b"".join(table.tobytes() for table in ropes))
-    checksums = [int(_checksum(weight)) for weight in jax.tree.leaves(runner.store.placed())]  # with an image encoder's
+    weights = [*runner.weights, *jax.tree.leaves(runner.store.placed().image_encoder)]
+    checksums = [int(_checksum(weight)) for weight in weights]
     identity["weights"] = _digest(repr(checksums).encode())
     return identity

@@ -165,7 +165,7 @@ def test_a_typing_slip_gets_a_suggestion(slip, meant, refusal):
 
 @pytest.mark.parametrize(
     "flag",
-    ["--disable-prefix-caching", "--ec-transfer-config", "--enable-elpb", "--dp", "--cfg-parallel-size", "--max"],
+    ["--disable-prefix-caching", "--ec-manager-config", "--enable-elpb", "--dp", "--cfg-parallel-size", "--max"],
 )
 def test_another_flag_gets_no_suggestion(flag, refusal):
     message = refusal(f"m {flag} x")

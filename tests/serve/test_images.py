@@ -163,6 +163,11 @@ BAD = [
     (CHAT, asking_about({"type": "image_embeds", "image_embeds": {}}), "embeddings"),
     (CHAT, asking_about({"type": "image_url", "uuid": "a"}), "ec_transfer_params has no handle"),
     (CHAT, asking_about(*[chat_part(vision.picture(30, 30))] * 9), "maximum context length"),
+    (
+        MESSAGES,
+        {"messages": [{"role": "assistant", "content": [url_block(vision.picture(9, 9))]}], **GREEDY},
+        "continued",
+    ),
     (CHAT, chat_body(mm_processor_kwargs={"max_pixels": 64}), "--mm-processor-kwargs"),
     (RESPONSES, {"input": vision.chat("one", lambda _: {"type": "input_image", "image_url": CUT})}, "input (image 1)"),
     (GENERATE, body_for(GENERATE, SHORT_IDS, {"content_parts": [url_part(CUT)]}), "token_ids must have one"),

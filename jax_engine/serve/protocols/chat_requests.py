@@ -11,6 +11,19 @@ from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.handler import RouteHandler
 from jax_engine.serve.protocols.issued_ids import IdIssuer, carried_salt
 from jax_engine.text.conversation import Conversation
+from jax_engine.text.image_parts import is_image
+from jax_engine.text.messages import text_of
+
+
+def final_text(conversation: Conversation, field: str, use: str) -> str:
+    """The text of the last message, if that is the assistant's. `use` says what is done with it, for an error."""
+    final = conversation.messages[-1]
+    content = final["content"] if final["role"] == "assistant" else ""
+    if isinstance(content, list) and any(is_image(part, field) for part in content):
+        raise InvalidRequestError(
+            field, f"{field} ends with an assistant's message with an image, which cannot be {use}"
+        )
+    return text_of(content, field)
 
 
 def chat_request(
@@ -36,6 +49,8 @@ def chat_request(
     if conversation.must_call_tool and body.structured_outputs:
         message = "structured_outputs cannot be used with a tool_choice that forces a call"
         raise InvalidRequestError("structured_outputs", message)
+    if conversation.continue_final_message:
+        final_text(conversation, prompt_field, "continued")
     if batch_line := handler.batch_line:
         conversation = replace(conversation, variables={**batch_line.clock, **conversation.variables})
     try:

@@ -34,6 +34,7 @@ SCALARS = {
     Field.TYPE_UINT32: integers(0, 2**32 - 1),
     Field.TYPE_INT64: integers(-(2**63), 2**63 - 1),
     Field.TYPE_STRING: TEXTS | st.text(max_size=8) | JSON.map(json.dumps),
+    Field.TYPE_ENUM: st.integers(0, 4),
     Field.TYPE_BYTES: st.binary(max_size=2),
 }
 # Hundreds of choices or tokens are legal, and only take time.

@@ -11,14 +11,13 @@ from jax_engine.core.updates import TokenLogprobs, Update
 from jax_engine.serve.images import ImagePart
 from jax_engine.serve.preprocessor import RawRequest
 from jax_engine.serve.protocols.bodies import Json
-from jax_engine.serve.protocols.chat_requests import chat_request
+from jax_engine.serve.protocols.chat_requests import chat_request, final_text
 from jax_engine.serve.protocols.choices import ChoicesHandler
 from jax_engine.serve.protocols.handler import BatchLine
 from jax_engine.serve.protocols.issued_ids import IdIssuer
 from jax_engine.serve.protocols.logprobs import floored, prompt_logprobs
 from jax_engine.serve.protocols.openai.chat_bodies import ChatBody, Tool
 from jax_engine.serve.service import Service
-from jax_engine.text.messages import text_of
 
 
 class ChatCompletionHandler(ChoicesHandler[ChatBody]):
@@ -40,9 +39,8 @@ class ChatCompletionHandler(ChoicesHandler[ChatBody]):
     def raw_requests(self) -> Sequence[RawRequest]:
         body = self.body
         conversation = body.conversation(self.tokenizer.named_tokens)
-        final = body.messages[-1]
-        if body.echo and final.role == "assistant":
-            self._final_text = text_of(final.for_template()["content"], "messages")
+        if body.echo:
+            self._final_text = final_text(conversation, "messages", "echoed")
             self._repeats_prompt |= bool(self._final_text)
         structure_fields = [name for name in ("structured_outputs", "response_format") if getattr(body, name)]
         past_ids = [tool_call.id for message in reversed(body.messages) for tool_call in message.tool_calls or ()]
