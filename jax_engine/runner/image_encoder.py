@@ -116,9 +116,9 @@ class EncoderRunner:
         return 4 * (_LARGEST_CROPS_AT_ONCE * kept + temporary)
 
     def take_weights(self, placed: ImageEncoder) -> None:
-        """Every device has all of the encoder, so these are the first one's arrays and not copies."""
+        """`placed` holds one device's arrays, or only their shapes if the programs are just to be compiled."""
         parts = [placed.embedder, *placed.layers, placed.projector]
-        embedder, *layers, projector = [[leaf.addressable_data(0) for leaf in jax.tree.leaves(part)] for part in parts]
+        embedder, *layers, projector = map(jax.tree.leaves, parts)
         self._weights = _Weights(embedder, layers, projector)
         self._structures = [jax.tree.structure(part) for part in parts]
         kinds = [(jax.tree.structure(layer), [*map(jax.typeof, jax.tree.leaves(layer))]) for layer in placed.layers]
@@ -141,7 +141,7 @@ class EncoderRunner:
         check_crop(self.encoding, crop)
         if crop.tokens > self._format.most_tokens:
             raise ValueError(f"a crop has {crop.tokens} tokens, and the encoder takes {self._format.most_tokens}")
-        self._compile()
+        self.compile()
         features: list[Array] = []
         cost = 0.0
         for launch in self._launches(crop, features):
@@ -233,7 +233,7 @@ class EncoderRunner:
         token_ops = self._operations(live // self.encoding.token_patches)
         return self._structures[-1].unflatten(weights)(stream, self._operations(live), token_ops)
 
-    def _compile(self) -> None:
+    def compile(self) -> None:
         if not self.executables:
             lowerings = self._lowerings()
             self.executables = dict(

@@ -119,7 +119,10 @@ class Runner:
             self.weights = jax.tree.leaves(model.without_image_encoder())
             self.unembedding = model.unembedding
             if self.image_encoder and model.image_encoder is not None:
-                self.image_encoder.take_weights(model.image_encoder)
+                # Every device has all of the encoder, so these are the first one's arrays and not copies.
+                self.image_encoder.take_weights(
+                    jax.tree.map(lambda leaf: leaf.addressable_data(0), model.image_encoder)
+                )
 
     def _drop_weights(self) -> None:
         self.weights = []

@@ -12,6 +12,7 @@ from jax_engine.runner.start import start_runners
 from jax_engine.weights.folder import ModelFolder
 from tests import tiny, vision
 from tests.compilation import no_compilation
+from tests.kernels.cards import GPUS
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 TOWERS = ["idefics3", "qwen3_5", "gemma3", "gemma4", "gemma4_causal", "gemma4_unified"]
@@ -87,6 +88,14 @@ def test_the_first_saved_checkpoint_with_an_encoder_still_gives_its_features():
 def test_bfloat16_errs_no_more_than_transformers_own_and_quantisation_leaves_it_so(tmp_path):
     runner = start(vision.write_model(tmp_path, "idefics3"), "idefics3", dtype="bfloat16", quantization="int4")
     assert errors(runner, "idefics3").mean() <= vision.golden("idefics3")["bfloat16_error"]
+
+
+@pytest.mark.skipif(not GPUS, reason="this JAX is too old for the GPU kernels")
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_causal"])
+def test_the_gpu_kernels_err_about_as_transformers_does_in_bfloat16(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("jax_engine.runner.start.choose_backend", lambda *_: next(iter(GPUS.values())))
+    runner = start(vision.write_model(tmp_path, name), name, dtype="bfloat16")
+    assert errors(runner, name).mean() <= 1.5 * vision.golden(name)["bfloat16_error"]
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -8,11 +8,12 @@ import grpc
 import pytest
 
 from jax_engine import LLM, SamplingParams
-from tests import tiny
+from tests import tiny, vision
 from tests.answers import complete
 from tests.oracle import cases
 from tests.runner.cluster.hosts import ON_LOOPBACK
 from tests.serve.rig import PROMPT, Client, answer, solo
+from tests.vision_answers import SETTINGS
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -110,3 +111,19 @@ def test_a_script_runs_only_on_the_first_host_and_its_end_ends_both_cleanly(clus
     assert second.output == ""
     assert re.findall(r"Compiled \w+", first.log) == re.findall(r"Compiled \w+", second.log) != []
     assert "Traceback" not in first.log + second.log
+
+
+IMAGES = """
+import ast, sys
+from jax_engine import LLM
+from tests.vision_answers import assert_golden_answers
+
+assert_golden_answers(LLM(**ast.literal_eval(sys.argv[1])), "idefics3")
+"""
+
+
+def test_the_first_host_encodes_images_for_both(cluster, tmp_path):
+    settings = SETTINGS | {"model": str(vision.write_model(tmp_path / "model", "idefics3")), "tensor_parallel_size": 2}
+    for rank in range(2):
+        cluster.start(ON_LOOPBACK + IMAGES, settings | {"nnodes": 2, "node_rank": rank, "master_port": cluster.port})
+    assert cluster.statuses() == [0, 0], "".join(host.log for host in cluster.hosts)
