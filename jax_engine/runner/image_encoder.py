@@ -243,7 +243,7 @@ class EncoderRunner:
     def _lowerings(self) -> dict[str, Callable[[], Lowered]]:
         encoding = self.encoding
         weights = shapes_of(self._weights)
-        shaped: Any = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(self._device))
+        shaped: Any = partial(jax.ShapeDtypeStruct, sharding=weights.embedder[0].sharding)
         blank = patch_block(encoding, self._blank_crop(), 0, self._block_tokens)
         block = jax.tree.map(lambda array: shaped(array.shape, array.dtype), blank)
         patches = len(blank.pixels)

@@ -93,6 +93,17 @@ class BidirectionalAttention {
     if (head_ + 1 < call_.heads) fetch_to_read(rows + offset(token) + call_.head_size, call_.head_size);
   }
 
+  // The same row of the span that will be copied next, which after the last is the next head's first.
+  void expect_next_span(int first_key, int row) const {
+    if (const int key = first_key + kSpanKeys + row; key < own_.keys) {
+      fetch_to_read(call_.keys + offset(own_.first_key + key), call_.head_size);
+      fetch_to_read(call_.values + offset(own_.first_key + key), call_.head_size);
+    } else {
+      expect_next_head(call_.keys, own_.first_key + row);
+      expect_next_head(call_.values, own_.first_key + row);
+    }
+  }
+
   // One vector of a head's words, from the word `first`.
   ALWAYS_INLINE Floats words_of(const float* head, int64_t first, float scale = 1) const {
     Floats terms[kDepths];
@@ -162,11 +173,8 @@ class BidirectionalAttention {
     std::memcpy(peaks, state.peaks, Vectors * sizeof(Floats));
     for (int first = 0; first < keys; first += kRows) {
       for (int row = first; row < first + kRows; ++row) {  // Spread between the products, these stall nothing.
-        if (first_query == 0 && row < keys) {
-          expect_next_head(call_.keys, own_.first_key + first_key + row);
-          expect_next_head(call_.values, own_.first_key + first_key + row);
-        }
-        if (first_key == 0 && row < smaller(kGroup, own_.count - first_query)) {
+        if (first_query == 0 && row < keys) expect_next_span(first_key, row);
+        if (first_key + keys == own_.keys && row < smaller(kGroup, own_.count - first_query)) {
           expect_next_head(call_.queries, own_.first + first_query + row);
           fetch_to_write(call_.outputs + offset(own_.first + first_query + row), call_.head_size);
         }

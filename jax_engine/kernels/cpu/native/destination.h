@@ -45,6 +45,8 @@ class Destination {
     const bool is_whole = !call_.gated && room_ >= kPanel;
     if (is_whole && call_.activation == Activation::kNone) return write(tile, sums, Activation::kNone, false, kPanel);
     if (is_whole && call_.activation == Activation::kGelu) return write(tile, sums, Activation::kGelu, false, kPanel);
+    if (is_whole && call_.activation == Activation::kGeluTanh)
+      return write(tile, sums, Activation::kGeluTanh, false, kPanel);
     write(tile, sums, call_.activation, call_.gated, smaller(columns_, room_));
   }
 

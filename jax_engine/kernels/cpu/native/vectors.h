@@ -82,9 +82,13 @@ ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }
 // Reads at most `count` floats, which may be none, and fills the other lanes.
 ALWAYS_INLINE Floats load_first(const float* from, int64_t count, float fill = 0) {
   if (count >= kLanes) return load(from);
+#ifdef __AVX512F__
+  return _mm512_mask_loadu_ps(splat(fill), (1 << larger(count, 0)) - 1, from);
+#else
   float lanes[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? from[lane] : fill;
   return load(lanes);
+#endif
 }
 
 ALWAYS_INLINE void store_first(float* to, int64_t count, Floats value) {
