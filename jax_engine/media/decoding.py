@@ -1,6 +1,8 @@
 """Opens an image as a caller has it, and decodes it to upright RGB. Opening reads only its header."""
 
 import io
+import os
+import re
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +25,19 @@ _FORMATS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     b"GIF8": GifImagePlugin.GifImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
+}
+# What people send by mistake, by a pattern of its first bytes.
+_OTHER_FORMATS = {
+    rb"\Z": "it is empty",
+    rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1)": "it is HEIC, so convert it first",
+    rb".{4}ftypavi[fs]": "it is AVIF, so convert it first",
+    rb".{4}ftyp": "it is a video or audio file",
+    rb"II\*\0|MM\0\*": "it is TIFF, so convert it first",
+    rb"BM.{4}\0{4}": "it is BMP, so convert it first",
+    rb"%PDF": "it is a PDF, so send each page as an image",
+    rb"\s*(<\?xml.*)?<svg": "it is SVG, so convert it first",
+    rb"(?i)\s*<(!doctype )?html": "it is a web page",
+    rb"iVBORw0KGg|/9j/|R0lGOD|UklGR": "it is still base64, as when it was encoded twice or its URL lacks ;base64",
 }
 _JPEG_SCAN = b"\xff\xda\x00"  # The marker alone would be found all through the video of a phone's motion photo.
 _MAX_SCANNED_PIXELS = 32 * MAX_IMAGE_PIXELS  # A progressive JPEG is decoded once for each scan, and usually has ten.
@@ -56,6 +71,12 @@ def _check_size(size: Size, field: str) -> None:
 
 def _broken(field: str, error: Exception) -> InvalidRequestError:
     return InvalidRequestError(field, f"{field} is a broken image: {str(error)[:200]}")
+
+
+def _unknown_format(file: bytes, field: str) -> InvalidRequestError:
+    known = (what for start, what in _OTHER_FORMATS.items() if re.match(start, file[:512], re.DOTALL))
+    what = next(known, f"it begins {shown(file[:12])}")
+    return InvalidRequestError(field, f"{field} is not a PNG, JPEG, WebP or GIF image; {what}")
 
 
 def _orientation(image: Image.Image) -> int:
@@ -131,7 +152,7 @@ def _scale_clear_colour(image: Image.Image, bits: int) -> None:
 def _read_header(file: bytes, field: str) -> Image.Image:
     reader = next((reader for start, reader in _FORMATS.items() if file.startswith(start)), None)
     if reader is None or (file.startswith(b"RIFF") and file[8:12] != b"WEBP"):
-        raise InvalidRequestError(field, f"{field} is not a PNG, JPEG, WebP or GIF image; it begins {shown(file[:12])}")
+        raise _unknown_format(file, field)
     is_png = file.startswith(_PNG) and file[12:16] == b"IHDR"
     if is_png:  # Opening an animated one may already fill a frame.
         _check_size(Size(int.from_bytes(file[16:20]), int.from_bytes(file[20:24])), field)
@@ -160,7 +181,12 @@ def open_image(source: object, field: str) -> OpenedImage:
     if isinstance(source, bytes):
         return _open_file(source, field)
     if isinstance(source, Image.Image):
+        if getattr(source, "tile", None) and getattr(source, "fp", True) is None:
+            message = f"{field} is a PIL image whose file was closed before it was read; call its load() first"
+            raise InvalidRequestError(field, message)
         return _opened(source, lambda: source, field)
+    if isinstance(source, os.PathLike | io.IOBase):
+        raise InvalidRequestError(field, f"{field} is a path or an open file; pass its bytes or PIL.Image.open(it)")
     if not hasattr(source, "__array__"):
         raise InvalidRequestError(field, f"{field} must be a URL, a PIL image, an array or bytes, not {shown(source)}")
     array = arrays.channels_last(source, field)

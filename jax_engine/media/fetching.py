@@ -61,7 +61,8 @@ def _read_data_url(url: str, field: str, max_bytes: int) -> bytes:
         try:
             data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
         except binascii.Error:
-            raise InvalidRequestError(field, f"{field} is not valid base64") from None
+            message = f"{field} is not valid base64; after the comma it has {shown(url[comma + 1 : comma + 25])}"
+            raise InvalidRequestError(field, message) from None
     if len(data) > max_bytes:
         raise _too_large(field, max_bytes)
     return data
@@ -129,7 +130,8 @@ class MediaReader:
         raise InvalidRequestError(
             field,
             f"{field} must be a data URL such as data:image/png;base64,iVBOR..., an http or https URL with "
-            f"--allowed-media-domains, or a file URL with --allowed-local-media-path, not {shown(url)}",
+            f"--allowed-media-domains, or a file URL with --allowed-local-media-path, not {shown(url)}. "
+            "For a file of your own, send its content",
         )
 
     async def fetch(self, url: str, field: str, max_bytes: int) -> bytes:

@@ -44,7 +44,7 @@ def _text_of_part(part: object, place: str) -> str:
         text = part.get(key)
     if isinstance(text, str):
         return text
-    raise _refusal(f"{place}.content", "may hold only text parts", part)
+    raise _refusal(f"{place}.content", "may hold only text parts, and image parts if the model takes them", part)
 
 
 def text_of(content: object, place: str) -> str:

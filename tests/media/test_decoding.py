@@ -1,5 +1,6 @@
 """Each form of an image decodes to the pixels that a viewer would show on white."""
 
+import io
 import random
 import struct
 import zlib
@@ -135,8 +136,15 @@ def jpeg_of_size(width, height, scans=0):
 
 
 REFUSED = {
-    "empty": (b"", "not a PNG, JPEG, WebP or GIF"),
-    "tiff": (saved(PIXELS, "TIFF"), "not a PNG, JPEG, WebP or GIF"),
+    "empty": (b"", "not a PNG, JPEG, WebP or GIF image; it is empty"),
+    "heic": (b"\0\0\0\x18ftypheic", "it is HEIC"),
+    "bmp": (saved(PIXELS, "BMP"), "it is BMP"),
+    "pdf": (saved(PIXELS, "PDF"), "it is a PDF"),
+    "svg": (b'<?xml version="1.0"?>\n<svg>', "it is SVG"),
+    "web page": (b"<!DOCTYPE html>", "it is a web page"),
+    "base64": (b"iVBORw0KGgoAAAAN", "it is still base64"),
+    "open file": (io.BytesIO(), "pass its bytes"),
+    "tiff": (saved(PIXELS, "TIFF"), "it is TIFF"),
     "sound": (b"RIFF\0\0\0\0WAVEfmt ", "not a PNG, JPEG, WebP or GIF"),
     "cut header": (saved(PIXELS, "JPEG")[:40], "broken image"),
     "many pixels": (png(20_000, 20_000), "20000 x 20000 pixels; the limits"),
@@ -155,6 +163,16 @@ def test_what_the_header_shows_is_refused_without_decoding(monkeypatch, source, 
     with pytest.raises(InvalidRequestError, match=message) as refusal:
         open_image(source, "the_field")
     assert refusal.value.field == "the_field"
+
+
+def test_a_pil_image_outlives_its_file_only_if_it_was_read(tmp_path):
+    path = tmp_path / "picture.png"
+    path.write_bytes(saved(PIXELS, "PNG"))
+    with Image.open(path) as unread, Image.open(path) as read:
+        read.load()
+    assert np.array_equal(decoded(read), PIXELS)
+    with pytest.raises(InvalidRequestError, match="closed before it was read"):
+        decoded(unread)
 
 
 def test_a_phones_largest_photograph_is_opened_without_decoding(monkeypatch):

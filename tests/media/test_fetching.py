@@ -60,7 +60,7 @@ def test_a_data_url_is_read_up_to_the_limit(url):
     ("url", "words"),
     [
         ("data:image/png;base64", "data URL"),
-        ("data:image/png;base64,b'AAAA'", "base64"),
+        ("data:image/png;base64,b'AAAA'", "it has \"b'AAAA'"),
         ("data:image/png;base64,AAAAA", "base64"),
         ("data:image/png;base64,AAA\ud800", "base64"),
         ("data:video/mp4;base64,AAAA", "video"),
