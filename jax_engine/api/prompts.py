@@ -124,6 +124,11 @@ def read_prompt(encoder: PromptEncoder, tokenization: Tokenization, prompt: obje
     if isinstance(prompt, Mapping) and "multi_modal_data" in prompt:
         prompt = dict(prompt)
         sources = _image_sources(prompt.pop("multi_modal_data"))
+        if sources:  # Caches know an image by its content, so its id adds nothing, and cannot stand in for it.
+            prompt.pop("multi_modal_uuids", None)
+        if prompt.pop("mm_processor_kwargs", None):
+            message = "mm_processor_kwargs in a prompt is not supported; pass it to LLM(), for every prompt"
+            raise InvalidRequestError("mm_processor_kwargs", message)
     text, ids, salt = prompt_parts(prompt)
     keep = tokenization.keep(checked_params(params), encoder)
     if ids is not None and not (keep or sources):

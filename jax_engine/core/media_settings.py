@@ -9,7 +9,7 @@ from jax_engine.core.settings import INT32_MAX, json_mapping, path_or_name
 
 MOST_IMAGES = 999  # in a prompt, unless limit_mm_per_prompt says otherwise
 _MODALITIES = ("image", "video", "audio")
-_PROCESSOR_KEYS = ("size", "min_pixels", "max_pixels", "do_image_splitting", "max_soft_tokens")
+_PROCESSOR_KEYS = ("size", "max_image_size", "min_pixels", "max_pixels", "do_image_splitting", "max_soft_tokens")
 _SIZE_KEYS = ("shortest_edge", "longest_edge")
 
 

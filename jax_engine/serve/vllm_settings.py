@@ -11,7 +11,7 @@ VLLM_SERVER_SETTINGS = {
         "enable_prompt_tokens_details enable_reasoning enable_request_id_headers enable_tokenizer_info_endpoint",
     ),
     **each(only(["*"]), "allowed_headers allowed_methods"),
-    "chat_template_content_format": only("auto", "string"),
+    "chat_template_content_format": only("auto", "string", "openai"),
     "fingerprint_mode": only("none"),
     "response_role": only("assistant"),
     "ssl_cert_reqs": only(0),

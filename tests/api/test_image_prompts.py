@@ -53,6 +53,7 @@ def test_multi_modal_data_goes_with_a_text_its_ids_or_expanded_ids(llm, key):
     images = list(map(Image.fromarray, vision.images(key)))
     data = {"multi_modal_data": {"image": images if key == "two" else images[0], "video": []}}
     forms = [{"prompt": text}, {"prompt_token_ids": tokenizer.encode(text)}]
+    forms.append({"prompt": text, "multi_modal_uuids": {"image": ["a"]}, "mm_processor_kwargs": {}})
     forms.append({"prompt_token_ids": np.array(GOLDEN[key]["tokens"])})
     for result in asyncio.run(llm.agenerate([form | data for form in forms], GREEDY)):
         assert_is_golden(result, key)
@@ -66,6 +67,8 @@ def test_multi_modal_data_goes_with_a_text_its_ids_or_expanded_ids(llm, key):
         ({"multi_modal_data": {"image": [b"GIF89a"]}}, "multi_modal_data.image[0]"),
         ({"multi_modal_data": {"image": __file__}}, "multi_modal_data.image"),
         ({"multi_modal_data": {"image": np.zeros((2, 9, 9, 3))}}, "prompt"),
+        ({"multi_modal_data": {"image": None}, "multi_modal_uuids": {"image": "a"}}, "multi_modal_uuids"),
+        ({"multi_modal_data": {}, "mm_processor_kwargs": {"size": {}}}, "mm_processor_kwargs"),
         ({"mm_processor_kwargs": {"do_image_splitting": False}}, "mm_processor_kwargs"),
     ],
 )

@@ -84,6 +84,7 @@ def config_file(tmp_path):
         ("m --grpc --port 9 --grpc-port 10", {"port": 9, "grpc_port": 10}),
         ("m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
         ("m -dp 1 -pp 1 --tokenizer-mode auto --kv-cache-dtype auto --chat-template-content-format string", {}),
+        ("m --chat-template-content-format openai", {}),
         ("m -O3 -O 2 -cc.mode=3 --cudagraph-capture-sizes 1 2 --attention-backend X --swap-space 16", {}),
         (
             """m --language-model-only --limit-mm-per-prompt.video 0 --structured-outputs-config='{"backend": "x"}'""",

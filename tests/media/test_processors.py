@@ -98,6 +98,7 @@ def test_a_setting_that_turns_images_off_is_named(tmp_path, settings):
     [
         ("smolvlm", {"mm_processor_kwargs": {"max_pixels": 9}}, "max_pixels, which idefics3 does not take"),
         ("smolvlm", {"mm_processor_kwargs": {"size": {"longest_edge": 0}}}, "in mm_processor_kwargs, size.longest"),
+        ("smolvlm", {"mm_processor_kwargs": {"max_image_size": {"longest_edge": 9}}}, "encoder's own.*512"),
         ("gemma4", {"mm_processor_kwargs": {"max_soft_tokens": 100}}, "max_soft_tokens must be one of"),
         ("gemma3", {"mm_processor_kwargs": {"do_pan_and_scan": True}}, "does not support 'do_pan_and_scan'"),
         ("qwen3_5", {"mm_processor_kwargs": {"size": 4}}, "size in mm_processor_kwargs must be an object"),
@@ -110,6 +111,12 @@ def test_a_setting_that_turns_images_off_is_named(tmp_path, settings):
 def test_a_wrong_setting_stops_the_start(tmp_path, name, settings, message):
     with pytest.raises(ValueError, match=message):
         load(cases.write(tmp_path, name), **settings)
+
+
+def test_smolvlm_accepts_its_own_tile_size(tmp_path):
+    options = {"max_image_size": {"longest_edge": 512}, "do_image_splitting": False}
+    (image,) = opened(load(cases.write(tmp_path, "smolvlm"), mm_processor_kwargs=options), blank(8, 8))
+    assert image.layout.crop_size == (512, 512)
 
 
 def test_qwens_size_is_another_spelling_of_its_budget_and_may_give_one_bound(tmp_path):

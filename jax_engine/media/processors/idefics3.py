@@ -1,5 +1,9 @@
 """Idefics3 and SmolVLM, which cut an image into square tiles and add the whole of it as a last one."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from jax_engine.core.checks import shown
 from jax_engine.media.processors.processor import LANCZOS, Layout, Markers, Processor, ProcessorFiles, Size
 
 _LONGEST_SIDE = 4096  # The reference processor shrinks to this, whatever the files say.
@@ -20,7 +24,7 @@ def _rounded_up(length: int, multiple: int) -> int:
 
 
 class Idefics3Processor(Processor):
-    options = ("size", "do_image_splitting")
+    options = ("size", "max_image_size", "do_image_splitting")
     default_resample = LANCZOS
 
     def __init__(self, files: ProcessorFiles) -> None:
@@ -35,6 +39,14 @@ class Idefics3Processor(Processor):
         self._whole = files.named_tokens.get("global_image_token", "<global-img>")
         self.markers = Markers(token, token)
         self.most_tokens = self._grid.rows * self._grid.columns
+
+    @classmethod
+    def overridden(cls, settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+        """vLLM's examples repeat the size of a tile, which the encoder's weights fix."""
+        own = settings.get("max_image_size")
+        if (asked := options.get("max_image_size", own)) != own:
+            raise ValueError(f"max_image_size must be the encoder's own, {shown(own)}, not {shown(asked)}")
+        return super().overridden(settings, options)
 
     def _fitted(self, size: Size) -> Size:
         """The first resize, which makes the shorter side even."""
