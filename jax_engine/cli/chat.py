@@ -2,12 +2,15 @@
 
 import argparse
 import asyncio
+import base64
+import mimetypes
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager
 from importlib import import_module
+from typing import Any
 
 from jax_engine.cli import local
 from jax_engine.cli.flags import (
@@ -26,7 +29,7 @@ from jax_engine.core.events import content_of, reasoning_of
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.text.conversation import Conversation
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 # An answerer passes each delta of the answer to the callback as it arrives, and returns the finish reason.
 Answerer = Callable[[Messages, Callable[[str], None]], str | None]
 
@@ -38,6 +41,9 @@ def add_arguments(parser: CommandParser) -> None:
     add_engine_settings(parser, optional_model=True)
     parser.add_argument("--system", "--system-prompt", help="a system message")
     parser.add_argument("-q", "--quick", metavar="MESSAGE", help="answer this one message and end")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="PATH", help="an image for the first message; may be repeated"
+    )
     server = parser.add_argument_group("server", "With no model, the conversation is with an OpenAI-compatible server.")
     server.add_argument("--url", help=f"where it is [{_DEFAULT_URL}]")
     server.add_argument("--model-name", help="the model to ask for [the first that it lists]")
@@ -108,17 +114,29 @@ def _server_answerer(arguments: argparse.Namespace) -> Iterator[Answerer]:
     yield lambda messages, show: asyncio.run(answer(messages, show))
 
 
+def _image_part(path: str) -> dict[str, Any]:
+    """A file becomes a data URL, which a server takes as well as a local model."""
+    image = local.read_image(path).value
+    if isinstance(image, bytes):
+        media_type = mimetypes.guess_type(path)[0] or "image/png"
+        image = f"data:{media_type};base64,{base64.b64encode(image).decode()}"
+    return {"type": "image_url", "image_url": {"url": image}}
+
+
 class _Session:
     """The turns so far, which are sent again with each new message."""
 
-    def __init__(self, answerer: Answerer, system: str | None) -> None:
+    def __init__(self, answerer: Answerer, system: str | None, image_parts: Sequence[dict[str, Any]]) -> None:
         self._answerer = answerer
+        self._image_parts = image_parts
         self._opening: Messages = [] if system is None else [{"role": "system", "content": system}]
         self.turns: Messages = []
 
     def ask(self, text: str) -> None:
         """A turn that fails leaves the conversation as it was. One that is interrupted keeps what was shown."""
-        question = {"role": "user", "content": text}
+        question: dict[str, Any] = {"role": "user", "content": text}
+        if self._image_parts and not self.turns:
+            question["content"] = [*self._image_parts, {"type": "text", "text": text}]
         deltas: list[str] = []
 
         def show(delta: str) -> None:
@@ -181,9 +199,10 @@ def _catching_ctrl_c() -> Iterator[None]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    image_parts = list(map(_image_part, arguments.image))
     open_answerer = _server_answerer if arguments.model is None else _local_answerer
     with open_answerer(arguments) as answerer:
-        conversation = _Session(answerer, arguments.system)
+        conversation = _Session(answerer, arguments.system, image_parts)
         if arguments.quick is not None:
             conversation.ask(arguments.quick)
             return

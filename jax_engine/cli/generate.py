@@ -1,8 +1,6 @@
 """Answer one prompt, streaming the text."""
 
 import argparse
-import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -16,7 +14,6 @@ from jax_engine.cli.parser import CommandParser
 from jax_engine.cli.terminal import printable
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.request.types import Request
-from jax_engine.media.limits import MAX_IMAGE_BYTES
 from jax_engine.media.reader import ImageSource
 from jax_engine.text.conversation import Conversation
 
@@ -34,17 +31,6 @@ def add_arguments(parser: CommandParser) -> None:
     )
     add_template_variables(parser)
     add_sampling(parser, max_tokens=None)
-
-
-def _read_image(path: str) -> ImageSource:
-    """The user's own command line may name any file. A URL is read under the same rule as a request's."""
-    if re.match("(data|https?|file):", path):
-        return ImageSource(path, "--image")
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            return ImageSource(file.read(MAX_IMAGE_BYTES + 1), f"--image {path}")
-    except OSError as error:
-        raise ValueError(f"--image {path} cannot be read: {error.strerror}") from None
 
 
 def _request(
@@ -96,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    images = list(map(_read_image, arguments.image))
+    images = list(map(local.read_image, arguments.image))
     with closing(local.start(config)) as instance:
         request = _request(instance, prompt, images, arguments)
         # Compile now, so that the reported speeds leave it out.

@@ -1,6 +1,8 @@
 """Runs one request at a time on a model in this process, for `generate` and `chat`."""
 
 import argparse
+import os
+import re
 from collections.abc import Generator, Sequence
 from itertools import chain
 from queue import SimpleQueue
@@ -11,6 +13,7 @@ from jax_engine.core.config import EngineConfig
 from jax_engine.core.request.sampling import SamplingParams
 from jax_engine.core.request.types import Request
 from jax_engine.core.updates import Update
+from jax_engine.media.limits import MAX_IMAGE_BYTES
 from jax_engine.media.reader import ImageSource
 from jax_engine.text.chat import ChatEncoder, ChatSettings
 from jax_engine.text.conversation import Conversation
@@ -26,6 +29,17 @@ def start(config: EngineConfig) -> ModelInstance:
     instance = ModelInstance(config)
     instance.validator.require_task(pools=False)
     return instance
+
+
+def read_image(path: str) -> ImageSource:
+    """The user's own command line may name any file. A URL is read under the same rule as a request's."""
+    if re.match("(data|https?|file):", path):
+        return ImageSource(path, "--image")
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return ImageSource(file.read(MAX_IMAGE_BYTES + 1), f"--image {path}")
+    except OSError as error:
+        raise ValueError(f"--image {path} cannot be read: {error.strerror}") from None
 
 
 def request_for(

@@ -96,6 +96,15 @@ def test_failed_turn_is_one_line_and_leaves_the_conversation_as_it_was(reply, na
     assert server.bodies[-1]["messages"] == turns("1", "A", "3")
 
 
+def test_an_image_opens_each_conversation_and_is_not_added_to_later_messages(say, server, tmp_path):
+    (tmp_path / "photo.jpg").write_bytes(b"abc")
+    server.script = lambda _: answer("A")
+    say(["1", "2", "/clear", "3"], "--url", server.url, "--image", tmp_path / "photo.jpg")
+    image = {"type": "image_url", "image_url": {"url": "data:image/jpeg;base64,YWJj"}}
+    first, third = ([image, {"type": "text", "text": text}] for text in "13")
+    assert [body["messages"] for body in server.bodies] == [turns(first), turns(first, "A", "2"), turns(third)]
+
+
 def test_control_characters_are_shown_as_text_and_sent_back_as_they_came(say, server):
     server.script = lambda _: answer("\x1b", "]52;c;eA==\x07\x9b2J\r\n\té")
     _, out, _ = say("12", "--url", server.url)
