@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jax_engine.core.checks import InvalidRequestError
+from jax_engine.core.checks import InvalidRequestError, shown
 from jax_engine.media.reader import ImageSource
 
 # The keys that may hold the image, by the part's type. vLLM also takes a part with no type, and tells it by its key.
@@ -49,4 +49,6 @@ def image_source(part: Mapping[str, object], field: str) -> ImageSource:
             value = f"data:;base64,{value}"
         elif key in ("path", "image", "url") and value.startswith("/"):
             value = "file://" + value.replace("%", "%25")
+        elif key == "path" and ":" not in value:
+            raise InvalidRequestError(field, f"{field} must have an absolute path, not {shown(value)}")
     return ImageSource(value, field)

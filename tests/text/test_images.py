@@ -126,6 +126,7 @@ def test_every_shape_of_part_holds_the_same_image(model):
         ({"type": "image_embeds", "image_embeds": ""}, "holds an image's embeddings"),
         ({"type": "image"}, "must have an image or its URL"),
         ({"type": "input_image", "file_id": "file-1"}, "uploaded files are not supported"),
+        ({"type": "image", "path": "cat.png"}, "must have an absolute path"),
         ({"type": "image", "path": __file__}, "allowed-local-media-path"),
         ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, "is not a PNG"),
     ],
