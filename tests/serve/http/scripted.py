@@ -59,11 +59,11 @@ class Scripted(Rig):
         self._script = []
         submit = self.instance.engine.submit
 
-        def submit_and_script(ids, requests, sink):
+        def submit_and_script(ids, requests, *others):
             self.prompts.append(self.instance.tokenizer.decode(requests[0].prompt))
             if self._script:
                 self.after_step = saying([*self.instance.tokenizer.encode(self._script.pop(0)), tiny.EOS])
-            submit(ids, requests, sink)
+            submit(ids, requests, *others)
 
         self.instance.engine.submit = submit_and_script
 
