@@ -104,7 +104,7 @@ class Rig(Client):
             write_adapter=self.instance._write_adapter,
             encode=self.instance.runner.encode,
         )
-        self.loop.scheduler.costs.most_tokens = lambda _: float("inf")  # So that no step's size depends on the clock.
+        self.loop.scheduler.costs.most_tokens = lambda *_: float("inf")  # So no step's size depends on the clock.
         self.instance.engine = Engine(self.loop)
         self.steps = 0
         self.allowed_steps = float("inf")
