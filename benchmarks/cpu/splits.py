@@ -175,7 +175,7 @@ def main() -> None:
     arguments = parser.parse_args()
     counter = TaskCounter()
     print(
-        f"{'':44}" + "".join(f"{f'{threads} threads':>12}{'path':>9}{'barriers':>9}" for threads in arguments.threads)
+        f"{'':44}" + "".join(f"{f'{threads} threads':>12}{'path':>11}{'barriers':>9}" for threads in arguments.threads)
     )
     for name in arguments.models:
         for title, step in STEPS.items():
@@ -190,7 +190,7 @@ def main() -> None:
                 line = f"{name:18}{title:13}{part:13}"
                 for threads in arguments.threads:
                     path = paths[threads][part]
-                    line += f"{paths[1][part] / path / threads:12.0%}{path / 1e6:8.2f}M{barriers[threads][part]:9}"
+                    line += f"{paths[1][part] / path / threads:12.0%}{path / 1e6:10.2f}M{barriers[threads][part]:9}"
                 print(line, flush=True)
 
 
