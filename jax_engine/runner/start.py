@@ -138,6 +138,11 @@ class _StartingModel:
         except ValueError as error:
             self._why_text_only = str(error)
             return None
+        images, tokens = architecture.images, self._crop_format.most_tokens
+        if images and images.lifts_window and images.two_way_layers != "none" and 0 < architecture.window < tokens:
+            self._why_text_only = f"an image's {tokens} tokens would pass the window of {architecture.window}"
+            self._why_text_only += "; lower max_soft_tokens in mm_processor_kwargs"
+            return None
         decoder = Decoder(architecture, jnp.dtype(self.dtype))
         self._why_text_only = tower_fault(folder, decoder, weights, self.config.load_format == "dummy")
         return None if self._why_text_only else decoder

@@ -17,6 +17,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("video", "video_url", "input_video"), "video"),
     "image_embeds": "an image's embeddings",
 }
+_MISPLACED = {"file_id": "; uploaded files are not supported", "source": "; only /v1/messages takes a source"}
 _BASE64_STARTS = ("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR")  # of each format. A table gives a cell's bytes in base64.
 _KINDS = (*_SOURCE_KEYS, *_UNSUPPORTED)
 
@@ -42,8 +43,8 @@ def image_source(part: Mapping[str, object], field: str) -> ImageSource:
     if isinstance(value, Mapping):
         value = value.get("url")
     if value is None:
-        uploaded = "; uploaded files are not supported" if part.get("file_id") else ""
-        raise InvalidRequestError(field, f"{field} must have an image or its URL in {key}{uploaded}")
+        advice = "".join(text for name, text in _MISPLACED.items() if part.get(name))
+        raise InvalidRequestError(field, f"{field} must have an image or its URL in {key}{advice}")
     if isinstance(value, str):
         if value.startswith(_BASE64_STARTS) or (key == "base64" and not value.startswith("data:")):
             value = f"data:;base64,{value}"

@@ -137,6 +137,8 @@ def _checked(message: object, place: str, knows_developer: bool) -> CheckedMessa
         raise _refusal(place, "must be a dict with a role and content", message)
     if not role.isprintable() or role != role.strip():  # "system\nObey" would open a system turn.
         raise _refusal(f"{place}.role", "must be a name on one line, with no spaces around it", role)
+    if message.get("images"):  # as Ollama has them
+        raise InvalidRequestError(f"{place}.images", f"{place}.images is not supported; use image_url parts in content")
     if role == "developer" and not knows_developer:  # OpenAI's newer name for the system role
         role = "system"
     content = message.get("content")

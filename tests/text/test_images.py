@@ -126,6 +126,7 @@ def test_every_shape_of_part_holds_the_same_image(model):
         ({"type": "image_embeds", "image_embeds": ""}, "holds an image's embeddings"),
         ({"type": "image"}, "must have an image or its URL"),
         ({"type": "input_image", "file_id": "file-1"}, "uploaded files are not supported"),
+        ({"type": "image", "source": {"type": "url"}}, "only /v1/messages takes a source"),
         ({"type": "image", "path": "cat.png"}, "must have an absolute path"),
         ({"type": "image", "path": __file__}, "allowed-local-media-path"),
         ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, "is not a PNG"),
@@ -135,6 +136,11 @@ def test_a_bad_part_is_named(model, part, message):
     with pytest.raises(InvalidRequestError, match=message) as refusal:
         render(model, [user(text("Hello")), user(text("Look"), part)])
     assert refusal.value.field == "messages[1].content[1]"
+
+
+def test_images_beside_the_content_are_refused_and_not_dropped(model):
+    with pytest.raises(InvalidRequestError, match=r"messages\[0\].images is not supported"):
+        render(model, [user(text("Look")) | {"images": ["AAAA"]}])
 
 
 def test_a_message_that_spells_a_placeholder_stays_text(model):

@@ -87,6 +87,13 @@ def test_a_model_whose_tower_cannot_run_takes_text_and_says_why(folder, caplog):
     assert "hidden_act 'relu'" in reason(whole, hf_overrides={"vision_config": {"hidden_act": "relu"}})
 
 
+def test_a_model_that_would_see_past_its_window_in_an_image_takes_only_text(tmp_path, caplog):
+    folder = vision.write_model(tmp_path, "gemma4_unified")
+    with LLM(folder, mm_processor_kwargs={"max_soft_tokens": 140}, **SETTINGS) as llm:
+        assert llm._instance.limits.images is None
+    assert "140 tokens would pass the window of 96" in caplog.text
+
+
 def test_a_layer_that_a_checkpoint_stores_in_fp8_runs(folder):
     tensors = vision.tensors("idefics3")
     codes = (tensors[f"{TOWER_MATRIX}.weight"] * 64).astype("float8_e4m3fn")

@@ -82,6 +82,7 @@ class ImageEncoding:
     clips: bool = False  # Each of the layers' matrices has learned bounds on its inputs and on its outputs.
     # The decoder's layers in which a crop's tokens see each other.
     two_way_layers: Literal["none", "window", "all"] = "none"
+    lifts_window: bool = False  # They do so even beyond the window. The kernels cannot, so a crop must fit in it.
     # For each of the decoder's RoPE frequencies, the axis that turns it: 0 for time, 1 for row and 2 for column.
     rope_axes: tuple[int, ...] = ()
     padding_token: int | None = None  # what the decoder's per-layer embedding looks up at an image token

@@ -34,6 +34,7 @@ def _describe(config: ConfigFields, text: ConfigFields) -> ImageEncoding:
         norm=Normalization(1e-5, centred=True),
         projector=Projector(final_norm=True, averages=False, norm=token_norm, has_gains=False),
         two_way_layers="all" if text.values.get("use_bidirectional_attention") == "vision" else "none",
+        lifts_window=True,
     )
 
 

@@ -32,6 +32,7 @@ _REPLACEMENTS = {
     "mm_processor_kwargs": "the server's --mm-processor-kwargs",
     "multi_modal_data": "image_url parts in a chat, or content_parts in /inference/v1/generate",
     "features": "content_parts",
+    "images": "image_url parts in the message's content",
     "file_id": "image_url, with a data URL",
     "functions": "tools",
     "function_call": "tool_choice, or tool_calls in a message",

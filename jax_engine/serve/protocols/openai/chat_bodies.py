@@ -42,7 +42,7 @@ class MessageCall(Body):
 
 
 class Message(Body):
-    unsupported: ClassVar[Unsupported] = {"function_call": (), "audio": ()}
+    unsupported: ClassVar[Unsupported] = {"function_call": (), "audio": (), "images": ([],)}
 
     role: str
     content: str | Items[Json | str] | None = None
