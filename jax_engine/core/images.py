@@ -31,6 +31,12 @@ class Image(NamedTuple):
     crops: tuple[Crop, ...]
     text: str  # It takes the place of the image's placeholder, and spells an image token for each of the crops' tokens.
 
+    @property
+    def nbytes(self) -> int:
+        """The memory of its pixels, its features and its text."""
+        arrays = (array for crop in self.crops for array in (crop.pixels, crop.features) if array is not None)
+        return sum(array.nbytes for array in arrays) + len(self.text)
+
 
 class PlacedCrop(NamedTuple):
     """A crop, and the positions of its tokens in a prompt."""

@@ -17,10 +17,6 @@ class CropKey(NamedTuple):
     content: bytes  # a hash of the file, or of the decoded pixels
 
 
-def _bytes_of(image: Image) -> int:
-    return len(image.text) + sum(crop.pixels.nbytes for crop in image.crops if crop.pixels is not None)
-
-
 class CropCache:
     """It drops the least recently used image first. Any thread may call it."""
 
@@ -39,11 +35,11 @@ class CropCache:
     def put(self, key: CropKey, image: Image) -> None:
         with self._lock:
             if self._images.setdefault(key, image) is image:
-                self._bytes += _bytes_of(image)
+                self._bytes += image.nbytes
             while self._bytes > self._capacity:
-                self._bytes -= _bytes_of(self._images.popitem(last=False)[1])
+                self._bytes -= self._images.popitem(last=False)[1].nbytes
 
     def flush(self, tenant: str) -> None:
         with self._lock:
             for key in [key for key in self._images if key.tenant == tenant]:
-                self._bytes -= _bytes_of(self._images.pop(key))
+                self._bytes -= self._images.pop(key).nbytes

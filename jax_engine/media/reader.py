@@ -61,8 +61,7 @@ class PendingImage(NamedTuple):
     @property
     def held_bytes(self) -> int:
         if isinstance(self.source, Image):
-            arrays = (array for crop in self.source.crops for array in (crop.pixels, crop.features))
-            return sum(array.nbytes for array in arrays if array is not None)
+            return self.source.nbytes
         width, height = self.layout.crop_size
         return 3 * width * height * len(self.layout.grids)
 

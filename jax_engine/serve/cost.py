@@ -32,8 +32,7 @@ def prompt_bytes(sampling: Sampling, tokens: int) -> int:
 
 
 def image_bytes(image: Image) -> int:
-    arrays = (array for crop in image.crops for array in (crop.pixels, crop.features) if array is not None)
-    return sum(array.nbytes for array in arrays) + len(image.crops) * _CROP_BYTES + len(image.text)
+    return image.nbytes + len(image.crops) * _CROP_BYTES
 
 
 def pending_bytes(images: Iterable[PendingImage], width: int = 0) -> int:
