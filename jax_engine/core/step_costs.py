@@ -10,7 +10,7 @@ _SAMPLES = 5  # kept for each size class; their median ignores an outlier
 _LIFETIME = 256  # steps, after which a size class that has not recurred is forgotten, and so is tried again
 
 # Beside a stream, prompts may make a step this many times as long as its decodes alone, or as long as nobody notices.
-_MOST_SLOWDOWN = 2.5
+_MOST_SLOWDOWN = 2.75
 _UNNOTICED_SECONDS = 0.025
 _LEAST_PROMPT_TOKENS = 8
 

@@ -25,6 +25,14 @@ from jax_engine.weights.placement.mesh import AXIS, upload
 from jax_engine.weights.sources.update import PartsByModule
 
 
+def _keep_freed_buffers() -> None:
+    """On a CPU, XLA frees a program's buffers after each run, and glibc would give their pages back to the system.
+
+    It keeps up to twice the largest block that was ever freed, if that was under 32 MiB. So this frees such a block.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
 class Runner:
     """Runs one model's steps.
 
@@ -46,6 +54,7 @@ class Runner:
         self.weights: list[jax.Array] = []
         self.unembedding: object = None
         self._take_weights()
+        _keep_freed_buffers()
         replicate = partial(upload, sharding=NamedSharding(programs.mesh, P()))
         # The tables are flattened to two axes. With three, a TPU would copy a whole table to gather from it.
         tables = [rope.table(limits.max_model_len) for rope in programs.architecture.ropes]
