@@ -34,6 +34,12 @@ def smollm2() -> Config:
     }
 
 
+def llama_8b() -> Config:
+    """The shapes of Llama 3.1 8B."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    return smollm2() | sizes | {"head_dim": 128, "vocab_size": 128256, "tie_word_embeddings": False}
+
+
 def qwen3_5(periods: int = 6) -> Config:
     """Qwen3.5-0.8B, whose period is three layers of gated DeltaNet and one of attention."""
     return {

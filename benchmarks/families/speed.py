@@ -1,4 +1,4 @@
-"""Times Qwen3.5-0.8B, Gemma 4 E2B and SmolLM2-360M with random weights, and sets each rate against its ceiling.
+"""Times Qwen3.5-0.8B, Gemma 4 E2B, SmolLM2-360M or Llama 3.1 8B with random weights, against their ceilings.
 
 The columns are a prefill of 8 prompts of 128 tokens, and decoding of 1, 8 and 32 requests. The ceiling is that of
 `cpu.model_ceiling`, from the machine's rates as measured between the runs.
@@ -103,8 +103,8 @@ def print_row(name: str, cells: Iterable[object], form: str = "") -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    names = ["smollm2", "qwen3_5", "gemma4"]
-    add("--models", nargs="+", choices=names, default=names)
+    names = ["smollm2", "qwen3_5", "gemma4", "llama_8b"]
+    add("--models", nargs="+", choices=names, default=names[:3])
     add("--weights", nargs="+", choices=["bfloat16", "int4"], default=["bfloat16", "int4"])
     add("--periods", type=int, help="of the layer pattern; Qwen3.5 has 6 and Gemma 4 has 7. SmolLM2 is always whole")
     add("--prompts", type=int, default=8, help="in the prefill; four fill a step [8]")
@@ -119,6 +119,7 @@ def main() -> None:
         parser.error(f"--context must be at least 2, not {arguments.context}")
     periods = [arguments.periods] if arguments.periods else []
     configs = {"smollm2": models.smollm2(), "qwen3_5": models.qwen3_5(*periods), "gemma4": models.gemma4(*periods)}
+    configs["llama_8b"] = models.llama_8b()
     backend = CpuBackend.from_environment()
     ceilings = Ceilings(backend)
     print_row(backend.describe(), STEPS)
