@@ -13,6 +13,8 @@ namespace engine {
 namespace {
 
 constexpr int64_t kBandBytes = 256 << 10;
+// Each band reads the weights once. So however deep the product, a decode step of this many requests is one band.
+constexpr int kLeastBandRows = 32;
 
 // A range of one expert's tiles, whose inputs fit the second-level cache together.
 struct Band {
@@ -52,7 +54,8 @@ void linear(const LinearCall& call, int threads) {
   if (tile_count == 0) return;
   RowTile* tiles = scratch<RowTile>(Scratch::kTiles, tile_count);
   Band* bands = scratch<Band>(Scratch::kBands, tile_count);
-  const int64_t cached_tiles = larger(4, kBandBytes / (call.blocks * sizeof(typename Product::InputBlock)));
+  constexpr int64_t kLeastTiles = larger(4, ceil_divide(kLeastBandRows, Product::kRows));
+  const int64_t cached_tiles = larger(kLeastTiles, kBandBytes / (call.blocks * sizeof(typename Product::InputBlock)));
   const int64_t shared_tiles = ceil_divide(tile_count * call.panels, kTasksPerThread * threads);
   const int64_t tiles_per_band = smaller(cached_tiles, shared_tiles);
   for (int32_t expert = 0, tile = 0, row = 0; expert < call.experts; row += call.counts[expert++]) {
