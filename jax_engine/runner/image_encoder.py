@@ -144,11 +144,13 @@ class EncoderRunner:
         self.compile()
         features: list[Array] = []
         cost = 0.0
+        earlier = None  # It waits for the slice before the latest, so that the device is never left idle.
         for launch in self._launches(crop, features):
             cost += launch.multiplications / self._decoder_weights
             if cost >= self._least_slice:
                 yield cost
-                jax.block_until_ready(launch.result)
+                jax.block_until_ready(earlier)
+                earlier = launch.result
                 cost = 0
         if cost:
             yield cost
