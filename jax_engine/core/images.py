@@ -67,6 +67,6 @@ class ImageLimits:
     has_grid_positions: bool = False  # RoPE has three axes, and a crop's tokens take their places in its grid.
 
 
-# Encodes a crop in short slices, and returns its features. Each time that it is advanced, it launches a slice and yields
-# its cost, as the number of prompt tokens that take the decoder as long. At most two slices are in flight.
+# Encodes a crop in short slices, and returns its features. Each time that it is advanced, it launches a slice, and
+# yields its cost, as the number of prompt tokens that take the decoder as long. At most two slices are in flight.
 EncodeCrop = Callable[[Crop], Generator[float, None, np.ndarray]]
