@@ -9,6 +9,7 @@ DEVICES = {
     "a laptop, which waits for its arithmetic": lambda tokens: 0.020 + 0.0012 * tokens,
     "an accelerator, which waits for its memory": lambda tokens: max(0.012, 0.0002 * tokens),
 }
+TOO_LONG = 32  # On the laptop, this many tokens take just over 2.75 times as long as one: 58.4 ms against 21.2.
 
 
 def steps_beside_a_decode(seconds, is_streamed, overlap=False):
@@ -54,14 +55,14 @@ def test_the_first_long_prompt_that_an_engine_sees_is_paced_too():
     rig = laptop_with_a_stream()
     rig.add(numbers(1, 300), max_tokens=1)
     rig.finish()
-    assert 20 < max(len(plan.tokens) for plan in rig.runner.plans) < 30
+    assert 20 < max(len(plan.tokens) for plan in rig.runner.plans) < TOO_LONG
 
 
 def test_the_encoder_is_paced_though_its_steps_are_never_timed():
     rig = laptop_with_a_stream(model={"images": IMAGES})
     rig.add([IMAGE] * 60 + [1], images=[image("large", (6, 10))], max_tokens=1)
     rig.step()
-    assert 0 < len(rig.encoder.slices) * rig.encoder.cost < 30
+    assert 0 < len(rig.encoder.slices) * rig.encoder.cost < TOO_LONG
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -70,7 +71,7 @@ def test_steps_stay_short_when_prompts_never_stop(monkeypatch, overlap):
     rig = laptop_with_a_stream(overlap=overlap)
     rig.add(numbers(1, 1000), max_tokens=1)
     rig.finish()
-    assert max(len(plan.tokens) for plan in rig.runner.plans) < 30
+    assert max(len(plan.tokens) for plan in rig.runner.plans) < TOO_LONG
 
 
 def test_a_short_prompt_advances_when_there_are_more_tenants_than_a_paced_step_has_tokens():
