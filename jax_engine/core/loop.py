@@ -120,8 +120,8 @@ class EngineLoop:
             self._read()
         self.masks.begin_step(self.scheduler.running, self._last_seconds, may_wait=not self._in_flight)
         self.scheduler.adapters.write(self._last_seconds * _ADAPTER_SHARE if self.scheduler.running else math.inf)
-        # Nothing is preempted while a step is in flight, so a result always belongs to the pages that a sequence holds.
         slices = self.scheduler.images.slices
+        # Nothing is preempted while a step is in flight, so a result always belongs to the pages that a sequence holds.
         chunks = self.scheduler.schedule(may_preempt=not self._in_flight)
         if self.scheduler.images.ended:
             self._end_encodings()

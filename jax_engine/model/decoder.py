@@ -17,7 +17,7 @@ from jax_engine.model.encoders.encoder import ImageEncoder
 from jax_engine.model.feed_forward import Mixture, Mlp, NormedMixture
 from jax_engine.model.layer_inputs import LayerEmbedding, LayerInputGate
 from jax_engine.model.layers import Linear, Norm, Parameters
-from jax_engine.model.operations import Hidden, Operations
+from jax_engine.model.operations import Hidden, Operations, optional_norm
 
 # Takes a layer's index and the residual stream after that layer, and gives the stream that is to replace it.
 AfterLayer = Callable[[int, Hidden], Hidden]
@@ -36,10 +36,6 @@ class ImageTokens(NamedTuple):
 
     is_image: Bool[Array, "*tokens"]
     features: Hidden
-
-
-def _optional_norm(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
-    return hidden if norm is None else ops.norm(hidden, None, norm)[0]
 
 
 def _summed(hidden: Hidden, update: Hidden | None, update_scale: float) -> Hidden:
@@ -88,10 +84,10 @@ class Layer(nnx.Module):
         """Takes and returns the residual stream as in `Residual`, or whole with None for its update."""
         if self.mixer_name:
             hidden, mixed = getattr(self, self.mixer_name)(hidden, update, self.attention_norm, index, ops)
-            update = _optional_norm(mixed, self.attention_output_norm, ops)
+            update = optional_norm(mixed, self.attention_output_norm, ops)
         if self.mlp is not None and self.mlp_norm is not None:
             hidden, update = self.mlp(hidden, update, self.mlp_norm, ops)
-            update = _optional_norm(update, self.mlp_output_norm, ops)
+            update = optional_norm(update, self.mlp_output_norm, ops)
         if self.input_gate is not None and layer_inputs is not None:
             hidden = _summed(hidden, update, self.update_scale)
             update = self.input_gate(hidden, layer_inputs[..., index, :], ops)
@@ -214,7 +210,7 @@ class Decoder(nnx.Module):
             if (padding_token := self.architecture.padding_token) is not None:
                 positions = _positions_after_padding(tokens, positions, padding_token)
             hidden += ops.embed(positions, self.position_embedding)
-        hidden = _optional_norm(hidden, self.embedding_norm, ops)
+        hidden = optional_norm(hidden, self.embedding_norm, ops)
         layer_inputs = None if self.layer_embedding is None else self.layer_embedding(tokens, hidden, ops)
         return LayerState(hidden, None, layer_inputs)
 

@@ -128,3 +128,7 @@ class Operations(Protocol):
         kind: Recurrence,
         layer: int,
     ) -> Heads: ...
+
+
+def optional_norm(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
+    return hidden if norm is None else ops.norm(hidden, None, norm)[0]

@@ -195,9 +195,8 @@ class Preprocessor:
 
         def encode(prompt: Prompt) -> Sequence[int]:
             pause()
-            if images and not isinstance(
-                prompt, str | RenderedChat
-            ):  # The ids are read before the validator sees them.
+            # With images, the ids are read before the validator sees them.
+            if images and not isinstance(prompt, str | RenderedChat):
                 prompt = checks.token_ids(
                     first.prompt_field, prompt, self._instance.limits.vocab_size, checks.INT64_MAX
                 )

@@ -20,7 +20,7 @@ from jax_engine.serve.call import Call
 from jax_engine.serve.config import ServerConfig
 from jax_engine.serve.cost import MAX_IMAGES_BYTES, pending_bytes, prompt_bytes
 from jax_engine.serve.errors import AbortedError, EngineUnavailableError, UnavailableError, UnknownModelError
-from jax_engine.serve.handover.image_transfer import ImageEncoding, check_encodable, without_pulled_features
+from jax_engine.serve.handover.image_transfer import EncodingCall, check_encodable, without_pulled_features
 from jax_engine.serve.handover.params import KVTransferParams, read_transfer_params
 from jax_engine.serve.handover.transfer import Handover, KVTransfer
 from jax_engine.serve.images import CallImages, ImageFields
@@ -278,7 +278,7 @@ class Service:
         first = raw_requests[0]
         check_encodable(first, images, transfers)
         decode = partial(self.preprocessor.images_to_encode, tenant, first, images.pending)
-        encoding = ImageEncoding(self.handover, call, await self.off_loop(ticket, decode, "image"))
+        encoding = EncodingCall(self.handover, call, await self.off_loop(ticket, decode, "image"))
         call.on_pooled = encoding.hold
         origin = {"priority": first.priority, "cache_salt": first.salt()}
         return [self.instance.validator.encoding_request(encoding.distinct, tenant=tenant, **origin)]

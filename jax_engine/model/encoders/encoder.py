@@ -20,7 +20,7 @@ from jax_engine.kernels.xla.layers import fuse, rotate
 from jax_engine.model.encoders.description import GridRope, ImageEncoding
 from jax_engine.model.encoders.patches import PatchBlock
 from jax_engine.model.layers import Linear, Norm, Parameters
-from jax_engine.model.operations import Heads, Hidden, Operations, Residual
+from jax_engine.model.operations import Heads, Hidden, Operations, Residual, optional_norm
 
 _TYPICAL_BOUND = 16
 
@@ -54,10 +54,6 @@ def _norm_and_linear(stream: Residual, norm: Norm, module: Any, ops: Operations)
         return ops.norm_and_linear(*stream, norm, module)
     normed, hidden = ops.norm(*stream, norm)
     return module(normed, ops), hidden
-
-
-def _optional_norm(hidden: Hidden, norm: Norm | None, ops: Operations) -> Hidden:
-    return hidden if norm is None else ops.norm(hidden, None, norm)[0]
 
 
 def _rotated(heads: Heads, rotation: Float[Array, "patches 2 half"], rope: GridRope) -> Heads:
@@ -99,8 +95,8 @@ class VisionLayer(nnx.Module):
         encoding = self.encoding
         products, hidden = _norm_and_linear(stream, self.attention_norm, self.query_key_value, ops)
         queries, keys, values = (product.reshape(len(hidden), encoding.heads, -1) for product in products)
-        queries = _optional_norm(queries, self.query_norm, ops)
-        keys = _optional_norm(keys, self.key_norm, ops)
+        queries = optional_norm(queries, self.query_norm, ops)
+        keys = optional_norm(keys, self.key_norm, ops)
         if encoding.head_norms:
             values = ops.weightless_norm(values, encoding.norm.epsilon)
         if encoding.rope and rotation is not None:
@@ -111,9 +107,9 @@ class VisionLayer(nnx.Module):
     def finish(self, hidden: Hidden, attended: Heads, ops: Operations) -> Residual:
         """The rest of the layer, after attention."""
         (update,) = _linear(attended.reshape(len(hidden), -1).astype(hidden.dtype), self.output, ops)
-        update = _optional_norm(update, self.attention_output_norm, ops)
+        update = optional_norm(update, self.attention_output_norm, ops)
         (inner,), hidden = _norm_and_linear((hidden, update), self.mlp_norm, self.up, ops)
-        return hidden, _optional_norm(_linear(inner, self.down, ops)[0], self.mlp_output_norm, ops)
+        return hidden, optional_norm(_linear(inner, self.down, ops)[0], self.mlp_output_norm, ops)
 
 
 class TokenProjector(nnx.Module):
@@ -141,7 +137,7 @@ class TokenProjector(nnx.Module):
         if self.standardization is not None:
             mean, scale = self.standardization.arrays()
             tokens = (tokens - mean) * scale
-        tokens = _optional_norm(tokens.astype(dtype), self.norm, ops)
+        tokens = optional_norm(tokens.astype(dtype), self.norm, ops)
         if kind.norm and not kind.has_gains:
             tokens = ops.weightless_norm(tokens, kind.norm.epsilon)
         if self.up is not None:
@@ -169,8 +165,8 @@ class PatchEmbedder(nnx.Module):
             inputs = 2 * (inputs - 0.5)
         if not kind.channels_last:
             inputs = inputs.transpose(0, 3, 1, 2)[:, :, None].repeat(kind.frames, axis=2)
-        inputs = _optional_norm(inputs.reshape(len(inputs), -1).astype(dtype), self.input_norm, ops)
-        hidden = _optional_norm(ops.linear(inputs, self.projection)[0], self.output_norm, ops)
+        inputs = optional_norm(inputs.reshape(len(inputs), -1).astype(dtype), self.input_norm, ops)
+        hidden = optional_norm(ops.linear(inputs, self.projection)[0], self.output_norm, ops)
         (table,) = self.positions.arrays()
         taps = zip(block.table_rows.T, block.table_weights.T, strict=True)
         first, *others = (table[rows] * weights[:, None] for rows, weights in taps)

@@ -40,7 +40,7 @@ def without_pulled_features(request: Request) -> Request:
     return replace(request, crops=PromptCrops(crops))
 
 
-class ImageEncoding:
+class EncodingCall:
     """One call's images, from before they are submitted until their features are held."""
 
     def __init__(self, handover: Handover, call: Call, images: Sequence[Image]) -> None:

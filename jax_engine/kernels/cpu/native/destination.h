@@ -47,8 +47,6 @@ class Destination {
     if (is_whole && call_.activation == Activation::kGelu) return write(tile, sums, Activation::kGelu, false, kPanel);
     if (is_whole && call_.activation == Activation::kGeluTanh)
       return write(tile, sums, Activation::kGeluTanh, false, kPanel);
-    if (is_whole && call_.activation == Activation::kGeluTanh)
-      return write(tile, sums, Activation::kGeluTanh, false, kPanel);
     if (call_.gated && room_ >= kBlock && call_.activation == Activation::kSilu)
       return write(tile, sums, Activation::kSilu, true, kBlock);
     write(tile, sums, call_.activation, call_.gated, smaller(columns_, room_));
