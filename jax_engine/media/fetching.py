@@ -37,7 +37,7 @@ def is_remote(url: str) -> bool:
     return _scheme(url) in ("http", "https")
 
 
-def _too_large(field: str, max_bytes: int) -> InvalidRequestError:
+def too_large(field: str, max_bytes: int) -> InvalidRequestError:
     return InvalidRequestError(field, f"{field} is larger than the limit of {max_bytes} bytes")
 
 
@@ -50,21 +50,21 @@ def _read_data_url(url: str, field: str, max_bytes: int) -> bytes:
     if (kind := media_type.partition("/")[0]) in ("audio", "video"):
         raise InvalidRequestError(field, f"{field} holds {kind}, which is not supported; only images are")
     if len(url) - comma > 4 * max_bytes + 8:  # No way of writing a byte takes more.
-        raise _too_large(field, max_bytes)
+        raise too_large(field, max_bytes)
     data = url[comma + 1 :].encode(errors="replace")
     if b"%" in data:
         data = unquote_to_bytes(data)
     if "base64" in parameters:
         digits = data.translate(_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
         if len(digits) * 3 // 4 > max_bytes:
-            raise _too_large(field, max_bytes)
+            raise too_large(field, max_bytes)
         try:
             data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
         except binascii.Error:
             message = f"{field} is not valid base64; after the comma it has {shown(url[comma + 1 : comma + 25])}"
             raise InvalidRequestError(field, message) from None
     if len(data) > max_bytes:
-        raise _too_large(field, max_bytes)
+        raise too_large(field, max_bytes)
     return data
 
 
@@ -199,12 +199,12 @@ class MediaReader:
                 if response.status != 200:
                     raise InvalidRequestError(field, f"{field} got the status {response.status} from its host")
                 if (response.content_length or 0) > max_bytes:
-                    raise _too_large(field, max_bytes)
+                    raise too_large(field, max_bytes)
                 data = bytearray()
                 async for piece in response.content.iter_any():
                     data += piece
                     if len(data) > max_bytes:
-                        raise _too_large(field, max_bytes)
+                        raise too_large(field, max_bytes)
                 return bytes(data)
         raise InvalidRequestError(field, f"{field} redirects more than {_MAX_REDIRECTS} times")
 
@@ -230,7 +230,7 @@ class MediaReader:
             if not stat.S_ISREG(status.st_mode):
                 raise refusal
             if status.st_size > max_bytes:
-                raise _too_large(field, max_bytes)
+                raise too_large(field, max_bytes)
             with open(descriptor, "rb", closefd=False) as file:
                 return file.read(status.st_size)
         finally:

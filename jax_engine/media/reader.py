@@ -20,18 +20,19 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
+from jax_engine.core.cache.recent import RecentValues
 from jax_engine.core.checks import InvalidRequestError
 from jax_engine.core.images import Image
 from jax_engine.core.pacing import pause
 from jax_engine.core.request.validator import CacheScope
-from jax_engine.media.cache import CropCache, CropKey
-from jax_engine.media.fetching import MediaReader
+from jax_engine.media.fetching import MediaReader, too_large
 from jax_engine.media.limits import MAX_IMAGE_BYTES, MAX_REQUEST_BYTES, MAX_REQUEST_PIXELS
 from jax_engine.media.processors.processor import Grid, Layout, Processor, Size
 
 if TYPE_CHECKING:
     from jax_engine.media.decoding import OpenedImage
 
+_CACHE_BYTES = 256 * 2**20  # of recent images' crops. Each turn of a chat sends its images again, and resizing is slow.
 _HUGE_PIXELS = 2**26  # Decoding a larger image takes up to gigabytes, so only one thread does so at a time.
 
 
@@ -85,7 +86,7 @@ class ImageReader:
         self._text_only_reason = text_only_reason
         self._most_images = most_images
         self._cache_scope = cache_scope
-        self._cache = CropCache()
+        self._cache = RecentValues[Image](_CACHE_BYTES)
         self._huge_decode = threading.Lock()
 
     def require_processor(self, field: str) -> Processor:
@@ -124,7 +125,7 @@ class ImageReader:
                 value = bytes(value)
             if isinstance(value, bytes):
                 if len(value) > MAX_IMAGE_BYTES:
-                    raise InvalidRequestError(field, f"{field} is larger than the limit of {MAX_IMAGE_BYTES} bytes")
+                    raise too_large(field, MAX_IMAGE_BYTES)
                 total_bytes += len(value)
             opened.append(image := self._open(value, field))
             if image.size:
@@ -173,8 +174,8 @@ class ImageReader:
             decoded = None if source.file else source.decode()
             digest = hashlib.sha256(f"{source.size} {decoded is None}".encode())
             digest.update(decoded.tobytes() if decoded else source.file or b"")
-            key = CropKey(tenant, salt, digest.digest())
+            key = tenant, salt, digest.digest()  # A hit is faster than a miss, so it is scoped as the prefix cache is.
             if (result := self._cache.get(key)) is None:
                 result = cropped(decoded or source.decode(), image.layout, resample)
-                self._cache.put(key, result)
+                self._cache.put(key, result, tenant)
             return result

@@ -3,9 +3,7 @@
 import pytest
 
 from jax_engine.core.checks import InvalidRequestError, PromptTooLongError
-from jax_engine.core.images import Crop, Image
 from jax_engine.media import reader
-from jax_engine.media.cache import CropCache, CropKey
 from jax_engine.media.reader import ImageSource
 from tests.media.reading import blank, data_url, load, saved
 from tests.oracle import processor_cases as cases
@@ -83,14 +81,3 @@ def test_a_file_is_read_only_in_the_allowed_folder(folder, tmp_path):
 def test_crops_are_shared_only_where_pages_would_be(folder, image, scope, first, second, is_shared):
     model = load(folder, scope=scope, **SMALL)
     assert (loaded(model, image, **first) is loaded(model, image, **second)) == is_shared
-
-
-def test_the_cache_drops_its_oldest_image_and_flushes_one_tenant():
-    cache = CropCache(capacity=3 * PIXELS.nbytes)
-    keys = [CropKey(tenant, None, bytes([index])) for index, tenant in enumerate("aaab")]
-    for key in keys:
-        cache.get(keys[0])
-        cache.put(key, Image((Crop(b"", 2, 2, PIXELS),), ""))
-    assert [bool(cache.get(key)) for key in keys] == [True, False, True, True]
-    cache.flush("a")
-    assert [bool(cache.get(key)) for key in keys] == [False, False, False, True]

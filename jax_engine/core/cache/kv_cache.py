@@ -76,7 +76,7 @@ class KVCache:
 
     def clear(self) -> None:
         """Drops every owner's cached pages, snapshots and features."""
-        self.features.clear()
+        self.features.flush()
         for group in self.groups:
             for owner in group.pool.cache.owners:
                 group.pool.flush(owner)
