@@ -42,11 +42,14 @@ extern "C" double multiply_bfloat16(int64_t rounds) { return multiply_add<Bfloat
 extern "C" double multiply_int8(int64_t rounds) { return multiply_bytes(rounds); }
 extern "C" double multiply_int4(int64_t rounds) { return multiply_bytes(rounds); }
 
-extern "C" double read_memory(const char* data, int64_t bytes, int64_t ahead) {
-  for (int64_t at = 0; at < bytes; at += kCacheLine) {
-    if (ahead) prefetch(data + at, ahead);
-    Floats line = load(data + at);
-    pin(line);
+extern "C" double read_memory(const char* data, int64_t bytes, int64_t streams, int64_t ahead) {
+  const int64_t length = bytes / streams;
+  for (int64_t first = 0; first < length; first += kCacheLine) {
+    for (int64_t at = first; at < streams * length; at += length) {
+      if (ahead) prefetch(data + at, ahead);
+      Floats line = load(data + at);
+      pin(line);
+    }
   }
   return bytes;
 }

@@ -36,11 +36,11 @@ class Ceilings:
         return done / (time.perf_counter() - start)
 
     def bytes_per_second(self) -> float:
-        """Tries with and without prefetching, which helps some processors and hinders others."""
-        return max(self._read_rate(ahead) for ahead in (0, 4096))
+        """Takes the best of three ways, since prefetching and several streams each help only some processors."""
+        return max(self._read_rate(streams, ahead) for streams, ahead in ((1, 0), (1, 4096), (4, 0)))
 
-    def _read_rate(self, ahead: int) -> float:
-        sizes = ctypes.c_int64(self._memory.shape[1]), ctypes.c_int64(ahead)
+    def _read_rate(self, streams: int, ahead: int) -> float:
+        sizes = [ctypes.c_int64(size) for size in (self._memory.shape[1], streams, ahead)]
         return self._rate("read_memory", lambda thread: (ctypes.c_void_p(self._memory[thread].ctypes.data), *sizes))
 
     def operations_per_second(self, arithmetic: str) -> float:

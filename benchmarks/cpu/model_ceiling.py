@@ -1,20 +1,23 @@
 """Prints the most tokens a second that this machine allows a model, in the columns of `jax-engine bench`.
 
 A step takes at least the longer of its bytes at the read rate and its operations at the multiply-add rate. The bytes
-are those of the weights that it multiplies, and of each sequence's recurrent state, which it reads and writes.
-Attention is left out, unless --depth gives a context. Tokens are assumed to choose their experts evenly.
+are those of the weights that it multiplies, of the cache that attention reads, and of each sequence's recurrent state,
+which it reads and writes. A mixture of experts is first run on such steps, to count the experts that they choose.
 """
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable
-from statistics import median
+from collections.abc import Callable, Iterable
+from statistics import mean, median
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks.cpu.ceilings import Ceilings
+from benchmarks.families.models import generate, random_prompts
+from jax_engine import LLM
 from jax_engine.kernels.check.shapes import RecurrenceShape
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.xla.backend import XlaBackend
@@ -28,6 +31,8 @@ from jax_engine.weights.loading import weight_bytes
 from jax_engine.weights.modules import modules_of
 from jax_engine.weights.quantization.recipe import BITS, recipe_for
 
+PROMPT = 128
+WEIGHTS = ("bfloat16", *BITS)
 # For each token and each value of a state: a decay, an update and an output, and the delta rule's prediction.
 RECURRENCE_OPERATIONS = {"delta": 7, "mamba": 5}
 
@@ -37,9 +42,11 @@ class Step(NamedTuple):
 
     sequences: int
     new: int
+    depth: int  # the mean context in a decode, or the length of the prompts in a prefill
+    experts_read: float = 1  # the share of a layer's experts that any token chooses
 
 
-STEPS = {"prefill": Step(4, 128), "decode x1": Step(1, 1), "decode x8": Step(8, 1), "decode x32": Step(32, 1)}
+STEPS = {"prefill": Step(4, PROMPT, PROMPT)} | {f"decode x{batch}": Step(batch, 1, PROMPT + 32) for batch in (1, 8, 32)}
 
 
 class Rates(NamedTuple):
@@ -58,6 +65,29 @@ class Rates(NamedTuple):
     def median(cls, samples: Iterable["Rates"]) -> "Rates":
         return cls._make(map(median, zip(*samples, strict=True)))
 
+    def describe(self) -> str:
+        return f"read {self.read / 1e9:.1f} GB/s, multiply-add {self.weights / 1e9:.0f} GOP/s"
+
+
+def with_chosen_experts(model: str, weights: str, steps: list[Step]) -> list[Step]:
+    """Runs each step's requests, and fills in the mean share of experts that its layers chose."""
+    sort_by_expert = CpuBackend.sort_by_expert
+    chosen: list[tuple[int, float]] = []  # a step's tokens, and one layer's share
+
+    def recording(backend, choices, experts, live):
+        dispatch, served = sort_by_expert(backend, choices, experts, live)
+        jax.debug.callback(lambda *pair: chosen.append(tuple(map(float, pair))), live, jnp.mean(dispatch.counts > 0))
+        return dispatch, served
+
+    def share(step: Step) -> float:
+        chosen.clear()
+        generate(llm, random_prompts(llm, step.sequences, PROMPT), 32 if step.new == 1 else 1)
+        return mean(share for tokens, share in chosen if tokens == step.sequences * step.new)
+
+    settings = {"quantization": weights if weights in BITS else None, "max_model_len": 2 * PROMPT}
+    with mock.patch.object(CpuBackend, "sort_by_expert", recording), LLM(model, **settings) as llm:
+        return [step._replace(experts_read=share(step)) for step in steps]
+
 
 def weight_cost(model: Decoder, weights: str, step: Step) -> tuple[float, float]:
     """The bytes and the operations of a step's products. A prefill's few rows of logits are left out."""
@@ -73,11 +103,10 @@ def weight_cost(model: Decoder, weights: str, step: Step) -> tuple[float, float]
         tokens = step.sequences * (1 if is_late else step.new)  # Such a layer runs only where logits are needed.
         count = sum(leaf.size for leaf in jax.tree.leaves(module))
         recipe = weights in BITS and recipe_for(path, module, BITS[weights], architecture)
-        # The fraction of the module's weights that one token uses.
-        used = top / module.experts if getattr(module, "experts", 0) and ".mlp." in path else 1
+        is_routed = getattr(module, "experts", 0) and ".mlp." in path
         bytes_per_weight = (recipe.bits + 0.5) / 8 if recipe else 2  # Scales add half a bit to each weight.
-        size += count * bytes_per_weight * (1 - (1 - used) ** tokens)
-        operations += 2 * count * used * tokens
+        size += count * bytes_per_weight * (step.experts_read if is_routed else 1)
+        operations += 2 * count * tokens * (top / module.experts if is_routed else 1)
     return size, operations
 
 
@@ -87,14 +116,14 @@ def entry_bytes(mixer: MixerKind) -> int:
     return weight_bytes(mixer.pool_shapes(layout))
 
 
-def mixer_cost(mixer: MixerKind, step: Step, depth: int, rates: Rates) -> tuple[float, float]:
+def mixer_cost(mixer: MixerKind, step: Step, rates: Rates) -> tuple[float, float]:
     """The bytes of cache that a layer moves in a step, and the seconds of its arithmetic on them."""
     tokens = step.sequences * step.new
     if mixer.cache_group == "recurrent":
         shapes = [shape for shape in mixer.kernel_shapes(1, 1) if isinstance(shape, RecurrenceShape)]
         operations = sum(RECURRENCE_OPERATIONS[s.rule] * s.heads * s.key_size * s.value_size for s in shapes)
         return 2 * step.sequences * entry_bytes(mixer), tokens * operations / rates.recurrence
-    seen = min(depth if step.new == 1 else depth / 2, mixer.window_tokens or depth)
+    seen = min(step.depth if step.new == 1 else step.depth / 2, mixer.window_tokens or step.depth)
     readers = step.sequences if step.new == 1 else 1  # A long prompt fills a step by itself.
     if isinstance(mixer, LatentAttentionKind):
         features = mixer.heads * (mixer.query_size + mixer.value_size)
@@ -104,30 +133,40 @@ def mixer_cost(mixer: MixerKind, step: Step, depth: int, rates: Rates) -> tuple[
     return readers * seen * entry_bytes(mixer), 2 * tokens * seen * features / rates.attention
 
 
-def ceiling(model: Decoder, weights: str, step: Step, depth: int, rates: Rates) -> float:
-    """The most tokens a second. `depth` is the context at decode, or the length of the prompt at prefill."""
+def ceiling(model: Decoder, weights: str, step: Step, rates: Rates) -> float:
+    """The most tokens a second."""
     size, operations = weight_cost(model, weights, step)
     seconds = operations / rates.weights
     mixers = (mixer for mixer in model.architecture.mixers if mixer.writes_cache or step.new == 1)
     for mixer, count in Counter(mixers).items():
-        mixer_size, mixer_seconds = mixer_cost(mixer, step, depth, rates)
+        mixer_size, mixer_seconds = mixer_cost(mixer, step, rates)
         size += count * mixer_size
         seconds += count * mixer_seconds
     return step.sequences * step.new / max(size / rates.read, seconds)
 
 
+def ceilings_of(name: str, weights: str, depth: int | None = None) -> Callable[[Rates], list[float]]:
+    """Returns a function that gives the most tokens a second for each of STEPS, at given rates."""
+    model = Decoder(read_architecture(ModelFolder.open(name).config), jnp.bfloat16)
+    steps = [step._replace(depth=depth or step.depth) for step in STEPS.values()]
+    if any(layer.experts for layer in model.architecture.layers):
+        steps = with_chosen_experts(name, weights, steps)
+        print("experts chosen:", *(f"{step.experts_read:.0%}" for step in steps))
+    return lambda rates: [ceiling(model, weights, step, rates) for step in steps]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--weights", choices=["bfloat16", *BITS], default="bfloat16")
-    parser.add_argument("--depth", type=int, default=0)
+    parser.add_argument("--weights", choices=WEIGHTS, default="bfloat16")
+    parser.add_argument("--depth", type=int, help="of a long prompt, and of the decode after it")
     arguments = parser.parse_args()
-    model = Decoder(read_architecture(ModelFolder.open(arguments.model).config), jnp.bfloat16)
+    most_at = ceilings_of(arguments.model, arguments.weights, arguments.depth)
     ceilings = Ceilings(CpuBackend.from_environment())
     rates = Rates.median(Rates.sample(ceilings, arguments.weights) for _ in range(21))
-    print(f"read {rates.read / 1e9:.1f} GB/s, multiply-add {rates.weights / 1e9:.0f} GOP/s")
-    for name, step in STEPS.items():
-        print(f"{name:10} {ceiling(model, arguments.weights, step, arguments.depth, rates):6.0f} tokens/s")
+    print(rates.describe())
+    for name, most in zip(STEPS, most_at(rates), strict=True):
+        print(f"{name:10} {most:6.0f} tokens/s")
 
 
 if __name__ == "__main__":

@@ -13,14 +13,13 @@ from statistics import median
 import jax.numpy as jnp
 
 from benchmarks.cpu.ceilings import Ceilings
-from benchmarks.cpu.model_ceiling import STEPS, Rates, ceiling
+from benchmarks.cpu.model_ceiling import PROMPT, STEPS, Rates, ceiling
 from benchmarks.families import models
 from benchmarks.families.models import generate, random_prompts, recorded_launches, runner_of, start_engine
 from jax_engine import LLM
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.model.decoder import Decoder
 
-PROMPT = 128
 BATCHES = (1, 8, 32)
 _STEP_TOKENS = 512  # the default on a CPU
 _UNTIMED_STEPS = 2  # The engine launches a step ahead, so the first launches of a decode wait for the prefill.
@@ -77,16 +76,16 @@ def measure(
         model = Decoder(runner_of(llm).programs.architecture, jnp.bfloat16)
     rates = Rates.median(samples)
     depths = [PROMPT] + [context + steps // 2] * len(BATCHES)
-    return figures, [
-        ceiling(model, weights, step, depth, rates) for step, depth in zip(STEPS.values(), depths, strict=True)
-    ]
+    work = (step._replace(depth=depth) for step, depth in zip(STEPS.values(), depths, strict=True))
+    return figures, [ceiling(model, weights, step, rates) for step in work]
 
 
 def measure_llama_cpp(config: models.Config, weights: str, threads: int, arguments: argparse.Namespace) -> list[float]:
-    from benchmarks.families.peer import start_llama_cpp
+    from benchmarks.families.random_gguf import random_file
+    from benchmarks.peers.llama import LlamaCpp
 
     length = max(PROMPT, arguments.context + arguments.new_tokens + 1)
-    with start_llama_cpp(config, weights, threads, max(BATCHES), length) as peer:
+    with random_file(config, weights) as file, LlamaCpp(file, threads, max(BATCHES), length) as peer:
         columns = [partial(peer.prefill_rate, arguments.prompts, PROMPT)]
         columns += [partial(peer.decode_rate, batch, arguments.context, arguments.new_tokens) for batch in BATCHES]
         return [median(column() for _ in range(arguments.repeats)) for column in columns]

@@ -19,9 +19,9 @@ import numpy as np
 import psutil
 from llama_cpp import Llama
 
-from benchmarks.cpu.model_ceiling import STEPS
-from benchmarks.families.peer import open_llama_cpp
-from benchmarks.families.speed import BATCHES, PROMPT, answer_length, decode_rate, prefill_rate, print_row, warm_up
+from benchmarks.cpu.model_ceiling import PROMPT, STEPS
+from benchmarks.families.speed import BATCHES, answer_length, decode_rate, prefill_rate, print_row, warm_up
+from benchmarks.peers.llama import LlamaCpp
 from benchmarks.weights.gguf_divergence import CONTEXT
 from jax_engine import LLM
 from jax_engine.api.quality import Quality
@@ -59,7 +59,7 @@ def rates(llm: LLM, file: Path, arguments: argparse.Namespace) -> np.ndarray:
     steps = arguments.new_tokens
     assert PROMPT + answer_length(max(BATCHES), PROMPT, steps) <= CONTEXT, "--new-tokens is too large"
     warm_up(llm, [_PROMPTS * PROMPT, *BATCHES])
-    with open_llama_cpp(file, _THREADS, max(BATCHES), PROMPT + steps + 1) as peer:
+    with LlamaCpp(file, _THREADS, max(BATCHES), PROMPT + steps + 1) as peer:
 
         def turn() -> list[tuple[float, float]]:
             prefill = (prefill_rate(llm, _PROMPTS), peer.prefill_rate(_PROMPTS, PROMPT))
