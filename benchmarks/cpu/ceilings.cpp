@@ -22,13 +22,13 @@ double multiply_add(int64_t rounds) {
 
 // Multiplies bytes at the peak rate. Without VNNI, a kernel that sums 8-bit codes exactly can reach only half of it.
 double multiply_bytes(int64_t rounds) {
-  ByteDots::Sums sums[2 * kTileRows] = {};
+  Dots::Sums sums[2 * kTileRows] = {};
   Words codes{};
   for (int64_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24
     for (auto& sum : sums) {
       pin(codes);
-      pin(sum = ByteDots::add(sum, codes, Ints(codes)));
+      pin(sum = Dots::add(sum, codes, Ints(codes)));
     }
   }
   return 2.0 * rounds * 2 * kTileRows * kLanes * 4;

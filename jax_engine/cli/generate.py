@@ -25,7 +25,7 @@ def add_arguments(parser: CommandParser) -> None:
         "--image", action="append", default=[], metavar="PATH", help="an image to put before it; may be repeated"
     )
     template_flags = parser.add_mutually_exclusive_group()
-    template_flags.add_argument("--system", help="a system message")
+    template_flags.add_argument("--system", "--system-prompt", help="a system message")
     template_flags.add_argument(
         "--raw", action="store_true", help="continue the prompt as it is, with no chat template"
     )

@@ -135,9 +135,15 @@ def plain(random, shape, dtype):
 
 def exact_inputs(random, rows, depth, order=None):
     """Values that survive rounding to 8 bits a run of 32, and to bfloat16, so that only the sums are inexact."""
-    # The peak stands well above the rest, so that the native kernels need no headroom for codes of a whole byte.
-    runs = random.integers(-17, 18, (rows, -(-depth // 32), 32)).astype("f")
-    runs[..., :3] = 127, 0, 0
+    # Each 8 inputs that the native kernels may scale apart hold the peak. It has zeros for its neighbours and stands
+    # well above the rest, so that codes of a whole byte need no headroom. Flipping bits of the places keeps all that.
+    halves = random.integers(-17, 18, (rows, 2 * -(-depth // 32), 16)).astype("f")
+    halves[..., [0, 1, 2, 4, 6, 7]] = 127, 0, 0, 0, 127, 0
+    flips = random.integers(0, 16, (*halves.shape[:2], 1))
+    flips[:, depth // 16 :] = 0
+    if depth % 16 < 7:  # The second peak is cut off.
+        halves[:, depth // 16 :, 1:] = 0
+    runs = np.take_along_axis(halves, np.arange(16) ^ flips, -1).reshape(rows, -1, 32)
     runs *= 2.0 ** random.integers(-8, -4, (*runs.shape[:2], 1))
     values = runs.reshape(rows, -1)[:, :depth]
     return values if order is None else values[:, np.argsort(order)]

@@ -39,8 +39,8 @@ def test_products_match_the_dequantised_matrix(backend, depth, scheme):
         np.testing.assert_allclose(run(x, live), expected[:live], atol=1e-4)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_largest_codes_and_inputs_do_not_overflow_a_sum(native, bits):
+@pytest.mark.parametrize("bits", [4, 6])
+def test_codes_that_need_no_headroom_are_summed_exactly_at_their_largest(native, bits):
     matrix = Quantized(np.full((32, 8 * bits), 255, np.uint8), np.ones((32, 2), "f"), None, None, bits, 32, 64)
     got = multiplier(native, pack(native, [matrix]))(np.array([[127] * 64, [-127] * 64], "f"), 2)
     np.testing.assert_array_equal(got, np.outer([127, -127], [64 * (2 ** (bits - 1) - 1)] * 32))
@@ -112,7 +112,8 @@ def test_no_pattern_of_extreme_codes_and_inputs_overflows_a_sum(native, encoding
     scales = random.choice([1, 2], (64, 576 // group)).astype(np.float16)
     matrix = Quantized(pack_codes(codes, bits), scales, None, None, bits, group, 576, encoding)
     weights = table[codes] * scales.astype("f")[:, columns // group]
-    x = np.concatenate([masks, -1.0 * masks, 2.0 * masks - 1]).astype("f")
+    uneven = masks * random.uniform(0.5, 1, (32, 16))[:, columns // 2 % 16]  # The sums of a run differ in their peaks.
+    x = np.concatenate([masks, -1.0 * masks, 2.0 * masks - 1, uneven]).astype("f")
     run = multiplier(native, pack(native, [matrix]))
     together = run(x, len(x))
     assert (np.abs(together - x @ weights.T) <= 0.02 * np.abs(x) @ np.abs(weights).T).all()

@@ -67,16 +67,6 @@ struct ByteCodes {
   static ALWAYS_INLINE Words operand(const char* words, int step, Table) { return word_at(words, step) ^ kByteFlip; }
 };
 
-// Bytes as 16-bit operands, for PairDots. A word takes two steps: its even depths, and then its odd ones.
-struct WidenedCodes {
-  static constexpr int kWords = 8, kSteps = 16;
-  static constexpr bool kStreamed = true;
-  static ALWAYS_INLINE Words operand(const char* words, int step, Table) {
-    const Fields pairs = Fields(word_at(words, step / 2));
-    return Words(step % 2 ? pairs >> 8 : pairs & 0xff);
-  }
-};
-
 // Codes that many tiles read in turn, so they are in the first level of cache.
 template <class Codes>
 struct Cached : Codes {

@@ -35,23 +35,13 @@ ALWAYS_INLINE Ints multiply_pairs(Ints a, Ints b) {
 #endif
 }
 
-// Sums of 16-bit codes times 16-bit inputs, for 8-bit codes where whole bytes cannot be multiplied.
-struct PairDots {
-  using Input = int16_t;
-  using Sums = Ints;
-  // What the sums start from, given what the first two inputs of each word should add, and what the last two should.
-  static ALWAYS_INLINE int32_t start(int32_t first, int32_t last) { return first + last; }
-  static ALWAYS_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
-    return sums + multiply_pairs(Ints(codes), inputs);
-  }
-  static ALWAYS_INLINE Ints finish(Sums sums) { return sums; }
-};
-
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kMultipliesWholeBytes = true;
 
-struct ByteDots : PairDots {
-  using Input = int8_t;
+struct Dots {
+  using Sums = Ints;
+  // What the sums start from, given what the first two inputs of each word should add, and what the last two should.
+  static ALWAYS_INLINE int32_t start(int32_t first, int32_t last) { return first + last; }
   static ALWAYS_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
 #ifdef __AVX512VNNI__
     return Sums(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
@@ -61,13 +51,13 @@ struct ByteDots : PairDots {
     return sums;
 #endif
   }
+  static ALWAYS_INLINE Ints finish(Sums sums, int32_t) { return sums; }
 };
 #else
 constexpr bool kMultipliesWholeBytes = false;
 
 // A lane has two sums of 16 bits. They may wrap on the way, so long as the final values fit. See input_block.h.
-struct ByteDots {
-  using Input = int8_t;
+struct Dots {
   using Sums = Fields;
   static ALWAYS_INLINE int32_t start(int32_t first, int32_t last) { return uint16_t(first) | uint32_t(last) << 16; }
   static ALWAYS_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
@@ -83,7 +73,10 @@ struct ByteDots {
     return sums + (Sums(codes) & 0xff) * evens + (Sums(codes) >> 8) * odds;
 #endif
   }
-  static ALWAYS_INLINE Ints finish(Sums sums) { return multiply_pairs(Ints(sums), Ints(Sums{} + 1)); }
+  // Adds a lane's two sums, each times its own 16-bit multiplier.
+  static ALWAYS_INLINE Ints finish(Sums sums, int32_t multipliers) {
+    return multiply_pairs(Ints(sums), Ints{} + multipliers);
+  }
 };
 #endif
 

@@ -11,34 +11,24 @@
 namespace engine {
 namespace {
 
-// Whether 8-bit codes are widened to 16 bits, where whole bytes cannot be multiplied. That is slower than leaving
-// headroom in the inputs, and a little more exact. GGUF's Q8_0, with its float16 scales, takes the faster way.
-ALWAYS_INLINE bool widens_codes(const LinearCall& call) {
-  return call.bits == 8 && call.fine.group >= kRun && (call.fine.type != ScaleType::kFloat16 || call.zeros);
-}
-
-template <class Dots>
 class IntegerProduct {
   static constexpr int kChunkRuns = 16;
-  static constexpr bool kWidens = sizeof(typename Dots::Input) == 2, kShortSums = !kMultipliesWholeBytes && !kWidens;
+  static constexpr bool kShortSums = !kMultipliesWholeBytes;
 
  public:
   static constexpr int kRows = kIntegerRows, kDepths = kRun;
-  using InputBlock = RoundedInputs<Dots>;
+  using InputBlock = RoundedInputs;
 
   explicit IntegerProduct(const LinearCall& call) : call_(call) {
     const int reach = call.table ? reach_of(call.table) : 1 << (call.bits - 1);
-    const bool is_signed = kTakesSignedCodes && !kWidens && (call.table || call.bits == 8);
+    const bool is_signed = kTakesSignedCodes && (call.table || call.bits == 8);
     rounding_.spans = call.fine.group < kRun ? 2 : 1;
     rounding_.parts = kShortSums && reach > 16 ? 2 : rounding_.spans;
     rounding_.bias = is_signed ? 0 : reach;
     rounding_.evens_first = call.bits < 8;
     rounding_.headroom = kShortSums && reach > 32;
     for (int at = 0; call.table && at < 4 * kLanes; ++at) table_[at] = call.table[at % 16] + rounding_.bias;
-    if constexpr (kWidens) {
-      list_loops<Cached<WidenedCodes>, Cut<1, 1>, kRows>(cached_);
-      stream<WidenedCodes, Cut<1, 1>, kRows>(2);
-    } else if (rounding_.spans == 2) {
+    if (rounding_.spans == 2) {
       choose_loops<Cut<2, 2>>();
     } else if (rounding_.parts == 1) {
       choose_loops<Cut<1, 1>>();
@@ -106,7 +96,7 @@ class IntegerProduct {
   template <class Codes, class Cut, int Rows>
   static int list_loops(Loop* loops) {
     if constexpr (Rows > 0) {
-      loops[Rows - 1] = add_runs<Dots, Codes, Cut, Rows>;
+      loops[Rows - 1] = add_runs<Codes, Cut, Rows>;
       list_loops<Codes, Cut, Rows - 1>(loops);
     }
     return Rows;

@@ -47,13 +47,13 @@ ALWAYS_INLINE void read_scales(const Chunk& chunk, int64_t at, Floats (&scales)[
 }
 
 // Sums one of the Parts parts of a run. It starts `products`, or is added to them if `continues`.
-template <class Dots, class Codes, int Parts, int Rows, int Vectors, class Fetch>
-ALWAYS_INLINE void sum_part(Ints (&products)[Rows][Vectors], bool continues, const RoundedInputs<Dots>*& inputs,
+template <class Codes, int Parts, int Rows, int Vectors, class Fetch>
+ALWAYS_INLINE void sum_part(Ints (&products)[Rows][Vectors], bool continues, const RoundedInputs*& inputs,
                             const char*& words, Table table, int part, Fetch fetch) {
   constexpr int kSteps = Codes::kSteps / Parts;
-  typename Dots::Sums dots[Rows][Vectors];
+  Dots::Sums dots[Rows][Vectors];
   UNROLLED for (int row = 0; row < Rows; ++row) {
-    UNROLLED for (int v = 0; v < Vectors; ++v) dots[row][v] = typename Dots::Sums(Ints{} + inputs->starts[part][row]);
+    UNROLLED for (int v = 0; v < Vectors; ++v) dots[row][v] = Dots::Sums(Ints{} + inputs->starts[part][row]);
   }
   UNROLLED for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
     const int word = ceil_divide(step * Codes::kWords, Codes::kSteps);
@@ -69,14 +69,15 @@ ALWAYS_INLINE void sum_part(Ints (&products)[Rows][Vectors], bool continues, con
     }
   }
   UNROLLED for (int row = 0; row < Rows; ++row) {
+    const int32_t multipliers = kMultipliesWholeBytes || Parts == 1 ? kUnitMultipliers : inputs->multipliers[part][row];
     UNROLLED for (int v = 0; v < Vectors; ++v)
-      products[row][v] = Dots::finish(dots[row][v]) + (continues ? products[row][v] : Ints{});
+      products[row][v] = Dots::finish(dots[row][v], multipliers) + (continues ? products[row][v] : Ints{});
   }
 }
 
 // `at` is the index in the chunk of the first column's scale.
-template <class Dots, int Rows, int Vectors>
-ALWAYS_INLINE void add_span(const Ints (&products)[Rows][Vectors], const RoundedInputs<Dots>& block, int span,
+template <int Rows, int Vectors>
+ALWAYS_INLINE void add_span(const Ints (&products)[Rows][Vectors], const RoundedInputs& block, int span,
                             const Floats (&scales)[Vectors], const float* middles, int64_t at, float* sums) {
   Floats totals[Rows][Vectors];
   UNROLLED for (int row = 0; row < Rows; ++row) {
@@ -97,21 +98,21 @@ ALWAYS_INLINE void add_span(const Ints (&products)[Rows][Vectors], const Rounded
 }
 
 // Adds the chunk's products to `sums`, which is [Rows, kPanel].
-template <class Dots, class Codes, class Cut, int Rows>
-void add_runs(const Chunk& stored_chunk, const RoundedInputs<Dots>* inputs, Lookahead& lookahead, float* sums) {
+template <class Codes, class Cut, int Rows>
+void add_runs(const Chunk& stored_chunk, const RoundedInputs* inputs, Lookahead& lookahead, float* sums) {
   constexpr int kVectors = vectors_for(Rows), kPartsPerSpan = Cut::kParts / Cut::kSpans;
   const Chunk chunk = stored_chunk;
   Lookahead ahead = lookahead;
   for (int first = 0; first < kPanel; first += kVectors * kLanes) {
     const char* words = chunk.codes + offset_in_run<Codes>(first);
-    const RoundedInputs<Dots>* block = inputs;
+    const RoundedInputs* block = inputs;
     int64_t at = first, spans_left = chunk.first_spans;
     for (int run = 0; run < chunk.runs; ++run, ++block, words += kRunBytes<Codes>) {
       if (!Codes::kStreamed) ahead.steps_far(chunk.stored_words);
       UNROLLED for (int span = 0; span < Cut::kSpans; ++span) {
         Ints products[Rows][kVectors];
         UNROLLED for (int part = 0; part < kPartsPerSpan; ++part) {
-          sum_part<Dots, Codes, Cut::kParts>(products, part > 0, block, words, chunk.table, span + part,
+          sum_part<Codes, Cut::kParts>(products, part > 0, block, words, chunk.table, span + part,
                                              [&](int word) { ahead.step<kVectors * kLanes>(words, word); });
         }
         Floats scales[kVectors];

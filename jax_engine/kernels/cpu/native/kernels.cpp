@@ -18,15 +18,12 @@ void any_linear(const LinearCall& call, int threads) {
   if (call.bits == 16) return linear<FloatProduct<Bfloat16>>(call, threads);
   return avx512_vnni.linear(call, threads);
 #elif defined(__AVX512VNNI__)
-  return call.floats ? avx512.linear(call, threads) : linear<IntegerProduct<ByteDots>>(call, threads);
+  return call.floats ? avx512.linear(call, threads) : linear<IntegerProduct>(call, threads);
 #else
   if (call.bits == 32) return linear<FloatProduct<Float32>>(call, threads);
   if (call.bits == 16) return linear<FloatProduct<Bfloat16>>(call, threads);
   if (call.floats) return linear<Float8Product>(call, threads);
-  if constexpr (!kMultipliesWholeBytes) {
-    if (widens_codes(call)) return linear<IntegerProduct<PairDots>>(call, threads);
-  }
-  return linear<IntegerProduct<ByteDots>>(call, threads);
+  return linear<IntegerProduct>(call, threads);
 #endif
 }
 
