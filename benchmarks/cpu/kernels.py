@@ -73,7 +73,10 @@ def linears(backend: CpuBackend, weights: str) -> Iterator[Work]:
 def attention(backend: CpuBackend, dtype: str, sequences: int, new: int, length: int) -> Work:
     pages = length // PAGE
     shape = backend.pool_shape(sequences * pages, KV_HEADS, PAGE, HEAD_SIZE, jnp.dtype(dtype))
-    pools = [jnp.zeros(shape.shape, shape.dtype) for _ in range(LAYERS)]
+    # They are allocated as the engine's are, and then written, since the system backs untouched memory with one page.
+    allocate = jax.jit(lambda: backend.new_pool(shape))
+    clear = jax.jit(jnp.zeros_like, donate_argnums=0, keep_unused=True)
+    pools = [clear(allocate()) for _ in range(LAYERS)]
     positions = np.tile(np.arange(length - new, length), sequences)
     table = random.permutation(sequences * pages).reshape(sequences, pages)
     batch = Batch(*(jnp.asarray(part, jnp.int32) for part in (positions, np.arange(sequences + 1) * new, table)))
