@@ -64,7 +64,9 @@ struct Dots {
 #if defined(__AVX512F__)
     return sums + Sums(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
 #elif defined(__AVX2__)
-    return sums + Sums(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
+    // In assembly, because the compiler would add into the product's register, and then move the result back.
+    asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
+    return sums;
 #elif defined(__aarch64__)
     const Shorts evens = vmlal_s8(Shorts(sums), vmovn_s16(Shorts(codes)), vmovn_s16(Shorts(inputs)));
     return Sums(vmlal_s8(evens, vshrn_n_s16(Shorts(codes), 8), vshrn_n_s16(Shorts(inputs), 8)));

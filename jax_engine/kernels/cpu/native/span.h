@@ -164,9 +164,9 @@ class SpanAttention {
     }
   }
 
-  // The most that a tile reads for one block of depths. Codes are not prefetched faster than they are read, since
-  // decoding them takes about as long as reading them, and the two must overlap.
-  static constexpr int kFetched = (kHasCodes<Format> && kLanes < kBlock ? 1 : 2) * kBlockArea;
+  // The most that a tile reads for one block of depths. The next span is prefetched no faster than this one is read, so
+  // that memory is busy during both products.
+  static constexpr int kFetchedBlocks = ceil_divide(2 * kLanes, kBlock), kFetched = kFetchedBlocks * kBlockArea;
 
   // Gives the next addresses to prefetch, kFetched elements at a time.
   struct Fetcher {
@@ -197,9 +197,9 @@ class SpanAttention {
       }
     } else {
       tile.add(inputs, columns, [=](int offset) {
-        if (!coming) return;
-        prefetch<kSecondLevel>(coming + 2 * offset);
-        prefetch<kSecondLevel>(coming + 2 * offset, kCacheLine);
+        UNROLLED for (int line = 0; line < kFetchedBlocks; ++line) {
+          if (coming) prefetch<kSecondLevel>(coming + kFetchedBlocks * offset, line * kCacheLine);
+        }
       });
     }
   }
