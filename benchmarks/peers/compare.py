@@ -73,7 +73,7 @@ def run_round(engines: list[Engine], ceilings: Ceilings, weights: str) -> tuple[
 
 
 def run_rounds(engines: list[Engine], ceilings: Ceilings, weights: str, count: int) -> tuple[np.ndarray, list[Rates]]:
-    """Returns tokens a second as [rounds, engines, columns], with NaN for a peer that sat out, and each round's rates."""
+    """Returns tokens a second as [rounds, engines, columns], or NaN where a peer sat out, and the rounds' rates."""
     figures = np.full((count, len(engines), len(STEPS)), np.nan)
     rates = []
     rows = list(range(len(engines)))
