@@ -76,11 +76,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft-quantization", choices=["int8", "int4"], default="int8")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default="", help="run the work whose name holds this text")
     arguments = parser.parse_args()
     configs = {"none": None, "ngram": {"method": "ngram"}}
-    configs["draft_model"] = {"model": arguments.draft_model, "quantization": "int8"}
+    configs["draft_model"] = {"model": arguments.draft_model, "quantization": arguments.draft_quantization}
     engines = {
         label: LLM(arguments.model, max_model_len=1024, max_num_seqs=32, speculative_config=config)
         for label, config in configs.items()
