@@ -7,7 +7,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 DOCS = Path(__file__).parent.parent / "docs"
-COLOURS = {"jax-engine": "#0b62c4", "vLLM": "#e69f00", "llama.cpp": "#8a8a8a"}
+COLOURS = {"jax-engine": "#0b62c4", "vLLM": "#e69f00", "llama.cpp": "#8a8a8a", "OpenVINO": "#009e73"}
+BAR = 0.23  # the width of one
 WORK = ["Prefill", "Decode\n1", "Decode\n8", "Decode\n32"]
 
 
@@ -26,16 +27,16 @@ def read_rates():
 
 def main():
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
-    figure, panels = plt.subplots(2, 3, figsize=(11, 5.6), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(2, 3, figsize=(12, 5.6), sharey=True, layout="constrained")
     for panel, (model, engines) in zip(panels.flat, read_rates().items(), strict=True):
         for place, (engine, rates) in enumerate(engines.items()):
-            positions = np.arange(len(WORK)) + 0.28 * (place - (len(engines) - 1) / 2)
-            bars = panel.bar(positions, rates, 0.28, color=COLOURS[engine], label=engine)
-            panel.bar_label(bars, fmt="%.0f", fontsize=8)
+            positions = np.arange(len(WORK)) + BAR * (place - (len(engines) - 1) / 2)
+            bars = panel.bar(positions, rates, BAR, color=COLOURS[engine], label=engine)
+            panel.bar_label(bars, fmt="%.0f", fontsize=7)
         panel.set(title=model, xticks=range(len(WORK)), xticklabels=WORK)
         panel.spines[["top", "right"]].set_visible(False)
     figure.supylabel("Tokens a second")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(COLOURS), frameon=False)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
