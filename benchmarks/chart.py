@@ -36,7 +36,9 @@ def main():
         panel.set(title=model, xticks=range(len(WORK)), xticklabels=WORK)
         panel.spines[["top", "right"]].set_visible(False)
     figure.supylabel("Tokens a second")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(COLOURS), frameon=False)
+    figure.legend(
+        *panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(COLOURS), frameon=False
+    )
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
 

@@ -6,6 +6,7 @@ which it reads and writes. A mixture of experts is first run on such steps, to c
 """
 
 import argparse
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable
 from statistics import mean, median
@@ -16,7 +17,8 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.cpu.ceilings import Ceilings
-from benchmarks.families.models import generate, random_prompts
+from benchmarks.families.models import generate
+from benchmarks.peers.worker import NEW_TOKENS
 from jax_engine import LLM
 from jax_engine.kernels.check.shapes import RecurrenceShape
 from jax_engine.kernels.cpu.backend import CpuBackend
@@ -46,7 +48,8 @@ class Step(NamedTuple):
     experts_read: float = 1  # the share of a layer's experts that any token chooses
 
 
-STEPS = {"prefill": Step(4, PROMPT, PROMPT)} | {f"decode x{batch}": Step(batch, 1, PROMPT + 32) for batch in (1, 8, 32)}
+STEPS = {"prefill": Step(4, PROMPT, PROMPT)}
+STEPS |= {f"decode x{batch}": Step(batch, 1, PROMPT + NEW_TOKENS // 2) for batch in (1, 8, 32)}
 
 
 class Rates(NamedTuple):
@@ -69,6 +72,12 @@ class Rates(NamedTuple):
         return f"read {self.read / 1e9:.1f} GB/s, multiply-add {self.weights / 1e9:.0f} GOP/s"
 
 
+def prompts_for(batch: int) -> list[list[int]]:
+    """They are always the same, since the experts that a batch chooses depend much on its prompts."""
+    generator = random.Random(batch)
+    return [generator.choices(range(100, 40000), k=PROMPT) for _ in range(batch)]
+
+
 def with_chosen_experts(model: str, weights: str, steps: list[Step]) -> list[Step]:
     """Runs each step's requests, and fills in the mean share of experts that its layers chose."""
     sort_by_expert = CpuBackend.sort_by_expert
@@ -81,7 +90,7 @@ def with_chosen_experts(model: str, weights: str, steps: list[Step]) -> list[Ste
 
     def share(step: Step) -> float:
         chosen.clear()
-        generate(llm, random_prompts(llm, step.sequences, PROMPT), 32 if step.new == 1 else 1)
+        generate(llm, prompts_for(step.sequences), 1 + NEW_TOKENS if step.new == 1 else 1)
         return mean(share for tokens, share in chosen if tokens == step.sequences * step.new)
 
     settings = {"quantization": weights if weights in BITS else None, "max_model_len": 2 * PROMPT}

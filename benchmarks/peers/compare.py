@@ -10,7 +10,6 @@ them alike. An engine is suspended outside its turn, and the ceiling's rates are
 import argparse
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from benchmarks.cpu.ceilings import Ceilings
-from benchmarks.cpu.model_ceiling import PROMPT, STEPS, WEIGHTS, Rates, ceilings_of
+from benchmarks.cpu.model_ceiling import PROMPT, STEPS, WEIGHTS, Rates, ceilings_of, prompts_for
 from benchmarks.families.speed import BATCHES, print_row
 from benchmarks.peers import worker
 from jax_engine.kernels.cpu.backend import CpuBackend
@@ -53,19 +52,14 @@ class Engine:
         self._process.wait()
 
 
-def random_prompts(count: int, length: int) -> worker.Prompts:
-    return [random.choices(range(100, 40000), k=length) for _ in range(count)]
-
-
 def run_round(engines: list[Engine], ceilings: Ceilings, weights: str) -> tuple[np.ndarray, Rates]:
     """Returns tokens a second as [engines, columns], and the machine's rates."""
     figures = np.zeros((len(engines), len(STEPS)))
     samples = []
     for column, batch in enumerate(BATCHES, start=1):
-        prompts = random_prompts(batch, PROMPT)
         for row, engine in enumerate(engines):
             samples.append(Rates.sample(ceilings, weights))
-            prefill, decode = engine.seconds(prompts)
+            prefill, decode = engine.seconds(prompts_for(batch))
             figures[row, column] = batch * worker.NEW_TOKENS / decode
             if batch == PREFILL_BATCH:
                 figures[row, 0] = batch * PROMPT / prefill
@@ -105,7 +99,6 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := {name for name, *_ in arguments.peer} - (worker.ENGINES.keys() - {OURS}):
         parser.error(f"--peer takes vLLM, llama.cpp or OpenVINO, not {min(unknown)!r}")
-    random.seed(0)
     backend = CpuBackend.from_environment()
     ceilings = Ceilings(backend)
     most_at = ceilings_of(arguments.model, arguments.weights)
@@ -113,7 +106,7 @@ def main() -> None:
         engines = []
         for command in [(OURS, sys.executable, arguments.model, arguments.weights), *arguments.peer]:
             engines.append(stack.enter_context(closing(Engine(*command))))
-            engines[-1].seconds(random_prompts(1, PROMPT))  # It loads and compiles, while the others are suspended.
+            engines[-1].seconds(prompts_for(1))  # It loads and compiles, while the others are suspended.
         figures, rates = run_rounds(engines, ceilings, arguments.weights, arguments.rounds)
     print_row(backend.describe(), STEPS)
     for engine, row in zip(engines, np.nanmedian(figures, axis=0), strict=True):
