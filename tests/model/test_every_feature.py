@@ -5,20 +5,20 @@ Every engine has one bucket. Those with the same pools compile the same step, wh
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_engine import LLM, SamplingParams
 from jax_engine.api.forward import Forward
-from jax_engine.kernels.quantized import Quantized, column_values, dequantize
-from jax_engine.kernels.xla.layers import fuse
+from jax_engine.kernels.quantized import Quantized, dequantize
 from jax_engine.model import dense
 from jax_engine.model.families import read_architecture
 from tests.answers import all_pages_are_back, answer, complete, prompt_logprobs, totals
 from tests.oracle import cases
+from tests.oracle.rounding import multiply_rounded
 
 SETTINGS = {"dtype": "float32", "kernel_backend": "cpu", "max_model_len": 128, "max_num_seqs": 4}
 SETTINGS |= {"max_num_batched_tokens": 23, "kv_cache_tokens": 512}
@@ -140,16 +140,6 @@ def test_an_update_under_the_familys_names_replaces_dummy_weights(name, folder, 
         assert answer(complete(llm, PROMPTS[1:2], PARAMS[1])[0]) == solo[1]
 
 
-def rounded_product(inputs, matrix, nudge):
-    """As the native kernels do, it rounds each 32 inputs of a quantised matrix to 8 bits under one scale."""
-    if not isinstance(matrix, Quantized):
-        return inputs @ matrix.T
-    order = np.arange(matrix.columns) if matrix.order is None else matrix.order
-    runs = inputs.at[..., order].get(mode="fill", fill_value=0).reshape(*inputs.shape[:-1], -1, 32)
-    scales = jnp.maximum(jnp.abs(runs).max(-1, keepdims=True), 1e-30) / 127
-    return (jnp.round(runs / scales + nudge) * scales).reshape(*inputs.shape[:-1], -1) @ column_values(matrix).T
-
-
 def logprobs_with_rounded_inputs(forward, weights, monkeypatch):
     """The dense forward's logprobs, with a row for each of a few ways to round the inputs that are next to a tie.
 
@@ -157,12 +147,7 @@ def logprobs_with_rounded_inputs(forward, weights, monkeypatch):
     """
 
     def logprobs(nudge):
-        def multiply(inputs, matrices):
-            products = [rounded_product(inputs, matrix, nudge) for matrix in matrices.weights]
-            biases = matrices.biases or [0] * len(products)
-            return fuse([product + bias for product, bias in zip(products, biases, strict=True)], matrices.fusion)
-
-        monkeypatch.setattr(dense, "_multiply", multiply)
+        monkeypatch.setattr(dense, "_multiply", partial(multiply_rounded, nudge=nudge))
         return next_token_logprobs(forward(weights, TOKENS).logits, TOKENS)
 
     compiled = jax.jit(logprobs)

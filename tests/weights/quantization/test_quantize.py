@@ -5,19 +5,17 @@ import shutil
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.tree_util import Partial
 from safetensors.numpy import load_file, save_file
 
 from jax_engine import LLM
-from jax_engine.kernels.quantized import Quantized, column_values
-from jax_engine.kernels.xla.layers import fuse
 from jax_engine.model import dense
 from tests import tiny
 from tests.answers import dense_model, prompt_logprobs
 from tests.oracle import cases
+from tests.oracle.rounding import multiply_rounded
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 WRITTEN = sorted(file.parent for file in Path(cases.__file__).parent.glob("quantized/*/golden.json"))
@@ -37,21 +35,6 @@ def engine_logprobs(folder, **settings):
 def dense_logprobs(model):
     logprobs = jax.jit(lambda model: jax.nn.log_softmax(model(np.array(cases.TOKENS))))(model)
     return np.asarray(logprobs)[range(len(cases.TOKENS) - 1), cases.TOKENS[1:]]
-
-
-def multiply_rounded(inputs, matrices):
-    """The dense product, with its inputs rounded as the native kernels promise to: to 8 bits, 32 at a time."""
-    products = []
-    for weight in matrices.weights:
-        if isinstance(weight, Quantized):
-            padded = jnp.pad(inputs, [(0, 0), (0, weight.columns - weight.inputs)])
-            runs = (padded if weight.order is None else inputs[:, weight.order]).reshape(len(inputs), -1, 32)
-            step = jnp.abs(runs).max(-1, keepdims=True) / 127
-            products.append((jnp.round(runs / step) * step).reshape(len(inputs), -1) @ column_values(weight).T)
-        else:
-            products.append(inputs @ weight.T)
-    assert not matrices.biases
-    return fuse(products, matrices.fusion)
 
 
 @pytest.mark.parametrize("name", [folder.name for folder in WRITTEN])
@@ -101,9 +84,9 @@ def test_a_quantization_that_contradicts_the_checkpoint_is_refused(tmp_path, tin
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "qwen2_moe", "granitemoe"])
 def test_int8_on_load_stays_close_to_the_original(tmp_path, name):
-    errors = np.abs(
-        engine_logprobs(cases.write_tiny(tmp_path, name), quantization="int8") - cases.golden(name)["logprobs"]
-    )
+    """XLA rounds no inputs, so this is the weights' loss on any processor. Other tests pin the inputs' rounding."""
+    logprobs = engine_logprobs(cases.write_tiny(tmp_path, name), quantization="int8", kernel_backend="xla")
+    errors = np.abs(logprobs - cases.golden(name)["logprobs"])
     assert 1e-3 < np.median(errors) < 0.05
 
 
