@@ -248,6 +248,7 @@ class PagedOperations:
         # A quantised matrix whose columns were reordered needs the other devices' inputs too.
         if module.packs[0].inputs > inputs.shape[1]:
             whole = lax.all_gather(inputs, AXIS, axis=1, tiled=True)
+            whole = jnp.pad(whole, [(0, 0), (0, module.packs[0].inputs - whole.shape[1])])
         products: tuple[Array, ...] = ()
         if module.slots and adapted:
             narrow = self.backend.grouped_linear(inputs, module.slots.a, adapted.dispatch)

@@ -97,14 +97,16 @@ def _divide_columns(matrix: Quantized, devices: int) -> Quantized:
     """Prepares a quantised matrix so that each device can take an equal run of its columns. No weight changes value.
 
     If each run multiplies exactly the inputs that its device holds, `inputs` becomes one device's number of them.
-    Otherwise `inputs` stays the full number, `order` says which input each column multiplies, and the devices exchange
+    Otherwise `inputs` covers all of them, `order` says which input each column multiplies, and the devices exchange
     their inputs before each product. The alternative is to give a device just the columns of the inputs that it holds,
     but that would scatter every act-order group over all the devices, and each would have to pad its part.
     """
     padding = -matrix.columns % (devices * GROUP_MULTIPLE)
     shard_columns = (matrix.columns + padding) // devices
-    matches_input_shards = matrix.order is None and shard_columns * devices == matrix.inputs
-    matrix = replace(matrix, inputs=shard_columns) if matches_input_shards else with_order(matrix)
+    if matrix.order is None and shard_columns * devices == matrix.inputs:
+        matrix = replace(matrix, inputs=shard_columns)
+    elif matrix.order is None:  # Zeros fill the last run of inputs, so that it is rounded as on one device.
+        matrix = with_order(replace(matrix, inputs=matrix.columns))
     # Groups are made smaller, with their scales repeated, so that no shard begins inside one. Nor may padding, which
     # needs a scale of zero, unless the encoding has a code that is zero under any scale.
     has_zero_code = matrix.encoding in ("fp8", "fp4")

@@ -129,7 +129,7 @@ def test_a_quantised_matrix_divided_by_inputs_keeps_its_values(case):
         return jax.device_get(jax.jit(jax.shard_map(product_and_values, mesh=mesh_of(devices), **specs))(placed, rows))
 
     product, shards = on(4)
-    joined = shards.sum(0) if shards.shape[-1] == inputs else np.concatenate(shards, axis=1)
+    joined = shards.sum(0)[:, :inputs] if shards.shape[-1] >= inputs else np.concatenate(shards, axis=1)
     np.testing.assert_array_equal(joined, values())
     # The native kernels round the inputs a run at a time, so this also shows that the runs are the same.
     np.testing.assert_allclose(product, on(1)[0], atol=1e-5)
