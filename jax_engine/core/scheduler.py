@@ -134,7 +134,8 @@ class Scheduler:
         needs = {tenant: sum(map(self._need, sequences)) for tenant, sequences in prefilling.items()}
         tokens = min(len(decodes) + sum(needs.values()), self._budget)
         if any(sequence.group.is_streamed for sequence, *_ in decodes):
-            tokens = min(tokens, self.costs.most_tokens(len(decodes), len(prefilling)))
+            prompts = sum(map(len, [*prefilling.values(), *self.waiting.values()]))
+            tokens = min(tokens, self.costs.most_tokens(len(decodes), prompts, len(prefilling)))
         budget = self._fit(tokens) - len(decodes)
         chunks = []
         if blocked := self.images.take_blocked():  # The runner's steps have room for a crop beside all the decodes.

@@ -43,7 +43,7 @@ class StepCosts:
         """Interpolates the times of such steps. Tokens beyond the largest step so far count as free, to be tried."""
         return np.interp(tokens, *self._curve())
 
-    def most_tokens(self, decodes: int, tenants: int) -> int:
+    def most_tokens(self, decodes: int, prompts: int, tenants: int) -> int:
         """The size of the largest step that keeps the streams among these decodes smooth.
 
         It has a token for each of the tenants with prompts, unless the decodes must first be timed alone.
@@ -51,7 +51,9 @@ class StepCosts:
         if min(self._samples, default=math.inf) > _size_class(decodes):
             return decodes
         sizes, seconds = self._curve()
-        allowed = max(np.interp(decodes, sizes, seconds) * _MOST_SLOWDOWN, _UNNOTICED_SECONDS)
+        # Queued prompts count as the decodes that they will become, or first tokens would wait while steps stay short.
+        coming = decodes + min(prompts - 1, decodes)
+        allowed = max(np.interp(coming, sizes, seconds) * _MOST_SLOWDOWN, _UNNOTICED_SECONDS)
         # Beyond the largest step so far, the time grows at most in proportion to the tokens.
         most = np.interp(allowed, seconds, sizes, right=sizes[-1] * allowed / seconds[-1])
         return max(int(most), decodes + max(_LEAST_PROMPT_TOKENS, tenants))

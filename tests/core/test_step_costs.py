@@ -81,3 +81,18 @@ def test_a_short_prompt_advances_when_there_are_more_tenants_than_a_paced_step_h
     id = rig.add([1, 2, 3], max_tokens=1, tenant="short")
     rig.step(4)
     assert rig.reasons(id) == ["length"]
+
+
+@pytest.mark.parametrize(("prompts", "counted"), [(1, 16), (9, 24), (100, 32)])
+def test_queued_prompts_lengthen_a_step_as_their_decodes_will_up_to_twice_the_requests(prompts, counted):
+    seconds = DEVICES["a laptop, which waits for its arithmetic"]
+    rig = Rig(pages=4096, budget=256, seqs=64, scope="off")
+    rig.runner.seconds = seconds
+    rig.cached(numbers(0, 256))
+    for token in range(16):
+        rig.add([token], max_tokens=100, is_streamed=True, ignore_eos=True)
+    rig.step(4)
+    for prompt in range(prompts):
+        rig.add(numbers(prompt + 1, 300), max_tokens=1)
+    rig.step(2)
+    assert seconds(len(rig.runner.plans[-1].tokens)) == pytest.approx(2.75 * seconds(counted), rel=0.02)
