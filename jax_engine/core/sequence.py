@@ -91,7 +91,7 @@ class Sequence:
         self.crops = request.crops
         self.encodes_only = request.encodes_only
         self.features: dict[int, np.ndarray] = {}  # of the crops that its chunks have reached, by their positions
-        self.pooled = request.pooling and PooledStates(request.pooling, self.prompt_length)
+        self.pooled = PooledStates(request.pooling, self.prompt_length) if request.pooling else None
 
         self.constraints = [make() for make in request.constraints]
         self.has_edits = bool(sampling.allowed_early is not None or len(sampling.bias_ids) or self.constraints)
