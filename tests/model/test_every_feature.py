@@ -18,7 +18,7 @@ from jax_engine.model import dense
 from jax_engine.model.families import read_architecture
 from tests.answers import all_pages_are_back, answer, complete, prompt_logprobs, totals
 from tests.oracle import cases
-from tests.oracle.rounding import multiply_rounded
+from tests.oracle.rounding import rounded_product
 
 SETTINGS = {"dtype": "float32", "kernel_backend": "cpu", "max_model_len": 128, "max_num_seqs": 4}
 SETTINGS |= {"max_num_batched_tokens": 23, "kv_cache_tokens": 512}
@@ -147,7 +147,7 @@ def logprobs_with_rounded_inputs(forward, weights, monkeypatch):
     """
 
     def logprobs(nudge):
-        monkeypatch.setattr(dense, "_multiply", partial(multiply_rounded, nudge=nudge))
+        monkeypatch.setattr(dense, "_product", partial(rounded_product, nudge=nudge))
         return next_token_logprobs(forward(weights, TOKENS).logits, TOKENS)
 
     compiled = jax.jit(logprobs)

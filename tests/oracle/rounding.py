@@ -5,7 +5,6 @@ import numpy as np
 
 from jax_engine.kernels.cpu.backend import CpuBackend
 from jax_engine.kernels.quantized import Quantized, column_values
-from jax_engine.kernels.xla.layers import fuse
 
 WITH_32_BIT_SUMS = {"avx512_vnni", "avx512_bf16", "neon_dotprod"}
 FRACTIONS = 1024  # The step of a 16-bit sum is a whole number of these parts of its run's largest step.
@@ -22,7 +21,8 @@ def steps_with_headroom(runs, nudge):
     return jnp.clip(jnp.ceil(least / fraction + nudge * FRACTIONS / 127), 1, FRACTIONS) * fraction
 
 
-def rounded_product(inputs, matrix, nudge):
+def rounded_product(inputs, matrix, nudge=0):
+    """Stands in for `dense._product` with integer weights. `nudge` moves each input by that part of a step first."""
     if not isinstance(matrix, Quantized):
         return inputs @ matrix.T
     order = np.arange(matrix.columns) if matrix.order is None else matrix.order
@@ -32,10 +32,3 @@ def rounded_product(inputs, matrix, nudge):
     else:
         steps = jnp.maximum(jnp.abs(runs).max(-1, keepdims=True), 1e-30) / 127
     return (jnp.round(runs / steps + nudge) * steps).reshape(*inputs.shape[:-1], -1) @ column_values(matrix).T
-
-
-def multiply_rounded(inputs, matrices, nudge=0):
-    """Stands in for `dense._multiply` with integer weights. `nudge` moves each input by that part of a step first."""
-    products = [rounded_product(inputs, matrix, nudge) for matrix in matrices.weights]
-    biases = matrices.biases or [0] * len(products)
-    return fuse([product + bias for product, bias in zip(products, biases, strict=True)], matrices.fusion)

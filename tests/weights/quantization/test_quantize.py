@@ -15,7 +15,7 @@ from jax_engine.model import dense
 from tests import tiny
 from tests.answers import dense_model, prompt_logprobs
 from tests.oracle import cases
-from tests.oracle.rounding import multiply_rounded
+from tests.oracle.rounding import rounded_product
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 WRITTEN = sorted(file.parent for file in Path(cases.__file__).parent.glob("quantized/*/golden.json"))
@@ -44,7 +44,7 @@ def test_a_checkpoint_from_its_real_writer_gives_the_writers_logprobs(tmp_path, 
     np.testing.assert_allclose(dense_logprobs(model), expected, atol=5e-3)
     if "mixed" in name or "mixtral" in name:
         np.testing.assert_allclose(engine_logprobs(tmp_path, kernel_backend="xla"), expected, atol=5e-3)
-    monkeypatch.setattr(dense, "_multiply", multiply_rounded)
+    monkeypatch.setattr(dense, "_product", rounded_product)
     # An input on the edge between two codes may round either way, which shifts the tokens that follow a little.
     errors = np.abs(engine_logprobs(tmp_path, kernel_backend="cpu") - dense_logprobs(model))
     assert np.median(errors) < 1e-3 and errors.max() < 0.05
@@ -94,7 +94,7 @@ def test_int4_gives_one_result_on_both_back_ends_and_on_two_devices_and_stays_pa
     folder = tiny.write_model(tmp_path, tiny.LLAMA | {"hidden_size": 256, "head_dim": 32, "intermediate_size": 1024})
     with LLM(folder, dtype="float32", quantization="int4", kernel_backend="xla") as llm:
         weights = llm.weights()
-    monkeypatch.setattr(dense, "_multiply", multiply_rounded)
+    monkeypatch.setattr(dense, "_product", rounded_product)
     reference = dense_logprobs(Partial(lambda weights, tokens: llm.forward(weights, tokens).logits, weights))
     with LLM(folder, dtype="float32", quantization="int4", tensor_parallel_size=2) as llm:
         errors = np.abs(prompt_logprobs(llm, cases.TOKENS) - reference)
